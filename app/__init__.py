@@ -1,0 +1,1 @@
+"""IKun Studio: GPU kernels from node graphs."""

@@ -1,0 +1,5 @@
+"""`python -m ikun`."""
+
+from ikun.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Examples, the `std` library and icons."""

@@ -1,0 +1,1 @@
+"""From array IR to kernel IR and a launch plan."""

@@ -1,0 +1,1 @@
+"""The devices that compile and run a graph."""
