@@ -1,0 +1,80 @@
+"""What can go wrong, and how it is reported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ikun.model.graph import Changes
+
+
+class Severity(StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
+
+
+@dataclass(frozen=True, slots=True)
+class Fix:
+    """A one-click mend: pass `changes` to `Graph.apply`."""
+
+    title: str
+    changes: Changes
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnostic:
+    """One finding about a graph, from the file reader, the elaborator or a pass."""
+
+    node: str | None  # None: about the graph as a whole
+    severity: Severity
+    message: str
+    target: str | None = None  # the one target that it holds for
+    mend: str | None = None
+    fixes: tuple[Fix, ...] = ()
+    port: str | None = None
+    span: tuple[int, int] | None = None  # character offsets into a Formula's text
+    title: str | None = None  # what the node is called on the canvas, such as "Map" or "add"
+
+    def __str__(self) -> str:
+        place = "" if self.node is None else f"{self.title or 'node'} '{self.node}': "
+        target = f"on {self.target}: " if self.target else ""
+        mend = f" {self.mend}" if self.mend else ""
+        stop = "." if mend and not self.message.endswith((".", "?")) else ""
+        return f"{place}{target}{self.message}{stop}{mend}"
+
+
+class GraphError(Exception):
+    """A fault of the file or the graph. Takes a message, a Diagnostic, or several."""
+
+    def __init__(self, problem: str | Diagnostic | Iterable[Diagnostic]) -> None:
+        if isinstance(problem, str):
+            problem = Diagnostic(None, Severity.ERROR, problem)
+        self.diagnostics = (problem,) if isinstance(problem, Diagnostic) else tuple(problem)
+        super().__init__(self.diagnostics)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.diagnostics))
+
+
+class RunError(Exception):
+    """A fault of the inputs or the run. `node` is the graph node that stopped it, if one did."""
+
+    def __init__(self, message: str, node: str | None = None) -> None:
+        super().__init__(message, node)
+        self.message, self.node = message, node
+
+    def __str__(self) -> str:
+        return self.message if self.node is None else f"node '{self.node}': {self.message}"
+
+
+def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:
+    """The candidate that `word` is most likely a misspelling of."""
+    from difflib import get_close_matches
+
+    by_folded = {candidate.casefold(): candidate for candidate in sorted(candidates)}
+    matches = get_close_matches(word.casefold()[:100], by_folded, n=1, cutoff=0.6)
+    return by_folded[matches[0]] if matches else None
