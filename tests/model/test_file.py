@@ -1,0 +1,160 @@
+import json
+import os
+import pickle
+
+import pytest
+
+from ikun.model import file
+from ikun.model.errors import GraphError
+from ikun.model.file import dumps, load, loads, save
+from ikun.model.graph import Node
+
+SCALE = """{
+  "format": "ikun-graph",
+  "version": 1,
+  "name": "scale",
+  "nodes": [
+    {"id": "x", "kind": "Symbol", "name": "größe", "type": "f32[n]", "pos": [0, 0]},
+    {"id": "f", "kind": "Formula", "text": "lambda v: 2 * v", "pos": [0, 120]},
+    {"id": "m", "kind": "TiledMap", "size": 2, "inputs": {"f": "f", "x": ["x"]}, "pos": [240, 40]},
+    {"id": "y", "kind": "Export", "name": "y", "inputs": {"body": "m"}, "pos": [480, 40]}
+  ]
+}
+"""
+
+
+def document(*nodes, **keys):
+    return json.dumps({"format": "ikun-graph", "version": 1, "nodes": nodes, **keys})
+
+
+def test_opening_and_saving_changes_no_byte(tmp_path):
+    (tmp_path / "a").write_bytes(SCALE.encode())
+    save(load(tmp_path / "a"), tmp_path / "b")
+    assert (tmp_path / "b").read_bytes() == SCALE.encode()
+
+
+def test_moving_a_node_changes_its_line_alone():
+    graph = loads(SCALE)
+    graph.apply({"f": graph["f"].with_data(pos=[5, 6])})
+    assert dumps(graph) == SCALE.replace("[0, 120]", "[5, 6]")
+
+
+def reordered(text):
+    return json.dumps(json.loads(text, object_pairs_hook=lambda pairs: dict(reversed(pairs))))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SCALE.encode("utf-8-sig"),
+        SCALE.encode("utf-16"),
+        SCALE.replace("\n", "\r\n").encode(),
+        reordered(SCALE),
+        SCALE.replace('"size": 2', '"size": 2.0').replace('"version": 1', '"version": 1.0'),
+        SCALE.replace('["x"]', '"x"').replace('"body": "m"', '"body": ["m"]'),
+    ],
+)
+def test_files_as_people_have_them_give_the_clean_file(content):
+    assert dumps(loads(content)) == SCALE
+
+
+def test_what_is_not_understood_is_saved_back():
+    nodes = [
+        {"id": "a", "kind": "Warp", "knob": {"z": [1.5, None], "a": "\ud800"}},
+        {"id": "b", "kind": "Warp", "inputs": {"one": "a", "list": ["a", None], "none": None, "empty": []}},
+        {"id": "c", "kind": "Map", "colour": 3, "inputs": {"g": ["a"], "f": ["a", "b"]}},
+    ]
+    text = document(*nodes, plugin={"b": 1})
+    assert json.loads(dumps(loads(text))) == json.loads(text)
+
+
+def test_a_lone_surrogate_survives_saving(tmp_path):
+    save(loads(document({"id": "\ud800", "kind": "Seq"})), tmp_path / "a")
+    assert list(load(tmp_path / "a")) == ["\ud800"]
+
+
+@pytest.mark.parametrize(
+    ("text", "pattern"),
+    [
+        (SCALE[:150], r"line 6, column \d+"),
+        ("", "ends too early"),
+        (b"\xff\xfe\xfd", "JSON"),
+        ("[" * 100_000, "nested too deeply"),
+        ("[]", "not an IKun graph"),
+        (document(version=2), "version 2"),
+        (document(version="1"), '"version" must be 1'),
+        (document(nodes={}), '"nodes" must be a list'),
+        (document({"kind": "Seq"}), r"nodes\[0\].*id"),
+        (document({"id": "a"}), "'a'.*kind"),
+        (document({"id": "a", "kind": "Seq", "inputs": []}), "'a'.*inputs"),
+        (document({"id": "a", "kind": "Seq", "inputs": {"items": [3]}}), "'a'.*port 'items'"),
+        (document({"id": "a", "kind": "Seq"}, {"id": "a", "kind": "Seq"}), r"'a'.*duplicate id.*nodes\[1\]"),
+        (SCALE.replace('"body": "m"', '"body": "gone"'), "'y'.*'body'.*'gone'"),
+        (SCALE.replace('["x"]', '["y"]'), "cycle: (m -> y -> m|y -> m -> y)"),
+    ],
+)
+def test_a_broken_file_is_refused_with_the_place_and_the_cause(text, pattern):
+    with pytest.raises(GraphError, match=pattern):
+        loads(text)
+
+
+def test_limits(monkeypatch):
+    monkeypatch.setattr(file, "MAX_NODES", 3)
+    with pytest.raises(GraphError, match="4 nodes, more than the limit of 3"):
+        loads(SCALE)
+    with pytest.raises(GraphError, match="64 MB"):
+        loads(b" " * (file.MAX_BYTES + 1))
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(GraphError, match=r"absent\.json"):
+        load(tmp_path / "absent.json")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX links and modes")
+def test_saving_keeps_the_link_and_the_permissions(tmp_path):
+    real, link = tmp_path / "real", tmp_path / "link"
+    real.write_text("old")
+    real.chmod(0o640)
+    link.symlink_to(real)
+    save(loads(SCALE), link)
+    assert link.is_symlink()
+    assert (real.read_bytes(), real.stat().st_mode & 0o777) == (SCALE.encode(), 0o640)
+
+
+def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    (tmp_path / "a").write_text("old")
+    with pytest.raises(GraphError, match="No space left"):
+        save(loads(SCALE), tmp_path / "a")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "old")]
+
+
+def test_the_clipboard_holds_only_the_wires_among_its_nodes():
+    pasted = loads(dumps(loads(SCALE), only=["m", "f"]))
+    assert {node.id: node.inputs for node in pasted.nodes()} == {"f": {}, "m": {"f": "f"}}
+
+
+def test_undoing_an_edit_restores_the_file():
+    graph = loads(SCALE)
+    undo = graph.apply({"x": None, "f": None, "new": Node("new", "Seq", {}, {"items": ("m", "m")})})
+    assert graph["m"].inputs == {}
+    assert [wire.position for wire in graph.uses("m") if wire.target == "new"] == [0, 1]
+    graph.apply(undo)
+    assert dumps(graph) == SCALE
+
+
+def test_a_refused_edit_changes_nothing():
+    graph = loads(SCALE)
+    assert graph.would_cycle("y", "m")
+    assert not graph.would_cycle("x", "y")
+    with pytest.raises(GraphError, match="cycle"):
+        graph.apply({"f": None, "m": graph["m"].with_input("x", ["y"]).with_input("f", None)})
+    assert dumps(graph) == SCALE
+
+
+def test_a_graph_pickles():
+    assert dumps(pickle.loads(pickle.dumps(loads(SCALE)))) == SCALE
