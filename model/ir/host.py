@@ -1,0 +1,130 @@
+"""Integer expressions that the host evaluates for a call: sizes, grids, and the choice of a kernel variant."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Operation(NamedTuple):
+    """What an operation means, and how it reads as Python."""
+
+    meaning: Callable[..., Any]
+    python: str
+
+
+OPERATIONS = {
+    "add": Operation(operator.add, "({} + {})"),
+    "sub": Operation(operator.sub, "({} - {})"),
+    "mul": Operation(operator.mul, "({} * {})"),
+    "floordiv": Operation(operator.floordiv, "({} // {})"),
+    "mod": Operation(operator.mod, "({} % {})"),
+    "min": Operation(min, "min({}, {})"),
+    "max": Operation(max, "max({}, {})"),
+    "ceil_pow2": Operation(lambda a: 1 << max(a - 1, 0).bit_length(), "(1 << max({} - 1, 0).bit_length())"),
+    "eq": Operation(operator.eq, "({} == {})"),
+    "ne": Operation(operator.ne, "({} != {})"),
+    "lt": Operation(operator.lt, "({} < {})"),
+    "le": Operation(operator.le, "({} <= {})"),
+    "not": Operation(operator.not_, "(not {})"),
+    "and": Operation(lambda a, b: a and b, "({} and {})"),
+    "or": Operation(lambda a, b: a or b, "({} or {})"),
+    "select": Operation(lambda cond, a, b: a if cond else b, "({1} if {0} else {2})"),
+}
+"""Values fit `i64`, truth is 0 or 1, and a divisor is never 0, so operands may be evaluated eagerly or lazily."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A size, a field of a scalar input (of any scalar type), or a value that the plan sets. Names are any text."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """Whether that buffer's address is a multiple of 16. Only a caller's buffer can fail this."""
+
+    buffer: str
+
+
+@dataclass(frozen=True)
+class Call:
+    operation: str
+    args: tuple["Expr", ...]
+
+
+Expr = int | Variable | Aligned | Call
+
+
+def call(operation: str, *args: Expr) -> Expr:
+    """The expression, folded where its constants allow."""
+    if all(isinstance(arg, int) for arg in args):
+        return int(OPERATIONS[operation].meaning(*args))
+    match operation, args:
+        case ("add" | "sub" | "or", (kept, 0)) | ("add" | "or", (0, kept)):
+            return kept
+        case ("mul" | "floordiv" | "and", (kept, 1)) | ("mul" | "and", (1, kept)):
+            return kept
+        case ("mul" | "and", (_, 0) | (0, _)) | ("mod", (_, 1)):
+            return 0
+        case "or", (_, 1) | (1, _):
+            return 1
+        case "select", (int(cond), then, otherwise):
+            return then if cond else otherwise
+        case "min" | "max" | "and" | "or", (first, second) if first == second:
+            return first
+    return Call(operation, args)
+
+
+def joined(operation: str, start: Expr, *args: Expr) -> Expr:
+    for arg in args:
+        start = call(operation, start, arg)
+    return start
+
+
+def product(*factors: Expr) -> Expr:
+    return joined("mul", 1, *factors)
+
+
+def every(*conditions: Expr) -> Expr:
+    return joined("and", 1, *dict.fromkeys(conditions))
+
+
+def ceil_div(dividend: Expr, divisor: Expr) -> Expr:
+    return call("floordiv", call("add", dividend, call("sub", divisor, 1)), divisor)
+
+
+def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
+    return call("min", call("max", value, low), high)
+
+
+def divides(divisor: Expr, value: Expr) -> Expr:
+    return call("eq", call("mod", value, divisor), 0)
+
+
+def evaluate(expr: Expr, values: Mapping[Variable | Aligned, Any]) -> Any:
+    if isinstance(expr, Call):
+        return OPERATIONS[expr.operation].meaning(*(evaluate(arg, values) for arg in expr.args))
+    return expr if isinstance(expr, int) else values[expr]
+
+
+def leaves(expr: Expr) -> Iterator[Variable | Aligned]:
+    if isinstance(expr, Call):
+        for arg in expr.args:
+            yield from leaves(arg)
+    elif not isinstance(expr, int):
+        yield expr
+
+
+def as_python(expr: Expr, spell: Callable[[Variable | Aligned], str]) -> str:
+    """Python source for `expr`, with `spell` giving that of its leaves."""
+    if isinstance(expr, Call):
+        return OPERATIONS[expr.operation].python.format(*(as_python(arg, spell) for arg in expr.args))
+    return str(expr) if isinstance(expr, int) else spell(expr)
+
+
+def describe(expr: Expr) -> str:
+    """`expr` for people to read."""
+    text = as_python(expr, lambda leaf: leaf.name if isinstance(leaf, Variable) else f"aligned({leaf.buffer})")
+    return text[1:-1] if text.startswith("(") else text

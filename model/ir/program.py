@@ -1,0 +1,42 @@
+"""A whole program in array IR: what the elaborator makes, and what each array pass takes and gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ikun.model.ir.builder import Builder
+from ikun.model.ir.node import Node
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An input or an output: an array with `rank` axes of scalars, tuples or records.
+
+    `fields` has a node for each scalar or array inside an element, by its path of names (`f0`, `f1`... in a tuple).
+    A plain array has the one path `()`. Every field's shape starts with the same `rank` sizes.
+    """
+
+    name: str
+    node: str  # the id of its Symbol or Export
+    rank: int
+    fields: Mapping[tuple[str, ...], Node]
+    split: bool = False  # SoALayout: a buffer for each field
+    owned: bool = False  # an output that is stored in the input of the same name, or that input
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    builder: Builder
+    inputs: tuple[Argument, ...]  # in signature order; those that an Export reaches, or that give a size it needs
+    outputs: tuple[Argument, ...]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [field for output in self.outputs for field in output.fields.values()]
+
+    def with_roots(self, replacements: Mapping[Node, Node]) -> "Program":
+        outputs = tuple(
+            replace(output, fields={path: replacements[field] for path, field in output.fields.items()})
+            for output in self.outputs
+        )
+        return replace(self, outputs=outputs)

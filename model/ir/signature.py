@@ -1,0 +1,107 @@
+"""What a caller must know of a program's inputs, on any device: their types, and how they give the sizes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ikun.model.ir import host
+from ikun.model.ir.node import Node, walk
+from ikun.model.ir.polynomial import Polynomial
+from ikun.model.ir.program import Argument, Program
+from ikun.model.ir.scalars import Scalar
+
+
+class Field(NamedTuple):
+    path: tuple[str, ...]
+    dtype: Scalar
+    shape: tuple[host.Expr, ...]  # the parameter's own axes, then any that are inside an element
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An `Argument`, with its sizes as host expressions."""
+
+    name: str
+    node: str
+    rank: int
+    fields: tuple[Field, ...]
+    owned: bool
+
+
+class Binding(NamedTuple):
+    """`size = (length - offset) // scale`, where `length` is that of an axis of a field of an input."""
+
+    size: host.Variable
+    parameter: str
+    field: int
+    axis: int
+    offset: host.Expr
+    scale: host.Expr
+
+
+@dataclass(frozen=True)
+class Signature:
+    """To call: set each scalar field's `variable`, apply `bindings` in order, then compare every shape."""
+
+    inputs: tuple[Parameter, ...]
+    bindings: tuple[Binding, ...]
+    unbound: tuple[str, ...]  # sizes that no input gives, such as the `n` of `f32[n // 2]`: a fault of the graph
+
+
+def variable(name: str, path: tuple[str, ...] = ()) -> host.Variable:
+    """The host's name for a size, or for a field of an input."""
+    return host.Variable(".".join([name.replace(".", ".."), *(part.replace(".", "..") for part in path)]))
+
+
+def signature(program: Program) -> Signature:
+    axes = [
+        (argument.name, number, axis, Polynomial.of(length))
+        for argument in program.inputs
+        for number, field in enumerate(argument.fields.values())
+        for axis, length in enumerate(field.shape)
+    ]
+    # An axis that is a bare name gives that size most plainly.
+    axes.sort(key=lambda axis: (len(axis[3].terms), sum(map(len, axis[3].terms)), sum(axis[3].terms.values())))
+    unknown = {node for *_, length in axes for node in walk(length.atoms) if node.op == "size"}
+    bindings: list[Binding] = []
+    while found := next(filter(None, (_solve(program, unknown, *axis) for axis in axes)), None):
+        bindings.append(found[1])
+        unknown.remove(found[0])
+    return Signature(tuple(map(_parameter, program.inputs)), tuple(bindings), tuple(sorted(n.attr for n in unknown)))
+
+
+def _solve(
+    program: Program, unknown: set[Node], name: str, field: int, axis: int, length: Polynomial
+) -> tuple[Node, Binding] | None:
+    for size in length.atoms & unknown:
+        factor, rest = length.split(size)
+        if unknown.isdisjoint(walk(factor.atoms | rest.atoms)):
+            offset, scale = (_size(part.build(program.builder)) for part in (rest, factor))
+            return size, Binding(variable(size.attr), name, field, axis, offset, _nonzero(scale))
+    return None
+
+
+def _parameter(argument: Argument) -> Parameter:
+    fields = (Field(path, node.dtype, tuple(map(_size, node.shape))) for path, node in argument.fields.items())
+    return Parameter(argument.name, argument.node, argument.rank, tuple(fields), argument.owned)
+
+
+def _nonzero(divisor: host.Expr) -> host.Expr:
+    return host.call("select", host.call("eq", divisor, 0), 1, divisor)
+
+
+def _size(node: Node) -> host.Expr:
+    """A size as a type spells it: numbers, names and scalar inputs under `+ - * //`."""
+    match node.op:
+        case "const":
+            return int(node.attr)
+        case "size":
+            return variable(node.attr)
+        case "input":
+            return variable(*node.attr)
+        case "cast":
+            return _size(node.args[0])
+        case "neg":
+            return host.call("sub", 0, _size(node.args[0]))
+        case "floordiv" | "quotient":
+            return host.call("floordiv", _size(node.args[0]), _nonzero(_size(node.args[1])))
+    return host.call(node.op, *map(_size, node.args))
