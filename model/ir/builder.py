@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from ikun.model.ir.node import COMPARISONS, Fault, Foreign, Loop, Mark, Node, Scatter, Table
+from ikun.model.ir.node import BARRIERS, COMPARISONS, LOOPS, Fault, Foreign, Loop, Mark, Node, Scatter, Table
 from ikun.model.ir.scalars import BOOL, I64, Number, Scalar
 
 Shape = tuple[Node, ...]
 _NOTHING: frozenset[Any] = frozenset()
 _SHARED_BY_ALL = ("const", "var", "state", "size")
+_PHASES = LOOPS - {"tabulate"}
 
 
 class Builder:
@@ -36,16 +37,20 @@ class Builder:
             if op not in _SHARED_BY_ALL:
                 credit(node, self.origins)
             return node
-        free, fallible = _NOTHING, op in ("trap", "while", "foreign")
+        free, depth, fallible = _NOTHING, 0, op in ("trap", "while", "foreign")
         for arg in args:
             if arg.free is not free and arg.free:
                 free = free | arg.free if free else arg.free
             fallible = fallible or arg.fallible
+            if arg.depth > depth:
+                depth = arg.depth
         if bound:
             free = free.difference(args[:bound])
+        if op in _PHASES or (op == "mark" and attr.kind in BARRIERS):
+            depth += 1
         origins = _NOTHING if op in _SHARED_BY_ALL else self.origins
         shape = self._shape(op, args, attr, bound)
-        node = Node(op, args, attr, dtype, shape, bound, free, fallible, len(self._nodes), origins, "")
+        node = Node(op, args, attr, dtype, shape, bound, free, fallible, depth, len(self._nodes), origins, "")
         if op in ("var", "state"):
             node.free, node.fallible = free | {node}, False
         self._nodes[key] = node

@@ -94,13 +94,19 @@ class Foreign(NamedTuple):
 
 
 MarkKind = Literal[
-    "stage", "register", "copy", "tiled", "unrolled", "vectorized", "soa", "aos",
+    "stage", "stored", "register", "copy", "tiled", "unrolled", "vectorized", "soa", "aos",
     "gpu", "cpu", "async", "spatial", "resource", "release",
 ]  # fmt: skip
 
+BARRIERS = frozenset({"stage", "stored", "gpu", "cpu", "async", "spatial", "resource"})
+"""The marks that nothing fuses across."""
+
 
 class Mark(NamedTuple):
-    """What the graph node `node` asks. `setting` is a stage's name, or a schedule's number."""
+    """What the graph node `node` asks. `setting` is a stage's name, or a schedule's number.
+
+    A "stored" mark is the compiler's own: a stage that is cheaper to store than to compute at each use.
+    """
 
     kind: MarkKind
     node: str
@@ -119,6 +125,7 @@ class Node:
     bound: int
     free: frozenset["Node"]  # with a variable come those of its extent
     fallible: bool  # evaluating it may trap, never end or call foreign code
+    depth: int  # the most folds, scans, filters, scatters and stages on any path through it
     serial: int  # greater than that of any argument
     origins: frozenset[str]  # ids of the graph nodes that it came from; grows when an equal node is built
     label: str  # the user's name for the value, if any: a hint for emitted code

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import Node
+from ikun.model.ir.node import Mark, Node
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Program:
     builder: Builder
     inputs: tuple[Argument, ...]  # in signature order; those that an Export reaches, or that give a size it needs
     outputs: tuple[Argument, ...]
+    wishes: tuple[Mark, ...] = ()  # schedule marks that a pass took out; each is for the nodes that come from its node
 
     @property
     def roots(self) -> list[Node]:

@@ -1,0 +1,1 @@
+"""Passes from array IR to array IR."""

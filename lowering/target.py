@@ -1,0 +1,38 @@
+"""What the passes need to know of each target."""
+
+from dataclasses import dataclass
+
+from ikun.model.errors import GraphError
+
+WARP = 32
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    title: str
+    gpu: bool
+    doubles: bool = True
+    wide_atomics: bool = True
+    blocks_cooperate: bool = False  # a block may wait for another, and a fence orders their memory
+    resident_blocks: int = 0  # how many blocks of 256 threads keep a large device busy
+    shared_bytes: int = 0
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("cuda", "CUDA", gpu=True, blocks_cooperate=True, resident_blocks=1024, shared_bytes=48 << 10),
+        Target(
+            "metal", "Metal", gpu=True, doubles=False, wide_atomics=False, resident_blocks=512, shared_bytes=32 << 10
+        ),
+        Target("cpu", "C++", gpu=False),
+    )
+}
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise GraphError(f"There is no target {name!r}. The targets are {', '.join(TARGETS)}.")
+    return TARGETS[name]
