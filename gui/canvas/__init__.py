@@ -1,0 +1,1 @@
+"""The node canvas: its geometry, painting and gestures."""

@@ -1,0 +1,193 @@
+"""An open graph: its undo history, what is selected, and what the compiler last said of it."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from PySide6.QtCore import QObject, Signal
+from PySide6.QtGui import QUndoCommand, QUndoStack
+
+from ikun.model.editing.arrange import laid_out
+from ikun.model.editing.edit import DRAWING_KEYS, Edit, Level, drawn_in, level_of
+from ikun.model.editing.wiring import declared_sort, settle
+from ikun.model.errors import Diagnostic, GraphError
+from ikun.model.graph import Changes, Graph, Node
+from ikun.model.kinds import Sort
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one edit, undo or redo did. `graph.apply(step.nodes)` and `step.data` repeat it on a copy."""
+
+    nodes: Changes
+    nodes_before: Changes
+    data: dict[str, Any]
+    data_before: dict[str, Any]
+
+    def reversed(self) -> "Step":
+        return Step(self.nodes_before, self.nodes, self.data_before, self.data)
+
+    @cached_property
+    def alters_meaning(self) -> bool:
+        """False when the step changed only how the graph is drawn."""
+        return _essence(self.data) != _essence(self.data_before) or any(
+            _meaning(node) != _meaning(self.nodes_before[id]) for id, node in self.nodes.items()
+        )
+
+
+def _essence(data: Mapping[str, Any]) -> str:
+    return repr({key: value for key, value in data.items() if key not in DRAWING_KEYS})  # repr tells 0.0 from -0.0
+
+
+def _meaning(node: Node | None) -> object:
+    return node and (node.kind, node.inputs, _essence(node.data))
+
+
+class Document(QObject):
+    edited = Signal(Step)  # after every edit, undo and redo
+    meaning_changed = Signal()  # after those that did more than move things
+    selection_changed = Signal()
+    level_changed = Signal()  # a group was entered or left
+    analysed = Signal()  # there are new types and diagnostics
+    revealed = Signal()  # the selection should be brought into view
+    refused = Signal(str)  # why an edit was not made
+    saved = Signal()
+
+    def __init__(self, graph: Graph | None = None, parent: QObject | None = None) -> None:
+        """A graph with no `path` is unsaved."""
+        super().__init__(parent)
+        self.graph = laid_out(Graph() if graph is None else graph)
+        self.undo_stack = QUndoStack(self)
+        self.selection: frozenset[str] = frozenset()
+        self.selected_frames: frozenset[int] = frozenset()
+        self.trail: tuple[str, ...] = ()  # the Modules of the groups that were entered
+        self.types: Mapping[str, str] = {}
+        self.sorts: Mapping[str, Sort] = {}
+        self.diagnostics: tuple[Diagnostic, ...] = ()
+        self.value_texts: dict[str, str] = {}  # a previewed value in a few words, for its node's tooltip
+
+    @property
+    def path(self) -> Path | None:
+        return self.graph.path
+
+    @property
+    def title(self) -> str:
+        return self.path.name if self.path else self.graph.name if "name" in self.graph.data else "Untitled"
+
+    @property
+    def is_modified(self) -> bool:
+        return not self.undo_stack.isClean()
+
+    @property
+    def level(self) -> Level:
+        return self.trail[-1] if self.trail else None
+
+    @contextmanager
+    def edit(self, title: str, merge: Hashable = None) -> Iterator[Edit]:
+        """All that is done to the Edit becomes one undo step; steps in a row with one `merge` key become one.
+
+        A GraphError undoes it all, and is announced by `refused` instead of being raised.
+        """
+        edit = Edit(self.graph, self.level)
+        try:
+            yield edit
+            settle(edit)
+        except GraphError as error:
+            edit.roll_back()
+            self.refused.emit(str(error))
+            return
+        except BaseException:
+            edit.roll_back()
+            raise
+        step = Step(edit.after(), edit.before, self.graph.data, edit.data_before)
+        if step.nodes != step.nodes_before or step.data != step.data_before or step.alters_meaning:
+            self.undo_stack.push(_Command(self, title, step, merge))
+
+    def apply(self, title: str, changes: Changes, merge: Hashable = None) -> None:
+        with self.edit(title, merge) as edit:
+            edit.apply(changes)
+
+    def select(self, ids: Iterable[str], frames: Iterable[int] = ()) -> None:
+        ids, frames = frozenset(id for id in ids if id in self.graph), frozenset(frames)
+        if (ids, frames) != (self.selection, self.selected_frames):
+            self.selection, self.selected_frames = ids, frames
+            self.selection_changed.emit()
+
+    def reveal(self, ids: Iterable[str]) -> None:
+        """Selects nodes and shows them, inside their group if need be. Ids that the graph lacks are passed over."""
+        shown = sorted({drawn_in(self.graph, id) for id in ids if id in self.graph})
+        levels = [level_of(self.graph, self.graph[id]) for id in shown]
+        if shown and self.level not in levels:
+            self.go_to(() if None in levels else (str(levels[0]),))
+        self.select(id for id, level in zip(shown, levels) if level == self.level)
+        self.revealed.emit()
+
+    def go_to(self, trail: tuple[str, ...]) -> None:
+        if trail != self.trail:
+            self.select(())
+            self.trail = trail
+            self.level_changed.emit()
+
+    def set_analysis(
+        self, types: Mapping[str, str], sorts: Mapping[str, Sort], diagnostics: Iterable[Diagnostic]
+    ) -> None:
+        self.types, self.sorts, self.diagnostics = types, sorts, tuple(diagnostics)
+        self.analysed.emit()
+
+    def sort_of(self, node: Node) -> Sort:
+        return self.sorts.get(node.id) or declared_sort(node)
+
+    def _announce(self, step: Step, trail: tuple[str, ...]) -> None:
+        """`trail` is where the step was made: undo and redo go there, so that their effect is seen."""
+        old_selection, old_trail = (self.selection, self.selected_frames), self.trail
+        # Everything is consistent before the first signal, since any slot may read any of it.
+        self.trail = tuple(id for id in trail if id in self.graph and self.graph[id].kind == "Module")
+        self.selection = frozenset(id for id in self.selection if id in self.graph and self.trail == old_trail)
+        frame_counts = {
+            len(frames) if isinstance(frames := d.get("frames"), list) else 0 for d in (step.data, step.data_before)
+        }
+        if len(frame_counts) > 1 or self.trail != old_trail:
+            self.selected_frames = frozenset()
+        if self.trail != old_trail:
+            self.level_changed.emit()
+        self.edited.emit(step)
+        if step.alters_meaning:
+            self.meaning_changed.emit()
+        if (self.selection, self.selected_frames) != old_selection:
+            self.selection_changed.emit()
+
+
+class _Command(QUndoCommand):
+    def __init__(self, document: Document, title: str, step: Step, merge: Hashable) -> None:
+        super().__init__(title)
+        self._document, self._step, self._merge, self._trail = document, step, merge, document.trail
+        self._is_applied = True
+
+    def redo(self) -> None:
+        if not self._is_applied:
+            self._write(self._step)
+        self._is_applied = True
+        self._document._announce(self._step, self._trail)
+
+    def undo(self) -> None:
+        self._write(step := self._step.reversed())
+        self._is_applied = False
+        self._document._announce(step, self._trail)
+
+    def _write(self, step: Step) -> None:
+        self._document.graph.apply(step.nodes)
+        self._document.graph.data = step.data
+
+    def id(self) -> int:
+        return -1 if self._merge is None else 1
+
+    def mergeWith(self, other: QUndoCommand) -> bool:
+        if not isinstance(other, _Command) or other._merge != self._merge:
+            return False
+        first, last = self._step, other._step
+        nodes_before = {**last.nodes_before, **first.nodes_before}
+        self._step = Step({**first.nodes, **last.nodes}, nodes_before, last.data, first.data_before)
+        return True

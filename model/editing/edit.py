@@ -1,0 +1,147 @@
+"""One undoable step, and the keys that say where a node is drawn."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ikun.model.graph import Changes, Graph, Node
+from ikun.model.layout import Point
+
+Level = str | None  # what the canvas shows: the inside of a group's Module, by its id, or the top
+REACH = 2_000_000  # the canvas ends this far from its origin
+# Keys that change how a graph is drawn and nothing else.
+DRAWING_KEYS = frozenset({"pos", "comment", "inline", "collapsed", "group", "reroutes", "frames", "view"})
+
+
+class Edit:
+    """Changes a graph at once, and keeps what undoes all of it. Its new nodes are drawn at `level`."""
+
+    def __init__(self, graph: Graph, level: Level = None) -> None:
+        self.graph, self.level = graph, level
+        self.before: dict[str, Node | None] = {}
+        self.data_before = graph.data
+
+    def apply(self, changes: Changes) -> None:
+        for id, node in self.graph.apply(changes).items():
+            self.before.setdefault(id, node)
+
+    def put(self, *nodes: Node) -> None:
+        self.apply({node.id: node for node in nodes})
+
+    def set_data(self, **values: Any) -> None:
+        """Sets keys of the file itself; None removes one."""
+        removed = {key for key, value in values.items() if value is None}
+        self.graph.data = {key: value for key, value in (self.graph.data | values).items() if key not in removed}
+
+    def roll_back(self) -> None:
+        self.graph.apply(self.before)
+        self.graph.data = self.data_before
+
+    def after(self) -> dict[str, Node | None]:
+        return {id: self.graph[id] if id in self.graph else None for id in self.before}
+
+
+class Rect(NamedTuple):
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    def grown(self, margin: float, above: float = 0.0) -> "Rect":
+        return Rect(self.left - margin, self.top - margin - above, self.right + margin, self.bottom + margin)
+
+    def moved(self, dx: float, dy: float) -> "Rect":
+        return Rect(self.left + dx, self.top + dy, self.right + dx, self.bottom + dy)
+
+    def meets(self, other: "Rect") -> bool:
+        return (
+            self.left < other.right and other.left < self.right and self.top < other.bottom and other.top < self.bottom
+        )
+
+    def holds(self, other: "Rect") -> bool:
+        return (
+            self.left <= other.left
+            and other.right <= self.right
+            and self.top <= other.top
+            and other.bottom <= self.bottom
+        )
+
+
+def around(rects: Iterable[Rect]) -> Rect:
+    lefts, tops, rights, bottoms = zip(*rects)
+    return Rect(min(lefts), min(tops), max(rights), max(bottoms))
+
+
+def numbers(value: object, count: int) -> tuple[float, ...] | None:
+    """`value` as so many coordinates, if it is that: a file may hold anything."""
+    if isinstance(value, list | tuple) and len(value) == count:
+        for number in value:
+            if not isinstance(number, int | float) or not -REACH <= number <= REACH:
+                return None
+        return tuple(value)
+    return None
+
+
+def position(node: Node) -> Point | None:
+    point = numbers(node.data.get("pos"), 2)
+    return None if point is None else (point[0], point[1])
+
+
+def at(node: Node, x: float, y: float) -> Node:
+    return node.with_data(pos=[round(max(-REACH, min(REACH, number))) for number in (x, y)])
+
+
+def reroutes(node: Node) -> dict[str, list[Point]]:
+    """The points that the wires from each source pass through on their way into the node."""
+    given = node.data.get("reroutes")
+    if not isinstance(given, dict):
+        return {}
+    lists = {source: points for source, points in given.items() if isinstance(points, list)}
+    return {source: [(p[0], p[1]) for p in points if numbers(p, 2)] for source, points in lists.items()}
+
+
+def with_reroutes(node: Node, routes: dict[str, list[Point]]) -> Node:
+    rounded = {source: [[round(x), round(y)] for x, y in points] for source, points in routes.items() if points}
+    return node.with_data(reroutes=rounded or None)
+
+
+def is_inline(graph: Graph, node: Node) -> bool:
+    """Whether the node is drawn as text in the one port that it feeds."""
+    return node.data.get("inline") is True and not any(node.wires()) and len(graph.uses(node.id)) == 1
+
+
+def drawn_in(graph: Graph, id: str) -> str:
+    """The node whose box shows this one."""
+    return graph.uses(id)[0].target if is_inline(graph, graph[id]) else id
+
+
+def level_of(graph: Graph, node: Node) -> Level:
+    group = node.data.get("group")
+    return group if isinstance(group, str) and group in graph and graph[group].kind == "Module" else None
+
+
+def nodes_at(graph: Graph, level: Level) -> list[Node]:
+    """The nodes that have a box at that level."""
+    return [node for node in graph.nodes() if level_of(graph, node) == level and not is_inline(graph, node)]
+
+
+def with_inlined(graph: Graph, ids: Iterable[str]) -> set[str]:
+    """Those nodes, and what is drawn in their ports."""
+    ids = set(ids)
+    sources = {source for id in ids for source in graph.dag.predecessors(id)} - ids
+    return ids | {source for source in sources if is_inline(graph, graph[source])}
+
+
+def text_of(node: Node, key: str) -> str:
+    value = node.data.get(key)
+    return value if isinstance(value, str) else ""
+
+
+def parameters(node: Node) -> list[str]:
+    """A Lambda's parameters; none for another kind."""
+    names = node.data.get("params") if node.kind == "Lambda" else None
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def unused_name(wish: str, taken: Iterable[str]) -> str:
+    taken, stem = set(taken), wish.rstrip("0123456789")
+    return next(name for name in (wish, *(f"{stem}{n}" for n in range(2, len(taken) + 3))) if name not in taken)

@@ -1,0 +1,251 @@
+"""Making, moving and cutting wires, and deleting nodes."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from ikun.model.editing import frames
+from ikun.model.editing.arrange import keep_clear, make_room, place_unplaced
+from ikun.model.editing.definitions import Definitions, is_operator
+from ikun.model.editing.edit import (
+    Edit,
+    at,
+    is_inline,
+    parameters,
+    position,
+    reroutes,
+    text_of,
+    unused_name,
+    with_reroutes,
+)  # fmt: skip
+from ikun.model.editing.faces import Faces, Row
+from ikun.model.editing.settings import literal
+from ikun.model.errors import GraphError
+from ikun.model.graph import Graph, Node, Wire
+from ikun.model.kinds import KINDS, Port, Sort
+from ikun.model.layout import Point
+
+_SORT_NAMES = {
+    Sort.SCALAR: "a scalar", Sort.ARRAY: "an array", Sort.FUNCTION: "a function", Sort.STRING: "a string",
+    Sort.CONTEXT: "a context", Sort.CONSTRAINT: "a constraint", Sort.EXPORT: "an Export", Sort.NOTHING: "a step",
+}  # fmt: skip
+
+
+def declared_sort(node: Node) -> Sort:
+    """What a node may give, as far as is known without types."""
+    if node.kind == "Symbol" and (written := text_of(node, "type").strip()):
+        return Sort.ARRAY if written.endswith("]") else Sort.SCALAR
+    if node.kind == "Extension" and any(node.wires()):
+        return Sort.DATA
+    if node.kind == "Formula" and text_of(node, "text").startswith("lambda"):
+        return Sort.FUNCTION
+    return KINDS[node.kind].gives if node.kind in KINDS else Sort.STEP
+
+
+def describe(sort: Sort) -> str:
+    return "a value" if Sort.VALUE in sort else " or ".join(name for each, name in _SORT_NAMES.items() if each & sort)
+
+
+def misfit(source: Node, target: Node, port: Port) -> str | None:
+    """Why no setting or wiring upstream could make this wire right."""
+    gives = KINDS[source.kind].gives if source.kind in KINDS else port.accepts
+    if gives & port.accepts or (gives & Sort.DATA and port.accepts & Sort.DATA) or target.kind not in KINDS:
+        return None
+    return (
+        f"Port {port.name} of {target.title} takes {describe(port.accepts)}, but {source.title} gives {describe(gives)}"
+    )
+
+
+def cycle_reason(source: Node, target: Node) -> str:
+    cause = (
+        "A node cannot feed itself" if source.id == target.id else f"{source.title} already depends on {target.title}"
+    )
+    return f"{cause}: this wire would close a cycle. For a loop, use Repeat"
+
+
+def _port(node: Node, name: str) -> Port:
+    return next((port for port in node.ports if port.name == name), Port(name))
+
+
+def _with_source(node: Node, port: Port, place: int, source: str) -> Node:
+    if not port.many:
+        return node.with_input(port.name, source)
+    sources = list(node.sources(port.name))
+    sources += [None] * (place + 1 - len(sources))
+    sources[place] = source
+    return node.with_input(port.name, sources)
+
+
+def connect(edit: Edit, wire: Wire) -> None:
+    """Makes the wire, in place of what was on its port."""
+    source, target = edit.graph[wire.source], edit.graph[wire.target]
+    port = _port(target, wire.port)
+    if edit.graph.would_cycle(source.id, target.id):
+        raise GraphError(cycle_reason(source, target))
+    if reason := misfit(source, target, port):
+        raise GraphError(reason)
+    edit.put(target := _with_source(target, port, wire.position, source.id))
+    if port.many and port.name == "x":
+        _grow_function(edit, target)
+
+
+def _grow_function(edit: Edit, mapping: Node) -> None:
+    """A Map's own Lambda gains a parameter when the Map gains an array."""
+    graph = edit.graph
+    for function in (graph[id] for id in mapping.sources("f") if id and len(graph.uses(id)) == 1):
+        names = parameters(function)
+        if names and len(names) == len(mapping.sources("x")) - 1:
+            taken = {text_of(node, "name") for node in graph.nodes() if node.kind == "Symbol"}
+            name = next((each for each in "uvwpqst" if each not in taken and each not in names), None)
+            name = name or unused_name("v", [*taken, *names])
+            symbols = [n for n in graph.nodes() if n.kind == "Symbol" and n.data.get("name") == names[-1]]
+            x, y = position(function) or (0, 0)
+            places = [point for point in map(position, symbols) if point] or [(x - 160, y)]
+            symbol = Node(graph.fresh_id(name), "Symbol", {"name": name}).with_data(group=edit.level)
+            symbol = at(symbol, *min(places, key=lambda point: abs(point[0] - x) + abs(point[1] - y)))
+            edit.put(symbol, function.with_data(params=[*names, name]))
+            keep_clear(edit, [symbol.id])
+
+
+def disconnect(edit: Edit, wires: Iterable[Wire]) -> None:
+    """A list closes up, unless its places have meanings of their own, as an operator's do."""
+    cut: dict[tuple[str, str], set[int]] = {}
+    for wire in wires:
+        cut.setdefault((wire.target, wire.port), set()).add(wire.position)
+    definitions, changed = Definitions(edit.graph), dict[str, Node]()
+    for (id, name), places in cut.items():
+        node = changed.get(id) or edit.graph[id]
+        port = _port(node, name)
+        named, grows = definitions.slots(node, port) if port.many else ((), True)
+        kept = len(named) if node.kind == "Extension" or not grows else 0
+        sources = [None if n in places else s for n, s in enumerate(node.sources(name)) if n < kept or n not in places]
+        while sources and sources[-1] is None:
+            sources.pop()
+        changed[id] = node.with_input(name, sources)
+    edit.apply(changed)
+
+
+def rewire(edit: Edit, old: Wire, new: Wire) -> None:
+    """Moves a wire's end. Within one list port, that reorders the list."""
+    if (old.target, old.port) == (new.target, new.port):
+        node = edit.graph[old.target]
+        if old.position != new.position:
+            sources = list(node.sources(old.port))
+            sources += [None] * (new.position + 1 - len(sources))
+            if sources[new.position] is None and not Definitions(edit.graph).slots(node, _port(node, old.port))[1]:
+                sources[old.position], sources[new.position] = None, old.source
+            else:
+                sources.insert(new.position, sources.pop(old.position))
+            while sources[-1] is None or (sources[-2:] == [None, old.source] and node.kind != "Extension"):
+                sources.pop(-1 if sources[-1] is None else -2)
+            edit.put(node.with_input(old.port, sources))
+    else:
+        connect(edit, new)
+        disconnect(edit, [old])
+
+
+def type_into_port(edit: Edit, id: str, name: str, place: int, text: str) -> None:
+    """Puts a number, a name, an operator or an expression into a port, with no node of its own on the canvas."""
+    graph, target = edit.graph, edit.graph[id]
+    port, text = _port(target, name), text.strip()
+    if not text:
+        disconnect(edit, [wire for wire in target.wires() if (wire.port, wire.position) == (name, place)])
+        return
+    node = literal(text)
+    if port.accepts == Sort.STRING and not (node and node.kind == "StringConstant"):
+        node = Node("", "StringConstant", {"value": text})
+    elif node is None:
+        module, _, symbol = text.partition(".")
+        if text.isidentifier():
+            node = Node("", "Extension" if is_operator(text) else "Symbol", {"name": text})
+        elif port.accepts == Sort.FUNCTION and module.isidentifier() and symbol.isidentifier():
+            node = Node("", "Import", {"module": module, "symbol": symbol})
+        else:
+            node = Node("", "Formula", {"text": text})
+    old = next((wire.source for wire in target.wires() if (wire.port, wire.position) == (name, place)), None)
+    node = replace(node, id=old if old and is_inline(graph, graph[old]) else graph.fresh_id("value"))
+    edit.put(node.with_data(inline=True))
+    connect(edit, Wire(node.id, id, name, place))
+
+
+def best_row(graph: Graph, node: Node, source: Node, sort: Sort) -> Row | None:
+    """The port that a wire from `source` most likely wants: a free one, of the source's name or the main one."""
+    rows = Faces(graph).of(node.with_data(collapsed=None)).rows
+    fitting = [row for row in rows if row.port and row.source is None and row.port.accepts & sort]
+    main = KINDS[node.kind].through if node.kind in KINDS else None
+    name = text_of(source, "name")
+    return min(
+        fitting,
+        key=lambda row: (
+            bool(row.text), not row.label, not (node.kind == "Formula" and row.label == name),
+            row.port is not None and row.port.name != main and sort != Sort.FUNCTION,
+        ),
+        default=None,
+    )  # fmt: skip
+
+
+def insert(edit: Edit, id: str, wires: Collection[Wire], sort: Sort, entry: str | None = None) -> None:
+    """Sends wires that share a source through a node, which they enter at `entry` if that is another."""
+    graph, source = edit.graph, next(iter(wires)).source
+    entry = entry or id
+    if source not in graph.dag.predecessors(entry):
+        row = best_row(graph, graph[entry], graph[source], sort)
+        if row is None or row.port is None:
+            raise GraphError(f"{graph[entry].title} has no free port that takes {describe(sort)}")
+        connect(edit, Wire(source, entry, row.port.name, row.position))
+    for wire in wires:
+        connect(edit, wire._replace(source=id))
+    make_room(edit, id)
+
+
+def passed_on(node: Node) -> str | None:
+    """The source whose value a dissolved node hands on."""
+    port = KINDS[node.kind].through if node.kind in KINDS else None
+    wires = [wire for wire in node.wires() if port in (None, wire.port)]
+    return wires[0].source if wires else None
+
+
+def delete(edit: Edit, ids: Collection[str], reconnect: bool = False) -> None:
+    """Removes nodes; a group's Module takes its inside along. With `reconnect`, their users get their inputs."""
+    graph, gone = edit.graph, set(ids)
+    if modules := {id for id in ids if graph[id].kind == "Module"}:
+        gone |= {node.id for node in graph.nodes() if text_of(node, "group") in modules}
+        inside = (frame.index for module in modules for frame in frames.frames_at(graph, module))
+        frames.remove_frames(edit, frozenset(inside))
+    leaving = [wire for id in gone for wire in graph.uses(id) if wire.target not in gone]
+    cut = []
+    for wire in leaving:
+        source: str | None = wire.source
+        while reconnect and source in gone:
+            source = passed_on(graph[source])
+        if source is None or source in gone:
+            cut.append(wire)
+        else:
+            edit.put(_with_source(graph[wire.target], _port(graph[wire.target], wire.port), wire.position, source))
+    disconnect(edit, cut)
+    edit.apply(dict.fromkeys(sorted(gone)))
+
+
+def set_reroutes(edit: Edit, wire: Wire, points: list[Point]) -> None:
+    node = edit.graph[wire.target]
+    edit.put(with_reroutes(node, reroutes(node) | {wire.source: points}))
+
+
+def settle(edit: Edit) -> None:
+    """Ends an edit: drops typed-in values and reroutes that lost their wire, and places what has no place."""
+    graph = edit.graph
+    loosened, stale = set[str](), []
+    for id, old in edit.before.items():
+        node = graph[id] if id in graph else None
+        if old and (node is None or node.inputs != old.inputs):
+            loosened.update(wire.source for wire in old.wires())
+        if node and (old is None or node.inputs != old.inputs):
+            sources = {wire.source for wire in node.wires()}
+            loosened |= sources
+            if (routes := reroutes(node)).keys() - sources:
+                stale.append(with_reroutes(node, {source: routes[source] for source in routes if source in sources}))
+    edit.put(*stale)
+    typed_in = [
+        id for id in sorted(loosened) if id in graph and graph[id].data.get("inline") and not position(graph[id])
+    ]
+    edit.apply({id: None for id in typed_in if not graph.uses(id)})
+    place_unplaced(edit, [graph[id] for id in dict.fromkeys([*edit.before, *typed_in]) if id in graph])
