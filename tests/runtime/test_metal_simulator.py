@@ -12,7 +12,6 @@ SOURCE = (
     HEAD
     + r"""
 struct Info { int n; int faulty; };
-template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T v[N]; };
 constant float weights[2] = {0.5f, 2.0f};
 
 template <typename T> T block_sum(T value, threadgroup T* partial, uint t, mem_flags flags) {
@@ -33,7 +32,7 @@ kernel void total(device const int* x [[buffer(0)]], device atomic_int* y [[buff
     if (t == 127) sum = value;
     if (info.faulty != 3 || t < 64) threadgroup_barrier(mem_flags::mem_threadgroup);  // fault 3
     if (t == 0) atomic_fetch_add_explicit(y, sum, memory_order_relaxed);
-    if (info.faulty == 4) value = (*(device const Pack<int, 4>*)(x + 2)).v[0] + int4(*(device const int4*)(x + 2)).x;  // fault 4
+    if (info.faulty == 4) value = int4(*(device const int4*)(x + 2)).x;  // fault 4
     if (info.faulty == 5 && t == 0) ((device int*)y)[1] = value;  // fault 5
     if (info.faulty == 6 && t % 32 < 8) value = simd_shuffle(value, 9);  // fault 6
 }

@@ -1,0 +1,53 @@
+"""What a launch plan asks of whatever runs it."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+
+class Host(ABC):
+    """A buffer is whatever `allocate` gives. Work may be queued: only `read` must wait for it."""
+
+    @abstractmethod
+    def allocate(self, count: int, dtype: str) -> Any:
+        """Room for `count` scalars, aligned to 16 bytes."""
+
+    @abstractmethod
+    def table(self, key: str, data: bytes, dtype: str) -> Any:
+        """A buffer that holds `data`, and is never written."""
+
+    @abstractmethod
+    def aligned(self, buffer: Any) -> bool:
+        """Whether its address is a multiple of 16."""
+
+    @abstractmethod
+    def zero(self, buffer: Any) -> None: ...
+
+    @abstractmethod
+    def copy(self, target: Any, source: Any, size: int, target_offset: int, source_offset: int) -> None:
+        """All three amounts are in bytes."""
+
+    @abstractmethod
+    def read(self, buffer: Any, code: str) -> Any:
+        """The first element, whose type has that code in the `struct` module."""
+
+    @abstractmethod
+    def launch(
+        self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
+    ) -> None:
+        """Runs `grid` blocks. The kernel takes the buffers and then, unless it is empty, `info` as a struct."""
+
+    def counter(self, key: str, count: int, dtype: str) -> Any:
+        """Zeros that the kernels leave as zeros, so that they can be kept for the next call."""
+        buffer = self.allocate(count, dtype)
+        self.zero(buffer)
+        return buffer
+
+    @contextlib.contextmanager
+    def fork(self, stream: str) -> Iterator[None]:
+        """What is queued inside may run beside what follows, until `join`. By default it does not."""
+        yield
+
+    def join(self, stream: str) -> None:
+        return

@@ -1,0 +1,74 @@
+"""Checks of arguments that are the same for every array library."""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ikun.model.errors import RunError
+
+_INTEGER_RANGES = {
+    **{f"int{bits}": range(-(1 << bits - 1), 1 << bits - 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": range(1 << bits) for bits in (8, 16, 32, 64)},
+}
+_FLOAT_FORMATS = {"float16": struct.Struct("<e"), "float32": struct.Struct("<f"), "float64": struct.Struct("<d")}
+
+
+def wrong_type(name: str, given: object, wanted: str) -> RunError:
+    return RunError(f"input {name!r} must be {wanted}, not {given}")
+
+
+def wrong_shape(name: str, given: Sequence[int], declared: str, wanted: object = None, since: str = "") -> RunError:
+    needs = "" if wanted is None else f", which is {wanted}{since and ': '}{since}"
+    return RunError(f"input {name!r} has shape {tuple(given)}, but must have shape {declared}{needs}")
+
+
+def number(name: str, value: Any, dtype: str) -> Any:
+    """`value` as a Python number that a scalar of `dtype` holds. An array with no axes must have that very type."""
+    if not isinstance(value, (int, float)):
+        if getattr(value, "shape", None) != ():
+            given = f"an array of shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+            raise wrong_type(name, given, f"one {dtype}")
+        if str(getattr(value.dtype, "name", value.dtype)).rpartition(".")[2] != dtype:
+            raise wrong_type(name, value.dtype, dtype)
+        value = value.item()
+    if isinstance(value, bool) != (dtype == "bool") or (isinstance(value, float) and dtype in _INTEGER_RANGES):
+        raise wrong_type(name, repr(value), dtype)
+    try:
+        if layout := _FLOAT_FORMATS.get(dtype):
+            return layout.unpack(layout.pack(float(value)))[0]
+        if dtype == "bfloat16":
+            return struct.unpack("<f", struct.pack("<I", bfloat16_bits(value) << 16))[0]
+        if dtype == "bool" or int(value) in _INTEGER_RANGES[dtype]:
+            return value
+    except OverflowError:
+        pass
+    raise RunError(f"input {name!r} is out of range for {dtype}")
+
+
+def bfloat16_bits(value: float) -> int:
+    if math.isfinite(value) and value:
+        unit = 2.0 ** max(math.frexp(value)[1] - 8, -133)
+        value = math.copysign(round(value / unit) * unit, value)
+    return int.from_bytes(struct.pack("<f", value)[2:], "little")
+
+
+def member(name: str, value: Any, key: str, keys: Sequence[str]) -> Any:
+    """One field of a record or tuple with the fields `keys`: from a structured array, a mapping or a tuple."""
+    if isinstance(value, tuple) and len(value) == len(keys):
+        return value[keys.index(key)]
+    if getattr(value, "shape", None) == (len(keys),) and not getattr(value.dtype, "names", None):
+        return value[keys.index(key)]
+    given = tuple(value) if isinstance(value, Mapping) else getattr(getattr(value, "dtype", None), "names", None)
+    if set(given or ()) != set(keys):
+        has = f"one with {', '.join(map(repr, given))}" if given else getattr(value, "dtype", type(value).__name__)
+        raise wrong_type(name, has, f"a record with the fields {', '.join(map(repr, keys))}")
+    return value[key]
+
+
+def without_field_axis(name: str, shape: Sequence[int], fields: int) -> Sequence[int]:
+    if tuple(shape[-1:]) != (fields,):
+        raise RunError(
+            f"input {name!r} has shape {tuple(shape)}, but its last axis must hold a record's {fields} fields"
+        )
+    return tuple(shape[:-1])

@@ -1,0 +1,47 @@
+"""CuPy's arrays as a plan's buffers. `TorchArrays` says what each method is for."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+
+from ikun.emit.host.checks import wrong_type
+from ikun.model.errors import RunError
+
+
+class CupyArrays:
+    ordinal: int
+
+    @staticmethod
+    def address(buffer: Any) -> int:
+        return int(buffer.data.ptr)
+
+    def allocate(self, count: int, dtype: str) -> Any:
+        return cupy.empty(count, dtype)
+
+    def array(self, name: str, value: Any, dtype: str) -> Any:
+        if not isinstance(value, cupy.ndarray):
+            raise wrong_type(name, type(value).__name__, "a CuPy array")
+        if value.dtype != dtype:
+            raise wrong_type(name, value.dtype, dtype)
+        if value.device.id != self.ordinal:
+            raise RunError(f"input {name!r} is on GPU {value.device.id}, and the current one is {self.ordinal}")
+        return value if value.flags.c_contiguous else value.copy(order="C")
+
+    def part(self, array: Any, index: int) -> Any:
+        return array[..., index].copy(order="C")
+
+    def apart(self, array: Any, owned: Any) -> Any:
+        return array.copy() if cupy.may_share_memory(array, owned) else array
+
+    def shaped(self, buffer: Any, shape: Sequence[int]) -> Any:
+        return buffer if buffer.shape == shape else buffer[: math.prod(shape)].reshape(shape)
+
+    def stacked(self, fields: Sequence[Any]) -> Any:
+        return cupy.stack(fields, -1)
+
+    def store(self, owned: Any, value: Any) -> Any:
+        if value is not owned:
+            owned[...] = value
+        return owned

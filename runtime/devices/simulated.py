@@ -1,0 +1,94 @@
+"""`cuda-sim` and `metal-sim`: the emitted text and its plan, on a simulator."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ikun.runtime import simulator
+from ikun.runtime.arguments import Array
+from ikun.runtime.devices.cpu import CpuHost, Library
+from ikun.runtime.devices.host import MemoryHost, within_reach
+from ikun.runtime.kernel import PlanKernel
+
+if TYPE_CHECKING:
+    from ikun.emit import Compiled
+
+
+def load(compiled: "Compiled") -> PlanKernel:
+    program = simulator.Program(compiled.source, compiled.target)
+    cpu = CpuHost(Library.of_host_kernels(compiled))
+    return PlanKernel(compiled.plan, lambda: SimulatedHost(program, compiled.origins, cpu))
+
+
+class SimulatedHost(MemoryHost):
+    """New memory is poison, and a forked stream does nothing until it is joined: a plan's faults show too."""
+
+    def __init__(self, program: simulator.Program, origins: Sequence[frozenset[str]], cpu: MemoryHost) -> None:
+        self.program, self.origins, self.cpu = program, origins, cpu
+        self._counters: dict[str, Array] = {}
+        self._forked: dict[str, list[Callable[[], None]]] = {}
+        self._queue: list[Callable[[], None]] | None = None
+
+    def allocate(self, count: int, dtype: str) -> Array:
+        return simulator.allocate(within_reach(count) * np.dtype(dtype).itemsize).view(dtype)
+
+    def upload(self, array: Array) -> Array:
+        # An array that is off its alignment stays so, and gets the variant that it would get on a GPU.
+        buffer = simulator.allocate(array.nbytes, array.ctypes.data % 16).view(array.dtype)
+        buffer[:] = array
+        return buffer
+
+    def download(self, buffer: Array) -> Array:
+        return buffer.copy()
+
+    def counter(self, key: str, count: int, dtype: str) -> Any:
+        self._check_counter(key)
+        return self._counters.setdefault(key, super().counter(key, count, dtype))
+
+    def _check_counter(self, key: str) -> None:
+        if key in self._counters and self._counters.pop(key).any():
+            raise simulator.SimulatorFault(f"the kernels did not leave the counter {key!r} at zero")
+
+    def finish(self) -> None:
+        if self._forked:
+            raise simulator.SimulatorFault(f"the plan never joins the stream {min(self._forked)!r}")
+        for key in list(self._counters):
+            self._check_counter(key)
+
+    def _submit(self, work: Callable[[], None]) -> None:
+        if self._queue is None:
+            work()
+        else:
+            self._queue.append(work)
+
+    def zero(self, buffer: Array) -> None:
+        self._submit(partial(super().zero, buffer))
+
+    def copy(self, target: Array, source: Array, size: int, target_offset: int, source_offset: int) -> None:
+        self._submit(partial(super().copy, target, source, size, target_offset, source_offset))
+
+    def launch(
+        self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
+    ) -> None:
+        self._submit(partial(self._launch, entry, grid, block, [*buffers, info] if info else buffers))
+
+    def _launch(self, entry: str, grid: Sequence[int], block: Sequence[int], arguments: Sequence[Any]) -> None:
+        try:
+            self.program.launch(entry, grid, block, arguments)
+        except simulator.SimulatorFault as fault:
+            known = [self.origins[line - 1] for line in fault.lines if line <= len(self.origins)]
+            fault.node = next((min(nodes) for nodes in known if nodes), None)
+            raise
+
+    @contextlib.contextmanager
+    def fork(self, stream: str) -> Iterator[None]:
+        outer, self._queue = self._queue, self._forked.setdefault(stream, [])
+        yield
+        self._queue = outer
+
+    def join(self, stream: str) -> None:
+        for work in self._forked.pop(stream, ()):
+            work()

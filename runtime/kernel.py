@@ -1,0 +1,106 @@
+"""A built graph: what `ikun.build` gives."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ikun.emit.host.python import PlanPrinter, define
+from ikun.lowering.plan import Plan
+from ikun.model.errors import RunError
+from ikun.model.ir.signature import Signature
+from ikun.runtime import arguments
+from ikun.runtime.arguments import Array
+from ikun.runtime.devices.host import DeviceHost
+from ikun.runtime.toolchain import CompileError
+
+Fields = dict[str, list[Any]]
+
+
+class Kernel(ABC):
+    """Call it with the inputs by name, for a dict of the outputs by name."""
+
+    def __init__(self, signature: Signature, bind_sizes: Callable[..., tuple[Any, ...]]) -> None:
+        self.signature = signature
+        self.unused_inputs: Collection[str] = ()
+        self._names = [parameter.name for parameter in signature.inputs]
+        self._bind_sizes = bind_sizes
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Any]:
+        with run_errors():
+            return self._run(inputs, *self._checked(inputs))
+
+    def _checked(self, inputs: Mapping[str, Any]) -> tuple[Fields, tuple[Any, ...]]:
+        """Each input's fields, and the values of the variables."""
+        values = arguments.in_order(inputs, self._names, self.unused_inputs)
+        fields = {one.name: arguments.fields_of(one, value) for one, value in zip(self.signature.inputs, values)}
+        facts = (field.shape if type(field) is np.ndarray else field for some in fields.values() for field in some)
+        return fields, self._bind_sizes(*facts)
+
+    @abstractmethod
+    def _run(self, inputs: Mapping[str, Any], fields: Fields, variables: tuple[Any, ...]) -> dict[str, Any]: ...
+
+
+@contextlib.contextmanager
+def run_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise RunError(f"out of memory: {error}".rstrip(": ")) from None
+    except CompileError as error:  # of an entry point that is compiled when first launched
+        raise RunError(f"the compiler refused the kernel:\n{error}") from None
+
+
+class PlanKernel(Kernel):
+    """Runs a launch plan on the host that `new_host` gives for each call."""
+
+    def __init__(self, plan: Plan, new_host: Callable[[], DeviceHost]) -> None:
+        self.plan, self.new_host = plan, new_host
+        self.functions = define(PlanPrinter(plan).module())
+        super().__init__(plan.signature, self.functions["bind_sizes"])
+        self._elements = {
+            name: [plan.buffers[buffer].element for buffer in buffers] for name, buffers in plan.inputs.items()
+        }
+        self._owned = [parameter.name for parameter in plan.signature.inputs if parameter.owned]
+
+    def _run(self, inputs: Mapping[str, Any], fields: Fields, variables: tuple[Any, ...]) -> dict[str, Any]:
+        def run(host: DeviceHost) -> dict[str, Any]:
+            results = self.functions["run_plan"](host, *variables, *self._upload(host, inputs, fields))
+            host.finish()
+            outputs = {}
+            for (output, names), (buffers, shapes) in zip(self.plan.outputs, results):
+                first = self.plan.buffers[names[0]]
+                values = arguments.from_buffers([host.download(buffer) for buffer in buffers], shapes, first.element)
+                if first.role == "input":
+                    arguments.store([f for f in fields[output.name] if type(f) is np.ndarray], values)
+                    outputs[output.name] = inputs[output.name]
+                else:
+                    outputs[output.name] = _compact(arguments.assemble(output, values))
+            return outputs
+
+        return self.new_host().run(run)  # type: ignore[no-any-return]
+
+    def _upload(self, host: DeviceHost, inputs: Mapping[str, Any], fields: Fields) -> list[Any]:
+        flat = {
+            name: arguments.to_buffers(inputs[name], [f for f in some if type(f) is np.ndarray], self._elements[name])
+            for name, some in fields.items()
+            if name in self._elements
+        }
+        for owned in self._owned:  # another input that shares its memory must keep its values during the run
+            for name, buffers in flat.items():
+                if name != owned and any(np.may_share_memory(a, b) for a in buffers for b in flat.get(owned, ())):
+                    flat[name] = [buffer.copy() for buffer in buffers]
+        return [host.upload(buffer) for buffers in flat.values() for buffer in buffers]
+
+    def prepare(self, host: DeviceHost, inputs: Mapping[str, Any]) -> Callable[[Any], object]:
+        """Puts the inputs on the device. The result queues one run on the host that it is given."""
+        fields, variables = self._checked(inputs)
+        buffers = self._upload(host, inputs, fields)
+        return lambda runner: self.functions["run_plan"](runner, *variables, *buffers)
+
+
+def _compact(array: Array) -> Array:
+    """A Filter that kept little must not hold on to the room for everything."""
+    return array.copy() if isinstance(array.base, np.ndarray) and array.base.nbytes > 2 * array.nbytes else array
