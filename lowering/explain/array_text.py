@@ -188,12 +188,14 @@ class _Printer:
     def _loop(self, placed: Placed, inner: Scope) -> list[Line]:
         node = placed.node
         of = {arg.node: self.phrases[arg] for arg in placed.args}
-        spans = [f"{of[var.node].text} < {self.phrases[var.args[0]].text}" for var in placed.args[: node.bound] if var.node.op == "var"]  # fmt: skip
+        counters = (var for var in placed.args[: node.bound] if var.node.op == "var")
+        spans = [f"{self.phrases[var].text} < {self.phrases[var.args[0]].text}" for var in counters]
         over = f"for {', '.join(spans)}"
 
         def line(template: str, *values: Node) -> Line:
             phrases = [of[value] for value in values]
-            return Line(template.format(*(each.text for each in phrases)), node.origins.union(*(each.origins for each in phrases)))  # fmt: skip
+            origins = node.origins.union(*(each.origins for each in phrases))
+            return Line(template.format(*(each.text for each in phrases)), origins)
 
         before: list[Line] = []
         match node.op:
