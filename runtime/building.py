@@ -23,9 +23,14 @@ def build(graph: Graph, on: str | None = None, trusted: bool = False) -> Kernel:
     from ikun.model.elaborate import elaborate
 
     kernel = build_program(elaborate(graph).checked(), on, trusted)
-    names = (node.data.get("name") for node in graph.nodes() if node.kind == "Symbol" and node.data.get("type"))
-    kernel.unused_inputs = {name for name in names if isinstance(name, str)}
+    kernel.unused_inputs = unused_inputs(graph)
     return kernel
+
+
+def unused_inputs(graph: Graph) -> set[str]:
+    """The names that a call may give even if no Export reaches them."""
+    names = (node.data.get("name") for node in graph.nodes() if node.kind == "Symbol" and node.data.get("type"))
+    return {name for name in names if isinstance(name, str)}
 
 
 def build_program(program: Program, on: str | None = None, trusted: bool = False) -> Kernel:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ikun.emit.host.python import PlanPrinter, define
+from ikun.emit.host.python import PlanPrinter, define, variables
 from ikun.lowering.plan import Plan
 from ikun.model.errors import RunError
+from ikun.model.ir.host import Variable
 from ikun.model.ir.signature import Signature
 from ikun.runtime import arguments
 from ikun.runtime.arguments import Array
@@ -32,6 +33,10 @@ class Kernel(ABC):
         with run_errors():
             return self._run(inputs, *self._checked(inputs))
 
+    def variables(self, inputs: Mapping[str, Any]) -> dict[Variable, Any]:
+        """The sizes and scalars of a call with these inputs, as the plan names them."""
+        return dict(zip(variables(self.signature), self._checked(inputs)[1]))
+
     def _checked(self, inputs: Mapping[str, Any]) -> tuple[Fields, tuple[Any, ...]]:
         """Each input's fields, and the values of the variables."""
         values = arguments.in_order(inputs, self._names, self.unused_inputs)
@@ -40,7 +45,7 @@ class Kernel(ABC):
         return fields, self._bind_sizes(*facts)
 
     @abstractmethod
-    def _run(self, inputs: Mapping[str, Any], fields: Fields, variables: tuple[Any, ...]) -> dict[str, Any]: ...
+    def _run(self, inputs: Mapping[str, Any], fields: Fields, values: tuple[Any, ...]) -> dict[str, Any]: ...
 
 
 @contextlib.contextmanager
@@ -65,19 +70,19 @@ class PlanKernel(Kernel):
         }
         self._owned = [parameter.name for parameter in plan.signature.inputs if parameter.owned]
 
-    def _run(self, inputs: Mapping[str, Any], fields: Fields, variables: tuple[Any, ...]) -> dict[str, Any]:
+    def _run(self, inputs: Mapping[str, Any], fields: Fields, values: tuple[Any, ...]) -> dict[str, Any]:
         def run(host: DeviceHost) -> dict[str, Any]:
-            results = self.functions["run_plan"](host, *variables, *self._upload(host, inputs, fields))
+            results = self.functions["run_plan"](host, *values, *self._upload(host, inputs, fields))
             host.finish()
             outputs = {}
             for (output, names), (buffers, shapes) in zip(self.plan.outputs, results):
                 first = self.plan.buffers[names[0]]
-                values = arguments.from_buffers([host.download(buffer) for buffer in buffers], shapes, first.element)
+                parts = arguments.from_buffers([host.download(buffer) for buffer in buffers], shapes, first.element)
                 if first.role == "input":
-                    arguments.store([f for f in fields[output.name] if type(f) is np.ndarray], values)
+                    arguments.store([f for f in fields[output.name] if type(f) is np.ndarray], parts)
                     outputs[output.name] = inputs[output.name]
                 else:
-                    outputs[output.name] = _compact(arguments.assemble(output, values))
+                    outputs[output.name] = _compact(arguments.assemble(output, parts))
             return outputs
 
         return self.new_host().run(run)  # type: ignore[no-any-return]
@@ -96,9 +101,9 @@ class PlanKernel(Kernel):
 
     def prepare(self, host: DeviceHost, inputs: Mapping[str, Any]) -> Callable[[Any], object]:
         """Puts the inputs on the device. The result queues one run on the host that it is given."""
-        fields, variables = self._checked(inputs)
+        fields, values = self._checked(inputs)
         buffers = self._upload(host, inputs, fields)
-        return lambda runner: self.functions["run_plan"](runner, *variables, *buffers)
+        return lambda runner: self.functions["run_plan"](runner, *values, *buffers)
 
 
 def _compact(array: Array) -> Array:

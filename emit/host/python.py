@@ -9,11 +9,12 @@ import ast
 import keyword
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ikun.emit.host import checks
 from ikun.lowering import plan as steps
+from ikun.lowering.kernel.names import stem
 from ikun.lowering.plan import Buffer, Plan, Record
 from ikun.model.errors import GraphError, RunError
 from ikun.model.ir import host
@@ -36,25 +37,26 @@ STRUCT_CODES = {
     "f64": "d",
 }
 _RESERVED = {*keyword.kwlist, *vars(checks), "host", "entry", "grid", "block", "fault", "min", "max", "all", "len"}
-_RESERVED |= {"bind_sizes", "run_plan", "call", "FAULTS"}
+_RESERVED |= {"zip", "pair", "torch", "device", "FAULTS"}
+_DEFINED = ("bind_sizes", "run_plan", "call")
 
 
 class Names:
     """Gives each thing an identifier of its own that reads like its name, whatever text that is."""
 
-    def __init__(self, reserved: Iterable[str] = _RESERVED) -> None:
-        self._taken = set(reserved)
+    def __init__(self, reserved: Iterable[str] = (), spell: Callable[[str], str] = stem) -> None:
+        self._spell = spell
+        self.taken = {*_RESERVED, *_DEFINED, *reserved}
         self._uses = Counter[str]()
         self._given: dict[Hashable, str] = {}
 
     def __call__(self, thing: Hashable, text: str) -> str:
         if thing not in self._given:
-            stem = "_".join(re.findall(r"[A-Za-z0-9]+", text))[:40] or "value"
-            name = stem = stem if stem[0].isalpha() else f"v{stem}"
-            while name in self._taken:
-                self._uses[stem] += 1
-                name = f"{stem}_{self._uses[stem] + 1}"
-            self._taken.add(name)
+            name = plain = self._spell(text)
+            while name in self.taken:
+                self._uses[plain] += 1
+                name = f"{plain.rstrip('_')}_{self._uses[plain] + 1}"
+            self.taken.add(name)
             self._given[thing] = name
         return self._given[thing]
 
@@ -83,8 +85,8 @@ def variables(signature: Signature) -> list[host.Variable]:
     return scalars + [binding.size for binding in signature.bindings]
 
 
-def type_text(field: Field) -> str:
-    return f"[{', '.join(map(_describe_size, field.shape))}]"
+def type_text(shape: Sequence[host.Expr]) -> str:
+    return f"[{', '.join(map(_describe_size, shape))}]"
 
 
 def _describe_size(size: host.Expr) -> str:
@@ -114,7 +116,7 @@ def define(source: str) -> dict[str, Any]:
     return namespace
 
 
-def _tuple(items: Iterable[str]) -> str:
+def as_tuple(items: Iterable[str]) -> str:
     items = list(items)
     return f"({', '.join(items)}{',' if len(items) == 1 else ''})"
 
@@ -128,9 +130,11 @@ def _function(name: str, parameters: Iterable[str], body: Iterable[str]) -> str:
 
 
 class SignaturePrinter:
-    def __init__(self, signature: Signature) -> None:
-        self.signature = signature
-        self.names = Names()
+    """`prefix` goes before the name of each thing that is defined."""
+
+    def __init__(self, signature: Signature, prefix: str = "") -> None:
+        self.signature, self.prefix = signature, prefix
+        self.names = Names([f"{prefix.upper()}FAULTS", *(prefix + name for name in _DEFINED)])
         self.variables = [self.variable(one) for one in variables(signature)]
 
     def variable(self, one: host.Variable) -> str:
@@ -147,7 +151,7 @@ class SignaturePrinter:
         return ast.unparse(ast.parse(text)) if "(" in text else text  # which drops needless parentheses
 
     def shape(self, sizes: Sequence[host.Expr]) -> str:
-        return _tuple(map(self.expression, sizes))
+        return as_tuple(map(self.expression, sizes))
 
     def fact(self, parameter: Parameter, field: Field) -> str:
         """What `bind_sizes` takes for a field: its shape, or if it has no axes its value."""
@@ -163,7 +167,7 @@ class SignaturePrinter:
         for shape, name, field in arrays:
             body += [
                 f"if len({shape}) != {len(field.shape)}:",
-                f"    raise wrong_shape({name!r}, {shape}, {type_text(field)!r})",
+                f"    raise wrong_shape({name!r}, {shape}, {type_text(field.shape)!r})",
             ]
         for binding in self.signature.bindings:
             parameter = by_name[binding.parameter]
@@ -183,19 +187,21 @@ class SignaturePrinter:
                 " is %d".join(text.replace("%", "%%") for text in (one.name, sources.get(one, ""))) for one in known
             )
             wanted = self.shape(field.shape)
-            details = f", {wanted}, {since!r} % {_tuple(map(self.variable, known))}" if known else ""
+            details = f", {wanted}, {since!r} % {as_tuple(map(self.variable, known))}" if known else ""
             body += [
                 f"if {shape} != {wanted}:",
-                f"    raise wrong_shape({name!r}, {shape}, {type_text(field)!r}{details})",
+                f"    raise wrong_shape({name!r}, {shape}, {type_text(field.shape)!r}{details})",
             ]
         return _function(
-            "bind_sizes", (self.fact(*pair) for pair in fields), [*body, f"return {_tuple(self.variables)}"]
+            f"{self.prefix}bind_sizes",
+            (self.fact(*pair) for pair in fields),
+            [*body, f"return {as_tuple(self.variables)}"],
         )
 
 
 class PlanPrinter(SignaturePrinter):
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan.signature)
+    def __init__(self, plan: Plan, prefix: str = "") -> None:
+        super().__init__(plan.signature, prefix)
         self.plan = plan
         self.input_buffers = [
             name for parameter in plan.signature.inputs for name in plan.inputs.get(parameter.name, ())
@@ -204,7 +210,7 @@ class PlanPrinter(SignaturePrinter):
     def module(self) -> str:
         """`bind_sizes`, `run_plan` and, where the arguments allow it, `call`."""
         faults = "".join(f"    ({fault.message!r}, {fault.node!r}),\n" for fault in self.plan.faults)
-        parts = [f"FAULTS = (\n{faults})\n"] if faults else []
+        parts = [f"{self.prefix.upper()}FAULTS = (\n{faults})\n"] if faults else []
         parts += [self.bind_sizes(), self.run_plan()]
         return "\n\n".join(parts if unfit_for_device_arrays(self.plan) else [*parts, self.call()])
 
@@ -216,10 +222,16 @@ class PlanPrinter(SignaturePrinter):
             if table.role == "table"
         ]
         results = (
-            _tuple([_tuple(map(self.buffer, buffers)), _tuple(self.shape(field.shape) for field in output.fields)])
+            as_tuple(
+                [as_tuple(map(self.buffer, buffers)), as_tuple(self.shape(field.shape) for field in output.fields)]
+            )
             for output, buffers in self.plan.outputs
         )
-        return _function("run_plan", parameters, [*tables, *self._steps(self.plan.steps), f"return {_tuple(results)}"])
+        return _function(
+            f"{self.prefix}run_plan",
+            parameters,
+            [*tables, *self._steps(self.plan.steps), f"return {as_tuple(results)}"],
+        )
 
     def _host(self, placed: Buffer | steps.Launch | str) -> str:
         place = self.plan.buffers[placed].place if isinstance(placed, str) else placed.place
@@ -256,7 +268,7 @@ class PlanPrinter(SignaturePrinter):
                 yield f"{self.variable(step.variable)} = {self._read(step.buffer)}"
             case steps.Report():
                 yield f"if fault := {self._read(step.buffer)}:"
-                yield "    raise RunError(*FAULTS[fault - 1])" if self.plan.faults else "    raise RunError('stopped')"
+                yield f"    raise RunError(*{self.prefix.upper()}FAULTS[fault - 1])"
             case steps.Launch():
                 yield from self._launch(step)
             case steps.Branch():
@@ -287,7 +299,7 @@ class PlanPrinter(SignaturePrinter):
             for number, (variant, choice) in enumerate(zip(launch.variants[:-1], choices)):
                 yield from [f"{'elif' if number else 'if'} {self.expression(variant.when)}:", f"    {choice}"]
             yield from ["else:", f"    {choices[-1]}"]
-        buffers = _tuple(map(self.buffer, launch.buffers))
+        buffers = as_tuple(map(self.buffer, launch.buffers))
         yield "if all(grid):"
         yield f"    {self._host(launch)}.launch(entry, grid, block, {buffers}, {self._info(launch)})"
 
@@ -323,23 +335,28 @@ class PlanPrinter(SignaturePrinter):
             body += [
                 f"{array} = host.apart({array}, {arrays[name]})" for other, array in arrays.items() if other != name
             ]
-        body.append(f"{_tuple(self.variables)} = bind_sizes({', '.join(facts)})")
+        body.append(f"{as_tuple(self.variables)} = {self.prefix}bind_sizes({', '.join(facts)})")
         buffers = []
         for name, array in arrays.items():
             count = len(self.plan.inputs[name])
             buffers += [array] if count == 1 else [f"host.part({array}, {index})" for index in range(count)]
         results = [self.names(("result", result.parameter.name), result.parameter.name) for result in self.plan.outputs]
-        body.append(f"{_tuple(results)} = run_plan({', '.join(['host', *self.variables, *buffers])})")
+        body.append(f"{as_tuple(results)} = {self.prefix}run_plan({', '.join(['host', *self.variables, *buffers])})")
         entries = (f"{r.parameter.name!r}: {self._result(r, name)}" for r, name in zip(self.plan.outputs, results))
         return _function(
-            "call", ["host", *map(self.given, self.signature.inputs)], [*body, f"return {{{', '.join(entries)}}}"]
+            f"{self.prefix}call",
+            ["host", *map(self.given, self.signature.inputs)],
+            [*body, f"return {{{', '.join(entries)}}}"],
         )
 
     def _scalar(self, parameter: Parameter, field: Field) -> str:
-        value = self.given(parameter)
+        value = self.member(parameter, field, self.given(parameter))
+        return f"number({field_name(parameter, field)!r}, {value}, {field.dtype.numpy_name!r})"
+
+    def member(self, parameter: Parameter, field: Field, value: str) -> str:
         for depth, key in enumerate(field.path):
             value = f"member({parameter.name!r}, {value}, {key!r}, {keys_at(parameter, field.path[:depth])!r})"
-        return f"number({field_name(parameter, field)!r}, {value}, {field.dtype.numpy_name!r})"
+        return value
 
     def _result(self, result: steps.Result, name: str) -> str:
         fields = result.parameter.fields

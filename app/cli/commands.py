@@ -1,0 +1,167 @@
+"""The subcommands and their options."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ikun.cli.terminal import complain, say, table
+
+app = typer.Typer(
+    help="Design GPU kernels as node graphs. With no command, or with only a FILE, opens the editor.",
+    add_completion=False,
+    rich_markup_mode=None,  # importing Rich would double the time of --help
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Target = Literal["cuda", "metal", "cpu"]
+Device = Literal["reference", "cpu", "cuda", "metal", "cuda-sim", "metal-sim"]
+Kind = Literal["source", "torch", "cupy", "mlx", "cmake"]
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A graph, *.ikun.json.")]
+On = Annotated[Device | None, typer.Option(help="The device; by default the fastest here.")]
+Inputs = Annotated[Path | None, typer.Option(metavar="IN.npz", help="The inputs; by default the graph's samples.")]
+Sizes = Annotated[list[str] | None, typer.Option("--size", metavar="NAME=N", help="A size of the samples.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Run the code that a CrossLangCall brings.")]
+
+
+def names() -> list[str]:
+    return [command.callback.__name__ for command in app.registered_commands if command.callback]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say([f"IKun Studio {version('ikun-studio')}"])
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def edit(file: Annotated[Path | None, typer.Argument(metavar="[FILE]")] = None) -> None:
+    """Open the editor."""
+    from ikun.cli.qt import require_qt
+
+    require_qt(window=True)
+    from ikun.gui.main import run
+
+    raise typer.Exit(run(file))
+
+
+@app.command()
+def check(file: File, target: Annotated[Target | None, typer.Option(help="By default, every one.")] = None) -> None:
+    """Print a graph's errors and warnings."""
+    from ikun.cli import compiling
+
+    compiling.check(file, target)
+
+
+@app.command()
+def lower(
+    file: File,
+    target: Annotated[Target, typer.Option()] = "cuda",
+    after: Annotated[str | None, typer.Option(metavar="PASS", help="Print the program after this pass.")] = None,
+    skip: Annotated[list[str] | None, typer.Option(metavar="PASS", help="Switch an optional pass off.")] = None,
+    verify: Annotated[bool, typer.Option("--verify", help="Run each step against the interpreter.")] = False,
+    size: Sizes = None,
+    trust: Trust = False,
+) -> None:
+    """Show the passes, the rules that fired, and the costs."""
+    from ikun.cli import compiling
+
+    compiling.lower(file, target, after, skip or [], verify, size or [], trust)
+
+
+@app.command()
+def emit(
+    file: File,
+    target: Annotated[Target, typer.Option()],
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="By default, standard output.")] = None,
+) -> None:
+    """Write the kernels' source."""
+    from ikun.cli import compiling
+
+    compiling.emit(file, target, output)
+
+
+@app.command()
+def export(
+    file: File,
+    kind: Annotated[Kind, typer.Option("--as")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR")],
+    backward: Annotated[Path | None, typer.Option(metavar="FILE", help="For torch: the gradient's graph.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files that no export wrote.")] = False,
+) -> None:
+    """Write a bundle that needs nothing of IKun's."""
+    from ikun.emit.bundles import WouldOverwrite, render_bundle, write_bundle
+    from ikun.model.errors import GraphError
+    from ikun.model.file import load
+
+    bundle = render_bundle(load(file), kind, load(backward) if backward else None)
+    try:
+        say(map(str, write_bundle(bundle, output, force)))
+    except WouldOverwrite as error:
+        raise GraphError(f"{error}. Pass --force to replace them.") from None
+    complain(f"note: {note}" for note in bundle.notes)
+
+
+@app.command()
+def run(
+    file: File,
+    on: On = None,
+    inputs: Inputs = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Else, print.")] = None,
+    size: Sizes = None,
+    trust: Trust = False,
+) -> None:
+    """Run a graph."""
+    from ikun.cli import running
+
+    running.run(file, on, inputs, output, size or [], trust)
+
+
+@app.command()
+def bench(
+    file: File,
+    on: Annotated[Literal["cpu", "cuda", "metal"] | None, typer.Option(help="By default, the fastest here.")] = None,
+    inputs: Inputs = None,
+    size: Sizes = None,
+    trust: Trust = False,
+) -> None:
+    """Time a graph, against the device's copy rate."""
+    from ikun.cli import running
+
+    running.bench(file, on, inputs, size or [], trust)
+
+
+@app.command()
+def draw(
+    file: File,
+    output: Annotated[Path, typer.Option("-o", "--output", help="A .svg or .png file.")],
+    dark: Annotated[bool, typer.Option("--dark", help="Use the dark theme.")] = False,
+) -> None:
+    """Save a picture of the graph."""
+    from ikun.cli.qt import require_qt
+    from ikun.model.file import load
+
+    graph = load(file)
+    require_qt(window=False)
+    from ikun.gui import picture
+
+    picture.draw(graph, output, dark)
+
+
+@app.command()
+def devices() -> None:
+    """List the devices, and what each missing one needs."""
+    from ikun.runtime import DEVICES
+
+    say(table([(name, device.summary, device.lacks() or "ready") for name, device in DEVICES.items()]))

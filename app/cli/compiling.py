@@ -1,0 +1,107 @@
+"""`ikun check`, `ikun lower` and `ikun emit`."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import typer
+
+from ikun.cli import files
+from ikun.cli.terminal import complain, say, table
+from ikun.emit import compile
+from ikun.lowering import pipeline
+from ikun.lowering.target import TARGETS
+from ikun.model.elaborate import elaborate
+from ikun.model.errors import Diagnostic, GraphError, RunError, Severity
+from ikun.model.file import load
+from ikun.model.graph import Graph
+
+
+def _lines(diagnostics: Iterable[Diagnostic]) -> list[str]:
+    return [f"{diagnostic.severity}: {diagnostic}" for diagnostic in dict.fromkeys(diagnostics)]
+
+
+def check(file: Path, target: str | None) -> None:
+    """With no target named, one that refuses the graph is a warning, as long as another takes it."""
+    elaboration = elaborate(load(file))
+    say(_lines(found for found in elaboration.diagnostics if found.severity is not Severity.ERROR))
+    program = elaboration.checked()
+    accepted, refusals = [], []
+    for name in [target] if target else TARGETS:
+        try:
+            say(_lines(pipeline.lower(program, name).diagnostics))
+            accepted.append(name)
+        except GraphError as error:
+            refusals += error.diagnostics
+    if not accepted:
+        raise GraphError(refusals)
+    unreached = [found for found in elaboration.diagnostics if found.severity is Severity.ERROR]
+    say(_lines(replace(found, severity=Severity.WARNING) for found in [*unreached, *refusals]))
+    say([f"{file} compiles for {', '.join(accepted)}"])
+
+
+def emit(file: Path, target: str, output: Path | None) -> None:
+    compiled = compile(load(file), target)
+    source = compiled.source.encode(errors="replace")
+    if output:
+        files.write(output, source, file)
+    else:
+        sys.stdout.buffer.write(source)
+        sys.stdout.flush()
+    complain(_lines(found for found in compiled.diagnostics if found.severity is Severity.WARNING))
+
+
+def lower(
+    file: Path, target: str, after: str | None, skip: Sequence[str], verify: bool, sizes: Sequence[str], trust: bool
+) -> None:
+    from ikun.lowering import explain
+
+    _require_among("--after", [after] if after else [], ["elaborate", *(step.name for step in pipeline.PASSES)])
+    _require_among("--skip", skip, [step.name for step in pipeline.PASSES if step.optional])
+    graph = files.load_with_sizes(file, sizes)
+    lowering = pipeline.lower(elaborate(graph).checked(), target, skip, verify)
+    if after:
+        say(explain.text(next(stage.state for stage in lowering.stages if stage.name == after)).splitlines())
+    else:
+        say(_report(graph, lowering))
+    if verify:
+        _verify(graph, lowering, target, trust)
+
+
+def _require_among(option: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}.", param_hint=option)
+
+
+def _report(graph: Graph, lowering: pipeline.Lowering) -> Iterator[str]:
+    from ikun.lowering import explain
+    from ikun.lowering.explain.units import in_bytes, in_count, in_seconds
+    from ikun.model.sample_data import Samples
+
+    samples, summaries = Samples(graph), explain.summaries(lowering.stages)
+    rows = [("pass", "effect", "time", "launches", "moved", "operations", "scratch")]
+    for step, cost in zip(summaries, explain.costs(lowering.stages, samples.variables)):
+        amounts = (in_count(cost.launches), in_bytes(cost.bytes), in_count(cost.operations), in_bytes(cost.scratch))
+        rows.append((step.name, step.effect, in_seconds(step.seconds), *amounts))
+    if samples.sizes:
+        yield f"Costs are for {', '.join(f'{name} = {size:,}' for name, size in samples.sizes.items())}."
+    yield from table(rows, numbers=range(2, 7))
+    for step in summaries:
+        if step.rules or step.remarks:
+            yield from ["", f"{step.name}: {step.summary}"]
+            yield from (f"  {count:>3} x {rule.name}: {rule.explanation}" for rule, count in step.rules.items())
+            for origins, message in step.remarks:
+                yield f"  not done{' at ' if origins else ''}{', '.join(sorted(origins)[:4])}: {message}"
+
+
+def _verify(graph: Graph, lowering: pipeline.Lowering, target: str, trust: bool) -> None:
+    from ikun.model.sample_data import Samples
+    from ikun.runtime.stepcheck import check_steps
+
+    inputs = Samples(graph).arguments(one.name for one in lowering.result.plan.signature.inputs)
+    for verdict in check_steps(lowering, target, inputs, trust):
+        if not verdict.ok:
+            raise RunError(f"after {verdict.stage}: {verdict.message}")
+    complain(["On the sample inputs, every step agrees with the interpreter."])

@@ -1,0 +1,36 @@
+"""What the subcommands read and write, besides the graph itself."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import typer
+
+from ikun.model.errors import GraphError, did_you_mean
+from ikun.model.file import load, write_atomically
+from ikun.model.graph import Graph
+
+
+def load_with_sizes(file: Path, sizes: Sequence[str]) -> Graph:
+    """The graph, with each `NAME=N` as the size of its samples."""
+    graph = load(file)
+    for given in sizes:
+        from ikun.model.samples import inputs_of, sizes_of, with_size
+
+        name, _, number = given.rpartition("=")
+        known = sizes_of(graph, inputs_of(graph))
+        if name not in known or not number.isdecimal() or len(number) > 18:
+            hint = f"The sizes are {', '.join(known)}." if known else "This graph has no sizes."
+            hint = f"Did you mean {likely}?" if name not in known and (likely := did_you_mean(name, known)) else hint
+            raise typer.BadParameter(f"{given!r} is not a size's name, '=' and a number. {hint}", param_hint="--size")
+        graph.data["samples"] = with_size(graph, name, int(number))
+    return graph
+
+
+def write(path: Path, content: bytes, *sources: Path | None) -> None:
+    """Writes a result, unless that would replace one of the files that it was made from."""
+    try:
+        if path.exists() and any(source and path.samefile(source) for source in sources):
+            raise GraphError(f"{path} is an input of this command, so it is not overwritten")
+        write_atomically(path, content)
+    except OSError as error:
+        raise GraphError(f"cannot write {path}: {error.strerror or error}") from None

@@ -1,0 +1,3 @@
+from ikun.runtime.worker.server import serve
+
+serve()

@@ -1,0 +1,188 @@
+"""What the editor can ask of a worker, and the answers. The editor imports this, so it does not import the compiler."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ikun.lowering.explain.cost import Cost
+from ikun.lowering.explain.diagram import Diagram
+from ikun.lowering.explain.listing import Listing
+from ikun.lowering.explain.stages import Example, Summary
+from ikun.lowering.trace import Rule
+from ikun.model.errors import Diagnostic
+from ikun.model.ir.node import Foreign
+from ikun.model.kinds import Sort
+from ikun.runtime.worker.wire import Failure, Job
+
+Runs = Sequence[tuple[range, range, bool]]  # as `listing.runs` gives them
+
+
+class Code(NamedTuple):
+    source: Listing
+    runs: Runs  # from the source that the editor had to this one
+    steps: Sequence[Summary]
+
+
+class Analysis(NamedTuple):
+    types: Mapping[str, str]
+    sorts: Mapping[str, Sort]
+    diagnostics: Sequence[Diagnostic]
+    codes: Mapping[str, Code | Failure]
+
+
+@dataclass(frozen=True)
+class Compile(Job[Analysis]):
+    """Checks the graph, and lowers it for each target of `shown`, which has the source now on screen."""
+
+    shown: Mapping[str, Sequence[str]]
+    skip: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Build:
+    """The last good lowering for a target. A worker that has none lowers the graph with `skip`."""
+
+    target: str
+    skip: frozenset[str]
+
+
+@dataclass(frozen=True)
+class StepText(Job[Listing]):
+    build: Build
+    position: int
+
+
+@dataclass(frozen=True)
+class StepGraph(Job[Diagram]):
+    build: Build
+    position: int
+
+
+@dataclass(frozen=True)
+class StepRules(Job[dict[Rule, list[Example]]]):
+    build: Build
+    position: int
+
+
+@dataclass(frozen=True)
+class StepCosts(Job[tuple[list[Cost], dict[str, int]]]):
+    """The cost after each step, and the sizes that it is for."""
+
+    build: Build
+
+
+@dataclass(frozen=True)
+class PlanGraph(Job[Diagram]):
+    build: Build
+
+
+class Ptx(NamedTuple):
+    listing: Listing
+    source_lines: Sequence[int | None]  # for each line of the listing
+    resources: Mapping[str, tuple[int, int, int, int]]  # by entry: registers; bytes shared, local and spilled
+    architectures: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Assemble(Job[Ptx]):
+    source: Listing
+    architecture: str
+
+
+class SampleFacts(NamedTuple):
+    sizes: Mapping[str, int]
+    fixed_by: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class CheckSamples(Job[SampleFacts]):
+    """Fails if a sample cannot be made."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which part of a value to show, and how."""
+
+    view: str = "auto"
+    field: str = ""
+    indices: tuple[int, ...] = ()  # of the loops round the node, then of its leading axes
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A value, ready to draw as `view`. `data` is what that view needs: see `preview.present`."""
+
+    node: str
+    view: str
+    views: Sequence[str]  # those that suit it
+    field: str
+    fields: Sequence[str]
+    pickers: Sequence[tuple[str, int, int]]  # the name, the extent and the value of each index
+    brief: str
+    facts: str
+    flaws: str  # how many NaNs and infinities it has
+    data: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Preview(Job[Shown]):
+    node: str
+    selection: Selection
+    trusted: frozenset[Foreign]
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    summary: str
+    lacks: str | None
+
+
+@dataclass(frozen=True)
+class ListDevices(Job[tuple[list[DeviceInfo], str]]):
+    """Every device, and the name of the best that this machine has."""
+
+
+class Outcome(NamedTuple):
+    """One output, or one field of it, against the interpreter's."""
+
+    name: str
+    node: str
+    type: str
+    agrees: bool
+    message: str
+
+
+class KernelTime(NamedTuple):
+    name: str
+    origins: frozenset[str]
+    seconds: float
+    cost: Cost
+
+
+class Speed(NamedTuple):
+    seconds: float
+    kernels: Sequence[KernelTime]
+    bytes_per_second: float  # of a plain copy
+    operations_per_second: float  # of a kernel that only multiplies and adds
+
+
+class Report(NamedTuple):
+    outcomes: Sequence[Outcome]
+    speed: Speed | None  # None on a device whose times say nothing
+
+
+@dataclass(frozen=True)
+class Run(Job[Report]):
+    """Its progress is a few words on what it is doing."""
+
+    device: str
+    skip: frozenset[str]
+    trusted: frozenset[Foreign]
+
+
+@dataclass(frozen=True)
+class CheckSteps(Job[None]):
+    """Its progress is the `Verdict` on each step."""
+
+    build: Build
+    trusted: frozenset[Foreign]

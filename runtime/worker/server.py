@@ -1,0 +1,47 @@
+"""A worker's main loop: one job at a time, from standard input to standard output."""
+
+import gc
+import os
+import pickle
+import signal
+import threading
+from queue import SimpleQueue
+from typing import Any, BinaryIO
+
+from ikun.runtime.worker.wire import HEADER, Job, Progress, Update, frame
+
+
+def serve() -> None:
+    # Whatever a library or a kernel prints or reads must not meet the messages.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C in a terminal is for the editor
+    inbox: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
+
+    from ikun.runtime.worker.handlers import answer
+    from ikun.runtime.worker.session import Session, failure_of
+
+    def send(message: object) -> None:
+        replies.write(frame(message))
+        replies.flush()
+
+    session = Session(lambda value: send(Progress(value)))
+    gc.freeze()
+    gc.set_threshold(50_000)  # a compile makes many objects and few cycles
+    while True:
+        request: tuple[Update, Job[Any]] = pickle.loads(inbox.get())
+        session.update(request[0])
+        try:
+            reply = answer(request[1], session)
+        except Exception as error:
+            reply = failure_of(error)
+        send(reply)
+
+
+def _listen(requests: BinaryIO, inbox: SimpleQueue[bytes]) -> None:
+    """Ends the process when the editor has gone, even in the middle of an endless kernel."""
+    while len(header := requests.read(HEADER.size)) == HEADER.size:
+        inbox.put(requests.read(HEADER.unpack(header)[0]))
+    os._exit(0)
