@@ -68,7 +68,8 @@ class RunError(Exception):
         self.message, self.node = message, node
 
     def __str__(self) -> str:
-        return self.message if self.node is None else f"node '{self.node}': {self.message}"
+        is_named = self.node is None or f"'{self.node}'" in self.message
+        return self.message if is_named else f"node '{self.node}': {self.message}"
 
 
 def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:

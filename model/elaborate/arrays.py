@@ -1,0 +1,154 @@
+"""The rules for Map, Filter, Reduce and scatters."""
+
+from collections.abc import Callable
+
+from ikun.model.elaborate.control import condition, update_of_reg
+from ikun.model.elaborate.terms import Term
+from ikun.model.elaborate.visitor import Scope, Visitor, rule
+from ikun.model.ir.builder import Builder
+from ikun.model.ir.node import Loop, Node, Scatter
+from ikun.model.ir.scalars import BOOL, U32, Scalar
+from ikun.model.ir.trampoline import Deep
+from ikun.model.operators.arrays import element, function, tabulated
+from ikun.model.operators.checked import on_type, primitive
+from ikun.model.operators.folds import fold
+from ikun.model.operators.literals import meet, settle, zip_leaves
+from ikun.model.operators.scalar import ANY, BITS, NUMBERS, check_domain
+from ikun.model.operators.sizes import agree, array_shape, broadcast, broadcast_to, loop_vars, read
+from ikun.model.operators.structure import OUT_OF_RANGE, index_arrays, places, spread
+from ikun.model.site import READS, WRITES, Constrain, Refusal, Site, unfit
+from ikun.model.values import POISON, Value, is_data, leaves, map_leaves
+
+
+@rule("Map")
+def map_rule(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+    f = yield visitor.port(term, "f", scope, site)
+    arrays = yield from visitor.ports(term, "x", scope, site, least=1)
+    body = function(f, "f", "f")
+    var = site.b.var(agree(site, [array_shape(x, "x", port="x")[0] for x in arrays], "the arrays", arrays))
+    return (yield from tabulated(site, [var], body, [element(site.b, settle(site, x), var) for x in arrays]))
+
+
+@rule("Filter")
+def _filter(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+    f, x = (yield visitor.port(term, "f", scope, site)), (yield visitor.port(term, "x", scope, site))
+    b, test, inner = site.b, function(f, "f", "f"), site.branch()
+    var, x = b.var(array_shape(x, "x", port="x")[0]), settle(site, x)
+    keep = condition(inner, (yield test.call(inner, [element(b, x, var)])), "the result of f", "f")
+    if keep.shape:
+        raise unfit(keep, "the result of f must be a single bool", "Fold it with any or all.", port="f")
+    positions = b.positions(var, b.guard(inner.ok, keep))
+    kept = b.var(positions.shape[0])
+    return map_leaves(x, lambda node: b.tabulate([kept], b.index(node, b.index(positions, kept))))
+
+
+@rule("Reduce")
+def _reduce(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+    values = []
+    for port in ("f", "init", "x"):
+        values.append((yield visitor.port(term, port, scope, site)))
+    f, init, x = values
+    return (yield from fold(site, f, init, x, "fold", term.data.get("associative", False), ports=True))
+
+
+@rule("StateUpdate")
+def _state_update(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+    target = term.child("target")
+    if target and target.kind == "Reg":
+        return (yield from update_of_reg(visitor, site, term, scope))
+    if not target or target.kind != "Extension" or target.data.get("name") != "get_index":
+        old = yield visitor.port(term, "target", scope, site)
+        yield visitor.port(term, "value", scope, site)
+        raise unfit(old, "the target must be a Reg, or get_index(array, indices)", port="target")
+    array, *indices = yield from visitor.ports(target, "args", scope, site, least=1)
+    value, combine = (yield visitor.port(term, "value", scope, site)), term.data["combine"]
+    if not indices:
+        raise Refusal("the target's get_index has no index", port="target")
+    if POISON in (array, *indices) or not is_data(value):
+        raise unfit(POISON if is_data(value) else value, "the value must be a number or an array", port="value")
+    nodes = index_arrays(site, array, indices)
+    if any(node.shape for node in nodes) and not scope.atomic and visitor.compiling:
+        message = "it scatters with an array of indices, which may collide, and has no AtomicConstraint"
+        raise Refusal(message, "Put it under a WithConstraint with an AtomicConstraint.", Constrain("AtomicConstraint"))
+    site.does(*((WRITES, "scatters") if combine == "set" else (READS | WRITES, f"scatters with {combine}")))
+    return _scatter(site, array, nodes, value, combine)
+
+
+def _scatter(site: Site, array: Value, indices: list[Node], value: Value, combine: str) -> Value:
+    b, outer, what = site.b, broadcast(site, indices, "the indices"), "the array and the scattered value"
+    first = leaves(array)[0]
+    is_whole = len(leaves(array)) == 1 and len(first.shape) == len(indices)
+    if not outer:
+        site.require(places(site, first.shape, indices, ())[1], OUT_OF_RANGE)
+
+    def field(pair: list[Value]) -> Node:
+        base, new = meet(site, pair, what)
+        new = broadcast_to(site, new, (*outer, *base.shape[len(indices) :]), what)
+        if combine != "set":
+            check_domain(combine, NUMBERS if combine == "add" else BITS if "bit" in combine else ANY, [base])
+        elif outer and not is_whole:
+            return _last_writer_wins(site, base, indices, new)
+        variables = loop_vars(b, new.shape, [base, new, *indices])
+        found, valid = places(site, base.shape, indices, variables[: len(outer)])
+        valid = b.true if valid is b.true or not outer else b.check(valid, site.fault(OUT_OF_RANGE))
+        at = (*found, *variables[len(outer) :])
+        update = Scatter(
+            tuple(variables), base, valid, read(b, new, variables), at, on_type(combine, base.dtype), bool(outer)
+        )
+        return _checked_sums(site, update) if site.safe and combine == "add" else _apply(b, update)
+
+    return zip_leaves([array, spread(value, array)], field, what)
+
+
+def _apply(b: Builder, update: Scatter) -> Node:
+    if update.combine != "ne":
+        return b.scatter(update)
+    # Exclusive or of bools is no monoid of the IR: it is done on integers.
+    return _converted(b, b.scatter(_in_type(b, update, U32)._replace(combine="bit_xor")), lambda bit: b.cast(bit, BOOL))
+
+
+def _in_type(b: Builder, update: Scatter, scalar: Scalar) -> Scatter:
+    base = _converted(b, update.base, lambda old: b.cast(old, scalar))
+    return update._replace(base=base, value=b.cast(update.value, scalar))
+
+
+def _converted(b: Builder, array: Node, convert: Callable[[Node], Node]) -> Node:
+    indices = loop_vars(b, array.shape, [array])
+    return b.tabulate(indices, convert(b.index(array, *indices)))
+
+
+def _checked_sums(site: Site, update: Scatter) -> Node:
+    """A scatter that adds, inside a SafeContext: one update at a time, each with its check."""
+    b = site.b
+
+    def updated(array: Node, variables: tuple[Node, ...]) -> Node:
+        if variables:
+            state = b.state(array.dtype, array.shape)
+            return site.loop("fold", Loop(variables[0], (state,), (array,), (updated(state, variables[1:]),)))[0]
+        total = primitive(site, "add", b.index(array, *update.indices), update.value)
+        return b.scatter(Scatter((), array, update.valid, b.guard(update.valid, total), update.indices, "set", False))
+
+    return updated(update.base, update.vars)
+
+
+def _last_writer_wins(site: Site, base: Node, indices: list[Node], new: Node) -> Node:
+    """Sets rows or records, never mixing two updates in one: finds each place's last update, and gathers that."""
+    b, count = site.b, len(indices)
+    outer = new.shape[: len(new.shape) - len(base.shape) + count]
+    variables = loop_vars(b, outer, [*base.shape[:count], *indices])
+    found, valid = places(site, base.shape, indices, variables)
+    number = variables[0]
+    for variable in variables[1:]:
+        number = b.prim("add", b.prim("mul", number, variable.extent), variable)
+    nobody = b.tabulate(loop_vars(b, base.shape[:count], ()), b.const(-1))
+    checked = b.check(valid, site.fault(OUT_OF_RANGE))
+    writers = b.scatter(Scatter(tuple(variables), nobody, checked, number, tuple(found), "max", True))
+    site.after(b.force(writers))
+    at = loop_vars(b, base.shape, [base, new, writers])
+    writer = rest = b.index(writers, *at[:count])
+    source = []
+    for length in outer[:0:-1]:
+        source.append(b.prim("remainder", rest, length))
+        rest = b.prim("quotient", rest, length)
+    written = b.index(new, rest, *source[::-1], *at[count:])
+    return b.tabulate(at, b.choose(b.prim("lt", writer, b.zero), b.index(base, *at), written))

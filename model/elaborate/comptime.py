@@ -1,0 +1,61 @@
+"""Evaluates a value while compiling, for Meta and ComptimeContext."""
+
+from ikun.model.elaborate.visitor import Visitor
+from ikun.model.errors import RunError
+from ikun.model.ir.node import Node, Table, walk
+from ikun.model.operators.literals import typed
+from ikun.model.site import Refusal, Site
+from ikun.model.values import Leaf, Literal, Untyped, Value, map_leaves, scalar_of
+
+MAX_TABLE = 1 << 20  # elements
+MAX_WORK = 300_000_000  # in the evaluator's units, for the whole graph: about a second
+
+
+def evaluated(visitor: Visitor, site: Site, value: Value, ok: Node) -> Value:
+    """`value` as constants and tables, once `ok` has passed."""
+    if ok is not site.b.true:
+        _constant(visitor, site, ok)
+
+    def known(leaf: Value) -> Value:
+        if not isinstance(leaf, Leaf) or isinstance(leaf, Literal):
+            return leaf
+        node = _constant(visitor, site, typed(site, leaf, scalar_of(leaf)))
+        if isinstance(leaf, Node):
+            return node
+        return Untyped(leaf.default, node.shape, (leaf,), lambda _, nodes: _constant(visitor, site, nodes[0]))
+
+    return map_leaves(value, known)
+
+
+def _constant(visitor: Visitor, site: Site, node: Node) -> Node:
+    if node.op in ("const", "table"):
+        return node
+    from ikun.model.evaluate import Evaluator, OutOfBudget
+    from ikun.model.primitives import store
+
+    mend = "Move that part out of the Meta."
+    for part in sorted(walk([node]), key=lambda part: part.op != "input"):
+        if part.op in ("input", "size"):
+            what = f"the size '{part.attr}'" if part.op == "size" else f"the input '{part.attr[0]}'"
+            raise Refusal(f"it is evaluated while compiling, but needs {what}", mend)
+        if part.op == "foreign":
+            raise Refusal("a CrossLangCall cannot be evaluated while compiling", mend)
+    if node.free:
+        raise Refusal("it is evaluated while compiling, but needs a value that changes in a loop or a Map", mend)
+    evaluator = Evaluator([node], {}, budget=MAX_WORK - visitor.compile_time_work)
+    try:
+        array = evaluator.array(node)
+    except RunError as error:
+        raise Refusal(f"evaluating it while compiling stopped: {error}") from None
+    except OutOfBudget:
+        raise Refusal("evaluating it while compiling goes past the limit of work (the budget)", mend) from None
+    finally:
+        visitor.compile_time_work += evaluator.work
+    if array.size > MAX_TABLE:
+        raise Refusal(
+            f"the table has {array.size:,} elements, more than the limit of {MAX_TABLE:,}", "Make it an input."
+        )
+    array = store(array, node.dtype)
+    if not node.shape:
+        return site.b.const(float(array) if node.dtype.is_float else int(array), node.dtype)
+    return site.b.table(Table(array.shape, array.tobytes()), node.dtype)

@@ -1,0 +1,113 @@
+"""Turns what the visits found into Diagnostics, with the edits that mend them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from ikun.model.elaborate.terms import Term
+from ikun.model.errors import Diagnostic, Fix, Severity
+from ikun.model.formula import parse
+from ikun.model.graph import Graph, Node
+from ikun.model.site import CastOperand, Constrain, Refusal, Remedy, Respell, Trace
+
+
+def diagnostics(graph: Graph, traces: Iterable[Trace], worst: Severity = Severity.ERROR) -> Iterator[Diagnostic]:
+    for trace in traces:
+        for note in trace.notes:
+            if isinstance(note, Refusal):
+                yield _diagnostic(graph, trace, note, worst if note.severity is Severity.ERROR else note.severity)
+
+
+def _diagnostic(graph: Graph, trace: Trace, refusal: Refusal, severity: Severity) -> Diagnostic:
+    term: Term | None = trace.term
+    title = graph[trace.node].title
+    if term is None or term.unit.module:
+        inside = f"in {term.node.title} '{term.node.id}' of the module '{term.unit.module}': " if term else ""
+        return Diagnostic(trace.node, severity, inside + refusal.message, mend=refusal.mend, title=title)
+    span, port, message = refusal.span, refusal.port, refusal.message
+    if term.part is not None:
+        text = term.node.data["text"]
+        span = parse(text).parts[term.part].span
+        port = term.data["name"] if term.kind == "Symbol" else None
+        excerpt = " ".join(text[span[0] : span[1]].split())
+        if term.kind != "Symbol" and len(excerpt) < len(text.strip()):
+            message = f"in `{excerpt if len(excerpt) <= 60 else excerpt[:57] + '...'}`: {message}"
+    fixes = tuple(filter(None, (_fix(graph, term, remedy) for remedy in refusal.remedies)))
+    return Diagnostic(trace.node, severity, message, None, refusal.mend, fixes, port, span, title)
+
+
+def _fix(graph: Graph, term: Term, remedy: Remedy) -> Fix | None:
+    match remedy:
+        case CastOperand():
+            return _cast(graph, term, remedy)
+        case Respell():
+            changed = _respelt(graph, term, remedy)
+            return changed and Fix(f"Change to {remedy.new}", {changed.id: changed})
+        case Constrain():
+            return _constrained(graph, term.node, remedy.kind)
+
+
+def _beside(node: Node, dx: int, dy: int) -> dict[str, list[float]]:
+    match node.data.get("pos"):
+        case [int() | float() as x, int() | float() as y]:
+            return {"pos": [x + dx, y + dy]}
+    return {}
+
+
+def _operands(term: Term) -> list[tuple[str, int]]:
+    """The ports and positions of the values whose scalar types must agree, in the order in which they are compared."""
+    if term.kind == "Choice":
+        return [("then", 0), ("else", 0)]
+    if term.kind == "Reduce":
+        return [("init", 0), ("x", 0)]
+    if term.kind == "Extension":
+        return [("args", place) for place in range(term.data["name"] == "scan", len(term.inputs["args"]))]
+    return []
+
+
+def _cast(graph: Graph, term: Term, cast: CastOperand) -> Fix | None:
+    operands, node = _operands(term), term.node
+    if cast.position >= len(operands):
+        return None
+    port, place = operands[cast.position]
+    if term.part is not None:
+        text = node.data["text"]
+        span = parse(text).parts[term.part].operand_spans.get((port, place))
+        if span is None:
+            return None
+        operand = text[span[0] : span[1]]
+        changed = node.with_data(text=f"{text[: span[0]]}{cast.scalar}({operand}){text[span[1] :]}")
+        return Fix(f"Cast {operand if len(operand) <= 24 else 'it'} to {cast.scalar}", {node.id: changed})
+    sources = list(node.sources(port))
+    data = {"name": cast.scalar, **_beside(node, -140, 60 * place - 70)}
+    added = Node(graph.fresh_id("cast"), "Extension", data, {"args": (sources[place],)})
+    sources[place] = added.id
+    changed = node.with_input(port, sources if port == "args" else added.id)
+    which = f"argument {place + 1}" if port == "args" else port
+    return Fix(f"Cast {which} to {cast.scalar}", {added.id: added, node.id: changed})
+
+
+def _respelt(graph: Graph, term: Term, respell: Respell) -> Node | None:
+    node = term.node
+    if term.part is None:
+        if respell.key == "kind":
+            return replace(node, kind=respell.new)
+        holders = [node, *(graph[wire.source] for wire in node.wires())]
+        holder = next((each for each in holders if each.data.get(respell.key) == respell.old), None)
+        return holder and holder.with_data(**{respell.key: respell.new})
+    text = node.data["text"]
+    part = parse(text).parts[term.part]
+    (start, stop), old, new = part.span, respell.old, respell.new
+    if old == "truediv" and ("args", 1) in part.operand_spans and not text.startswith(old, start):
+        start, stop, old, new = part.operand_spans["args", 0][1], part.operand_spans["args", 1][0], "/", "//"
+    at = text.rfind(old, start, stop)
+    if at < 0 or not (new.isidentifier() or new == "//"):
+        return None
+    return node.with_data(text=text[:at] + new + text[at + len(old) :])
+
+
+def _constrained(graph: Graph, node: Node, kind: str) -> Fix:
+    constraint = Node(graph.fresh_id(kind.removesuffix("Constraint")), kind, _beside(node, 0, 130))
+    inputs = {"body": node.id, "constraint": constraint.id}
+    wrapper = Node(graph.fresh_id("constrained"), "WithConstraint", _beside(node, 190, 90), inputs)
+    users = {wire.target: graph[wire.target].with_sources({node.id: wrapper.id}) for wire in graph.uses(node.id)}
+    return Fix(f"Add the {kind}", {constraint.id: constraint, wrapper.id: wrapper, **users})

@@ -1,0 +1,139 @@
+"""Makes the kernel's inputs and outputs from its Symbols and Exports."""
+
+from collections.abc import Iterable, Sequence
+
+from ikun.model.elaborate.functions import InputUse
+from ikun.model.elaborate.resources import check_references, ownerships, refuse
+from ikun.model.elaborate.terms import Term
+from ikun.model.elaborate.visitor import Scope, Visitor, label, upstream
+from ikun.model.elaborate.wishes import InputWish
+from ikun.model.ir.node import Node
+from ikun.model.ir.program import Argument, Program
+from ikun.model.ir.signature import signature
+from ikun.model.ir.trampoline import run
+from ikun.model.operators.literals import settle
+from ikun.model.operators.sizes import agree, differ, resized
+from ikun.model.site import FAILED, Abandoned, Refusal, Site, Trace
+from ikun.model.values import Exit, Function, Value, describe, leaves, map_leaves, paths, shape_of, with_leaves
+
+
+def argument(name: str, node: str, value: Value, split: bool = False, owned: bool = False) -> Argument:
+    fields = {path: leaf for path, leaf in paths(value) if isinstance(leaf, Node)}
+    return Argument(name, node, len(shape_of(value)), fields, split, owned)
+
+
+def _place(terms: Sequence[Term], name: str) -> tuple[bool, float, str]:
+    """Those that the user has ordered come first, and the rest by name."""
+    orders = [order for term in terms if isinstance(order := term.node.data.get("order"), int | float)]
+    return not orders, min(orders, default=0), name
+
+
+class Interface:
+    def __init__(self, visitor: Visitor, exports: Iterable[Term]) -> None:
+        self.visitor, self.inputs = visitor, visitor.inputs
+        self.exports = sorted(exports, key=lambda term: (*_place([term], term.data.get("name", "")), term.node.id))
+        self.roots: list[Trace] = []
+        self.traces: list[Trace] = []
+        self.outputs: dict[str, tuple[Site, Value]] = {}
+        self.definitions = 0
+
+    def elaborate(self, name: str) -> Program | None:
+        """None if there is a fault, or no output."""
+        for export in self.exports:
+            self._export(export)
+        self.traces = list(upstream(self.roots))
+        owners = ownerships(self.traces)
+        check_references(self.traces, owners)
+        split = {n.name for t in self.traces for n in t.notes if isinstance(n, InputWish) and n.wish == "soa"}
+        owned = {n for n, how in owners.items() if how in ("Owned", "Linear") and n in self.outputs}
+        owned = {name for name in owned if shape_of(self.inputs.value(name))}
+        outputs = [self._output(name, name in owned, name in split) for name in self.outputs]
+        if not outputs or self.failed():
+            return None
+        split |= {output.name for output in outputs if output and output.owned and output.split}
+        arguments = {n: self._input(n, n in split, n in owned) for n in self._needed_inputs()}
+        program = Program(name, self.visitor.b, tuple(arguments.values()), tuple(filter(None, outputs)))
+        for size in signature(program).unbound:
+            user = next(name for name in arguments if size in self.inputs.type(name).size_names())
+            trace = Trace(self.inputs.declarations[user][0], None, arguments[user].node)
+            message = f"no input gives the size '{size}': it cannot be found from {self.inputs.type(user)}"
+            refuse(
+                trace, message, f"Use '{size}' by itself in some input's type, or add an integer input of that name."
+            )
+            self.traces.append(trace)
+        return None if self.failed() else program
+
+    def failed(self) -> bool:
+        return any(trace.effects & FAILED for trace in self.traces)
+
+    def _export(self, export: Term) -> None:
+        site = self.visitor.root_site(export)
+        self.roots.append(site.trace)
+        value = run(self.visitor.visit(export, Scope({}), site))
+        name = export.data.get("name", "")
+        if isinstance(value, Function):
+            self.definitions += 1
+        elif name in self.outputs and name:
+            other = self.outputs[name][0].trace.node
+            refuse(site.trace, f"there are two outputs named '{name}': this, and node '{other}'", "Rename one.")
+        else:
+            self.outputs[name] = site, value
+
+    def _output(self, name: str, owned: bool, input_is_split: bool) -> Argument | None:
+        site, value = self.outputs[name]
+        site.b.origins = frozenset({site.trace.node})
+        try:
+            if isinstance(value, Exit):
+                raise Refusal("a Return stands outside any Lambda", "Wire its value straight to the Export.")
+            value = settle(site, value, "an output")
+            value = self._fitted(site, name, value) if owned else value
+        except Refusal as refusal:
+            site.note(refusal, FAILED)
+            return None
+        except Abandoned:
+            return None
+        layout = _layout_next_to(site.trace)
+        if layout:
+            value = map_leaves(
+                value, lambda node: node.args[0] if node.op == "mark" and node.attr.kind == layout else node
+            )
+        label(value, name)
+        split = len(leaves(value)[0].shape) > 0 and (layout == "soa" or (owned and input_is_split))
+        return argument(name, site.trace.node, site.seal(value), split and not isinstance(value, Node), owned)
+
+    def _fitted(self, site: Site, name: str, value: Value) -> Value:
+        """An output with the very shape of the Owned input that it is stored in."""
+        old = self.inputs.value(name)
+        pairs = list(zip(leaves(old), leaves(value)))
+        same = [path for path, _ in paths(old)] == [path for path, _ in paths(value)] and all(
+            a.dtype is b.dtype and len(a.shape) == len(b.shape) and not any(map(differ, a.shape, b.shape))
+            for a, b in pairs
+        )
+        if not same:
+            message = f"the output is {describe(value)}, but is stored in the Owned input '{name}', {describe(old)}"
+            raise Refusal(message, "Give it that type, or another name.")
+        for buffer, node in pairs:
+            for sizes in zip(buffer.shape, node.shape):
+                agree(site, sizes, f"the output and the Owned input '{name}'")
+        return with_leaves(value, [resized(site.b, node, buffer.shape) for buffer, node in pairs])
+
+    def _input(self, name: str, split: bool, owned: bool) -> Argument:
+        return argument(name, self.inputs.declarations[name][0].node.id, self.inputs.value(name), split, owned)
+
+    def _needed_inputs(self) -> list[str]:
+        """Those that are read, and those that give a size which is."""
+        inputs = self.inputs
+        used = {note.name for trace in self.traces for note in trace.notes if isinstance(note, InputUse)}
+        needed = used & inputs.declarations.keys()
+        for size in sorted(used - needed):
+            if needed.isdisjoint(inputs.givers[size]):
+                needed.add(min(inputs.givers[size], key=lambda name: size not in inputs.type(name).sizes))
+        needed |= {size for name in needed for size in inputs.type(name).size_names() if size in inputs.declarations}
+        return sorted(needed, key=lambda name: _place(inputs.declarations[name], name))
+
+
+def _layout_next_to(root: Trace) -> str | None:
+    trace = root
+    while trace.children and (trace is root or trace.term.kind in ("Export", "Wire", "WithConstraint", "WithContext")):
+        trace = trace.children[-1]
+    return {"SoALayout": "soa", "SoAMap": "soa", "AoSLayout": "aos"}.get(trace.term.kind if trace.term else "")

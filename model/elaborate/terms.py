@@ -1,0 +1,240 @@
+"""Links a graph into terms: formulas expanded, imports followed, bypassed nodes left out, free names known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ikun.model.elaborate.imports import find_file, read_library
+from ikun.model.errors import Severity
+from ikun.model.formula import FREE, PRIVATE, Formula, FormulaError, parse
+from ikun.model.graph import Graph, Node
+from ikun.model.ir.trampoline import Deep, run
+from ikun.model.kinds import KINDS
+from ikun.model.operators import OPERATORS
+from ikun.model.settings import read_settings, unknown
+from ikun.model.site import Refusal
+
+_NO_NAMES: frozenset[Any] = frozenset()
+_LEAVES = {"Symbol", "Constant", "FloatConstant", "BooleanConstant", "StringConstant"}
+
+
+@dataclass(slots=True, eq=False)
+class Term:
+    """A node of a graph, or one that a Formula stands for."""
+
+    kind: str
+    data: Mapping[str, Any]
+    inputs: dict[str, tuple[Term | None, ...]]
+    node: Node
+    unit: Unit
+    findings: list[Refusal]
+    label: str = ""
+    part: int | None = None  # its place in the Formula
+    free: frozenset[Any] = _NO_NAMES  # the parameter names and the loops' Regs that its value depends on
+    origins: frozenset[str] = _NO_NAMES
+    scatters: bool = False  # whether there is a StateUpdate upstream
+
+    def children(self) -> Iterator[Term]:
+        return (child for wired in self.inputs.values() for child in wired if child is not None)
+
+    def child(self, port: str) -> Term | None:
+        wired = self.inputs.get(port)
+        return wired[0] if wired else None
+
+
+@dataclass(eq=False)
+class Unit:
+    """One file. `module` is empty for the user's own graph."""
+
+    graph: Graph
+    module: str
+    nodes: dict[str, Node] = field(init=False)
+    terms: dict[str, Term | None] = field(default_factory=dict)  # None: bypassed, with nothing to hand on
+    params: set[str] = field(init=False)
+    modules: dict[str, list[Node]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.nodes = {node.id: node for node in self.graph.nodes()}
+        self.params, self.modules = set(), {}
+        for node in self.nodes.values():
+            if node.kind == "Lambda" and isinstance(params := node.data.get("params"), list | tuple):
+                self.params.update(name for name in params if isinstance(name, str))
+            elif node.kind == "Module":
+                self.modules.setdefault(str(node.data.get("name")), []).append(node)
+
+    def exports(self, modules: list[Node] | None = None) -> list[Node]:
+        """Those of some Modules, or those outside all of them."""
+        every = [module for named in self.modules.values() for module in named]
+        listed = dict.fromkeys(id for module in modules or every for id in module.sources("items") if id is not None)
+        ids = listed if modules else (id for id in self.nodes if id not in listed)
+        return [node for id in ids if (node := self.nodes[id]).kind == "Export" and node.data.get("bypass") is not True]
+
+
+def updates(body: Term | None) -> Iterator[Term | None]:
+    """The items of a Repeat's body, through any Seqs."""
+    pending, seen = [body], set()
+    while pending:
+        term = pending.pop()
+        if term is not None and term.kind == "Seq" and term not in seen:
+            seen.add(term)
+            pending += term.inputs["items"][::-1]
+        else:
+            yield term
+
+
+def updated_regs(repeat: Term) -> list[Term]:
+    targets = (item.child("target") for item in updates(repeat.child("body")) if item and item.kind == "StateUpdate")
+    return [target for target in targets if target and target.kind == "Reg"]
+
+
+class Linker:
+    def __init__(self, graph: Graph) -> None:
+        self.root = Unit(graph, "")
+        self.terms: list[Term] = []  # each after its inputs
+        self._files: dict[Path, Unit] = {}
+        self._open: set[tuple[Unit, str]] = set()
+        for id in self.root.nodes:
+            if id not in self.root.terms:
+                run(self._link(self.root, id))
+        self._find_free_names()
+
+    def _link(self, unit: Unit, id: str) -> Deep[Term | None]:
+        node, linked = unit.nodes[id], unit.terms
+        self._open.add((unit, id))
+        inputs: dict[str, tuple[Term | None, ...]] = {}
+        cyclic = False
+        for port in node.inputs:
+            sources = node.sources(port)
+            for source in sources:
+                if (unit, source) in self._open:  # reached again through an Import
+                    cyclic = True
+                elif source is not None and source not in linked:
+                    yield self._link(unit, source)
+            inputs[port] = tuple(None if source is None else linked.get(source) for source in sources)
+        settings, findings = read_settings(node)
+        if cyclic:
+            findings.append(_import_cycle())
+        term: Term | None
+        if node.data.get("bypass") is True and node.kind in KINDS:
+            through = KINDS[node.kind].through or next((p.name for p in node.ports if node.kind == "Formula"), "")
+            term = next(iter(inputs.get(through, ())), None)
+        elif node.kind == "Formula" and "text" in settings:
+            term = self._formula(unit, node, settings["text"], inputs, findings)
+        else:
+            ports = KINDS[node.kind].ports if node.kind in KINDS else ()
+            inputs = {port.name: inputs.get(port.name, ()) for port in ports}
+            if node.kind == "Import" and len(settings) == 2:
+                try:
+                    inputs["body"] = ((yield from self._import(unit, settings["module"], settings["symbol"])),)
+                except Refusal as refusal:
+                    findings.append(refusal)
+            elif node.kind == "TypeConstraint" and "type" in settings:
+                names = settings["type"].size_names()
+                inputs["sizes"] = tuple(self._add("Size", {"name": name}, {}, node, unit, []) for name in names)
+            term = self._add(node.kind, settings, inputs, node, unit, findings)
+        if term and not term.label and isinstance(label := node.data.get("label"), str):
+            term.label = label
+        self._open.remove((unit, id))
+        linked[id] = term
+        return term
+
+    def _add(self, *fields: Any) -> Term:
+        term = Term(*fields)
+        self.terms.append(term)
+        return term
+
+    def _formula(
+        self, unit: Unit, node: Node, text: str, wired: dict[str, tuple[Term | None, ...]], findings: list[Refusal]
+    ) -> Term:
+        try:
+            formula = parse(text)
+        except FormulaError as error:
+            return self._add(
+                "Formula", {}, wired, node, unit, [*findings, Refusal(error.message, error.mend, span=error.span)]
+            )
+        ports = {name: terms[0] for name, terms in wired.items() if terms and terms[0] is not None}
+        for name in ports:
+            if name not in formula.free:
+                message = f"port '{name}' has a wire, but the text does not use that name"
+                findings.append(Refusal(message, "Use it, or remove the wire.", port=name, severity=Severity.WARNING))
+            elif len(wired[name]) > 1:
+                findings.append(Refusal(f"port '{name}' takes one wire, but has {len(wired[name])}", port=name))
+        root = self._parts(unit, node, formula, ports)
+        return self._add("Wire", {}, {"body": (root,)}, node, unit, findings) if findings else root
+
+    def _parts(self, unit: Unit, node: Node, formula: Formula, ports: Mapping[str, Term]) -> Term:
+        made: list[Term | None] = []
+        for place, (kind, data, sources, *_) in enumerate(formula.parts):
+            if kind == FREE:
+                name = data["name"]
+                is_operator = data["called"] and name in OPERATORS and name not in unit.params
+                if name in ports or is_operator:
+                    made.append(ports.get(name))  # None: the call below becomes the operator
+                    continue
+                kind = "Symbol"
+            inputs = {
+                port: tuple(made[i] for i in at) if isinstance(at, tuple) else (made[at],)
+                for port, at in sources.items()
+            }
+            if kind == "Apply" and inputs["func"][0] is None:
+                kind, data = "Extension", {**data, "name": data["operator"]}
+                del inputs["func"]
+            made.append(self._add(kind, data, inputs, node, unit, [], formula.labels.get(place, ""), place))
+        root = made[formula.root]
+        assert root is not None
+        return root
+
+    def _import(self, unit: Unit, module: str, symbol: str) -> Deep[Term | None]:
+        home = unit
+        if module in unit.modules:
+            exports = unit.exports(unit.modules[module])
+        else:
+            path = find_file(unit.graph.path, module, list(unit.modules))
+            if path not in self._files:
+                self._files[path] = Unit(read_library(path), module)
+            home = self._files[path]
+            exports = home.exports()
+            if not any(export.data.get("name") == symbol for export in exports):
+                exports += [export for named in home.modules.values() for export in home.exports(named)]
+        matches = [export for export in exports if export.data.get("name") == symbol]
+        if not matches:
+            raise unknown(
+                f"module '{module}' has no Export", symbol, "symbol", [str(e.data.get("name")) for e in exports]
+            )
+        if len(matches) > 1:
+            raise Refusal(f"module '{module}' has {len(matches)} Exports named '{symbol}'", "Rename all but one.")
+        id = matches[0].id
+        if (home, id) in self._open:
+            raise _import_cycle()
+        return home.terms[id] if id in home.terms else (yield self._link(home, id))
+
+    def _find_free_names(self) -> None:
+        carried = {reg for term in self.terms if term.kind == "Repeat" for reg in updated_regs(term)}
+        for term in self.terms:
+            kind, free, origins = term.kind, _NO_NAMES, [term.node.id]
+            term.scatters = kind == "StateUpdate"
+            for child in term.children():
+                term.scatters |= child.scatters
+                if child.free and child.free is not free:
+                    free = free | child.free if free else child.free
+                if child.kind in _LEAVES and child.unit is term.unit:  # they have no IR node of their own
+                    origins.append(child.node.id)
+            if kind in ("Symbol", "Size") and term.data.get("type") is None:
+                name = term.data.get("name", "")
+                free = frozenset({name}) if name in term.unit.params or name.endswith(PRIVATE) else free
+            elif kind == "Lambda":
+                free = free.difference(term.data.get("params", ()))
+            elif kind == "Reg" and term in carried:
+                free = free | {term}
+            elif kind == "Repeat":
+                free = free.difference(updated_regs(term))
+            term.free = _NO_NAMES if kind == "Import" else free
+            term.origins = _NO_NAMES if term.unit.module else frozenset(origins)
+
+
+def _import_cycle() -> Refusal:
+    message = "an import cycle: the definition imports itself, and functions cannot be recursive"
+    return Refusal(message, "Use a Repeat for a loop.")

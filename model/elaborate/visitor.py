@@ -1,0 +1,150 @@
+"""Visits each term once for each binding of its free names, by the rule for its kind."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import GeneratorType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from ikun.model.elaborate.terms import Term
+from ikun.model.errors import Severity
+from ikun.model.ir.builder import Builder
+from ikun.model.ir.node import Node
+from ikun.model.ir.trampoline import Deep
+from ikun.model.site import FAILED, Abandoned, Refusal, Site, Trace
+from ikun.model.values import POISON, Struct, Value, paths
+
+if TYPE_CHECKING:
+    from ikun.model.elaborate.inputs import Inputs
+
+BASE_VISITS, VISITS_FOR_EACH_TERM = 30_000, 12
+
+
+class Scope(NamedTuple):
+    bindings: Mapping[Any, Value]  # by a parameter's name, or by the term of a Reg
+    safe: bool = False  # inside a SafeContext
+    atomic: bool = False  # under an AtomicConstraint
+
+
+Rule = Callable[["Visitor", Site, Term, Scope], Any]  # gives the value; a generator if it visits other terms
+AnyRule = TypeVar("AnyRule", bound=Rule)
+RULES: dict[str, Rule] = {}
+
+
+def rule(*kinds: str) -> Callable[[AnyRule], AnyRule]:
+    def register(function: AnyRule) -> AnyRule:
+        RULES.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+class OverBudget(Exception):
+    """Inlining has gone past its budget, at the node `args[0]`."""
+
+
+class Visitor:
+    def __init__(self, b: Builder, inputs: Inputs, term_count: int) -> None:
+        self.b, self.inputs = b, inputs
+        self.allowance = self.visits_left = BASE_VISITS + VISITS_FOR_EACH_TERM * term_count
+        self.compile_time_work = 0
+        self.open_calls: Counter[Term] = Counter()
+        self.open_regs: set[Term] = set()
+        self.compiling = True  # False for nodes that no output needs: they leave no mark on the program
+        self._traces: dict[tuple[Any, ...], Trace] = {}
+
+    def root_site(self, term: Term) -> Site:
+        return Site(self.b, Trace(None, None, term.node.id), term.node.title, frozenset(), False, self.b.true)
+
+    def visit(self, term: Term, scope: Scope, site: Site) -> Deep[Value]:
+        """The term's value. Its checks and findings go to `site`."""
+        key = (term, scope.safe, scope.atomic and term.scatters, *map(scope.bindings.get, term.free))
+        trace = self._traces.get(key)
+        if trace is None:
+            own = self.open(term, scope, site)
+            trace, b, outer = own.trace, self.b, self.b.origins
+            b.origins = own.origins
+            try:
+                if not trace.effects:
+                    result = RULES[term.kind](self, own, term, scope)
+                    trace.value = (yield from result) if type(result) is GeneratorType else result
+            except Refusal as refusal:
+                own.note(refusal.with_traceback(None), FAILED)
+            except Abandoned as abandoned:
+                trace.value = abandoned.value
+            finally:
+                b.origins = outer
+            if term.label and self.compiling:
+                label(trace.value, term.label)
+            trace.ok = own.ok
+            self._traces[key] = trace
+        self.absorb(trace, site)
+        return trace.value
+
+    def open(self, term: Term, scope: Scope, site: Site) -> Site:
+        """The site of a new visit. A term from another file is answered for by the node that brought it in."""
+        self.visits_left -= 1
+        if self.visits_left < 0:
+            raise OverBudget(site.trace.node)
+        if term.unit.module:
+            trace, title, origins = Trace(term, scope, site.trace.node), site.title, self.b.origins
+        else:
+            trace, title, origins = Trace(term, scope, term.node.id), term.node.title, term.origins
+        if term.findings:
+            trace.notes = tuple(term.findings)
+            trace.effects = FAILED if any(finding.severity is Severity.ERROR for finding in term.findings) else 0
+        return Site(self.b, trace, title, origins if self.compiling else frozenset(), scope.safe, self.b.true)
+
+    def absorb(self, trace: Trace, site: Site) -> None:
+        site.trace.children.append(trace)
+        site.trace.effects |= trace.effects
+        if trace.ok is not None and trace.ok is not self.b.true:
+            site.after(trace.ok)
+
+    def record(self, term: Term, scope: Scope, site: Site, value: Value) -> None:
+        """Notes the value of a term that another's rule took apart."""
+        trace = self.open(term, scope, site).trace
+        trace.value = value
+        self.absorb(trace, site)
+
+    def port(self, term: Term, port: str, scope: Scope, site: Site) -> Deep[Value]:
+        """The value on a port that takes one wire."""
+        return self.item(term.child(port), port, 0, scope, site)
+
+    def ports(self, term: Term, port: str, scope: Scope, site: Site, least: int = 0) -> Deep[list[Value]]:
+        """The values on a port that takes a list."""
+        values = []
+        for place, child in enumerate(term.inputs[port] or (None,) * least):
+            values.append((yield self.item(child, port, place, scope, site)))
+        return values
+
+    def item(self, child: Term | None, port: str, place: int, scope: Scope, site: Site) -> Deep[Value]:
+        return self.visit(child, scope, site) if child else self._unwired(site, port, place)
+
+    def _unwired(self, site: Site, port: str, place: int) -> Deep[Value]:
+        where = f"place {place + 1} of port '{port}'" if place else f"port '{port}'"
+        site.note(Refusal(f"{where} is not wired", "Connect a node to it.", port=port), FAILED)
+        return POISON
+        yield
+
+
+def label(value: Value, name: str) -> None:
+    """Offers the user's name for a value to the emitted code."""
+    for path, leaf in paths(value) if isinstance(value, Struct) else [((), value)]:
+        if isinstance(leaf, Node) and not leaf.label and leaf.op not in ("const", "size", "input"):
+            leaf.label = "_".join([name, *path])
+
+
+def upstream(roots: Iterable[Trace], having: int = 0, seen: set[Trace] | None = None) -> Iterator[Trace]:
+    """Each trace once, after its children. With `having`, only those with one of those effects."""
+    seen = set() if seen is None else seen
+    pending = [(trace, False) for trace in roots][::-1]
+    while pending:
+        trace, expanded = pending.pop()
+        if expanded:
+            yield trace
+        elif trace not in seen and (not having or trace.effects & having):
+            seen.add(trace)
+            pending.append((trace, True))
+            pending += [(child, False) for child in reversed(trace.children)]

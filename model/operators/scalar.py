@@ -1,0 +1,288 @@
+"""The operators that work element by element."""
+
+import math
+import operator as python
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ikun.model.ir.node import COMPARISONS, Node
+from ikun.model.ir.scalars import BOOL, F64, SCALARS, U8, Number, Scalar
+from ikun.model.operators.checked import converted, primitive
+from ikun.model.operators.choice import pick
+from ikun.model.operators.literals import carry, meet, rounded, settle_leaf, typed
+from ikun.model.operators.sizes import elementwise
+from ikun.model.operators.table import operator
+from ikun.model.site import CastOperand, Refusal, Respell, Site, unfit
+from ikun.model.types import scalar_named
+from ikun.model.values import NEVER, Leaf, Literal, Text, Untyped, Value, describe, scalar_of
+
+MAX_LITERAL_BITS = 4096
+SMALL_POWER = 16
+
+
+class Domain(NamedTuple):
+    """The scalar types that an operator takes."""
+
+    text: str
+    families: tuple[str, ...]
+
+
+NUMBERS = Domain("numbers", ("signed", "unsigned", "float"))
+FLOATS = Domain("floats", ("float",))
+INTEGERS = Domain("integers", ("signed", "unsigned"))
+BITS = Domain("integers or bools", ("signed", "unsigned", "bool"))
+BOOLS = Domain("bools", ("bool",))
+ANY = Domain("scalars", ("signed", "unsigned", "float", "bool"))
+
+_SAME_IN_FLOATS = {"add", "sub", "mul", "neg", "abs", "min", "max", "clamp", "fma"}
+
+
+def check_domain(name: str, domain: Domain, operands: Sequence[Node]) -> None:
+    scalar = operands[0].dtype
+    if scalar.family in domain.families:
+        return
+    message = f"{name} needs {domain.text}, but is given {describe(operands[0])}"
+    if name == "truediv" and scalar.is_integer:
+        mend = "On integers use // (floordiv), or cast both with f32()."
+        raise Refusal(f"/ ({message})", mend, Respell("name", "truediv", "floordiv"))
+    if domain is BOOLS:
+        raise Refusal(message, "Compare it, as in x != 0.")
+    wanted = "f32" if domain is FLOATS else "i32"
+    raise Refusal(message, f"Cast it with {wanted}().", *[CastOperand(0, wanted)] * (len(operands) == 1))
+
+
+def _on_literals(site: Site, args: Sequence[Value], again: Callable[..., Value]) -> Value | None:
+    """Distributes an operator over a Choice of literals, so that each outcome is computed exactly."""
+    others = [(place, arg) for place, arg in enumerate(args) if not isinstance(arg, Literal)]
+    if len(others) != 1 or not isinstance(tree := others[0][1], Untyped) or tree.cond is None:
+        return None
+    place = others[0][0]
+    then, otherwise = (again(site, *args[:place], arm, *args[place + 1 :]) for arm in tree.operands)
+    return pick(site, tree.cond, then, otherwise)
+
+
+def _folded(domain: Domain, exact: Callable[..., Any] | None, numbers: list[Number]) -> Literal | None:
+    """What Python makes of the operator; None where it raises, and the device's rules decide."""
+    kinds = {type(number) for number in numbers}
+    if exact is None or (bool in kinds and (len(kinds) > 1 or "bool" not in domain.families)):
+        return None
+    if (float in kinds and "float" not in domain.families) or (domain is BOOLS and kinds != {bool}):
+        return None
+    try:
+        result = exact(*numbers)
+        if isinstance(result, complex):
+            return None
+        if type(result) is int and (float in kinds or domain is FLOATS):
+            result = float(result)
+    except (ArithmeticError, ValueError):
+        return None
+    _check_bits(result.bit_length() if isinstance(result, int) else 0)
+    return Literal(result)
+
+
+def _check_bits(bits: float) -> None:
+    if bits > MAX_LITERAL_BITS:
+        raise Refusal(f"the literal would have more than the limit of {MAX_LITERAL_BITS} bits")
+
+
+def _pointwise(
+    group: str,
+    signature: str,
+    domain: Domain,
+    exact: Callable[..., Any] | None,
+    help: str,
+    body: Callable[..., Node] | None = None,
+) -> None:
+    """`exact` is its meaning on literals; `body` builds it on scalars, where that is more than one primitive."""
+    name = signature.split()[0]
+    gives_bool = name in COMPARISONS or name == "isnan"
+
+    def on_nodes(site: Site, nodes: list[Node]) -> Node:
+        check_domain(name, domain, nodes)
+        return elementwise(site, nodes, partial(body, site) if body else partial(primitive, site, name))
+
+    @operator(group, signature, help)
+    def build(site: Site, *args: Value) -> Value:
+        if not isinstance(args[0], Node):
+            numbers = [arg.value for arg in args if isinstance(arg, Literal)]
+            known = _folded(domain, exact, numbers) if len(numbers) == len(args) else _on_literals(site, args, build)
+            if known is not None:
+                return known
+        what = f"the operands of {name}"
+        if gives_bool:
+            return on_nodes(site, meet(site, args, what))
+        return carry(site, args, on_nodes, what, integral=name not in _SAME_IN_FLOATS, floating=domain is FLOATS)
+
+
+def _exact_power(base: Number, exponent: Number) -> Any:
+    if isinstance(base, int) and isinstance(exponent, int) and abs(base) > 1 and exponent > 0:
+        _check_bits(min(exponent, MAX_LITERAL_BITS + 1) * math.log2(abs(base)))
+    return base**exponent
+
+
+def _exact_shift(value: int, count: int) -> int:
+    _check_bits(count if value else 0)
+    return value << count
+
+
+def _exact_div(a: Number, b: Number) -> Number:
+    if isinstance(a, float) or isinstance(b, float):
+        return a / b
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _extreme(choose: Callable[..., Number]) -> Callable[[Number, Number], Number]:
+    return lambda a, b: math.nan if a != a or b != b else choose(a, b)
+
+
+def _whole(to_integer: Callable[[Any], int]) -> Callable[[Number], Number]:
+    return lambda a: a if isinstance(a, int) else math.copysign(to_integer(a), a)
+
+
+def _exact_popcount(a: int) -> int:
+    if a < 0:
+        raise ValueError("the count depends on the width")
+    return a.bit_count()
+
+
+def _power(site: Site, base: Node, exponent: Node) -> Node:
+    scalar, k = base.dtype, exponent.attr if exponent.op == "const" else math.inf
+    if not abs(k) <= SMALL_POWER or k != int(k) or (k < 0 and not scalar.is_float):
+        return primitive(site, "pow", base, exponent)
+    one = site.b.const(1, scalar)
+    result = base if k else one
+    for _ in range(abs(int(k)) - 1):
+        result = primitive(site, "mul", result, base)
+    return primitive(site, "truediv", one, result) if k < 0 else result
+
+
+def _fma(site: Site, a: Node, b: Node, c: Node) -> Node:
+    if a.dtype.is_float:
+        return primitive(site, "fma", a, b, c)
+    return primitive(site, "add", primitive(site, "mul", a, b), c)
+
+
+def _clamp(site: Site, x: Node, low: Node, high: Node) -> Node:
+    return primitive(site, "min", primitive(site, "max", x, low), high)
+
+
+def _ordered(name: str, site: Site, a: Node, b: Node) -> Node:
+    return site.b.prim(name, *(site.b.cast(side, U8) if side.dtype is BOOL else side for side in (a, b)))
+
+
+def _on_floats(name: str, site: Site, a: Node) -> Node:
+    """An integer is already whole, and never NaN."""
+    return primitive(site, name, a) if a.dtype.is_float else site.b.false if name == "isnan" else a
+
+
+_min, _max = _extreme(min), _extreme(max)
+
+# fmt: off
+_pointwise("arithmetic", "add a b", NUMBERS, python.add, "a + b. Integers wrap at their own width.")
+_pointwise("arithmetic", "sub a b", NUMBERS, python.sub, "a - b.")
+_pointwise("arithmetic", "mul a b", NUMBERS, python.mul, "a * b.")
+_pointwise("arithmetic", "truediv a b", FLOATS, python.truediv, "a / b, for floats.")
+_pointwise("arithmetic", "div a b", NUMBERS, _exact_div, "Division that truncates on integers, as in C.")
+_pointwise("arithmetic", "floordiv a b", NUMBERS, python.floordiv, "a // b: rounds down, for floats too.")
+_pointwise("arithmetic", "mod a b", NUMBERS, python.mod, "a % b: the remainder, with the sign of b.")
+_pointwise("arithmetic", "neg a", NUMBERS, python.neg, "-a.")
+_pointwise("arithmetic", "abs a", NUMBERS, abs, "The absolute value.")
+_pointwise("arithmetic", "min a b", ANY, _min, "The lesser of two; NaN if either is.")
+_pointwise("arithmetic", "max a b", ANY, _max, "The greater of two; NaN if either is.")
+_pointwise("arithmetic", "clamp x low high", NUMBERS, lambda x, low, high: _min(_max(x, low), high),
+           "min(max(x, low), high).", _clamp)
+_pointwise("arithmetic", "pow a b", NUMBERS, _exact_power,
+           f"a ** b. A whole literal b of up to {SMALL_POWER} is repeated multiplication.", _power)
+_pointwise("arithmetic", "fma a b c", NUMBERS, lambda a, b, c: a * b + c, "a * b + c, rounded once.", _fma)
+
+_pointwise("comparison", "eq a b", ANY, python.eq, "a == b.")
+_pointwise("comparison", "ne a b", ANY, python.ne, "a != b.")
+for _name, _sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
+    _pointwise("comparison", f"{_name} a b", ANY, getattr(python, _name), f"a {_sign} b.", partial(_ordered, _name))
+_pointwise("comparison", "isnan a", NUMBERS, lambda a: a != a, "Whether a is NaN.", partial(_on_floats, "isnan"))
+_pointwise("logic", "and a b", BOOLS, python.and_, "Both hold. It evaluates both; `and` in a Formula does not.")
+_pointwise("logic", "or a b", BOOLS, python.or_, "Either holds. It evaluates both; `or` in a Formula does not.")
+_pointwise("logic", "not a", BOOLS, python.not_, "a does not hold.")
+
+_pointwise("bits", "bit_and a b", BITS, python.and_, "a & b.")
+_pointwise("bits", "bit_or a b", BITS, python.or_, "a | b.")
+_pointwise("bits", "bit_xor a b", BITS, python.xor, "a ^ b.")
+_pointwise("bits", "bit_not a", BITS, lambda a: not a if isinstance(a, bool) else ~a, "~a.")
+_pointwise("bits", "shl a count", INTEGERS, _exact_shift, "a << count; 0 if count is negative, or the width or more.")
+_pointwise("bits", "shr a count", INTEGERS, python.rshift, "a >> count, keeping the sign of a signed type.")
+_pointwise("bits", "popcount a", INTEGERS, _exact_popcount, "How many bits are set, in the operand's type.")
+_pointwise("bits", "mulhi a b", INTEGERS, None, "The high half of the product at twice the width.")
+
+for _name, _help in {
+    "exp": "e to the power a.", "exp2": "2 to the power a.", "expm1": "exp(a) - 1, accurate near 0.",
+    "log": "The natural logarithm.", "log2": "The logarithm to base 2.", "log1p": "log(1 + a), accurate near 0.",
+    "sqrt": "The square root.", "sin": "The sine, in radians.", "cos": "The cosine, in radians.",
+    "tan": "The tangent, in radians.", "tanh": "The hyperbolic tangent.", "erf": "The error function.",
+}.items():
+    _pointwise("maths", f"{_name} a", FLOATS, getattr(math, _name), _help)
+_pointwise("maths", "rsqrt a", FLOATS, lambda a: 1 / math.sqrt(a), "1 / sqrt(a).")
+_pointwise("maths", "sigmoid a", FLOATS, lambda a: 1 / (1 + math.exp(-a)), "1 / (1 + exp(-a)).")
+_pointwise("maths", "atan2 y x", FLOATS, math.atan2, "The angle of the point (x, y), from -pi to pi.")
+_pointwise("maths", "floor a", NUMBERS, _whole(math.floor), "Rounds down.", partial(_on_floats, "floor"))
+_pointwise("maths", "ceil a", NUMBERS, _whole(math.ceil), "Rounds up.", partial(_on_floats, "ceil"))
+_pointwise("maths", "round a", NUMBERS, _whole(round), "Rounds to the nearest; ties go to even.",
+           partial(_on_floats, "round"))
+# fmt: on
+
+
+def _cast_literal(site: Site, number: Number, target: Scalar) -> Node:
+    result: Number
+    if target.is_float:
+        result = rounded(number, target)
+        fits = math.isfinite(result) or result == number or number != number
+    elif target is BOOL:
+        result, fits = number != 0, True
+    else:
+        fits = target.lowest - 1 < number < target.highest + 1
+        if isinstance(number, float):
+            result = 0 if number != number else int(min(max(number, target.lowest), target.highest))
+        else:
+            result = (number - target.lowest) % (1 << target.bits) + target.lowest
+    cause = f"overflow in a cast: the value does not fit {target}"
+    return site.checked(site.b.const(fits or not site.safe, BOOL), site.b.const(result, target), cause)
+
+
+def _cast(target: Scalar, site: Site, value: Value) -> Value:
+    if isinstance(value, Literal):
+        return _cast_literal(site, value.value, target)
+    if (spread := _on_literals(site, [value], partial(_cast, target))) is not None:
+        return spread
+    if value is NEVER:
+        return typed(site, value, target)
+    if not isinstance(value, Leaf):
+        raise unfit(value, f"the operand of {target} must be a number or an array of numbers")
+    scalar = scalar_of(value)
+    node = typed(site, value, F64 if isinstance(value, Untyped) and scalar.is_float and target is F64 else scalar)
+    if node.dtype is target is target.working:
+        return node
+    return elementwise(site, [node], lambda element: converted(site, element, target))
+
+
+for _scalar in SCALARS.values():
+    _how = "An integer wraps; a float truncates and saturates, with NaN as 0."
+    _how = "It rounds to even." if _scalar.is_float else "True unless x is 0." if _scalar is BOOL else _how
+    operator("casts", f"{_scalar} x", f"Converts to {_scalar}. {_how}")(partial(_cast, _scalar))
+
+
+@operator("bits", "bitcast x type", 'The same bits as another type of the same width: bitcast(x, "u32").')
+def _bitcast(site: Site, value: Value, name: Value) -> Value:
+    if not isinstance(name, Text):
+        raise unfit(name, 'the type must be a string, such as "u32"')
+    target = scalar_named(name.value)
+    if target is None or target is BOOL:
+        raise Refusal(f"'{name.value}' is not a type to bitcast to", f"Use one of {' '.join(list(SCALARS)[1:])}.")
+    if isinstance(value, Literal) and value.default is not BOOL:
+        family = "f" if value.default.is_float else "i" if value.value < 0 else "u"
+        value = typed(site, value, SCALARS.get(f"{family}{target.bits}", value.default))
+    if not isinstance(value, Leaf):
+        raise unfit(value, "the operand of bitcast must be a number or an array of numbers")
+    node = settle_leaf(site, value)
+    if node.dtype.bytes != target.bytes or node.dtype is BOOL:
+        raise Refusal(f"bitcast needs types of one width, but is given {node.dtype} and {target}", "Cast it first.")
+    return elementwise(site, [node], lambda element: site.b.bitcast(element, target))

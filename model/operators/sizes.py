@@ -1,0 +1,190 @@
+"""Sizes: their normal form, when two agree, and broadcasting."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from ikun.model.ir.builder import Builder, Shape
+from ikun.model.ir.node import Node
+from ikun.model.ir.polynomial import Polynomial
+from ikun.model.ir.scalars import I64, U64
+from ikun.model.operators.literals import integers, whole_number
+from ikun.model.site import Refusal, Site, unfit
+from ikun.model.types import MAX_RANK
+from ikun.model.values import Value, describe, map_leaves, shape_of, size_text
+
+
+def widened(b: Builder, integer: Node) -> Node:
+    """An integer scalar as `i64`. A `u64` beyond it is then too large for any array, rather than negative."""
+    while integer.op == "mark" and integer.attr.kind == "register":
+        integer = integer.args[0]
+    if integer.op == "const":
+        return b.const(min(integer.attr, I64.highest))
+    return b.cast(b.prim("min", integer, b.const(I64.highest, U64)) if integer.dtype is U64 else integer, I64)
+
+
+def integer(site: Site, value: Value, what: str) -> Node:
+    node = integers(site, value, what)
+    if node.shape:
+        raise unfit(node, f"{what} must be a single integer")
+    return widened(site.b, node)
+
+
+def normal(b: Builder, size: Node) -> Node:
+    return size if size.op in ("const", "size") else Polynomial.of(size).build(b)
+
+
+def size(site: Site, value: Value, what: str = "the size") -> Node:
+    """An integer as the length of an axis."""
+    length = normal(site.b, integer(site, value, what))
+    site.require(at_most(site.b, site.b.zero, length), "a size is negative")
+    return site.b.zero if length.op == "const" and length.attr < 0 else length
+
+
+def _never_negative(polynomial: Polynomial) -> bool:
+    return all(times > 0 for times in polynomial.terms.values()) and all(map(_is_count, polynomial.atoms))
+
+
+def _is_count(node: Node) -> bool:
+    if node.op == "floordiv" and node.args[1].op == "const" and node.args[1].attr > 0:
+        return node.args[0].op == "size"
+    return node.op in ("size", "var")
+
+
+def at_most(b: Builder, low: Node, high: Node) -> Node:
+    """`low <= high`, decided now if constants and sizes show it."""
+    first, second = Polynomial.of(low), Polynomial.of(high)
+    if all(map(_is_count, first.atoms | second.atoms)):  # other values may wrap
+        gap = second - first
+        if _never_negative(gap):
+            return b.true
+        if _never_negative(gap * -1 - 1):
+            return b.false
+    return b.prim("le", low, high)
+
+
+def in_range(site: Site, index: Node, length: Node) -> Node:
+    b = site.b
+    if index.op == "const" and (index.attr < 0 or length.op == "const"):
+        return b.true if index.attr >= 0 and index.attr < length.attr else b.false
+    return site.all(b.true if index.op == "const" else b.prim("le", b.zero, index), b.prim("lt", index, length))
+
+
+def _is_plain(size: Node) -> bool:
+    """Whether it is a number or a name."""
+    inner = size.args[0] if size.op == "cast" else size
+    return inner.op in ("const", "size", "input")
+
+
+def differ(first: Node, second: Node) -> bool:
+    """Whether two sizes are an error while editing."""
+    if first is second:
+        return False
+    return (_is_plain(first) and _is_plain(second)) or bool((Polynomial.of(first) - Polynomial.of(second)).value)
+
+
+def grows(old: Node, new: Node) -> bool:
+    """Whether one of two different sizes is plainly the other and more."""
+    gap = Polynomial.of(new) - Polynomial.of(old)
+    return bool(gap.terms) and (_never_negative(gap) or _never_negative(gap * -1))
+
+
+def agree(site: Site, sizes: Iterable[Node], what: str, values: Sequence[Value] = ()) -> Node:
+    """The size that all must be: the plainest of them. What cannot be decided now is compared at run time."""
+    distinct = list(dict.fromkeys(sizes))
+    if len(distinct) == 1:
+        return distinct[0]
+    kept, *others = sorted(distinct, key=lambda size: (len(size.free), not _is_plain(size)))
+    for other in others:
+        texts = " and ".join(size_text(size) for size in distinct if size in (kept, other))
+        if differ(kept, other):
+            shown = f" ({', '.join(map(describe, values))})" if values else ""
+            mend = "Give axes that are meant to be equal one name in the inputs' types, or slice one."
+            raise Refusal(f"the sizes of {what} differ: {texts}{shown}", mend)
+        if (Polynomial.of(kept) - Polynomial.of(other)).terms:
+            site.require(site.b.prim("eq", kept, other), f"the sizes of {what} differ, so their shapes do not match")
+    return kept
+
+
+def same_shape(site: Site, nodes: Sequence[Node], what: str, skip: int = 0) -> Shape:
+    """The shape, after the first `skip` axes, that those arrays must share."""
+    if len({len(node.shape) for node in nodes}) > 1:
+        raise Refusal(f"{what} have different shapes: {' and '.join(dict.fromkeys(map(describe, nodes)))}")
+    return tuple(agree(site, sizes, what, nodes) for sizes in zip(*(node.shape[skip:] for node in nodes)))
+
+
+def broadcast(site: Site, values: Sequence[Value], what: str) -> Shape:
+    shapes = [shape for shape in map(shape_of, values) if shape]
+    if all(shape == shapes[0] for shape in shapes):
+        return shapes[0] if shapes else ()
+    one, axes = site.b.one, range(-max(map(len, shapes)), 0)
+    stretched = ([shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] is not one] for axis in axes)
+    return tuple(agree(site, sizes or [one], what, values) for sizes in stretched)
+
+
+def loop_vars(b: Builder, shape: Shape, uses: Iterable[Node]) -> list[Node]:
+    """Indices for a loop whose body reads `uses` and nothing else. Equal loops get the same ones, and are shared."""
+    if len(shape) > MAX_RANK:
+        raise Refusal(f"an array would have more than {MAX_RANK} axes")
+    level = max((variable.level for node in (*shape, *uses) for variable in node.free), default=0)
+    return [b.var(extent, level + 1 + axis) for axis, extent in enumerate(shape)]
+
+
+def read(b: Builder, array: Node, indices: Iterable[Node]) -> Node:
+    """`array[indices]`. The read is credited to the array alone, as thousands of nodes may share it."""
+    outer, b.origins = b.origins, array.origins or b.origins
+    element = b.index(array, *indices)
+    b.origins = outer
+    return element
+
+
+def stretched(b: Builder, array: Node, indices: Sequence[Node], rank: int | None = None) -> Node:
+    """The element that broadcasting pairs with those indices. Only the first `rank` axes of `array` take part."""
+    shape = array.shape[:rank]
+    if not shape:
+        return array
+    return read(b, array, (b.zero if n is b.one else i for n, i in zip(shape, indices[len(indices) - len(shape) :])))
+
+
+def stretched_value(b: Builder, value: Value, indices: Sequence[Node]) -> Value:
+    """The same for a typed array of tuples or records, whose fields keep their own axes."""
+    rank = len(shape_of(value))
+    return map_leaves(value, lambda node: stretched(b, node, indices, rank), -rank) if rank else value
+
+
+def elementwise(site: Site, nodes: Sequence[Node], body: Callable[..., Node], what: str = "the operands") -> Node:
+    """`body` on the broadcast elements of `nodes`."""
+    shape = broadcast(site, nodes, what)
+    if not shape:
+        return body(*nodes)
+    indices = loop_vars(site.b, shape, nodes)
+    return site.b.tabulate(indices, body(*(stretched(site.b, node, indices) for node in nodes)))
+
+
+def resized(b: Builder, array: Node, shape: Shape) -> Node:
+    """`array` with that shape, to which it broadcasts, or which it has been checked to have."""
+    if array.shape == shape:
+        return array
+    indices = loop_vars(b, shape, [array])
+    return b.tabulate(indices, stretched(b, array, indices))
+
+
+def broadcast_to(site: Site, array: Node, shape: Shape, what: str) -> Node:
+    if len(array.shape) > len(shape):
+        raise Refusal(f"{what} have different shapes: {describe(array)} has too many axes")
+    for own, wanted in zip(array.shape[::-1], shape[::-1]):
+        if own is not site.b.one:
+            agree(site, [wanted, own], what)
+    return resized(site.b, array, shape)
+
+
+def array_shape(value: Value, what: str, least: int = 1, port: str | None = None) -> Shape:
+    shape = shape_of(value)
+    if len(shape) < least:
+        raise unfit(value, f"{what} must be an array" + (f" of at least {least} axes" if least > 1 else ""), port=port)
+    return shape
+
+
+def axis_number(value: Value, rank: int) -> int:
+    axis = whole_number(value, "the axis")
+    if not -rank <= axis < rank:
+        raise Refusal(f"axis {axis} is out of range: it must be from {-rank} to {rank - 1}")
+    return axis % rank
