@@ -42,10 +42,9 @@ def build_program(program: Program, on: str | None = None, trusted: bool = False
         from ikun.runtime.devices.reference import ReferenceKernel
 
         return ReferenceKernel(program)
-    from ikun.emit import render
-    from ikun.lowering.pipeline import lower
+    from ikun.emit import compile_program
 
-    return load(render(*lower(program, device.target).result, device.target), device.name)
+    return load(compile_program(program, device.target), device.name)
 
 
 def load(compiled: Compiled, on: str) -> PlanKernel:

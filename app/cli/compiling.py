@@ -27,7 +27,8 @@ def check(file: Path, target: str | None) -> None:
     elaboration = elaborate(load(file))
     say(_lines(found for found in elaboration.diagnostics if found.severity is not Severity.ERROR))
     program = elaboration.checked()
-    accepted, refusals = [], []
+    accepted: list[str] = []
+    refusals: list[Diagnostic] = []
     for name in [target] if target else TARGETS:
         try:
             say(_lines(pipeline.lower(program, name).diagnostics))
@@ -36,8 +37,7 @@ def check(file: Path, target: str | None) -> None:
             refusals += error.diagnostics
     if not accepted:
         raise GraphError(refusals)
-    unreached = [found for found in elaboration.diagnostics if found.severity is Severity.ERROR]
-    say(_lines(replace(found, severity=Severity.WARNING) for found in [*unreached, *refusals]))
+    say(_lines(replace(found, severity=Severity.WARNING) for found in refusals))
     say([f"{file} compiles for {', '.join(accepted)}"])
 
 

@@ -71,7 +71,7 @@ def _inputs(graph: Graph, kernel: Kernel, path: Path | None) -> dict[str, Any]:
     if path is None:
         return Samples(graph).arguments(one.name for one in kernel.signature.inputs)
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return {name: _as_given(np.asarray(archive[name])) for name in archive.files}
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise RunError(f"cannot read {path} as .npz: {getattr(error, 'strerror', None) or error}") from None

@@ -1,16 +1,21 @@
 """`reference`: the interpreter, behind the same calling convention as every other device."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ikun.emit.host.python import SignaturePrinter, define
 from ikun.model.errors import Diagnostic, GraphError, Severity
+from ikun.model.evaluate import evaluate
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Foreign, walk
 from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import SCALARS, Scalar
 from ikun.model.ir.signature import signature
+from ikun.runtime import arguments
 from ikun.runtime.arguments import Array
 from ikun.runtime.building import build_program
 from ikun.runtime.kernel import Fields, Kernel
@@ -28,7 +33,17 @@ class ReferenceKernel(Kernel):
                 raise GraphError(Diagnostic(node.attr.node, Severity.ERROR, problem, mend=mend))
 
     def _run(self, inputs: Mapping[str, Any], fields: Fields, values: tuple[Any, ...]) -> dict[str, Any]:
-        raise NotImplementedError
+        given = {}
+        for one in self.signature.inputs:
+            arrays = [np.asarray(value, field.dtype.numpy_name) for field, value in zip(one.fields, fields[one.name])]
+            given[one.name] = arguments.assemble(one, arrays)
+        outputs = evaluate(self.program, given, call_foreign)
+        for output in self.program.outputs:
+            if output.owned and all(type(field) is np.ndarray for field in fields[output.name]):
+                parts = [functools.reduce(operator.getitem, path, outputs[output.name]) for path in output.fields]
+                arguments.store(fields[output.name], parts)
+                outputs[output.name] = inputs[output.name]
+        return outputs
 
 
 def call_foreign(call: Foreign, result: Scalar, operands: Sequence[Array]) -> Array:
