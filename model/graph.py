@@ -180,7 +180,7 @@ class Graph:
         return undo
 
     def _write(self, changes: Changes, before: Changes) -> None:
-        dag, edges = self.dag, []
+        dag, edges = self.dag, list[Wire]()
         for id, node in changes.items():
             old = before[id]
             if node is None:

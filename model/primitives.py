@@ -18,7 +18,8 @@ def stored_dtype(scalar: Scalar) -> np.dtype[Any]:
     if scalar is BF16:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        brain: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return brain
     return np.dtype(scalar.numpy_name)
 
 

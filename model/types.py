@@ -102,7 +102,7 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self.text = text
         # A name may hold marks and other letters that `\w` does not match.
-        self.tokens = re.findall(r"""//|"[^"]*"|'[^']*'|(?:\w|[^\x00-\x7f\s])+|\S""", text)[::-1]
+        self.tokens: list[str] = re.findall(r"""//|"[^"]*"|'[^']*'|(?:\w|[^\x00-\x7f\s])+|\S""", text)[::-1]
         self.operators = 0
 
     def refuse(self, cause: str) -> GraphError:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from ikun.model.elaborate.control import condition, update_of_reg
+from ikun.model.elaborate.control import condition
+from ikun.model.elaborate.loops import update_of_reg
 from ikun.model.elaborate.terms import Term
 from ikun.model.elaborate.visitor import Scope, Visitor, rule
 from ikun.model.ir.builder import Builder

@@ -1,19 +1,17 @@
-"""The rules for Choice, Seq, Return, Trap, and loops with their Regs."""
+"""The rules for Choice, Seq, Return and Trap."""
 
 from collections.abc import Sequence
 
-from ikun.model.elaborate.terms import Term, updates
-from ikun.model.elaborate.visitor import Scope, Visitor, label, rule
-from ikun.model.ir.node import Loop, MarkKind, Node
+from ikun.model.elaborate.terms import Term
+from ikun.model.elaborate.visitor import Scope, Visitor, rule
+from ikun.model.ir.node import MarkKind, Node
 from ikun.model.ir.scalars import BOOL
 from ikun.model.ir.trampoline import Deep
-from ikun.model.operators import OPERATORS
-from ikun.model.operators.carried import carried
 from ikun.model.operators.choice import pick
 from ikun.model.operators.literals import settle, typed, zip_leaves
-from ikun.model.operators.sizes import broadcast, integer, loop_vars, stretched, stretched_value
-from ikun.model.operators.structure import rearranged, struct
-from ikun.model.site import DIVERGES, FAILED, PANICS, Abandoned, Refusal, Site, unfit
+from ikun.model.operators.sizes import broadcast, loop_vars, stretched, stretched_value
+from ikun.model.operators.structure import rearranged
+from ikun.model.site import PANICS, Abandoned, Refusal, Site, unfit
 from ikun.model.values import (
     NEVER,
     NOTHING,
@@ -32,7 +30,6 @@ from ikun.model.values import (
     map_leaves,
     scalar_of,
     shape_of,
-    with_leaves,
 )
 
 Arm = tuple[Value, Site]  # a value, and the branch that gathered its checks
@@ -158,6 +155,7 @@ def _seq(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
         steps.append(((yield visitor.item(item, "items", place, scope, branch)), branch))
     if not steps:
         return NOTHING
+    result: Value
     result, later = steps.pop()
     if result is POISON or any(value is POISON for value, _ in steps):
         return POISON
@@ -185,16 +183,6 @@ def _trap(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]
     return NEVER
 
 
-@rule("Reg")
-def _reg(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    if term in scope.bindings:
-        return scope.bindings[term]
-    value: Value = yield visitor.port(term, "value", scope, site)
-    if not is_data(value):
-        raise unfit(value, "a Reg must hold a number, an array, a tuple or a record", port="value")
-    return marked(site, value, "register")
-
-
 def marked(site: Site, value: Value, kind: MarkKind, setting: str | int | None = None) -> Value:
     """Data with a wish on each field. A single literal needs no computing, and stays as it is."""
 
@@ -204,99 +192,3 @@ def marked(site: Site, value: Value, kind: MarkKind, setting: str | int | None =
         return rearranged(site, leaf, lambda site, node: site.mark(kind, node, setting))
 
     return map_leaves(value, mark)
-
-
-def _loop_updates(visitor: Visitor, term: Term) -> dict[Term, Term]:
-    """A Repeat's StateUpdates, by the Reg that each updates."""
-    found: dict[Term, Term] = {}
-    for item in updates(term.child("body")):
-        target = item.child("target") if item and item.kind == "StateUpdate" else None
-        if item is None:
-            raise Refusal("port 'body' is not wired, or has a gap", "Connect a StateUpdate of a Reg.", port="body")
-        if target is None or target.kind != "Reg":
-            culprit = f"'{item.node.id}' is a {item.node.kind}"
-            if item.kind == "StateUpdate":
-                culprit = f"the target of '{item.node.id}' is not a Reg"
-            mend = "A Return cannot stand inside a Repeat." if item.kind == "Return" else None
-            raise Refusal(
-                f"the body must be a StateUpdate of a Reg, or a Seq of them, but {culprit}", mend, port="body"
-            )
-        if target in found or target in visitor.open_regs:
-            raise Refusal(f"the Reg '{target.node.id}' is updated twice", "Give each update a Reg of its own.")
-        found[target] = item
-    if not found:
-        raise Refusal("the body updates no Reg", "Add a StateUpdate to its Seq.", port="body")
-    return found
-
-
-@rule("Repeat")
-def _repeat(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    b, regs = site.b, _loop_updates(visitor, term)
-    starts = []
-    for reg in regs:
-        starts.append((yield _start(visitor, site, reg, scope)))
-    before = site.trial()
-    count = yield visitor.port(term, "count", scope, before)
-    var = None
-    if not (isinstance(count, Leaf) and scalar_of(count) is BOOL) and not before.trace.effects & FAILED:
-        site.adopt(before)
-        if count is not NEVER and not (isinstance(count, Leaf) and scalar_of(count).is_integer):
-            raise unfit(count, "count must be an integer, or a bool to loop while it holds", port="count")
-        rounds = integer(site, Literal(0) if count is NEVER else count, "count")
-        var = b.var(b.const(max(rounds.attr, 0)) if rounds.op == "const" else b.prim("max", rounds, b.zero))
-    conditions: list[Node] = []
-
-    def step(inner: Site, old: Value) -> Deep[Value]:
-        olds = old.items if len(regs) > 1 and isinstance(old, Struct) else (old,)
-        inside = scope._replace(bindings={**scope.bindings, **dict(zip(regs, olds))})
-        for reg, value in zip(regs, olds):
-            visitor.record(reg, inside, inner, value)
-            if reg.label and visitor.compiling:
-                label(value, reg.label)
-        test, news = inner.branch(), []
-        holds = (yield visitor.port(term, "count", inside, test)) if var is None else Literal(True)
-        for update in regs.values():
-            news.append((yield visitor.visit(update, inside, inner)))
-        cond = condition(test, holds, "count", "count")
-        if cond.shape:
-            raise unfit(cond, "count must be a single bool", "Fold it with any or all.", port="count")
-        conditions.append(b.guard(test.ok, cond))
-        if POISON in news:
-            raise Abandoned(POISON)
-        return struct(news) if len(regs) > 1 else news[0]
-
-    if POISON in starts:
-        return POISON
-    visitor.open_regs.update(regs)
-    try:
-        start, what = (struct(starts), "the Regs") if len(regs) > 1 else (starts[0], "the Reg")
-        found = yield from carried(site, start, step, what, var)
-    finally:
-        visitor.open_regs.difference_update(regs)
-    if var is None:
-        site.does(DIVERGES, "is a while loop")
-    loop = Loop(var, found.states, found.inits, found.steps, condition=None if var else conditions[-1])
-    result = with_leaves(found.form, site.loop("fold" if var else "while", loop))
-    body = term.child("body")
-    if body and body.kind == "Seq":
-        result = result if len(regs) > 1 else struct([result])
-        visitor.record(body, scope, site, result)
-    return result
-
-
-def _start(visitor: Visitor, site: Site, reg: Term, scope: Scope) -> Deep[Value]:
-    if reg.child("value") is None:
-        return (yield from visitor.visit(reg, scope, site))
-    return (yield from visitor.port(reg, "value", scope, site))
-
-
-def update_of_reg(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    reg = term.child("target")
-    old, new = (yield visitor.port(term, "target", scope, site)), (yield visitor.port(term, "value", scope, site))
-    if reg not in scope.bindings and visitor.compiling:
-        raise Refusal("it updates a Reg outside any Repeat", "Wire it, or a Seq of such updates, to a Repeat's body.")
-    if not is_data(new):
-        raise unfit(new, "the value must be a number, an array, a tuple or a record", port="value")
-    if term.data["combine"] == "set":
-        return new
-    return (yield from OPERATORS[term.data["combine"]].apply(site, [old, new]))

@@ -41,7 +41,7 @@ def _fix(graph: Graph, term: Term, remedy: Remedy) -> Fix | None:
             return _cast(graph, term, remedy)
         case Respell():
             changed = _respelt(graph, term, remedy)
-            return changed and Fix(f"Change to {remedy.new}", {changed.id: changed})
+            return Fix(f"Change to {remedy.new}", {changed.id: changed}) if changed else None
         case Constrain():
             return _constrained(graph, term.node, remedy.kind)
 

@@ -155,7 +155,7 @@ class LambdaFunction(Function):
 @rule("Lambda")
 def _lambda(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
     if term.child("body") is None:
-        return (yield visitor.port(term, "body", scope, site))
+        return (yield from visitor.port(term, "body", scope, site))
     bindings = {name: scope.bindings[name] for name in term.free if name in scope.bindings}
     return LambdaFunction(visitor, term, scope._replace(bindings=bindings))
 

@@ -64,6 +64,17 @@ class Inputs:
         declared: Type = self.declarations[name][0].data["type"]
         return declared
 
+    def node(self, name: str) -> str:
+        return self.declarations[name][0].node.id
+
+    def needed(self, used: set[str]) -> set[str]:
+        """The inputs among those names, and others that give the sizes among them."""
+        needed = used & self.declarations.keys()
+        for size in sorted(used - needed):
+            if needed.isdisjoint(self.givers[size]):
+                needed.add(min(self.givers[size], key=lambda name: size not in self.type(name).sizes))
+        return needed | {size for name in needed for size in self.type(name).size_names() if size in self.declarations}
+
     def value(self, name: str) -> Value:
         if name not in self._values:
             b, outer = self.b, self.b.origins

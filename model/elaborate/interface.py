@@ -118,18 +118,12 @@ class Interface:
         return with_leaves(value, [resized(site.b, node, buffer.shape) for buffer, node in pairs])
 
     def _input(self, name: str, split: bool, owned: bool) -> Argument:
-        return argument(name, self.inputs.declarations[name][0].node.id, self.inputs.value(name), split, owned)
+        return argument(name, self.inputs.node(name), self.inputs.value(name), split, owned)
 
     def _needed_inputs(self) -> list[str]:
-        """Those that are read, and those that give a size which is."""
         inputs = self.inputs
         used = {note.name for trace in self.traces for note in trace.notes if isinstance(note, InputUse)}
-        needed = used & inputs.declarations.keys()
-        for size in sorted(used - needed):
-            if needed.isdisjoint(inputs.givers[size]):
-                needed.add(min(inputs.givers[size], key=lambda name: size not in inputs.type(name).sizes))
-        needed |= {size for name in needed for size in inputs.type(name).size_names() if size in inputs.declarations}
-        return sorted(needed, key=lambda name: _place(inputs.declarations[name], name))
+        return sorted(inputs.needed(used), key=lambda name: _place(inputs.declarations[name], name))
 
 
 def _layout_next_to(root: Trace) -> str | None:

@@ -141,7 +141,7 @@ def _with_constraint(visitor: Visitor, site: Site, term: Term, scope: Scope) -> 
         case "TypeConstraint":
             if not is_data(body) and not isinstance(body, Exit):
                 raise unfit(body, f"the body must be {wish.setting[0]}", port="body")
-            return _on_results(site, body, lambda site, value: _with_type(site, value, *wish.setting, term))
+            return _on_results(site, body, lambda site, value: _with_type(site, value, term, *wish.setting))
         case "EffectConstraint":
             return _with_effect(site, site.trace.children[-1:], body, wish.setting)
         case "OwnershipConstraint":
@@ -154,7 +154,7 @@ def _with_constraint(visitor: Visitor, site: Site, term: Term, scope: Scope) -> 
     return body
 
 
-def _with_type(site: Site, body: Value, type: Type, sizes: dict[str, Node], term: Term) -> Value:
+def _with_type(site: Site, body: Value, term: Term, type: Type, sizes: dict[str, Node]) -> Value:
     b, found = site.b, dict(sizes)
     wrong = Refusal(f"the body has type {describe(body)}, not {type}", "Cast the body, or change the constraint.")
     if term.unit.module:  # a library cannot know its user's sizes: a new name stands for whatever is there

@@ -4,21 +4,19 @@ It works on whole NumPy arrays. `batch` says how enclosing loops become axes and
 """
 
 from collections.abc import Mapping
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 import numpy as np
 
 from ikun.model.evaluate import parallel, sequential
-from ikun.model.evaluate.core import Evaluator, ForeignCall, OutOfBudget
+from ikun.model.evaluate.core import Evaluator, ForeignCall, OutOfBudget, UncheckedAccess, field_of
 from ikun.model.ir import host
 from ikun.model.ir.node import walk
 from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.signature import signature, variable
 from ikun.model.primitives import Array, store
 
-__all__ = ["Evaluator", "ForeignCall", "OutOfBudget", "evaluate", "parallel", "sequential", "sizes"]
+__all__ = ["Evaluator", "ForeignCall", "OutOfBudget", "UncheckedAccess", "evaluate", "parallel", "sequential", "sizes"]
 
 
 def evaluate(
@@ -39,7 +37,7 @@ def sizes(program: Program, inputs: Mapping[str, Any]) -> dict[str, int]:
     shapes = {}
     for argument in program.inputs:
         for number, (path, node) in enumerate(argument.fields.items()):
-            array = reduce(getitem, path, np.asarray(inputs[argument.name]))
+            array = field_of(np.asarray(inputs[argument.name]), path)
             shapes[argument.name, number] = array.shape
             if not node.shape and node.dtype.is_integer:
                 known[variable(argument.name, path)] = int(array)
@@ -56,7 +54,7 @@ def _assembled(evaluator: Evaluator, output: Argument) -> Array:
         return np.array(fields[()], order="C")
     result = np.zeros(next(iter(fields.values())).shape[: output.rank], _structured(fields, output.rank))
     for path, array in fields.items():
-        reduce(getitem, path, result)[...] = array
+        field_of(result, path)[...] = array
     return result
 
 

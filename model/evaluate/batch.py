@@ -76,7 +76,7 @@ def narrowed(demand: Demand, lanes: tuple[int, ...]) -> Demand:
     if demand is None:
         return None
     axes = tuple(axis for axis, n in enumerate(demand.shape) if n > 1 and (axis >= len(lanes) or lanes[axis] == 1))
-    mask = demand.any(axes, keepdims=True) if axes else demand
+    mask = np.asarray(demand.any(axes, keepdims=True))
     return None if mask.all() else mask.reshape(mask.shape[: len(lanes)])
 
 
@@ -91,6 +91,11 @@ def either(first: Array | None, second: Array | None) -> Array | None:
 def wanted(demand: Demand, mask: Array | None) -> bool:
     """Whether any lane of `mask` is in demand."""
     return mask is not None and bool((mask if demand is None else demand & mask).any())
+
+
+def in_any_round(missed: Array | None, active: Array | None) -> Array | None:
+    """The lanes that miss a value in a round that they make. The rounds are the last axis."""
+    return None if missed is None else np.asarray((missed if active is None else missed & active).any(-1))
 
 
 def over(mask: Array, array: Array) -> Array:

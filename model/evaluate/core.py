@@ -52,6 +52,10 @@ class OutOfBudget(Exception):
     """The evaluation would take more work than it was allowed."""
 
 
+class UncheckedAccess(AssertionError):
+    """The IR is not valid: the node `args[0]` is out of range, and no check guards it."""
+
+
 class TooManyLanes(Exception):
     """Asks the loop that made `frame` to take `factor` times fewer rounds at once."""
 
@@ -187,12 +191,16 @@ def _size(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Bat
     return Batch(np.array(evaluator.inputs[node.attr], np.int64))
 
 
+def field_of(array: Array, path: Sequence[str]) -> Array:
+    for name in path:
+        array = array[name]
+    return array
+
+
 @form("input")
 def _input(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Batch:
     name, path = node.attr
-    array = np.asarray(evaluator.inputs[name])
-    for field in path:
-        array = array[field]
+    array = field_of(np.asarray(evaluator.inputs[name]), path)
     return Batch(store(array, node.dtype).astype(working_dtype(node.dtype), copy=False))
 
 
@@ -265,7 +273,7 @@ def _index(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> De
         if low < 0 or high >= length:
             outside = (index < 0) | (index >= length)
             if wanted(demand, outside):
-                raise AssertionError(f"{node} is out of range, and no check guards it")
+                raise UncheckedAccess(node)
             missing, indices[place] = either(missing, outside), np.where(outside, 0, index)
             if not length:
                 return Batch(evaluator.nothing(node, frame), missing)

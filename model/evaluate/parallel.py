@@ -13,13 +13,14 @@ from ikun.model.evaluate.batch import (
     both,
     deepened,
     either,
+    in_any_round,
     joined,
     lane_indices,
     narrowed,
     wanted,
     with_length,
 )
-from ikun.model.evaluate.core import Evaluator, TooManyLanes, form
+from ikun.model.evaluate.core import Evaluator, TooManyLanes, UncheckedAccess, form
 from ikun.model.ir.node import Node, Scatter
 from ikun.model.ir.trampoline import Deep
 from ikun.model.primitives import MEANINGS, Array, neutral, working_dtype
@@ -72,8 +73,7 @@ def in_chunks(
                 raise
             step, streak = max(len(inner.rounds) // refusal.factor, 1), 0
             continue
-        if missed is not None:
-            missing = either(missing, (missed if active is None else missed & active).any(-1))
+        missing = either(missing, in_any_round(missed, active))
         start, streak = inner.rounds.stop, streak + 1
         if streak % 8 == 0:  # one long row must not slow all that follow
             step = min(2 * step, most)
@@ -111,7 +111,7 @@ def tabulated(
     chunks: list[list[Array]] = []
 
     def body(inner: Frame, demand: Demand) -> Deep[Array | None]:
-        arrays, missed = yield tabulated(evaluator, free | {var}, variables[1:], nodes, inner, demand, guarded)
+        arrays, missed = yield from tabulated(evaluator, free | {var}, variables[1:], nodes, inner, demand, guarded)
         if guarded and (active := span.active(inner.values[var.serial].array)) is not None:
             arrays[0] = arrays[0] & deepened(active, depth + 1, depth + len(variables))
         chunks.append([with_length(array, depth, len(inner.rounds)) for array in arrays])
@@ -150,7 +150,7 @@ def reduced(
 
     def body(inner: Frame, demand: Demand) -> Deep[Array | None]:
         nonlocal total
-        terms, missed, _ = yield evaluator.value(element, inner, demand)
+        (terms,), missed = yield from evaluator.values([element], inner, demand)
         terms = with_length(terms, frame.depth, len(inner.rounds))
         if (active := span.active(inner.values[var.serial].array)) is not None:
             terms = np.where(active, terms, np.array(neutral(monoid, element.dtype), dtype))
@@ -175,7 +175,7 @@ def _reduce(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> D
 
     def body(inner: Frame, demand: Demand) -> Deep[Array | None]:
         nonlocal best, where
-        terms, missed, _ = yield evaluator.value(element, inner, demand)
+        (terms,), missed = yield from evaluator.values([element], inner, demand)
         if (active := span.active(inner.values[var.serial].array)) is not None:
             terms = np.where(active, terms, worst)
         places = find(terms, -1, keepdims=True)
@@ -229,7 +229,7 @@ def _scatter(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> 
         inside, flat = inside & (index >= 0) & (index < length), flat * length + index
     outside = np.any(valid & ~inside, tuple(range(depth, len(shape))))
     if wanted(demand, outside):
-        raise AssertionError(f"{node} is out of range, and no check guards it")
+        raise UncheckedAccess(node)
     inside = np.broadcast_to(inside, shape)
     places, values = np.broadcast_to(flat, shape)[inside], np.broadcast_to(value, shape)[inside]
     if update.combine == "set":

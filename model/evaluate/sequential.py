@@ -13,6 +13,7 @@ from ikun.model.evaluate.batch import (
     deepened,
     either,
     gathered,
+    in_any_round,
     joined,
     narrowed,
     selected,
@@ -120,8 +121,7 @@ def _in_log_steps(
             inner = frame.inner(list(zip((*loop.states, *loop.operands), sides)), range(1))
             active = span.active(np.arange(start - 1, stop - 1).reshape((1,) * depth + (-1,)))
             steps, missed = yield from evaluator.values(loop.steps, inner, both(outer, active))
-            if missed is not None:
-                missing = either(missing, (missed if active is None else missed & active).any(-1))
+            missing = either(missing, in_any_round(missed, active))
             for piece, step in zip(pieces, steps):
                 piece.append(with_length(step, depth, stop - start))
         rows, stride = [joined(piece, depth) for piece in pieces], 2 * stride

@@ -83,7 +83,7 @@ def _round(site: Site, start: Value, step: Step, what: str, var: Node | None) ->
         return resized(b, node, state.shape)
 
     steps = inner.seal(zip_leaves([old, new], conformed, f"{what} and its next value"))
-    for state, init in zip(states, inits):
+    for state, init in [*zip(states, inits), *([(var, b.zero)] if var else [])]:
         site.note(Start(state, init))
     return Carried(form, tuple(states), tuple(inits), tuple(leaves(steps)))
 

@@ -136,8 +136,8 @@ def _get_index(site: Site, x: Value, *indices: Value, unpacks: int | None = None
         elif inner:
             raise Refusal("too many indices after an array of indices", "Index in two steps.")
         else:
-            count = rank if isinstance(x, Struct) else len(indices)
-            nodes, indices = index_arrays(site, x, indices[:count]), indices[count:]
+            taken = rank if isinstance(x, Struct) else len(indices)
+            nodes, indices = index_arrays(site, x, indices[:taken]), indices[taken:]
             site.does(READS, "indexes an array")
             inner = len(broadcast(site, nodes, "the indices"))
             x = rearranged(site, x, partial(_gather, nodes), inner - len(nodes))

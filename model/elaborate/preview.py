@@ -1,0 +1,94 @@
+"""Any one node as the output of a program, to show its value."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ikun.model.elaborate import Elaboration
+from ikun.model.elaborate.interface import argument
+from ikun.model.errors import GraphError, RunError
+from ikun.model.evaluate import ForeignCall, UncheckedAccess, evaluate
+from ikun.model.ir.builder import Builder
+from ikun.model.ir.node import Node, walk
+from ikun.model.ir.program import Program
+from ikun.model.operators.carried import Start
+from ikun.model.operators.literals import settle
+from ikun.model.primitives import Array
+from ikun.model.site import Refusal
+from ikun.model.values import NEVER, Exit, is_data, leaves, map_leaves
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A program with the output `value`. Inside Maps it also has `counts`: how many elements each of them has."""
+
+    program: Program
+    axes: int  # how many enclosing Maps an element can be chosen in, the outermost first
+    first_round: bool  # the node is in a Repeat or a fold, and this is its value in the first round
+
+    def run(self, inputs: Mapping[str, Any], foreign: ForeignCall | None = None) -> tuple[Array, tuple[int, ...]]:
+        """The value, and the counts. Raises RunError."""
+        try:
+            outputs = evaluate(self.program, inputs, foreign)
+        except UncheckedAccess:  # the checks of an enclosing Map's operands are not part of the program
+            raise RunError("what this function is applied to fails a check") from None
+        return outputs["value"], tuple(outputs["counts"].tolist()) if self.axes else ()
+
+
+def preview(elaboration: Elaboration, id: str, element: Sequence[int] = ()) -> Preview | None:
+    """None for a node that has no data. An index of `element` that is missing is 0; one too large is the last."""
+    trace = next(iter(elaboration.visits.get(id, ())), None)
+    if trace is None:
+        return None
+    value = trace.value.value if isinstance(trace.value, Exit) else trace.value
+    if value is NEVER or not is_data(value):
+        return None
+    visitor = elaboration.visitor
+    b, site = visitor.b, visitor.root_site(trace.term)
+    starts = {n.state: n.value for visit in elaboration.traces for n in visit.notes if isinstance(n, Start)}
+    try:
+        site.after(trace.ok or b.true)
+        value = site.seal(settle(site, value))
+    except Refusal:
+        return None
+    around = [leaf for bound in trace.scope.bindings.values() for leaf in leaves(bound) if isinstance(leaf, Node)]
+    pending, variables = [*leaves(value), *around], set[Node]()
+    while pending:
+        found = pending.pop().free - variables
+        variables |= found
+        pending += [starts[variable] for variable in found if variable in starts]
+    chosen: dict[Node, Node] = {}
+    counts, site = list[Node](), site.branch()
+
+    def choose(variable: Node) -> Node:
+        if variable.op == "var":
+            count = _substituted(b, variable.extent, chosen)
+            site.require(b.prim("lt", b.zero, count), "there is no element to show")
+            if variable not in starts:
+                counts.append(count)
+                wanted = element[len(counts) - 1] if len(counts) <= len(element) else 0
+                return b.prim("min", b.const(max(wanted, 0)), b.prim("sub", count, b.one))
+        return _substituted(b, starts[variable], chosen)
+
+    for variable in sorted(variables, key=lambda variable: variable.level):
+        if variable.op != "var" and variable not in starts:
+            return None
+        chosen[variable] = choose(variable)
+    outputs = [argument("value", id, site.seal(map_leaves(value, lambda node: _substituted(b, node, chosen))))]
+    outputs += [argument("counts", id, b.guard(site.ok, b.stack(counts)))] if counts else []
+    roots = (node for output in outputs for node in output.fields.values())
+    read = (node for node in walk(roots) if node.op in ("input", "size"))
+    try:
+        names = visitor.inputs.needed({node.attr if node.op == "size" else node.attr[0] for node in read})
+        inputs = (argument(name, visitor.inputs.node(name), visitor.inputs.value(name)) for name in sorted(names))
+        return Preview(Program("preview", b, tuple(inputs), tuple(outputs)), len(counts), len(counts) < len(variables))
+    except Refusal as refusal:
+        raise GraphError(refusal.message) from None
+
+
+def _substituted(b: Builder, root: Node, chosen: Mapping[Node, Node]) -> Node:
+    new = dict(chosen)
+    for node in walk([root]):
+        if node not in new and not node.free.isdisjoint(chosen):
+            new[node] = b.remake(node, [new.get(arg, arg) for arg in node.args])
+    return new.get(root, root)
