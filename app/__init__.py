@@ -1,1 +1,38 @@
-"""IKun Studio: GPU kernels from node graphs."""
+"""IKun Studio: GPU kernels from node graphs.
+
+graph = ikun.load("scale.ikun.json")
+ikun.compile(graph, "metal").source
+ikun.build(graph, on="cuda")(x=array)["y"]
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ikun.emit import compile
+    from ikun.model.errors import GraphError, RunError
+    from ikun.model.file import load, save
+    from ikun.runtime import build
+
+__all__ = ["GraphError", "RunError", "build", "compile", "load", "save"]
+
+# Imported on first use, so that the command line starts without the layers that it does not need.
+_HOMES = {
+    "GraphError": "model.errors",
+    "RunError": "model.errors",
+    "load": "model.file",
+    "save": "model.file",
+    "compile": "emit",
+    "build": "runtime",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ikun' has no attribute {name!r}")
+    globals()[name] = found = getattr(import_module(f"ikun.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return __all__

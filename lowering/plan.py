@@ -9,6 +9,7 @@ from ikun.model.ir.node import Fault
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import Parameter, Signature
 
+Role = Literal["input", "output", "scratch", "table"]
 Place = Literal["device", "host"]
 """Where memory is, or code runs. On the `cpu` target everything is "device"."""
 
@@ -43,7 +44,7 @@ class Buffer:
 
     name: str
     element: Scalar | Record
-    role: Literal["input", "output", "scratch", "table"]
+    role: Role
     place: Place = "device"
     data: bytes = b""
 

@@ -20,8 +20,8 @@ class Builder:
         self.origins: frozenset[str] = _NOTHING
         """The graph nodes on whose behalf nodes are now being made."""
         self._nodes: dict[tuple[Any, ...], Node] = {}
-        # Passes renumber levels from 1, and never reach these.
-        self._fresh_levels = count(1 << 20)
+        # Passes number a loop one above those around it, so they never reach these, nor one from another.
+        self._fresh_levels = count(1 << 20, 1 << 10)
         self.true, self.false = self.const(True, BOOL), self.const(False, BOOL)
         self.zero, self.one = self.const(0), self.const(1)
 

@@ -37,11 +37,13 @@ the very variable that an enclosing loop binds, if it does not use the outer one
 the innermost bindings of its `free` variables.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from ikun.model.ir.scalars import Scalar
+
+T = TypeVar("T")
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 MATHS = frozenset(
@@ -98,7 +100,8 @@ MarkKind = Literal[
     "gpu", "cpu", "async", "spatial", "resource", "release",
 ]  # fmt: skip
 
-BARRIERS = frozenset({"stage", "stored", "gpu", "cpu", "async", "spatial", "resource"})
+CONTEXTS = frozenset({"gpu", "cpu", "async", "spatial", "resource"})
+BARRIERS = CONTEXTS | {"stage", "stored"}
 """The marks that nothing fuses across."""
 
 
@@ -205,3 +208,37 @@ def walk(roots: Iterable[Node]) -> Iterator[Node]:
                 seen.add(arg)
                 pending.append(arg)
     return iter(sorted(seen, key=hash))
+
+
+def bottom_up(
+    root: Node, results: dict[Node, T], needs: Callable[[Node], Iterable[Node]], compute: Callable[[Node], T]
+) -> T:
+    """`compute(root)`, once `results` has that of every node that it `needs`."""
+    pending = [root]
+    while pending:
+        node = pending[-1]
+        if node in results:
+            pending.pop()
+        elif missing := [needed for needed in needs(node) if needed not in results]:
+            pending += missing
+        else:
+            results[pending.pop()] = compute(node)
+    return results[root]
+
+
+def subscripts(node: Node) -> tuple[Node, list[Node]]:
+    """The array under a run of `index` nodes, and their indices from the first axis on."""
+    indices = []
+    while node.op == "index":
+        node, index = node.args
+        indices.append(index)
+    return node, indices[::-1]
+
+
+def nest(node: Node) -> tuple[list[Node], Node]:
+    """The variables of a run of `tabulate` nodes, and what is inside them."""
+    variables = []
+    while node.op == "tabulate":
+        var, node = node.args
+        variables.append(var)
+    return variables, node

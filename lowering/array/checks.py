@@ -1,0 +1,87 @@
+"""Removes the checks that range analysis can prove, and moves those on sizes out to the host."""
+
+from functools import reduce
+
+from ikun.lowering.array.rewrite import Rewriter, Rules
+from ikun.lowering.placement import checks
+from ikun.model.ir.node import COMPARISONS, PRIMITIVES, Node
+
+RANGES, HOISTING = Rules(), Rules()
+
+
+@RANGES.on(COMPARISONS, "proved comparison")
+def _proved_comparison(rw: Rewriter, node: Node) -> Node | None:
+    """The ranges of the operands settle this comparison, so a check that rests on it goes."""
+    verdict = rw.ranges.decide(node)
+    return None if verdict is None else rw.b.true if verdict else rw.b.false
+
+
+@RANGES.on("min max", "needless clamp")
+def _needless_clamp(rw: Rewriter, node: Node) -> Node | None:
+    """One operand of this `min` or `max` always wins."""
+    if not node.dtype.is_integer:
+        return None
+    for low, high in (node.args, node.args[::-1]):
+        if rw.ranges.nonnegative(rw.ranges.form(high) - rw.ranges.form(low), rw.ranges.running(node)):
+            return low if node.op == "min" else high
+    return None
+
+
+@RANGES.on("floordiv div mod", "plain division")
+def _plain_division(rw: Rewriter, node: Node) -> Node | None:
+    """With no negative operand, the machine's division already rounds down."""
+    dividend, divisor = node.args
+    if node.dtype.is_float or not rw.ranges.at_least(dividend, 0):
+        return None
+    if not rw.ranges.at_least(divisor, 1, rw.ranges.running(dividend)):
+        return None
+    return rw.b.prim("remainder" if node.op == "mod" else "quotient", dividend, divisor)
+
+
+def _joined(rw: Rewriter, oks: list[Node]) -> Node:
+    return reduce(rw.b.guard, dict.fromkeys(oks), rw.b.true)
+
+
+def _peel(rw: Rewriter, node: Node) -> tuple[list[Node], Node]:
+    """The checks in front of `node` that use no variable, and `node` without them."""
+    if node.op != "guard":
+        return [], node
+    ok, value = node.args
+    if not ok.free:
+        return [ok], value
+    closed, others = [], []
+    for check in checks(ok):
+        # A later check may be safe to evaluate only once an earlier one has passed.
+        movable = not check.free and (not others or not check.depth)
+        (closed if movable else others).append(check)
+    return (closed, rw.b.guard(_joined(rw, others), value)) if closed else ([], node)
+
+
+@HOISTING.on("guard", "join checks")
+def _join_checks(rw: Rewriter, node: Node) -> Node | None:
+    """Checks in a row become one."""
+    first, inner = node.args
+    if inner.op != "guard":
+        return None
+    second, value = inner.args
+    repeats = second is first or (second.op == "guard" and first in second.args)
+    return rw.b.guard(second if repeats else rw.b.guard(first, second), value)
+
+
+@HOISTING.on(PRIMITIVES | {"index"}, "check first")
+def _check_first(rw: Rewriter, node: Node) -> Node | None:
+    """A check that is the same for every element moves out of the expression."""
+    peeled = [_peel(rw, arg) for arg in node.args] if node.fallible else []
+    oks = [ok for found, _ in peeled for ok in found]
+    return rw.b.guard(_joined(rw, oks), rw.b.remake(node, [bare for _, bare in peeled])) if oks else None
+
+
+@HOISTING.on("tabulate reduce prefix", "check once")
+def _check_once(rw: Rewriter, node: Node) -> Node | None:
+    """A check that is the same in every round is made once, before the loop, if there is a round."""
+    b, extent = rw.b, node.args[0].extent
+    oks, body = _peel(rw, node.args[-1])
+    if not oks:
+        return None
+    ok = b.choose(b.prim("gt", extent, b.zero), _joined(rw, oks), b.true)
+    return b.guard(ok, b.remake(node, [*node.args[:-1], body]))

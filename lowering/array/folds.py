@@ -1,0 +1,167 @@
+"""Finds the parallel work in folds and scans, and drops the states that nothing reads."""
+
+from collections import defaultdict
+
+from ikun.lowering.array.fuse import FUSION
+from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules
+from ikun.lowering.trace import Log, Rule
+from ikun.model.ir.builder import Builder
+from ikun.model.ir.monoids import neutral
+from ikun.model.ir.node import MONOIDS, Loop, Node, walk
+from ikun.model.ir.program import Program
+
+PARALLEL = Rules()
+_DEAD_STATE = Rule("dead state", "A loop no longer carries a value that nothing reads.")
+_DEEPEST_STEP = 16
+
+
+def _as_operator(b: Builder, step: Node) -> tuple[str, Node, Node] | None:
+    """`step` as a monoid and its two operands, however it is spelt."""
+    match step.op, step.args:
+        case op, (left, right) if op in MONOIDS:
+            return op, left, right
+        case "sub", (left, right):
+            return "add", left, b.prim("neg", right)
+        case "fma", (x, y, addend):
+            return "add", addend, b.prim("mul", x, y)
+        # An element that may fail is evaluated only as long as the outcome is open, which takes order.
+        case "if", (cond, then, b.false) if not then.fallible:
+            return "and", cond, then
+        case "if", (cond, b.true, otherwise) if not otherwise.fallible:
+            return "or", cond, otherwise
+        case "if" | "select", (cond, then, otherwise) if step.dtype.is_integer and cond.op in ("lt", "le", "gt", "ge"):
+            if cond.args in ((then, otherwise), (otherwise, then)):
+                return "min" if (cond.op in ("lt", "le")) == (cond.args[0] is then) else "max", then, otherwise
+    return None
+
+
+def _accumulation(
+    b: Builder, state: Node, step: Node, init: Node, depth: int = _DEEPEST_STEP
+) -> tuple[str, Node] | None:
+    """`(monoid, element)` if `step` is `monoid(state, element)`."""
+    if not depth or state not in step.free:
+        return None
+    if step.op in ("if", "select") and state not in step.args[0].free:
+        arms = [None if arm is state else _accumulation(b, state, arm, init, depth - 1) for arm in step.args[1:]]
+        monoids = {arm[0] for arm in arms if arm}
+        if len(monoids) == 1 and all(found or arm is state for found, arm in zip(arms, step.args[1:])):
+            monoid = monoids.pop()
+            return monoid, b.choose(step.args[0], *(arm[1] if arm else neutral(b, monoid, init) for arm in arms))
+    if not (operator := _as_operator(b, step)):
+        return None
+    monoid, *operands = operator
+    carried, element = operands if state in operands[0].free else operands[::-1]
+    if state in element.free:
+        return None
+    if carried is state:
+        return monoid, element
+    inner = _accumulation(b, state, carried, init, depth - 1)
+    return (monoid, b.prim(monoid, inner[1], element)) if inner and inner[0] == monoid else None
+
+
+@PARALLEL.on("part", "associative fold")
+def _associative_fold(rw: Rewriter, node: Node) -> Node | None:
+    """This state is `op(state, g(element))` for an associative `op`, so it can be folded in parallel."""
+    whole = node.args[0]
+    loop = Loop.of(whole)
+    state, init = loop.states[node.attr], loop.inits[node.attr]
+    if not loop.var or state.shape:
+        return None
+    # A loop that reads no element is a Repeat, whose float sums must keep their order.
+    if state.dtype.is_float and not any(loop.var in part.free for part in loop.steps + loop.elements):
+        return None
+    step = rw.substitute(loop.steps[node.attr], dict(zip(loop.operands, loop.elements)))
+    found = _accumulation(rw.b, state, step, init)
+    if not found or not found[1].free.isdisjoint(loop.states):
+        return None
+    rw.b.origins |= whole.origins
+    return (rw.b.reduce if whole.op == "fold" else rw.b.prefix)(found[0], loop.var, init, found[1])
+
+
+@PARALLEL.on("part", "fold each column")
+def _fold_each_column(rw: Rewriter, node: Node) -> Node | None:
+    """No element of this array state reads another, so each has a loop of its own and they run side by side."""
+    b, whole = rw.b, node.args[0]
+    loop = Loop.of(whole)
+    shape = loop.states[node.attr].shape
+    if not loop.var or not shape:
+        return None
+    column = b.var(shape[0])
+
+    def narrowed(value: Node) -> Node:
+        return rw(b.index(value, column)) if value.shape else value
+
+    arrays = [var for var in loop.states + loop.operands if var.shape]
+    if any(var.shape[0] is not shape[0] for var in arrays):
+        return None
+    steps = list(map(narrowed, loop.steps))
+    for user in walk(steps):
+        used = [arg for arg in user.args[user.bound :] if arg in arrays]
+        # Within a loop that binds the same variable the name means another array, but refusing is always safe.
+        if used and (user.op != "index" or user.args[1] is not column):
+            return None
+    if any(column in step.free for step, state in zip(steps, loop.states) if not state.shape):
+        return None
+    singles = {var: b.state(var.dtype, var.shape[1:]) for var in arrays}
+    spread = {var: b.tabulate([b.var(shape[0])], single) for var, single in singles.items()}
+    b.origins = whole.origins
+    narrow = Loop(
+        loop.var,
+        tuple(singles.get(var, var) for var in loop.states),
+        tuple(map(narrowed, loop.inits)),
+        tuple(rw.substitute(step, spread) for step in steps),
+        tuple(singles.get(var, var) for var in loop.operands),
+        tuple(map(narrowed, loop.elements)),
+    )
+    result = b.loop(whole.op, narrow)[node.attr]
+    if whole.op == "fold":
+        return b.tabulate([column], result)
+    row = b.var(loop.var.extent)
+    return b.tabulate([row, column], b.index(result, row))
+
+
+def parallelise(program: Program, log: Log) -> Program:
+    return Rewriter(program.builder, [*PARALLEL, *FUSION], log).program(program)
+
+
+class _Pruner(Renamer):
+    def __init__(self, program: Program, log: Log) -> None:
+        super().__init__(program.builder)
+        self._log = log
+        self._read: dict[Node, set[int]] = defaultdict(set)
+        for node in walk(program.roots):
+            if node.op == "part":
+                self._read[node.args[0]].add(node.attr)
+
+    def finish(self, old: Node, new: Node) -> Node:
+        if old.op != "part" or old.args[0] not in self._read or new.args[0].attr != old.args[0].attr:
+            return new
+        whole = new.args[0]
+        loop = Loop.of(whole)
+        live = _live_states(loop, self._read[old.args[0]])
+        if len(live) == len(loop.states):
+            return new
+        columns = (loop.states, loop.inits, loop.steps, loop.operands, loop.elements)
+        states, inits, steps, operands, elements = (tuple(c[k] for k in live if c) for c in columns)
+        self.b.origins = whole.origins
+        smaller = Loop(loop.var, states, inits, steps, operands, elements, loop.condition)
+        result = self.b.loop(whole.op, smaller)[live.index(old.attr)]
+        result.label = new.label
+        self._log.fired(_DEAD_STATE, whole.origins, new, result)
+        return result
+
+
+def _live_states(loop: Loop, read: set[int]) -> list[int]:
+    live = set(read)
+    while True:
+        used = frozenset[Node]().union(
+            *(loop.steps[k].free for k in live), loop.condition.free if loop.condition else ()
+        )
+        needed = {k for variables in (loop.states, loop.operands) for k, var in enumerate(variables) if var in used}
+        if needed <= live:
+            return sorted(live)
+        live |= needed
+
+
+def prune(program: Program, log: Log) -> Program:
+    return _Pruner(program, log).program(program)

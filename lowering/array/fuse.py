@@ -1,0 +1,180 @@
+"""Fusion: an element of a map is computed where it is used, unless storing the map is cheaper."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
+from ikun.lowering.array.simplify import CONSTANTS
+from ikun.lowering.trace import Log
+from ikun.model.ir.builder import Builder, credit
+from ikun.model.ir.monoids import neutral
+from ikun.model.ir.node import MONOIDS, Loop, Mark, Node, nest, subscripts, walk
+from ikun.model.ir.program import Program
+
+FUSION = Rules()
+# What computing a map again at each of its uses may cost in all, for one element.
+_MOST_LOADS, _MOST_OPERATIONS = 50, 400
+LONGEST_CHOICE = 8
+
+
+@FUSION.on("index", "fuse map")
+def _fuse_map(rw: Rewriter, node: Node) -> Node | None:
+    """An element of a map is its function applied there: the array between the two is never stored."""
+    array, at = node.args
+    if array.op != "tabulate":
+        return None
+    element = rw.substitute(array.args[1], {} if at is array.args[0] else {array.args[0]: at})
+    credit(element, array.origins)
+    element.label = element.label or array.label
+    return element
+
+
+@FUSION.on("index", "fuse choice")
+def _fuse_choice(rw: Rewriter, node: Node) -> Node | None:
+    """An element of a checked, chosen or listed array is a check or a choice of elements."""
+    b, (array, at) = rw.b, node.args
+    if array.op == "trap":
+        return b.trap(array.attr, array.dtype, array.shape[1:])
+    if array.op == "guard":
+        return b.guard(array.args[0], b.index(array.args[1], at))
+    # The host does better with a choice between whole passes over memory: it launches only one.
+    if array.op == "if" and (array.free or max(arm.depth for arm in array.args[1:]) <= array.args[0].depth):
+        return b.choose(array.args[0], *(b.index(arm, at) for arm in array.args[1:]))
+    if array.op == "stack" and at.op != "const" and len(array.args) <= LONGEST_CHOICE:
+        return pick(b, at, array.args)
+    return None
+
+
+def pick(b: Builder, at: Node, items: Sequence[Node]) -> Node:
+    """Item number `at`, as a chain of choices."""
+    chosen = items[-1]
+    for position, item in reversed(list(enumerate(items[:-1]))):
+        chosen = b.choose(b.prim("eq", at, b.const(position)), item, chosen)
+    return chosen
+
+
+@FUSION.on("tabulate", "open rows")
+def _open_rows(rw: Rewriter, node: Node) -> Node | None:
+    """A map that gives rows becomes a loop over their elements."""
+    var, body = node.args
+    if not body.shape or body.op == "tabulate":
+        return None
+    column = rw.b.var(body.shape[0])
+    return rw.b.tabulate([var, column], rw.b.index(body, column))
+
+
+def unfiltered(substitute: Renamer, var: Node, roots: Sequence[Node]) -> tuple[Node, Node, list[Node]] | None:
+    """If `var` runs over a Filter's result: a variable over its source, the condition, and `roots` in those terms."""
+    if var.extent.op != "reduce":
+        return None
+    slot = substitute.b.var(var.extent)
+    roots = [substitute(root, {var: slot}) for root in roots]
+    uses = [node for node in walk(roots) if slot in node.args]
+    if len(uses) != 1 or slot in roots or uses[0].op != "index" or uses[0].args[0].op != "positions":
+        return None
+    old, keep, count = uses[0].args[0].args
+    if count is not var.extent:
+        return None
+    source = substitute.b.var(old.extent)
+    return source, substitute(keep, {old: source}), replace(substitute.b, roots, {uses[0]: source})
+
+
+@FUSION.on("reduce part scatter", "fuse filter")
+def _fuse_filter(rw: Rewriter, node: Node) -> Node | None:
+    """A fold or scatter of a Filter skips what is not kept, and nothing is compacted."""
+    b = rw.b
+    if (
+        node.op == "reduce"
+        and node.attr in MONOIDS
+        and (found := unfiltered(rw.substitute, node.args[0], node.args[2:]))
+    ):
+        var, keep, (element,) = found
+        init = node.args[1]
+        return b.reduce(node.attr, var, init, b.choose(keep, element, neutral(b, node.attr, init)))
+    if node.op == "part" and node.args[0].op == "fold":
+        loop = Loop.of(node.args[0])
+        assert loop.var
+        if not loop.operands and (found := unfiltered(rw.substitute, loop.var, loop.steps)):
+            var, keep, steps = found
+            kept = tuple(b.choose(keep, step, state) for step, state in zip(steps, loop.states))
+            b.origins = node.args[0].origins
+            return b.loop("fold", loop._replace(var=var, steps=kept))[node.attr]
+    if node.op == "scatter" and node.bound == 1 and (found := unfiltered(rw.substitute, node.args[0], node.args[2:])):
+        var, keep, (valid, value, *indices) = found
+        return b.remake(node, [var, node.args[1], b.choose(keep, valid, b.false), value, *indices])
+    return None
+
+
+@FUSION.on("index", "join filters")
+def _join_filters(rw: Rewriter, node: Node) -> Node | None:
+    """A Filter of a Filter is one Filter with both conditions."""
+    first, picked = node.args
+    if first.op != "positions" or picked.op != "index" or picked.args[0].op != "positions":
+        return None
+    second, at = picked.args
+    if second.args[0].extent is not first.args[2] or not (
+        found := unfiltered(rw.substitute, second.args[0], second.args[1:2])
+    ):
+        return None
+    var, keep, (also,) = found
+    return rw.b.index(rw.b.remake(second, [var, rw.b.choose(keep, also, rw.b.false), second.args[2]]), at)
+
+
+class _Fuser(Rewriter):
+    def __init__(self, program: Program, log: Log) -> None:
+        super().__init__(program.builder, [*FUSION, *CONSTANTS], log)
+        self._scattered, self._gathered = _irregular_uses(program)
+
+    def finish(self, old: Node, new: Node) -> Node:
+        uses = self._scattered[old]
+        array = new.args[1] if new.op == "guard" else new
+        if not uses or array.op != "tabulate":
+            return new
+        loads, operations, loops = _cost(array)
+        if loops and (uses > 1 or old in self._gathered):
+            why = "each element is a loop"
+        elif uses * operations > _MOST_OPERATIONS or (uses > 1 and uses * loads > _MOST_LOADS):
+            why = "each element is much work"
+        else:
+            return new
+        self.log.remark(old.origins, f"Stored, not fused: {why}, and would be computed again for each neighbour.")
+        stored = self.b.mark(Mark("stored", min(old.origins, default="")), array)
+        return self.b.guard(new.args[0], stored) if new.op == "guard" else stored
+
+
+def _irregular_uses(program: Program) -> tuple[Counter[Node], set[Node]]:
+    """How often each map is read at a computed index, and which maps at an index that comes from data."""
+    counts, gathered = Counter[Node](), set()
+    for node in walk(program.roots):
+        if node.op == "index" and node.args[1].op not in ("var", "const"):
+            array = subscripts(node)[0]
+            while array.op == "guard":
+                array = subscripts(array.args[1])[0]
+            counts[array] += 1
+            if any(part.op == "index" for part in _dependent(node.args[1])):
+                gathered.add(array)
+    return counts, gathered
+
+
+def _dependent(root: Node) -> list[Node]:
+    """The nodes under `root` that vary with a variable, as far as it takes to know that they are too many."""
+    found, seen = [root], {root}
+    for node in found:
+        if len(found) > _MOST_OPERATIONS:
+            break
+        for arg in node.args if node.op != "mark" else ():
+            if arg.free and arg not in seen:
+                seen.add(arg)
+                found.append(arg)
+    return found
+
+
+def _cost(array: Node) -> tuple[int, int, bool]:
+    """The loads and the operations in one element, and whether it has a loop."""
+    nodes = _dependent(nest(array)[1])
+    loads = sum(node.op == "index" and not node.shape for node in nodes)
+    return loads, len(nodes), any(node.bound and node.op != "tabulate" for node in nodes)
+
+
+def fuse(program: Program, log: Log) -> Program:
+    return _Fuser(program, log).program(program)

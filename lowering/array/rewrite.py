@@ -1,0 +1,159 @@
+"""Rewrites array IR from the leaves up, by named rules."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ikun.lowering.ranges import Ranges
+from ikun.lowering.trace import Log, Rule
+from ikun.model.ir import trampoline
+from ikun.model.ir.builder import Builder, credit
+from ikun.model.ir.node import Node, walk
+from ikun.model.ir.program import Program
+
+Apply = Callable[["Rewriter", Node], Node | None]
+_UNBOUND: Mapping[Node, Node] = {}
+
+
+class Rewrite(NamedTuple):
+    rule: Rule
+    ops: Iterable[str]
+    apply: Apply
+
+
+class Rules(list[Rewrite]):
+    def on(self, ops: str | Iterable[str], name: str) -> Callable[[Apply], Apply]:
+        """Adds a rule for nodes of those ops. It returns a better node or None; its docstring is its explanation."""
+
+        def add(apply: Apply) -> Apply:
+            explanation = " ".join((apply.__doc__ or "").split())
+            self.append(Rewrite(Rule(name, explanation), ops.split() if isinstance(ops, str) else ops, apply))
+            return apply
+
+        return add
+
+
+class Renamer:
+    """Rebuilds nodes with variables replaced.
+
+    Each loop's variables get the level above the highest that is free in the loop. That avoids capture, and makes
+    loops that differ only in their variables' names one node.
+    """
+
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self._done: dict[Any, Node] = {}
+
+    def __call__(self, node: Node, bindings: Mapping[Node, Node] = _UNBOUND) -> Node:
+        origins = self.b.origins
+        result = trampoline.run(self._visit(node, bindings, self._key(node, bindings)))
+        self.b.origins = origins
+        return result
+
+    def program(self, program: Program) -> Program:
+        return program.with_roots({root: self(root) for root in program.roots})
+
+    def keeps(self, node: Node) -> bool:
+        """Whether to leave `node`, and all under it, as it is."""
+        return False
+
+    def improve(self, node: Node) -> Node | None:
+        """What should stand for `node`, whose arguments are already rebuilt."""
+        return None
+
+    def finish(self, old: Node, new: Node) -> Node:
+        """The last word on what `old` has become, for a pass that analysed the program beforehand."""
+        return new
+
+    @staticmethod
+    def _key(node: Node, bindings: Mapping[Node, Node]) -> Any:
+        if bindings and not node.free.isdisjoint(bindings):
+            return node, frozenset((var, bindings[var]) for var in node.free if var in bindings)
+        return node
+
+    def _visit(self, node: Node, bindings: Mapping[Node, Node], key: Any) -> trampoline.Deep[Node]:
+        if key in self._done:
+            return self._done[key]
+        if key is node:
+            if self.keeps(node):
+                return node
+            bindings = _UNBOUND
+        elif node in bindings:
+            return bindings[node]
+        args = []
+        if node.bound:
+            args, bindings = yield from self._bind(node, bindings)
+        for arg in node.args[node.bound :]:
+            arg_key = self._key(arg, bindings)
+            args.append(self._done.get(arg_key) or (yield self._visit(arg, bindings, arg_key)))
+        self.b.origins = node.origins
+        new = node if tuple(args) == node.args else self.b.remake(node, args)
+        _inherit(new, node)
+        if (better := self.improve(new)) is not None and better is not new:
+            _inherit(better, new)
+            new = yield self._visit(better, _UNBOUND, better)
+        self._done[key] = new = self.finish(node, new)
+        self._done.setdefault(new, new)
+        return new
+
+    def _bind(self, loop: Node, outer: Mapping[Node, Node]) -> trampoline.Deep[tuple[list[Node], Mapping[Node, Node]]]:
+        bindings = {var: outer[var] for var in loop.free if var in outer}
+        around = [var for free in loop.free for var in bindings.get(free, free).free]
+        level = 1 + max((var.level for var in around), default=0)
+        variables = []
+        for slot, var in enumerate(loop.args[: loop.bound]):
+            sizes = []
+            for size in var.args:
+                sizes.append((yield self._visit(size, bindings, self._key(size, bindings))))
+            # The variables of a scatter nest, so each has a level of its own.
+            attr = level + slot if var.op == "var" else (level, slot)
+            variables.append(self.b.make(var.op, tuple(sizes), attr, var.dtype))
+            if variables[-1] is not var:
+                bindings[var] = variables[-1]
+                _inherit(variables[-1], var)
+        return variables, bindings
+
+
+def _inherit(new: Node, old: Node) -> None:
+    if new is not old and new.op not in ("const", "size"):
+        if new.op not in ("var", "state"):
+            credit(new, old.origins)
+        if new.op != "var":
+            new.label = new.label or old.label
+
+
+class Rewriter(Renamer):
+    """Applies rules until none applies."""
+
+    def __init__(self, b: Builder, rules: Sequence[Rewrite], log: Log) -> None:
+        super().__init__(b)
+        self.log = log
+        self.ranges = Ranges()
+        self.substitute = Renamer(b)
+        self._rules: dict[str, list[Rewrite]] = {}
+        for rewrite in rules:
+            for op in rewrite.ops:
+                self._rules.setdefault(op, []).append(rewrite)
+
+    def improve(self, node: Node) -> Node | None:
+        for rule, _, apply in self._rules.get(node.op, ()):
+            if (better := apply(self, node)) is not None and better is not node:
+                self.log.fired(rule, node.origins, node, better)
+                return better
+        return None
+
+
+def rewriting(*rule_sets: Rules) -> Callable[[Program, Log], Program]:
+    """A pass that applies those rules."""
+    rules = [rule for rule_set in rule_sets for rule in rule_set]
+    return lambda program, log: Rewriter(program.builder, rules, log).program(program)
+
+
+def replace(b: Builder, roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """`roots` with whole nodes replaced. No loop in them may bind a variable of either side: use fresh ones."""
+    done, origins = dict(replacements), b.origins
+    for node in walk(roots):
+        if node not in done:
+            b.origins = node.origins
+            done[node] = b.remake(node, [done[arg] for arg in node.args])
+    b.origins = origins
+    return [done[root] for root in roots]

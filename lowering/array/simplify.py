@@ -1,0 +1,164 @@
+"""Constant folding and algebra. Floats are IEEE, so few of these rules apply to them."""
+
+import math
+
+from ikun.lowering.array.rewrite import Rewriter, Rules
+from ikun.lowering.ranges import OPPOSITE
+from ikun.model.ir.node import PRIMITIVES, Node, Table
+from ikun.model.ir.polynomial import Polynomial
+from ikun.model.ir.scalars import BOOL, I64
+
+CONSTANTS, ALGEBRA, STRENGTH = Rules(), Rules(), Rules()
+
+_ARITHMETIC = ("add", "sub", "mul", "neg")
+
+
+def is_const(node: Node, value: float) -> bool:
+    return node.op == "const" and node.attr == value
+
+
+@CONSTANTS.on(PRIMITIVES, "evaluate")
+def _evaluate(rw: Rewriter, node: Node) -> Node | None:
+    """An operator whose operands are constants is a constant."""
+    if any(arg.op != "const" for arg in node.args):
+        return None
+    from ikun.model.primitives import fold  # NumPy takes longer to import than most graphs take to compile
+
+    return rw.b.const(fold(node.op, [(arg.attr, arg.dtype) for arg in node.args], node.dtype), node.dtype)
+
+
+@CONSTANTS.on("if select", "known choice")
+def _known_choice(rw: Rewriter, node: Node) -> Node | None:
+    """A choice on a constant is the chosen arm."""
+    cond, then, otherwise = node.args
+    return (then if cond.attr else otherwise) if cond.op == "const" else None
+
+
+@CONSTANTS.on("index", "known element")
+def _known_element(rw: Rewriter, node: Node) -> Node | None:
+    """A constant index into a constant or listed array is that element."""
+    array, at = node.args
+    if at.op != "const" or array.op not in ("table", "stack") or not 0 <= at.attr < array.shape[0].attr:
+        return None
+    if array.op == "stack":
+        return array.args[at.attr]
+    shape, data = array.attr
+    stride = len(data) // shape[0]
+    row = data[at.attr * stride : (at.attr + 1) * stride]
+    if shape[1:]:
+        return rw.b.table(Table(shape[1:], row), array.dtype)
+    from numpy import frombuffer
+
+    from ikun.model.primitives import stored_dtype
+
+    return rw.b.const(frombuffer(row, stored_dtype(array.dtype))[0].item(), array.dtype)
+
+
+@CONSTANTS.on("guard force", "passed check")
+def _passed_check(rw: Rewriter, node: Node) -> Node | None:
+    """A check that cannot fail is dropped."""
+    if node.op == "force":
+        return None if node.args[0].fallible else rw.b.true
+    ok, value = node.args
+    return value if not ok.fallible else ok if value is rw.b.true or value is ok else None
+
+
+@CONSTANTS.on("reduce", "empty fold")
+def _empty_fold(rw: Rewriter, node: Node) -> Node | None:
+    """A fold of nothing is its start."""
+    return node.args[1] if is_const(node.args[0].extent, 0) else None
+
+
+@ALGEBRA.on("add sub mul truediv div floordiv quotient bit_or bit_xor shl shr and or", "neutral operand")
+def _neutral_operand(rw: Rewriter, node: Node) -> Node | None:
+    """`x * 1` is `x`; so is `x + 0` for integers, but not for floats, where it turns -0 into 0."""
+    neutral = int(node.op in ("mul", "truediv", "div", "floordiv", "quotient", "and"))
+    if node.dtype.is_float and node.op not in ("mul", "truediv"):
+        return None
+    left, right = node.args
+    if is_const(right, neutral):
+        return left
+    return right if is_const(left, neutral) and node.op in ("add", "mul", "bit_or", "bit_xor", "and", "or") else None
+
+
+@ALGEBRA.on("mul bit_and and or", "absorbing operand")
+def _absorbing_operand(rw: Rewriter, node: Node) -> Node | None:
+    """`x * 0` is 0 for integers, `x and False` is False, and `x or True` is True."""
+    return None if node.dtype.is_float else next((arg for arg in node.args if is_const(arg, node.op == "or")), None)
+
+
+@ALGEBRA.on("min max and or bit_and bit_or sub bit_xor", "same operands")
+def _same_operands(rw: Rewriter, node: Node) -> Node | None:
+    """`max(x, x)` is `x`, and `x - x` is 0 for integers."""
+    if node.args[0] is not node.args[1]:
+        return None
+    if node.op in ("sub", "bit_xor"):
+        return None if node.dtype.is_float else rw.b.const(0, node.dtype)
+    return node.args[0]
+
+
+@ALGEBRA.on("neg not bit_not", "double negation")
+def _double_negation(rw: Rewriter, node: Node) -> Node | None:
+    """Two negations cancel, and `not (a < b)` is `a >= b` where there is no NaN."""
+    inner = node.args[0]
+    if inner.op == node.op:
+        return inner.args[0]
+    if inner.op in OPPOSITE and not inner.args[0].dtype.is_float:
+        return rw.b.prim(OPPOSITE[inner.op], *inner.args)
+    return None
+
+
+@ALGEBRA.on("if select", "needless choice")
+def _needless_choice(rw: Rewriter, node: Node) -> Node | None:
+    """A choice between equal arms is either; one between True and False is its condition."""
+    cond, then, otherwise = node.args
+    if then is otherwise and not cond.fallible:
+        return then
+    return cond if then is rw.b.true and otherwise is rw.b.false else None
+
+
+@ALGEBRA.on("cast", "cast of a widening")
+def _cast_of_widening(rw: Rewriter, node: Node) -> Node | None:
+    """A cast of an integer that was only widened is a cast of the integer itself."""
+    middle = node.args[0]
+    if middle.op != "cast" or middle.dtype.is_float or middle.dtype is BOOL:
+        return None
+    source = middle.args[0]
+    fits = middle.dtype.lowest <= source.dtype.lowest and source.dtype.highest <= middle.dtype.highest
+    return rw.b.cast(source, node.dtype) if fits and not source.dtype.is_float else None
+
+
+@ALGEBRA.on(_ARITHMETIC, "collect terms")
+def _collect_terms(rw: Rewriter, node: Node) -> Node | None:
+    """Index arithmetic is added up: `(i + 1) - 1` is `i`."""
+    if node.dtype is not I64 or not any(arg.op in _ARITHMETIC for arg in node.args):
+        return None
+    terms = Polynomial.of(node, 2)
+    simple = len(terms.terms) <= 2 and all(len(atoms) < 2 and abs(n) == 1 for atoms, n in terms.terms.items() if atoms)
+    return terms.build(rw.b) if simple and abs(terms.offset) < 1 << 62 else None
+
+
+def _power_of_two(node: Node) -> int | None:
+    if node.op != "const" or not 0 < node.attr < math.inf:
+        return None
+    exponent = math.frexp(node.attr)[1] - 1
+    return exponent if node.attr == 2**exponent else None
+
+
+@STRENGTH.on("truediv", "exact reciprocal")
+def _exact_reciprocal(rw: Rewriter, node: Node) -> Node | None:
+    """Dividing by a power of two is multiplying by its reciprocal, which is exact."""
+    exponent = _power_of_two(node.args[1])
+    if exponent is None or abs(exponent) > 14:
+        return None
+    return rw.b.prim("mul", node.args[0], rw.b.const(2.0**-exponent, node.dtype))
+
+
+@STRENGTH.on("floordiv mod", "shift and mask")
+def _shift_and_mask(rw: Rewriter, node: Node) -> Node | None:
+    """An integer's `// 8` is `>> 3` and its `% 8` is `& 7`, for negative values too."""
+    exponent = _power_of_two(node.args[1])
+    if exponent is None or node.dtype.is_float:
+        return None
+    op, operand = ("shr", exponent) if node.op == "floordiv" else ("bit_and", (1 << exponent) - 1)
+    return rw.b.prim(op, node.args[0], rw.b.const(operand, node.dtype))

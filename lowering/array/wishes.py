@@ -1,0 +1,54 @@
+"""Reads the marks: those that shape the plan stay, and the others stop standing in the way of fusion."""
+
+from dataclasses import replace
+
+from ikun.lowering.array.rewrite import Rewriter, Rules
+from ikun.lowering.trace import Log
+from ikun.model.ir.builder import credit
+from ikun.model.ir.node import BARRIERS, CONTEXTS, Mark, Node, walk
+from ikun.model.ir.program import Program
+
+WISHES = Rules()
+_SCHEDULES = ("tiled", "unrolled", "vectorized")
+
+
+class _Reader(Rewriter):
+    def __init__(self, program: Program, log: Log) -> None:
+        super().__init__(program.builder, WISHES, log)
+        self.marks = [node.attr for node in walk(program.roots) if node.op == "mark"]
+        self.uses_host = log.target.gpu and any(mark.kind == "cpu" for mark in self.marks)
+
+
+@WISHES.on("mark", "marked check")
+def _marked_check(rw: Rewriter, node: Node) -> Node | None:
+    """A check on sizes comes before the stage that it protects."""
+    inner = node.args[0]
+    return rw.b.guard(inner.args[0], rw.b.mark(node.attr, inner.args[1])) if inner.op == "guard" else None
+
+
+@WISHES.on("mark", "note wish")
+def _note_wish(rw: Rewriter, node: Node) -> Node | None:
+    """A schedule, a register or a copy changes no value: it is noted for the loop that computes it, which may fuse."""
+    assert isinstance(rw, _Reader)
+    mark: Mark = node.attr
+    value = node.args[0]
+    if mark.kind == "aos":
+        rw.log.warn(mark.node, "Only inputs and outputs are interleaved; between them each field is fused on its own")
+    elif mark.kind in CONTEXTS and node.free:
+        if mark.kind in ("cpu", "async") and rw.log.target.gpu:
+            rw.log.warn(
+                mark.node, "This is inside a loop, so it runs where the loop does", "Put the context round the loop."
+            )
+    elif mark.kind in ("cpu", "gpu"):
+        return None if rw.uses_host else value
+    elif mark.kind in BARRIERS:
+        return None
+    if mark.kind in _SCHEDULES:
+        credit(value.args[0] if value.op == "part" else value, frozenset([mark.node]))
+    return value
+
+
+def read_wishes(program: Program, log: Log) -> Program:
+    reader = _Reader(program, log)
+    wishes = tuple(dict.fromkeys(mark for mark in reader.marks if mark.kind in _SCHEDULES))
+    return replace(reader.program(program), wishes=wishes)

@@ -1,0 +1,74 @@
+"""Plans scratch memory by liveness."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ikun.lowering.plan import Allocate, Fork, Plan, Release, Step, flatten
+from ikun.lowering.steps import renamed, touched, with_bodies
+from ikun.lowering.trace import Log, Lowered, Pass, Rule
+
+_REUSE = Rule("reuse buffer", "Scratch memory that nothing needs any more takes the next array of its size.")
+_RELEASE = Rule("release buffer", "Scratch memory is given back after its last use.")
+
+
+class _Memory:
+    def __init__(self, plan: Plan, log: Log) -> None:
+        self._plan, self._log = plan, log
+        steps = list(flatten(plan.steps))
+        self._allocations = Counter(step.buffer for step in steps if isinstance(step, Allocate))
+        self._released = {step.buffer for step in steps if isinstance(step, Release)}
+        self._forked = set[str]().union(*(touched(step) for step in steps if isinstance(step, Fork)))
+
+    def plan(self, steps: Sequence[Step], outer: frozenset[str] = frozenset(), top: bool = True) -> tuple[Step, ...]:
+        own = {step.buffer for step in steps if isinstance(step, Allocate)} - outer - self._released
+        own = {name for name in own if self._plan.buffers[name].role == "scratch"}
+        inner = outer | own
+        steps = [with_bodies(step, lambda body: self.plan(body, inner, top=False)) for step in steps]
+        # A stream may still be at work on a buffer after the last step that names it.
+        steps = self._reuse(steps, own - self._forked)
+        last = {name: at for at, step in enumerate(steps) for name in touched(step) & (own - self._forked)}
+        releases: dict[int, list[Step]] = {}
+        for name, at in sorted(last.items()):
+            if not top or at < len(steps) - 1:
+                self._log.fired(_RELEASE, (), name)
+                releases.setdefault(at, []).append(Release(name))
+        return tuple(each for at, step in enumerate(steps) for each in (step, *releases.get(at, ())))
+
+    def _reuse(self, steps: Sequence[Step], own: set[str]) -> list[Step]:
+        last = {name: at for at, step in enumerate(steps) for name in touched(step)}
+        free: dict[object, list[str]] = {}
+        kinds, names, result = dict[str, object](), dict[str, str](), []
+        for at, step in enumerate(steps):
+            if (
+                isinstance(step, Allocate)
+                and step.buffer in own
+                and not step.counter
+                and self._allocations[step.buffer] == 1
+            ):
+                buffer = self._plan.buffers[step.buffer]
+                kinds[step.buffer] = kind = (buffer.element, buffer.place, step.count)
+                if last[step.buffer] == at:
+                    continue
+                if free.get(kind):
+                    names[step.buffer] = free[kind].pop()
+                    self._log.fired(_REUSE, (), step.buffer, names[step.buffer])
+                    continue
+            result.append(renamed(step, names) if names else step)
+            for name in sorted(touched(step) & kinds.keys()):
+                if last[name] == at:
+                    free.setdefault(kinds[name], []).append(names.get(name, name))
+        return result
+
+
+def plan_memory(lowered: Lowered, log: Log) -> Lowered:
+    memory = _Memory(lowered.plan, log)
+    steps = memory.plan(lowered.plan.steps)
+    used = set[str]().union(*map(touched, steps))
+    buffers = {
+        name: buffer for name, buffer in lowered.plan.buffers.items() if buffer.role != "scratch" or name in used
+    }
+    return Lowered(lowered.module, replace(lowered.plan, steps=steps, buffers=buffers))
+
+
+PLAN_MEMORY = Pass("plan memory", "Reuses and releases scratch buffers as soon as nothing needs them.", plan_memory)

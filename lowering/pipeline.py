@@ -1,0 +1,53 @@
+"""The list of passes, and the driver that runs and records them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from ikun.lowering.array.passes import ARRAY_PASSES
+from ikun.lowering.kernel.passes import KERNEL_PASSES
+from ikun.lowering.memory import PLAN_MEMORY
+from ikun.lowering.schedule.boundary import SCHEDULE
+from ikun.lowering.target import target_named
+from ikun.lowering.trace import Log, Lowered, Pass, Stage, State
+from ikun.lowering.verify import verify_stage
+from ikun.model.errors import Diagnostic
+from ikun.model.ir.program import Program
+
+PASSES: list[Pass[Any, Any]] = [*ARRAY_PASSES, SCHEDULE, *KERNEL_PASSES, PLAN_MEMORY]
+_ELABORATE = "Links imports, expands formulas, inlines calls and infers types: the graph as plain loops."
+
+
+@dataclass(frozen=True)
+class Lowering:
+    stages: tuple[Stage, ...]
+    result: Lowered
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        return list(dict.fromkeys(found for stage in self.stages for found in stage.log.diagnostics))
+
+
+def lower(program: Program, target: str, skip: Collection[str] = (), verify: bool = False) -> Lowering:
+    """Runs every pass but the optional ones in `skip`. `verify` checks the form of the program after each."""
+    machine = target_named(target)
+    state: State = program
+    stages = [Stage("elaborate", _ELABORATE, False, False, state, Log(machine), 0.0, True)]
+    for step in PASSES:
+        before, log, start = state, Log(machine), perf_counter()
+        skipped = step.optional and step.name in skip
+        if not skipped:
+            state = step.run(state, log)
+        seconds, changed = perf_counter() - start, bool(log.firings) or _differ(before, state)
+        stages.append(Stage(step.name, step.summary, step.optional, skipped, state, log, seconds, changed))
+        if verify:
+            verify_stage(stages[-1])
+    assert isinstance(state, Lowered)
+    return Lowering(tuple(stages), state)
+
+
+def _differ(before: State, after: State) -> bool:
+    if isinstance(before, Program):
+        return not isinstance(after, Program) or before.roots != after.roots
+    return False

@@ -1,0 +1,89 @@
+"""What each context does to the plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ikun.lowering.plan import Allocate, Branch, Launch, Release, Step, While
+from ikun.lowering.schedule.forms import is_parallel_fold
+from ikun.lowering.schedule.frame import Write
+from ikun.lowering.schedule.host import Stored
+from ikun.lowering.schedule.maps import one_by_one
+from ikun.lowering.schedule.rows import rows
+from ikun.lowering.schedule.streams import can_fork, forked
+from ikun.lowering.schedule.unstage import as_map, unstaged
+from ikun.model.ir.node import Mark, Node, walk
+
+if TYPE_CHECKING:
+    from ikun.lowering.schedule.planner import Planner
+
+
+def enter(planner: Planner, node: Node, wanted: Stored | None) -> Stored:
+    """Plans what is inside the context `node`, and says where the result is."""
+    host, inner = planner.host, node.args[0]
+    mark: Mark = node.attr
+    if mark.kind in ("cpu", "gpu"):
+        outer, host.place = host.place, "host" if mark.kind == "cpu" else "device"
+        result = planner.materialise(inner)
+        host.place = outer
+        return result
+    if stored := host.stored(inner):
+        return stored
+    write = Write(inner, wanted or planner.new_buffer(node))
+    with host.aside() as steps:
+        if mark.kind == "spatial":
+            _as_one_launch(planner, mark, write)
+        elif mark.kind == "resource":
+            planner.allocated(write)
+            with host.scope():
+                planner.store([write])
+        else:
+            planner.store([write])
+    if mark.kind == "spatial" and _launches(steps) > 1:
+        message = "This cannot be one launch: a later step needs all the results of an earlier one"
+        raise host.refusal(mark.node, message, "Take the scan, Filter, scatter or Repeat out of the SpatialContext.")
+    if mark.kind == "resource":
+        made = [step.buffer for step in steps if isinstance(step, Allocate) and step.buffer != write.target.buffer]
+        steps += [Release(buffer) for buffer in made if host.buffers[buffer].role == "scratch"]
+    if mark.kind == "async":
+        if host.target.gpu and can_fork(steps):
+            steps = list(forked(steps, host.stream_names.fresh("stream")))
+        else:
+            why = "the host must wait for it" if host.target.gpu else "the CPU has no streams"
+            host.log.warn(mark.node, f"This runs in turn with the rest: {why}")
+    host.steps += steps
+    return write.target
+
+
+def _launches(steps: Sequence[Step]) -> int:
+    """The most on any path; a loop counts as many."""
+    count = 0
+    for step in steps:
+        if isinstance(step, Branch):
+            count += max(_launches(step.then), _launches(step.otherwise))
+        elif isinstance(step, While):
+            count += 2 * _launches(step.body) + _launches(step.test)
+        else:
+            count += isinstance(step, Launch)
+    return count
+
+
+def _as_one_launch(planner: Planner, mark: Mark, write: Write) -> None:
+    host = planner.host
+    for stage in (
+        node for node in walk([write.node]) if node.op == "mark" and node.attr.kind == "stage" and not host.has(node)
+    ):
+        host.log.warn(stage.attr.node, "This stage is kept in registers: each thread computes the part that it needs")
+    node = planner.checked(unstaged(host, write.node))
+    node = as_map(host, node) if node.shape and node.op in ("stack", "index") else node
+    work = [each for each in planner.pending([node]) if each is not node or is_parallel_fold(each)]
+    planner.allocated(write)
+    if not work or not all(map(is_parallel_fold, work)):
+        with host.scope():
+            planner.store([Write(node, write.target)])
+        return
+    with planner.job(
+        [Write(node, write.target)], [node], but=[*work, *host.placement.body(node).captured] if node.bound else work
+    ) as job:
+        rows(job, 0) if host.target.gpu else one_by_one(job, 0)

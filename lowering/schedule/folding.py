@@ -1,0 +1,269 @@
+"""Parallel folds and scans as monoids on kernel values, and the ways that threads combine them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ikun.lowering.kernel.builder import Operand, element_of
+from ikun.lowering.kernel.ir import INDEX, Region, Value
+from ikun.lowering.ranges import is_count
+from ikun.lowering.schedule.coder import Coder
+from ikun.lowering.target import WARP
+from ikun.model.ir import host as h
+from ikun.model.ir.monoids import neutral, neutral_value
+from ikun.model.ir.node import Loop, Node
+from ikun.model.ir.scalars import BOOL, I64, Scalar
+
+Values = list[Value]
+_NAMES = {"add": "sum", "mul": "product", "min": "lowest", "max": "highest", "and": "all", "or": "any"}
+
+
+class Part(NamedTuple):
+    """One of the scalars that a fold carries."""
+
+    dtype: Scalar
+    name: str
+
+
+class _Named:
+    """A `reduce` or `prefix` by a built-in monoid."""
+
+    commutative = True
+
+    def __init__(self, code: Coder, node: Node) -> None:
+        self.code, self.k, self.node = code, code.k, node
+        self.elements, self.inits = [node.args[2]], [node.args[1]]
+        self.parts = [Part(node.dtype.working, node.label or _NAMES.get(node.attr, "bits"))]
+        if is_count(node) and code.k.narrowing.extent_fits(node.args[0].extent):
+            self.parts = [Part(INDEX, node.label or "count")]
+
+    def neutral(self) -> Values:
+        return [self.k.const(neutral(self.code.host.b, self.node.attr, self.inits[0]).attr, self.parts[0].dtype)]
+
+    def element(self) -> Values:
+        return [self.k.cast(self.code.raw(self.elements[0]), self.parts[0].dtype)]
+
+    def combine(self, left: Values, right: Values, in_order: bool) -> Values:
+        return [self.k.prim(self.node.attr, left[0], right[0])]
+
+    def finish(self, total: Values) -> Values:
+        if self.inits[0] is neutral(self.code.host.b, self.node.attr, self.inits[0]):
+            return total
+        return self.combine([self.code.value(self.inits[0])], total, True)
+
+
+class _Extreme(_Named):
+    """`argmax` or `argmin`: a value and where it is."""
+
+    def __init__(self, code: Coder, node: Node) -> None:
+        super().__init__(code, node)
+        position = INDEX if code.k.narrowing.extent_fits(node.args[0].extent) else I64
+        self.parts = [Part(node.args[2].dtype.working, "best"), Part(position, node.label or "best_at")]
+
+    def neutral(self) -> Values:
+        # If nothing beats the worst value there is, the answer is indeed 0.
+        worst = neutral_value(self.node.attr, self.parts[0].dtype)
+        return [self.k.const(worst, self.parts[0].dtype), self.k.const(0, self.parts[1].dtype)]
+
+    def element(self) -> Values:
+        return [*super().element(), self.k.cast(self.code.raw(self.node.args[0]), self.parts[1].dtype)]
+
+    def combine(self, left: Values, right: Values, in_order: bool) -> Values:
+        k = self.k
+        wins = self._beats(right[0], left[0])
+        if not in_order:
+            earlier = k.prim("and", k.prim("not", self._beats(left[0], right[0])), k.prim("lt", right[1], left[1]))
+            wins = k.prim("or", wins, earlier)
+        wins.name = "better"
+        return [k.prim("select", wins, new, old) for old, new in zip(left, right)]
+
+    def _beats(self, value: Value, other: Value) -> Value:
+        k, dtype, most = self.k, self.parts[0].dtype, self.node.attr == "argmax"
+        if dtype is BOOL:
+            return k.prim("and", *((value, k.prim("not", other)) if most else (k.prim("not", value), other)))
+        if not dtype.is_float:
+            return k.prim("gt" if most else "lt", value, other)
+        beyond_or_nan = k.prim("not", k.prim("le" if most else "ge", value, other))
+        return k.prim("and", beyond_or_nan, k.prim("not", k.prim("isnan", other)))
+
+    def finish(self, total: Values) -> Values:
+        return total[1:]
+
+
+class _Claimed:
+    """The user's associative function. It has no known neutral element, so a last part says whether there is a value."""
+
+    commutative = False
+
+    def __init__(self, code: Coder, node: Node) -> None:
+        self.code, self.k, self.node, self.loop = code, code.k, node, Loop.of(node)
+        self.elements, self.inits = list(self.loop.elements), list(self.loop.inits)
+        self.parts = [Part(state.dtype.working, state.label or "state") for state in self.loop.states]
+        self.parts.append(Part(BOOL, "started"))
+
+    def neutral(self) -> Values:
+        return [self.k.const(0, part.dtype) for part in self.parts]
+
+    def element(self) -> Values:
+        return [*map(self.code.value, self.elements), self.k.const(True, BOOL)]
+
+    def combine(self, left: Values, right: Values, in_order: bool) -> Values:
+        k = self.k
+        flags = [flag for flag in (left[-1], right[-1]) if not k.number(flag)]
+        if not flags:
+            return [*self._apply(left, right), left[-1]]
+        with k.inside(Region()) as both:
+            both.yields = self._apply(left, right)
+        with k.inside(Region()) as one:
+            pairs = zip(left[:-1], right[:-1])
+            one.yields = [
+                k.prim("select", left[-1], a, b) if flags[1:] else b if left[-1] in flags else a for a, b in pairs
+            ]
+        names = [part.name for part in self.parts[:-1]]
+        results = k.branch(k.prim("and", *flags) if flags[1:] else flags[0], both, one, names)
+        return [*results, k.prim("or", *flags) if flags[1:] else k.const(True, BOOL)]
+
+    def _apply(self, left: Values, right: Values) -> Values:
+        with self.code.scope(dict(zip(self.loop.states, left)) | dict(zip(self.loop.operands, right))):
+            self.code.evaluate(self.loop.steps)
+            return list(map(self.code.value, self.loop.steps))
+
+    def finish(self, total: Values) -> Values:
+        return self.combine([*map(self.code.value, self.inits), self.k.const(True, BOOL)], total, True)[:-1]
+
+
+class Folds:
+    """Folds or scans of one extent, carried side by side as one list of values."""
+
+    def __init__(self, code: Coder, nodes: Sequence[Node], var: Node | None = None) -> None:
+        self.code, self.k, self.nodes = code, code.k, nodes
+        self.var = var or max((node.args[0] for node in nodes), key=lambda var: var.level)
+        self.extent = self.var.extent
+        self._monoids = [_monoid(code, code.host.rebound(node, self.var)) for node in nodes]
+        self.parts = [part for monoid in self._monoids for part in monoid.parts]
+        self.elements = [element for monoid in self._monoids for element in monoid.elements]
+        self.commutative = all(monoid.commutative for monoid in self._monoids)
+
+    def neutral(self) -> Values:
+        return [value for monoid in self._monoids for value in monoid.neutral()]
+
+    def element(self) -> Values:
+        """The element at the present binding of `var`."""
+        self.code.evaluate(self.elements)
+        return [value for monoid in self._monoids for value in monoid.element()]
+
+    def combine(self, left: Values, right: Values, in_order: bool = False) -> Values:
+        """`in_order` says that `right` comes from later elements than `left`, even if the folds commute."""
+        pairs = zip(self._monoids, self._split(left), self._split(right))
+        return [value for monoid, a, b in pairs for value in monoid.combine(a, b, in_order)]
+
+    def finish(self, total: Values) -> list[Values]:
+        """The results of each node, from the fold of its elements."""
+        return [monoid.finish(values) for monoid, values in zip(self._monoids, self._split(total))]
+
+    def define(self, total: Values) -> None:
+        for node, results in zip(self.nodes, self.finish(total)):
+            self.code.define(node, results[0] if node.op == "reduce" else tuple(results))
+
+    def _split(self, values: Values) -> list[Values]:
+        rest = iter(values)
+        return [[next(rest) for _ in monoid.parts] for monoid in self._monoids]
+
+    # A fold's values in memory are one pointer for each part.
+
+    def variables(self, initial: Values | None = None, name: str = "{}") -> Values:
+        return [
+            self.k.variable(value, name.format(part.name)) for value, part in zip(initial or self.neutral(), self.parts)
+        ]
+
+    def locals(self, count: Operand, name: str = "{}") -> Values:
+        return [self.k.local(part.dtype, count, name.format(part.name)) for part in self.parts]
+
+    def shared(self, count: int, name: str = "{}") -> Values:
+        return [self.k.shared(part.dtype, count, name.format(part.name)) for part in self.parts]
+
+    def load(self, pointers: Values, offset: Operand | None = None) -> Values:
+        return [self.k.cast(self.k.load(pointer, offset), part.dtype) for pointer, part in zip(pointers, self.parts)]
+
+    def store(self, pointers: Values, offset: Operand | None, values: Values) -> None:
+        for pointer, value in zip(pointers, values):
+            self.k.store(pointer, offset, value)
+
+    def accumulate(
+        self, pointers: Values, values: Values, offset: Operand | None = None, in_order: bool = True
+    ) -> None:
+        self.store(pointers, offset, self.combine(self.load(pointers, offset), values, in_order))
+
+    def select(self, cond: Value, then: Values, otherwise: Values) -> Values:
+        return [self.k.prim("select", cond, a, b) for a, b in zip(then, otherwise)]
+
+    def shuffle(self, op: str, values: Values, lane: Operand) -> Values:
+        return [self.k.make(op, part.dtype, value, lane, name="other") for value, part in zip(values, self.parts)]
+
+    def scratch(self, count: h.Expr, name: str) -> list[str]:
+        host = self.code.host
+        return [
+            host.scratch(name.format(part.name), I64 if part.dtype is INDEX else part.dtype, count)
+            for part in self.parts
+        ]
+
+    def pointers(self, buffers: Sequence[str], write: bool = False) -> Values:
+        return [self.k.pointer(buffer, write) for buffer in buffers]
+
+    def load_fresh(self, pointers: Values, offset: Operand) -> Values:
+        """What another block has written during this launch."""
+        loads = (self.k.make("atomic_load", element_of(pointer), pointer, offset) for pointer in pointers)
+        return [self.k.cast(value, part.dtype) for value, part in zip(loads, self.parts)]
+
+    # Every thread of the block must reach these together. `lanes` threads in a row share a fold.
+
+    def across_lanes(self, total: Values, lane: Value, lanes: Operand) -> None:
+        """Gives each of `lanes` threads, a power of two, the fold of the variables `total` of all, up to a warp."""
+        k = self.k
+        with (
+            k.doubling("step", WARP) as step,
+            self.code.when(None if _fills_warp(k.number(lanes)) else k.prim("lt", step, lanes)),
+        ):
+            mine = self.load(total)
+            other = self.shuffle("shuffle_xor", mine, step)
+            if not self.commutative:
+                first = k.prim("eq", k.prim("bit_and", lane, step), 0, name="first")
+                mine, other = self.select(first, mine, other), self.select(first, other, mine)
+            self.store(total, None, self.combine(mine, other))
+
+    def across_block(self, total: Values, lane: Value, lanes: Operand) -> None:
+        """The same for any number of lanes; more than a warp must be the whole block."""
+        k = self.k
+        self.across_lanes(total, lane, lanes)
+        known = k.number(lanes)
+        if known is not None and known <= WARP:
+            return
+        with self.code.when(None if known else k.prim("gt", lanes, WARP)):
+            partials = self.shared(WARP, "warp_{}")
+            with k.when(k.prim("eq", k.prim("remainder", lane, WARP), 0)):
+                self.store(partials, k.prim("quotient", lane, WARP), self.load(total))
+            k.do("barrier")
+            self.store(total, None, self.load(partials, 0))
+            with k.loop("warp", 1, k.prim("quotient", lanes, WARP)) as warp:
+                self.accumulate(total, self.load(partials, warp), in_order=False)
+
+    def scan_warp(self, values: Values, lane: Value) -> tuple[Values, Values]:
+        """The fold of `values` over the earlier lanes of the warp, and over all of them."""
+        k = self.k
+        running = self.variables(values, "running_{}")
+        with k.doubling("step", WARP) as step:
+            earlier = self.shuffle("shuffle_up", self.load(running), step)
+            with self.code.when(k.prim("ge", lane, step)):
+                self.store(running, None, self.combine(earlier, self.load(running), in_order=True))
+        inclusive = self.load(running)
+        before = self.select(k.prim("gt", lane, 0), self.shuffle("shuffle_up", inclusive, 1), self.neutral())
+        return before, self.shuffle("shuffle", inclusive, WARP - 1)
+
+
+def _fills_warp(lanes: float | None) -> bool:
+    return lanes is not None and lanes >= WARP
+
+
+def _monoid(code: Coder, node: Node) -> _Named | _Claimed:
+    if node.op in ("fold", "scan"):
+        return _Claimed(code, node)
+    return _Extreme(code, node) if node.attr in ("argmax", "argmin") else _Named(code, node)

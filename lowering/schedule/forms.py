@@ -1,0 +1,83 @@
+"""Questions that the planner and the schedules ask of a fused form."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from ikun.lowering.array.distribute import is_short
+from ikun.lowering.placement import Need, Placement, Sweep
+from ikun.model.ir.node import Loop, Node
+
+Known = Callable[[Node], bool]
+
+
+def is_parallel_fold(node: Node) -> bool:
+    return node.op == "reduce" or (node.op == "fold" and _is_associative(node))
+
+
+def is_parallel_scan(node: Node) -> bool:
+    return node.op == "prefix" or (node.op == "scan" and _is_associative(node))
+
+
+def _is_associative(node: Node) -> bool:
+    loop = Loop.of(node)
+    return bool(loop.operands) and not any(state.shape for state in loop.states)
+
+
+def is_long_fold(node: Node) -> bool:
+    return is_parallel_fold(node) and not is_short(node)
+
+
+def is_loop(node: Node) -> bool:
+    return node.bound > 0 or node.op == "scatter"
+
+
+def needs_memory(node: Node) -> bool:
+    """Whether computing `node` takes an array of its own."""
+    if node.op in ("fold", "while"):
+        return any(state.shape for state in Loop.of(node).states)
+    return node.op == "scan" or (bool(node.shape) and node.op not in ("index", "state", "part", "input", "table"))
+
+
+def evaluated(placement: Placement, roots: Iterable[Node], known: Known) -> dict[Node, Need]:
+    """What evaluating `roots` takes in their own scope, users first, and how surely. Loops are not entered."""
+    found, sweep = {}, Sweep[Need]()
+    for root in roots:
+        sweep.add(root, Need.ALWAYS)
+    for node, needs in sweep:
+        if node.op != "const" and not known(node):
+            found[node] = need = max(needs)
+            for arg, arg_need in placement.uses(node):
+                sweep.add(arg, min(need, arg_need))
+    return found
+
+
+def within(placement: Placement, nodes: Iterable[Node]) -> Iterator[Node]:
+    """`nodes`, and all that their loops evaluate, at any depth."""
+    pending = list(nodes)
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        if is_loop(node):
+            inner = [inner for inner in placement.body(node).inside if inner not in seen]
+            seen.update(inner)
+            pending += inner
+
+
+def streamed_scan(
+    placement: Placement, elements: Sequence[Node], var: Node, known: Known
+) -> tuple[Node, dict[Node, int]] | None:
+    """If `elements` read one scan, and only at `var`: that scan, and which of its results each read takes."""
+    nodes = evaluated(placement, elements, lambda node: known(node) or var not in node.free)
+    reads = {
+        node: node.args[0]
+        for node in nodes
+        if node.op == "index" and not node.shape and node.args[1] is var and not known(node.args[0])
+    }
+    scans = {array.args[0] if array.op == "part" else array for array in reads.values()}
+    if len(scans) != 1 or (scan := scans.pop()).op not in ("prefix", "scan") or scan.args[0].extent is not var.extent:
+        return None
+    others = evaluated(placement, elements, lambda node: known(node) or node in reads)
+    if scan in others or any(map(needs_memory, within(placement, others))) or var in scan.free:
+        return None
+    if not any(nodes[read] is Need.ALWAYS for read in reads) and not placement.safe(scan):
+        return None
+    return scan, {read: array.attr if array.op == "part" else 0 for read, array in reads.items()}

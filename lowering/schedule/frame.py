@@ -1,0 +1,166 @@
+"""One kernel as it is being written: its parameters, the conditions that it relies on, and then its launch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ikun.lowering.kernel.builder import KernelBuilder
+from ikun.lowering.kernel.ir import INDEX, Entry, Kernel, Pointer, Value
+from ikun.lowering.kernel.names import identifier
+from ikun.lowering.plan import Launch, Record, Variant
+from ikun.lowering.schedule.host import Host, Names, Stored
+from ikun.lowering.schedule.narrow import Narrowing
+from ikun.model.errors import GraphError
+from ikun.model.ir import host as h
+from ikun.model.ir.node import Mark, MarkKind, Node, nest
+from ikun.model.ir.scalars import F64, I32, I64, Scalar
+
+
+class Write(NamedTuple):
+    """A node that a kernel computes, and where it goes."""
+
+    node: Node
+    target: Stored
+
+    @property
+    def variables(self) -> list[Node]:
+        return nest(self.node)[0]
+
+    @property
+    def element(self) -> Node:
+        return nest(self.node)[1]
+
+
+class Job(NamedTuple):
+    """What one schedule is asked to compute."""
+
+    host: Host
+    name: str
+    writes: Sequence[Write]
+    wishes: Mapping[MarkKind, Mark]
+    origins: frozenset[str]
+
+    def wish(self, kind: MarkKind, allowed: range | Sequence[int]) -> int | None:
+        """The user's setting for this kernel, if they gave one that is among `allowed`."""
+        mark = self.wishes.get(kind)
+        if mark is None or not isinstance(mark.setting, int) or mark.setting not in allowed:
+            return None
+        self.host.granted.add(mark)
+        return mark.setting
+
+    @property
+    def targets(self) -> str:
+        return ", ".join(dict.fromkeys(write.target.buffer for write in self.writes))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How one entry point is launched."""
+
+    grid: Sequence[h.Expr]
+    block: Sequence[h.Expr]
+    threads: int  # the most that `block` can come to
+    constants: Mapping[str, int] = field(default_factory=dict)
+    when: h.Expr = 1
+    suffix: str = ""
+
+    @property
+    def width(self) -> int:
+        return self.constants.get("WIDTH", 1)
+
+
+class Frame(KernelBuilder):
+    def __init__(self, job: Job, suffix: str = "") -> None:
+        super().__init__()
+        self.job, self.host, self.origins = job, job.host, job.origins
+        self._name = identifier(job.name + suffix)
+        self.narrowing = Narrowing(self.host)
+        self.aligned: list[h.Expr] = []  # what accesses of more than one element rely on
+        self.has_while = False
+        self._pointers: dict[str, Value] = {}
+        self._fields: dict[tuple[h.Expr, Scalar], str] = {}
+        self._field_names = Names()
+
+    def pointer(self, buffer: str, write: bool = False) -> Value:
+        buffer = self.host.resident(buffer)
+        element = self.host.buffers[buffer].element
+        pointer = self._pointers.setdefault(buffer, Value(Pointer(element, "device", False), buffer))
+        if write:
+            pointer.type = Pointer(element, "device", True)
+        return pointer
+
+    def info(self, value: h.Expr, dtype: Scalar = INDEX, hint: str = "count") -> Value:
+        """A value that the host passes."""
+        if isinstance(value, int):
+            return self.const(value, dtype)
+        key = (value, I64 if dtype is INDEX else dtype)
+        if key not in self._fields:
+            self._fields[key] = self._field_names.fresh(value.name if isinstance(value, h.Variable) else hint)
+        return self.once("load_info", dtype, self._fields[key], self._fields[key])
+
+    def needs_alignment(self, buffer: str) -> None:
+        if self.host.buffers[buffer].role == "input" and self.host.place == "device":
+            self.aligned.append(h.Aligned(buffer))
+
+    def global_thread(self, name: str = "") -> Value:
+        block = self.cast(self.place("block_index"), INDEX)
+        return self.add(self.mul(block, self.place("block_size")), self.place("thread_index"), name=name)
+
+    def launch(self, comment: str, shapes: Sequence[Shape], beyond_32_bits: bool = True) -> None:
+        """Ends the kernel. The first of `shapes` that applies is launched; the last must always apply."""
+        host, narrow = self.host, self.narrowing.condition
+        options = [
+            (shape, I32, h.every(shape.when, *(self.aligned if shape.width > 1 else ()), narrow)) for shape in shapes
+        ]
+        if not host.target.gpu:
+            options = [(shape, I64, shape.when) for shape in shapes]
+        elif beyond_32_bits:
+            options.append((shapes[-1], I64, 1))
+        options = [option for option in options[:-1] if option[2] != 0] + [(*options[-1][:2], 1)]
+        options = options[: 1 + next(at for at, option in enumerate(options) if option[2] == 1)]
+        self._check_target()
+        entries, variants, kernel = [], [], host.kernel_names.fresh(self._name)
+        for shape, index, when in options:
+            suffix = shape.suffix + (f"_x{shape.width}" if shape.width > 1 else "") + ("_i64" if index is I64 else "")
+            name = kernel if len(options) == 1 or not suffix else host.kernel_names.fresh(kernel + suffix)
+            grid, block = ((*sizes, 1, 1)[:3] for sizes in (shape.grid, shape.block))
+            entries.append(Entry(name, index, shape.constants, shape.threads, _contract(shape, when, bool(entries))))
+            variants.append(Variant(name, when, (grid[0], grid[1], grid[2]), (block[0], block[1], block[2])))
+        self.body.arguments = sorted(self._pointers.values(), key=lambda p: (_is_written(p), p.name))
+        info = (
+            Record("Info", tuple((name, dtype) for (_, dtype), name in self._fields.items())) if self._fields else None
+        )
+        origins = self.job.origins.union(*(op.origins for op in self.body.walk()))
+        host.kernels.append(Kernel(kernel, comment, self.body, info, entries, host.place, origins))
+        buffers = tuple(pointer.name for pointer in self.body.arguments)
+        written = frozenset(pointer.name for pointer in self.body.arguments if _is_written(pointer))
+        values = tuple(value for value, _ in self._fields)
+        if self.has_while:
+            host.report()  # what a failed kernel left could make the loop endless
+        host.steps.append(Launch(kernel, tuple(variants), buffers, written, info, values, host.place, origins))
+        host.unreported |= written.intersection(host.statuses.values())
+
+    def _check_target(self) -> None:
+        target = self.host.target
+        for op in self.body.walk():
+            if not target.doubles and any(value.type is F64 for value in (*op.operands, *op.results)):
+                raise no_doubles(self.host, min(op.origins, default=None))
+            if op.name == "foreign" and op.attr.language not in ("c", target.name):
+                message = f"A function in the language '{op.attr.language}' cannot be called from {target.title}"
+                raise self.host.refusal(op.attr.node, message, "Write it in plain C, and set the language to 'c'.")
+
+
+def no_doubles(host: Host, node: str | None) -> GraphError:
+    return host.refusal(node, f"{host.target.title} has no f64", "Use f32, or choose another target.")
+
+
+def _is_written(pointer: Value) -> bool:
+    return isinstance(pointer.type, Pointer) and pointer.type.writable
+
+
+def _contract(shape: Shape, when: h.Expr, otherwise: bool) -> str:
+    grid, block = (" by ".join(map(h.describe, sizes)) for sizes in (shape.grid, shape.block))
+    launch = f"grid {grid}; block {block}."
+    if when == 1:
+        return f"Otherwise: {launch}" if otherwise else f"Launch with {launch}"
+    return f"{'Else if' if otherwise else 'If'} {h.describe(when)}: {launch}"

@@ -1,0 +1,292 @@
+"""Scans and filters. A warp scans CHUNKS vectors for each lane, laid side by side so that its accesses are adjacent."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ikun.lowering.array.fuse import unfiltered
+from ikun.lowering.kernel.builder import Operand
+from ikun.lowering.kernel.ir import INDEX, Region, Value
+from ikun.lowering.plan import Zero
+from ikun.lowering.schedule.domain import Domain, opened
+from ikun.lowering.schedule.folding import Folds, Values
+from ikun.lowering.schedule.forms import evaluated, is_parallel_scan, needs_memory, streamed_scan, within
+from ikun.lowering.schedule.frame import Frame, Job, Shape
+from ikun.lowering.schedule.held import Held, worth_keeping
+from ikun.lowering.schedule.host import Host
+from ikun.lowering.schedule.maps import THREADS, widths
+from ikun.lowering.schedule.sequential import Sequential, may_not_end
+from ikun.lowering.schedule.strip import Sink, Strip, choose_width
+from ikun.lowering.target import WARP
+from ikun.model.ir import host as h
+from ikun.model.ir.node import Node
+from ikun.model.ir.scalars import I64, U32
+
+_WARPS = THREADS // WARP
+_REGISTERS = 32  # of a thread, for its elements
+_PENDING, _OWN_TOTAL, _RUNNING_TOTAL = range(3)
+
+
+class Scan(NamedTuple):
+    """A scan, and what is made of each of its elements."""
+
+    node: Node
+    var: Node
+    elements: Sequence[Node]  # one for each of the job's writes
+    reads: Mapping[Node, int]  # the nodes in them that stand for the scan's results at `var`
+    keep: Node | None = None  # for a filter: the scan counts this, and says where each kept element goes
+    count: str | None = None  # for a filter: the buffer for how many were kept
+
+
+class _Tile:
+    """One warp's run of elements."""
+
+    def __init__(self, job: Job, scan: Scan, suffix: str = "", writes: bool = True, most_chunks: int = 8) -> None:
+        self.job, self.scan, self.k = job, scan, Frame(job, suffix)
+        self.code = code = Sequential(self.k, [scan.node, *scan.elements])
+        self.folds = Folds(code, [scan.node], scan.var)
+        self._strip = Strip(code, scan.var, self.folds.elements)
+        later = [scan.keep] if scan.keep else self.folds.elements
+        self._later = [*later, *scan.elements] if writes else []
+        self.width = choose_width(job, [self._strip], () if scan.keep else job.writes)
+        values = len(worth_keeping(code, scan.var, self.folds.elements, [*later, *scan.elements], ()))
+        self.chunks = max(1, min(most_chunks, _REGISTERS // (self.width * max(values, 1))))
+        self._strip.widen(self.width)
+        self.k.narrowing.extent_fits(scan.var.extent)
+        self.count = code.index(scan.var.extent)
+        self.lane = self.k.prim("remainder", self.k.place("thread_index"), WARP, name="lane")
+        self.warp = self.k.prim("quotient", self.k.place("thread_index"), WARP, name="warp")
+        self.length = WARP * self.chunks * self.width
+
+    def shapes(self, blocks: h.Expr) -> list[Shape]:
+        elements = self.chunks * self.width
+        return [Shape([blocks], [THREADS], THREADS, {"WIDTH": w, "CHUNKS": elements // w}) for w in widths(self.width)]
+
+    @contextmanager
+    def _chunks(self, start: Value) -> Iterator[tuple[Value, Value, Value]]:
+        k, width = self.k, self._strip.lanes_count
+        with k.loop("chunk", 0, k.constant("CHUNKS"), unroll="full") as chunk, self.code.scope():
+            yield chunk, k.add(start, k.mul(k.add(k.mul(chunk, WARP), self.lane), width), name="i"), k.mul(chunk, width)
+
+    def read(self, start: Value) -> Values:
+        """Scans the run from `start`, and gives the variables that hold its total."""
+        k, folds, strip = self.k, self.folds, self._strip
+        self._held = Held(self.code, self.scan.var, k.mul(k.constant("CHUNKS"), strip.lanes_count))
+        self._held.plan(folds.elements, self._later)
+        packs = strip.declare(k.constant("CHUNKS"))
+        if packs:
+            with self._chunks(start) as (_, first, slot):
+                strip.fetch(first, packs, slot, k.prim("sub", self.count, first))
+        self._before, total = folds.locals(k.constant("CHUNKS"), "{}_before"), folds.variables(name="warp_{}")
+        with self._chunks(start) as (chunk, first, slot):
+            own = folds.variables(name="own_{}")
+            with strip.lanes(first, packs, slot, checked=True) as place:
+                folds.accumulate(own, folds.element())
+                self._held.keep(place)
+            earlier, all_lanes = folds.scan_warp(folds.load(own), self.lane)
+            folds.store(self._before, chunk, folds.combine(folds.load(total), earlier, in_order=True))
+            folds.accumulate(total, all_lanes)
+        return total
+
+    def write(self, start: Value, carry: Values, row: Operand = 0) -> None:
+        """Writes the run's results, given the fold of all before it."""
+        k, code, folds, scan = self.k, self.code, self.folds, self.scan
+        self._held.plan([], [])
+        strip = Strip(code, scan.var, self._later, [*self._held.ready, *scan.reads])
+        strip.widen(self.width)
+        with self._chunks(start) as (chunk, first, slot):
+            left = k.prim("sub", self.count, first, name="left")
+            running = folds.variables(folds.combine(carry, folds.load(self._before, chunk), in_order=True))
+            sink, offset = None if scan.keep else Sink(strip, self.job.writes), k.add(k.mul(row, self.count), first)
+            with strip.lanes(first, strip.fetch(first, count=left), checked=True) as lane:
+                self._held.recall(k.add(slot, lane))
+                if scan.keep:
+                    with code.when(code.value(scan.keep)):
+                        code.write_all(self.job.writes, scan.elements, position := k.load(running[0]))
+                        k.store(running[0], None, k.add(position, 1))
+                elif sink:
+                    folds.accumulate(running, folds.element())
+                    (results,) = folds.finish(folds.load(running))
+                    for read, which in scan.reads.items():
+                        code.define(read, results[which])
+                    code.evaluate(scan.elements)
+                    sink.put(offset, lane, [code.raw(element) for element in scan.elements])
+            if sink:
+                sink.flush(offset, left)
+
+    def read_block(self, tile: Value) -> tuple[Value, Values, Values]:
+        """Scans a block's runs: where this warp's starts, the fold of the earlier warps, and that of them all."""
+        k, folds = self.k, self.folds
+        start = k.mul(k.add(k.mul(tile, _WARPS), self.warp), self.length, name="start")
+        total, totals = self.read(start), folds.shared(_WARPS, "{}_of_warp")
+        with k.when(k.prim("eq", self.lane, 0)):
+            folds.store(totals, self.warp, folds.load(total))
+        k.do("barrier")
+        earlier, block = folds.variables(name="{}_earlier"), folds.variables(name="block_{}")
+        with k.loop("w", 0, _WARPS, unroll="full") as warp:
+            with k.when(k.prim("eq", warp, self.warp)):
+                folds.store(earlier, None, folds.load(block))
+            folds.accumulate(block, folds.load(totals, warp))
+        return start, folds.load(earlier), folds.load(block)
+
+    def write_block(self, tile: Value, start: Value, carry: Values, earlier: Values, block: Values) -> None:
+        k = self.k
+        self.write(start, self.folds.combine(carry, earlier, in_order=True))
+        if self.scan.count:
+            last = k.prim("eq", tile, k.prim("sub", k.place("grid_size"), 1))
+            with k.when(k.prim("and", last, k.prim("eq", k.place("thread_index"), 0))):
+                k.store(k.pointer(self.scan.count, write=True), 0, k.add(carry[0], block[0]))
+
+    def blocks(self) -> h.Expr:
+        # A filter of nothing must still write its count.
+        return h.call("max", h.ceil_div(self.job.host.size(self.scan.var.extent), self.length * _WARPS), 1)
+
+
+def whole_scan(job: Job, scan: Scan) -> None:
+    (_single_pass if job.host.target.blocks_cooperate else _three_passes)(job, scan)
+
+
+def _single_pass(job: Job, scan: Scan) -> None:
+    host, tile = job.host, _Tile(job, scan)
+    k, folds, blocks = tile.k, tile.folds, tile.blocks()
+    states = host.scratch("tile_states", U32, h.call("add", blocks, 1))
+    host.steps.append(Zero(states))
+    flags, ticket = k.pointer(states, write=True), k.shared(U32, 1, "ticket")
+    k.comment("Tiles are taken in the order that blocks start, so a block waits only for blocks that are running.")
+    with k.when(k.prim("eq", k.place("thread_index"), 0)):
+        k.store(ticket, 0, k.make("atomic", U32, flags, k.place("grid_size"), k.const(1, U32), attr="add"))
+    k.do("barrier")
+    number = k.cast(k.load(ticket, 0), INDEX)
+    number.name = "tile"
+    start, earlier, block = tile.read_block(number)
+    own, running = (folds.pointers(folds.scratch(blocks, name), write=True) for name in ("tile_{}", "{}_so_far"))
+
+    def publish(pointers: Values, values: Values, state: int) -> None:
+        with k.when(k.prim("eq", tile.lane, 0)):
+            folds.store(pointers, number, values)
+            k.do("fence")
+            k.do("atomic_store", flags, number, k.const(state, U32))
+
+    carried = folds.shared(1, "{}_carried")
+    with tile.code.when(k.prim("eq", tile.warp, 0)):
+        publish(own, block, _OWN_TOTAL)
+        carry = _look_back(tile, number, flags, own, running)
+        publish(running, folds.combine(carry, block, in_order=True), _RUNNING_TOTAL)
+        with k.when(k.prim("eq", tile.lane, 0)):
+            folds.store(carried, 0, carry)
+    k.do("barrier")
+    tile.write_block(number, start, folds.load(carried, 0), earlier, block)
+    k.launch(
+        f"Computes {job.targets} in one pass: each block scans a tile, and looks back for the rest.",
+        tile.shapes(blocks),
+    )
+
+
+def _look_back(tile: _Tile, number: Value, flags: Value, own: Values, running: Values) -> Values:
+    """The fold of all earlier tiles: a warp adds up their totals, 32 at a time, back to one that has a running total."""
+    k, folds = tile.k, tile.folds
+    k.comment("Add up the tiles before this one, back to the nearest that knows its running total.")
+    carry, end = folds.variables(name="{}_carry"), k.variable(number, "window_end")
+    with k.inside(Region()) as more:
+        more.yields = [k.prim("gt", k.load(end), 0)]
+    with k.inside(Region()) as window, tile.code.scope():
+        other = k.add(k.prim("sub", k.load(end), WARP), tile.lane, name="other_tile")
+        state, total = k.variable(k.const(_PENDING, U32), "state"), folds.variables(name="other_{}")
+        with k.when(k.prim("ge", other, 0)):
+            with k.inside(Region()) as waiting:
+                waiting.yields = [k.prim("eq", k.load(state), k.const(_PENDING, U32))]
+            with k.inside(Region()) as poll:
+                k.store(state, None, k.make("atomic_load", U32, flags, other))
+            k.repeat(waiting, poll)
+            k.do("fence")
+            with k.when(k.prim("eq", k.load(state), k.const(_RUNNING_TOTAL, U32))) as otherwise:
+                folds.store(total, None, folds.load_fresh(running, other))
+                with k.inside(otherwise):
+                    folds.store(total, None, folds.load_fresh(own, other))
+        complete = k.make("ballot", U32, k.prim("eq", k.load(state), k.const(_RUNNING_TOTAL, U32)), name="complete")
+        with k.when(k.prim("gt", k.prim("shr", complete, k.cast(tile.lane, U32)), k.const(1, U32))):
+            folds.store(total, None, folds.neutral())
+        folds.across_lanes(total, tile.lane, WARP)
+        folds.store(carry, None, folds.combine(folds.load(total), folds.load(carry), in_order=True))
+        found = k.prim("ne", complete, k.const(0, U32))
+        k.store(end, None, k.prim("select", found, k.const(0, INDEX), k.prim("sub", k.load(end), WARP)))
+    k.repeat(more, window)
+    return folds.load(carry)
+
+
+def _three_passes(job: Job, scan: Scan) -> None:
+    """For targets on which a block cannot wait for another."""
+    tile = _Tile(job, scan, "_totals", writes=False)
+    k, folds, blocks = tile.k, tile.folds, tile.blocks()
+    totals = folds.scratch(blocks, "tile_{}")
+    *_, block = tile.read_block(k.cast(k.place("block_index"), INDEX))
+    with k.when(k.prim("eq", k.place("thread_index"), 0)):
+        folds.store(folds.pointers(totals, write=True), k.place("block_index"), block)
+    k.launch(f"The first step to {job.targets}: each block folds a tile.", tile.shapes(blocks))
+
+    k = Frame(job, "_offsets")
+    folds = Folds(Sequential(k, [scan.node]), [scan.node], scan.var)
+    lane, count, pointers = k.place("thread_index"), k.info(blocks, hint="tiles"), folds.pointers(totals, write=True)
+    carry = folds.variables(name="{}_carry")
+    with k.loop("start", 0, count, WARP) as start:
+        at, own = k.add(start, lane, name="tile"), folds.variables(name="own_{}")
+        with k.when(k.prim("lt", at, count)):
+            folds.store(own, None, folds.load(pointers, at))
+        earlier, all_lanes = folds.scan_warp(folds.load(own), lane)
+        with folds.code.when(k.prim("lt", at, count)):
+            folds.store(pointers, at, folds.combine(folds.load(carry), earlier, in_order=True))
+        folds.accumulate(carry, all_lanes)
+    k.launch("One warp turns each tile's total into the fold of the tiles before it.", [Shape([1], [WARP], WARP)])
+
+    tile = _Tile(job, scan)
+    number = tile.k.cast(tile.k.place("block_index"), INDEX)
+    start, earlier, block = tile.read_block(number)
+    tile.write_block(number, start, tile.folds.load(tile.folds.pointers(totals), number), earlier, block)
+    tile.k.launch(f"Computes {job.targets}: each block scans a tile from its offset.", tile.shapes(blocks))
+
+
+def scan_of(host: Host, rows: Sequence[Node]) -> Scan | None:
+    """The one scan that the vectors `rows` are made from, element by element."""
+    if not all(row.op == "tabulate" and len(row.shape) == 1 and row.shape == rows[0].shape for row in rows):
+        return None
+    var = host.b.var(rows[0].shape[0])
+    elements = [opened(host, row, [var]) for row in rows]
+    found = streamed_scan(host.placement, elements, var, host.has)
+    if not found or not is_parallel_scan(found[0]) or _needs_more(host, [found[0], *elements], found[0]):
+        return None
+    return Scan(found[0], var, elements, found[1])
+
+
+def filter_of(host: Host, vectors: Sequence[Node]) -> Scan | None:
+    """The one filter that `vectors` are made from, element by element."""
+    b = host.b
+    if not all(each.op == "tabulate" and each.shape == vectors[0].shape[:1] for each in vectors):
+        return None
+    slot = b.var(vectors[0].shape[0])
+    if not (found := unfiltered(host.substitute, slot, [opened(host, vector, [slot]) for vector in vectors])):
+        return None
+    var, keep, elements = found
+    counting = b.prefix("add", var, b.zero, b.cast(keep, I64))
+    return None if _needs_more(host, [keep, *elements], counting) else Scan(counting, var, elements, {}, keep)
+
+
+def _needs_more(host: Host, roots: Sequence[Node], scan: Node) -> bool:
+    nodes = within(host.placement, evaluated(host.placement, roots, host.has))
+    return may_not_end(host, roots) or any(needs_memory(node) and node is not scan for node in nodes)
+
+
+def row_scans(job: Job, domain: Domain, scan: Scan) -> None:
+    """A warp for each row, which carries the total from one run of it to the next."""
+    tile = _Tile(job, scan, most_chunks=2)
+    k, code, folds = tile.k, tile.code, tile.folds
+    if tile.width > 1:
+        k.aligned.append(h.divides(tile.width, job.host.size(scan.var.extent)))
+    row = k.add(k.mul(k.cast(k.place("block_index"), INDEX), _WARPS), tile.warp, name="row")
+    k.leave_if(k.prim("ge", row, code.index(domain.var.extent)))
+    with code.scope({domain.var: row}):
+        carry = folds.variables(name="{}_carry")
+        with k.loop("start", 0, k.cast(tile.count, INDEX), tile.length) as start, code.scope():
+            total = tile.read(start)
+            tile.write(start, folds.load(carry), row)
+            folds.accumulate(carry, folds.load(total))
+    k.launch(f"Computes {job.targets}: a warp scans each row.", tile.shapes(h.ceil_div(domain.count, _WARPS)))

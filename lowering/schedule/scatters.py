@@ -1,0 +1,121 @@
+"""Scatters into an array that already holds its base."""
+
+from collections.abc import Callable
+
+from ikun.lowering.kernel.builder import element_of
+from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.domain import flat_indices
+from ikun.lowering.schedule.frame import Frame, Job, Shape
+from ikun.lowering.schedule.maps import THREADS, widths
+from ikun.lowering.schedule.sequential import Sequential
+from ikun.lowering.schedule.strip import Strip, choose_width
+from ikun.lowering.target import WARP
+from ikun.model.ir import host as h
+from ikun.model.ir.monoids import neutral_value
+from ikun.model.ir.node import Node, Scatter
+
+_UPDATES_FOR_EACH_BIN = 16  # with fewer, clearing and adding up the private bins costs more than they save
+
+
+class _Updates:
+    def __init__(self, job: Job, node: Node, suffix: str = "") -> None:
+        host, update = job.host, Scatter.of(node)
+        self.var, indices = flat_indices(host, [var.extent for var in update.vars])
+        valid, value, *at = (
+            host.substitute(arg, dict(zip(update.vars, indices))) for arg in node.args[node.bound + 1 :]
+        )
+        self.update = update._replace(valid=valid, value=value, indices=tuple(at))
+        self.count = host.count(var.extent for var in update.vars)
+        self.k = Frame(job, suffix)
+        self.code = Sequential(self.k, [valid, value, *at])
+        self.target = self.code.stored(job.writes[0].target, node.shape, write=True)
+        self.dtype = element_of(self.target.pointer)
+        self.combine = {"and": "bit_and", "or": "bit_or"}.get(update.combine, update.combine)
+        self.k.narrowing.extent_fits(self.var.extent)
+        self._roots = [valid, host.b.guard(valid, value), *(host.b.guard(valid, index) for index in at)]
+
+    def strip(self, wide: bool) -> Strip:
+        strip = Strip(self.code, self.var, self._roots)
+        strip.widen(choose_width(self.k.job, [strip]) if wide else 1)
+        return strip
+
+    def apply(self, strip: Strip, first: Value, make: Callable[[Value, Value], object]) -> None:
+        """Calls `make(offset, value)` for each valid update of the strip."""
+        code, update = self.code, self.update
+        left = None if strip.is_whole else self.k.prim("sub", code.index(self.var.extent), first, name="left")
+        with strip.lanes(first, strip.fetch(first, count=left), checked=bool(left)), code.valid(update):
+            make(code.offset(update.base, update.indices), code.value(update.value))
+
+    def atomic(self, pointer: Value, offset: Value, value: Value) -> None:
+        self.k.make("atomic", self.dtype, pointer, offset, self.k.cast(value, self.dtype), attr=self.combine)
+
+
+def scatter(job: Job, node: Node) -> None:
+    host, update = job.host, Scatter.of(node)
+    if not update.atomic or update.combine == "set":
+        _direct(job, node)
+        return
+    room = host.target.shared_bytes * 2 // 3 // max(node.dtype.bytes, 4)
+    bins, updates = host.count(node.shape), host.count(var.extent for var in update.vars)
+    few = h.call("le", bins, room)
+    if not isinstance(bins, int):
+        few = h.every(few, h.call("le", h.product(bins, _UPDATES_FOR_EACH_BIN), updates))
+    host.either(few, lambda: _private(job, node, room), lambda: _direct(job, node))
+
+
+def _direct(job: Job, node: Node) -> None:
+    updates = _Updates(job, node)
+    k, update, target = updates.k, updates.update, updates.target
+    first = k.global_thread("i")
+    k.leave_if(k.prim("ge", first, updates.code.index(updates.var.extent)))
+
+    def make(offset: Value, value: Value) -> None:
+        if update.atomic and update.vars:
+            updates.atomic(target.pointer, offset, value)
+        else:
+            updates.code.combine_into(target, offset, value, update.combine)
+
+    # One update for each thread keeps a row's updates adjacent, which the memory system merges.
+    updates.apply(updates.strip(wide=False), first, make)
+    threads = THREADS if update.vars else 1
+    k.launch(
+        f"Updates {job.targets}: one update for each thread.",
+        [Shape([h.ceil_div(updates.count, threads)], [threads], threads)],
+    )
+
+
+def _private(job: Job, node: Node, room: int) -> None:
+    host, updates = job.host, _Updates(job, node, "_binned")
+    k = updates.k
+    count = host.count(node.shape)
+    # Copies of a bin lie side by side, and a lane always uses the same one: no two lanes meet in a bank.
+    fitting = h.call("floordiv", room, h.call("max", count, 1))
+    sets = h.call("min", h.call("floordiv", h.call("ceil_pow2", h.call("add", fitting, 1)), 2), WARP)
+    bins, copies, thread = k.info(count, hint="bins"), k.info(sets, hint="copies"), k.place("thread_index")
+    size = count * sets if isinstance(count, int) and isinstance(sets, int) else room
+    private = k.shared(updates.dtype, max(size, 1), "private_bins")
+    nothing = k.const(neutral_value(updates.combine, updates.dtype), updates.dtype)
+    with k.loop("slot", thread, k.mul(bins, copies), THREADS) as slot:
+        k.store(private, slot, nothing)
+    k.do("barrier")
+    strip, own = updates.strip(wide=True), k.prim("bit_and", thread, k.prim("sub", copies, 1), name="own_copy")
+    stride = k.mul(k.place("grid_size"), THREADS, strip.lanes_count)
+    with k.loop(
+        "i", k.mul(k.global_thread(), strip.lanes_count), updates.code.index(updates.var.extent), stride
+    ) as first:
+        updates.apply(strip, first, lambda at, value: updates.atomic(private, k.add(k.mul(at, copies), own), value))
+    k.do("barrier")
+    with k.loop("bin", thread, bins, THREADS) as at:
+        total = k.variable(nothing, "total")
+        with k.loop("copy", 0, copies) as copy:
+            staggered = k.prim("bit_and", k.add(copy, thread), k.prim("sub", copies, 1))
+            k.store(
+                total,
+                None,
+                k.prim(updates.combine, k.load(total), k.load(private, k.add(k.mul(at, copies), staggered))),
+            )
+        with k.when(k.prim("ne", k.load(total), nothing)):
+            updates.atomic(updates.target.pointer, at, k.load(total))
+    blocks = h.call("min", h.ceil_div(updates.count, THREADS * strip.width * 4), host.target.resident_blocks // 2)
+    shapes = [Shape([blocks], [THREADS], THREADS, {"WIDTH": each}) for each in widths(strip.width)]
+    k.launch(f"Updates {job.targets}: each block collects its updates in shared memory first.", shapes)
