@@ -1,0 +1,54 @@
+import importlib.util
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ikun.runtime import DEVICES, nvrtc
+from tests.runtime.stand_ins import libcuda
+
+
+@pytest.fixture
+def driver():
+    if sys.platform != "linux" or not nvrtc.available():
+        pytest.skip("the stand-in driver is for Linux, below cuda-bindings")
+    if libcuda.has_real_driver():
+        pytest.skip("there is a real driver")
+    with libcuda.Driver() as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Gives a function that puts the stand-in of a library in its place, and returns it."""
+    users = ("ikun.runtime.devices.cuda", "ikun.runtime.devices.metal", "ikun.emit.host.torch", "ikun.emit.host.cupy")
+
+    def forget_its_users():
+        for name in [name for name in sys.modules if name.startswith(users)]:
+            del sys.modules[name]
+
+    def install(name):
+        spec = importlib.util.spec_from_file_location(
+            name, Path(__file__).with_name("stand_ins") / f"{name.lower()}.py"
+        )
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, name, module)
+        spec.loader.exec_module(module)
+        if name == "mlx":
+            monkeypatch.setitem(sys.modules, "mlx", SimpleNamespace(core=module))
+            monkeypatch.setitem(sys.modules, "mlx.core", module)
+        if name == "Metal":
+            monkeypatch.setitem(sys.modules, "objc", module.objc)
+        return module
+
+    forget_its_users()
+    yield install
+    forget_its_users()
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    if reason := DEVICES[request.param].lacks():
+        pytest.skip(reason)
+    return request.param

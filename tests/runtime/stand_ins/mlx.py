@@ -1,0 +1,93 @@
+"""The part of `mlx.core` that the `mlx` bundle uses."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+
+from ikun.runtime import simulator
+from tests.runtime.stand_ins import memory
+
+_METAL_TYPES = {"bool": "bool", "float16": "half", "bfloat16": "bfloat", "float32": "float"}
+_METAL_TYPES |= {f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_VECTORS = "thread_position_in_grid thread_position_in_threadgroup threadgroup_position_in_grid threadgroups_per_grid "
+_VECTORS += "threads_per_grid threads_per_threadgroup grid_size grid_origin"
+_SCALARS = "thread_index_in_simdgroup thread_index_in_threadgroup simdgroup_index_in_threadgroup threads_per_simdgroup"
+bool_ = np.dtype(bool)
+
+
+def __getattr__(name):
+    if name not in _METAL_TYPES or name == "bool":
+        raise AttributeError(name)
+    return np.dtype(name)
+
+
+class array(memory.DeviceArray):
+    """Immutable."""
+
+    dtype = property(lambda self: self.values.dtype)
+    size = property(lambda self: self.values.size)
+
+    def __init__(self, values, dtype=None):
+        self.values = memory.on_device(np.asarray(values, dtype))
+
+    def __ne__(self, other):
+        return array(self.values != other)
+
+
+def zeros(shape, dtype):
+    return array(np.zeros(shape, dtype))
+
+
+def view(one, dtype):
+    return array(one.values.view(dtype))
+
+
+def concatenate(arrays):
+    return array(np.concatenate([one.values for one in arrays]))
+
+
+def stack(arrays, axis):
+    return array(np.stack([one.values for one in arrays], axis))
+
+
+def where(condition, first, second):
+    return array(np.where(condition.values, first.values, second.values))
+
+
+_program = functools.cache(simulator.Program)
+
+
+def _metal_kernel(*, name, input_names, output_names, source, header):
+    """The signature is MLX's: a short input is `constant`, and an attribute is added wherever its name occurs."""
+
+    def run(*, inputs, output_shapes, output_dtypes, grid, threadgroup, init_value=None):
+        assert output_names and not any(f"{one}_{fact}" in source for one in input_names for fact in ("shape", "ndim"))
+        buffers = [
+            f"const {'constant' if one.size < 8 else 'device'} {_METAL_TYPES[one.dtype.name]}{'*' if one.shape else '&'} {key}"
+            for key, one in zip(input_names, inputs, strict=True)
+        ]
+        buffers += [
+            f"device {_METAL_TYPES[dtype.name]}* {key}" for key, dtype in zip(output_names, output_dtypes, strict=True)
+        ]
+        parameters = [f"{text} [[buffer({slot})]]" for slot, text in enumerate(buffers)]
+        for type_, attributes in ("uint3", _VECTORS), ("uint", _SCALARS):
+            parameters += [f"{type_} {key}_given [[{key}]]" for key in attributes.split() if key in source]
+        body = source
+        for key in (_VECTORS + " " + _SCALARS).split():  # the simulator's attributes are macros, so cannot be names too
+            body = body.replace(key, f"{key}_given")
+        text = f"#include <metal_stdlib>\nusing namespace metal;\n{header}\nkernel void {name}({', '.join(parameters)}) {{\n{body}}}"
+        outputs = [
+            array(memory.poisoned(shape, dtype)) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)
+        ]
+        for output in outputs if init_value is not None else ():
+            output.values[...] = init_value
+        assert not any(threads % size for threads, size in zip(grid, threadgroup, strict=True))
+        blocks = [threads // size for threads, size in zip(grid, threadgroup)]
+        _program(text, "metal").launch(name, blocks, threadgroup, [one.values for one in [*inputs, *outputs]])
+        return outputs
+
+    return run
+
+
+fast = SimpleNamespace(metal_kernel=_metal_kernel)
