@@ -8,6 +8,7 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -25,8 +26,9 @@ class CompileError(Exception):
 
 
 def host_triple() -> str:
-    machine = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
-    return f"{machine}-apple-macos11" if sys.platform == "darwin" else f"{machine}-linux-gnu"
+    machine = platform.machine().lower()
+    system = {"darwin": "apple-macos11", "win32": "windows-gnu"}.get(sys.platform, "linux-gnu")
+    return f"{ {'arm64': 'aarch64', 'amd64': 'x86_64'}.get(machine, machine) }-{system}"
 
 
 @functools.cache
@@ -46,7 +48,30 @@ def zig(*arguments: str | Path, text: str = "") -> str:
 
 def clang(*arguments: str | Path, text: str, triple: str) -> str:
     """Compiles `text`, with none of the system's headers."""
-    return zig("clang", "-target", triple, "-nostdinc", "-fPIC", "-fno-stack-protector", *arguments, "-", text=text)
+    flags = (
+        "-target",
+        triple,
+        "-nostdinc",
+        "-fPIC",
+        "-fno-stack-protector",
+        "-ferror-limit=5",
+        "-fno-caret-diagnostics",
+    )
+    try:
+        return zig("clang", *flags, *arguments, "-", text=text)
+    except CompileError as error:
+        raise CompileError(_own_errors(str(error), text)) from None
+
+
+def _own_errors(log: str, source: str) -> str:
+    """The compiler's errors, and its notes on the source but not on the headers, each with its line."""
+    text, kept = source.split("\n"), []
+    for message in log.splitlines():
+        if own := re.fullmatch(r"<stdin>:(\d+):\d+: ((?:fatal )?error|note)(.*)", message):
+            kept += [f"line {own[1]}: {own[2]}{own[3]}", *(f"    {s.strip()}" for s in text[int(own[1]) - 1 :][:1])]
+        elif "error: " in message:
+            kept.append(message)
+    return "\n".join(kept) or log
 
 
 def link(object_file: Path, library: Path, triple: str) -> None:
@@ -54,6 +79,8 @@ def link(object_file: Path, library: Path, triple: str) -> None:
     if "macos" in triple:
         target = f"{triple.partition('-')[0]}-macos"
         zig("cc", "-target", target, "-shared", "-nostdlib", "-undefined", "dynamic_lookup", object_file, "-o", library)
+    elif "windows" in triple:  # where nothing may stay undefined: Zig brings a C library
+        zig("cc", "-target", triple, "-shared", object_file, "-o", library)
     else:
         zig("ld.lld", "-shared", "-Bsymbolic", "--threads=1", object_file, "-o", library)
 
@@ -91,5 +118,6 @@ def load(library: Path, owner: object) -> ctypes.CDLL:
         loaded = ctypes.CDLL(str(library))
     except OSError as error:  # a function that is declared and defined nowhere
         raise CompileError(str(error).removeprefix(f"{library}: ")) from None
-    weakref.finalize(owner, _ctypes.dlclose, loaded._handle).atexit = False
+    unload = getattr(_ctypes, "FreeLibrary" if sys.platform == "win32" else "dlclose")
+    weakref.finalize(owner, unload, loaded._handle).atexit = False
     return loaded

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import platform
 import struct
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +23,8 @@ BYTES_WORTH_A_THREAD = 1 << 20
 
 # Each thread takes blocks from the task's counter until none are left.
 _TASKS = """
+namespace on_host {}
+using namespace on_host;
 #ifdef _WIN32
 #define IKUN_EXPORT extern "C" __declspec(dllexport)
 #else
@@ -53,8 +54,9 @@ def _task(entry: str, launch: Launch) -> str:
 @functools.cache
 def _native_flags() -> tuple[tuple[str, ...], str]:
     """The flags for this processor, and a text that tells it from others that may share the cache."""
-    flags = ("-x", "c++", "-mcpu=native" if platform.machine().lower() in ("arm64", "aarch64") else "-march=native")
-    return flags, toolchain.clang(*flags, "-E", "-dM", text="", triple=toolchain.host_triple())
+    triple = toolchain.host_triple()
+    flags = ("-x", "c++", "-mcpu=native" if triple.startswith("aarch64") else "-march=native")
+    return flags, toolchain.clang(*flags, "-E", "-dM", text="", triple=triple)
 
 
 def build_library(source: str) -> Path:

@@ -103,7 +103,6 @@ def build_library(source: str, target: str, triple: str) -> Path:
             *("-O0", "-fsigned-char", "-ffp-contract=off", "-fno-math-errno", "-ftrivial-auto-var-init=pattern"),
             *(f"-fsanitize={_SANITIZERS}", "-fsanitize-trap=all", "-fno-sanitize-debug-trap-reasons"),
             *("-fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables", "-Werror=return-type"),
-            *("-ferror-limit=5", "-fno-caret-diagnostics"),
             *("-gline-tables-only", "-Xclang", "-disable-llvm-passes", "-S", "-emit-llvm", "-o", "-"),
             text=f"{source}\n{wrappers}\n",
             triple=triple,
@@ -113,21 +112,7 @@ def build_library(source: str, target: str, triple: str) -> Path:
         toolchain.clang("-x", "ir", "-O0", "-w", "-c", "-o", object_file, text=text, triple=triple)
         toolchain.link(object_file, library, triple)
 
-    try:
-        return toolchain.cached("\0".join((target, triple, source, _own_text())), ".so", make)
-    except toolchain.CompileError as error:
-        raise toolchain.CompileError(_own_errors(str(error), source)) from None
-
-
-def _own_errors(log: str, source: str) -> str:
-    """The compiler's errors, and its notes on the source but not on the headers, each with its line."""
-    text, kept = source.split("\n"), []
-    for message in log.splitlines():
-        if own := re.fullmatch(r"<stdin>:(\d+):\d+: ((?:fatal )?error|note)(.*)", message):
-            kept += [f"line {own[1]}: {own[2]}{own[3]}", *(f"    {s.strip()}" for s in text[int(own[1]) - 1 :][:1])]
-        elif "error: " in message:
-            kept.append(message)
-    return "\n".join(kept) or log
+    return toolchain.cached("\0".join((target, triple, source, _own_text())), ".so", make)
 
 
 def _stack_bound(module: str) -> str:
