@@ -1,0 +1,70 @@
+"""From a graph, a program or kernel IR to source text."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from ikun.emit.source import source
+from ikun.lowering.kernel.ir import Module
+from ikun.lowering.plan import Plan
+from ikun.lowering.target import target_named
+from ikun.model.errors import Diagnostic
+from ikun.model.ir.program import Program
+
+if TYPE_CHECKING:
+    from ikun.lowering.pipeline import Lowering
+    from ikun.model.graph import Graph
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Source for one target, and how to launch it. Lines end at `\\n` and count from 0."""
+
+    target: str
+    source: str
+    plan: Plan
+    origins: tuple[frozenset[str], ...]  # for each line, the ids of the graph nodes that it came from
+    entries: Mapping[str, range]
+    kernels: Mapping[str, range]
+    host_source: str  # the kernels that run on the host beside a GPU's, as C++ that stands alone
+    diagnostics: tuple[Diagnostic, ...] = ()
+    lowering: Lowering | None = None
+
+    def only(self, entry: str) -> str:
+        """The source with just that entry point and its kernel, which is quicker to compile. No line moves."""
+        lines = self.source.split("\n")
+        kept = self.entries[entry]
+        others = [span for span in self.kernels.values() if kept.start not in span]
+        for span in others + [span for span in self.entries.values() if span != kept]:
+            lines[span.start : span.stop] = [""] * len(span)
+        return "\n".join(lines)
+
+
+def compile(graph: Graph, target: str) -> Compiled:
+    """The graph as source for `target`: "cuda", "metal" or "cpu". Raises a GraphError for a fault of the graph."""
+    from ikun.model.elaborate import elaborate
+
+    target_named(target)
+    elaboration = elaborate(graph)
+    compiled = compile_program(elaboration.checked(), target)
+    own = [found for found in elaboration.diagnostics if found.target in (None, target)]
+    return replace(compiled, diagnostics=(*own, *compiled.diagnostics))
+
+
+def compile_program(program: Program, target: str, skip: Collection[str] = (), verify: bool = False) -> Compiled:
+    """Lowers array IR without the optional passes in `skip`, and emits it."""
+    from ikun.lowering.pipeline import lower
+
+    lowering = lower(program, target, skip, verify)
+    return replace(render(*lowering.result, target), diagnostics=tuple(lowering.diagnostics), lowering=lowering)
+
+
+def render(module: Module, plan: Plan, target: str) -> Compiled:
+    """Emits kernel IR as it is, after any pass."""
+    text = source(module, plan, target_named(target).name)
+    lines = [f"{line.text}\n" for line in text.lines]
+    origins = tuple(line.origins for line in text.lines)
+    host = "".join(lines[text.host.start : text.host.stop])
+    return Compiled(target, "".join(lines), plan, origins, text.entries, text.kernels, host)

@@ -1,0 +1,93 @@
+"""A kernel as C functions: its entry points, and with several of them the template that they share."""
+
+from typing import NamedTuple
+
+from ikun.emit.body import Body
+from ikun.emit.dialect import Dialect
+from ikun.emit.foreign import ForeignCode
+from ikun.emit.helpers import Helpers, vocabulary
+from ikun.emit.memory import pointer_type
+from ikun.emit.scope import Scope, Structs
+from ikun.emit.terms import Terms
+from ikun.emit.tree import Block, Call, Declare, Evaluate, Function, Literal, Var
+from ikun.lowering.kernel.ir import INDEX, Entry, Kernel, Value
+from ikun.model.ir.scalars import I32, I64
+
+
+class _Parameter(NamedTuple):
+    name: str
+    inner: str  # its declaration in the template
+    outer: str  # and in an entry point; empty if that declares it in its body
+
+
+def functions(
+    kernel: Kernel, dialect: Dialect, helpers: Helpers, structs: Structs, foreign: ForeignCode
+) -> list[tuple[Entry | None, Function]]:
+    entries, origins = kernel.entries, kernel.origins
+    terms = Terms(dialect, helpers, [index for index in (I32, I64) if any(entry.index is index for entry in entries)])
+    template = f"{kernel.name}_body"
+    reserved = {*vocabulary(dialect), *foreign.names, *entries[0].constants, "info", template}
+    body = Body(kernel, terms, structs, Scope(reserved), foreign)
+    statements = body.translate()
+
+    parameters = _parameters(body, dialect, structs)
+    outer = [parameter.outer for parameter in parameters if parameter.outer]
+    constants = [name for name in entries[0].constants if name in body.constants]
+    varying = [name for name in constants if len({entry.constants[name] for entry in entries}) > 1]
+    fixed: Block = [
+        Declare(origins, "constexpr int", name, Literal(str(entries[0].constants[name])))
+        for name in constants
+        if name not in varying
+    ]
+    shared: Block = [declared for declared, _ in body.shared]
+
+    def entry_point(entry: Entry, block: Block) -> tuple[Entry, Function]:
+        head = [part.format(threads=entry.threads) for part in dialect.entry]
+        return entry, Function(origins, [*head[:-1], head[-1] + entry.name], outer, block)
+
+    if len(entries) == 1:
+        return [entry_point(entries[0], [*fixed, *shared, *statements])]
+
+    def calling(entry: Entry) -> Block:
+        given = [terms.spell(entry.index)] * (terms.index is INDEX) + [str(entry.constants[name]) for name in varying]
+        function = f"{template}<{', '.join(given)}>" if given else template
+        call = Call(function, tuple(Var(parameter.name) for parameter in parameters if parameter.inner))
+        return [*(shared if dialect.slots else []), Evaluate(origins, call)]
+
+    generic = ["typename Index"] * (terms.index is INDEX) + [f"int {name}" for name in varying]
+    head = [f"template <{', '.join(generic)}>"] * bool(generic) + [f"{dialect.inline} void {template}"]
+    inner = [parameter.inner for parameter in parameters if parameter.inner]
+    block = [*fixed, *([] if dialect.slots else shared), *statements]
+    return [(None, Function(origins, head, inner, block)), *(entry_point(entry, calling(entry)) for entry in entries)]
+
+
+def _parameters(body: Body, dialect: Dialect, structs: Structs) -> list[_Parameter]:
+    kernel = body.kernel
+    parameters = []
+    exchanged = _exchanged(body)
+    for buffer, name in zip(kernel.body.arguments, body.buffers):
+        spelt = f"{body.accesses.spell(pointer_type(buffer))}{dialect.restrict * (buffer not in exchanged)} {name}"
+        parameters.append(_Parameter(name, spelt, spelt))
+    if kernel.info:
+        struct = structs.name(kernel.info)
+        inner, outer = (f"{form.format(struct)} info" for form in (dialect.info_reference, dialect.info))
+        parameters.append(_Parameter("info", inner, outer))
+    if dialect.slots:
+        parameters = [each._replace(outer=f"{each.outer} [[buffer({slot})]]") for slot, each in enumerate(parameters)]
+        for declared, pointer in body.shared:
+            parameters.append(_Parameter(declared.name, f"{body.accesses.spell(pointer)} {declared.name}", ""))
+    for kind, declaration in dialect.geometry_parameters.items():
+        dtype, name = declaration.split()[:2]
+        if kind in body.geometry:
+            parameters.append(_Parameter(name, f"{dtype} {name}", declaration))
+        elif not dialect.slots:  # the caller gives it all the same
+            parameters.append(_Parameter(name, "", f"{dtype} /* {name} */"))
+    return parameters
+
+
+def _exchanged(body: Body) -> set[Value]:
+    """The buffers through which threads talk. With `__restrict__`, a compiler could move accesses past a barrier."""
+    if any(op.name == "fence" or (op.name.endswith("barrier") and op.attr) for op in body.ops):
+        read = {root for op in body.kernel.body.ops for root in body.memory.effects(op).reads}
+        return {buffer for buffer in body.kernel.body.arguments if buffer in read and pointer_type(buffer).writable}
+    return set()

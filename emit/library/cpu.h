@@ -1,0 +1,103 @@
+// Definitions for C++ with no headers, for Clang and GCC. helpers.py explains the format.
+
+//: ALWAYS_INLINE mention
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+//: INFINITY mention
+#ifndef INFINITY
+#define INFINITY __builtin_inff()
+#endif
+//: NAN mention
+#ifndef NAN
+#define NAN __builtin_nanf("")
+#endif
+//: f16 mention
+using f16 = unsigned short;  // its bits
+//: bf16 mention
+using bf16 = unsigned short;  // its bits
+
+//: bit_cast mention
+template <typename To, typename From>
+$inline To bit_cast(From x) { return __builtin_bit_cast(To, x); }
+
+//: min signed unsigned
+template <typename T>
+$inline T min(T a, T b) { return b < a ? b : a; }
+//: max signed unsigned
+template <typename T>
+$inline T max(T a, T b) { return b > a ? b : a; }
+
+//: mulhi i32
+$inline int mulhi(int a, int b) { return int(i64(a) * b >> 32); }
+//: mulhi u32
+$inline unsigned mulhi(unsigned a, unsigned b) { return unsigned(u64(a) * b >> 32); }
+//: mulhi i64
+$inline i64 mulhi(i64 a, i64 b) { return i64(__int128_t(a) * b >> 64); }
+//: mulhi u64
+$inline u64 mulhi(u64 a, u64 b) { return u64(__uint128_t(a) * b >> 64); }
+
+//: f16_to_float f16
+$inline float f16_to_float(f16 x) {
+#if defined(__clang__) && (defined(__F16C__) || defined(__aarch64__))
+    return float(bit_cast<_Float16>(x));
+#else
+    const unsigned moved = (x & 0x7fffu) << 13;
+    const float size = moved >= 0x0f800000 ? bit_cast<float>(moved | 0x7f800000) : bit_cast<float>(moved) * 0x1p112f;
+    return x & 0x8000 ? -size : size;
+#endif
+}
+//: float_to_f16 f32
+$inline f16 float_to_f16(float x) {
+#if defined(__clang__) && (defined(__F16C__) || defined(__aarch64__))
+    return bit_cast<f16>(_Float16(x));
+#else
+    const float size = __builtin_fabsf(x);
+    const unsigned bits = bit_cast<unsigned>(size);
+    const unsigned normal = (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+    const unsigned subnormal = bit_cast<unsigned>(size + 0.5f) - 0x3f000000;  // the sum does the rounding
+    const unsigned rounded = size < 0x1p-14f ? subnormal : size < 65520.0f ? normal : x == x ? 0x7c00 : 0x7e00;
+    return f16(rounded | (bit_cast<unsigned>(x) >> 16 & 0x8000));
+#endif
+}
+//: bf16_to_float bf16
+$inline float bf16_to_float(bf16 x) { return bit_cast<float>(unsigned(x) << 16); }
+//: float_to_bf16 f32
+// Rounds to even.
+$inline bf16 float_to_bf16(float x) {
+    const unsigned bits = bit_cast<unsigned>(x);
+    return bf16(x != x ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+//: load_pack u8
+template <int N, typename T>
+$inline void load_pack(T* to, const T* from) { __builtin_memcpy(to, from, N * sizeof(T)); }
+//: store_pack u8
+template <int N, typename T>
+$inline void store_pack(T* to, const T* from) { __builtin_memcpy(to, from, N * sizeof(T)); }
+
+//: udot u8
+// Adds the dot product of N bytes to `total`.
+template <int N>
+$inline unsigned udot(const u8* a, const u8* b, unsigned total) {
+    for (int i = 0; i < N; ++i) total += a[i] * b[i];
+    return total;
+}
+
+//: relaxed_load bool signed unsigned
+template <typename T>
+$inline T relaxed_load(const T* address) { return __atomic_load_n(address, __ATOMIC_RELAXED); }
+//: relaxed_store bool signed unsigned
+template <typename T>
+$inline void relaxed_store(T* address, T value) { __atomic_store_n(address, value, __ATOMIC_RELAXED); }
+//: native_atomic signed unsigned
+$inline $T $NAME($T* address, $T value) { return $NATIVE(address, value, __ATOMIC_RELAXED); }
+//: compare_and_swap_loop signed unsigned float
+$inline $T $NAME($T* address, $T value) {
+    $U* bits = reinterpret_cast<$U*>(address);
+    $U seen = __atomic_load_n(bits, __ATOMIC_RELAXED);
+    while (true) {
+        const $T old = $OLD;
+        const $U wanted = $WANTED;
+        if (wanted == seen) return old;
+        if (__atomic_compare_exchange_n(bits, &seen, wanted, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) return old;
+    }
+}

@@ -1,0 +1,92 @@
+// Definitions for CUDA. helpers.py explains the format.
+
+//: __half mention
+#include <cuda_fp16.h>
+//: __float2half mention
+#include <cuda_fp16.h>
+//: __ushort_as_half mention
+#include <cuda_fp16.h>
+//: __nv_bfloat16 mention
+#include <cuda_bf16.h>
+//: __float2bfloat16 mention
+#include <cuda_bf16.h>
+//: __ushort_as_bfloat16 mention
+#include <cuda_bf16.h>
+
+//: INFINITY mention
+#ifndef INFINITY  // NVRTC has no <math.h>
+#define INFINITY __int_as_float(0x7f800000)
+#endif
+//: NAN mention
+#ifndef NAN  // NVRTC has no <math.h>
+#define NAN __int_as_float(0x7fffffff)
+#endif
+//: ALL_LANES mention
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+//: min_nan f32
+// Unlike fminf, keeps a NaN.
+$inline float min_nan(float a, float b) { return a != a || b != b ? NAN : fminf(a, b); }
+//: max_nan f32
+// Unlike fmaxf, keeps a NaN.
+$inline float max_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
+
+//: Pack mention
+// Moves in accesses as wide as its size allows, up to 16 bytes.
+template <int BYTES>
+struct alignas(BYTES % 16 ? BYTES & -BYTES : 16) Pack {
+    unsigned words[BYTES / 4];
+};
+//: load_pack u8
+// Reads N elements into registers, from an address that is aligned for their Pack.
+template <int N, typename T>
+$inline void load_pack(T* to, const T* from) {
+    if constexpr (N * sizeof(T) % 4 == 0) {
+        const auto pack = *reinterpret_cast<const Pack<N * sizeof(T)>*>(from);
+        memcpy(to, &pack, sizeof pack);
+    } else {
+        for (int i = 0; i < N; ++i) to[i] = from[i];
+    }
+}
+//: store_pack u8
+// Writes N elements from registers, to an address that is aligned for their Pack.
+template <int N, typename T>
+$inline void store_pack(T* to, const T* from) {
+    if constexpr (N * sizeof(T) % 4 == 0) {
+        Pack<N * sizeof(T)> pack;
+        memcpy(&pack, from, sizeof pack);
+        *reinterpret_cast<decltype(pack)*>(to) = pack;
+    } else {
+        for (int i = 0; i < N; ++i) to[i] = from[i];
+    }
+}
+
+//: udot u8
+// Adds the dot product of N bytes to `total`, four at a time.
+template <int N>
+$inline unsigned udot(const u8* a, const u8* b, unsigned total) {
+    #pragma unroll
+    for (int i = 0; i + 4 <= N; i += 4) {
+        unsigned left, right;
+        memcpy(&left, a + i, 4);
+        memcpy(&right, b + i, 4);
+        total = __dp4a(left, right, total);
+    }
+    for (int i = N / 4 * 4; i < N; ++i) total += a[i] * b[i];
+    return total;
+}
+
+//: atomic_add i64
+$inline i64 atomic_add(i64* address, i64 value) { return atomicAdd(reinterpret_cast<u64*>(address), u64(value)); }
+//: atomic_set i64
+$inline i64 atomic_set(i64* address, i64 value) { return atomicExch(reinterpret_cast<u64*>(address), u64(value)); }
+//: compare_and_swap_loop float
+$inline $T $NAME($T* address, $T value) {
+    $U* bits = reinterpret_cast<$U*>(address);
+    $U seen = *static_cast<volatile $U*>(bits);
+    while (true) {
+        const $T old = $OLD;
+        const $U expected = seen, wanted = $WANTED;
+        if (wanted == expected || (seen = atomicCAS(bits, expected, wanted)) == expected) return old;
+    }
+}

@@ -1,0 +1,95 @@
+// Definitions for Metal. helpers.py explains the format.
+
+//: expm1 f32
+// Metal has none. Near 0, where exp(x) - 1 cancels, this is the Taylor series.
+inline float $NAME(float x) {
+    if (fabs(x) < 0.35f) {
+        const float tail = 1.0f / 24 + x * (1.0f / 120 + x * (1.0f / 720 + x * (1.0f / 5040)));
+        return x * (1 + x * (0.5f + x * (1.0f / 6 + x * tail)));
+    }
+    return precise::exp(x) - 1;
+}
+
+//: Pack mention
+// Moves in accesses as wide as its size allows, up to 16 bytes.
+template <typename T, int N, int BYTES = N * sizeof(T)>
+struct alignas(BYTES % 16 ? BYTES & -BYTES : 16) Pack {
+    T items[N];
+};
+//: load_pack u8
+// Reads N elements into registers, from an address that is aligned for their Pack.
+template <int N, typename T>
+inline void load_pack(thread T* to, const $SPACE T* from) {
+    const Pack<T, N> pack = *reinterpret_cast<const $SPACE Pack<T, N>*>(from);
+    #pragma unroll
+    for (int i = 0; i < N; ++i) to[i] = pack.items[i];
+}
+//: store_pack u8
+// Writes N elements from registers, to an address that is aligned for their Pack.
+template <int N, typename T>
+inline void store_pack($SPACE T* to, const thread T* from) {
+    Pack<T, N> pack;
+    #pragma unroll
+    for (int i = 0; i < N; ++i) pack.items[i] = from[i];
+    *reinterpret_cast<$SPACE Pack<T, N>*>(to) = pack;
+}
+//: load_pack_partly u8
+// The same for the first `count` elements. The rest are zeros.
+template <int N, typename T, typename Count>
+inline void load_pack_partly(thread T* to, const $SPACE T* from, Count count) {
+    if (count >= N) return load_pack<N>(to, from);
+    #pragma unroll
+    for (int i = 0; i < N; ++i) {
+        to[i] = T();
+        if (i < count) to[i] = from[i];
+    }
+}
+//: store_pack_partly u8
+// The same for the first `count` elements.
+template <int N, typename T, typename Count>
+inline void store_pack_partly($SPACE T* to, const thread T* from, Count count) {
+    if (count >= N) return store_pack<N>(to, from);
+    #pragma unroll
+    for (int i = 0; i < N; ++i) {
+        if (i < count) to[i] = from[i];
+    }
+}
+
+//: udot u8
+// Adds the dot product of N bytes to `total`.
+template <int N>
+inline uint udot(const thread uchar* a, const thread uchar* b, uint total) {
+    #pragma unroll
+    for (int i = 0; i < N; ++i) total += a[i] * b[i];
+    return total;
+}
+
+//: relaxed_load i32 u32
+inline $T relaxed_load(const $SPACE $T* address) {
+    return atomic_load_explicit(reinterpret_cast<const $SPACE atomic<$T>*>(address), memory_order_relaxed);
+}
+//: relaxed_store i32 u32
+inline void relaxed_store($SPACE $T* address, $T value) {
+    atomic_store_explicit(reinterpret_cast<$SPACE atomic<$T>*>(address), value, memory_order_relaxed);
+}
+//: atomic_add_in_device f32
+inline float atomic_add(device float* address, float value) {
+    return atomic_fetch_add_explicit(reinterpret_cast<device atomic_float*>(address), value, memory_order_relaxed);
+}
+//: native_atomic i32 u32
+inline $T $NAME($SPACE $T* address, $T value) {
+    return $NATIVE(reinterpret_cast<$SPACE atomic<$T>*>(address), value, memory_order_relaxed);
+}
+//: compare_and_swap_loop f32
+inline float $NAME($SPACE float* address, float value) {
+    $SPACE atomic_uint* bits = reinterpret_cast<$SPACE atomic_uint*>(address);
+    uint seen = atomic_load_explicit(bits, memory_order_relaxed);
+    while (true) {
+        const float old = $OLD;
+        const uint wanted = $WANTED;
+        if (wanted == seen) return old;
+        if (atomic_compare_exchange_weak_explicit(bits, &seen, wanted, memory_order_relaxed, memory_order_relaxed)) {
+            return old;
+        }
+    }
+}

@@ -1,0 +1,187 @@
+"""The type rules of kernel ops. Each takes an op with the right number of operands, results and regions."""
+
+from collections.abc import Callable
+
+from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Pointer, Value
+from ikun.lowering.plan import Record
+from ikun.model.ir.node import MATHS, Foreign
+from ikun.model.ir.scalars import BOOL, I64, U8, U32, Scalar
+
+Type = Scalar | Pointer | Record | None
+ATOMICS = ("add", "min", "max", "bit_and", "bit_or", "bit_xor", "set")
+
+
+def _offsets(*values: Value) -> bool:
+    return all(value.type in (INDEX, SMALL, I64) for value in values)
+
+
+def _common(*values: Value) -> Scalar | None:
+    """The one scalar type of `values`, where `small` widens to `index`."""
+    types = {value.type for value in values}
+    found = INDEX if types == {INDEX, SMALL} else types.pop() if len(types) == 1 else None
+    return found if isinstance(found, Scalar) else None
+
+
+def _fits(given: Type, wanted: Type) -> bool:
+    return given is not None and (given == wanted or (given is SMALL and wanted is INDEX))
+
+
+def _element(value: Value, *spaces: str, field: str | None = None) -> Type:
+    pointer = value.type
+    if not isinstance(pointer, Pointer) or (spaces and pointer.space not in spaces):
+        return None
+    if field is None:
+        return pointer.element
+    return dict(pointer.element.fields).get(field) if isinstance(pointer.element, Record) else None
+
+
+def _on(*families: str) -> Callable[[Op], bool]:
+    def check(op: Op) -> bool:
+        common = _common(*op.operands)
+        return bool(common and common.family in families and common.working is common and _gives(op, common))
+
+    return check
+
+
+def _gives(op: Op, dtype: Type) -> bool:
+    return _fits(dtype, op.results[0].type)
+
+
+def _conversion(op: Op) -> bool:
+    source, target = op.operands[0].type, op.results[0].type
+    scalars = isinstance(source, Scalar) and isinstance(target, Scalar)
+    return scalars and (op.name == "cast" or source.bytes == target.bytes)  # type: ignore[union-attr]
+
+
+def comparison(op: Op) -> bool:
+    return _common(*op.operands) is not None and _gives(op, BOOL)
+
+
+arithmetic = _on("bool", "signed", "unsigned", "float")
+PRIMITIVES: dict[str, Callable[[Op], bool]] = {
+    **dict.fromkeys(MATHS | {"truediv"}, _on("float")),
+    **dict.fromkeys(["and", "or", "not"], _on("bool")),
+    **dict.fromkeys(["bit_and", "bit_or", "bit_xor", "bit_not", "shl", "shr"], _on("signed", "unsigned")),
+    **dict.fromkeys(["popcount", "mulhi", "quotient", "remainder"], _on("signed", "unsigned")),
+    "isnan": comparison,
+    "cast": _conversion,
+    "bitcast": _conversion,
+    "select": lambda op: op.operands[0].type is BOOL and _gives(op, _common(*op.operands[1:])),
+}
+
+
+def const(op: Op) -> bool:
+    dtype = op.results[0].type
+    if not isinstance(dtype, Scalar) or not isinstance(op.attr, int | float):
+        return False
+    return dtype.is_float or (isinstance(op.attr, int) and dtype.lowest <= op.attr <= dtype.highest)
+
+
+def named(op: Op) -> bool:
+    return isinstance(op.attr, str)
+
+
+def bare(op: Op) -> bool:
+    return op.attr is None
+
+
+def constant(op: Op) -> bool:
+    return named(op) and _gives(op, SMALL)
+
+
+def geometry(op: Op) -> bool:
+    return op.attr in (0, 1, 2) and _gives(op, SMALL)
+
+
+def copy(op: Op) -> bool:
+    return _gives(op, op.operands[0].type)
+
+
+def foreign(op: Op) -> bool:
+    return isinstance(op.attr, Foreign) and all(isinstance(v.type, Scalar) for v in (*op.operands, *op.results))
+
+
+def variable(op: Op) -> bool:
+    return _fits(op.operands[0].type, _element(op.results[0], "local"))
+
+
+def local(op: Op) -> bool:
+    return op.operands[0].type is SMALL and _element(op.results[0], "local") is not None
+
+
+def shared(op: Op) -> bool:
+    return isinstance(op.attr, int) and op.attr > 0 and _element(op.results[0], "shared") is not None
+
+
+def view(op: Op) -> bool:
+    base, result = op.operands[0].type, op.results[0].type
+    pointers = isinstance(base, Pointer) and isinstance(result, Pointer) and base.space == result.space
+    return pointers and _offsets(op.operands[1])
+
+
+def load(op: Op) -> bool:
+    return _offsets(*op.operands[1:]) and _gives(op, _element(op.operands[0], field=op.attr))
+
+
+def store(op: Op) -> bool:
+    return _offsets(*op.operands[1:-1]) and _fits(op.operands[-1].type, _element(op.operands[0], field=op.attr))
+
+
+def pack(op: Op) -> bool:
+    array, at, pointer, offset, width, *count = op.operands
+    element = _element(array, "local")
+    alike = element is not None and element == _element(pointer, "device", "shared")
+    return alike and width.type is SMALL and _offsets(at, offset, *count)
+
+
+def udot(op: Op) -> bool:
+    a, at_a, b, at_b, width, total = op.operands
+    arrays = _element(a, "local") is U8 and _element(b, "local") is U8
+    return arrays and _offsets(at_a, at_b) and width.type is SMALL and total.type is U32 and _gives(op, U32)
+
+
+def branch(op: Op) -> bool:
+    return op.operands[0].type is BOOL and all(
+        not region.arguments
+        and len(region.yields) == len(op.results)
+        and all(_fits(given.type, result.type) for given, result in zip(region.yields, op.results))
+        for region in op.regions
+    )
+
+
+def _unroll(op: Op) -> bool:
+    return op.attr in (None, "full") or (isinstance(op.attr, int) and op.attr > 0)
+
+
+def counted(op: Op) -> bool:
+    body = op.regions[0]
+    return _unroll(op) and len(body.arguments) == 1 and not body.yields and _offsets(*op.operands, *body.arguments)
+
+
+def repeated(op: Op) -> bool:
+    test, body = op.regions
+    plain = not (test.arguments or body.arguments or body.yields)
+    return _unroll(op) and plain and [value.type for value in test.yields] == [BOOL]
+
+
+def barrier(op: Op) -> bool:
+    return op.attr in (None, "device")
+
+
+def shuffle(op: Op) -> bool:
+    return _gives(op, _common(op.operands[0])) and op.operands[1].type is SMALL
+
+
+def vote(op: Op) -> bool:
+    return op.attr in ("any", "all") and op.operands[0].type is BOOL and _gives(op, BOOL)
+
+
+def ballot(op: Op) -> bool:
+    return all(value.type is BOOL for value in op.operands) and _gives(op, U32)
+
+
+def atomic(op: Op) -> bool:
+    pointer, offset, value = op.operands
+    element = _element(pointer, "device", "shared")
+    wide = isinstance(element, Scalar) and element.bytes >= 4
+    return wide and op.attr in ATOMICS and _offsets(offset) and _fits(value.type, element) and _gives(op, element)

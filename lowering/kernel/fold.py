@@ -1,0 +1,123 @@
+"""Folds what is known when compiling, and picks cheaper instructions."""
+
+from ikun.lowering.kernel.ir import INDEX, SMALL, Kernel, Op, Region, Value
+from ikun.lowering.kernel.ops import OPS
+from ikun.lowering.kernel.rewrite import substituted, with_ops
+from ikun.lowering.trace import Log, Rule
+from ikun.model.ir.scalars import BOOL, F64, I64, Number, Scalar
+
+CONSTANT = Rule("constant result", "An op whose result is known becomes that number.")
+OPERAND = Rule("gives an operand back", "A copy, `x + 0`, `x * 1` and the like are replaced by `x`.")
+UNDONE = Rule("conversion undone", "Widening a value and narrowing it again gives the value.")
+ALWAYS_ONE = Rule("always one", "A template constant that is 1 in every entry point becomes that number.")
+KNOWN_BRANCH = Rule("known branch", "An `if` on a constant is replaced by the arm that it takes.")
+SHORT_LOOP = Rule("short loop", "A loop of no rounds is dropped, and one of a single round becomes its body.")
+NEVER_ASSIGNED = Rule("never assigned", "A variable that keeps its first value is that value.")
+SHIFT = Rule("divide by shifting", "Dividing by a power of two, rounding down, is a shift.")
+MASK = Rule("remainder by masking", "The remainder by a power of two is the low bits.")
+
+
+def fold(kernel: Kernel, log: Log) -> Region:
+    return _Folder(kernel, log).region(kernel.body)
+
+
+class _Folder:
+    def __init__(self, kernel: Kernel, log: Log) -> None:
+        self.entries, self.log = kernel.entries, log
+        self.known: dict[Value, Number] = {}
+        self.replaced: dict[Value, Value] = {}
+        self.widened: dict[Value, Value] = {}
+        self.initial: dict[Value, Value] = {}
+        self.assignable = {operand for op in kernel.body.walk() if op.name != "load" for operand in op.operands}
+
+    def region(self, region: Region) -> Region:
+        ops: list[Op] = []
+        self.add_all(region, ops)
+        return with_ops(region, ops, self.replaced)
+
+    def add_all(self, region: Region, ops: list[Op]) -> None:
+        for original in region.ops:
+            op = substituted(original, self.replaced)
+            if op.regions:
+                self.add_structured(op, ops)
+                continue
+            rule, outcome = self.outcome(op)
+            if isinstance(outcome, Value):
+                self.log.fired(rule, op.origins, op)
+                self.replaced[op.results[0]] = outcome
+                continue
+            if outcome is not None:
+                before, op = op, Op("const", (), op.results, bool(outcome) if op.results[0].type is BOOL else outcome)
+                self.log.fired(rule, before.origins, before, op)
+            if op.name == "const":
+                self.known[op.results[0]] = op.attr
+            ops.append(op)
+
+    def outcome(self, op: Op) -> tuple[Rule, Value | Number | None]:
+        if op.name == "constant" and all(entry.constants[op.attr] == 1 for entry in self.entries):
+            return ALWAYS_ONE, 1
+        if op.name == "variable" and op.results[0] not in self.assignable:
+            self.initial[op.results[0]] = op.operands[0]
+        if op.name == "load":
+            return NEVER_ASSIGNED, self.initial.get(op.operands[0])
+        if op.name == "cast":
+            source, result = op.operands[0], op.results[0]
+            if source in self.widened and self.widened[source].type is result.type:
+                return UNDONE, self.widened[source]
+            if _loses_nothing(source, result):
+                self.widened[result] = source
+        folder = OPS[op.name].fold
+        outcome = folder(op, self.known) if folder else None
+        return OPERAND if isinstance(outcome, Value) else CONSTANT, outcome
+
+    def add_structured(self, op: Op, ops: list[Op]) -> None:
+        numbers = [self.known.get(operand) for operand in op.operands]
+        if op.name == "if" and numbers[0] is not None:
+            self.log.fired(KNOWN_BRANCH, op.origins, op)
+            arm = op.regions[0 if numbers[0] else 1]
+            self.add_all(arm, ops)
+            self.replaced.update(zip(op.results, (self.replaced.get(value, value) for value in arm.yields)))
+            return
+        if op.name in ("for", "doubling"):
+            start, stop = numbers[:2]
+            step = numbers[2] if op.name == "for" else start
+            if start is not None and stop is not None and (start >= stop or (step and start + step >= stop)):
+                self.log.fired(SHORT_LOOP, op.origins, op)
+                if start < stop:
+                    counter = op.regions[0].arguments[0]
+                    ops.append(Op("const", (), (counter,), start))
+                    self.known[counter] = start
+                    self.add_all(op.regions[0], ops)
+                return
+        ops.append(substituted(op, {}, [self.region(region) for region in op.regions]))
+
+
+def _loses_nothing(source: Value, result: Value) -> bool:
+    narrow, wide = source.type, result.type
+    assert isinstance(narrow, Scalar) and isinstance(wide, Scalar)
+    if narrow is INDEX or wide is INDEX:
+        return wide is I64 or narrow is SMALL
+    if narrow.is_float:
+        return wide is F64 or wide is narrow.working
+    return wide.is_integer and wide.bytes >= narrow.bytes
+
+
+def select_instructions(kernel: Kernel, log: Log) -> Region:
+    known = {op.results[0]: op.attr for op in kernel.body.walk() if op.name == "const"}
+
+    def cheaper(op: Op) -> list[Op]:
+        if op.regions:
+            return [substituted(op, {}, list(map(rewritten, op.regions)))]
+        divisor = known.get(op.operands[1]) if op.name in ("quotient", "floordiv", "remainder", "mod") else None
+        if type(divisor) is not int or divisor < 2 or divisor & divisor - 1:
+            return [op]
+        shifts = op.name in ("quotient", "floordiv")
+        operand = Value(op.operands[1].type)
+        made = Op("shr" if shifts else "bit_and", (op.operands[0], operand), op.results, origins=op.origins)
+        log.fired(SHIFT if shifts else MASK, op.origins, op, made)
+        return [Op("const", (), (operand,), divisor.bit_length() - 1 if shifts else divisor - 1), made]
+
+    def rewritten(region: Region) -> Region:
+        return with_ops(region, [each for op in region.ops for each in cheaper(op)], {})
+
+    return rewritten(kernel.body)

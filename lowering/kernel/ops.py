@@ -1,0 +1,153 @@
+"""What kernel IR can say: one record for each op. Generic passes ask these, and know few ops by name.
+
+`index` and `small` arithmetic is plain C, and the two may be mixed, which gives `index`. Other integers wrap.
+`f16` and `bf16` values are only moved and converted. Offsets count elements.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from ikun.lowering.kernel import checks, folds
+from ikun.lowering.kernel.folds import Fold
+from ikun.lowering.kernel.ir import Op, Region, Value
+from ikun.model.ir.node import COMPARISONS, MATHS, PRIMITIVES
+
+SHUFFLES = ("shuffle", "shuffle_xor", "shuffle_up", "shuffle_down")
+GEOMETRY = ("thread_index", "block_index", "block_size", "grid_size")
+LOOPS = frozenset({"for", "doubling", "while"})
+
+
+@dataclass(frozen=True)
+class Definition:
+    """An op's traits. Those of the ops in its regions come on top."""
+
+    operands: str  # their names; `?` marks one that may be left out, `*` any number
+    summary: str
+    verify: Callable[[Op], object]  # truthy if the types and the attribute are right
+    results: int | None = 1  # None: as many as its regions yield
+    regions: int = 0
+    reads: tuple[int, ...] = ()  # positions of the pointers that it reads through
+    writes: tuple[int, ...] = ()
+    allocates: bool = False  # each one is new memory, so two that look alike are two
+    side_effects: bool = False  # it stays, in order, even if nothing uses its results or reads what it wrote
+    synchronises: bool = False  # after it, what other threads wrote may be seen
+    convergent: bool = False  # other threads take part, so it cannot move in or out of a branch
+    speculatable: bool = False  # harmless where it would not have run
+    commutative: bool = False
+    aliases: int | None = None  # the position of the operand whose memory or value its result is
+    fold: Fold | None = None
+
+    @property
+    def pure(self) -> bool:
+        """Whether its results depend on its operands alone, and are all that it does."""
+        return not (self.reads or self.writes or self.allocates or self.side_effects or self.convergent or self.regions)
+
+    def takes(self, count: int) -> bool:
+        return "*" in self.operands or 0 <= len(self.operands.split()) - count <= self.operands.count("?")
+
+    @staticmethod
+    def rebuild(op: Op, operands: Iterable[Value], regions: Sequence[Region] | None = None) -> Op:
+        """`op` on other operands, and perhaps with other regions. It defines the same values."""
+        kept = op.regions if regions is None else tuple(regions)
+        return Op(op.name, tuple(operands), op.results, op.attr, kept, op.origins)
+
+
+_UNARY = (MATHS - {"atan2"}) | {"neg", "abs", "not", "isnan", "bit_not", "popcount", "cast", "bitcast"}
+_COMMUTATIVE = {"add", "mul", "eq", "ne", "and", "or", "bit_and", "bit_or", "bit_xor", "mulhi"}
+
+
+def _primitive(name: str) -> Definition:
+    return Definition(
+        "a" if name in _UNARY else "a b c" if name in ("fma", "select") else "a b",
+        "The primitive of that name in array IR.",
+        checks.comparison if name in COMPARISONS else checks.PRIMITIVES.get(name, checks.arithmetic),
+        speculatable=name not in ("quotient", "remainder"),  # elsewhere the divisor may be 0
+        commutative=name in _COMMUTATIVE,
+        fold=folds.primitive,
+    )
+
+
+def _leaf(summary: str, verify: Callable[[Op], object]) -> Definition:
+    return Definition("", summary, verify, speculatable=True)
+
+
+def _barrier(summary: str) -> Definition:
+    return Definition("", summary, checks.barrier, results=0, side_effects=True, synchronises=True, convergent=True)
+
+
+_PACK = "array at pointer offset width count?"
+
+OPS: dict[str, Definition] = {
+    **{name: _primitive(name) for name in sorted(PRIMITIVES)},
+    "const": _leaf("The number in its attribute.", checks.const),
+    "constant": _leaf("A number that each entry point gives.", checks.constant),
+    "load_info": _leaf("A field of the struct that carries the kernel's scalars and sizes.", checks.named),
+    **{name: _leaf("That number of the launch, along an axis.", checks.geometry) for name in GEOMETRY},
+    "copy": Definition("value", "The same value.", checks.copy, speculatable=True, aliases=0, fold=folds.copy),
+    "foreign": Definition("args*", "A call of the user's function.", checks.foreign, side_effects=True),
+    "variable": Definition("initial", "A scalar that can be assigned.", checks.variable, allocates=True),
+    "local": Definition("count", "An array of one thread's, uninitialised.", checks.local, allocates=True),
+    "shared": Definition("", "An array of one block's, uninitialised.", checks.shared, allocates=True),
+    "view": Definition("pointer bytes", "The memory from there on, retyped.", checks.view, aliases=0),
+    "load": Definition("pointer offset?", "An element, or that field of it.", checks.load, reads=(0,)),
+    "store": Definition(
+        "pointer offset? value", "Sets an element, or that field of it.", checks.store, results=0, writes=(0,)
+    ),
+    "load_pack": Definition(
+        _PACK,
+        "Reads `width` aligned elements into a local array, in wide accesses; zeros past `count`.",
+        checks.pack,
+        results=0,
+        reads=(2,),
+        writes=(0,),
+    ),
+    "store_pack": Definition(
+        _PACK,
+        "Writes `width` aligned elements from a local array, in wide accesses; none past `count`.",
+        checks.pack,
+        results=0,
+        reads=(0,),
+        writes=(2,),
+    ),
+    "udot": Definition(
+        "a at_a b at_b width total", "`total` plus the dot product of two runs of bytes.", checks.udot, reads=(0, 2)
+    ),
+    "if": Definition("cond", "What the chosen region yields.", checks.branch, results=None, regions=2),
+    "for": Definition("start stop step", "Counts up by `step`.", checks.counted, results=0, regions=1),
+    "doubling": Definition("start stop", "Counts up by doubling.", checks.counted, results=0, regions=1),
+    "while": Definition(
+        "",
+        "Runs its second region while its first yields true.",
+        checks.repeated,
+        results=0,
+        regions=2,
+        side_effects=True,  # it may never end
+    ),
+    "return": Definition("", "Leaves the kernel.", checks.bare, results=0, side_effects=True),
+    "comment": Definition("", "Text for the reader.", checks.named, results=0),
+    "barrier": _barrier("Waits for the block, and orders its shared memory; with `device`, all its memory."),
+    "warp_barrier": _barrier("Waits for the warp, and orders its shared memory."),
+    "fence": Definition(
+        "", "Orders this thread's accesses for the device.", checks.bare, 0, side_effects=True, synchronises=True
+    ),
+    **{name: Definition("value lane", "Another lane's value.", checks.shuffle, convergent=True) for name in SHUFFLES},
+    "vote": Definition("cond", "Whether it holds in `any` or `all` lanes.", checks.vote, convergent=True),
+    "ballot": Definition("cond", "A bit for each lane where it holds.", checks.ballot, convergent=True),
+    "active_mask": Definition("", "A bit for each lane that is here.", checks.ballot, convergent=True),
+    "atomic": Definition(
+        "pointer offset value",
+        "Combines an element with `value` in one step, and gives what it held.",
+        checks.atomic,
+        reads=(0,),
+        writes=(0,),
+        side_effects=True,
+    ),
+    "atomic_load": Definition(
+        "pointer offset", "A load that sees other blocks' writes.", checks.load, reads=(0,), side_effects=True
+    ),
+    "atomic_store": Definition(
+        "pointer offset value", "A store that other blocks see.", checks.store, 0, writes=(0,), side_effects=True
+    ),
+}
+
+PURE = frozenset(name for name, definition in OPS.items() if definition.pure and definition.results)

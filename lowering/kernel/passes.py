@@ -1,0 +1,22 @@
+"""The passes over kernel IR, in order."""
+
+from ikun.lowering.kernel.fold import fold, select_instructions
+from ikun.lowering.kernel.limits import fit
+from ikun.lowering.kernel.prune import bind_info, prune
+from ikun.lowering.kernel.rewrite import each_body, each_kernel
+from ikun.lowering.kernel.share import hoist, share
+from ikun.lowering.trace import Lowered, Pass
+
+KERNEL_PASSES: list[Pass[Lowered, Lowered]] = [
+    Pass("fold-kernels", "Folds constants, copies, and branches and loops whose course is known.", each_body(fold)),
+    Pass(
+        "select-instructions", "Turns divisions by powers of two into shifts and masks.", each_body(select_instructions)
+    ),
+    Pass("hoist", "Moves arithmetic that a loop repeats unchanged out of it.", each_body(hoist)),
+    Pass("share-kernels", "Computes and loads each value of a kernel once.", each_body(share)),
+    Pass("prune-kernels", "Drops the ops, variables and buffers that no output needs.", each_kernel(prune)),
+    Pass("bind-info", "Reads each scalar and size once from the one struct that carries them.", each_kernel(bind_info)),
+    Pass(
+        "fit-limits", "Checks the target's limits, and packs buffers that Metal has no slot for.", fit, optional=False
+    ),
+]
