@@ -16,7 +16,7 @@ SHORTEST = 8  # MLX puts a shorter input in the `constant` address space, which 
 
 class MlxKernel(NamedTuple):
     run: Any  # from mx.fast.metal_kernel
-    uses: str  # for each buffer: "r" read, "w" written, "f" a fault's number, which must outlive later launches
+    uses: str  # for each buffer: "r" read, "w" written, "u" both, "f" a fault's number, which outlives later launches
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Slot:
         if self.array is None:
             return mx.zeros(max(count, SHORTEST), self.dtype)
         flat = self.array.reshape(-1)
-        return flat if flat.size >= SHORTEST else mx.concatenate([flat, mx.zeros(SHORTEST, self.dtype)])
+        return flat if flat.size >= SHORTEST else mx.concatenate([flat, mx.zeros(SHORTEST - flat.size, self.dtype)])
 
 
 def mlx_dtype(name: str) -> Any:
@@ -73,7 +73,7 @@ class MlxHost(Host):
         self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
     ) -> None:
         run, uses = self.kernels[entry]
-        read = [slot for slot, use in zip(buffers, uses) if use == "r"]
+        read = [slot for slot, use in zip(buffers, uses) if use in "ru"]
         written = [(slot, use) for slot, use in zip(buffers, uses) if use != "r"]
         arrays = run(
             inputs=[slot.flat() for slot in [*read, constant_bytes(info)]],
@@ -84,7 +84,7 @@ class MlxHost(Host):
             init_value=0 if any(slot.zeroed for slot, _ in written) else None,
         )
         for (slot, use), array in zip(written, arrays):
-            slot.array = array if use == "w" or slot.array is None else mx.where(slot.array != 0, slot.array, array)
+            slot.array = array if use != "f" or slot.array is None else mx.where(slot.array != 0, slot.array, array)
 
     def array(self, name: str, value: Any, dtype: str) -> Slot:
         if not isinstance(value, mx.array):
@@ -96,14 +96,8 @@ class MlxHost(Host):
     def part(self, array: Slot, index: int) -> Slot:
         return Slot(array.shape[:-1], array.dtype, array.array[..., index], given=True)
 
-    def apart(self, array: Slot, owned: Slot) -> Slot:
-        return array
-
     def shaped(self, buffer: Slot, shape: Sequence[int]) -> Any:
         return buffer.flat()[: math.prod(shape)].reshape(shape)
 
     def stacked(self, fields: Sequence[Any]) -> Any:
         return mx.stack(fields, axis=-1)
-
-    def store(self, owned: Any, value: Any) -> Any:
-        return value

@@ -163,7 +163,7 @@ class SignaturePrinter:
         fields = [(parameter, field) for parameter in self.signature.inputs for field in parameter.fields]
         arrays = [(self.fact(*pair), field_name(*pair), pair[1]) for pair in fields if pair[1].shape]
         by_name = {parameter.name: parameter for parameter in self.signature.inputs}
-        body, sources = [], {}
+        body, sources, plainly_bound = [], {}, set()
         for shape, name, field in arrays:
             body += [
                 f"if len({shape}) != {len(field.shape)}:",
@@ -175,12 +175,16 @@ class SignaturePrinter:
             shape, sources[binding.size] = self.fact(parameter, field), f" (from {parameter.name!r})"
             body.append(f"{size} = {shape}[{binding.axis}]")
             solved = host.call("floordiv", host.call("sub", binding.size, binding.offset), binding.scale)
-            if solved != binding.size:
+            if solved == binding.size:
+                plainly_bound.add((shape, binding.axis))
+            else:
                 problem = f"[{_describe_size(field.shape[binding.axis])}] on axis {binding.axis}"
                 problem += f", and the size {binding.size.name} cannot be negative"
                 body += [f"{size} = {self.expression(solved)}", f"if {size} < 0:"]
                 body.append(f"    raise wrong_shape({parameter.name!r}, {shape}, {problem!r})")
         for shape, name, field in arrays:
+            if all((shape, axis) in plainly_bound for axis in range(len(field.shape))):
+                continue
             used = dict.fromkeys(leaf for size in field.shape for leaf in host.leaves(size))
             known = [one for one in used if isinstance(one, host.Variable)]
             since = ", ".join(

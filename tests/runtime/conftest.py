@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ikun.emit.bundles import render_bundle, write_bundle
 from ikun.runtime import DEVICES, nvrtc
 from tests.runtime.stand_ins import libcuda
 
@@ -52,3 +53,21 @@ def device(request):
     if reason := DEVICES[request.param].lacks():
         pytest.skip(reason)
     return request.param
+
+
+@pytest.fixture
+def exported(tmp_path, monkeypatch):
+    """Gives a function that exports a graph, and imports the module."""
+    names = []
+
+    def export(source_graph, kind, backward=None):
+        paths = write_bundle(render_bundle(source_graph, kind, backward), tmp_path)
+        assert "ikun." not in paths[0].read_text()
+        names.append(paths[0].stem)
+        importlib.invalidate_caches()
+        return importlib.import_module(names[-1])
+
+    monkeypatch.syspath_prepend(tmp_path)
+    yield export
+    for name in names:
+        sys.modules.pop(name, None)

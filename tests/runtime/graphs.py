@@ -14,7 +14,7 @@ def node(id, kind, inputs=None, **settings):
 
 def document(inputs, outputs, *nodes, name="sample"):
     """`inputs` has types by name. An output is a formula over the inputs, or the id of one of `nodes`."""
-    ids = {one["id"] for one in nodes}
+    ids = {one["id"] for one in nodes} | {f"in{key}" for key in inputs}
     made = [node(f"in{key}", "Symbol", name=key, type=type_) for key, type_ in inputs.items()]
     for key, body in outputs.items():
         made += [] if body in ids else [node(f"formula{key}", "Formula", text=body)]
@@ -55,6 +55,8 @@ COUNTS = (
     node("counts", "WithConstraint", {"body": "add", "constraint": "atomic"}),
 )
 VECTOR = {"x": "f32[n]"}
+SCALED = graph({"a": "f32", "x": "f32[n]"}, {"y": "exp(a * x)"})
+SCALED_BACKWARD = graph({"a": "f32", "y": "f32[n]", "grad_y": "f32[n]"}, {"grad_x": "grad_y * a * y"})
 
 # By name: the graph, and its inputs for a size.
 GRAPHS = {

@@ -62,11 +62,15 @@ def _metal_kernel(*, name, input_names, output_names, source, header):
     """The signature is MLX's: a short input is `constant`, and an attribute is added wherever its name occurs."""
 
     def run(*, inputs, output_shapes, output_dtypes, grid, threadgroup, init_value=None):
-        assert output_names and not any(f"{one}_{fact}" in source for one in input_names for fact in ("shape", "ndim"))
-        buffers = [
-            f"const {'constant' if one.size < 8 else 'device'} {_METAL_TYPES[one.dtype.name]}{'*' if one.shape else '&'} {key}"
-            for key, one in zip(input_names, inputs, strict=True)
-        ]
+        assert output_names
+        buffers, arguments = [], []
+        for key, one in zip(input_names, inputs, strict=True):
+            space = "constant" if one.size < 8 else "device"
+            buffers.append(f"const {space} {_METAL_TYPES[one.dtype.name]}{'*' if one.shape else '&'} {key}")
+            arguments.append(one.values)
+            if f"{key}_shape" in source:
+                buffers.append(f"const constant int* {key}_shape")
+                arguments.append(np.int32(one.shape))
         buffers += [
             f"device {_METAL_TYPES[dtype.name]}* {key}" for key, dtype in zip(output_names, output_dtypes, strict=True)
         ]
@@ -76,7 +80,8 @@ def _metal_kernel(*, name, input_names, output_names, source, header):
         body = source
         for key in (_VECTORS + " " + _SCALARS).split():  # the simulator's attributes are macros, so cannot be names too
             body = body.replace(key, f"{key}_given")
-        text = f"#include <metal_stdlib>\nusing namespace metal;\n{header}\nkernel void {name}({', '.join(parameters)}) {{\n{body}}}"
+        text = f"#include <metal_stdlib>\nusing namespace metal;\n{header}\n"
+        text += f"kernel void {name}({', '.join(parameters)}) {{\n{body}}}"
         outputs = [
             array(memory.poisoned(shape, dtype)) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)
         ]
@@ -84,7 +89,7 @@ def _metal_kernel(*, name, input_names, output_names, source, header):
             output.values[...] = init_value
         assert not any(threads % size for threads, size in zip(grid, threadgroup, strict=True))
         blocks = [threads // size for threads, size in zip(grid, threadgroup)]
-        _program(text, "metal").launch(name, blocks, threadgroup, [one.values for one in [*inputs, *outputs]])
+        _program(text, "metal").launch(name, blocks, threadgroup, arguments + [one.values for one in outputs])
         return outputs
 
     return run

@@ -1,0 +1,98 @@
+"""The `cmake` bundle: a launcher behind a plain C++ header, and an example that checks it."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from ikun.emit.bundles.answers import Case
+from ikun.emit.bundles.cpp import CppPrinter, c_type, string_literal
+from ikun.emit.bundles.subject import Subject, described, plain
+from ikun.emit.host.python import type_text
+from ikun.lowering.plan import Record
+from ikun.model.ir.scalars import Scalar
+
+
+def files(subject: Subject) -> dict[str, str]:
+    compiled = subject.compiled("cuda")
+    plan, printer = compiled.plan, CppPrinter(compiled.plan)
+    body = printer.body()
+    # In a namespace and with C++ linkage, the kernels of two bundles can have one name.
+    kernels = re.sub(r'^extern "C" ', "", compiled.source, flags=re.M)
+    include = re.compile(r"^#include <cuda_\w+\.h>\n", re.M)
+    inputs = [
+        (f"{'' if one.owned else 'const '}{printer.element(name)}*", printer.buffer(name), one)
+        for one in plan.signature.inputs
+        for name in plan.inputs.get(one.name, ())
+    ]
+    outputs = [
+        (printer.element(name), printer.output(name), plain(type_text(field.shape)), len(field.shape))
+        for one, buffers in plan.outputs
+        for name, field in zip(buffers, one.fields)
+        if plan.buffers[name].role != "input"
+    ]
+    elements = (buffer.element for buffer in plan.buffers.values())
+    values: dict[str, Any] = {
+        "pointers": [(type_, name, described(one) + ", updated in place" * one.owned) for type_, name, one in inputs],
+        "scalars": [(c_type(printer.dtypes[one]), printer.variable(one)) for one in printer.given],
+        "outputs": outputs,
+        "records": {printer.record(one): printer.members(one) for one in elements if isinstance(one, Record)},
+        "kernels": include.sub("", kernels).strip(),
+        "includes": "".join(include.findall(kernels)),
+        "faults": [string_literal(fault.message) for fault in plan.faults],
+        "body": body,
+        "example": _example(printer, subject.case) if subject.case else None,
+        "notes": [plain(note) for note in subject.notes],
+    }
+    values["narrow"] = re.search(
+        "__half|__nv_bfloat16", repr([values[key] for key in ("pointers", "scalars", "outputs", "records")])
+    )
+    templates = {f"{subject.name}.hpp": "launcher.h", f"{subject.name}.cu": "launcher.cu", "example.cpp": "example.cpp"}
+    templates |= {"CMakeLists.txt": "CMakeLists.txt", "README.md": "cmake.md"}
+    return {name: subject.render(template, **values) for name, template in templates.items()}
+
+
+def _example(printer: CppPrinter, case: Case) -> dict[str, Any]:
+    plan = printer.plan
+
+    def columns(buffers: tuple[str, ...], fields: list[dict[str, Any]]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+        """Each buffer, with the offset, type and values of each field in it."""
+        for name, field in zip(buffers, fields):
+            element = plan.buffers[name].element
+            inside = zip(element.offsets, fields) if isinstance(element, Record) else [(0, field)]
+            types = [dtype for _, dtype in element.fields] if isinstance(element, Record) else [element]
+            yield name, [_column(offset, dtype, one) for (offset, one), dtype in zip(inside, types)]
+
+    arrays = {name: [field for field in fields if field["shape"]] for name, fields in case.inputs.items()}
+    checks = []
+    for one, buffers in plan.outputs:
+        for name, inside in columns(buffers, case.outputs[one.name]):
+            is_owned = plan.buffers[name].role == "input"
+            checks.append((f"inputs.{printer.buffer(name)}" if is_owned else f"outputs.{printer.output(name)}", inside))
+    return {
+        "scalars": [
+            (printer.variable(one), f"{c_type(printer.dtypes[one])}({_literal(value, printer.dtypes[one])})")
+            for one, value in zip(printer.given, case.variables)
+        ],
+        "arrays": [
+            (printer.buffer(name), printer.element(name), inside)
+            for one in plan.signature.inputs
+            for name, inside in columns(plan.inputs.get(one.name, ()), arrays[one.name])
+        ],
+        "checks": checks,
+        "outliers": case.outliers,
+    }
+
+
+def _column(offset: int, dtype: Scalar, field: dict[str, Any]) -> dict[str, Any]:
+    text = textwrap.fill(", ".join(_literal(value, dtype) for value in field["values"]), 108, subsequent_indent=" " * 8)
+    return field | {"offset": offset, "type": c_type(dtype), "as": c_type(dtype.working), "text": text}
+
+
+def _literal(value: Any, dtype: Scalar) -> str:
+    if dtype.is_float:
+        text = str(float(value))
+        return {"nan": "NAN", "inf": "INFINITY", "-inf": "-INFINITY"}.get(text, text + "f" * (dtype.bytes < 8))
+    if dtype.family == "bool":
+        return str(value).lower()
+    return "INT64_MIN" if value == -(1 << 63) else f"{value}{'u' * (dtype.family == 'unsigned')}"

@@ -1,0 +1,148 @@
+"""The `torch`, `cupy` and `mlx` bundles: the plan as Python, below the very modules that the devices run it with."""
+
+import ast
+import builtins
+import re
+import sys
+from dataclasses import replace
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from ikun.emit import Compiled
+from ikun.emit.bundles import mlx_kernels, torch_operator
+from ikun.emit.bundles.subject import Subject, described, plain
+from ikun.emit.host.python import Names, PlanPrinter, unfit_for_device_arrays
+from ikun.lowering.plan import Plan
+from ikun.model.ir.scalars import BF16
+
+_TEMPLATE_NAMES = ("CUDA_SOURCE", "METAL_SOURCE", "KERNELS", "RunError", "outputs", "host", "device", "torch", "mx")
+
+
+class Carried(NamedTuple):
+    """The text of some of `emit.host`'s modules, joined."""
+
+    imports: list[str]
+    cuda_imports: list[str]
+    code: str
+    names: set[str]
+
+
+def carried(*modules: str) -> Carried:
+    plain_imports: set[str] = set()
+    from_imports: dict[str, set[str]] = {}
+    parts, names = [], set(_TEMPLATE_NAMES)
+    for module in modules:
+        text = (files("ikun.emit.host") / f"{module}.py").read_text(encoding="utf-8")
+        tree = ast.parse(text)
+        imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        for node in imports:
+            if isinstance(node, ast.Import):
+                plain_imports.add(ast.unparse(node))
+            elif node.module and not node.module.startswith("ikun."):
+                from_imports.setdefault(node.module, set()).update(alias.name for alias in node.names)
+            names.update(alias.asname or alias.name for alias in node.names)
+        names.update(re.findall(r"^(?:def |class )?(\w+)", text, re.M))
+        code = "\n".join(text.splitlines()[imports[-1].end_lineno :]).strip()
+        parts.append(f"# {ast.get_docstring(tree)}\n\n\n{re.sub(r'  # type: ignore.*', '', code)}\n")
+    lines = sorted(plain_imports) + [f"from {m} import {', '.join(sorted(n))}" for m, n in sorted(from_imports.items())]
+    lines.sort(key=lambda line: line.split()[1].partition(".")[0] not in sys.stdlib_module_names)
+    cuda = [line for line in lines if line.startswith("from cuda.")]
+    return Carried([line for line in lines if line not in cuda], cuda, "\n\n".join(parts), names)
+
+
+def string_literal(text: str) -> str:
+    """On as many lines as it has, where that cannot change what it means."""
+    is_safe = "'''" not in text and text.endswith("\n") and all(line.isprintable() for line in text.split("\n"))
+    return f"r'''{text}'''" if is_safe else repr(text)
+
+
+def _checked(subject: Subject, compiled: Compiled) -> Plan:
+    plan = compiled.plan
+    if any(buffer.place == "host" for buffer in plan.buffers.values()) or compiled.host_source:
+        raise subject.refusal("part of it runs in a CpuContext, which only the source and cmake bundles take")
+    if reason := unfit_for_device_arrays(plan):
+        raise subject.refusal(reason)
+    return plan
+
+
+def _module(subject: Subject, plan: Plan, parts: Carried, **values: Any) -> dict[str, str]:
+    printer = PlanPrinter(plan)
+    # The function and its parameters hide nothing that the module itself uses.
+    taken = (
+        parts.names | printer.names.taken | {name for name in vars(builtins) if re.search(rf"\b{name}\b", parts.code)}
+    )
+    function = Names(taken | {"keep_for_backward", "differentiate", "ml_dtypes", "tuple"})(0, subject.name)
+    names = Names([*_TEMPLATE_NAMES, "CupyHost", "MlxHost", "operator"])
+    inputs = [(names(one.name, one.name), one) for one in plan.signature.inputs]
+    values |= {
+        "module": f"{subject.name}_{subject.kind}",
+        "function": function,
+        "parts": parts,
+        "inputs": [(name, described(one) + (", updated in place" if one.owned else "")) for name, one in inputs],
+        "outputs": [(one.name, plain(one.name), described(one)) for one, _ in plan.outputs],
+        "plan": printer.module(),
+        "has_records": any(one.fields[0].path for one in [*plan.signature.inputs, *(one for one, _ in plan.outputs)]),
+    }
+    made = {f"{values['module']}.py": subject.render(f"{subject.kind}.py", **values)}
+    if subject.case:
+        made[f"test_{values['module']}.py"] = subject.render("test.py", **values)
+        made[f"{subject.name}.answers.json"] = subject.case.as_json()
+    notes = [plain(note) for note in subject.notes]
+    return made | {"README.md": subject.render("python.md", **values, notes=notes, tested=bool(subject.case))}
+
+
+def torch(subject: Subject, backward: Subject | None) -> dict[str, str]:
+    def versions(one: Subject, prefix: str) -> list[dict[str, Any]]:
+        metal = one.metal_if_it_can()
+        return [
+            {
+                "target": compiled.target,
+                "source": string_literal(compiled.source),
+                "prefix": f"{prefix}{compiled.target}_",
+                "plan": _checked(one, compiled),
+                "code": PlanPrinter(compiled.plan, f"{prefix}{compiled.target}_").module(),
+            }
+            for compiled in (one.cuda_if_it_can(metal), metal)
+            if compiled
+        ]
+
+    operators = [torch_operator.Operator(subject.name, "", versions(subject, ""))]
+    gradient = None
+    if backward:
+        operators.append(
+            torch_operator.Operator(f"{subject.name}_backward", "backward_", versions(backward, "backward_"))
+        )
+        gradient = torch_operator.gradient(subject, *operators)
+        subject.notes += backward.notes
+    parts = carried("checks", "base", "nvrtc", "cuda_driver", "torch_arrays", "torch_cuda", "torch_mps")
+    parts.names.update(name for operator in operators for name in operator.defined)
+    return _module(subject, operators[0].plan, parts, operators=operators, gradient=gradient)
+
+
+def cupy(subject: Subject) -> dict[str, str]:
+    compiled = subject.compiled("cuda")
+    plan = _checked(subject, compiled)
+    if any(buffer.element is BF16 and buffer.role != "table" for buffer in plan.buffers.values()):
+        subject.notes.append("It has bf16 arrays, which need CuPy 14 and the ml_dtypes package.")
+    parts = carried("checks", "base", "cupy_arrays", "cupy_raw")
+    source = string_literal(compiled.source)
+    return _module(subject, plan, parts, source=source, entries=list(compiled.entries), bf16="bfloat16" in source)
+
+
+def mlx(subject: Subject) -> dict[str, str]:
+    # MLX's arrays never change, so an Owned output is a new array like any other.
+    inputs, outputs = (
+        tuple(replace(one, owned=False) for one in side) for side in (subject.program.inputs, subject.program.outputs)
+    )
+    subject.program = replace(subject.program, inputs=inputs, outputs=outputs)
+    compiled = subject.compiled("metal")
+    plan = _checked(subject, compiled)
+    updates = mlx_kernels.in_place_updates(plan)
+    # One threadgroup can first copy the old values into its new array. Several would race.
+    wide = {launch.name for launch in plan.launches if any(variant.grid != (1, 1, 1) for variant in launch.variants)}
+    for launch, buffer in sorted(updates):
+        if launch in wide:
+            raise subject.refusal(f"the kernel {launch} updates {buffer!r} in place, which an MLX kernel cannot do")
+    header, kernels = mlx_kernels.split(compiled, updates)
+    bodies = [kernel._replace(body=string_literal(kernel.body)) for kernel in kernels]
+    return _module(subject, plan, carried("checks", "base", "mlx_host"), header=string_literal(header), kernels=bodies)

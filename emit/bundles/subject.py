@@ -1,0 +1,82 @@
+"""The graph that is being exported, and what every kind of bundle asks of it."""
+
+import functools
+from typing import Any
+
+import jinja2
+
+from ikun.emit import Compiled, compile_program
+from ikun.emit.bundles.answers import Case, NoAnswers, known_case
+from ikun.emit.host.python import type_text
+from ikun.lowering.kernel.names import identifier
+from ikun.model.elaborate import elaborate
+from ikun.model.errors import GraphError
+from ikun.model.graph import Graph
+from ikun.model.ir import host
+from ikun.model.ir.signature import Parameter
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("ikun.emit.bundles"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters["repr"] = repr
+
+
+class Subject:
+    def __init__(self, graph: Graph, kind: str) -> None:
+        self.graph, self.kind = graph, kind
+        self.program = elaborate(graph).checked()
+        self.name = identifier(graph.name.lower(), "kernel").rstrip("_")
+        self.notes: list[str] = []
+
+    def refusal(self, reason: str) -> GraphError:
+        return GraphError(f"This graph cannot be exported as {self.kind}: {reason}.")
+
+    def compiled(self, target: str) -> Compiled:
+        return compile_program(self.program, target)
+
+    def metal_if_it_can(self) -> Compiled | None:
+        try:
+            return self.compiled("metal")
+        except GraphError as error:
+            self.notes.append(f"There is no Metal version: {error}")
+            return None
+
+    def cuda_if_it_can(self, metal: Compiled | None) -> Compiled | None:
+        try:
+            return self.compiled("cuda")
+        except GraphError as error:
+            if metal is None:
+                raise
+            self.notes.append(f"There is no CUDA version: {error}")
+            return None
+
+    @functools.cached_property
+    def case(self) -> Case | None:
+        try:
+            return known_case(self.graph, self.program)
+        except NoAnswers as reason:
+            self.notes.append(f"The self-test has no known answers: {reason}")
+            return None
+
+    def render(self, template: str, /, **values: Any) -> str:
+        return _TEMPLATES.get_template(f"{template}.jinja").render(name=self.name, kind=self.kind, **values)
+
+
+def plain(text: str) -> str:
+    """A user's text with nothing left that means anything to Markdown, a docstring or a comment."""
+    return "".join(c if c.isalnum() or c in " _.,:+-*/()[]{}" else "?" for c in text).replace("*/", "* /")
+
+
+def described(parameter: Parameter) -> str:
+    """Such as `f32[rows, 4]`, or `{x: f32, y: f32}[n]`."""
+
+    def axes(sizes: tuple[host.Expr, ...]) -> str:
+        return type_text(sizes) if sizes else ""
+
+    first, rank = parameter.fields[0], parameter.rank
+    fields = ", ".join(f"{'.'.join(field.path)}: {field.dtype}{axes(field.shape[rank:])}" for field in parameter.fields)
+    return plain(f"{{{fields}}}{axes(first.shape[:rank])}" if first.path else f"{first.dtype}{axes(first.shape)}")

@@ -1,0 +1,50 @@
+// The CUDA runtime, as far as a cmake bundle uses it. Memory and launches are handed to Python.
+#include <cuda_runtime_api.h>
+
+#include <cstring>
+#include <map>
+
+extern "C" {
+void* (*allocate_hook)(size_t);
+int (*launch_hook)(const char*, const unsigned*, const unsigned*, void**);
+int pool_allocations;
+
+static std::map<const void*, const char*>& names() {
+    static std::map<const void*, const char*> known;
+    return known;
+}
+
+void** __cudaRegisterFatBinary(void*) { return nullptr; }
+void __cudaRegisterFatBinaryEnd(void**) {}
+void __cudaUnregisterFatBinary(void**) {}
+void __cudaRegisterVar() {}
+void __cudaRegisterFunction(void**, const char* function, char*, const char* name) { names()[function] = name; }
+char __cudaInitModule(void**) { return 0; }
+
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t, cudaStream_t) {
+    return cudaError_t(launch_hook(names().at(function), &grid.x, &block.x, arguments));
+}
+cudaError_t cudaMalloc(void** out, size_t size) { return *out = allocate_hook(size), cudaSuccess; }
+cudaError_t cudaMallocAsync(void** out, size_t size, cudaStream_t) { return pool_allocations++, cudaMalloc(out, size); }
+cudaError_t cudaMemset(void* to, int value, size_t size) { return std::memset(to, value, size), cudaSuccess; }
+cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t) { return cudaMemset(to, value, size); }
+cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind) {
+    return std::memcpy(to, from, size), cudaSuccess;
+}
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t) {
+    return cudaMemcpy(to, from, size, kind);
+}
+const char* cudaGetErrorString(cudaError_t) { return "the launch failed"; }
+
+#define SUCCEEDS(name, ...) cudaError_t name(__VA_ARGS__) { return cudaSuccess; }
+SUCCEEDS(cudaFree, void*)
+SUCCEEDS(cudaFreeAsync, void*, cudaStream_t)
+SUCCEEDS(cudaStreamCreate, cudaStream_t*)
+SUCCEEDS(cudaStreamCreateWithFlags, cudaStream_t*, unsigned)
+SUCCEEDS(cudaStreamSynchronize, cudaStream_t)
+SUCCEEDS(cudaStreamDestroy, cudaStream_t)
+SUCCEEDS(cudaStreamWaitEvent, cudaStream_t, cudaEvent_t, unsigned)
+SUCCEEDS(cudaEventCreateWithFlags, cudaEvent_t*, unsigned)
+SUCCEEDS(cudaEventRecord, cudaEvent_t, cudaStream_t)
+SUCCEEDS(cudaEventDestroy, cudaEvent_t)
+}

@@ -1,0 +1,221 @@
+import json
+import runpy
+import shutil
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from ikun.emit import compile
+from ikun.emit.bundles import Bundle, WouldOverwrite, render_bundle, write_bundle
+from ikun.model.errors import GraphError
+from ikun.runtime import build
+from tests.runtime.graphs import (
+    COUNTS,
+    GRAPHS,
+    OWNED,
+    REPEAT,
+    SCALED,
+    SCALED_BACKWARD,
+    VECTOR,
+    assert_close,
+    floats,
+    graph,
+    node,
+    within,
+    without_records,
+)
+from tests.runtime.stand_ins import cudart
+
+ON_DEVICE = [name for name in GRAPHS if name != "on_host"]
+
+
+def check(module, name, to_device):
+    """Runs the bundle's own test, and then other sizes."""
+    path = Path(module.__file__)
+    runpy.run_path(path.with_name(f"test_{path.name}"), run_name="__main__")
+    for size in (700, 3, 0):
+        want = build(GRAPHS[name][0], on="reference")(**GRAPHS[name][1](size))
+        inputs = {key: without_records(value) for key, value in GRAPHS[name][1](size).items()}
+        got = module.sample(**{key: to_device(v) if isinstance(v, np.ndarray) else v for key, v in inputs.items()})
+        for result, wanted in zip(got if len(want) > 1 else [got], want.values(), strict=True):
+            assert_close(result.values, without_records(wanted))
+
+
+@pytest.mark.parametrize("name", ON_DEVICE)
+def test_torch_on_cuda_and_mps(name, exported, stand_in, driver, monkeypatch):
+    torch = stand_in("torch")
+    driver.knows(compile(GRAPHS[name][0], "cuda"))
+    module = exported(GRAPHS[name][0], "torch")
+    check(module, name, lambda values: torch.tensor(values).to("cuda"))
+    assert driver.launches
+    driver.launches.clear()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    check(module, name, lambda values: torch.tensor(values).to("mps"))
+    assert not driver.launches
+
+
+@pytest.mark.parametrize("name", ON_DEVICE)
+def test_cupy(name, exported, stand_in):
+    cupy = stand_in("cupy")
+    check(exported(GRAPHS[name][0], "cupy"), name, cupy.asarray)
+
+
+@pytest.mark.parametrize("name", ON_DEVICE)
+def test_mlx(name, exported, stand_in):
+    mx = stand_in("mlx")
+    check(exported(GRAPHS[name][0], "mlx"), name, mx.array)
+
+
+@pytest.mark.parametrize(("kind", "convert"), [("cupy", "asarray"), ("mlx", "array")])
+def test_a_bundle_checks_its_arguments_and_its_indices(kind, convert, exported, stand_in):
+    to_device = getattr(stand_in(kind), convert)
+    module = exported(graph({"x": "f32[n]", "k": "i32[n]"}, {"out": "x - sum(x[k])"}), kind)
+    x = to_device(floats(2))
+    for k, message in [
+        (np.int32([0]), "n is 1"),
+        (np.int64([0, 1]), "'k' must be int32"),
+        (np.int32([0, 2]), "out of range"),
+    ]:
+        with pytest.raises(module.RunError, match=message):
+            module.sample(x=x, k=to_device(k))
+
+
+def test_a_self_test_can_fail(exported, stand_in, tmp_path):
+    stand_in("cupy")
+    exported(GRAPHS["fold"][0], "cupy")
+    answers = json.loads((tmp_path / "sample.answers.json").read_text())
+    answers["outputs"]["total"][0]["values"][0] *= 1.001
+    (tmp_path / "sample.answers.json").write_text(json.dumps(answers))
+    with pytest.raises(AssertionError, match="total differs"):
+        runpy.run_path(tmp_path / "test_sample_cupy.py", run_name="__main__")
+
+
+def test_a_second_graph_is_the_gradient(exported, stand_in):
+    torch = stand_in("torch")
+    module, x = exported(SCALED, "torch", SCALED_BACKWARD), torch.tensor(floats(5)).to("mps")
+    context = SimpleNamespace(save_for_backward=lambda *saved: setattr(context, "saved_tensors", saved))
+    module.operator.setup_context(ctx=context, inputs=(2.0, x), output=module.sample(2.0, x))
+    for_a, for_x = module.operator.backward(context, x)
+    assert for_a is None
+    assert_close(for_x.values, floats(5) * 2 * np.exp(2 * floats(5)))
+
+
+@pytest.mark.parametrize(
+    ("source_graph", "kind", "backward", "reason"),
+    [
+        (GRAPHS["on_host"][0], "torch", None, "CpuContext"),
+        (
+            graph({"k": "i32[n]"}, {"y": "counts"}, node("bins", "Formula", text="(k + 1)[k]"), *COUNTS[1:]),
+            "mlx",
+            None,
+            "in place",
+        ),
+        (graph({"x": "f64[n]"}, {"y": "x + 1"}), "mlx", None, "f64"),
+        (graph(VECTOR, {"y": "(x[0], 1)"}), "cupy", None, "fields of 'y' differ"),
+        (SCALED, "torch", graph({"dy": "f32[n]"}, {"grad_x": "dy"}), "'dy' must be one of .*'grad_y'"),
+        (SCALED, "torch", graph({"grad_y": "f32[n]"}, {"dx": "grad_y"}), "'dx' must be named grad_"),
+        (SCALED, "torch", graph({"grad_y": "f32[n]"}, {"grad_x": "sum(grad_y)"}), "type of 'x'"),
+        (SCALED, "cupy", SCALED_BACKWARD, "Only a torch"),
+    ],
+)
+def test_a_kind_that_cannot_take_a_graph_says_why(source_graph, kind, backward, reason):
+    with pytest.raises(GraphError, match=reason):
+        render_bundle(source_graph, kind, backward)
+
+
+def test_the_source_bundle_has_the_emitted_text_and_the_plan():
+    files = render_bundle(GRAPHS["repeat"][0], "source").files
+    for target, suffix in ("cuda", "cu"), ("metal", "metal"):
+        assert files[f"sample.{suffix}"] == compile(GRAPHS["repeat"][0], target).source
+        plan = json.loads(files[f"sample.{target}.json"])
+        (loop,) = (step for step in plan["steps"] if step["step"] == "while")
+        assert all(f"{variant['entry']}(" in files[f"sample.{suffix}"] for variant in loop["body"][0]["variants"])
+        assert plan["signature"]["bindings"][0]["size"] == {"variable": "n"}
+    wide = render_bundle(graph({"x": "f64[n]"}, {"y": "x + 1"}), "source")
+    assert "sample.metal" not in wide.files
+    assert "f64" in wide.notes[0]
+
+
+HOSTILE = '../x"\'\'\'""" */ ${y} `z` \\'
+AWKWARD = graph(
+    {"self": "f32[n]", "class": "i32", HOSTILE: "f32[n]", "operator": "f32"},
+    {"int": "both", "host": "inclass"},
+    node("both", "Formula", {"p": "inself", "q": f"in{HOSTILE}", "r": "inoperator"}, text="(p + q * r)[iota(n)]"),
+    name=HOSTILE,
+)
+
+
+@pytest.mark.parametrize("kind", ["torch", "cupy", "mlx"])
+@pytest.mark.parametrize("name", [HOSTILE, "number", "import", "sum"])
+def test_names_stay_text(kind, name, exported, stand_in, tmp_path, monkeypatch):
+    library = stand_in(kind)
+    if kind == "torch":
+        monkeypatch.setattr(library.cuda, "is_available", lambda: False)
+    monkeypatch.setitem(AWKWARD.data, "name", name)
+    module = exported(AWKWARD, kind)
+    runpy.run_path(tmp_path / f"test_{module.__name__}.py", run_name="__main__")
+    assert Path(module.__file__).parent == tmp_path
+
+
+EVERYTHING = graph(
+    VECTOR | {"y": "f32[n]", "steps": "i32", "p": "{on: bool, class: f16}[m]", HOSTILE: "bf16"},
+    {
+        "x": "sum",
+        "u": "repeat",
+        "kept": "filter(lambda v: v > 0, y)",
+        "total": "sum(y * y)",
+        "side": "side",
+        "cpu": "cpu",
+    }
+    | {"q": "map(lambda v: (not v.on, [1.5, 2.5][i32(v.on)]), p)", "ramp": "iota(sum(y > 0))", "int": f"in{HOSTILE}"},
+    *REPEAT,
+    *OWNED,
+    *within("side", "AsyncContext", "y * 3"),
+    *within("cpu", "CpuContext", "y * 5"),
+    name="int",
+)
+
+
+@pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
+def test_the_cmake_bundle_builds_and_its_example_passes(tmp_path):
+    write_bundle(render_bundle(EVERYTHING, "cmake"), tmp_path)
+    options = ["-DCMAKE_CUDA_ARCHITECTURES=90-virtual", "-DCMAKE_CXX_FLAGS=-fPIC"]
+    subprocess.run(["cmake", "-S", tmp_path, "-B", tmp_path / "build", *options], check=True)
+    subprocess.run(["cmake", "--build", tmp_path / "build"], check=True)
+    objects = [*tmp_path.glob("build/CMakeFiles/*.dir/*.o")]
+    status, outside_workspace = cudart.run_example(tmp_path, objects, compile(EVERYTHING, "cuda"))
+    assert status == 0
+    assert outside_workspace <= 1  # `ramp`, on the run that finds its size
+
+
+def test_an_export_replaces_only_what_an_export_wrote(tmp_path):
+    write_bundle(Bundle({"a.cu": "one", "README.md": "one"}, []), tmp_path)
+    write_bundle(Bundle({"a.cu": "two", "README.md": "two"}, []), tmp_path)
+    (tmp_path / "README.md").write_text("edited")
+    (tmp_path / "b.cu").symlink_to(tmp_path / "elsewhere")
+    third = Bundle({"a.cu": "three", "b.cu": "three", "README.md": "three"}, [])
+    with pytest.raises(WouldOverwrite) as caught:
+        write_bundle(third, tmp_path)
+    assert [path.name for path in caught.value.paths] == ["b.cu", "README.md"]
+    assert (tmp_path / "a.cu").read_text() == "two"
+    assert {path.read_text() for path in write_bundle(third, tmp_path, force=True)} == {"three"}
+    assert not (tmp_path / "elsewhere").exists()
+
+
+@pytest.mark.parametrize("folder", [".", "new/deeper"])
+def test_a_failed_export_leaves_the_folder_as_it_was(tmp_path, monkeypatch, folder):
+    write_bundle(Bundle({"a.cu": "old"}, []), tmp_path)
+    before, replace = {path: path.read_bytes() for path in tmp_path.iterdir()}, Path.replace
+
+    def fail_on_the_last(path, target):
+        if path.name == "c.cu":
+            raise OSError(28, "No space left on device")
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", fail_on_the_last)
+    with pytest.raises(GraphError, match="No space"):
+        write_bundle(Bundle({"a.cu": "new", "b.cu": "new", "c.cu": "new"}, []), tmp_path / folder)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
