@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.plan import Let
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.forms import evaluated, is_long_fold
@@ -34,7 +33,7 @@ class _Columns:
     def fold(
         self, strip: Strip, count: Value, split_blocks: bool, add: Callable[[Value, Value, Values], None]
     ) -> tuple[Value, Values]:
-        """Calls `add(first, round, totals)` for each round, and leaves only the threads that have the block's totals."""
+        """Calls `add(first, round, totals)` for each round; only the threads with the block's totals go on."""
         k, folds, width = self.k, self.folds, strip.lanes_count
         strip.require_whole()
         first = k.mul(k.global_thread(), width)
@@ -82,15 +81,19 @@ class _Columns:
             sink.put(first, lane, [code.raw(element) for element in elements])
         sink.flush(first)
 
-    def shape(self, width: int, rounds: h.Expr, splits: h.Expr = 1) -> Shape:
-        strips = h.ceil_div(self.domain.count, width)
-        busy = self.job.host.target.resident_blocks * THREADS
-        # As tall a block as it takes to keep the device busy, if the fold is long enough for that.
-        wanted = h.call("min", h.ceil_div(busy, h.call("max", strips, 1)), h.ceil_div(rounds, _SHORTEST_SHARE))
+    def block(self, width: int, rounds: h.Expr) -> tuple[h.Expr, h.Expr]:
+        """As tall a block as it takes to keep the device busy, if the fold is long enough for that."""
+        host = self.job.host
+        strips = host.let("strips", h.largest(h.ceil_div(self.domain.count, width), 1))
+        idle = h.ceil_div(host.target.resident_blocks * THREADS, strips)
+        tall = host.let("wanted_height", h.call("ceil_pow2", h.call("min", idle, h.ceil_div(rounds, _SHORTEST_SHARE))))
         narrowest = h.call("min", h.call("ceil_pow2", strips), WARP)
-        across = h.clamp(h.call("floordiv", THREADS, h.call("ceil_pow2", wanted)), narrowest, THREADS)
-        block = [across, h.call("floordiv", THREADS, across)]
-        return Shape([h.ceil_div(strips, across), splits], block, THREADS, {"WIDTH": width})
+        across = host.let("block_width", h.largest(h.call("floordiv", THREADS, tall), narrowest))
+        return across, h.call("floordiv", THREADS, across)
+
+    def launch(self, comment: str, width: int, block: tuple[h.Expr, h.Expr], splits: h.Expr = 1) -> None:
+        grids = {each: [h.ceil_div(self.domain.count, h.product(block[0], each)), splits] for each in widths(width)}
+        self.k.launch(comment, [Shape(grid, block, THREADS, {"WIDTH": each}) for each, grid in grids.items()])
 
 
 def columns(job: Job) -> None:
@@ -104,15 +107,12 @@ def columns(job: Job) -> None:
         width //= 2
     strip.widen(width)
     rounds = host.size(folds.extent)
-    blocks = h.ceil_div(h.call("max", domain.count, 1), WARP * width)
-    tallest = h.call("floordiv", THREADS, h.call("min", h.call("ceil_pow2", h.ceil_div(domain.count, width)), WARP))
-    enough = h.call(
-        "min",
-        h.call("floordiv", host.target.resident_blocks, blocks),
-        h.call("floordiv", rounds, h.product(tallest, _SHORTEST_SHARE)),
+    across, height = block = main.block(width, rounds)
+    blocks = h.largest(h.ceil_div(domain.count, h.product(across, width)), 1)
+    spare = h.call("floordiv", host.target.resident_blocks, blocks)
+    splits = host.let(
+        "splits", h.clamp(h.call("floordiv", rounds, h.product(height, _SHORTEST_SHARE)), 1, h.largest(spare, 1))
     )
-    splits = host.variable("splits")
-    host.steps.append(Let(splits, h.call("max", enough, 1)))
     is_split = h.call("lt", 1, splits)
     partials = folds.scratch(h.call("select", is_split, h.product(splits, domain.count), 0), "partial_{}")
 
@@ -128,7 +128,7 @@ def columns(job: Job) -> None:
             at = k.add(k.mul(k.place("block_index", 1), code.index(domain.var.extent)), first, lane)
             folds.store(folds.pointers(partials, write=True), at, folds.load(totals, lane))
     comment = "threads along x take WIDTH elements each, and those along y split the fold"
-    k.launch(f"Computes {job.targets}: {comment}.", [main.shape(each, rounds, splits) for each in widths(width)])
+    main.launch(f"Computes {job.targets}: {comment}.", width, block, splits)
     host.either(is_split, lambda: _fold_partials(_Columns(job, domain, "_finish"), partials, splits), lambda: None)
 
 
@@ -141,4 +141,6 @@ def _fold_partials(last: _Columns, partials: Sequence[str], splits: h.Expr) -> N
 
     nothing: list[Node] = []
     last.finish(1, *last.fold(Strip(last.code, var, nothing), k.info(splits), False, add_partial))
-    k.launch(f"Computes {last.job.targets} from the parts, when blocks have split the fold.", [last.shape(1, splits)])
+    last.launch(
+        f"Computes {last.job.targets} from the parts, when blocks have split the fold.", 1, last.block(1, splits)
+    )

@@ -90,7 +90,7 @@ class _Extreme(_Named):
 
 
 class _Claimed:
-    """The user's associative function. It has no known neutral element, so a last part says whether there is a value."""
+    """The user's associative function. It has no known neutral, so a last part says whether there is a value."""
 
     commutative = False
 
@@ -237,7 +237,7 @@ class Folds:
         known = k.number(lanes)
         if known is not None and known <= WARP:
             return
-        with self.code.when(None if known else k.prim("gt", lanes, WARP)):
+        with self.code.when(None if known else k.prim("gt", lanes, WARP, name="several_warps")):
             partials = self.shared(WARP, "warp_{}")
             with k.when(k.prim("eq", k.prim("remainder", lane, WARP), 0)):
                 self.store(partials, k.prim("quotient", lane, WARP), self.load(total))

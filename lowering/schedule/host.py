@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ikun.lowering.array.rewrite import Renamer
 from ikun.lowering.kernel.ir import Kernel
 from ikun.lowering.placement import Placement
-from ikun.lowering.plan import Allocate, Branch, Buffer, Copy, Place, Read, Record, Report, Role, Step
+from ikun.lowering.plan import Allocate, Branch, Buffer, Copy, Let, Place, Read, Record, Report, Role, Step
 from ikun.lowering.target import TARGETS, Target
 from ikun.lowering.trace import Log
 from ikun.model.errors import Diagnostic, GraphError, Severity
@@ -159,6 +159,13 @@ class Host:
     def variable(self, hint: str) -> h.Variable:
         return h.Variable(self.variable_names.fresh(hint))
 
+    def let(self, hint: str, value: h.Expr) -> h.Expr:
+        """`value` under a name, so that it is computed once and reads well."""
+        if not isinstance(value, h.Call):
+            return value
+        self.steps.append(Let(named := self.variable(hint), value))
+        return named
+
     def declare(self, hint: str, element: Scalar | Record, role: Role = "scratch", data: bytes = b"") -> str:
         name = self.buffer_names.fresh(hint)
         self.buffers[name] = Buffer(name, element, role, self.place if role == "scratch" else "device", data)
@@ -208,7 +215,7 @@ class Host:
         return found
 
     def expr(self, node: Node, is_size: bool = False) -> h.Expr | None:
-        """An integer or bool `node` as the host computes it, if it can. The arithmetic of a size is taken not to wrap."""
+        """An integer or a bool as the host computes it, if it can. The arithmetic of a size is taken not to wrap."""
         results: dict[Node, h.Expr | None] = {}
 
         def operands(node: Node) -> Sequence[Node]:

@@ -150,7 +150,7 @@ class Planner:
         return host.program.name if final else f"{host.program.name}_{writes[0].target.buffer}"
 
     def _late(self, nodes: Sequence[Node], but: Sequence[Node]) -> dict[Node, tuple[Node, h.Expr | None]]:
-        """What loops capture but could fail, so was not computed ahead; with the loop, and when that surely needs it."""
+        """What loops capture but might fail, so is not yet computed; with the loop, and when it surely needs it."""
         host, late = self.host, {}
         for loop in filter(is_loop, nodes):
             variables = nest(loop)[0] or [var for var in loop.args[: loop.bound] if var.op == "var"]

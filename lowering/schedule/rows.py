@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 from ikun.lowering.kernel.builder import Operand, scalar_of
 from ikun.lowering.kernel.ir import INDEX, Value
@@ -25,6 +27,13 @@ _MOST_LANES, _SMALL_BLOCK = 512, 128
 _CHUNKS = 4  # vectors for each thread: enough loads in flight, and few enough registers
 _MOST_HELD = 64  # registers of a thread that may hold its part of a row
 STAGE_ELEMENTS = 4096
+
+
+class _Variant(NamedTuple):
+    width: int
+    chunks: int = 1
+    when: h.Expr = 1
+    suffix: str = ""
 
 
 class Mode(Enum):
@@ -79,7 +88,7 @@ class _Rows(Sequential):
         for at, (_, now) in enumerate(self.passes):
             later = [root for _, roots in self.passes[at + 1 :] for root in roots]
             held += worth_keeping(self, var, now, later, held)
-            live = evaluated(self.placement, later, lambda node: var not in node.free or node in held)
+            live = evaluated(self.placement, later, partial(_is_given, var, held))
             most = max(most, sum(node in later or any(node in user.args for user in live) for node in held))
         return most if self.length(var) is not None else 0
 
@@ -219,28 +228,35 @@ class _Rows(Sequential):
             for_each_strip(lambda first, slot: strip.fetch(first, packs, slot))
         for_each_strip(lambda first, slot: each(strip, first, packs, slot))
 
-    def shape(self, length: h.Expr, width: int, chunks: int, most: h.Expr, when: h.Expr = 1, suffix: str = "") -> Shape:
-        vectors = h.ceil_div(length, width)
-        # A group of fewer than 8 lanes would read too little at a time.
-        few = h.call("min", h.call("ceil_pow2", vectors), 8)
-        lanes = h.clamp(h.call("ceil_pow2", h.ceil_div(vectors, chunks)), few, most)
-        if self.mode is Mode.WARP or self.mode is Mode.STAGED:
-            lanes = WARP if self.mode is Mode.WARP else h.call("max", lanes, 2 * WARP)
-        rows = h.call("select", h.call("lt", WARP, lanes), 1, h.call("floordiv", _SMALL_BLOCK, lanes))
-        threads = _SMALL_BLOCK if self.mode is Mode.WARP else _MOST_LANES
-        constants = {"WIDTH": width, "CHUNKS": chunks}
-        return Shape([h.ceil_div(self.domain.count, rows)], [lanes, rows], threads, constants, when, suffix)
+    def launch(self, lanes: h.Expr, variants: Sequence[_Variant], comment: str) -> None:
+        host, warps = self.host, self.mode is Mode.WARP
+        lanes = host.let("lanes", WARP if warps else h.largest(lanes, 2 * WARP) if self.mode is Mode.STAGED else lanes)
+        several = h.call("floordiv", _SMALL_BLOCK, lanes)
+        rows = host.let("rows_per_block", h.call("select", h.call("lt", WARP, lanes), 1, several))
+        grid, threads = [h.ceil_div(self.domain.count, rows)], _SMALL_BLOCK if warps else _MOST_LANES
+        shapes = [
+            Shape(grid, [lanes, rows], threads, {"WIDTH": width, "CHUNKS": chunks}, when, suffix)
+            for width, chunks, when, suffix in variants
+        ]
+        self.k.launch(f"Computes {self.job.targets}: {comment}.", shapes)
 
     def launch_streamed(self) -> None:
         self.generate(width := self.choose_width())
-        longest = h.joined("max", 1, *(self.length(var) or 1 for var, _ in self.passes))
-        tile = self.job.wish("tiled", [1 << power for power in range(10)]) if self.mode is Mode.STREAMED else None
-        shapes = [
-            self.shape(tile * each if tile else longest, each, 1 if tile else _CHUNKS, _MOST_LANES)
-            for each in widths(width)
-        ]
-        who = "a warp" if self.mode is Mode.WARP else "the threads along x"
-        self.k.launch(f"Computes {self.job.targets}: {who} share a row, and read it once for each pass.", shapes)
+        longest = h.largest(*(self.length(var) or 1 for var, _ in self.passes)) if self.passes else 1
+        tile = self.job.wish("tiled", [width << power for power in range(10)]) if self.mode is Mode.STREAMED else None
+        who = "the lanes of a warp" if self.mode is Mode.WARP else "the threads along x"
+        variants = [_Variant(each) for each in widths(width)]
+        self.launch(tile // width if tile else _lanes(longest, width), variants, f"{who} share a row, and stream it")
+
+
+def _is_given(var: Node, held: Sequence[Node], node: Node) -> bool:
+    return var not in node.free or node in held
+
+
+def _lanes(length: h.Expr, width: int) -> h.Expr:
+    """How many threads share a row. A group of fewer than 8 would read too little at a time."""
+    few = h.call("min", h.call("ceil_pow2", h.ceil_div(length, width)), 8)
+    return h.clamp(h.call("ceil_pow2", h.ceil_div(length, width * _CHUNKS)), few, _MOST_LANES)
 
 
 def rows(job: Job, rank: int, staged: bool = False) -> None:
@@ -267,18 +283,10 @@ def rows(job: Job, rank: int, staged: bool = False) -> None:
 def _launch_held(job: Job, rank: int, length: h.Expr, options: list[tuple[int, int]]) -> None:
     code, (width, most) = _Rows(job, rank, Mode.HELD), options[-1]
     code.generate(width)
-    shapes = [
-        code.shape(
-            length,
-            width,
-            chunks,
-            _MOST_LANES,
-            h.call("le", length, _MOST_LANES * width * chunks) if chunks < most else 1,
-            suffix,
-        )
-        for (_, chunks), suffix in zip(options, ("", "_long"))
-    ]
+    variants = [_Variant(width, most, 1, "_long" if most > _CHUNKS else "")]
+    if most > _CHUNKS:
+        variants.insert(0, _Variant(width, _CHUNKS, h.call("le", length, _MOST_LANES * width * _CHUNKS)))
     if width > 1:
-        shapes.append(code.shape(length, 1, most * width, _MOST_LANES))
+        variants.append(_Variant(1, most * width))
     comment = "the threads along x share a row, and each holds CHUNKS vectors of it in registers"
-    code.k.launch(f"Computes {job.targets}: {comment}.", shapes)
+    code.launch(_lanes(length, width), variants, comment)

@@ -139,7 +139,8 @@ class _Tile:
 
     def blocks(self) -> h.Expr:
         # A filter of nothing must still write its count.
-        return h.call("max", h.ceil_div(self.job.host.size(self.scan.var.extent), self.length * _WARPS), 1)
+        host = self.job.host
+        return host.let("tiles", h.largest(h.ceil_div(host.size(self.scan.var.extent), self.length * _WARPS), 1))
 
 
 def whole_scan(job: Job, scan: Scan) -> None:
@@ -183,7 +184,7 @@ def _single_pass(job: Job, scan: Scan) -> None:
 
 
 def _look_back(tile: _Tile, number: Value, flags: Value, own: Values, running: Values) -> Values:
-    """The fold of all earlier tiles: a warp adds up their totals, 32 at a time, back to one that has a running total."""
+    """The fold of all earlier tiles: a warp adds their totals, 32 at a time, back to one with a running total."""
     k, folds = tile.k, tile.folds
     k.comment("Add up the tiles before this one, back to the nearest that knows its running total.")
     carry, end = folds.variables(name="{}_carry"), k.variable(number, "window_end")

@@ -56,7 +56,8 @@ def whole_fold(job: Job, nodes: Sequence[Node]) -> None:
     tile = job.wish("tiled", [width * WARP << power for power in range(6)])
     threads = tile // width if tile else THREADS
     unroll = job.wish("unrolled", range(1, 65)) or (_UNROLL if len(strip.nodes) < 64 else None)
-    blocks = h.clamp(h.ceil_div(host.size(folds.extent), threads * width * _UNROLL), 1, host.target.resident_blocks)
+    enough = h.ceil_div(host.size(folds.extent), threads * width * _UNROLL)
+    blocks = host.let("blocks", h.clamp(enough, 1, host.target.resident_blocks))
     partials = folds.scratch(blocks, "partial_{}")
     thread, total = k.place("thread_index"), folds.variables()
     _fold_share(strip, folds, total, unroll)

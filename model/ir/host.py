@@ -91,6 +91,10 @@ def every(*conditions: Expr) -> Expr:
     return joined("and", 1, *dict.fromkeys(conditions))
 
 
+def largest(*values: Expr) -> Expr:
+    return joined("max", *dict.fromkeys(values))
+
+
 def ceil_div(dividend: Expr, divisor: Expr) -> Expr:
     return call("floordiv", call("add", dividend, call("sub", divisor, 1)), divisor)
 
@@ -124,7 +128,35 @@ def as_python(expr: Expr, spell: Callable[[Variable | Aligned], str]) -> str:
     return str(expr) if isinstance(expr, int) else spell(expr)
 
 
-def describe(expr: Expr) -> str:
-    """`expr` for people to read."""
-    text = as_python(expr, lambda leaf: leaf.name if isinstance(leaf, Variable) else f"aligned({leaf.buffer})")
-    return text[1:-1] if text.startswith("(") else text
+_INFIX = {
+    "or": ("or", 1), "and": ("and", 2), "eq": ("==", 4), "ne": ("!=", 4), "lt": ("<", 4), "le": ("<=", 4),
+    "add": ("+", 5), "sub": ("-", 5), "mul": ("*", 6), "floordiv": ("//", 6), "mod": ("%", 6),
+}  # fmt: skip
+
+
+def describe(expr: Expr, tightness: int = 0) -> str:
+    """`expr` for people to read, in brackets if it binds less than `tightness`."""
+    match expr:
+        case Variable(name):
+            return name
+        case Aligned(buffer):
+            return f"aligned({buffer})"
+        case Call("floordiv", (Call("add", (dividend, short)), divisor)) if short == call("sub", divisor, 1):
+            return f"ceil({describe(dividend, 6)} / {describe(divisor, 7)})"
+        case Call("min", (Call("max", (value, low)), high)):
+            return f"clamp({describe(value)}, {describe(low)}, {describe(high)})"
+        case Call("lt" | "le" as operation, (int(number), value)):
+            text, binds = f"{describe(value, 5)} {'>' if operation == 'lt' else '>='} {number}", 4
+        case Call("select", (cond, then, otherwise)):
+            text, binds = f"{describe(then, 1)} if {describe(cond, 1)} else {describe(otherwise)}", 0
+        case Call("not", (cond,)):
+            text, binds = f"not {describe(cond, 5)}", 3
+        case Call(operation, (left, right)) if operation in _INFIX:
+            symbol, binds = _INFIX[operation]
+            regroups = operation in ("or", "and", "add")
+            text = f"{describe(left, binds + (binds == 4))} {symbol} {describe(right, binds + (not regroups))}"
+        case Call(operation, args):
+            return f"{operation}({', '.join(map(describe, args))})"
+        case _:
+            return str(expr)
+    return f"({text})" if binds < tightness else text
