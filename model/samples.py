@@ -1,4 +1,4 @@
-"""Sample inputs as the file describes them: sizes under the graph's `samples` key, a recipe under each input's `sample`."""
+"""Sample inputs as a file describes them: sizes in the graph's `samples`, and a recipe in each input's `sample`."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -68,8 +68,8 @@ class Input:
     def fields(self) -> list[Field]:
         return list(_fields(self.type, (), ()))
 
-    def recipe(self, field: Field, default: int = _SMALL_SIZE) -> Recipe:
-        """A field's own settings, over its input's, over defaults for its type. Raises GraphError."""
+    def recipe(self, field: Field, size: int | None = None) -> Recipe:
+        """A field's own settings, over its input's, over defaults for its type or the `size` that it is. Raises GraphError."""
         settings = dict(self.sample)
         for name in field.path:
             inner = settings.pop("fields", None)
@@ -78,7 +78,9 @@ class Input:
         for key, value in given.items():
             if wanted := _wanted(key, value):
                 raise self.fault(f"its sample's {key!r} must be {wanted}, not {value!r:.40}")
-        return replace(_default(field, given.get("fill"), given.get("value"), default), **given)
+        return replace(
+            _default(field, given.get("fill"), given.get("value"), _SMALL_SIZE if size is None else size), **given
+        )
 
     def with_settings(self, path: Path, **settings: Any) -> dict[str, Any]:
         """The node's `sample` with settings of one field changed. None removes one."""

@@ -29,7 +29,7 @@ class PlanWalk:
         # Buffers are taken to be aligned, and what the device would report, to be true.
         self._values: dict[host.Variable | host.Aligned, Any] = defaultdict(lambda: 1, sizes.items())
         self._scratch: dict[str, int] = {}
-        self._work: dict[Any, tuple[int, int]] = {}
+        self._work: dict[Any, tuple[int, int, bool]] = {}
         self._rounds_left, self._reads = _MOST_ROUNDS, 0
         self.sizes = {name: len(buffer.data) for name, buffer in plan.buffers.items()}
         for parameter in plan.signature.inputs:
@@ -96,14 +96,14 @@ class PlanWalk:
             threads = [_Thread(grid, block, share, {**entry.constants}, info) for share in _THREADS_SAMPLED]
             for thread in threads:
                 thread.run(kernel.body, prod(grid) * prod(block))
-                self.cost.guessed |= thread.guessed
             operations, addressing = (sum(thread.counts[kind] for thread in threads) // len(threads) for kind in (0, 1))
-            self._work[key] = operations, addressing
+            self._work[key] = operations, addressing, any(thread.guessed for thread in threads)
         for total in (self.cost, self.costs[launch.name]):
             total.launches += 1
             total.bytes += sum(self.sizes[name] for name in set(launch.buffers))
             total.operations += self._work[key][0]
             total.addressing += self._work[key][1]
+            total.guessed |= self._work[key][2]
 
 
 class _Thread:

@@ -1,7 +1,7 @@
 """The program after any pass as text, and what that pass did."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ikun.lowering.explain.array_text import excerpts, program_listing
@@ -16,7 +16,7 @@ from ikun.lowering.trace import Firing, Remark, Rule, Stage, State
 from ikun.model.ir.node import Node
 from ikun.model.ir.program import Program
 
-_MOST_EXAMPLES, _MOST_EXAMPLE_LINES = 40, 14
+_FEW_EXAMPLES, _MOST_EXAMPLES, _MOST_EXAMPLE_LINES = 2, 200, 14
 
 
 class Summary(NamedTuple):
@@ -94,10 +94,11 @@ def _effect(before: Stage | None, stage: Stage) -> str:
     return "changed" if stage.changed else "no change"
 
 
-def examples(stage: Stage, most: int = _MOST_EXAMPLES) -> dict[Rule, list[Example]]:
-    """The first few firings of each rule."""
+def examples(stage: Stage, opened: Collection[str] = ()) -> dict[Rule, list[Example]]:
+    """The first few firings of each rule, and many more of the rules named in `opened`."""
     found: dict[Rule, list[Example]] = {}
     for firing in stage.log.firings:
+        most = _MOST_EXAMPLES if firing.rule.name in opened else _FEW_EXAMPLES
         if len(some := found.setdefault(firing.rule, [])) < most:
             some.append(_example(firing))
     return found

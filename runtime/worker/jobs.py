@@ -60,8 +60,11 @@ class StepGraph(Job[Diagram]):
 
 @dataclass(frozen=True)
 class StepRules(Job[dict[Rule, list[Example]]]):
+    """A few firings of each rule, and many of those that are `opened`."""
+
     build: Build
     position: int
+    opened: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -105,19 +108,21 @@ class Selection:
 
     view: str = "auto"
     field: str = ""
-    indices: tuple[int, ...] = ()  # of the loops round the node, then of its leading axes
+    element: tuple[int, ...] = ()  # in each Map round the node
+    indices: tuple[int, ...] = ()  # on the value's leading axes
 
 
 @dataclass(frozen=True)
 class Shown:
-    """A value, ready to draw as `view`. `data` is what that view needs: see `preview.present`."""
+    """A value, ready to draw as `view`. `data` is what that view needs: see `present`."""
 
     node: str
     view: str
     views: Sequence[str]  # those that suit it
     field: str
     fields: Sequence[str]
-    pickers: Sequence[tuple[str, int, int]]  # the name, the extent and the value of each index
+    elements: Sequence[int]  # how many each Map round the node has
+    axes: Sequence[int]  # the lengths of the leading axes that the view does not draw
     brief: str
     facts: str
     flaws: str  # how many NaNs and infinities it has
@@ -125,7 +130,9 @@ class Shown:
 
 
 @dataclass(frozen=True)
-class Preview(Job[Shown]):
+class Preview(Job[Shown | str]):
+    """The answer is text if the node has no value to show."""
+
     node: str
     selection: Selection
     trusted: frozenset[Foreign]
@@ -148,7 +155,7 @@ class Outcome(NamedTuple):
     name: str
     node: str
     type: str
-    agrees: bool
+    agrees: bool | None  # None: there was nothing to compare it with
     message: str
 
 

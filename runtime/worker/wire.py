@@ -27,6 +27,7 @@ class Update:
     data: dict[str, Any] = field(default_factory=dict)
     path: Path | None = None
     alters_code: bool = False
+    alters_values: bool = False
 
 
 class Progress(NamedTuple):

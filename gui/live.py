@@ -1,0 +1,196 @@
+"""Keeps the types, diagnostics and code of the document in view up to date."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from PySide6.QtCore import QCoreApplication, QObject, Signal
+
+from ikun.gui.document import Document, Step
+from ikun.gui.worker import Worker
+from ikun.model.editing.edit import DRAWING_KEYS, with_inlined
+from ikun.model.errors import Diagnostic, Severity
+from ikun.model.graph import Node
+from ikun.model.ir.node import Foreign
+from ikun.runtime.worker.jobs import Analysis, Build, Code, Compile
+from ikun.runtime.worker.wire import Failure
+
+_SAMPLE_KEYS = frozenset({"sample", "samples"})
+_NOT_CODE = DRAWING_KEYS | _SAMPLE_KEYS | {"preview", "description"}
+
+
+@dataclass
+class Results:
+    """What is known of one document. It outlives the worker that found it."""
+
+    codes: dict[str, Code] = field(default_factory=dict)  # the last good code, by target
+    failures: dict[str, Failure] = field(default_factory=dict)  # why that is stale, or missing
+    current: set[str] = field(default_factory=set)  # the targets that were compiled since the last edit
+    skip: frozenset[str] = frozenset()
+    trusted: frozenset[Foreign] = frozenset()
+
+
+class Live(QObject):
+    """One for each window. `watch` the document in view: its `set_analysis` is then called after each edit."""
+
+    document_changed = Signal()
+    selection_changed = Signal()
+    compiled = Signal()  # `results` has news
+    edited = Signal()  # in a way that changes the code
+    values_changed = Signal()  # by such an edit, by one of the samples, or by new trust
+    settings_changed = Signal()  # the target in view, the passes that are off, or pausing
+
+    def __init__(self, parent: QObject | None = None) -> None:
+        super().__init__(parent)
+        self.compiler = Worker(self, patience=3.0, retries=1)
+        self.assembler = Worker(self, patience=5.0)
+        self.previewer = Worker(self, patience=2.0)
+        self.runner = Worker(self, patience=0.0)
+        self.checker = Worker(self, patience=0.0)
+        self._mirrors = (self.compiler, self.previewer, self.runner, self.checker)  # those that need the graph
+        self.target = "cuda"
+        self.is_paused = False
+        self._no_document = self.document = Document(parent=self)
+        self._also_shown: tuple[str, ...] = ()
+        self._results: WeakKeyDictionary[Document, Results] = WeakKeyDictionary()
+        self._compiled_path = self.document.path
+        self._connect(True)
+        self.compiler.start()
+        if (application := QCoreApplication.instance()) is not None:
+            application.aboutToQuit.connect(self.close)
+
+    @property
+    def results(self) -> Results:
+        return self._results.setdefault(self.document, Results())
+
+    @property
+    def build(self) -> Build:
+        return Build(self.target, self.results.skip)
+
+    @property
+    def selected(self) -> frozenset[str]:
+        """The selected nodes, with the numbers that are typed into their ports."""
+        return frozenset(with_inlined(self.document.graph, self.document.selection))
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys([self.target, *self._also_shown]))
+
+    def watch(self, document: Document | None) -> None:
+        """Call it before the document that was watched is deleted."""
+        self._connect(False)
+        self.document = document or self._no_document
+        self._connect(True)
+        for worker in self._mirrors:
+            worker.follow(self.document.graph)
+        self.assembler.cancel()
+        self._recompile(even_if_paused=True)
+        self.document_changed.emit()
+        self.selection_changed.emit()
+
+    def close(self) -> None:
+        for worker in (*self._mirrors, self.assembler):
+            worker.stop()
+
+    def show_targets(self, target: str, also: Iterable[str] = ()) -> None:
+        """Only these are lowered."""
+        self.target, self._also_shown = target, tuple(also)
+        self._compile()
+        self.settings_changed.emit()
+
+    def set_pass_enabled(self, name: str, enabled: bool) -> None:
+        self.set_skipped(self.results.skip - {name} if enabled else self.results.skip | {name})
+
+    def set_skipped(self, names: Iterable[str]) -> None:
+        self.results.skip = frozenset(names)
+        self._recompile()
+        self.settings_changed.emit()
+
+    def set_paused(self, paused: bool) -> None:
+        """While paused the graph is still checked, and the code and the previews stay as they are."""
+        self.is_paused = paused
+        self._compile()
+        self.settings_changed.emit()
+        if not paused:
+            self.values_changed.emit()
+
+    def trust(self, calls: frozenset[Foreign]) -> None:
+        """Lets those very calls run, in this document, until it is closed."""
+        self.results.trusted |= calls
+        self.values_changed.emit()
+
+    def _connect(self, connected: bool) -> None:
+        document = self.document
+        for signal, slot in (
+            (document.edited, self._edited),
+            (document.saved, self._saved),
+            (document.selection_changed, self.selection_changed),
+        ):
+            (signal.connect if connected else signal.disconnect)(slot)
+
+    def _edited(self, step: Step) -> None:
+        alters_code = step.alters_meaning and _alters_code(step)
+        alters_values = alters_code or (step.alters_meaning and _alters_samples(step))
+        for worker in self._mirrors:
+            worker.note(step.nodes, alters_code, alters_values)
+        if alters_code:
+            self._recompile()
+            self.edited.emit()
+        if alters_values:
+            self.document.value_texts.clear()
+            self.values_changed.emit()
+
+    def _saved(self) -> None:
+        """Imports and sample files are looked for beside the graph."""
+        if self.document.path != self._compiled_path:
+            self._recompile()
+            self.values_changed.emit()
+
+    def _recompile(self, even_if_paused: bool = False) -> None:
+        self.results.current.clear()
+        self._compiled_path = self.document.path
+        self._compile(even_if_paused)
+
+    def _compile(self, even_if_paused: bool = False) -> None:
+        if self.document is self._no_document:
+            return
+        codes = self.results.codes
+        targets = [each for each in self.targets if even_if_paused or not self.is_paused or each not in codes]
+        job = Compile({each: codes[each].source.lines if each in codes else () for each in targets}, self.results.skip)
+
+        def failed(failure: Failure) -> None:
+            found = Diagnostic(failure.node, Severity.ERROR, failure.message)
+            self._arrived(Analysis({}, {}, [found], dict.fromkeys(targets, failure)))
+
+        self.compiler.ask(job, self._arrived, failed, first=True)
+
+    def _arrived(self, analysis: Analysis) -> None:
+        results = self.results
+        for target, code in analysis.codes.items():
+            results.current.add(target)
+            if isinstance(code, Failure):
+                results.failures[target] = code
+            else:
+                results.codes[target] = code
+                results.failures.pop(target, None)
+        self.compiled.emit()
+        self.document.set_analysis(analysis.types, analysis.sorts, analysis.diagnostics)
+
+
+def _alters_code(step: Step) -> bool:
+    def essence(node: Node | None) -> object:
+        return node and (node.kind, node.inputs, _code_keys(node.data))
+
+    changed = (essence(node) != essence(step.nodes_before[id]) for id, node in step.nodes.items())
+    return _code_keys(step.data) != _code_keys(step.data_before) or any(changed)
+
+
+def _code_keys(data: Mapping[str, Any]) -> str:
+    return repr({key: value for key, value in data.items() if key not in _NOT_CODE})
+
+
+def _alters_samples(step: Step) -> bool:
+    pairs = [(step.data, step.data_before)]
+    pairs += [(node.data, old.data) for id, node in step.nodes.items() if node and (old := step.nodes_before[id])]
+    return any(new.get(key) != old.get(key) for new, old in pairs for key in _SAMPLE_KEYS)

@@ -1,0 +1,134 @@
+"""The plots, by pyqtgraph. That and NumPy are slow to load, so this is imported when a plot is first shown."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyqtgraph as pg
+from PySide6.QtCore import QPointF, QRectF, Qt, Signal
+
+from ikun.gui.theme import theme, translucent, ui_font
+from ikun.gui.widgets import as_html
+from ikun.lowering.explain.units import in_count
+from ikun.runtime.worker.jobs import Speed
+
+_FEW_POINTS = 64
+FLAW_COLOURS = {"nan": "red", "inf": "orange"}
+
+
+class Plot(pg.PlotWidget):  # type: ignore[misc]  # pyqtgraph has no types
+    """Drag to pan, turn the wheel to zoom, double-click to fit."""
+
+    hovered = Signal(str)
+
+    def __init__(self) -> None:
+        super().__init__(enableMenu=False)
+        self._picture: dict[str, Any] | None = None
+        self._subject: object = None
+        self._image = pg.ImageItem(axisOrder="row-major")
+        self._flaws = pg.ImageItem(axisOrder="row-major")
+        self._viridis = pg.colormap.get("viridis").getLookupTable(nPts=256)
+        self.plotItem.hideButtons()
+        self.setMinimumSize(60, 40)
+        self.scene().sigMouseMoved.connect(self._read_pixel)
+        self.scene().sigMouseClicked.connect(lambda click: click.double() and self.plotItem.enableAutoRange())
+
+    def _begin(self, subject: object, is_picture: bool = False) -> None:
+        """Zooming lasts as long as the same `subject` is shown."""
+        colours, item = theme.colours, self.plotItem
+        item.clear()
+        self._picture = None
+        if (subject, colours.dark) == self._subject:
+            return
+        self._subject = subject, colours.dark
+        self.setBackground(colours.panel)
+        for side in ("left", "bottom"):
+            item.showAxis(side, not is_picture)
+            axis = item.getAxis(side)
+            axis.setPen(colours.border)
+            axis.setTextPen(colours.muted)
+            axis.setStyle(tickFont=ui_font(10), maxTickLevel=1)
+        item.showGrid(not is_picture, not is_picture, 0.25)
+        item.invertY(is_picture)
+        item.setAspectLocked(is_picture)
+        item.enableAutoRange()
+
+    def show_line(self, subject: object, data: dict[str, Any]) -> None:
+        self._begin((subject, "line"))
+        accent, y = theme.colours.accent, data["y"].astype(np.float64)
+        dots = (
+            {"symbol": "o", "symbolSize": 5, "symbolPen": None, "symbolBrush": accent} if len(y) <= _FEW_POINTS else {}
+        )
+        if np.isfinite(y).any():
+            self.plotItem.plot(data["x"], y, pen=accent, connect="finite", **dots)
+        for flaw, colour in FLAW_COLOURS.items():
+            if len(data[flaw]):
+                self.plotItem.addItem(pg.VTickGroup(data[flaw].tolist(), [0, 1], theme.colours.named(colour)))
+        ends = pg.PlotCurveItem(data["x"][[0, -1]], np.zeros(2), pen=None)  # flaws at either end stay in view
+        ends.dataBounds = lambda axis, *_, **__: (None, None) if axis else (0, float(data["x"][-1]))
+        self.plotItem.addItem(ends)
+
+    def show_histogram(self, subject: object, data: dict[str, Any]) -> None:
+        self._begin((subject, "histogram"))
+        accent = theme.colours.accent
+        self.plotItem.plot(
+            data["edges"], data["counts"], stepMode="center", fillLevel=0, pen=accent, brush=translucent(accent, 0.35)
+        )
+
+    def show_picture(self, subject: object, data: dict[str, Any]) -> None:
+        self._begin((subject, "picture"), is_picture=True)
+        self._picture, pixels = data, data["pixels"]
+        low, high = data["levels"]
+        good = np.isfinite(pixels)
+        is_grey = -0.01 <= low <= high <= 1.01 or pixels.ndim == 3
+        shown = pixels if good.all() else np.where(good, pixels, low)
+        self._image.setImage(shown, levels=(low, high), lut=None if is_grey else self._viridis)
+        layers = [self._image]
+        if not good.all():
+            marks = np.zeros((*pixels.shape[:2], 4), np.uint8)
+            for test, flaw in ((np.isinf, "inf"), (np.isnan, "nan")):
+                marks[np.atleast_3d(test(pixels)).any(2)] = theme.colours.named(FLAW_COLOURS[flaw]).getRgb()
+            self._flaws.setImage(marks, levels=(0, 255))
+            layers.append(self._flaws)
+        height, width = (length * stride for length, stride in zip(pixels.shape, data["strides"]))
+        self.plotItem.setAspectLocked(max(height, width) <= 8 * min(height, width))
+        for depth, layer in enumerate(layers):
+            layer.setRect(QRectF(0, 0, width, height))
+            layer.setZValue(depth)
+            self.plotItem.addItem(layer)
+
+    def _read_pixel(self, point: QPointF) -> None:
+        if self._picture is not None:
+            place, pixels = self._image.mapFromScene(point), self._picture["pixels"]
+            row, column = math.floor(place.y()), math.floor(place.x())
+            if 0 <= row < pixels.shape[0] and 0 <= column < pixels.shape[1]:
+                down, across = self._picture["strides"]
+                values = ", ".join(f"{value:.6g}" for value in np.atleast_1d(pixels[row, column]))
+                self.hovered.emit(f"[{row * down}, {column * across}] = {values}")
+            else:
+                self.hovered.emit("")
+
+    def show_roofline(self, speed: Speed) -> None:
+        """Both axes are logarithmic. A kernel that does no arithmetic counts as doing one operation."""
+        self._begin(speed)
+        colours, item = theme.colours, self.plotItem
+        ridge = speed.operations_per_second / speed.bytes_per_second
+        work = [(kernel, max(kernel.cost.operations, 1)) for kernel in speed.kernels if kernel.seconds > 0]
+        x = np.log10([operations / max(kernel.cost.bytes, 1) for kernel, operations in work])
+        y = np.log10([operations / kernel.seconds for kernel, operations in work])
+        corners = np.array([min([*x, math.log10(ridge)]) - 1, math.log10(ridge), max([*x, math.log10(ridge)]) + 1])
+        roof = np.minimum(corners + math.log10(speed.bytes_per_second), math.log10(speed.operations_per_second))
+        item.plot(corners, roof, pen=pg.mkPen(colours.muted, width=1.5), antialias=True)
+        item.plot(x, y, pen=None, symbol="o", symbolSize=8, symbolPen=None, symbolBrush=colours.accent, antialias=True)
+        for (kernel, _), *place in zip(work[:6], x, y):
+            name = pg.TextItem(html=as_html(kernel.name), anchor=(-0.05, 0))
+            name.setColor(colours.text)
+            name.setFont(ui_font(10))
+            name.setPos(*place)
+            item.addItem(name, ignoreBounds=True)
+        item.setYRange(min([*y, *roof]) - 0.6, max([*y, *roof]) + 0.2)
+        for side, title in (("bottom", "operations a byte"), ("left", "operations a second")):
+            axis = item.getAxis(side)
+            axis.setTicks([[(power, in_count(10.0**power).replace("e-0", "e-")) for power in range(-9, 18)]])
+            axis.setLabel(title, color=colours.muted.name(), **{"font-size": "10px"})
+        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)

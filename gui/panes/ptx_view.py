@@ -1,0 +1,80 @@
+"""The PTX of the CUDA source, line for line, and what each kernel takes of a multiprocessor."""
+
+from PySide6.QtCore import Qt, QTimer
+from PySide6.QtWidgets import QComboBox, QWidget
+
+from ikun.gui.live import Live
+from ikun.gui.panes.code_view import CodeView
+from ikun.gui.panes.widgets import Banner, Elided, Table, column, row
+from ikun.gui.theme import theme
+from ikun.lowering.explain.listing import Listing
+from ikun.lowering.explain.units import in_bytes
+from ikun.runtime.worker.jobs import Assemble, Ptx
+from ikun.runtime.worker.wire import Failure
+
+
+class PtxView(QWidget):
+    def __init__(self, live: Live, source: CodeView) -> None:
+        super().__init__()
+        self._live, self._source = live, source
+        self._asked: Assemble | None = None
+        self.ptx = Ptx(Listing(), (), {}, ())
+        self.view, self.banner, self.status = CodeView("ptx"), Banner(), Elided()
+        self.resources = Table(["Kernel", "Registers", "Shared", "Spills"], most_rows=3)
+        self.architecture = QComboBox(toolTip="The architecture to compile for")
+        self.architecture.addItem("sm_90")
+        self.architecture.activated.connect(self.refresh)
+        self.resources.itemClicked.connect(lambda item: self._go_to(item.text(0)))
+        # After the selection has changed, which lights all the lines of the nodes.
+        source.line_picked.connect(lambda line: QTimer.singleShot(0, self, lambda: self._light(line)))
+        self.view.line_picked.connect(lambda line: QTimer.singleShot(0, self, lambda: self._light_source(line)))
+        self.setLayout(column(row(self.architecture, self.status, gap=6), self.banner, self.resources, self.view))
+
+    def refresh(self) -> None:
+        job = Assemble(self._source.listing, self.architecture.currentText())
+        if job != self._asked:
+            self._asked = job
+            self.view.set_stale(True)
+            if job.source.lines:
+                self.status.set_text("Compiling…")
+                self._live.assembler.ask(job, self._show, self._fail)
+            else:
+                self._live.assembler.cancel()
+                self._show(Ptx(Listing(), (), {}, ()))
+
+    def _show(self, ptx: Ptx) -> None:
+        self.ptx = ptx
+        self.status.set_text("PTX, by NVRTC")
+        self.banner.say("")
+        self.view.show_listing(ptx.listing)
+        self.view.light_nodes(self._live.selected)
+        self.view.set_stale(False)
+        if self.architecture.count() < len(ptx.architectures):
+            chosen = self.architecture.currentText()
+            self.architecture.clear()
+            self.architecture.addItems(ptx.architectures)
+            self.architecture.setCurrentText(chosen)
+        self.resources.clear()
+        for entry, (registers, shared, local, spilled) in ptx.resources.items():
+            item = self.resources.add_row([entry, str(registers), in_bytes(shared), in_bytes(spilled)])
+            item.setToolTip(3, f"{in_bytes(local)} of local memory in all")
+            if spilled or local:
+                item.setData(3, Qt.ItemDataRole.ForegroundRole, theme.colours.red if spilled else theme.colours.yellow)
+
+    def _fail(self, failure: Failure) -> None:
+        self._show(self.ptx._replace(listing=Listing(), source_lines=(), resources={}))
+        self.status.set_text("")
+        self.banner.report(self._live, failure)
+
+    def _light(self, source_line: int) -> None:
+        self.view.light([at for at, line in enumerate(self.ptx.source_lines) if line == source_line], reveal=True)
+
+    def _light_source(self, line: int) -> None:
+        if line < len(self.ptx.source_lines) and (source_line := self.ptx.source_lines[line]) is not None:
+            self._source.light([source_line], reveal=True)
+            self._light(source_line)
+
+    def _go_to(self, entry: str) -> None:
+        for view in (self.view, self._source):
+            starts = (at for at, line in enumerate(view.listing.lines) if f" {entry}(" in f" {line}")
+            view.scroll_to(next(starts, view.top_line))

@@ -1,0 +1,194 @@
+"""Runs the graph on a device of this machine, against the interpreter."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QComboBox, QPushButton, QSplitter, QTreeWidgetItem
+
+from ikun.gui.icons import icon
+from ikun.gui.live import Live
+from ikun.gui.panes.widgets import Banner, Elided, Pane, Table, action, column, holding, label, row
+from ikun.gui.theme import theme
+from ikun.lowering.explain.units import in_bytes, in_seconds
+from ikun.runtime.worker.jobs import DeviceInfo, ListDevices, Report, Run, Speed
+from ikun.runtime.worker.wire import Failure
+
+if TYPE_CHECKING:
+    from ikun.gui.panes.plots import Plot
+
+_NODES = Qt.ItemDataRole.UserRole
+_VERDICT_ICONS = {True: ("circle-check", "green"), False: ("circle-alert", "red"), None: ("equal", "muted")}
+_SMALL_BYTES = 32 << 20
+
+
+class RunPane(Pane):
+    def __init__(self, live: Live) -> None:
+        super().__init__(live)
+        self.report: Report | None = None
+        self.is_running = False
+        self._devices: list[DeviceInfo] = []
+        self._has_changed = False  # since the run began
+        self.devices = QComboBox(toolTip="Where to run", sizeAdjustPolicy=QComboBox.SizeAdjustPolicy.AdjustToContents)
+        self.button, self.status, self.banner = QPushButton("Run"), Elided(), Banner()
+        self.outcomes = Table(["Output", "Type", "Against the interpreter"], most_rows=4, wide=2)
+        self.times = Table(["Kernel", "Time", "Moves", "Of the roof"], most_rows=12)
+        self.note = label(muted=True, wrap=True)
+        self.run = action(self, "Run", "play", self._run, "Ctrl+Return")
+        self.run.setShortcuts([self.run.shortcut(), "Ctrl+Enter"])
+
+        self.button.setProperty("primary", True)
+        self.note.setMargin(8)
+        self.note.setAlignment(Qt.AlignmentFlag.AlignTop)
+        self.note.setMinimumSize(40, 16)
+        self._below = QSplitter(childrenCollapsible=False)
+        self._below.addWidget(holding(left := column(self.times, self.note)))
+        left.setStretchFactor(self.note, 1)
+        bar = row(self.devices, self.button, self.status, margins=(6, 4), gap=8)
+        self.setLayout(whole := column(bar, self.banner, self.outcomes, self._below))
+        whole.setStretchFactor(self._below, 1)
+
+        self.button.clicked.connect(lambda: self.stop() if self.is_running else self._run())
+        self.devices.activated.connect(self._reset)
+        for table in (self.outcomes, self.times):
+            table.itemClicked.connect(self._reveal)
+            table.itemActivated.connect(self._reveal)
+        live.document_changed.connect(self._reset)
+        live.values_changed.connect(self._graph_changed)
+        theme.changed.connect(self._draw_roofline)
+        self._reset()
+
+    @cached_property
+    def roofline(self) -> "Plot":
+        from ikun.gui.panes.plots import Plot
+
+        self._below.addWidget(plot := Plot())
+        self._below.setSizes([self.width()] * 2)
+        return plot
+
+    @property
+    def device(self) -> DeviceInfo | None:
+        return self._devices[self.devices.currentIndex()] if self._devices else None
+
+    def refresh(self) -> None:
+        if not self._devices:
+            self.live.runner.ask(ListDevices(), self._take_devices, self._fail)
+
+    def _take_devices(self, found: tuple[list[DeviceInfo], str]) -> None:
+        self._devices, was_asked_to_run = sorted(found[0], key=lambda device: device.lacks is not None), self.is_running
+        self.devices.clear()
+        for device in self._devices:
+            self.devices.addItem(icon("circle-help" if device.lacks else "cpu"), device.name)
+            self.devices.setItemData(
+                self.devices.count() - 1, device.lacks or device.summary, Qt.ItemDataRole.ToolTipRole
+            )
+        self.devices.setCurrentText(found[1])
+        self.is_running = False
+        self._reset()
+        if was_asked_to_run:
+            self._run()
+
+    def _reset(self) -> None:
+        self.stop()
+        self._clear()
+        device = self.device
+        self.status.set_text(device.summary if device else "", "muted")
+        self.note.setText("Runs the graph on its sample inputs, and compares each output with the interpreter's.")
+        if device and device.lacks:
+            self.banner.say(f"This machine cannot use {device.name}: {device.lacks}", "yellow")
+        self.button.setEnabled(not (device and device.lacks))
+        self.outdate()
+
+    def _clear(self) -> None:
+        self.report = None
+        self.banner.say("")
+        self.note.clear()
+        for table in (self.outcomes, self.times):
+            table.clear()
+            table.hide()
+        self._draw_roofline()
+
+    def _set_running(self, running: bool) -> None:
+        self.is_running = running
+        self.button.setText("Stop" if running else "Run")
+
+    def _run(self) -> None:
+        device, results = self.device, self.live.results
+        if device and device.lacks:
+            return
+        self._clear()
+        self._set_running(True)
+        self._has_changed = False
+        self.status.set_text("Starting…", "muted")
+        if device is None:
+            self.refresh()
+        else:
+            job = Run(device.name, results.skip, results.trusted)
+            self.live.runner.ask(job, self._show, self._fail, lambda doing: self.status.set_text(f"{doing}…"))
+
+    def stop(self) -> None:
+        if self.is_running:
+            self.live.runner.stop()
+            self.status.set_text("Stopped", "muted")
+        self._set_running(False)
+
+    def _graph_changed(self) -> None:
+        self._has_changed = True
+        if self.report is not None:
+            self.status.set_text("The graph or its samples have changed since this run", "yellow")
+
+    def _fail(self, failure: Failure) -> None:
+        self._set_running(False)
+        self.status.set_text("" if failure.untrusted else "Failed", "red")
+        self.banner.report(self.live, failure, then=self._run)
+        if "\n" in failure.message:
+            self.note.setText(failure.message.partition("\n")[2][:2000])
+        if failure.node is not None:
+            self.live.document.reveal([failure.node])
+
+    def _show(self, report: Report) -> None:
+        self._set_running(False)
+        self.report, speed = report, report.speed
+        for outcome in report.outcomes:
+            item = self.outcomes.add_row([outcome.name, outcome.type, outcome.message])
+            item.setIcon(0, icon(*_VERDICT_ICONS[outcome.agrees]))
+            item.setData(0, _NODES, [outcome.node])
+        verdicts = {outcome.agrees for outcome in report.outcomes}
+        verdict, colour = (
+            ("Differs", "red") if False in verdicts else ("Agrees", "green") if True in verdicts else ("Ran", "muted")
+        )
+        self.status.set_text(verdict + (f" · {in_seconds(speed.seconds)} a call" if speed else ""), colour)
+        self.outcomes.show()
+        if speed is None:
+            self.note.setText("No time is shown: on this device it would say nothing of the kernel's speed.")
+        else:
+            self._show_speed(speed)
+        if self._has_changed:
+            self._graph_changed()
+
+    def _show_speed(self, speed: Speed) -> None:
+        for kernel in speed.kernels:
+            cost, seconds = kernel.cost, max(kernel.seconds, 1e-9)
+            least = max(cost.bytes / speed.bytes_per_second, cost.operations / speed.operations_per_second)
+            name = kernel.name if cost.launches <= 1 else f"{kernel.name} × {cost.launches:,}"
+            share = "?" if cost.guessed else f"{least / seconds:.0%}"
+            item = self.times.add_row([name, in_seconds(seconds), f"{in_bytes(cost.bytes / seconds)}/s", share])
+            item.setData(0, _NODES, sorted(kernel.origins))
+        notes = [f"A plain copy moves {in_bytes(speed.bytes_per_second)}/s here."]
+        if sum(kernel.cost.bytes for kernel in speed.kernels) < _SMALL_BYTES:
+            notes.append("At these small sample sizes, launch overhead and caches decide the time.")
+        if any(kernel.cost.guessed for kernel in speed.kernels):
+            notes.append("A loop that runs as long as the data says is plotted as one round.")
+        self.note.setText(" ".join(notes))
+        self.times.show()
+        self._draw_roofline()
+
+    def _draw_roofline(self) -> None:
+        speed = self.report and self.report.speed
+        if speed:
+            self.roofline.show_roofline(speed)
+        if self._below.count() > 1:
+            self.roofline.setVisible(bool(speed))
+
+    def _reveal(self, item: QTreeWidgetItem) -> None:
+        self.live.document.reveal(item.data(0, _NODES))

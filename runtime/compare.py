@@ -1,0 +1,50 @@
+"""Whether a result is the interpreter's, within what rounding and the order of a fold allow."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ikun.runtime.arguments import Array
+
+_TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-10}
+_FEW = 0.005
+
+
+class Comparison(NamedTuple):
+    agrees: bool
+    message: str  # the largest error, and where
+
+
+def parts(name: str, array: Array) -> Iterator[tuple[str, Array]]:
+    """The plain arrays in an array of records or tuples, each with its dotted name."""
+    array = np.asarray(array)
+    if array.dtype.names is None:
+        yield name, array
+    for field in array.dtype.names or ():
+        yield from parts(f"{name}.{field}", array[field])
+
+
+def compare(got: Array, want: Array) -> Comparison:
+    """Integers must be equal. A float may be off by a share of its own size plus that of a typical element."""
+    if got.shape != want.shape or got.dtype != want.dtype:
+        return Comparison(False, f"is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}")
+    wide, exact = got.astype(np.float64).ravel(), want.astype(np.float64).ravel()
+    with np.errstate(all="ignore"):
+        same = (got == want).ravel() | (np.isnan(wide) & np.isnan(exact))
+        errors = np.where(same, 0, np.nan_to_num(abs(wide - exact), nan=np.inf, posinf=np.inf))
+        wrong = ~same
+        if tolerance := _TOLERANCES.get(want.dtype.name):
+            finite = abs(exact[np.isfinite(exact)])
+            typical = (finite / max(finite.size, 1)).sum()
+            wrong &= np.isinf(errors) | (errors > tolerance * (abs(exact) + typical))
+    if same.all():
+        return Comparison(True, "the same, exactly")
+    count = int(wrong.sum())
+    worst = int(np.where(wrong, errors, -1).argmax() if count else errors.argmax())
+    place = f" at {[int(axis) for axis in np.unravel_index(worst, want.shape)]}" if want.ndim else ""
+    largest = f"largest error {errors[worst]:.2g}{place}: {got.flat[worst]!s}, not {want.flat[worst]!s}"
+    if not count:
+        return Comparison(True, largest)
+    hint = ". So few can be rounding, if floats decide a branch or an integer" * (count <= _FEW * want.size)
+    return Comparison(False, f"{count:,} of {want.size:,} differ; {largest}{hint}" if want.ndim else largest)

@@ -1,0 +1,136 @@
+"""How each job is done. What only some jobs need, such as NumPy and the devices, is imported by those."""
+
+from functools import singledispatch
+from typing import Any
+
+from ikun.lowering import explain
+from ikun.lowering.explain.listing import NO_ORIGINS, Listing, runs
+from ikun.lowering.explain.plan_graph import plan_graph
+from ikun.lowering.explain.stage_graph import stage_graph
+from ikun.model.errors import Diagnostic, GraphError, Severity
+from ikun.runtime.worker import jobs
+from ikun.runtime.worker.session import Session, failure_of
+from ikun.runtime.worker.wire import Failure, Job
+
+
+@singledispatch
+def answer(job: Job[Any], session: Session) -> object:
+    raise TypeError(f"no handler for {type(job).__name__}")
+
+
+@answer.register
+def _compile(job: jobs.Compile, session: Session) -> jobs.Analysis:
+    elaboration = session.elaboration
+    types, sorts, found = elaboration.types, elaboration.sorts, list(elaboration.diagnostics)
+    codes: dict[str, jobs.Code | Failure] = {}
+    for target, shown in job.shown.items():
+        try:
+            lowering, compiled = session.build(jobs.Build(target, job.skip))
+        except Exception as error:
+            codes[target] = failure = failure_of(error)
+            if elaboration.program is not None:
+                own = [Diagnostic(None, Severity.ERROR, failure.message, target)]
+                found += error.diagnostics if isinstance(error, GraphError) else own
+        else:
+            source = Listing(compiled.source.split("\n")[:-1], compiled.origins)
+            codes[target] = jobs.Code(source, list(runs(shown, source.lines)), explain.summaries(lowering.stages))
+            found += [*lowering.diagnostics, *compiled.diagnostics]
+    distinct = {(each.node, each.message): each for each in reversed(found)}
+    return jobs.Analysis(types, sorts, list(reversed(distinct.values())), codes)
+
+
+@answer.register
+def _step_text(job: jobs.StepText, session: Session) -> object:
+    return explain.changes(session.shown(job.build).lowering.stages, job.position)
+
+
+@answer.register
+def _step_graph(job: jobs.StepGraph, session: Session) -> object:
+    return stage_graph(session.shown(job.build).lowering.stages, job.position)
+
+
+@answer.register
+def _step_rules(job: jobs.StepRules, session: Session) -> object:
+    return explain.examples(session.shown(job.build).lowering.stages[job.position], job.opened)
+
+
+@answer.register
+def _step_costs(job: jobs.StepCosts, session: Session) -> object:
+    from ikun.model.sample_data import Samples
+
+    samples = Samples(session.graph)
+    return explain.costs(session.shown(job.build).lowering.stages, samples.variables), samples.sizes
+
+
+@answer.register
+def _plan_graph(job: jobs.PlanGraph, session: Session) -> object:
+    from ikun.model.sample_data import Samples
+
+    return plan_graph(session.shown(job.build).lowering.result, Samples(session.graph).variables)
+
+
+@answer.register
+def _assemble(job: jobs.Assemble, session: Session) -> jobs.Ptx | Failure:
+    from ikun.runtime import nvrtc
+    from ikun.runtime.toolchain import CompileError
+
+    if not nvrtc.available():
+        return Failure('PTX needs the cuda extra, and no GPU: pip install "ikun-studio[cuda]"')
+    try:
+        assembly = nvrtc.assemble(f"{job.source}\n", job.architecture)
+    except CompileError as error:
+        return Failure(f"NVRTC refuses the source: {error}")
+    origins = dict(enumerate(job.source.origins))
+    lines = zip(assembly.ptx.splitlines(), assembly.ptx_lines)
+    listing = Listing.of((text, NO_ORIGINS if line is None else origins.get(line, NO_ORIGINS)) for text, line in lines)
+    resources = {
+        entry: (used.registers, used.shared, used.stack, used.spill_stores)
+        for entry, used in sorted(assembly.resources.items())
+    }
+    return jobs.Ptx(listing, assembly.ptx_lines, resources, nvrtc.architectures())
+
+
+@answer.register
+def _check_samples(job: jobs.CheckSamples, session: Session) -> jobs.SampleFacts:
+    from ikun.model.sample_data import Samples
+
+    samples = Samples(session.graph)
+    for each in samples.inputs.values():
+        for field in each.fields:
+            samples.field(each.name, field.path)
+    return jobs.SampleFacts(samples.sizes, samples.fixed_by)
+
+
+@answer.register
+def _preview(job: jobs.Preview, session: Session) -> object:
+    from ikun.runtime.worker.preview import preview
+
+    session.require_trust(job.trusted)
+    return preview(session, job.node, job.selection)
+
+
+@answer.register
+def _list_devices(job: jobs.ListDevices, session: Session) -> object:
+    from ikun.runtime.devices import DEVICES, best_device
+
+    return [jobs.DeviceInfo(each.name, each.summary, each.lacks()) for each in DEVICES.values()], best_device().name
+
+
+@answer.register
+def _run(job: jobs.Run, session: Session) -> object:
+    from ikun.runtime.worker.running import run
+
+    session.require_trust(job.trusted)
+    return run(session, job.device, job.skip)
+
+
+@answer.register
+def _check_steps(job: jobs.CheckSteps, session: Session) -> None:
+    from ikun.model.sample_data import Samples
+    from ikun.runtime.stepcheck import check_steps
+
+    session.require_trust(job.trusted)
+    lowering, compiled = session.build(job.build)
+    inputs = Samples(session.graph).arguments(each.name for each in compiled.plan.signature.inputs)
+    for verdict in check_steps(lowering, job.build.target, inputs, trusted=True):
+        session.report(verdict)
