@@ -114,11 +114,14 @@ def assemble(parameter: Parameter, fields: Sequence[Array]) -> Array:
     pairs = list(zip(parameter.fields, fields))
     result = np.empty(fields[0].shape[: parameter.rank], _structured(pairs, 0, parameter.rank))
     for field, values in pairs:
-        part = result
-        for key in field.path:
-            part = part[key]
-        part[...] = values
+        at(result, field.path)[...] = values
     return result
+
+
+def at(records: Array, path: Sequence[str]) -> Array:
+    for key in path:
+        records = records[key]
+    return records
 
 
 def _structured(pairs: Sequence[tuple[Field, Array]], depth: int, rank: int) -> np.dtype[Any]:

@@ -114,9 +114,8 @@ class CppPrinter:
                     ", ".join(map(self.expression, field.shape)),
                     f"input {name!r} is null, or has a negative size",
                 )
-                lines.append(
-                    f"Buffer {self.buffer(name)} = host.input(inputs.{self.buffer(name)}, {{{shape}}}, {string_literal(problem)});"
-                )
+                local = self.buffer(name)
+                lines.append(f"Buffer {local} = host.input(inputs.{local}, {{{shape}}}, {string_literal(problem)});")
         for name, buffer in self.plan.buffers.items():
             on_host = "true" if buffer.place == "host" else "false"
             if buffer.role == "table":

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import hashlib
 import re
 import sys
 from dataclasses import replace
@@ -116,7 +117,10 @@ def torch(subject: Subject, backward: Subject | None) -> dict[str, str]:
         subject.notes += backward.notes
     parts = carried("checks", "base", "nvrtc", "cuda_driver", "torch_arrays", "torch_cuda", "torch_mps")
     parts.names.update(name for operator in operators for name in operator.defined)
-    return _module(subject, operators[0].plan, parts, operators=operators, gradient=gradient)
+    # PyTorch caches what it knows of an operator by name, also on disk: a changed graph must be a new operator.
+    text = "".join(version["source"] + version["code"] for operator in operators for version in operator.versions)
+    namespace = f"{subject.name}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+    return _module(subject, operators[0].plan, parts, operators=operators, gradient=gradient, namespace=namespace)
 
 
 def cupy(subject: Subject) -> dict[str, str]:

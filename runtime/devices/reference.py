@@ -1,7 +1,6 @@
 """`reference`: the interpreter, behind the same calling convention as every other device."""
 
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,8 +39,9 @@ class ReferenceKernel(Kernel):
         outputs = evaluate(self.program, given, call_foreign)
         for output in self.program.outputs:
             if output.owned and all(type(field) is np.ndarray for field in fields[output.name]):
-                parts = [functools.reduce(operator.getitem, path, outputs[output.name]) for path in output.fields]
-                arguments.store(fields[output.name], parts)
+                arguments.store(
+                    fields[output.name], [arguments.at(outputs[output.name], path) for path in output.fields]
+                )
                 outputs[output.name] = inputs[output.name]
         return outputs
 
