@@ -13,7 +13,7 @@ from PySide6.QtGui import QUndoCommand, QUndoStack
 from ikun.model.editing.arrange import laid_out
 from ikun.model.editing.edit import DRAWING_KEYS, Edit, Level, drawn_in, level_of
 from ikun.model.editing.wiring import declared_sort, settle
-from ikun.model.errors import Diagnostic, GraphError
+from ikun.model.errors import Diagnostic, Fix, GraphError
 from ikun.model.graph import Changes, Graph, Node
 from ikun.model.kinds import Sort
 
@@ -29,6 +29,10 @@ class Step:
 
     def reversed(self) -> "Step":
         return Step(self.nodes_before, self.nodes, self.data_before, self.data)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.nodes == self.nodes_before and self.data == self.data_before and not self.alters_meaning
 
     @cached_property
     def alters_meaning(self) -> bool:
@@ -47,6 +51,7 @@ def _meaning(node: Node | None) -> object:
 
 
 class Document(QObject):
+    about_to_change = Signal()  # before an edit, undo or redo, or a change of level
     edited = Signal(Step)  # after every edit, undo and redo
     meaning_changed = Signal()  # after those that did more than move things
     selection_changed = Signal()
@@ -67,6 +72,8 @@ class Document(QObject):
         self.types: Mapping[str, str] = {}
         self.sorts: Mapping[str, Sort] = {}
         self.diagnostics: tuple[Diagnostic, ...] = ()
+        self._problems: dict[str, list[Diagnostic]] = {}
+        self._is_analysis_current = False
         self.value_texts: dict[str, str] = {}  # a previewed value in a few words, for its node's tooltip
 
     @property
@@ -91,6 +98,7 @@ class Document(QObject):
 
         A GraphError undoes it all, and is announced by `refused` instead of being raised.
         """
+        self.about_to_change.emit()
         edit = Edit(self.graph, self.level)
         try:
             yield edit
@@ -103,12 +111,23 @@ class Document(QObject):
             edit.roll_back()
             raise
         step = Step(edit.after(), edit.before, self.graph.data, edit.data_before)
-        if step.nodes != step.nodes_before or step.data != step.data_before or step.alters_meaning:
+        if not step.is_empty:
             self.undo_stack.push(_Command(self, title, step, merge))
 
     def apply(self, title: str, changes: Changes, merge: Hashable = None) -> None:
         with self.edit(title, merge) as edit:
             edit.apply(changes)
+
+    def mend(self, fix: Fix) -> None:
+        """A mend holds whole nodes as the compiler saw them, so it keeps today's places and needs today's meaning."""
+        if not self._is_analysis_current:
+            self.refused.emit("The graph has changed since this mend was offered")
+            return
+        changes = dict(fix.changes)
+        for id, node in changes.items():
+            if node and id in self.graph and not node.data.get("inline"):
+                changes[id] = node.with_data(**{key: self.graph[id].data.get(key) for key in DRAWING_KEYS - {"inline"}})
+        self.apply(fix.title, changes)
 
     def select(self, ids: Iterable[str], frames: Iterable[int] = ()) -> None:
         ids, frames = frozenset(id for id in ids if id in self.graph), frozenset(frames)
@@ -127,6 +146,7 @@ class Document(QObject):
 
     def go_to(self, trail: tuple[str, ...]) -> None:
         if trail != self.trail:
+            self.about_to_change.emit()
             self.select(())
             self.trail = trail
             self.level_changed.emit()
@@ -135,7 +155,15 @@ class Document(QObject):
         self, types: Mapping[str, str], sorts: Mapping[str, Sort], diagnostics: Iterable[Diagnostic]
     ) -> None:
         self.types, self.sorts, self.diagnostics = types, sorts, tuple(diagnostics)
+        self._problems, self._is_analysis_current = {}, True
+        for problem in self.diagnostics:
+            if problem.node is not None and problem.node in self.graph:
+                self._problems.setdefault(drawn_in(self.graph, problem.node), []).append(problem)
         self.analysed.emit()
+
+    def problems_on(self, id: str) -> list[Diagnostic]:
+        """Those of a node, and of what is typed into its ports."""
+        return self._problems.get(id, [])
 
     def sort_of(self, node: Node) -> Sort:
         return self.sorts.get(node.id) or declared_sort(node)
@@ -151,6 +179,7 @@ class Document(QObject):
         }
         if len(frame_counts) > 1 or self.trail != old_trail:
             self.selected_frames = frozenset()
+        self._is_analysis_current &= not step.alters_meaning
         if self.trail != old_trail:
             self.level_changed.emit()
         self.edited.emit(step)
@@ -178,6 +207,7 @@ class _Command(QUndoCommand):
         self._document._announce(step, self._trail)
 
     def _write(self, step: Step) -> None:
+        self._document.about_to_change.emit()
         self._document.graph.apply(step.nodes)
         self._document.graph.data = step.data
 
@@ -190,4 +220,5 @@ class _Command(QUndoCommand):
         first, last = self._step, other._step
         nodes_before = {**last.nodes_before, **first.nodes_before}
         self._step = Step({**first.nodes, **last.nodes}, nodes_before, last.data, first.data_before)
+        self.setObsolete(self._step.is_empty)
         return True

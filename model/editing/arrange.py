@@ -34,7 +34,7 @@ def lay_out(edit: Edit, ids: Collection[str], framed: Iterable[tuple[frames.Fram
     if not nodes:
         return
     faces = {id: maker.of(node) for id, node in nodes.items()}
-    zones = find_zones(nodes)
+    zones = find_zones(nodes, graph)
     widths = [min(frame.rect.right - frame.rect.left, 7 * len(frame.text) + 40, 340) for frame, _ in framed]
     clusters = [Cluster(zone.members) for zone in zones]
     clusters += [Cluster(inside, frames.heading_height(f.text, w), w) for (f, inside), w in zip(framed, widths)]
@@ -52,7 +52,7 @@ def lay_out(edit: Edit, ids: Collection[str], framed: Iterable[tuple[frames.Fram
         moved.append(at(node, rects[id].left + dx, rects[id].top + dy))
     edit.put(*moved)
 
-    areas = zone_rects(zones, nested_zones(zones), rects.__getitem__) if framed else {}
+    areas = zone_rects(zones, nested_zones(zones), rects.__getitem__, {}) if framed else {}
     parts = [(zone.members, areas[zone.owner]) for zone in zones if framed]
     for (frame, inside), width in sorted(zip(framed, widths), key=lambda pair: len(pair[0][1])):
         held = [rects[id] for id in inside] + [rect for members, rect in parts if members.issubset(inside)]

@@ -1,12 +1,27 @@
 """The functions that a graph can call by name, and what the places of a list port are called."""
 
-from ikun.model.editing.edit import is_inline
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ikun import assets
+from ikun.model.editing.edit import is_inline, parameters, text_of
+from ikun.model.editing.settings import syntax_fault
+from ikun.model.errors import GraphError
+from ikun.model.file import SUFFIX, load
+from ikun.model.formula import PRIVATE, parse
 from ikun.model.graph import Graph, Node
 from ikun.model.kinds import Port
+from ikun.model.operators import OPERATORS
+
+_LARGEST_NEIGHBOUR, _MOST_NEIGHBOURS = 200_000, 60  # of the files beside a graph that are read for the palette
 
 
-def is_operator(name: str) -> bool:
-    return False
+class Definition(NamedTuple):
+    module: str
+    symbol: str
+    parameters: tuple[str, ...]
+    help: str
 
 
 def called_import(graph: Graph, node: Node) -> Node | None:
@@ -15,9 +30,80 @@ def called_import(graph: Graph, node: Node) -> Node | None:
     return next((each for each in functions if each.kind == "Import" and is_inline(graph, each)), None)
 
 
+def _parameters_of(node: Node) -> tuple[str, ...] | None:
+    """None if the node is not plainly a function."""
+    if node.kind == "Formula" and not syntax_fault(text := text_of(node, "text")):
+        root = parse(text).parts[parse(text).root]
+        return tuple(name.partition(PRIVATE)[0] for name in root.data["params"]) if root.kind == "Lambda" else None
+    return tuple(parameters(node)) if node.kind == "Lambda" else None
+
+
+def _exported(graph: Graph, module: str, exports: list[Node]) -> list[Definition]:
+    bodies = ((export, _parameters_of(graph[id])) for export in exports for id in export.sources("body") if id)
+    return [
+        Definition(module, text_of(e, "name"), names, text_of(e, "comment")) for e, names in bodies if names is not None
+    ]
+
+
+@lru_cache(maxsize=256)
+def _read(path: Path, modified: int) -> list[Definition]:
+    try:
+        graph = load(path)
+    except GraphError:
+        return []
+    return _exported(graph, path.name.removesuffix(SUFFIX), [node for node in graph.nodes() if node.kind == "Export"])
+
+
+def _in_file(path: Path) -> list[Definition]:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return []
+    return _read(path, status.st_mtime_ns) if path.is_file() and status.st_size < _LARGEST_NEIGHBOUR else []
+
+
 class Definitions:
+    """Make a new one after an edit."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
+    @cached_property
+    def modules(self) -> dict[str, Node]:
+        ids = (id for id, kind in self.graph.dag.nodes(data="kind") if kind == "Module")
+        return {text_of(self.graph[id], "name"): self.graph[id] for id in ids}
+
+    @cached_property
+    def _files(self) -> dict[str, Path]:
+        """By module name. A file beside the graph comes before a bundled library."""
+        own = self.graph.path
+        beside = sorted(own.parent.glob(f"*{SUFFIX}"))[:_MOST_NEIGHBOURS] if own else []
+        paths = [*sorted((Path(assets.__file__).parent / "std").glob(f"*{SUFFIX}")), *beside]
+        return {path.name.removesuffix(SUFFIX): path for path in paths if path != own}
+
+    def of_module(self, name: str) -> list[Definition]:
+        if module := self.modules.get(name):
+            return _exported(self.graph, name, [self.graph[id] for id in module.sources("items") if id])
+        return _in_file(self._files[name]) if name in self._files else []
+
+    def all(self) -> list[Definition]:
+        return [each for name in {**self.modules, **self._files} for each in self.of_module(name)]
+
+    def group_of(self, node: Node) -> str | None:
+        """The Module of the group that a node calls or imports."""
+        imported = node if node.kind == "Import" else called_import(self.graph, node)
+        module = self.modules.get(text_of(imported, "module")) if imported else None
+        return module.id if module and module.data.get("group") == module.id else None
+
     def slots(self, node: Node, port: Port) -> tuple[tuple[str, ...], bool]:
+        """The names of a list port's first places, and whether it takes more."""
+        if node.kind == "Extension" and port.name == "args":
+            operator = OPERATORS.get(text_of(node, "name"))
+            return (operator.params, operator.variadic) if operator else ((port.name,), True)
+        if node.kind == "Apply" and port.name == "args":
+            for function in (self.graph[id] for id in node.sources("func") if id):
+                known = self.of_module(text_of(function, "module")) if function.kind == "Import" else []
+                found = next((each.parameters for each in known if each.symbol == function.data.get("symbol")), None)
+                if found is not None:
+                    return found, False
         return (port.name,), True

@@ -115,7 +115,9 @@ class Faces:
                 if source is not None and self.graph.dag.nodes[source]["data"].get("inline"):
                     inside = self.graph[source]
                     source, text = (None, inline_text(inside)) if is_inline(self.graph, inside) else (source, "")
-                label = labels[place] if place < len(labels) else f"{port.name} {place + 1}"
+                label = (
+                    labels[place] if place < len(labels) else f"{(labels or [port.name])[-1]} {place + 2 - len(labels)}"
+                )
                 rows.append(Row(Role.PORT, top, ROW, label, text, None, port, place, source))
                 top += ROW
             if grows and (not count or (len(sources) == count and sources[-1])):

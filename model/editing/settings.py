@@ -1,6 +1,5 @@
 """Settings as the text that a user reads and types, and what follows from changing one."""
 
-import ast
 import json
 import math
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 from ikun.model.editing.edit import Edit, parameters, text_of
 from ikun.model.editing.zones import Scopes, names_read
 from ikun.model.errors import GraphError
-from ikun.model.formula import port_names
+from ikun.model.formula import FormulaError, parse, port_names
 from ikun.model.graph import Graph, Node
-from ikun.model.kinds import Form, Setting
+from ikun.model.kinds import KINDS, Form, Setting
 
 LITERALS = ("Constant", "FloatConstant", "BooleanConstant", "StringConstant")
 
@@ -88,14 +87,18 @@ def inline_text(node: Node) -> str:
     return text_of(node, "text") or text_of(node, "name") or node.kind
 
 
-def syntax_fault(text: str) -> SyntaxError | None:
+def syntax_fault(text: str) -> FormulaError | None:
     try:
-        ast.parse(text)
-    except SyntaxError as error:
+        parse(text)
+    except FormulaError as error:
         return error
-    except (ValueError, RecursionError, MemoryError):
-        return SyntaxError("this cannot be read as a formula")
     return None
+
+
+def type_setting(edit: Edit, id: str, name: str, text: str) -> None:
+    setting = KINDS[edit.graph[id].kind].setting(name)
+    assert setting is not None
+    set_setting(edit, id, name, read_setting(setting, text))
 
 
 def set_setting(edit: Edit, id: str, name: str, value: Any) -> None:
@@ -105,7 +108,7 @@ def set_setting(edit: Edit, id: str, name: str, value: Any) -> None:
     if old.data.get(name) == value:
         pass
     elif (node.kind, name) == ("Formula", "text"):
-        node = _follow_text(old, node)
+        node = follow_text(old, node)
     elif (node.kind, name) == ("Lambda", "params"):
         _rename_parameters(edit, old, value)
     elif (node.kind, name) == ("Symbol", "name") and (owner := _binder(edit.graph, old)):
@@ -117,7 +120,7 @@ def set_setting(edit: Edit, id: str, name: str, value: Any) -> None:
     edit.put(node)
 
 
-def _follow_text(old: Node, node: Node) -> Node:
+def follow_text(old: Node, node: Node) -> Node:
     """A renamed port keeps its wire, and a port that is gone loses it. Text that does not parse keeps them all."""
     text = text_of(node, "text")
     if syntax_fault(text):

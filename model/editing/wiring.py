@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ikun.model.editing import frames
 from ikun.model.editing.arrange import keep_clear, make_room, place_unplaced
-from ikun.model.editing.definitions import Definitions, is_operator
+from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.edit import (
     Edit,
     at,
@@ -23,6 +23,7 @@ from ikun.model.errors import GraphError
 from ikun.model.graph import Graph, Node, Wire
 from ikun.model.kinds import KINDS, Port, Sort
 from ikun.model.layout import Point
+from ikun.model.operators import OPERATORS
 
 _SORT_NAMES = {
     Sort.SCALAR: "a scalar", Sort.ARRAY: "an array", Sort.FUNCTION: "a function", Sort.STRING: "a string",
@@ -156,7 +157,7 @@ def type_into_port(edit: Edit, id: str, name: str, place: int, text: str) -> Non
     elif node is None:
         module, _, symbol = text.partition(".")
         if text.isidentifier():
-            node = Node("", "Extension" if is_operator(text) else "Symbol", {"name": text})
+            node = Node("", "Extension" if text in OPERATORS else "Symbol", {"name": text})
         elif port.accepts == Sort.FUNCTION and module.isidentifier() and symbol.isidentifier():
             node = Node("", "Import", {"module": module, "symbol": symbol})
         else:

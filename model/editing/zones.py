@@ -1,12 +1,12 @@
 """Which nodes make up the body of each Lambda and Repeat, and which a context reaches."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from ikun.model.editing.edit import Rect, around, parameters, position, text_of
-from ikun.model.graph import Node
+from ikun.model.graph import Graph, Node
 from ikun.model.layout import CLUSTER_MARGIN, CLUSTER_TITLE
 
 Variable = str | tuple[str]  # a name, or the id of a Reg
@@ -39,9 +39,9 @@ def updated_regs(nodes: Mapping[str, Node], repeat: Node) -> list[str]:
 
 
 class Scopes:
-    """The variables that each of `nodes` depends on, of those that a Lambda or a Repeat among them binds."""
+    """The variables that each of `nodes` depends on, of `names` and those that a Lambda or Repeat among them binds."""
 
-    def __init__(self, nodes: Mapping[str, Node]) -> None:
+    def __init__(self, nodes: Mapping[str, Node], names: Iterable[str] = ()) -> None:
         self.nodes = nodes
         self.sources = {id: [w.source for w in node.wires() if w.source in nodes] for id, node in nodes.items()}
         self.binds: dict[str, frozenset[Variable]] = {}
@@ -50,7 +50,7 @@ class Scopes:
                 self.binds[id] = frozenset(parameters(node))
             elif node.kind == "Repeat":
                 self.binds[id] = frozenset((reg,) for reg in updated_regs(nodes, node))
-        bound = _NONE.union(*self.binds.values())
+        bound = _NONE.union(names, *self.binds.values())
         self.free: dict[str, frozenset[Variable]] = dict.fromkeys(nodes, _NONE)
         for id in TopologicalSorter(self.sources).static_order() if bound else ():
             own = bound.intersection([*names_read(nodes[id]), (id,)])
@@ -70,31 +70,36 @@ class Scopes:
         return self.upstream(owner, lambda id: self.free[id] & self.binds[owner])
 
 
-def find_zones(nodes: Mapping[str, Node]) -> list[Zone]:
+def find_zones(shown: Mapping[str, Node], graph: Graph) -> list[Zone]:
     """The zones among the nodes of one level, smallest first."""
+    wired = {source for id in shown for source in graph.dag.predecessors(id)} - shown.keys()
+    typed_in = (graph[id] for id in sorted(wired) if graph.dag.nodes[id]["data"].get("inline"))
+    nodes = {**shown, **{node.id: node for node in typed_in}}  # a name typed into a port reads its scope too
     scopes = Scopes(nodes)
     members = {owner: scopes.body(owner) for owner in scopes.binds}
     _adopt_unwired_parameters(scopes, members)
     for id, node in nodes.items():
         if node.kind == "WithContext":
-            members[id] = scopes.upstream(
-                id, lambda id: nodes[id].kind not in ("WithContext", "Symbol") or _is_name(nodes[id])
-            )
+            members[id] = scopes.upstream(id, lambda id: nodes[id].kind not in ("WithContext", "Symbol"))
 
     users: dict[str, list[str]] = {}
     for id, sources in scopes.sources.items():
         for source in sources:
-            if not scopes.sources[source] and (nodes[source].kind != "Symbol" or _is_name(nodes[source])):
+            if not scopes.sources[source] and (nodes[source].kind != "Symbol" or is_name(nodes[source])):
                 users.setdefault(source, []).append(id)
     for inside in members.values():  # constants that serve only the zone belong to it
         leaves = {source for id in inside for source in scopes.sources[id] if source in users}
         inside.update([leaf for leaf in leaves if inside.issuperset(users[leaf])])
 
-    zones = [Zone(id, nodes[id].kind, _title(nodes, nodes[id]), frozenset(inside)) for id, inside in members.items()]
+    zones = [
+        Zone(id, nodes[id].kind, _title(nodes, nodes[id]), frozenset(filter(shown.__contains__, inside)))
+        for id, inside in members.items()
+    ]
     return sorted((zone for zone in zones if len(zone.members) > 1), key=lambda zone: len(zone.members))
 
 
-def _is_name(node: Node) -> bool:
+def is_name(node: Node) -> bool:
+    """Whether the node is a Symbol that is not an input."""
     return node.kind == "Symbol" and not node.data.get("type")
 
 
@@ -106,7 +111,7 @@ def _adopt_unwired_parameters(scopes: Scopes, members: dict[str, set[str]]) -> N
             owners.setdefault(variable, []).append(owner)
     housed = set[str]().union(*members.values())
     for id, node in scopes.nodes.items():
-        if id not in housed and _is_name(node) and (candidates := owners.get(text_of(node, "name"))):
+        if id not in housed and is_name(node) and (candidates := owners.get(text_of(node, "name"))):
             here = position(node) or (0, 0)
             _, nearest = min((math.dist(here, position(scopes.nodes[each]) or here), each) for each in candidates)
             members[nearest].add(id)
@@ -132,8 +137,10 @@ def nested_zones(zones: list[Zone]) -> dict[str, list[str]]:
     }
 
 
-def zone_rects(zones: list[Zone], nested: dict[str, list[str]], rect_of: Callable[[str], Rect]) -> dict[str, Rect]:
-    rects: dict[str, Rect] = {}
+def zone_rects(
+    zones: list[Zone], nested: dict[str, list[str]], rect_of: Callable[[str], Rect], rects: dict[str, Rect]
+) -> dict[str, Rect]:
+    """Puts the zones' areas into `rects`, by owner, and returns it."""
     for zone in zones:
         parts = [*map(rect_of, zone.members), *(rects[owner] for owner in nested[zone.owner])]
         rects[zone.owner] = around(parts).grown(CLUSTER_MARGIN, CLUSTER_TITLE)

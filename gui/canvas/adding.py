@@ -1,0 +1,77 @@
+"""Adding nodes: by search, from the palette, at the end of a wire or in the middle of one."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from ikun.gui.canvas.style import entry_style
+from ikun.gui.picker import Choice, Picker
+from ikun.model.editing import catalogue, wiring
+from ikun.model.editing.arrange import keep_clear, make_room, move
+from ikun.model.editing.catalogue import Entry
+from ikun.model.editing.edit import position
+from ikun.model.editing.faces import Faces
+from ikun.model.graph import Wire
+from ikun.model.kinds import Sort
+from ikun.model.layout import Point
+
+if TYPE_CHECKING:
+    from ikun.gui.canvas.canvas import Canvas
+
+SOCKET_DEPTH = 36  # of a typical first socket, so that a node lands with it near the pointer
+
+
+class Place(NamedTuple):
+    """Where a new node goes, and how it is wired."""
+
+    point: Point
+    source: str | None = None  # feeds it
+    into: tuple[Wire, ...] = ()  # the ports that it feeds
+    wanted: Sort | None = None  # what those take
+
+
+def fits(canvas: Canvas, entry: Entry, place: Place) -> bool:
+    document = canvas.document
+    if place.source and not entry.takes(document.sort_of(document.graph[place.source])):
+        return False
+    return place.wanted is None or entry.gives(place.wanted)
+
+
+def search(canvas: Canvas, place: Place) -> None:
+    def choice(entry: Entry) -> Choice:
+        return Choice(
+            entry.title,
+            partial(add, canvas, entry, place),
+            entry.section,
+            entry_style(entry),
+            entry.help,
+            entry.keywords,
+        )
+
+    def typed(text: str) -> Choice | None:
+        entry = catalogue.from_text(text)
+        return choice(entry) if entry and fits(canvas, entry, place) else None
+
+    choices = [choice(entry) for entry in catalogue.entries(canvas.document.graph) if fits(canvas, entry, place)]
+    Picker(canvas, "Search, or type an expression", choices, canvas.to_pixel(place.point).toPoint(), typed)
+
+
+def add(canvas: Canvas, entry: Entry, place: Place) -> None:
+    document, graph, added = canvas.document, canvas.document.graph, ""
+    with document.edit(f"Add {entry.section if entry.section == 'Formula' else entry.title}") as edit:
+        point = place.point[0], place.point[1] - (SOCKET_DEPTH if place.source or place.into else 0)
+        added, enters = catalogue.add(edit, entry, point, place.wanted or Sort.VALUE)
+        new = [id for id, old in edit.before.items() if old is None and position(graph[id])]
+        if place.source:
+            catalogue.feed(edit, enters, place.source, document.sort_of(graph[place.source]))
+        catalogue.wire_names(edit, added)
+        for wire in place.into:
+            wiring.connect(edit, wire._replace(source=added))
+        if place.source and place.into:
+            make_room(edit, added)
+        else:
+            if place.into:
+                move(edit, new, point[0] - Faces(graph).rect(graph[added]).right, 0)
+            keep_clear(edit, new)
+    document.reveal([added])

@@ -1,0 +1,137 @@
+"""What lies behind the nodes: the grid, frames, zones and reroutes. Also the whole graph as seen from afar."""
+
+import math
+from collections import defaultdict
+
+from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
+from PySide6.QtGui import QColor, QPainter, QPen, QPolygonF
+
+from ikun.gui.canvas.node_painter import worst
+from ikun.gui.canvas.sheet import Box, Cable, Sheet
+from ikun.gui.canvas.style import ZONE_COLOURS, cable_pen, node_style, qrect, sort_colour
+from ikun.gui.theme import mix, theme, translucent, ui_font
+from ikun.model.editing.edit import Rect
+from ikun.model.editing.frames import TITLE_HEIGHT
+from ikun.model.errors import Severity
+from ikun.model.kinds import Sort
+from ikun.model.layout import CLUSTER_MARGIN
+
+_GRID = 24
+_LEFT = Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter
+
+
+def paint_grid(painter: QPainter, area: Rect, zoom: float) -> None:
+    pitch = _GRID * 2 ** max(0, math.ceil(math.log2(20 / (_GRID * zoom))))
+    across, down = (range(int(area[axis] // pitch), int(area[axis + 2] // pitch) + 2) for axis in (0, 1))
+    column = QPolygonF([QPointF(0, row * pitch) for row in down])
+    column.translate(across[0] * pitch, 0)
+    pen = QPen(mix(theme.colours.grid, theme.colours.text, 0.1), 0)
+    painter.setRenderHint(QPainter.RenderHint.Antialiasing, False)
+    painter.setPen(pen)
+    for _ in across:
+        painter.drawPoints(column)
+        column.translate(pitch, 0)
+
+
+def _paint_area(painter: QPainter, rect: QRectF, fill: QColor, edge: QPen) -> None:
+    painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+    painter.setPen(edge)
+    painter.setBrush(fill)
+    painter.drawRoundedRect(rect, 10, 10)
+
+
+def paint_frames(painter: QPainter, sheet: Sheet, area: Rect, marks_selection: bool = True) -> None:
+    colours = theme.colours
+    for frame in sheet.frames:
+        if not frame.rect.grown(2).meets(area):
+            continue
+        tint, rect = colours.named(frame.colour), qrect(frame.rect)
+        is_selected = marks_selection and frame.index in sheet.document.selected_frames
+        edge = QPen(colours.accent, 2) if is_selected else QPen(translucent(tint, 0.3), 1)
+        _paint_area(painter, rect, translucent(tint, 0.055), edge)
+        corner = rect.bottomRight() - QPointF(5, 5)
+        for reach in (4, 8):
+            painter.drawLine(corner - QPointF(reach, 0), corner - QPointF(0, reach))
+        title, _, comment = frame.text.partition("\n")
+        inside = rect.adjusted(CLUSTER_MARGIN, 9, -CLUSTER_MARGIN, 0)
+        painter.setFont(ui_font(13, bold=True))
+        painter.setPen(mix(tint, colours.text, 0.4))
+        title = painter.fontMetrics().elidedText(title, Qt.TextElideMode.ElideRight, int(inside.width()))
+        painter.drawText(inside, Qt.AlignmentFlag.AlignLeft, title)
+        painter.setFont(ui_font(12))
+        painter.setPen(mix(colours.muted, colours.text, 0.2))
+        painter.drawText(inside.adjusted(0, TITLE_HEIGHT - 6, 0, 0), Qt.TextFlag.TextWordWrap, comment)
+
+
+def paint_zones(painter: QPainter, sheet: Sheet, area: Rect) -> None:
+    area = area.grown(2)
+    for zone, rect in sheet.zones():
+        if rect.meets(area):
+            tint = theme.colours.named(ZONE_COLOURS[zone.kind])
+            _paint_area(painter, qrect(rect), translucent(tint, 0.075), QPen(translucent(tint, 0.42), 1))
+            painter.setFont(ui_font(11, bold=True))
+            painter.setPen(tint)
+            painter.drawText(
+                QRectF(rect.left + CLUSTER_MARGIN, rect.top + 5, rect.right - rect.left - 20, 18), _LEFT, zone.title
+            )
+
+
+def paint_reroutes(painter: QPainter, sheet: Sheet, cables: list[Cable]) -> None:
+    painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+    painter.setPen(Qt.PenStyle.NoPen)
+    for cable in cables:
+        for bend in cable.bends:
+            painter.setBrush(cable_pen(sheet.document.sort_of(cable.source.node)).color())
+            painter.drawEllipse(QPointF(*bend), 4, 4)
+
+
+class Overview:
+    """Every box as a plain rectangle and every cable as a straight line, drawn in a few batches."""
+
+    def __init__(self, sheet: Sheet) -> None:
+        self._sheet = sheet
+        self._rects: dict[Box, QRectF] = {}
+        self._lines: dict[Cable, QLineF] = {}
+        self._rects_by_colour: dict[str, list[QRectF]] = {}
+        self._lines_by_sort: dict[Sort, list[QLineF]] = {}
+        self._is_stale = True
+
+    def invalidate(self) -> None:
+        self._is_stale = True
+
+    def shift(self, boxes: list[Box], cables: list[Cable]) -> None:
+        """Follows a drag. The batches hold these very rectangles and lines."""
+        if not self._is_stale:
+            for box in boxes:
+                self._rects[box].moveTo(box.rect.left, box.rect.top)
+            for cable in cables:
+                self._lines[cable].setLine(*cable.points[0], *cable.points[-1])
+
+    def _gather(self) -> None:
+        sheet, document = self._sheet, self._sheet.document
+        self._rects = {box: qrect(box.rect) for box in sheet.boxes.values()}
+        self._lines = {cable: QLineF(*cable.points[0], *cable.points[-1]) for cable in sheet.cables}
+        self._rects_by_colour, self._lines_by_sort = defaultdict(list), defaultdict(list)
+        for box, rect in self._rects.items():
+            problems = document.problems_on(box.id)
+            is_faulty = problems and worst(problems) == Severity.ERROR
+            self._rects_by_colour["red" if is_faulty else node_style(box.node)[0]].append(rect)
+            if box.cables_out:
+                self._lines_by_sort[document.sort_of(box.node)] += [self._lines[cable] for cable in box.cables_out]
+        self._is_stale = False
+
+    def paint(self, painter: QPainter, cables: bool = True) -> None:
+        if self._is_stale:
+            self._gather()
+        colours, boxes = theme.colours, self._sheet.boxes
+        painter.setRenderHint(QPainter.RenderHint.Antialiasing, False)
+        for sort, lines in self._lines_by_sort.items() if cables else ():
+            painter.setPen(QPen(mix(colours.canvas, sort_colour(sort), 0.45), 0))
+            painter.drawLines(lines)
+        painter.setPen(Qt.PenStyle.NoPen)
+        for name, rects in self._rects_by_colour.items():
+            painter.setBrush(colours.red if name == "red" else mix(colours.canvas, colours.named(name), 0.62))
+            painter.drawRects(rects)
+        if selected := [self._rects[boxes[id]] for id in self._sheet.document.selection if id in boxes]:
+            painter.setBrush(mix(colours.accent, colours.text, 0.55))
+            painter.drawRects(selected)

@@ -1,0 +1,310 @@
+"""The canvas: turns the pointer into gestures, and explains what it is over."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+from PySide6.QtCore import QEvent, QPoint, QPointF, QRect, QRectF, Qt, QTimer, Signal
+from PySide6.QtGui import (
+    QContextMenuEvent,
+    QDragEnterEvent,
+    QDragLeaveEvent,
+    QDragMoveEvent,
+    QDropEvent,
+    QFocusEvent,
+    QHelpEvent,
+    QKeyEvent,
+    QMouseEvent,
+    QPainter,
+)  # fmt: skip
+from PySide6.QtWidgets import QToolTip, QWidget
+
+from ikun.gui.canvas import adding, gestures
+from ikun.gui.canvas.editors import Editors, is_editable
+from ikun.gui.canvas.node_painter import field_rect
+from ikun.gui.canvas.sheet import Box, Cable, Hit, Part
+from ikun.gui.canvas.view import GraphView
+from ikun.gui.canvas.wire_drag import DragFromOutput, DragFromPort
+from ikun.gui.document import Document
+from ikun.gui.help import tooltip
+from ikun.gui.palette import dragged_entry
+from ikun.gui.widgets import plain_label
+from ikun.model.editing import wiring
+from ikun.model.editing.definitions import Definitions
+from ikun.model.editing.frames import Frame
+from ikun.model.layout import Point
+
+_CURSORS = {
+    Part.OUTPUT: Qt.CursorShape.CrossCursor,
+    Part.INPUT: Qt.CursorShape.CrossCursor,
+    Part.BEND: Qt.CursorShape.SizeAllCursor,
+    Part.FRAME_CORNER: Qt.CursorShape.SizeFDiagCursor,
+}
+_TOGGLING = Qt.KeyboardModifier.ShiftModifier | Qt.KeyboardModifier.ControlModifier
+
+
+class Canvas(GraphView):
+    menu_requested = Signal(QPoint)  # on the screen
+
+    def __init__(self, document: Document, parent: QWidget | None = None) -> None:
+        self.gesture: gestures.Gesture | None = None
+        super().__init__(document, parent)
+        self.editors = Editors(self)
+        self._button = Qt.MouseButton.NoButton  # the one that began the gesture
+        self._pixel: QPointF | None = None  # of the pointer, while it is over the canvas
+        self._space_is_down = False
+        self._drop_target: Cable | None = None
+        self._scroller = QTimer(self, interval=16)
+        self._scroller.timeout.connect(self._scroll_past_edge)
+        self.message = plain_label()
+        self.message.setParent(self)
+        self.message.setObjectName("message")
+        self.message.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
+        self.message.hide()
+        self._message_timer = QTimer(self, singleShot=True, interval=6000)
+        self._message_timer.timeout.connect(self.message.hide)
+        self.setAcceptDrops(True)
+        self.setAccessibleName("Canvas")
+        self.viewport().setMouseTracking(True)
+        document.refused.connect(self.say)
+        document.about_to_change.connect(self.cancel_gesture)
+
+    def say(self, text: str) -> None:
+        """Shows why something was not done, for a few seconds."""
+        self.message.setText(text)
+        width = min(self.message.fontMetrics().horizontalAdvance(text) + 30, self.width() - 40)
+        self.message.setGeometry((self.width() - width) // 2, 10, width, self.message.heightForWidth(width))
+        self.message.setVisible(bool(text))
+        self._message_timer.start()
+
+    def pointer(self) -> Point:
+        """Where new things go: under the pointer, or else in the middle."""
+        is_inside = self._pixel is not None and self.viewport().rect().contains(self._pixel.toPoint())
+        return self.to_sheet(self._pixel) if self._pixel is not None and is_inside else self.centre()
+
+    def selected_boxes(self) -> list[Box]:
+        boxes = (self.sheet.boxes[id] for id in self.document.selection if id in self.sheet.boxes)
+        return sorted(boxes, key=lambda box: (box.rect, box.id))
+
+    def selected_frames(self) -> list[Frame]:
+        return [frame for frame in self.sheet.frames if frame.index in self.document.selected_frames]
+
+    def carried(self) -> tuple[set[str], list[Frame]]:
+        """The selection, with all that its frames hold."""
+        chosen = self.selected_frames()
+        held = (box.id for frame in chosen for box in self.sheet.boxes_in(frame.rect) if frame.rect.holds(box.rect))
+        frames = [frame for frame in self.sheet.frames if any(each.rect.holds(frame.rect) for each in chosen)]
+        return {*held, *(box.id for box in self.selected_boxes())}, frames
+
+    def cable_for(self, box: Box, point: Point, but: Collection[Cable]) -> Cable | None:
+        """The wire under a dragged node that the node could join."""
+        middle = (box.rect.left + box.rect.right) / 2, (box.rect.top + box.rect.bottom) / 2
+        hit = self.sheet.cable_at(point, 12, but) or self.sheet.cable_at(middle, min(box.face.height / 2, 28), but)
+        if hit is None or (cable := hit.cable) is None or cable.row.port is None:
+            return None
+        has_port = wiring.best_row(
+            self.document.graph, box.node, cable.source.node, self.document.sort_of(cable.source.node)
+        )
+        if has_port and not wiring.misfit(box.node, cable.target.node, cable.row.port):
+            return None if self.document.graph.would_cycle(box.id, cable.target.id) else cable
+        return None
+
+    def open_box(self, box: Box) -> bool:
+        """Enters the group that the node calls, if it calls one."""
+        module = Definitions(self.document.graph).group_of(box.node)
+        if module and module not in self.document.trail:
+            self.document.go_to((*self.document.trail, module))
+        return module is not None
+
+    # The pointer
+
+    def _field_under(self, hit: Hit, point: Point) -> Callable[[], None] | None:
+        if hit.part is Part.BODY and hit.box and hit.row and is_editable(hit.row) and self.is_detailed:
+            area = field_rect(hit.box.face, hit.row).translated(hit.box.rect.left, hit.box.rect.top)
+            if area.contains(*point):
+                return partial(self.editors.edit_row, hit.box, hit.row)
+        return None
+
+    def mousePressEvent(self, event: QMouseEvent) -> None:
+        if self.gesture:
+            self.cancel_gesture()
+            return
+        self.setFocus()
+        self.editors.finish()
+        self._pixel, self._button = event.position(), event.button()
+        point = self.to_sheet(event.position())
+        if event.button() == Qt.MouseButton.RightButton:
+            is_cutting = event.modifiers() & Qt.KeyboardModifier.ControlModifier
+            menu = partial(self._open_menu, event.position().toPoint())
+            self.gesture = gestures.Cut(self, point) if is_cutting else gestures.Pan(self, point, menu)
+        elif event.button() == Qt.MouseButton.MiddleButton or self._space_is_down:
+            self.gesture = gestures.Pan(self, point)
+        elif event.button() == Qt.MouseButton.LeftButton:
+            self.gesture = self._gesture_at(point, bool(event.modifiers() & _TOGGLING))
+
+    def _gesture_at(self, point: Point, toggling: bool) -> gestures.Gesture:
+        hit, document = self.sheet.hit(point, self.zoom), self.document
+        if hit.box and hit.part is Part.OUTPUT and self.is_detailed:
+            return DragFromOutput(self, point, hit.box)
+        if hit.box and hit.row and hit.part is Part.INPUT and self.is_detailed:
+            cable = next((cable for cable in hit.box.cables_in if cable.row == hit.row), None)
+            return (
+                DragFromOutput(self, point, cable.source, cable)
+                if cable
+                else DragFromPort(self, point, hit.box, hit.row)
+            )
+        if hit.cable and hit.part is Part.BEND:
+            return gestures.MoveReroute(self, point, hit.cable, hit.bend)
+        if hit.frame and hit.part is Part.FRAME_CORNER:
+            return gestures.ResizeFrame(self, point, hit.frame)
+        if not hit.box and not hit.frame:
+            return gestures.BoxSelect(self, point, toggling)
+        ids, frames = {hit.box.id} if hit.box else set(), {hit.frame.index} if hit.frame else set()
+        if toggling:
+            document.select(document.selection ^ ids, document.selected_frames ^ frames)
+            return gestures.Move(self, point)
+        if not (ids <= document.selection and frames <= document.selected_frames):
+            document.select(ids, frames)
+        return gestures.Move(self, point, self._field_under(hit, point) or partial(document.select, ids, frames))
+
+    def mouseMoveEvent(self, event: QMouseEvent) -> None:
+        self._pixel, point = event.position(), self.to_sheet(event.position())
+        if self.gesture:
+            self.gesture.move_to(point)
+            if self.gesture.scrolls and not self._scroller.isActive():
+                self._scroller.start()
+        elif not self._space_is_down:
+            hit = self.sheet.hit(point, self.zoom) if self.is_detailed else Hit(Part.NOTHING)
+            plain = Qt.CursorShape.IBeamCursor if self._field_under(hit, point) else Qt.CursorShape.ArrowCursor
+            self.viewport().setCursor(_CURSORS.get(hit.part, plain))
+
+    def _scroll_past_edge(self) -> None:
+        if self.gesture and self.gesture.has_begun and (pixel := self._pixel) is not None:
+            beyond = [
+                min(at, 0) + max(at - size, 0) for at, size in ((pixel.x(), self.width()), (pixel.y(), self.height()))
+            ]
+            if any(beyond):
+                self.pan(-QPointF(*(max(-25.0, min(25.0, each / 3)) for each in beyond)))
+                self.gesture.move_to(self.to_sheet(pixel))
+
+    def _end_gesture(self) -> gestures.Gesture | None:
+        gesture, self.gesture = self.gesture, None
+        if gesture:
+            self._scroller.stop()
+            self.viewport().unsetCursor()
+            self.viewport().update()
+        return gesture
+
+    def mouseReleaseEvent(self, event: QMouseEvent) -> None:
+        if event.button() == self._button and (gesture := self._end_gesture()):
+            gesture.release()
+
+    def cancel_gesture(self) -> None:
+        if (gesture := self._end_gesture()) and gesture.has_begun:
+            gesture.cancel()
+
+    def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
+        if event.button() != Qt.MouseButton.LeftButton or self._space_is_down or event.modifiers() & _TOGGLING:
+            self.mousePressEvent(event)
+            return
+        self.cancel_gesture()
+        point = self.to_sheet(event.position())
+        hit = self.sheet.hit(point, self.zoom)
+        if hit.box:
+            if not self.open_box(hit.box) and hit.part is Part.HEADER:
+                self.editors.edit_title(hit.box)
+        elif hit.cable:
+            bends = list(hit.cable.bends)
+            bends[hit.bend : hit.bend + (hit.part is Part.BEND)] = [] if hit.part is Part.BEND else [point]
+            with self.document.edit("Remove Reroute" if hit.part is Part.BEND else "Add Reroute") as edit:
+                wiring.set_reroutes(edit, hit.cable.wire, bends)
+        elif hit.frame:
+            self.editors.edit_frame(hit.frame)
+        else:
+            adding.search(self, adding.Place(point))
+
+    def _open_menu(self, pixel: QPoint) -> None:
+        hit = self.sheet.hit(self.to_sheet(QPointF(pixel)), self.zoom)
+        if hit.box and hit.box.id not in self.document.selection:
+            self.document.select([hit.box.id])
+        elif hit.frame:
+            self.document.select((), [hit.frame.index])
+        self.menu_requested.emit(self.mapToGlobal(pixel))
+
+    def contextMenuEvent(self, event: QContextMenuEvent) -> None:
+        if event.reason() == QContextMenuEvent.Reason.Keyboard:  # the right button may yet become a drag
+            self.menu_requested.emit(event.globalPos())
+
+    def viewportEvent(self, event: QEvent) -> bool:
+        if isinstance(event, QHelpEvent) and event.type() == QEvent.Type.ToolTip:
+            hit = self.sheet.hit(self.to_sheet(QPointF(event.pos())), self.zoom)
+            box = hit.cable.source if hit.cable else hit.box
+            text = tooltip(self.document, box.node, box.face, hit.row) if box and not self.gesture else ""
+            QToolTip.showText(
+                event.globalPos(), text, self.viewport(), QRect(event.pos(), event.pos()).adjusted(-8, -8, 8, 8)
+            )
+            return True
+        return super().viewportEvent(event)
+
+    def drawForeground(self, painter: QPainter, rect: QRectF | QRect) -> None:
+        if self.gesture and self.gesture.has_begun:
+            self.gesture.paint(painter)
+        if self._drop_target:
+            gestures.highlight(painter, self._drop_target, "accent")
+
+    # Keys that are held; the others are the window's commands
+
+    def event(self, event: QEvent) -> bool:
+        if event.type() == QEvent.Type.ShortcutOverride and self.gesture:
+            event.accept()
+            return True
+        return super().event(event)
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        if event.key() == Qt.Key.Key_Space:
+            self._space_is_down = True
+            self.viewport().setCursor(Qt.CursorShape.OpenHandCursor)
+        elif event.key() == Qt.Key.Key_Escape:
+            self.cancel_gesture()
+        else:
+            event.ignore()
+
+    def keyReleaseEvent(self, event: QKeyEvent) -> None:
+        if event.key() == Qt.Key.Key_Space and not event.isAutoRepeat():
+            self._space_is_down = False
+            self.viewport().unsetCursor()
+
+    def focusOutEvent(self, event: QFocusEvent) -> None:
+        self._space_is_down = False
+        self.cancel_gesture()
+        super().focusOutEvent(event)
+
+    # Drops from the palette
+
+    def _drop_place(self, event: QDropEvent) -> adding.Place:
+        point, entry = self.to_sheet(event.position()), dragged_entry(self.document.graph, event.mimeData())
+        hit, self._drop_target = self.sheet.cable_at(point, 12), None
+        self.viewport().update()
+        if entry and hit and (cable := hit.cable) and cable.row.port:
+            place = adding.Place(point, cable.source.id, (cable.wire,), cable.row.port.accepts)
+            if adding.fits(self, entry, place):
+                self._drop_target = cable
+                return place
+        return adding.Place(point)
+
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        event.setAccepted(dragged_entry(self.document.graph, event.mimeData()) is not None)
+
+    def dragMoveEvent(self, event: QDragMoveEvent) -> None:
+        self._drop_place(event)
+        event.accept()
+
+    def dragLeaveEvent(self, event: QDragLeaveEvent) -> None:
+        self._drop_target = None
+        self.viewport().update()
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        place, self._drop_target = self._drop_place(event), None
+        if entry := dragged_entry(self.document.graph, event.mimeData()):
+            self.setFocus()
+            adding.add(self, entry, place)
+            event.accept()

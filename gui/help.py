@@ -1,0 +1,88 @@
+"""What the editor says about a node, from the tables of kinds and operators."""
+
+from html import escape
+
+from PySide6.QtWidgets import QDialog, QTextBrowser, QVBoxLayout, QWidget
+
+from ikun.gui.document import Document
+from ikun.gui.theme import theme
+from ikun.gui.widgets import as_html
+from ikun.model.editing.definitions import Definitions, called_import
+from ikun.model.editing.edit import text_of
+from ikun.model.editing.faces import Face, Row
+from ikun.model.editing.wiring import describe
+from ikun.model.errors import Diagnostic
+from ikun.model.graph import Graph, Node
+from ikun.model.kinds import KINDS
+from ikun.model.operators import OPERATORS
+
+
+def summary(graph: Graph, node: Node) -> str:
+    if node.kind == "Extension" and (operator := OPERATORS.get(node.title)):
+        return f"{operator.signature}: {operator.help}"
+    if imported := called_import(graph, node):
+        module, definitions = text_of(imported, "module"), Definitions(graph)
+        notes = [each.help for each in definitions.of_module(module) if each.symbol == imported.data.get("symbol")]
+        way_in = "Double-click to enter it." if definitions.group_of(node) else ""
+        return " ".join(filter(None, [f"Calls {text_of(imported, 'symbol')} of {module}.", *notes, way_in]))
+    return (
+        KINDS[node.kind].help
+        if node.kind in KINDS
+        else "A kind that this release does not know. It is saved back intact."
+    )
+
+
+def problem_text(problem: Diagnostic) -> str:
+    message = f"on {problem.target}: {problem.message}" if problem.target else problem.message
+    return f"{message.removesuffix('.')}. {problem.mend}" if problem.mend else message
+
+
+def _coloured(text: str, colour: str) -> str:
+    return f"<div style='color: {colour}'>{as_html(text[:600])}</div>"
+
+
+def tooltip(document: Document, node: Node, face: Face, row: Row | None) -> str:
+    colours = theme.colours
+    parts = [f"<b>{escape(face.title[:200])}</b> &nbsp; <code>{escape(document.types.get(node.id, ''))}</code>"]
+    parts += [
+        _coloured(text, colours.text.name())
+        for text in (document.value_texts.get(node.id), text_of(node, "comment"))
+        if text
+    ]
+    parts += [
+        _coloured(problem_text(p), colours.of_severity(p.severity).name()) for p in document.problems_on(node.id)[:5]
+    ]
+    if row and row.port:
+        about = f"{row.label or row.port.name} takes {describe(row.port.accepts)}. {row.port.help}"
+    else:
+        about = row.setting.help if row and row.setting and row.setting.help else summary(document.graph, node)
+    return "".join([*parts, _coloured(about, colours.muted.name())])
+
+
+def table(rows: list[tuple[str, str]]) -> str:
+    cells = (f"<tr><td><code>{escape(left)}</code></td><td>{escape(right)}</td></tr>" for left, right in rows)
+    return f"<table cellspacing='0' cellpadding='4'>{''.join(cells)}</table>"
+
+
+def node_page(graph: Graph, node: Node) -> str:
+    page = f"<h2>{escape(node.title)}</h2><p>{escape(summary(graph, node))}</p>"
+    if kind := KINDS.get(node.kind):
+        ports = [(p.name + "[]" * p.many, f"Takes {describe(p.accepts)}. {p.help}") for p in node.ports]
+        settings = [(s.name, f"{', '.join(s.choices) or s.form.capitalize()}. {s.help}") for s in kind.settings]
+        page += "".join(
+            f"<h4>{name}</h4>{table(rows)}" for name, rows in (("Ports", ports), ("Settings", settings)) if rows
+        )
+    return page
+
+
+def show_page(parent: QWidget, title: str, html: str) -> None:
+    dialog, browser = QDialog(parent, windowTitle=title), QTextBrowser()
+    browser.document().setDocumentMargin(16)
+    browser.setHtml(html)
+    column = QVBoxLayout(dialog)
+    column.setContentsMargins(0, 0, 0, 0)
+    column.addWidget(browser)
+    browser.document().setTextWidth(540)
+    dialog.resize(560, min(620, round(browser.document().size().height()) + 16))
+    dialog.finished.connect(dialog.deleteLater)
+    dialog.show()

@@ -1,0 +1,75 @@
+"""Starts the editor, and keeps it going when it has a fault of its own."""
+
+import signal
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+
+from PySide6.QtCore import QTimer
+from PySide6.QtWidgets import QApplication
+
+from ikun.gui import files
+from ikun.gui.start import EXAMPLES
+from ikun.gui.state import recent_files, settings
+from ikun.gui.theme import theme
+from ikun.gui.widgets import ask
+from ikun.gui.window import Window
+from ikun.model.file import SUFFIX
+
+
+def run(path: Path | None) -> int:
+    application = QApplication.instance() or QApplication(["ikun"])
+    window = open_window(path)
+    report_exceptions(window)
+
+    def stop(number: int, _frame: object) -> None:
+        """Ctrl+C in the terminal, or a shutdown: unsaved work is offered at the next start."""
+        for page in window.pages:
+            page.recovery.write()
+        application.exit(128 + number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    heartbeat = QTimer(window, interval=250)  # Python handles signals only while it runs
+    heartbeat.timeout.connect(lambda: None)
+    heartbeat.start()
+    return application.exec()
+
+
+def open_window(path: Path | None) -> Window:
+    """With no file, a newcomer gets the softmax example, and anyone else the start page."""
+    QApplication.setApplicationName("IKun Studio")
+    theme.use(str(settings().value("theme", "system")))
+    window = Window()
+    if path is None and not recent_files():
+        files.open_path(window, EXAMPLES / f"softmax{SUFFIX}")
+    window.show()
+    if path is not None:
+        files.open_path(window, path)
+    QTimer.singleShot(0, window, partial(files.offer_recovery, window))
+    return window
+
+
+def report_exceptions(window: Window) -> None:
+    """An exception in a slot or a paint is shown once, after the unsaved work has been copied. The editor goes on."""
+    seen: set[str] = set()
+
+    def show(summary: str, report: str) -> None:
+        for page in window.pages:
+            page.recovery.write()
+        more = f"{summary}\nYour graphs are still open, and can be saved. The details would help to mend it."
+        ask(window, "IKun Studio met a fault of its own.", more=more, details=report)
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        report = "".join(traceback.format_exception(kind, error, trace))
+        place = "".join(traceback.format_tb(trace))
+        if place not in seen:
+            seen.add(place)
+            print(report, file=sys.stderr)
+            QTimer.singleShot(
+                0, window, partial(show, f"{kind.__name__}: {error!s:.300}", report)
+            )  # not inside a paint
+
+    sys.excepthook = hook

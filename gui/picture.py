@@ -1,0 +1,88 @@
+"""A graph as a picture: SVG, PNG, or a thumbnail."""
+
+from pathlib import Path
+
+from PySide6.QtCore import QBuffer, QIODevice, QRectF, QSize
+from PySide6.QtGui import QImage, QImageWriter, QPaintDevice, QPainter
+from PySide6.QtSvg import QSvgGenerator
+from PySide6.QtWidgets import QApplication
+
+from ikun.gui.canvas import backdrop
+from ikun.gui.canvas.node_painter import look_of, paint_node
+from ikun.gui.canvas.sheet import Sheet
+from ikun.gui.canvas.style import cable_path, cable_pen, qrect
+from ikun.gui.document import Document
+from ikun.gui.theme import DARK, LIGHT, theme
+from ikun.model.editing.edit import Rect
+from ikun.model.errors import GraphError
+from ikun.model.file import write_atomically
+from ikun.model.graph import Graph
+
+_PNG_SCALE, _MOST_PIXELS, _LONGEST_SIDE = 2.0, 40e6, 16_000
+
+
+def _area(sheet: Sheet) -> Rect:
+    return (sheet.bounds() or Rect(0, 0, 200, 100)).grown(24)
+
+
+def _paint(device: QPaintDevice, size: QSize, sheet: Sheet, most_scale: float) -> None:
+    area, document = _area(sheet), sheet.document
+    scale = min(most_scale, size.width() / qrect(area).width(), size.height() / qrect(area).height())
+    with QPainter(device) as painter:
+        painter.fillRect(QRectF(0, 0, size.width(), size.height()), theme.colours.canvas)
+        painter.translate(size.width() / 2, size.height() / 2)
+        painter.scale(scale, scale)
+        painter.translate(-qrect(area).center())
+        backdrop.paint_frames(painter, sheet, area, marks_selection=False)
+        backdrop.paint_zones(painter, sheet, area)
+        backdrop.paint_reroutes(painter, sheet, list(sheet.cables))
+        for cable in sheet.cables:
+            painter.strokePath(cable_path(cable.points), cable_pen(document.sort_of(cable.source.node)))
+        for box in sheet.boxes.values():
+            painter.translate(box.rect.left, box.rect.top)
+            paint_node(painter, look_of(sheet, box)._replace(selected=False), detailed=scale > 0.25)
+            painter.translate(-box.rect.left, -box.rect.top)
+
+
+def as_image(sheet: Sheet, size: QSize, most_scale: float) -> QImage:
+    image = QImage(size, QImage.Format.Format_RGB32)
+    _paint(image, size, sheet, most_scale)
+    return image
+
+
+def save_picture(sheet: Sheet, path: Path) -> None:
+    """The kind of picture follows from the file's name."""
+    extent, buffer = qrect(_area(sheet)).size(), QBuffer()
+    buffer.open(QIODevice.OpenModeFlag.WriteOnly)
+    if path.suffix.lower() == ".svg":
+        generator = QSvgGenerator()
+        generator.setOutputDevice(buffer)
+        generator.setResolution(96)
+        generator.setSize(extent.toSize())
+        generator.setViewBox(QRectF(0, 0, extent.width(), extent.height()))
+        _paint(generator, extent.toSize(), sheet, 1.0)
+    elif path.suffix.lower() == ".png":
+        fitting = (_MOST_PIXELS / (extent.width() * extent.height())) ** 0.5
+        scale = min(_PNG_SCALE, fitting, _LONGEST_SIDE / max(extent.width(), extent.height()))
+        QImageWriter(buffer, b"png").write(as_image(sheet, (extent * scale).toSize().expandedTo(QSize(1, 1)), scale))
+    else:
+        raise GraphError(f"cannot draw to {path}: the name must end in .svg or .png")
+    try:
+        write_atomically(path, bytes(buffer.data().data()))
+    except OSError as error:
+        raise GraphError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def draw(graph: Graph, path: Path, dark: bool = False) -> None:
+    """Writes a picture of the graph, with its types and problems. It needs no screen."""
+    from ikun.model.elaborate import elaborate  # the editor itself leaves this to its worker
+
+    application = QApplication.instance() or QApplication(["ikun", "-platform", "offscreen"])
+    document, found = Document(graph.copy(), application), elaborate(graph)
+    document.set_analysis(found.types, found.sorts, found.diagnostics)
+    before, theme.colours = theme.colours, DARK if dark else LIGHT
+    try:
+        save_picture(Sheet(document), path)
+    finally:
+        theme.colours = before
+        document.setParent(None)

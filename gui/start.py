@@ -1,0 +1,171 @@
+"""The start page: a gallery of the examples, and the recent files."""
+
+from pathlib import Path
+
+from PySide6.QtCore import QModelIndex, QPersistentModelIndex, QRect, QRectF, QSize, Qt, QTimer, Signal
+from PySide6.QtGui import QImage, QPainter, QPainterPath, QPen, QShowEvent
+from PySide6.QtWidgets import (
+    QHBoxLayout,
+    QLabel,
+    QListWidget,
+    QListWidgetItem,
+    QPushButton,
+    QStyle,
+    QStyledItemDelegate,
+    QStyleOptionViewItem,
+    QVBoxLayout,
+    QWidget,
+)  # fmt: skip
+
+from ikun.gui.canvas.sheet import Sheet
+from ikun.gui.document import Document
+from ikun.gui.icons import application_icon, icon
+from ikun.gui.picture import as_image
+from ikun.gui.state import recent_files
+from ikun.gui.theme import ASSETS, theme, ui_font
+from ikun.gui.widgets import as_html, plain_label
+from ikun.model.file import SUFFIX, load
+
+EXAMPLES = ASSETS / "examples"
+_FIRST = ("saxpy", "softmax", "dot", "bias_gelu", "add_rmsnorm", "mandelbrot", "blur", "matmul")  # a good order to read
+_CARD, _THUMBNAIL = QSize(258, 188), QSize(246, 112)
+_PATH, _DESCRIPTION, _IMAGE = (Qt.ItemDataRole.UserRole + offset for offset in range(3))
+
+
+def example_paths() -> list[Path]:
+    first = [EXAMPLES / f"{name}{SUFFIX}" for name in _FIRST]
+    return sorted(
+        EXAMPLES.glob(f"*{SUFFIX}"), key=lambda path: (first.index(path) if path in first else len(first), path)
+    )
+
+
+class _Cards(QStyledItemDelegate):
+    def sizeHint(self, option: QStyleOptionViewItem, index: QModelIndex | QPersistentModelIndex) -> QSize:
+        return _CARD
+
+    def paint(
+        self, painter: QPainter, option: QStyleOptionViewItem, index: QModelIndex | QPersistentModelIndex
+    ) -> None:
+        colours, card = theme.colours, QRectF(option.rect).adjusted(0.5, 0.5, -11.5, -11.5)
+        is_lit = option.state & (QStyle.StateFlag.State_MouseOver | QStyle.StateFlag.State_HasFocus)
+        outline = QPainterPath()
+        outline.addRoundedRect(card, 8, 8)
+        painter.save()
+        painter.setRenderHints(QPainter.RenderHint.Antialiasing | QPainter.RenderHint.SmoothPixmapTransform)
+        painter.fillPath(outline, colours.raised)
+        if isinstance(image := index.data(_IMAGE), QImage):
+            painter.setClipPath(outline)
+            painter.drawImage(QRectF(card.topLeft(), _THUMBNAIL.toSizeF()), image)
+            painter.setClipping(False)
+        painter.strokePath(outline, QPen(colours.accent if is_lit else colours.border, 1))
+        text = QRect(option.rect.left() + 10, option.rect.top() + _THUMBNAIL.height() + 7, _THUMBNAIL.width() - 18, 52)
+        painter.setFont(ui_font(13, bold=True))
+        painter.setPen(colours.text)
+        painter.drawText(text, Qt.AlignmentFlag.AlignLeft, index.data())
+        painter.setFont(ui_font(11))
+        painter.setPen(colours.muted)
+        about = painter.fontMetrics().elidedText(
+            index.data(_DESCRIPTION) or "", Qt.TextElideMode.ElideRight, 2 * text.width() - 40
+        )
+        painter.drawText(text.adjusted(0, 20, 0, 0), Qt.TextFlag.TextWordWrap, about)
+        painter.restore()
+
+
+def _heading(text: str, pixels: int = 13) -> QLabel:
+    label = plain_label(text)
+    label.setFont(ui_font(pixels, bold=True))
+    return label
+
+
+class StartPage(QWidget):
+    opened = Signal(Path)
+    new_requested = Signal()
+    open_requested = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recent, self.gallery = QListWidget(), QListWidget()
+        self.gallery.setViewMode(QListWidget.ViewMode.IconMode)
+        self.gallery.setMovement(QListWidget.Movement.Static)
+        self.gallery.setResizeMode(QListWidget.ResizeMode.Adjust)
+        self.gallery.setVerticalScrollMode(QListWidget.ScrollMode.ScrollPerPixel)
+        self.gallery.setItemDelegate(_Cards(self))
+        for listing, name in ((self.recent, "Recent files"), (self.gallery, "Examples")):
+            listing.setAccessibleName(name)
+            listing.setStyleSheet("QListWidget { background: transparent; }")
+            listing.setMouseTracking(True)
+            listing.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+            listing.viewport().setCursor(Qt.CursorShape.PointingHandCursor)
+            listing.itemClicked.connect(self._open)
+            listing.itemActivated.connect(self._open)
+        self._none_recent = plain_label("Graphs that you save or open appear here.", muted=True)
+        self._undrawn: list[QListWidgetItem] = []
+        self._drawer = QTimer(self, interval=0)  # one thumbnail at a time, so that the page responds at once
+        self._drawer.timeout.connect(self._draw_next)
+        theme.changed.connect(self._forget_thumbnails)
+        self._lay_out()
+        self.setFocusProxy(self.gallery)
+
+    def _lay_out(self) -> None:
+        logo, new, open = QLabel(), QPushButton("New Graph"), QPushButton("Open…")
+        logo.setPixmap(application_icon().pixmap(56, 56))
+        new.setProperty("primary", True)
+        new.clicked.connect(self.new_requested)
+        open.clicked.connect(self.open_requested)
+        side = QVBoxLayout(holder := QWidget())
+        holder.setFixedWidth(220)
+        side.setContentsMargins(0, 0, 0, 0)
+        motto = plain_label("Wire a kernel, watch it lower, and export CUDA or Metal.", muted=True)
+        for widget in (
+            logo,
+            _heading("IKun Studio", 22),
+            motto,
+            None,
+            new,
+            open,
+            None,
+            _heading("Recent"),
+            self._none_recent,
+        ):
+            side.addWidget(widget) if widget else side.addSpacing(14)
+        side.addWidget(self.recent)
+        examples = QVBoxLayout()
+        examples.addWidget(_heading("Examples"))
+        examples.addWidget(self.gallery)
+        row = QHBoxLayout(self)
+        row.setContentsMargins(32, 24, 8, 0)
+        row.addWidget(holder)
+        row.addSpacing(30)
+        row.addLayout(examples)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self.recent.clear()
+        for path in recent_files():
+            item = QListWidgetItem(icon("file-code"), path.name.removesuffix(SUFFIX), self.recent)
+            item.setData(_PATH, str(path))
+            item.setToolTip(as_html(str(path)))
+        self._none_recent.setVisible(not self.recent.count())
+        if not self.gallery.count():
+            for path in example_paths():
+                QListWidgetItem(path.name.removesuffix(SUFFIX), self.gallery).setData(_PATH, str(path))
+            self._forget_thumbnails()
+        self._drawer.start()
+
+    def _forget_thumbnails(self) -> None:
+        self._undrawn = [self.gallery.item(row) for row in range(self.gallery.count())]
+        self._drawer.start()
+
+    def _draw_next(self) -> None:
+        if not self._undrawn or not self.isVisible():
+            self._drawer.stop()
+            return
+        item = self._undrawn.pop(0)
+        document, sharpness = Document(load(item.data(_PATH))), 2 * self.devicePixelRatioF()
+        sheet = Sheet(document)
+        sheet.frames = []  # their text would be too small to read
+        item.setData(_DESCRIPTION, document.graph.data.get("description", ""))
+        item.setData(_IMAGE, as_image(sheet, _THUMBNAIL * sharpness, sharpness / 2))
+
+    def _open(self, item: QListWidgetItem) -> None:
+        if self.isVisible():  # a double click is a click and then an activation
+            self.opened.emit(Path(item.data(_PATH)))

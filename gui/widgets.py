@@ -1,0 +1,50 @@
+"""Small pieces that several parts of the editor share. In all of them, a user's text stays text."""
+
+from collections.abc import Callable
+from html import escape
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QLabel, QMessageBox, QToolButton, QWidget
+
+from ikun.gui.icons import icon
+
+
+def plain_label(text: str = "", muted: bool = False) -> QLabel:
+    label = QLabel(textFormat=Qt.TextFormat.PlainText, wordWrap=True)
+    label.setText(text)
+    label.setProperty("muted", muted)
+    return label
+
+
+def as_html(text: str) -> str:
+    """For tooltips, which would otherwise guess whether text is markup."""
+    return "<span>" + escape(text).replace("\n", "<br>") + "</span>"
+
+
+def without_mnemonics(text: str) -> str:
+    return text.replace("&", "&&")
+
+
+def tool_button(icon_name: str, tip: str, action: Callable[[], object]) -> QToolButton:
+    button = QToolButton()
+    button.setIcon(icon(icon_name))
+    button.setToolTip(tip)
+    button.setAccessibleName(tip)
+    button.clicked.connect(lambda: action())
+    return button
+
+
+def ask(parent: QWidget | None, text: str, *answers: str, more: str = "", details: str = "") -> str:
+    """Shows a message and returns the answer. The first answer is the default, and Esc gives the last."""
+    box = QMessageBox(QMessageBox.Icon.NoIcon, "IKun Studio", "", parent=parent)
+    box.setTextFormat(Qt.TextFormat.RichText)
+    box.setText(f"<p><b>{as_html(text)}</b></p><p>{as_html(more)}</p>")
+    box.setDetailedText(details)
+    answers = answers or ("OK",)
+    buttons = [box.addButton(answer, QMessageBox.ButtonRole.ActionRole) for answer in answers]
+    box.setDefaultButton(buttons[0])
+    box.setEscapeButton(buttons[-1])
+    box.exec()
+    answer = next((answer for answer, button in zip(answers, buttons) if button is box.clickedButton()), answers[-1])
+    box.deleteLater()
+    return answer

@@ -1,0 +1,238 @@
+"""All that can be added to a graph. An entry brings its plumbing ready wired."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from ikun.model.editing import clipboard
+from ikun.model.editing.arrange import keep_clear, laid_out, move
+from ikun.model.editing.definitions import Definition, Definitions
+from ikun.model.editing.edit import Edit, nodes_at, parameters, position, text_of, unused_name
+from ikun.model.editing.faces import Faces
+from ikun.model.editing.settings import literal, syntax_fault
+from ikun.model.editing.wiring import best_row, connect, declared_sort
+from ikun.model.editing.zones import names_read
+from ikun.model.graph import Graph, Node, Wire
+from ikun.model.kinds import KINDS, Family, Sort
+from ikun.model.layout import CLUSTER_MARGIN, Point
+from ikun.model.operators import OPERATORS
+from ikun.model.operators.table import Operator
+
+_SIGNS = {
+    "add": "+ plus", "sub": "- minus", "mul": "* times multiply", "truediv": "/ divide", "floordiv": "//", "mod": "%",
+    "pow": "** power", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "bit_and": "&",
+    "bit_or": "|", "bit_xor": "^", "bit_not": "~", "shl": "<<", "shr": ">>", "get_index": "[] gather", "scan": "cumsum",
+}  # fmt: skip
+_DECLARATION = re.compile(r"(\w+)\s*:\s*(\S.*)")
+_OUTPUT = re.compile(r"(?:->|→)\s*(\w+)|(\w+)\s*=")
+
+
+@dataclass(frozen=True)
+class Entry:
+    title: str
+    section: str
+    help: str
+    nodes: tuple[Node, ...]  # the last gives the entry's value
+    enters: str | None = None  # the node that takes an incoming wire, if not the last
+    keywords: str = ""
+    listed: bool = True  # False: found by searching only
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[-1]
+
+    @property
+    def is_call(self) -> bool:
+        return [node.kind for node in self.nodes] == ["Import", "Apply"]
+
+    def takes(self, sort: Sort) -> bool:
+        node = next((node for node in self.nodes if node.id == self.enters), self.root)
+        typed_in = {each.id for each in self.nodes if each.data.get("inline") and each.kind != "Import"}
+        return any(p.accepts & sort and typed_in.issuperset(node.sources(p.name)) for p in node.ports)
+
+    def gives(self, sort: Sort) -> bool:
+        if self.root.kind == "Extension" or self.is_call:
+            return bool(sort & (Sort.DATA | Sort.FUNCTION))
+        return bool(declared_sort(self.root) & sort)
+
+
+def _node(id: str, kind: str, data: dict[str, Any] | None = None, **ports: str | tuple[str, ...]) -> Node:
+    return Node(id, kind, KINDS[kind].defaults() | (data or {}), ports)
+
+
+def _typed_in(id: str, kind: str, **data: Any) -> Node:
+    return _node(id, kind, data | {"inline": True})
+
+
+def _plumbed(kind: str) -> tuple[Node, ...]:
+    id, element, zero = (
+        f"{kind.lower()}1",
+        _node("v1", "Symbol", {"name": "v"}),
+        _typed_in("value1", "Constant", value=0),
+    )
+    if kind == "Lambda":
+        return element, _node(id, kind, body="v1")
+    if kind.endswith("Map"):
+        return element, _node("lambda1", "Lambda", body="v1"), _node(id, kind, f="lambda1")
+    if kind == "Filter":
+        test = _node("gt1", "Extension", {"name": "gt"}, args=("v1", "value1"))
+        return element, zero, test, _node("lambda1", "Lambda", body="gt1"), _node(id, kind, f="lambda1")
+    if kind == "Reduce":
+        total, step = _node("acc1", "Symbol", {"name": "acc"}), _node("add1", "Extension", args=("acc1", "v1"))
+        function = _node("lambda1", "Lambda", {"params": ["acc", "v"]}, body="add1")
+        return total, element, step, function, zero, _node(id, kind, f="lambda1", init="value1")
+    if kind == "Repeat":
+        one, count = _typed_in("value2", "Constant", value=1), _typed_in("value3", "Constant", value=10)
+        reg, step = _node("reg1", "Reg", value="value1"), _node("add1", "Extension", args=("reg1", "value2"))
+        update = _node("update1", "StateUpdate", target="reg1", value="add1")
+        return zero, reg, one, step, update, count, _node(id, kind, count="value3", body="update1")
+    if kind == "Pipe":
+        return _typed_in("value1", "StringConstant", value="stage"), _node(id, kind, metadata="value1")
+    if kind == "Trap":
+        return _typed_in("value1", "StringConstant", value="stopped"), _node(id, kind, body="value1")
+    return (_node(id, kind),)
+
+
+def _input(name: str, type: str) -> Entry:
+    help = "An input of the kernel. Type  x: f32[n]  into the search to name and type it at once."
+    return Entry(
+        "Input", Family.INTERFACE, help, (_node(name, "Symbol", {"name": name, "type": type}),), keywords="symbol"
+    )
+
+
+def _operator(operator: Operator) -> Entry:
+    node, help = (
+        _node(f"{operator.name}_1", "Extension", {"name": operator.name}),
+        f"{operator.signature}  {operator.help}",
+    )
+    return Entry(operator.name, operator.group.capitalize(), help, (node,), keywords=_SIGNS.get(operator.name, ""))
+
+
+@cache
+def built_in() -> tuple[Entry, ...]:
+    entries = [_input("x", "f32[n]")]
+    keywords = {"Export": "output", "Repeat": "loop for while", "Choice": "if where select", "Reduce": "fold"}
+    for name, kind in KINDS.items():
+        enters = "reg1" if name == "Repeat" else None
+        entries.append(Entry(name, kind.family, kind.help, _plumbed(name), enters, keywords.get(name, "")))
+        if kind.gives in (Sort.CONTEXT, Sort.CONSTRAINT):
+            holder, port = (
+                ("WithContext", "context") if kind.gives == Sort.CONTEXT else ("WithConstraint", "constraint")
+            )
+            nodes = (*_plumbed(name), Node(f"{holder.lower()}1", holder, {}, {port: f"{name.lower()}1"}))
+            entries.append(Entry(f"With {name}", kind.family, kind.help, nodes, listed=False))
+    scatter = (
+        _node("index1", "Extension", {"name": "get_index"}),
+        _node("update1", "StateUpdate", {"combine": "add"}, target="index1"),
+        _node("atomic1", "AtomicConstraint"),
+        _node("scatter1", "WithConstraint", body="update1", constraint="atomic1"),
+    )
+    help = "A new array in which values are combined into the elements at the given indices, which may collide."
+    entries.append(Entry("Scatter", Family.ARRAY, help, scatter, "index1", "histogram atomic"))
+    families = list(Family)
+    return (
+        *sorted(entries, key=lambda entry: families.index(Family(entry.section))),
+        *map(_operator, OPERATORS.values()),
+    )
+
+
+def _call(definition: Definition, is_group: bool) -> Entry:
+    module, symbol, names, help = definition
+    nodes = (_typed_in("import1", "Import", module=module, symbol=symbol), _node("call1", "Apply", func="import1"))
+    section = "Groups" if is_group else f"Library: {module}"
+    return Entry(symbol, section, f"{symbol}({', '.join(names)})  {help}".strip(), nodes, keywords=module)
+
+
+def entries(graph: Graph) -> list[Entry]:
+    """The built-in entries, the graph's own groups, and the functions of `std` and of the files beside it."""
+    definitions = Definitions(graph)
+    return [*built_in(), *(_call(each, each.module in definitions.modules) for each in definitions.all())]
+
+
+def from_text(text: str) -> Entry | None:
+    """What typed text spells: a constant, `x: f32[n]` an input, `out =` an output, a name a Symbol, else a Formula."""
+    text = text.strip()
+    if constant := literal(text):
+        return Entry(text, constant.kind, KINDS[constant.kind].help, (replace(constant, id="constant1"),))
+    if declared := _DECLARATION.fullmatch(text):
+        return replace(_input(*declared.groups()), title=text, section="Input", help="An input of the kernel.")
+    if output := _OUTPUT.fullmatch(text):
+        name = output[1] or output[2]
+        return Entry(name, "Output", "An output of the kernel.", (_node(name, "Export", {"name": name}),))
+    if text.isidentifier():
+        return Entry(text, "Symbol", KINDS["Symbol"].help, (_node(text, "Symbol", {"name": text}),))
+    if not text or syntax_fault(text):
+        return None
+    return Entry(text, "Formula", KINDS["Formula"].help, (_node("formula1", "Formula", {"text": text}),))
+
+
+def _with_fresh_names(graph: Graph, entry: Entry) -> list[Node]:
+    """Parameters and inputs get names that the graph does not use, so that nested functions shadow nothing."""
+    existing = graph.nodes()
+    taken = {text_of(node, "name") for node in existing if node.kind == "Symbol"}
+    taken.update(name for node in existing for name in parameters(node))
+    wishes = [name for node in entry.nodes for name in parameters(node)] + ["x"] * (entry.title == "Input")
+    fresh: dict[str, str] = {}
+    for wish in wishes:
+        others = {"v": "vuwpqst", "x": "xyz"}.get(wish, "")
+        fresh[wish] = next((each for each in others if each not in taken), None) or unused_name(wish, taken)
+        taken.add(fresh[wish])
+
+    def renamed(node: Node) -> Node:
+        if node.kind == "Lambda":
+            return node.with_data(params=[fresh[name] for name in parameters(node)])
+        return node.with_data(name=fresh.get(node.data["name"], node.data["name"])) if node.kind == "Symbol" else node
+
+    return [renamed(node) for node in entry.nodes]
+
+
+def add(edit: Edit, entry: Entry, point: Point, wanted: Sort = Sort.VALUE) -> tuple[str, str]:
+    """Adds an entry with its last node at `point`. Returns that node, and the one that takes an incoming wire.
+
+    `wanted` is what the node's user takes: where that is a function, a call is added as its Import alone.
+    """
+    graph, nodes = edit.graph, _with_fresh_names(edit.graph, entry)
+    if entry.is_call and wanted == Sort.FUNCTION:
+        nodes = [nodes[0].with_data(inline=None)]
+    renamed, _ = clipboard.paste(edit, laid_out(Graph(nodes)))
+    root, enters = renamed[nodes[-1].id], renamed[entry.enters or nodes[-1].id]
+    shown = [id for id in renamed.values() if position(graph[id])]
+    x, y = position(graph[enters]) or (0, 0)
+    move(edit, shown, point[0] - x, point[1] - y)
+    if helpers := [id for id in shown if id != root and not entry.enters and graph[root].kind != "Lambda"]:
+        # The function stands above the main line, clear of the wire that comes in.
+        bottom = max(Faces(graph).rect(graph[id]).bottom for id in helpers)
+        move(edit, helpers, 0, point[1] - bottom - CLUSTER_MARGIN)
+        keep_clear(edit, helpers, step=-1, margin=CLUSTER_MARGIN)
+    return root, enters
+
+
+def feed(edit: Edit, id: str, source: str, sort: Sort) -> None:
+    """Wires `source` into the likeliest port of a new node, if it has one."""
+    graph = edit.graph
+    node, named = graph[id], _symbols_by_name(edit, id)
+    if node.kind == "Formula":  # names that the graph knows mean what they say
+        unknown = [name for name in names_read(node) if name not in named or name == graph[source].data.get("name")]
+        for name in set(names_read(node)) - set(unknown) if unknown else ():
+            node = node.with_input(name, source)
+    if (row := best_row(graph, node, graph[source], sort)) and row.port:
+        connect(edit, Wire(source, id, row.port.name, row.position))
+
+
+def _symbols_by_name(edit: Edit, near: str) -> dict[str, str]:
+    x, y = position(edit.graph[near]) or (0, 0)
+    symbols = [
+        (p, node) for node in nodes_at(edit.graph, edit.level) if node.kind == "Symbol" and (p := position(node))
+    ]
+    symbols.sort(key=lambda pair: -abs(pair[0][0] - x) - abs(pair[0][1] - y))
+    return {text_of(node, "name"): node.id for _, node in symbols}
+
+
+def wire_names(edit: Edit, id: str) -> None:
+    """Draws the wires that a new Formula's names stand for: each from the nearest Symbol of that name."""
+    if edit.graph[id].kind == "Formula":
+        named = _symbols_by_name(edit, id)
+        for name in names_read(edit.graph[id]):
+            if name in named:
+                connect(edit, Wire(named[name], id, name))
