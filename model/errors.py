@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from os.path import commonprefix
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -74,8 +75,22 @@ class RunError(Exception):
 
 def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:
     """The candidate that `word` is most likely a misspelling of."""
-    from difflib import get_close_matches
+    allowed = 1 + len(word) // 5
+    near = (name for name in candidates if abs(len(name) - len(word)) <= allowed and 1 < len(name) < 60)
+    ranked = [(_edits(word.casefold(), name.casefold()), -len(commonprefix([word, name])), name) for name in near]
+    best = min((rank for rank in ranked if rank[2] != word), default=None)
+    return best[2] if best and best[0] <= allowed and best[0] < len(word) else None
 
-    by_folded = {candidate.casefold(): candidate for candidate in sorted(candidates)}
-    matches = get_close_matches(word.casefold()[:100], by_folded, n=1, cutoff=0.6)
-    return by_folded[matches[0]] if matches else None
+
+def _edits(first: str, second: str) -> int:
+    """How many letters must be added, dropped, changed or swapped with a neighbour. difflib knows no swaps."""
+    rows = [list(range(len(second) + 1))]
+    for i, a in enumerate(first, 1):
+        row = [i]
+        for j, b in enumerate(second, 1):
+            options = [rows[-1][j] + 1, row[-1] + 1, rows[-1][j - 1] + (a != b)]
+            if i > 1 and j > 1 and a == second[j - 2] and b == first[i - 2]:
+                options.append(rows[-2][j - 2] + 1)
+            row.append(min(options))
+        rows.append(row)
+    return rows[-1][-1]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ikun.model.chomsky import from_tree, is_tree
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.graph import Graph, Node, Wired
 from ikun.model.kinds import KINDS, Form
@@ -55,6 +56,8 @@ def loads(text: str | bytes) -> Graph:
 
 
 def from_json(document: object) -> Graph:
+    if is_tree(document):
+        return from_tree(document, MAX_NODES)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise GraphError(f'not an IKun graph: it lacks "format": "{FORMAT}"')
     version, entries = document.get("version"), document.get("nodes")

@@ -266,13 +266,13 @@ class _Reader:
         name = at.func.id if isinstance(at.func, ast.Name) else ""
         built_in = name not in self.names and name in COMBINATORS
         operator = OPERATORS.get(name)
-        items, data = list(at.args), {}
+        items, data, written = list(at.args), {}, {}
         params = ("f", "init", "x") if name == "reduce" else operator.params if operator else ()
         named = {keyword.arg: keyword for keyword in at.keywords}
         if name in ("reduce", "scan") and (claim := named.pop("associative", None)):
             if not isinstance(claim.value, ast.Constant) or not isinstance(claim.value.value, bool):
                 raise self._refuse(claim, "associative must be True or False")
-            data["associative"] = claim.value.value
+            data["associative"], written["associative", 0] = claim.value.value, claim.value
         while len(items) < len(params) and params[len(items)] in named:
             items.append(named.pop(params[len(items)]).value)
         for keyword in named.values():
@@ -285,10 +285,10 @@ class _Reader:
         for place, item in enumerate(items):
             args.append((yield self._value(item, as_function=takes_function and place == 0)))
         if built_in:
-            return self._combinator(at, name, args, data)
+            return self._written(self._combinator(at, name, args, data), written)
         func = yield self._value(at.func, as_function=True, called=bool(args))
         part = self._add(at, "Apply", {"operator": name, **data} if operator else {}, func=func, args=tuple(args))
-        return self._written(part, {("args", place): item for place, item in enumerate(items)})
+        return self._written(part, written | {("args", place): item for place, item in enumerate(items)})
 
     def _combinator(self, at: ast.Call, name: str, args: list[int], data: dict[str, bool]) -> int:
         if name == "map" and len(args) >= 2:

@@ -91,10 +91,17 @@ Changes = Mapping[str, Node | None]  # by id: the node as it is to be, or None t
 class Graph:
     """`dag` is for reading: its edges run from a value to its user, keyed `(port, position)`."""
 
-    def __init__(self, nodes: Iterable[Node] = (), data: Mapping[str, Any] | None = None, path: Path | None = None):
+    def __init__(
+        self,
+        nodes: Iterable[Node] = (),
+        data: Mapping[str, Any] | None = None,
+        path: Path | None = None,
+        converted: bool = False,
+    ):
         self.dag: nx.MultiDiGraph[str] = nx.MultiDiGraph()
         self.data: dict[str, Any] = dict(data or {})  # the file's own keys: name, frames...
         self.path = path  # where imports and foreign sources are looked for
+        self.converted = converted  # read from another program's format: `path` is not ours to save over
         self._ranks: dict[str, int] = {}  # outlives a node, so that undoing its removal restores the file's order
         self.apply({node.id: node for node in nodes})
 

@@ -140,13 +140,3 @@ def fold(name: str, operands: Sequence[tuple[Number, Scalar]], result: Scalar) -
         arrays = [np.array(value, working_dtype(scalar)) for value, scalar in operands]
         number: Number = meaning(name, operands[0][1], result)(*arrays).item()
     return number
-
-
-def neutral(monoid: str, scalar: Scalar) -> Number:
-    """The value that a monoid leaves every other unchanged with."""
-    if monoid in ("min", "max"):
-        ends = (-math.inf, math.inf) if scalar.is_float else (scalar.lowest, scalar.highest)
-        return ends[monoid == "min"]
-    if monoid == "bit_and":
-        return -1 if scalar.family == "signed" else scalar.highest
-    return 1 if monoid in ("mul", "and") else -0.0 if scalar.is_float else 0

@@ -46,13 +46,6 @@ def _fix(graph: Graph, term: Term, remedy: Remedy) -> Fix | None:
             return _constrained(graph, term.node, remedy.kind)
 
 
-def _beside(node: Node, dx: int, dy: int) -> dict[str, list[float]]:
-    match node.data.get("pos"):
-        case [int() | float() as x, int() | float() as y]:
-            return {"pos": [x + dx, y + dy]}
-    return {}
-
-
 def _operands(term: Term) -> list[tuple[str, int]]:
     """The ports and positions of the values whose scalar types must agree, in the order in which they are compared."""
     if term.kind == "Choice":
@@ -78,8 +71,7 @@ def _cast(graph: Graph, term: Term, cast: CastOperand) -> Fix | None:
         changed = node.with_data(text=f"{text[: span[0]]}{cast.scalar}({operand}){text[span[1] :]}")
         return Fix(f"Cast {operand if len(operand) <= 24 else 'it'} to {cast.scalar}", {node.id: changed})
     sources = list(node.sources(port))
-    data = {"name": cast.scalar, **_beside(node, -140, 60 * place - 70)}
-    added = Node(graph.fresh_id("cast"), "Extension", data, {"args": (sources[place],)})
+    added = Node(graph.fresh_id("cast"), "Extension", {"name": cast.scalar}, {"args": (sources[place],)})
     sources[place] = added.id
     changed = node.with_input(port, sources if port == "args" else added.id)
     which = f"argument {place + 1}" if port == "args" else port
@@ -106,8 +98,8 @@ def _respelt(graph: Graph, term: Term, respell: Respell) -> Node | None:
 
 
 def _constrained(graph: Graph, node: Node, kind: str) -> Fix:
-    constraint = Node(graph.fresh_id(kind.removesuffix("Constraint")), kind, _beside(node, 0, 130))
+    constraint = Node(graph.fresh_id(kind.removesuffix("Constraint")), kind)
     inputs = {"body": node.id, "constraint": constraint.id}
-    wrapper = Node(graph.fresh_id("constrained"), "WithConstraint", _beside(node, 190, 90), inputs)
+    wrapper = Node(graph.fresh_id("constrained"), "WithConstraint", {}, inputs)
     users = {wire.target: graph[wire.target].with_sources({node.id: wrapper.id}) for wire in graph.uses(node.id)}
     return Fix(f"Add the {kind}", {constraint.id: constraint, wrapper.id: wrapper, **users})

@@ -66,12 +66,11 @@ def _unknown_name(visitor: Visitor, term: Term, scope: Scope, name: str) -> Refu
     known = [*own, *(term.unit.params - {name}), *OPERATORS, *(("map", "filter", "reduce") * (term.part is not None))]
     refusal = unknown("unknown name", name, "name", known)
     if name in term.unit.params:
-        refusal.mend, refusal.remedies = "It is a Lambda's parameter, but this use is outside that Lambda.", ()
-    elif not refusal.mend:
-        is_port = term.part is not None
-        refusal.mend = (
-            "Wire that port, or add an input of that name." if is_port else "Give it a type to make it an input."
-        )
+        refusal.mend = "It is a Lambda's parameter, but is used outside that Lambda. An input needs a type."
+        refusal.remedies = ()
+    else:
+        mend = "give it a type to make it an input." if term.part is None else "wire that port, or add such an input."
+        refusal.mend = f"{refusal.mend} If not, {mend}" if refusal.mend else mend.capitalize()
     return refusal
 
 

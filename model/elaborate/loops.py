@@ -120,9 +120,8 @@ def _start(visitor: Visitor, site: Site, reg: Term, scope: Scope) -> Deep[Value]
 
 def update_of_reg(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
     reg = term.child("target")
-    new: Value
-    new: Value
-    old, new = (yield visitor.port(term, "target", scope, site)), (yield visitor.port(term, "value", scope, site))
+    old = yield visitor.port(term, "target", scope, site)
+    new: Value = yield visitor.port(term, "value", scope, site)
     if reg not in scope.bindings and visitor.compiling:
         raise Refusal("it updates a Reg outside any Repeat", "Wire it, or a Seq of such updates, to a Repeat's body.")
     if not is_data(new):

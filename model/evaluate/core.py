@@ -91,6 +91,10 @@ class Evaluator:
             raise RunError("there is not enough memory for an array of that size") from None
         return array if array.shape == shape else array[tuple(map(slice, shape))]
 
+    def assume(self, node: Node, array: Array) -> None:
+        """Gives an input or a size its working value directly."""
+        self.root.values[node.serial] = Batch(array)
+
     def spend(self, work: int) -> None:
         self.work += work
         if self.budget is not None and self.work > self.budget:

@@ -21,9 +21,10 @@ from ikun.model.evaluate.batch import (
     with_length,
 )
 from ikun.model.evaluate.core import Evaluator, TooManyLanes, UncheckedAccess, form
+from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.node import Node, Scatter
 from ikun.model.ir.trampoline import Deep
-from ikun.model.primitives import MEANINGS, Array, neutral, working_dtype
+from ikun.model.primitives import MEANINGS, Array, working_dtype
 
 _SPARE_ROUNDS = 16
 
@@ -153,7 +154,7 @@ def reduced(
         (terms,), missed = yield from evaluator.values([element], inner, demand)
         terms = with_length(terms, frame.depth, len(inner.rounds))
         if (active := span.active(inner.values[var.serial].array)) is not None:
-            terms = np.where(active, terms, np.array(neutral(monoid, element.dtype), dtype))
+            terms = np.where(active, terms, np.array(neutral_value(monoid, element.dtype), dtype))
         evaluator.spend(terms.size)
         total = ufunc(total, ufunc.reduce(terms, -1, total.dtype))
         return missed
@@ -170,7 +171,7 @@ def _reduce(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> D
         return (yield from reduced(evaluator, node, node.attr, var, start, element, frame, demand))
     span: Extent = yield from extent(evaluator, node.free, var, frame, demand)
     find, beats = (np.argmax, np.greater) if node.attr == "argmax" else (np.argmin, np.less)
-    worst = np.array(neutral(node.attr[3:], element.dtype), working_dtype(element.dtype))
+    worst = np.array(neutral_value(node.attr, element.dtype), working_dtype(element.dtype))
     best, where = worst, np.zeros((1,) * frame.depth, np.int64)
 
     def body(inner: Frame, demand: Demand) -> Deep[Array | None]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.node import Loop, Node
 from ikun.model.ir.scalars import BOOL, I32, U8, U32, U64, Scalar
 from ikun.model.ir.trampoline import Deep
@@ -132,9 +133,8 @@ def _mean(site: Site, var: Node, item: Node) -> Node:
 
 
 def _extreme(monoid: str, site: Site, var: Node, item: Node) -> Node:
-    scalar = item.dtype
-    ends = (-float("inf"), float("inf")) if scalar.is_float else (scalar.lowest, scalar.highest)
-    return site.b.reduce(on_type(monoid, scalar), var, site.b.const(ends[monoid == "min"], scalar), item)
+    start = site.b.const(neutral_value(monoid, item.dtype), item.dtype)
+    return site.b.reduce(on_type(monoid, item.dtype), var, start, item)
 
 
 def _position(name: str, site: Site, var: Node, item: Node) -> Node:
@@ -160,7 +160,7 @@ def _axis_fold(name: str, domain: Domain, body: Callable[[Site, Node, Node], Nod
         return carry(site, [x], on_node, what, floating=domain is FLOATS)
 
 
-_WIDENS = "bool and integers narrower than 32 bits are widened first."
+_WIDENS = "Bools and narrow integers are widened to 32 bits first."
 _axis_fold("sum", ANY, partial(_sum, "add"), f"The sum along an axis, by default the first. {_WIDENS}")
 _axis_fold("prod", ANY, partial(_sum, "mul"), f"The product along an axis, by default the first. {_WIDENS}")
 _axis_fold("mean", FLOATS, _mean, "The mean of floats along an axis, by default the first.")

@@ -1,0 +1,47 @@
+"""What expanding and collapsing share."""
+
+import keyword
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ikun.model.elaborate.terms import Linker, Term
+from ikun.model.errors import Diagnostic, GraphError, Severity
+from ikun.model.formula import COMBINATORS, PRIVATE
+from ikun.model.graph import Node
+from ikun.model.operators import OPERATORS
+
+RESERVED = frozenset({*keyword.kwlist, *COMBINATORS, "inf", "nan"})
+_KEPT_KEYS = ("pos", "label", "comment", "group", "preview")
+
+
+def refusal(node: Node, message: str, mend: str | None = None) -> GraphError:
+    return GraphError(Diagnostic(node.id, Severity.ERROR, message, mend=mend, title=node.title))
+
+
+def upstream(linker: Linker, root: Term, stop: Callable[[Term], bool] = lambda term: False) -> list[Term]:
+    """Each after its inputs. Nothing is taken from behind a term for which `stop` holds."""
+    reached = {root}
+    for term in reversed(linker.terms):
+        if term in reached and not stop(term):
+            reached.update(term.children())
+    return [term for term in linker.terms if term in reached]
+
+
+def unused_name(wish: str, taken: set[str]) -> str:
+    """A name like `wish` that a Formula can use, which is then taken."""
+    stem = wish if wish.isascii() and wish.isidentifier() else "v"
+    name, number = stem, 1
+    while name in taken or name in RESERVED or name in OPERATORS:
+        number += 1
+        name = f"{stem}{number}"
+    taken.add(name)
+    return name
+
+
+def symbol_names(terms: Iterable[Term]) -> set[str]:
+    symbols = {term.data.get("name", "") for term in terms if term.kind in ("Symbol", "Size")}
+    return {name for name in symbols if not name.endswith(PRIVATE)}
+
+
+def kept_keys(node: Node) -> dict[str, Any]:
+    return {key: node.data[key] for key in _KEPT_KEYS if key in node.data}
