@@ -49,7 +49,7 @@ def _peel(rw: Rewriter, node: Node) -> tuple[list[Node], Node]:
     ok, value = node.args
     if not ok.free:
         return [ok], value
-    closed, others = [], []
+    closed, others = list[Node](), list[Node]()
     for check in checks(ok):
         # A later check may be safe to evaluate only once an earlier one has passed.
         movable = not check.free and (not others or not check.depth)

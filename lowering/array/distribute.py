@@ -78,8 +78,8 @@ class _Distributor(Renamer):
         placement, roots = Placement(), set(program.roots)
         roots |= {root.args[1] for root in roots if root.op == "guard"}
         alike: dict[Node, dict[Node, list[_Site]]] = defaultdict(dict)
-        for node, sites in _sites(program, placement).items():
-            alike[self._closed(node)][node] = sites
+        for node, found in _sites(program, placement).items():
+            alike[self._closed(node)][node] = found
         for nodes in alike.values():
             sites = [(node, site) for node, found in nodes.items() for site in found]
             if not all(site.sure or placement.safe(node) for node, site in sites):

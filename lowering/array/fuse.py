@@ -98,7 +98,7 @@ def _fuse_filter(rw: Rewriter, node: Node) -> Node | None:
             var, keep, steps = found
             kept = tuple(b.choose(keep, step, state) for step, state in zip(steps, loop.states))
             b.origins = node.args[0].origins
-            return b.loop("fold", loop._replace(var=var, steps=kept))[node.attr]
+            return b.loop("fold", loop._replace(var=var, steps=kept))[int(node.attr)]
     if node.op == "scatter" and node.bound == 1 and (found := unfiltered(rw.substitute, node.args[0], node.args[2:])):
         var, keep, (valid, value, *indices) = found
         return b.remake(node, [var, node.args[1], b.choose(keep, valid, b.false), value, *indices])

@@ -1,7 +1,7 @@
 """Rewrites array IR from the leaves up, by named rules."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ikun.lowering.ranges import Ranges
 from ikun.lowering.trace import Log, Rule
@@ -41,7 +41,7 @@ class Renamer:
 
     def __init__(self, b: Builder) -> None:
         self.b = b
-        self._done: dict[Any, Node] = {}
+        self._done: dict[object, Node] = {}
 
     def __call__(self, node: Node, bindings: Mapping[Node, Node] = _UNBOUND) -> Node:
         origins = self.b.origins
@@ -65,12 +65,12 @@ class Renamer:
         return new
 
     @staticmethod
-    def _key(node: Node, bindings: Mapping[Node, Node]) -> Any:
+    def _key(node: Node, bindings: Mapping[Node, Node]) -> object:
         if bindings and not node.free.isdisjoint(bindings):
             return node, frozenset((var, bindings[var]) for var in node.free if var in bindings)
         return node
 
-    def _visit(self, node: Node, bindings: Mapping[Node, Node], key: Any) -> trampoline.Deep[Node]:
+    def _visit(self, node: Node, bindings: Mapping[Node, Node], key: object) -> trampoline.Deep[Node]:
         if key in self._done:
             return self._done[key]
         if key is node:
@@ -79,7 +79,7 @@ class Renamer:
             bindings = _UNBOUND
         elif node in bindings:
             return bindings[node]
-        args = []
+        args: list[Node] = []
         if node.bound:
             args, bindings = yield from self._bind(node, bindings)
         for arg in node.args[node.bound :]:

@@ -41,7 +41,7 @@ def _known_element(rw: Rewriter, node: Node) -> Node | None:
     if at.op != "const" or array.op not in ("table", "stack") or not 0 <= at.attr < array.shape[0].attr:
         return None
     if array.op == "stack":
-        return array.args[at.attr]
+        return array.args[int(at.attr)]
     shape, data = array.attr
     stride = len(data) // shape[0]
     row = data[at.attr * stride : (at.attr + 1) * stride]

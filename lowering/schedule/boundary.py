@@ -7,7 +7,7 @@ from ikun.lowering.array.distribute import is_short
 from ikun.lowering.kernel.ir import Module
 from ikun.lowering.plan import Allocate, Copy, Plan, Record, Result, Role, Step, Zero
 from ikun.lowering.schedule.forms import is_parallel_fold, is_parallel_scan
-from ikun.lowering.schedule.frame import Write, no_doubles
+from ikun.lowering.schedule.frame import Write
 from ikun.lowering.schedule.host import Host, Names, Stored
 from ikun.lowering.schedule.in_place import can_overwrite
 from ikun.lowering.schedule.planner import Planner
@@ -26,7 +26,7 @@ def schedule(program: Program, log: Log) -> Lowered:
     host, inputs = Host(program, log), signature(program)
     for argument in (*program.inputs, *program.outputs):
         if not log.target.doubles and any(field.dtype is F64 for field in argument.fields.values()):
-            raise no_doubles(host, argument.node)
+            raise host.refusal(argument.node, f"{log.target.title} has no f64", "Use f32, or choose another target.")
     given = _declare_inputs(host, inputs)
     try:
         outputs = tuple(_compute_outputs(host, given))
@@ -71,7 +71,7 @@ def _declare_inputs(host: Host, inputs: Signature) -> dict[str, list[Stored]]:
 
 def _compute_outputs(host: Host, given: dict[str, list[Stored]]) -> Iterator[Result]:
     planner, program = Planner(host), host.program
-    targets, copies, writes = {}, {}, []
+    targets, copies, writes = dict[str, list[Stored]](), dict[str, str](), list[Write]()
     for output in program.outputs:
         own = given.get(output.name, []) if output.owned else []
         own = own if len(own) == len(output.fields) else []  # a scalar has no buffer to be stored in

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ikun.lowering.array.distribute import is_short
 from ikun.lowering.placement import Need, Placement, Sweep
+from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Loop, Node
 
 Known = Callable[[Node], bool]
@@ -35,6 +36,24 @@ def needs_memory(node: Node) -> bool:
     if node.op in ("fold", "while"):
         return any(state.shape for state in Loop.of(node).states)
     return node.op == "scan" or (bool(node.shape) and node.op not in ("index", "state", "part", "input", "table"))
+
+
+def is_work(node: Node) -> bool:
+    """Whether `node` takes a kernel of its own. Other scalars are computed again by each kernel that uses them."""
+    return node.op == "mark" or needs_memory(node) or (is_loop(node) and not is_short(node))
+
+
+def whole_of(node: Node) -> Node:
+    return node.args[0] if node.op == "part" else node
+
+
+def results_of(b: Builder, node: Node) -> list[Node]:
+    return [b.part(node, which) for which in range(node.attr)] if node.op in ("fold", "scan", "while") else [node]
+
+
+def inputs_of(placement: Placement, loops: Iterable[Node]) -> set[Node]:
+    """The arrays from outside that `loops` read."""
+    return {node for loop in loops for node in placement.body(loop).captured if node.shape}
 
 
 def evaluated(placement: Placement, roots: Iterable[Node], known: Known) -> dict[Node, Need]:
@@ -72,7 +91,7 @@ def streamed_scan(
         for node in nodes
         if node.op == "index" and not node.shape and node.args[1] is var and not known(node.args[0])
     }
-    scans = {array.args[0] if array.op == "part" else array for array in reads.values()}
+    scans = set(map(whole_of, reads.values()))
     if len(scans) != 1 or (scan := scans.pop()).op not in ("prefix", "scan") or scan.args[0].extent is not var.extent:
         return None
     others = evaluated(placement, elements, lambda node: known(node) or node in reads)

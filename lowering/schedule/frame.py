@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from ikun.lowering.kernel.builder import KernelBuilder
 from ikun.lowering.kernel.ir import INDEX, Entry, Kernel, Pointer, Value
-from ikun.lowering.kernel.names import identifier
+from ikun.lowering.kernel.names import stem
 from ikun.lowering.plan import Launch, Record, Variant
 from ikun.lowering.schedule.host import Host, Names, Stored
 from ikun.lowering.schedule.narrow import Narrowing
-from ikun.model.errors import GraphError
 from ikun.model.ir import host as h
-from ikun.model.ir.node import Mark, MarkKind, Node, nest
-from ikun.model.ir.scalars import F64, I32, I64, Scalar
+from ikun.model.ir.node import Mark, MarkKind, Node
+from ikun.model.ir.scalars import I32, I64, Scalar
 
 
 class Write(NamedTuple):
@@ -21,14 +20,6 @@ class Write(NamedTuple):
 
     node: Node
     target: Stored
-
-    @property
-    def variables(self) -> list[Node]:
-        return nest(self.node)[0]
-
-    @property
-    def element(self) -> Node:
-        return nest(self.node)[1]
 
 
 class Job(NamedTuple):
@@ -73,7 +64,7 @@ class Frame(KernelBuilder):
     def __init__(self, job: Job, suffix: str = "") -> None:
         super().__init__()
         self.job, self.host, self.origins = job, job.host, job.origins
-        self._name = identifier(job.name + suffix)
+        self._name = stem(job.name) + suffix
         self.narrowing = Narrowing(self.host)
         self.aligned: list[h.Expr] = []  # what accesses of more than one element rely on
         self.has_while = False
@@ -106,25 +97,20 @@ class Frame(KernelBuilder):
         block = self.cast(self.place("block_index"), INDEX)
         return self.add(self.mul(block, self.place("block_size")), self.place("thread_index"), name=name)
 
-    def launch(self, comment: str, shapes: Sequence[Shape], beyond_32_bits: bool = True) -> None:
+    def launch(self, comment: str, shapes: Sequence[Shape]) -> None:
         """Ends the kernel. The first of `shapes` that applies is launched; the last must always apply."""
-        host, narrow = self.host, self.narrowing.condition
-        options = [
-            (shape, I32, h.every(shape.when, *(self.aligned if shape.width > 1 else ()), narrow)) for shape in shapes
-        ]
-        if not host.target.gpu:
-            options = [(shape, I64, shape.when) for shape in shapes]
-        elif beyond_32_bits:
-            options.append((shapes[-1], I64, 1))
-        options = [option for option in options[:-1] if option[2] != 0] + [(*options[-1][:2], 1)]
-        options = options[: 1 + next(at for at, option in enumerate(options) if option[2] == 1)]
-        self._check_target()
-        entries, variants, kernel = [], [], host.kernel_names.fresh(self._name)
+        host, options = self.host, self._options(shapes)
+        kernel = host.kernel_names.fresh(self._name)
+        entries: list[Entry] = []
+        variants: list[Variant] = []
         for shape, index, when in options:
-            suffix = shape.suffix + (f"_x{shape.width}" if shape.width > 1 else "") + ("_i64" if index is I64 else "")
-            name = kernel if len(options) == 1 or not suffix else host.kernel_names.fresh(kernel + suffix)
-            grid, block = ((*sizes, 1, 1)[:3] for sizes in (shape.grid, shape.block))
-            entries.append(Entry(name, index, shape.constants, shape.threads, _contract(shape, when, bool(entries))))
+            # Without a suffix, a graph called `exp` or `select` would clash with a built-in.
+            suffix = (
+                "_kernel" if len(options) == 1 else "_i64" if index is I64 and host.target.gpu else f"_x{shape.width}"
+            )
+            name = host.kernel_names.fresh(kernel + shape.suffix + suffix)
+            grid, block = ((*sizes, 1, 1) for sizes in (shape.grid, shape.block))
+            entries.append(Entry(name, index, shape.constants, shape.threads, ""))
             variants.append(Variant(name, when, (grid[0], grid[1], grid[2]), (block[0], block[1], block[2])))
         self.body.arguments = sorted(self._pointers.values(), key=lambda p: (_is_written(p), p.name))
         info = (
@@ -140,27 +126,18 @@ class Frame(KernelBuilder):
         host.steps.append(Launch(kernel, tuple(variants), buffers, written, info, values, host.place, origins))
         host.unreported |= written.intersection(host.statuses.values())
 
-    def _check_target(self) -> None:
-        target = self.host.target
-        for op in self.body.walk():
-            if not target.doubles and any(value.type is F64 for value in (*op.operands, *op.results)):
-                raise no_doubles(self.host, min(op.origins, default=None))
-            if op.name == "foreign" and op.attr.language not in ("c", target.name):
-                message = f"A function in the language '{op.attr.language}' cannot be called from {target.title}"
-                raise self.host.refusal(op.attr.node, message, "Write it in plain C, and set the language to 'c'.")
-
-
-def no_doubles(host: Host, node: str | None) -> GraphError:
-    return host.refusal(node, f"{host.target.title} has no f64", "Use f32, or choose another target.")
+    def _options(self, shapes: Sequence[Shape]) -> list[tuple[Shape, Scalar, h.Expr]]:
+        """Each entry point that can be reached: its shape, its index type and its condition."""
+        if self.host.target.gpu:
+            narrow, aligned = self.narrowing.condition, sorted(self.aligned, key=h.describe)
+            options = [
+                (shape, I32, h.every(shape.when, *(aligned if shape.width > 1 else ()), narrow)) for shape in shapes
+            ]
+        else:
+            options = [(shape, I64, shape.when) for shape in shapes]
+        options = [option for option in [*options, (shapes[-1], I64, 1)] if option[2] != 0]
+        return options[: 1 + next(at for at, option in enumerate(options) if option[2] == 1)]
 
 
 def _is_written(pointer: Value) -> bool:
     return isinstance(pointer.type, Pointer) and pointer.type.writable
-
-
-def _contract(shape: Shape, when: h.Expr, otherwise: bool) -> str:
-    grid, block = (" by ".join(map(h.describe, sizes)) for sizes in (shape.grid, shape.block))
-    launch = f"grid {grid}; block {block}."
-    if when == 1:
-        return f"Otherwise: {launch}" if otherwise else f"Launch with {launch}"
-    return f"{'Else if' if otherwise else 'If'} {h.describe(when)}: {launch}"

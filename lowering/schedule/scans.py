@@ -35,7 +35,7 @@ class Scan(NamedTuple):
     elements: Sequence[Node]  # one for each of the job's writes
     reads: Mapping[Node, int]  # the nodes in them that stand for the scan's results at `var`
     keep: Node | None = None  # for a filter: the scan counts this, and says where each kept element goes
-    count: str | None = None  # for a filter: the buffer for how many were kept
+    kept: str | None = None  # for a filter: the buffer for how many were kept
 
 
 class _Tile:
@@ -132,10 +132,10 @@ class _Tile:
     def write_block(self, tile: Value, start: Value, carry: Values, earlier: Values, block: Values) -> None:
         k = self.k
         self.write(start, self.folds.combine(carry, earlier, in_order=True))
-        if self.scan.count:
+        if self.scan.kept:
             last = k.prim("eq", tile, k.prim("sub", k.place("grid_size"), 1))
             with k.when(k.prim("and", last, k.prim("eq", k.place("thread_index"), 0))):
-                k.store(k.pointer(self.scan.count, write=True), 0, k.add(carry[0], block[0]))
+                k.store(k.pointer(self.scan.kept, write=True), 0, k.add(carry[0], block[0]))
 
     def blocks(self) -> h.Expr:
         # A filter of nothing must still write its count.

@@ -1,18 +1,26 @@
-"""Scatters into an array that already holds its base."""
+"""Scatters: the base is written first, and then updated in place."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import Value
+from ikun.lowering.plan import Zero
 from ikun.lowering.schedule.domain import flat_indices
-from ikun.lowering.schedule.frame import Frame, Job, Shape
+from ikun.lowering.schedule.frame import Frame, Job, Shape, Write
 from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.strip import Strip, choose_width
 from ikun.lowering.target import WARP
 from ikun.model.ir import host as h
 from ikun.model.ir.monoids import neutral_value
-from ikun.model.ir.node import Node, Scatter
+from ikun.model.ir.node import Node, Scatter, nest
+from ikun.model.ir.scalars import F32, I32, U32, Scalar
+
+if TYPE_CHECKING:
+    from ikun.lowering.schedule.planner import Planner
 
 _UPDATES_FOR_EACH_BIN = 16  # with fewer, clearing and adding up the private bins costs more than they save
 
@@ -50,7 +58,40 @@ class _Updates:
         self.k.make("atomic", self.dtype, pointer, offset, self.k.cast(value, self.dtype), attr=self.combine)
 
 
-def scatter(job: Job, node: Node) -> None:
+def runs_in_parallel(planner: Planner, node: Node) -> bool:
+    host, update = planner.host, Scatter.of(node)
+    if update.atomic and update.vars and node.dtype.bytes == 8 and not host.target.wide_atomics:
+        message = f"{host.target.title} has no atomics on {node.dtype}, so these updates run in order"
+        host.log.warn(min(node.origins, default=""), message, "Use a 32-bit type.")
+        return False
+    regular = all(var.extent.free <= node.free for var in update.vars)
+    return host.target.gpu and regular and not planner.needs_scratch([node])
+
+
+def plan_scatter(planner: Planner, write: Write) -> Write:
+    """Gives the write that it made, which may be to a buffer of a wider type than was asked for."""
+    host, node, update = planner.host, write.node, Scatter.of(write.node)
+    if update.atomic and update.vars and node.dtype.bytes < 4:
+        write = Write(node, planner.new_buffer(node, _atomic_type(node.dtype)))
+    buffer, filler = planner.allocated(write).target.buffer, nest(update.base)[1]
+    with host.scope():  # the buffer will not hold the base for long
+        if filler.op == "const" and repr(filler.attr) in ("0", "0.0", "False"):
+            host.steps.append(Zero(buffer))
+        else:
+            planner.store([Write(update.base, write.target)])
+    for var in update.vars:
+        planner.size(var.extent)
+    with planner.job([write], [node]) as job:
+        _scatter(job, node)
+    return write
+
+
+def _atomic_type(dtype: Scalar) -> Scalar:
+    """Devices have no narrow atomics. A wider type gives the same result, once it is narrowed again."""
+    return F32 if dtype.is_float else I32 if dtype.family == "signed" else U32
+
+
+def _scatter(job: Job, node: Node) -> None:
     host, update = job.host, Scatter.of(node)
     if not update.atomic or update.combine == "set":
         _direct(job, node)

@@ -131,8 +131,8 @@ class Sequential(Coder):
                 self.write(node.args[1], target, self._row(row, node, at))
         elif node.op == "stack":
             self.evaluate(item for item in node.args if not item.shape)
-            for at, item in enumerate(node.args):
-                self.write(item, target, self._row(row, node, at))
+            for position, item in enumerate(node.args):
+                self.write(item, target, self._row(row, node, position))
         elif node.op in ("if", "guard"):
             self._write_choice(node, target, row)
         elif node.op == "trap":

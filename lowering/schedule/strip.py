@@ -8,7 +8,7 @@ from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.placement import Need
 from ikun.lowering.plan import Record
-from ikun.lowering.schedule.coder import Coder, Result
+from ikun.lowering.schedule.coder import Coder
 from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.forms import evaluated, is_loop, within
 from ikun.lowering.schedule.frame import Job, Write
@@ -120,7 +120,7 @@ class Strip:
         """Loads the strip that starts at `first`, or only `count` elements of it."""
         k, packs = self.k, self.declare() if packs is None else packs
         origins = k.origins
-        with self.code.scope({self.var: first} | self.shared_quotients(first)):
+        with self.code.scope({self.var: first, **self.shared_quotients(first)}):
             for pack, load in {pack: load for load, pack in packs.items()}.items():
                 array, indices = subscripts(load)
                 k.origins = load.origins
@@ -129,7 +129,7 @@ class Strip:
         k.origins = origins
         return packs
 
-    def shared_quotients(self, first: Value) -> dict[Node, Result]:
+    def shared_quotients(self, first: Value) -> dict[Node, Value]:
         """The divisions of the variable at the start of the strip."""
         nodes = [
             self.host.b.prim(op, self.var, divisor) for divisor in self._divisors for op in ("quotient", "remainder")
@@ -150,7 +150,7 @@ class Strip:
                     field = self.host.where(subscripts(load)[0]).field
                     bindings[load] = k.cast(k.load(pack, place, field, load.label), load.dtype.working)
                 k.origins = origins
-                with code.scope({self.var: at} | bindings):
+                with code.scope({self.var: at, **bindings}):
                     yield place
 
     def fold(self, folds: Folds, total: Values, first: Value, packs: Packs, slot: Operand = 0) -> None:

@@ -1,16 +1,18 @@
 """Folds of whole arrays. The grid depends only on the size, so a result has the same bits on every run."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.domain import opened
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.frame import Frame, Job, Shape
+from ikun.lowering.schedule.frame import Frame, Job, Shape, Write
 from ikun.lowering.schedule.maps import THREADS, widths
+from ikun.lowering.schedule.offsets import unflatten
 from ikun.lowering.schedule.sequential import Sequential
-from ikun.lowering.schedule.strip import Strip, choose_width
+from ikun.lowering.schedule.strip import Sink, Strip, choose_width
 from ikun.lowering.target import WARP
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Node
@@ -46,13 +48,14 @@ def share(
 
 
 def whole_fold(job: Job, nodes: Sequence[Node]) -> None:
-    """Computes the folds `nodes`, and then the job's scalars, which may use them."""
-    host = job.host
+    """Computes the folds `nodes` and, on the way, the job's maps; then its scalars, which may use the folds."""
+    host, maps = job.host, [write for write in job.writes if write.node.shape]
     k = Frame(job)
-    code = Sequential(k, nodes)
-    folds = Folds(code, nodes)
-    strip = Strip(code, folds.var, folds.elements)
-    strip.widen(width := choose_width(job, [strip]))
+    code = Sequential(k, [*nodes, *(write.node for write in job.writes)])
+    folds = Folds(code, nodes, host.b.var(nodes[0].args[0].extent) if maps else None)
+    beside = {write: opened(host, write.node, unflatten(host.b, folds.var, write.node.shape)) for write in maps}
+    strip = Strip(code, folds.var, [*folds.elements, *beside.values()])
+    strip.widen(width := choose_width(job, [strip], maps))
     tile = job.wish("tiled", [width * WARP << power for power in range(6)])
     threads = tile // width if tile else THREADS
     unroll = job.wish("unrolled", range(1, 65)) or (_UNROLL if len(strip.nodes) < 64 else None)
@@ -60,7 +63,7 @@ def whole_fold(job: Job, nodes: Sequence[Node]) -> None:
     blocks = host.let("blocks", h.clamp(enough, 1, host.target.resident_blocks))
     partials = folds.scratch(blocks, "partial_{}")
     thread, total = k.place("thread_index"), folds.variables()
-    _fold_share(strip, folds, total, unroll)
+    _fold_share(strip, folds, total, beside, unroll)
     k.comment("Fold across the block.")
     folds.across_block(total, thread, threads)
     shapes = [Shape([blocks], [threads], threads, {"WIDTH": each}) for each in widths(width)]
@@ -84,7 +87,7 @@ def whole_fold(job: Job, nodes: Sequence[Node]) -> None:
     k.launch(f"Computes {job.targets}: one block folds the parts, in order.", [Shape([1], [THREADS], THREADS)])
 
 
-def _fold_share(strip: Strip, folds: Folds, total: Values, unroll: int | None) -> None:
+def _fold_share(strip: Strip, folds: Folds, total: Values, beside: Mapping[Write, Node], unroll: int | None) -> None:
     k, code = strip.k, strip.code
     count = code.index(folds.extent)
     k.narrowing.extent_fits(folds.extent)
@@ -95,7 +98,14 @@ def _fold_share(strip: Strip, folds: Folds, total: Values, unroll: int | None) -
     with share(
         k, "i", whole, worker, workers, strip.lanes_count, in_order=not folds.commutative, unroll=unroll
     ) as first:
-        strip.fold(folds, total, first, strip.fetch(first))
+        if beside:
+            sink = Sink(strip, list(beside))
+            with strip.lanes(first, strip.fetch(first)) as lane:
+                folds.accumulate(total, folds.element())
+                sink.put(first, lane, list(map(code.raw, beside.values())))
+            sink.flush(first)
+        else:
+            strip.fold(folds, total, first, strip.fetch(first))
     if not strip.is_whole:
         k.comment("The last thread takes the elements that do not fill a vector.")
         with (
@@ -104,6 +114,7 @@ def _fold_share(strip: Strip, folds: Folds, total: Values, unroll: int | None) -
             code.scope({folds.var: at}),
         ):
             folds.accumulate(total, folds.element())
+            code.write_all(list(beside), list(beside.values()), at)
 
 
 def _leave_unless_last(folds: Folds, partials: Values, total: Values) -> None:
@@ -135,4 +146,5 @@ def _fold_partials(folds: Folds, total: Values, count: Value, threads: int, load
 def _finish(job: Job, code: Sequential, folds: Folds, total: Values) -> None:
     with code.when(code.k.prim("eq", code.k.place("thread_index"), 0)):
         folds.define(folds.load(total))
-        code.write_all(job.writes, [write.node for write in job.writes], 0)
+        scalars = [write for write in job.writes if not write.node.shape]
+        code.write_all(scalars, [write.node for write in scalars], 0)

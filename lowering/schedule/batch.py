@@ -1,0 +1,278 @@
+"""One request to the planner: goes through the nodes that it needs, and groups them into kernels."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ikun.lowering.array.fuse import LONGEST_CHOICE
+from ikun.lowering.schedule import contexts, cpu, loops
+from ikun.lowering.schedule.choose import Kind, form_of
+from ikun.lowering.schedule.forms import inputs_of, is_parallel_fold, is_parallel_scan, is_work, results_of, whole_of
+from ikun.lowering.schedule.frame import Write
+from ikun.lowering.schedule.host import Stored
+from ikun.lowering.schedule.maps import one_by_one
+from ikun.lowering.schedule.offsets import volume
+from ikun.lowering.schedule.scans import filter_of, scan_of, whole_scan
+from ikun.lowering.schedule.scatters import plan_scatter, runs_in_parallel
+from ikun.lowering.schedule.unstage import as_map
+from ikun.lowering.schedule.whole_fold import whole_fold
+from ikun.lowering.trace import Rule
+from ikun.model.ir.node import CONTEXTS, Node, Scatter
+from ikun.model.ir.scalars import I64
+
+if TYPE_CHECKING:
+    from ikun.lowering.schedule.planner import Planner
+
+SIBLINGS = Rule("fuse siblings", "Maps or folds over one range share a kernel, and read their inputs once.")
+_EPILOGUE = Rule("fuse into fold", "What is computed from a fold's result is computed by the block that finishes it.")
+_CONSUMER = Rule("fuse into scan", "A map over a scan or a Filter is applied as each element is written.")
+
+
+class Batch:
+    def __init__(self, planner: Planner, writes: Sequence[Write], nodes: Sequence[Node]) -> None:
+        """`writes` must end up in their targets; `nodes` need only be ready for a kernel to use."""
+        self.planner, self.host, self.nodes = planner, planner.host, nodes
+        self.writes = [self._as_written(write) for write in writes]
+        self.roots = dict.fromkeys([*(write.node for write in self.writes), *nodes])
+        self.order = self.host.placement.here(self.roots, self.host.is_settled)
+        self.users: dict[Node, set[Node]] = defaultdict(set)
+        self.wanted: dict[Node, list[Stored]] = defaultdict(list)
+        self.written: set[Stored] = set()
+        self.waiting: set[Node] = set()  # left to a user, which may take it into its own kernel
+        self.final_maps: list[Node] = []  # nothing else here needs them, so they wait for their siblings
+        for node, target in self.writes:
+            if self.host.buffers[target.buffer].place == self.host.place:
+                self.wanted[node].append(target)
+        for node in reversed(self.order):
+            for arg, _ in self.host.placement.uses(node) if node.op != "part" else ():
+                self.users[whole_of(arg)].add(node)
+            if node.op == "mark" and node.attr.kind not in CONTEXTS:
+                self.wanted[node.args[0]] += self.wanted[node][:1]
+                if node.attr.kind == "stage":
+                    planner.stage_names[node.args[0]] = str(node.attr.setting)
+
+    def _as_written(self, write: Write) -> Write:
+        """Fields of a record, views, and choices that the device makes, are written by a map like any other."""
+        host, node = self.host, write.node
+        listed = node.op == "stack" and len(node.args) <= LONGEST_CHOICE and len(node.shape) > 1
+        mapped = write.target.field or listed or node.op == "index" or self._is_chosen_on_device(node)
+        return Write(as_map(host, node), write.target) if node.shape and node.op != "tabulate" and mapped else write
+
+    def _is_chosen_on_device(self, node: Node) -> bool:
+        """Whether it is better to compute both arms of a choice than to wait for its condition."""
+        host = self.host
+        return node.op == "if" and host.expr(node.args[0]) is None and all(map(host.placement.safe, node.args[1:]))
+
+    def run(self) -> None:
+        host = self.host
+        for at, node in enumerate(self.order):
+            if host.is_settled(node) or whole_of(node) in self.waiting:
+                continue
+            if self._can_wait(node):
+                self.waiting.add(node)
+            elif node.op == "tabulate" and not self.users[node]:
+                self.final_maps.append(node)
+            elif is_parallel_fold(node) and is_work(node):
+                if self._folds(at):
+                    return
+            else:
+                self._compute(node)
+        self._maps([node for node in self.final_maps if not host.has(node)])
+        rest = self._unwritten(self.writes)
+        scalars = [write for write in rest if self._is_scalar_here(write) and not host.stored(write.node)]
+        if scalars:
+            self.planner.in_one_thread(scalars, [write.node for write in scalars])
+        for write in rest:
+            if write not in scalars:
+                self.planner.copy(write)
+
+    def _unwritten(self, writes: Sequence[Write]) -> list[Write]:
+        return [write for write in writes if write.target not in self.written]
+
+    def _is_scalar_here(self, write: Write) -> bool:
+        return not write.node.shape and write.target in self.wanted[write.node]
+
+    def _can_wait(self, node: Node) -> bool:
+        users, body = self.users[node], self.host.placement.body
+        if not node.bound or not users or any(result in self.roots for result in results_of(self.host.b, node)):
+            return False
+        if node.op == "tabulate":  # the base of a scatter is written straight into the scatter's buffer
+            user = next(iter(users))
+            is_base = user.op == "scatter" and Scatter.of(user).base is node and node not in body(user).captured
+            return is_base and len(users) == 1 and runs_in_parallel(self.planner, user)
+        if not all(user.op == "tabulate" for user in users):
+            return False
+        if node.op == "reduce":  # a filter counts as it goes
+            filters = (each for user in users for each in body(user).captured if each.op == "positions")
+            return all(user.shape[0] is node for user in users) and any(each.args[2] is node for each in filters)
+        return node.op == "positions" or is_parallel_scan(node)
+
+    def _writes_for(self, node: Node) -> list[Write]:
+        if all(target in self.written for target in self.wanted[node]):
+            self.wanted[node].append(self.planner.new_buffer(node))
+        return self._unwritten([Write(node, target) for target in self.wanted[node]])
+
+    def _done(self, writes: Sequence[Write]) -> None:
+        for node, target in writes:
+            self.written.add(target)
+            self.host.scopes[-1].stored[node] = target
+
+    def _compute(self, node: Node) -> None:
+        host, planner, scope = self.host, self.planner, self.host.scopes[-1]
+        if node.op == "guard":
+            inner = planner.checked(node)
+            planner.compute([inner])
+            if node.shape:
+                scope.stored[node] = planner.materialise(inner)
+        elif node.op == "mark" and node.attr.kind in CONTEXTS:
+            scope.stored[node] = contexts.enter(planner, node, next(iter(self.wanted[node]), None))
+        elif node.op == "mark":
+            if not host.stored(node.args[0]):
+                planner.store(writes := self._writes_for(node.args[0]))
+                self._done(writes)
+            scope.stored[node] = host.where(node.args[0])
+        elif node.op == "trap":
+            planner.assure(node)
+            self._done([planner.allocated(write) for write in self._writes_for(node)])
+        elif node.op == "if" and (node.shape or planner.pending(node.args[1:])):
+            self._branch(node)
+        elif node.op == "tabulate":
+            self._maps(self._same_stage(node))
+        elif node.op == "scatter" and runs_in_parallel(planner, node):
+            self._done([plan_scatter(planner, self._writes_for(node)[0])])
+        elif node.op == "positions" or is_parallel_scan(node):
+            self._scan(node)
+        elif is_work(node):
+            self._in_order(node)
+        scope.settled.add(node)
+
+    def _same_stage(self, node: Node) -> list[Node]:
+        """`node` and the other fields of its Pipe."""
+        pipes = {user.attr for user in self.users[node] if user.op == "mark" and user.attr.kind == "stage"}
+        marks = (each for each in self.order if each.op == "mark" and each.attr in pipes) if pipes else ()
+        fields = [mark.args[0] for mark in marks if mark.args[0].op == "tabulate" and mark.args[0].depth == node.depth]
+        return [each for each in dict.fromkeys([node, *fields]) if not self.host.has(each)]
+
+    def _branch(self, node: Node) -> None:
+        planner, (cond, then, otherwise) = self.planner, node.args
+        write = planner.allocated(self._writes_for(node)[0])
+        if self._is_chosen_on_device(node):
+            planner.compute([then, otherwise])
+            planner.copy(write)
+        else:
+            self.host.either(
+                planner.number(cond),
+                lambda: planner.store([Write(then, write.target)]),
+                lambda: planner.store([Write(otherwise, write.target)]),
+            )
+        self._done([write])
+
+    def _folds(self, at: int) -> bool:
+        """Computes the fold at that place in the order, and its siblings. Says whether that finished the batch."""
+        host, planner, first = self.host, self.planner, self.order[at]
+        extent, folds, more_work = first.args[0].extent, [], False
+        for node in self.order[at:]:
+            if more_work and node.depth > first.depth:
+                break
+            alike = is_parallel_fold(node) and node.depth == first.depth and node.args[0].extent is extent
+            if alike and not host.is_settled(node) and not self._can_wait(node):
+                folds.append(node)
+            elif is_work(node) or node.op in ("guard", "trap") or (node.op == "if" and node.fallible and node.depth):
+                more_work = True
+        planner.size(extent)
+        scratch = planner.needs_scratch(folds)
+        maps = [] if scratch or not host.target.gpu else self._maps_beside(folds)
+        rest = [write for write in self._unwritten(self.writes) if write.node not in maps]
+        finishes = not more_work and not self.nodes and all(map(self._is_scalar_here, rest))
+        results = [result for fold in folds for result in results_of(host.b, fold)]
+        writes = rest if finishes else [write for result in results for write in self._writes_for(result)]
+        origins = frozenset[str]().union(*(node.origins for node in folds + maps))
+        if any(write.node not in results for write in writes):
+            host.log.fired(_EPILOGUE, origins)
+        if len(folds + maps) > 1:
+            host.log.fired(SIBLINGS, origins)
+        writes += [write for node in maps for write in self._writes_for(node)]
+        with planner.job(list(map(planner.allocated, writes)), folds + maps) as job:
+            if scratch:
+                one_by_one(job, 0)
+            else:
+                (whole_fold if host.target.gpu else cpu.whole_fold)(job, folds)
+        self._done(writes)
+        host.scopes[-1].settled.update(() if finishes else folds)
+        return finishes
+
+    def _maps_beside(self, folds: Sequence[Node]) -> list[Node]:
+        """The outputs that can be written as `folds` go over their elements, which saves reading something twice."""
+        host = self.host
+        read = inputs_of(host.placement, folds)
+        return [
+            node
+            for node in self.final_maps
+            if not host.has(node)
+            and volume(host.b, node.shape) is folds[0].args[0].extent
+            and not self.planner.pending(list(host.placement.body(node).captured))
+            and read & inputs_of(host.placement, [node])
+            and form_of(host, node).kind is Kind.ELEMENTWISE
+            and all(host.buffers[target.buffer].role != "input" for target in self.wanted[node])
+        ]
+
+    def _maps(self, nodes: Sequence[Node]) -> None:
+        host, rest = self.host, list(nodes)
+        for source in sorted(self.waiting, key=hash):
+            users = [node for node in rest if node in self.users[source]]
+            if not users or source.op in ("reduce", "tabulate") or host.is_settled(source):
+                continue
+            if len(users) == len(self.users[source]) and self._scan_into(source, users):
+                host.log.fired(_CONSUMER, source.origins)
+                rest = [node for node in rest if node not in users]
+            else:
+                self._scan(source)
+            self.waiting.remove(source)
+        if writes := [write for node in rest for write in self._writes_for(node)]:
+            self.planner.maps(writes)
+            self._done(writes)
+
+    def _scan(self, node: Node) -> None:
+        results = results_of(self.host.b, node)
+        maps = [as_map(self.host, result) for result in results]
+        for result, each in zip(results, maps):
+            self.wanted[each] = [write.target for write in self._writes_for(result)]
+        if self._scan_into(node, maps):
+            self.host.scopes[-1].stored |= {result: self.host.where(each) for result, each in zip(results, maps)}
+            self.host.scopes[-1].settled.add(node)
+        else:
+            self._in_order(node)
+
+    def _scan_into(self, source: Node, maps: Sequence[Node]) -> bool:
+        """Computes `maps` in the kernel of the scan or filter that they read, if that can be."""
+        host, planner = self.host, self.planner
+        writes = [write for node in maps for write in self._writes_for(node)]
+        length, counts = planner.size(source.args[0].extent), source.args[2:] if source.op == "positions" else ()
+        with planner.job(writes, [source, *maps], but=[source, *results_of(host.b, source), *counts]) as job:
+            scan = (filter_of if counts else scan_of)(host, [write.node for write in writes])
+            if scan is None or not host.target.gpu:
+                return False
+            for write in writes:
+                if write.target.buffer not in host.counts:
+                    host.allocate(write.target.buffer, length)
+            if counts and host.number(counts[0]) is None:
+                scan = scan._replace(kept=host.scratch("kept", I64, 1))
+            whole_scan(job, scan)
+        if scan.kept:
+            host.scopes[-1].numbers[counts[0]] = host.read(scan.kept, "kept")
+        self._done(writes)
+        return True
+
+    def _in_order(self, node: Node) -> None:
+        host, planner = self.host, self.planner
+        results = results_of(host.b, node)
+        if node.op in ("fold", "scan", "while") and loops.is_for_host(planner, node):
+            wanted = [next(iter(self.wanted[result]), None) for result in results]
+            host.scopes[-1].stored |= zip(results, loops.on_host(planner, node, wanted))
+        else:
+            writes = [write for result in results for write in self._writes_for(result)]
+            planner.in_one_thread(writes, [node])
+            self._done(writes)
+        host.scopes[-1].settled.add(node)
