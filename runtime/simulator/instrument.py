@@ -19,8 +19,12 @@ _BULK = re.compile(r"call void @llvm\.mem(\w+?)\.[^(]*\((.*), i64 (\S+), i1 (\w+
 _BULK_POINTER = re.compile(r"ptr (?:align (\d+) )?(.*)")
 _GEP_BASE = re.compile(r"getelementptr .*?, ptr (%\d+),|bitcast ptr (%\d+) ")
 _GLOBAL = re.compile(rf"^({_NAME}) = ([^\n]*?)\b(global|constant) ([^\n]*), align (\d+)$", re.M)
-_FUNCTION = re.compile(r"^(define [^\n]*\{)\n(.*?)^\}$", re.M | re.S)
-_ATTACHMENT = re.compile(r",? ![\w.]+ !\d+")
+_FUNCTION = re.compile(r"\n(define .*\{)\n((?:[^}\n].*\n|\n)*+)\}")
+# A line of a body: its text without metadata, which has a result, an operation and its opcode; then its location.
+_INSTRUCTION = re.compile(r"^( *(?:(%\d+) = )?((\w*)[^!\n]*))(?:$|(?:, )(?:!dbg !(\d+))?.*)", re.M)
+_ACCESSING = frozenset({"load", "store", "atomicrmw", "cmpxchg", "call"})
+_TRAP = re.compile(r"call void @llvm\.(?:ubsan)?trap\((?:i8 (\d+))?\)")
+_ATTACHMENT = re.compile(r" ![\w.]+ !\d+")
 _SIZES = {"i1": 1, "i8": 1, "i16": 2, "half": 2, "bfloat": 2, "i32": 4, "float": 4, "i64": 8, "double": 8, "ptr": 8}
 
 _HOOKS = ("read", "write", "atomic_read", "atomic_write", "atomic_update")
@@ -48,11 +52,12 @@ def instrument(module: str) -> str:
         own_line = own_functions.get(number[1]) if number else None
         if own_line:
             _refuse_generic_pointers(head, body, own_line)
-        checked = _checked_body(_one_address_space(body), lines if own_line else None)
-        return "\n".join([_ATTACHMENT.sub("", head), *checked, "}"])
+        checked = _checked_body(_one_address_space(body), lines if own_line else {})
+        return "\n".join(["", head, *checked, "}"])
 
     statics: list[str] = []
-    code = _GLOBAL.sub(lambda match: _registered(match, statics), code)
+    variables, define, functions = code.partition("\ndefine ")
+    code = _GLOBAL.sub(lambda match: _registered(match, statics), variables) + define + functions
     code = _ATTACHMENT.sub("", _one_address_space(_FUNCTION.sub(instrumented, code))).replace(" spir_kernel ", " ")
     return "\n".join([code, _DECLARATIONS, *_statics_table(statics), ""])
 
@@ -74,41 +79,37 @@ def _size(type_: str) -> str:
     return str(_SIZES.get(type_) or f"ptrtoint (ptr getelementptr ({type_}, ptr null, i32 1) to i64)")
 
 
-def _checked_body(body: str, lines: dict[str, str] | None) -> Iterator[str]:
-    """With no `lines` the function is a header's, and the engine takes the line that called it."""
+def _checked_body(body: str, lines: dict[str, str]) -> Iterator[str]:
+    """A header's function has no `lines`: the engine then takes the line that called it."""
     private: set[str] = set()  # pointers into the thread's own variables
-    for text in body.splitlines():
-        text, _, attachments = text.partition(", !")
-        location = lines and re.search(r"dbg !(\d+)", attachments)
-        line = lines.get(location[1], "0") if lines and location else "0"
-        result, _, operation = text.strip().partition(" = ") if text.startswith("  %") else ("", "", text.strip())
-        if operation.startswith("alloca "):
+    for text, result, operation, opcode, location in _INSTRUCTION.findall(body):
+        if opcode == "alloca":
             private.add(result)
-        elif base := _GEP_BASE.match(operation):
-            if (base[1] or base[2]) in private:
+        elif opcode in ("getelementptr", "bitcast"):
+            if (base := _GEP_BASE.match(operation)) and (base[1] or base[2]) in private:
                 private.add(result)
-        elif trap := re.match(r"call void @llvm\.(?:ubsan)?trap\((?:i8 (\d+))?\)", operation):
-            text = f"  call void @ikun_sim_trap(i32 {trap[1] or 255}, i32 {line})"
-        else:
-            for hook, pointer, size, alignment in _accesses(operation):
+        elif opcode in _ACCESSING and operation.rpartition(", align")[0].rpartition(", ptr ")[2] not in private:
+            line = lines.get(location, "0")
+            if opcode == "call" and (trap := _TRAP.match(operation)):
+                text = f"  call void @ikun_sim_trap(i32 {trap[1] or 255}, i32 {line})"
+            for hook, pointer, size, alignment in _accesses(opcode, operation):
                 if pointer not in private and "@ikun_sim_" not in pointer and "@__const." not in pointer:
                     yield f"  call void @ikun_sim_{hook}(ptr {pointer}, i64 {size}, i32 {alignment}, i32 {line})"
-            if line != "0" and operation.startswith("call ") and "@llvm." not in operation:
+            if opcode == "call" and line != "0" and "@llvm." not in operation:
                 yield f"  store i32 {line}, ptr @ikun_sim_line"
         yield text
 
 
-def _accesses(operation: str) -> Iterator[tuple[str, str, str, str]]:
+def _accesses(opcode: str, operation: str) -> Iterator[tuple[str, str, str, str]]:
     """The hook, pointer, size and alignment of each access that one instruction makes."""
-    opcode = operation.partition(" ")[0]
-    if opcode in ("load", "store", "atomicrmw", "cmpxchg"):
+    if opcode != "call":
         access = {"load": _LOAD, "store": _STORE}.get(opcode, _UPDATE).match(operation)
         if not access:
             raise CompileError(f"the simulator cannot check this access: {operation}")
         hook = {"load": "read", "store": "write"}.get(opcode, "update")
         atomic = "atomic_" if access.groupdict().get("atomic", True) else ""
         yield atomic + hook, access["pointer"], _size(access["type"]), access["align"]
-    elif opcode == "call" and (bulk := _BULK.match(operation)):
+    elif bulk := _BULK.match(operation):
         _, operands, size, volatile = bulk.groups()
         for hook, operand in reversed(list(zip(("write", "read"), _split_operands(operands)))):
             if pointer := _BULK_POINTER.match(operand):
