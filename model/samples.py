@@ -69,7 +69,7 @@ class Input:
         return list(_fields(self.type, (), ()))
 
     def recipe(self, field: Field, size: int | None = None) -> Recipe:
-        """A field's own settings, over its input's, over defaults for its type or the `size` that it is. Raises GraphError."""
+        """A field's own settings, over its input's, over defaults. `size` is its value as a size. Raises GraphError."""
         settings = dict(self.sample)
         for name in field.path:
             inner = settings.pop("fields", None)

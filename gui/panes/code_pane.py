@@ -32,7 +32,10 @@ class Source(QWidget):
         live = self._live
         code, failure = live.results.codes.get(self.target), live.results.failures.get(self.target)
         if code is None or code.source is not self.view.listing:
-            self.view.show_listing(code.source if code else Listing(), code.runs if code and is_same_document else None)
+            is_edit = is_same_document and bool(self.view.listing.lines)
+            self.view.show_listing(code.source if code else Listing(), code.runs if code and is_edit else None)
+            if code and not is_edit:
+                self.view.scroll_to(code.first_kernel)
             self.view.light_nodes(live.selected)
         is_behind = live.is_paused and self.target not in live.results.current
         if is_behind:
@@ -153,10 +156,15 @@ class CodePane(Pane):
             self.ptx.refresh()
         if self.show_plan.isChecked():
             live.compiler.ask(
-                PlanGraph(live.build),
-                self.plan.show_diagram,
-                lambda why: self.plan.show_diagram(Diagram(note=why.message)),
+                PlanGraph(live.build), self._show_plan, lambda why: self._show_plan(Diagram(note=why.message))
             )
+
+    def _show_plan(self, diagram: Diagram) -> None:
+        old_height = self.plan.sizeHint().height()
+        self.plan.show_diagram(diagram)
+        if (height := self.plan.sizeHint().height()) != old_height:
+            height = min(height, self._rows.height() // 2)
+            self._rows.setSizes([height, self._rows.height() - height])
 
     def _copy(self) -> None:
         if self.source.view.listing.lines:

@@ -67,7 +67,7 @@ class CodeView(QPlainTextEdit):
         self._flash.valueChanged.connect(lambda: self.viewport().update())
         self._gutter = QWidget(self)
         self._gutter.installEventFilter(self)
-        self.setFont(code_font())
+        self.setFont(code_font(11 if language in ("ir", "ptx") else 12))
         self.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
         self.setTextInteractionFlags(self.textInteractionFlags() | Qt.TextInteractionFlag.TextSelectableByKeyboard)
         self.setTabStopDistance(self.fontMetrics().horizontalAdvance("    "))
@@ -106,8 +106,12 @@ class CodeView(QPlainTextEdit):
         self.verticalScrollBar().setValue(block.firstLineNumber())
 
     def light_nodes(self, nodes: Collection[str], reveal: bool = False) -> None:
-        origins = enumerate(self.listing.origins) if nodes else ()
-        self.light([line for line, each in origins if not each.isdisjoint(nodes)], reveal)
+        """Reveals the lines that are most their own: a kernel's heading belongs to every node in it."""
+        lines, origins = self.listing.lines, self.listing.origins
+        self.light([line for line, each in enumerate(origins) if not each.isdisjoint(nodes)] if nodes else ())
+        if reveal and (code := [line for line in self.lit if not lines[line].startswith("//")]):
+            fewest = min(len(origins[line].difference(nodes)) for line in code)
+            self.reveal({line for line in code if len(origins[line].difference(nodes)) == fewest})
 
     def light(self, lines: Collection[int], reveal: bool = False) -> None:
         self.lit = set(lines)
@@ -267,8 +271,9 @@ _PRESSES = (QEvent.Type.MouseButtonPress, QEvent.Type.MouseButtonDblClick)
 
 
 def _structure(listing: Listing, language: str) -> tuple[dict[int, int], set[int]]:
-    """The extent of each top-level block, and the lines that start inside a comment."""
-    folds, commented = {}, set()
+    """The extent of the opening comment and of each top-level block, and the lines that start inside a comment."""
+    header = next((number for number, line in enumerate(listing.lines) if not line.startswith("//")), 0)
+    folds, commented = {0: header - 1} if header > 2 else {}, set()
     start, is_open = 0, False
     for number, line in enumerate(listing.lines):
         if is_open:

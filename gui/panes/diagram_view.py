@@ -16,7 +16,7 @@ _KIND_COLOURS = {
     "mark": "pink", "kernel": "violet",
 }  # fmt: skip
 _MARK_COLOURS = {"added": "green", "removed": "red", "merged": "yellow", "rewritten": "yellow"}
-_LEAST_FITTED_ZOOM, _LEAST_ZOOM_WITH_TEXT, _EDGE = 0.62, 0.35, 8
+_LEAST_FITTED_ZOOM, _LEAST_ZOOM_WITH_TEXT, _EDGE = 0.7, 0.35, 8
 _GLIDE_MS = 180
 
 
@@ -30,7 +30,7 @@ class DiagramView(QWidget):
         self.diagram = Diagram()
         self.selection: Collection[str] = ()
         self._chosen_view: QTransform | None = None  # None: fitted
-        self._extent = QRectF()
+        self._extent, self._focus = QRectF(), QPointF()
         self._before: dict[str, QPointF] = {}  # where each box was on screen
         self._pressed: QPointF | None = None
         self._has_dragged = False
@@ -43,7 +43,7 @@ class DiagramView(QWidget):
         theme.changed.connect(self.update)
 
     def sizeHint(self) -> QSize:
-        return QSize(300, 110)
+        return QSize(300, round(self._extent.height()) + 2 * _EDGE)
 
     def show_diagram(self, diagram: Diagram) -> None:
         view = self.view()
@@ -53,6 +53,13 @@ class DiagramView(QWidget):
         areas = self._areas()
         for area in (*areas.values(), *self._group_areas(areas).values()):
             self._extent |= area
+        changed = QRectF()
+        for box in diagram.boxes:
+            changed |= areas[box.key] if box.mark else QRectF()
+        if not changed.isEmpty():
+            self._focus = changed.center()
+        elif self._before.keys().isdisjoint(areas):
+            self._focus = QPointF(self._extent.left(), self._extent.center().y())
         if not self.view().mapRect(self._extent).intersects(self.rect()):
             self._chosen_view = None
         view = self.view()
@@ -73,8 +80,11 @@ class DiagramView(QWidget):
             return self._chosen_view or QTransform()
         room, extent = QRectF(self.rect()).adjusted(_EDGE, _EDGE, -_EDGE, -_EDGE), self._extent
         zoom = max(min(room.width() / extent.width(), room.height() / extent.height(), 1.0), _LEAST_FITTED_ZOOM)
-        left = room.left() + max(room.width() - zoom * extent.width(), 0) / 2 - zoom * extent.left()
-        return QTransform(zoom, 0, 0, zoom, round(left), round(room.center().y() - zoom * extent.center().y()))
+        # What is too large shows the part that changed.
+        spare_x, spare_y = max(extent.width() - room.width() / zoom, 0), max(extent.height() - room.height() / zoom, 0)
+        towards = self._focus - extent.center()
+        middle = extent.center() + QPointF(_within(towards.x(), spare_x / 2), _within(towards.y(), spare_y / 2))
+        return QTransform(zoom, 0, 0, zoom, *(room.center() - middle * zoom).toPoint().toTuple())
 
     def screen_area(self, box: Box) -> QRectF:
         return self.view().mapRect(QRectF(box.x, box.y, *box.size))
@@ -92,6 +102,10 @@ class DiagramView(QWidget):
         for box in self.diagram.boxes:
             if box.group in groups:
                 groups[box.group] |= areas[box.key]
+        group_of = {box.key: box.group for box in self.diagram.boxes}
+        for (source, target), lane in self.diagram.lanes.items():
+            if group_of[source] == group_of[target] and group_of[source] in groups:
+                groups[group_of[source]] |= QRectF(*lane[0], 1, 1)
         for key, area in groups.items():
             area.adjust(-GROUP_MARGIN, -GROUP_MARGIN - GROUP_TITLE, GROUP_MARGIN, GROUP_MARGIN)
             area.setWidth(max(area.width(), len(self.diagram.groups[key]) * LETTER_WIDTH + 2 * GROUP_MARGIN))
@@ -131,7 +145,7 @@ class DiagramView(QWidget):
             for source in box.sources:
                 start, end = areas[source], areas[box.key]
                 if seen.intersects(start | end):
-                    way = [QPointF(x, y + start.height() / 2 - 34) for x, y in lanes.get((source, box.key), ())]
+                    way = [QPointF(*point) for point in lanes.get((source, box.key), ())]
                     points = [QPointF(start.right(), start.center().y()), *way, QPointF(end.left(), end.center().y())]
                     path = QPainterPath(points[0])
                     for first, second in pairwise(points):
@@ -203,3 +217,7 @@ class DiagramView(QWidget):
         factor = min(max(view.m11() * 1.0015 ** event.angleDelta().y(), 0.05), 2.5) / view.m11()
         self._chosen_view = view * QTransform(factor, 0, 0, factor, at.x() * (1 - factor), at.y() * (1 - factor))
         self.update()
+
+
+def _within(value: float, reach: float) -> float:
+    return min(max(value, -reach), reach)

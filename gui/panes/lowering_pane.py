@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from PySide6.QtCore import QSignalBlocker, QTimer
+from PySide6.QtCore import QSignalBlocker, Qt, QTimer
 from PySide6.QtWidgets import QLineEdit, QSplitter, QStackedWidget, QTabBar
 
 from ikun.gui.icons import icon
@@ -36,7 +36,7 @@ class LoweringPane(Pane):
         self.graph, self.text, self.rules, self.chart = DiagramView(), CodeView("ir"), RulesView(live), CostChart()
         self.find_bar = FindBar(lambda: [self.text])
         self.search = QLineEdit(placeholderText="Search", toolTip="Search the passes, their rules and their remarks")
-        self.title, self.facts, self.summary = label(), Elided(), Elided()
+        self.title, self.facts, self.summary = label(), Elided(), label(muted=True, wrap=True)
         self.tabs = QTabBar(expanding=False, usesScrollButtons=False)
         self._views = QStackedWidget()
         self._opened_rules: frozenset[str] = frozenset()
@@ -82,6 +82,9 @@ class LoweringPane(Pane):
             self._views.addWidget(view)
         self.title.setFont(ui_font(12, bold=True))
         self.search.setMinimumWidth(40)
+        # Its height must not follow its text, or the view below would jump at each step.
+        self.summary.setFixedHeight(2 * self.summary.fontMetrics().lineSpacing() + 1)
+        self.summary.setAlignment(Qt.AlignmentFlag.AlignTop)
         tools = row(self.search, self._restore_button, button(self.hide_idle), button(self.check), gap=1)
         heading = column(row(self.title, self.facts, margins=(0, 0), gap=8), self.summary, margins=(8, 2))
         sides = QSplitter(childrenCollapsible=False)
@@ -176,11 +179,11 @@ class LoweringPane(Pane):
             is_stale = live.target in live.results.failures
             self.title.setText(step.name)
             self.facts.set_text(" · ".join(["stale"] * is_stale + facts), "red" if is_stale else "muted")
-            self.summary.set_text(step.summary)
+            self.summary.setText(step.summary)
         else:
             self.title.clear()
             self.facts.set_text("")
-            self.summary.set_text(f"The passes appear here once the graph compiles for {TARGETS[live.target].title}.")
+            self.summary.setText(f"The passes appear here once the graph compiles for {TARGETS[live.target].title}.")
         self.outdate()
 
     def _filter(self) -> None:

@@ -64,9 +64,8 @@ class Plot(pg.PlotWidget):  # type: ignore[misc]  # pyqtgraph has no types
         for flaw, colour in FLAW_COLOURS.items():
             if len(data[flaw]):
                 self.plotItem.addItem(pg.VTickGroup(data[flaw].tolist(), [0, 1], theme.colours.named(colour)))
-        ends = pg.PlotCurveItem(data["x"][[0, -1]], np.zeros(2), pen=None)  # flaws at either end stay in view
-        ends.dataBounds = lambda axis, *_, **__: (None, None) if axis else (0, float(data["x"][-1]))
-        self.plotItem.addItem(ends)
+        level = next(iter(y[np.isfinite(y)]), 0.0)
+        self.plotItem.plot(data["x"][[0, -1]], [level, level], pen=None)  # keeps flaws at either end in view
 
     def show_histogram(self, subject: object, data: dict[str, Any]) -> None:
         self._begin((subject, "histogram"))

@@ -20,7 +20,8 @@ class PtxView(QWidget):
         self._asked: Assemble | None = None
         self.ptx = Ptx(Listing(), (), {}, ())
         self.view, self.banner, self.status = CodeView("ptx"), Banner(), Elided()
-        self.resources = Table(["Kernel", "Registers", "Shared", "Spills"], most_rows=3)
+        self.resources = Table(["Kernel", "Regs", "Shared", "Spills"], most_rows=3)
+        self.resources.setTextElideMode(Qt.TextElideMode.ElideLeft)
         self.architecture = QComboBox(toolTip="The architecture to compile for")
         self.architecture.addItem("sm_90")
         self.architecture.activated.connect(self.refresh)
@@ -43,10 +44,12 @@ class PtxView(QWidget):
                 self._show(Ptx(Listing(), (), {}, ()))
 
     def _show(self, ptx: Ptx) -> None:
-        self.ptx = ptx
+        is_first, self.ptx = not self.ptx.listing.lines, ptx
         self.status.set_text("PTX, by NVRTC")
         self.banner.say("")
         self.view.show_listing(ptx.listing)
+        if is_first:
+            self.view.scroll_to(next((at for at, line in enumerate(ptx.listing.lines) if ".entry" in line), 0))
         self.view.light_nodes(self._live.selected)
         self.view.set_stale(False)
         if self.architecture.count() < len(ptx.architectures):

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from PySide6.QtCore import QSize, Qt, QTimer
-from PySide6.QtGui import QAction, QIcon, QKeySequence, QPainter, QPaintEvent, QShortcut
+from PySide6.QtGui import QAction, QIcon, QKeySequence, QPainter, QPaintEvent, QShortcut, QShowEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
+    QDockWidget,
     QHBoxLayout,
     QHeaderView,
     QLabel,
@@ -36,6 +37,7 @@ class Pane(QWidget):
         super().__init__()
         self.live = live
         self._is_outdated = True
+        self._dock: QDockWidget | None = None
 
     def claim(self, keys: str, slot: Callable[[], object]) -> None:
         """Those keys do that while the focus is in this pane."""
@@ -43,21 +45,34 @@ class Pane(QWidget):
 
     @property
     def is_in_view(self) -> bool:
-        # A dock behind another's tab still counts as visible, but has no region.
-        return not self.visibleRegion().isEmpty()
+        # A dock behind another's tab still counts as visible, but stands outside its window.
+        return self.isVisible() and (
+            self._dock is None or self._dock.isFloating() or self._dock.geometry().right() >= 0
+        )
 
     def refresh(self) -> None:
         raise NotImplementedError
 
     def outdate(self) -> None:
-        self._is_outdated = not self.is_in_view
-        if not self._is_outdated:
+        self._is_outdated = True
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self._is_outdated and self.is_in_view:
+            self._is_outdated = False
             self.refresh()
 
-    def paintEvent(self, event: QPaintEvent) -> None:
-        if self._is_outdated:
-            self._is_outdated = False
-            QTimer.singleShot(0, self, self.refresh)
+    def _catch_up_soon(self) -> None:
+        QTimer.singleShot(0, self, self._catch_up)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        parent = self.parentWidget()
+        while parent is not None and not isinstance(parent, QDockWidget):
+            parent = parent.parentWidget()
+        if parent is not None and parent is not self._dock:
+            self._dock = parent
+            parent.visibilityChanged.connect(self._catch_up_soon)
+        self._catch_up_soon()
 
 
 def _filled(box: QBoxLayout, items: tuple[QWidget | QLayout | None, ...], margins: tuple[int, int], gap: int) -> None:
@@ -213,6 +228,7 @@ class Table(QTreeWidget):
         self._most_rows = most_rows
         self.setHeaderLabels(titles)
         self.setRootIsDecorated(False)
+        self.setStyleSheet("QTreeView::item { padding: 2px 4px; }")
         self.setUniformRowHeights(True)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Maximum)

@@ -5,6 +5,7 @@ A line is evaluated only if something needs it, as in the IR. A name that starts
 
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Sequence
+from ctypes import c_float
 from itertools import chain
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from ikun.lowering.explain.listing import NO_ORIGINS, Line, Listing, Origins, pl
 from ikun.lowering.explain.nest import Nest, Placed, Scope
 from ikun.model.ir.node import Loop, Node, Scatter
 from ikun.model.ir.program import Program
-from ikun.model.ir.scalars import F32, I64
+from ikun.model.ir.scalars import F64, I64
 
 _CONDITIONAL, _NOT, _COMPARISON, _SIGN, _ATOM = 1, 4, 5, 12, 14
 INFIX = {
@@ -44,10 +45,9 @@ def field_name(name: str, path: Sequence[str]) -> str:
 
 def constant(node: Node) -> str:
     value = node.attr
-    if node.dtype is F32:
-        import numpy
-
-        return str(numpy.float32(value))
+    if node.dtype.is_float and node.dtype is not F64:  # the fewest digits that read back as this f32
+        roundings = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+        value = next((near for near in roundings if c_float(near).value == value), value)
     return str(value).lower()
 
 
@@ -75,7 +75,12 @@ def excerpts(nodes: Sequence[Node]) -> list[str]:
     """The top of each node. What lies deeper has a name, the same in all."""
     shown = [_top_of(node) for node in nodes]
     everywhere = set.intersection(*shown) if len(nodes) > 1 else set()
-    expanded = {node for node in set().union(*shown) if node not in everywhere or _is_small(node)}
+    expanded, weights = set(), dict[Node, int]()
+    for node in sorted(set().union(*shown), key=hash):
+        weight = 1 + sum(weights.get(arg, 1) for arg in node.args)
+        if node not in everywhere or (weight <= _MOST_IN_A_LINE and not node.bound and not node.label):
+            expanded.add(node)
+            weights[node] = 1 if node.op in _LEAVES else weight
     hidden = {arg for node in expanded for arg in node.args} | set(nodes)
     printer = _Printer(nodes, {}, {node for node in hidden - expanded if node.op not in _LEAVES})
     return [printer.excerpt(root) for root in printer.nest.roots]
@@ -88,10 +93,6 @@ def _top_of(root: Node) -> set[Node]:
         found.update(fresh)
         pending += fresh
     return found
-
-
-def _is_small(node: Node) -> bool:
-    return node.op == "index" or all(arg.op in _LEAVES for arg in node.args)
 
 
 class _Printer:
@@ -225,7 +226,8 @@ class _Printer:
         # A loop whose only use is as this one's element needs no name.
         element = placed.args[-1]
         direct = node.op in ("tabulate", "reduce", "prefix") and element.scope is inner and element.uses == 1
-        if direct and element in self._statements and not element.node.label:
+        direct = direct and element in self._statements and not element.node.label
+        if direct:
             lines = self.body(inner, skip=element) + self._statements[element]
         else:
             lines = self.body(inner) + before + last

@@ -10,8 +10,9 @@ from ikun.model.layout import Cluster, Point, layout
 Kind = Literal["input", "output", "array", "loop", "operation", "check", "mark", "kernel"]
 Mark = Literal["", "added", "removed", "merged", "rewritten"]
 
-LETTER_WIDTH, PADDING, LINE_HEIGHT = 6.7, 7.0, 14.0
+LETTER_WIDTH, PADDING, LINE_HEIGHT = 6.7, 6.0, 13.0
 GROUP_MARGIN, GROUP_TITLE = 9.0, 15.0
+MOST_BOXES = 300
 _LONGEST_TEXT = 26
 
 
@@ -48,13 +49,18 @@ class Diagram:
 
 
 def laid_out(boxes: Sequence[Box], groups: dict[str, str], note: str = "") -> Diagram:
+    keys = {box.key for box in boxes}
     members: dict[str, list[str]] = {}
     for box in boxes:
+        box.sources = [source for source in box.sources if source in keys]
         members.setdefault(box.group, []).append(box.key)
     groups = {key: title for key, title in groups.items() if key in members}
     clusters = [Cluster(members[key], GROUP_TITLE, len(title) * LETTER_WIDTH + 26) for key, title in groups.items()]
     arrows = [(source, box.key) for box in boxes for source in box.sources]
-    placed = layout({box.key: box.size for box in boxes}, arrows, clusters, column_gap=18)
+    # Every box is given the tallest's room, so that a chain runs through their middles.
+    tallest = max((box.size[1] for box in boxes), default=0)
+    placed = layout({box.key: (box.size[0], tallest) for box in boxes}, arrows, clusters, column_gap=16)
     for box in boxes:
-        box.x, box.y = placed.positions[box.key]
+        box.x, top = placed.positions[box.key]
+        box.y = top + (tallest - box.size[1]) / 2
     return Diagram(boxes, groups, placed.lanes, note)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ikun.model.ir.node import LOOPS, Node
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)
 class Scope:
     """The top level, or the inside of one loop. `members` come after their arguments."""
 
@@ -23,7 +23,7 @@ class Scope:
         return scope
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)
 class Placed:
     """A node in one scope. Two loops that bind one variable each have their own."""
 

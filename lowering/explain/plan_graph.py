@@ -4,79 +4,105 @@ from collections.abc import Iterable, Sequence
 
 from ikun.lowering import plan as steps
 from ikun.lowering.explain.cost import Sizes
-from ikun.lowering.explain.diagram import Box, Diagram, Kind, laid_out
+from ikun.lowering.explain.diagram import MOST_BOXES, Box, Diagram, Kind, laid_out
 from ikun.lowering.explain.listing import NO_ORIGINS, plain
 from ikun.lowering.explain.plan_cost import PlanWalk
-from ikun.lowering.explain.stage_graph import MOST_BOXES
 from ikun.lowering.explain.units import in_bytes
 from ikun.lowering.plan import Launch, Step
 from ikun.lowering.trace import Lowered
 from ikun.model.ir.host import describe
 
 _KINDS: dict[str, Kind] = {"input": "input", "output": "output", "scratch": "array", "table": "array"}
+_LONGEST_TITLE = 30
 
 
 def plan_graph(lowered: Lowered, sizes: Sizes) -> Diagram:
+    drawing = _Drawing(lowered, sizes)
+    drawing.draw(lowered.plan.steps, "")
+    boxes = drawing.boxes
+    note = f"The first {MOST_BOXES} of {len(boxes):,} kernels and buffers" if len(boxes) > MOST_BOXES else ""
+    return laid_out(boxes[:MOST_BOXES], drawing.groups, note)
+
+
+class _Drawing:
     """A buffer is drawn again each time that it is written, so every arrow points forward."""
-    plan, walk = lowered.plan, PlanWalk(lowered, sizes)
-    nodes = {name: each.node for each in plan.signature.inputs for name in plan.inputs.get(each.name, ())}
-    nodes |= {name: result.parameter.node for result in plan.outputs for name in result.buffers}
-    boxes: list[Box] = []
-    groups: dict[str, str] = {}
-    latest: dict[str, Box] = {}
 
-    def add(box: Box) -> Box:
-        box.key = str(len(boxes))
-        boxes.append(box)
-        return box
+    def __init__(self, lowered: Lowered, sizes: Sizes) -> None:
+        self.boxes: list[Box] = []
+        self.groups: dict[str, str] = {}
+        self._plan, self._walk = lowered.plan, PlanWalk(lowered, sizes)
+        self._latest: dict[str, Box] = {}
+        inputs = self._plan.signature.inputs
+        self._nodes = {name: each.node for each in inputs for name in self._plan.inputs.get(each.name, ())}
+        self._nodes |= {name: result.parameter.node for result in self._plan.outputs for name in result.buffers}
 
-    def buffer(name: str, writers: list[str], group: str) -> Box:
-        found = plan.buffers[name]
-        detail = f"{'host, ' * (found.place == 'host')}{in_bytes(walk.sizes[name])}"
-        origins = frozenset([nodes[name]]) if name in nodes else NO_ORIGINS
-        latest[name] = add(Box("", _KINDS[found.role], plain(name), detail, origins, writers, group))
-        return latest[name]
-
-    def action(box: Box, touched: Iterable[str], written: Iterable[str]) -> None:
-        filled = (name for name in touched if name in latest or plan.buffers[name].role in ("input", "table"))
-        box.sources = [(latest.get(name) or buffer(name, [], "")).key for name in filled]
-        add(box)
-        for name in sorted(written):
-            buffer(name, [box.key], box.group)
-
-    def draw(block: Sequence[Step], group: str) -> None:
+    def draw(self, block: Sequence[Step], group: str) -> None:
         for step in block:
             match step:
                 case Launch():
-                    runs, variants = walk.costs[step.name].launches, len(step.variants)
-                    facts = ["on the host"] * (step.place == "host") + [f"{runs:,} times"] * (runs != 1)
-                    detail = ", ".join(facts + [f"{variants} variants"] * (variants > 1)) or "kernel"
-                    action(
-                        Box("", "kernel", plain(step.name), detail, step.origins, [], group), step.buffers, step.written
-                    )
+                    box = Box("", "kernel", plain(step.name), self._facts(step), step.origins, group=group)
+                    self._act(box, step.buffers, step.written)
                 case steps.Copy():
-                    action(Box("", "operation", "copy", group=group), [step.source], [step.target])
+                    self._act(Box("", "operation", "copy", group=group), [step.source], [step.target])
                 case steps.Zero():
-                    action(Box("", "operation", "zero", group=group), [], [step.buffer])
+                    self._act(Box("", "operation", "zero", group=group), [], [step.buffer])
                 case steps.Read() | steps.Report():
                     what = "read back" if isinstance(step, steps.Read) else "report errors"
-                    action(Box("", "check", what, group=group), [step.buffer], [])
+                    self._act(Box("", "check", what, group=group), [step.buffer], [])
                 case steps.Swap():
                     pairs = ((step.first, step.second), (step.second, step.first))
-                    latest.update({name: latest[other] for name, other in pairs if other in latest})
-                case steps.Branch() | steps.While() | steps.Fork():
-                    for part, body in steps.bodies(step).items():
-                        key = f"{id(step)} {part == 'otherwise'}"
-                        groups[key] = _title(step, part)
-                        draw(body, key)
+                    self._latest |= {name: self._latest[other] for name, other in pairs if other in self._latest}
+                case steps.Branch():
+                    self._branch(step, group)
+                case steps.While():
+                    self._inside(f"while {describe(step.condition)}", step.test + step.body)
+                case steps.Fork():
+                    self._inside(f"stream {plain(step.stream)}", step.steps)
 
-    draw(plan.steps, "")
-    note = f"The first {MOST_BOXES} of {len(boxes):,} kernels and buffers" if len(boxes) > MOST_BOXES else ""
-    return laid_out(boxes[:MOST_BOXES], groups, note)
+    def _inside(self, title: str, block: Sequence[Step]) -> None:
+        key = str(len(self.groups))
+        self.groups[key] = title if len(title) <= _LONGEST_TITLE else f"{title[: _LONGEST_TITLE - 1]}…"
+        self.draw(block, key)
 
+    def _branch(self, branch: steps.Branch, group: str) -> None:
+        """What both arms write is one box after them."""
+        before = dict(self._latest)
+        self._inside(f"if {describe(branch.condition)}", branch.then)
+        first = self._latest
+        self._latest = before | {name: box for name, box in first.items() if not box.sources}
+        self._inside("otherwise", branch.otherwise)
+        for name, box in first.items():
+            other = self._latest.get(name)
+            if other is None or other is before.get(name):
+                self._latest[name] = box
+            elif box is not other and box is not before.get(name):
+                other.sources, other.group = [*box.sources, *other.sources], group
+                if not any(box.key in user.sources for user in self.boxes):
+                    self.boxes.remove(box)
 
-def _title(step: steps.Branch | steps.While | steps.Fork, part: str) -> str:
-    if isinstance(step, steps.Fork):
-        return f"stream {plain(step.stream)}"
-    word = "while" if isinstance(step, steps.While) else "if"
-    return "otherwise" if part == "otherwise" else f"{word} {describe(step.condition)}"[:40]
+    def _facts(self, launch: Launch) -> str:
+        runs, variants = self._walk.costs[launch.name].launches, len(launch.variants)
+        if not runs:
+            return "not at these sizes"
+        facts = ["on the host"] * (launch.place == "host") + [f"{runs:,} times"] * (runs > 1)
+        return ", ".join(facts + [f"{variants} variants"] * (variants > 1)) or "kernel"
+
+    def _act(self, box: Box, touched: Sequence[str], written: Iterable[str]) -> None:
+        for name in touched:
+            if name not in self._latest and self._plan.buffers[name].role in ("input", "table"):
+                self._add_buffer(name, [], "")
+        box.sources = [self._latest[name].key for name in touched if name in self._latest]
+        self._add(box)
+        for name in sorted(written):
+            self._add_buffer(name, [box.key], box.group)
+
+    def _add_buffer(self, name: str, writers: list[str], group: str) -> None:
+        buffer = self._plan.buffers[name]
+        detail = f"{'host, ' * (buffer.place == 'host')}{in_bytes(self._walk.sizes[name])}"
+        origins = frozenset([self._nodes[name]]) if name in self._nodes else NO_ORIGINS
+        self._latest[name] = self._add(Box("", _KINDS[buffer.role], plain(name), detail, origins, writers, group))
+
+    def _add(self, box: Box) -> Box:
+        box.key = str(int(self.boxes[-1].key) + 1 if self.boxes else 0)
+        self.boxes.append(box)
+        return box

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ikun.lowering.explain.array_text import INFIX, constant, field_name
 from ikun.lowering.explain.cost import is_element, launches_of
-from ikun.lowering.explain.diagram import Box, Diagram, Kind, laid_out
+from ikun.lowering.explain.diagram import MOST_BOXES, Box, Diagram, Kind, laid_out
 from ikun.lowering.explain.listing import Origins, plain
 from ikun.lowering.explain.nest import Nest, Placed
 from ikun.lowering.plan import Launch
@@ -15,7 +15,6 @@ from ikun.model.ir.node import PRIMITIVES, Node
 from ikun.model.ir.program import Program
 from ikun.model.ir.scalars import BOOL, I64
 
-MOST_BOXES = 300
 _UNDRAWN = ("const", "size", "var", "trap")
 _PASSED_THROUGH = ("part", "guard", "force")
 
@@ -36,11 +35,7 @@ def stage_graph(stages: Sequence[Stage], position: int) -> Diagram:
         if position and stage.changed:
             boxes = _compare(_boxes(programs[-2]), boxes)
     note = f"The last {MOST_BOXES} of {len(boxes):,} operations" if len(boxes) > MOST_BOXES else ""
-    boxes = boxes[-MOST_BOXES:]
-    shown = {box.key for box in boxes}
-    for box in boxes:
-        box.sources = [source for source in box.sources if source in shown]
-    return laid_out(boxes, groups, note)
+    return laid_out(boxes[-MOST_BOXES:], groups, note)
 
 
 def _boxes(program: Program) -> list[Box]:

@@ -33,7 +33,9 @@ def _compile(job: jobs.Compile, session: Session) -> jobs.Analysis:
                 found += error.diagnostics if isinstance(error, GraphError) else own
         else:
             source = Listing(compiled.source.split("\n")[:-1], compiled.origins)
-            codes[target] = jobs.Code(source, list(runs(shown, source.lines)), explain.summaries(lowering.stages))
+            changes, steps = list(runs(shown, source.lines)), explain.summaries(lowering.stages)
+            first_kernel = min((lines.start for lines in compiled.kernels.values()), default=0)
+            codes[target] = jobs.Code(source, changes, steps, first_kernel)
             found += [*lowering.diagnostics, *compiled.diagnostics]
     distinct = {(each.node, each.message): each for each in reversed(found)}
     return jobs.Analysis(types, sorts, list(reversed(distinct.values())), codes)

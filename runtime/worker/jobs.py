@@ -21,6 +21,7 @@ class Code(NamedTuple):
     source: Listing
     runs: Runs  # from the source that the editor had to this one
     steps: Sequence[Summary]
+    first_kernel: int  # the line after the opening comment and the helpers
 
 
 class Analysis(NamedTuple):

@@ -1,14 +1,17 @@
 """A worker's main loop: one job at a time, from standard input to standard output."""
 
 import gc
+import importlib
 import os
 import pickle
 import signal
 import threading
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, BinaryIO
 
 from ikun.runtime.worker.wire import HEADER, Job, Progress, Update, frame
+
+_IDLE_SECONDS = 1.0
 
 
 def serve() -> None:
@@ -31,13 +34,21 @@ def serve() -> None:
     gc.freeze()
     gc.set_threshold(50_000)  # a compile makes many objects and few cycles
     while True:
-        request: tuple[Update, Job[Any]] = pickle.loads(inbox.get())
+        request: tuple[Update, Job[Any]] = pickle.loads(_next(inbox))
         session.update(request[0])
         try:
             reply = answer(request[1], session)
         except Exception as error:
             reply = failure_of(error)
         send(reply)
+
+
+def _next(inbox: SimpleQueue[bytes]) -> bytes:
+    try:
+        return inbox.get(timeout=_IDLE_SECONDS)
+    except Empty:  # a good time to load NumPy, which the first code can do without, but a later edit may need
+        importlib.import_module("ikun.model.sample_data")
+        return inbox.get()
 
 
 def _listen(requests: BinaryIO, inbox: SimpleQueue[bytes]) -> None:
