@@ -24,9 +24,12 @@ def _lines(diagnostics: Iterable[Diagnostic]) -> list[str]:
 
 def check(file: Path, target: str | None) -> None:
     """With no target named, one that refuses the graph is a warning, as long as another takes it."""
+    from ikun.model.elaborate.claims import counter_examples
+
     elaboration = elaborate(load(file))
     say(_lines(found for found in elaboration.diagnostics if found.severity is not Severity.ERROR))
     program = elaboration.checked()
+    say(_lines(counter_examples(elaboration)))
     accepted: list[str] = []
     refusals: list[Diagnostic] = []
     for name in [target] if target else TARGETS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ikun.emit.host.python import Names, variables
+from ikun.emit.host.python import Names, swapped_buffers, variables
 from ikun.lowering import plan as steps
 from ikun.lowering.kernel.names import identifier
 from ikun.lowering.plan import Plan, Record
@@ -58,7 +58,7 @@ class CppPrinter:
         }
         self._members = Names((), identifier)  # of the Outputs struct
         every = list(steps.flatten(plan.steps))
-        self._swapped = {name for step in every if isinstance(step, steps.Swap) for name in (step.first, step.second)}
+        self._swapped = swapped_buffers(plan)
         self._streams = list(dict.fromkeys(step.stream for step in every if isinstance(step, steps.Fork | steps.Join)))
         for step in every:
             if isinstance(step, steps.Let | steps.Read) and step.variable not in self.dtypes:

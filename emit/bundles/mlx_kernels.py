@@ -87,7 +87,7 @@ def in_place_updates(plan: Plan) -> set[tuple[str, str]]:
                 case steps.Swap():  # the first takes the round's result; the second is left with what it replaces
                     filled = (filled | {step.first}) - {step.second}
                 case steps.Launch():
-                    updates.update((step.name, name) for name in step.written & filled - exempt)
+                    updates.update((step.name, name) for name in (step.written - step.whole) & filled - exempt)
                     filled = filled | step.written
                 case steps.Branch():
                     filled = follow(step.then, filled) | follow(step.otherwise, filled)

@@ -38,6 +38,10 @@ class Host(ABC):
     ) -> None:
         """Runs `grid` blocks. The kernel takes the buffers and then, unless it is empty, `info` as a struct."""
 
+    def scratch(self, key: str, count: int, dtype: str) -> Any:
+        """As `allocate`, for a buffer that the caller never sees: it may be the one that `key` last had."""
+        return self.allocate(count, dtype)
+
     def counter(self, key: str, count: int, dtype: str) -> Any:
         """Zeros that the kernels leave as zeros, so that they can be kept for the next call."""
         buffer = self.allocate(count, dtype)

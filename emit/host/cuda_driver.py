@@ -14,6 +14,8 @@ from cuda.bindings import driver
 from ikun.emit.host.base import Host
 from ikun.model.errors import RunError
 
+MOST_KEPT_ELEMENTS = 1 << 16
+
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a driver call, which comes after its status."""
@@ -139,12 +141,19 @@ class CudaHost(Host):
         """A CUDA graph does its work later, and on any stream: it must not share what a call keeps."""
         return bool(int(self.stream) and checked(driver.cuStreamIsCapturing(self.stream)))
 
+    def scratch(self, key: str, count: int, dtype: str) -> Any:
+        return self._kept_or_made(Host.scratch, key, count, dtype)
+
     def counter(self, key: str, count: int, dtype: str) -> Any:
-        if self._is_capturing():
-            return super().counter(key, count, dtype)
+        return self._kept_or_made(Host.counter, key, count, dtype)
+
+    def _kept_or_made(self, make: Callable[..., Any], key: str, count: int, dtype: str) -> Any:
+        """Beside a small launch, allocating would take as long as the launch."""
+        if count > MOST_KEPT_ELEMENTS or self._is_capturing():
+            return make(self, key, count, dtype)
         room = 1 << count.bit_length()
         if (key, room) not in self._kept:
-            self._kept[key, room] = super().counter(key, room, dtype)
+            self._kept[key, room] = make(self, key, room, dtype)
         return self._kept[key, room]
 
     def table(self, key: str, data: bytes, dtype: str) -> Any:

@@ -69,6 +69,11 @@ def storage(element: Scalar | Record) -> tuple[str, int]:
     return (dtypes.pop().numpy_name, len(element.fields)) if len(dtypes) == 1 else ("uint8", element.bytes)
 
 
+def swapped_buffers(plan: Plan) -> set[str]:
+    swaps = (step for step in steps.flatten(plan.steps) if isinstance(step, steps.Swap))
+    return {name for swap in swaps for name in (swap.first, swap.second)}
+
+
 def field_name(parameter: Parameter, field: Field) -> str:
     return ".".join((parameter.name, *field.path))
 
@@ -207,6 +212,7 @@ class PlanPrinter(SignaturePrinter):
     def __init__(self, plan: Plan, prefix: str = "") -> None:
         super().__init__(plan.signature, prefix)
         self.plan = plan
+        self._swapped = swapped_buffers(plan)
         self.input_buffers = [
             name for parameter in plan.signature.inputs for name in plan.inputs.get(parameter.name, ())
         ]
@@ -254,7 +260,11 @@ class PlanPrinter(SignaturePrinter):
             case steps.Allocate():
                 dtype, each = storage(self.plan.buffers[step.buffer].element)
                 count = self.expression(host.call("mul", step.count, each))
-                method = f"counter({step.buffer!r}, " if step.counter else "allocate("
+                method = "allocate("
+                if step.counter or (
+                    self.plan.buffers[step.buffer].role == "scratch" and step.buffer not in self._swapped
+                ):
+                    method = f"{'counter' if step.counter else 'scratch'}({step.buffer!r}, "
                 yield f"{self.buffer(step.buffer)} = {self._host(step.buffer)}.{method}{count}, {dtype!r})"
             case steps.Release():
                 yield f"{self.buffer(step.buffer)} = None"

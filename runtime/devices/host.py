@@ -10,6 +10,7 @@ import numpy as np
 
 from ikun.emit.host.base import Host
 from ikun.runtime.arguments import Array
+from ikun.runtime.devices import pool
 
 
 class DeviceHost(Host):
@@ -58,7 +59,7 @@ class MemoryHost(DeviceHost):
     """A host whose buffers are NumPy arrays, and whose work is done at once."""
 
     def allocate(self, count: int, dtype: str) -> Array:
-        return np.empty(within_reach(count), dtype)
+        return pool.empty(within_reach(count), dtype)
 
     def upload(self, array: Array) -> Array:
         return array

@@ -84,7 +84,7 @@ def test_check_reports_every_error_and_keeps_text_off_the_terminal(command):
         "check g.json", document({"x": "f32[n]"}, {"y": "xx"}, node("\x1b[2J", "Export", name="z"))
     )
     assert status == 1
-    assert "Did you mean 'x'" in err
+    assert "unknown name 'xx'" in err
     assert r"\x1b[2J" in err
     assert "\x1b" not in err
 

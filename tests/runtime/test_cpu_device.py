@@ -1,0 +1,80 @@
+import multiprocessing
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from ikun.runtime import build, timing, toolchain
+from ikun.runtime.devices import cpu, pool
+from tests.runtime.graphs import GRAPHS, VECTOR, floats, graph
+
+LARGE = 1 << 19
+
+
+@pytest.fixture(scope="module")
+def double():
+    return build(graph(VECTOR, {"y": "2 * x"}), on="cpu")
+
+
+def test_a_large_outputs_memory_is_reused_only_after_its_last_view(double):
+    x = floats(LARGE)
+    view = double(x=x)["y"][::2]
+    address = view.ctypes.data
+    other = double(x=-x)["y"]
+    assert (view == 2 * x[::2]).all()
+    assert not np.shares_memory(view, other)
+    del view
+    assert double(x=x)["y"].ctypes.data == address
+
+
+def test_the_pool_is_bounded(monkeypatch):
+    monkeypatch.setattr(pool, "MOST_KEPT", 5 << 20)
+    arrays = [pool.empty(2 << 20, "uint8") for _ in range(4)]
+    del arrays
+    assert 0 < sum(block.size for block in pool._free) <= 5 << 20
+
+
+def test_threads_may_share_a_kernel(double):
+    x = floats(LARGE)
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda scale: double(x=x * scale)["y"], range(8)))
+    assert all((y == 2 * (x * scale)).all() for scale, y in enumerate(results))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_kernel_runs_in_a_forks_child(double):
+    x = floats(LARGE)
+    double(x=x)
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(int((double(x=x)["y"] != 2 * x).any())))
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_copy_is_shared_between_threads_with_its_offsets():
+    source, target = np.arange(1 << 20, dtype=np.int32), np.zeros(1 << 20, np.int32)
+    cpu.CpuHost(cpu.Library("", [])).copy(target, source, 4 * 999_999, 8, 4)
+    assert (target[2:][:999_999] == source[1:][:999_999]).all()
+    assert not target[:2].any() and not target[1_000_001:].any()
+
+
+def test_a_second_build_runs_no_compiler(double, monkeypatch):
+    monkeypatch.setattr(toolchain, "zig", None)
+    assert build(graph(VECTOR, {"y": "2 * x"}), on="cpu")(x=[1.0])["y"] == 2
+
+
+def test_the_cache_drops_what_was_used_least(tmp_path, monkeypatch):
+    monkeypatch.setenv("IKUN_CACHE", str(tmp_path))
+    monkeypatch.setattr(toolchain, "CACHED_FILES", 10)
+    for key in range(400):
+        assert toolchain.cached(str(key), ".txt", lambda path: path.touch()).exists()
+    assert len(list(tmp_path.rglob("*.txt"))) < 400
+
+
+def test_timing_counts_launches_and_leaves_an_owned_input_alone():
+    inputs = GRAPHS["owned"][1](100)
+    measured = timing.time_kernel(build(GRAPHS["owned"][0], on="cpu"), inputs, budget=0.001)
+    assert (inputs["x"] == floats(100)).all()
+    assert [count for count, _ in measured.launches.values()] == [1]
