@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ikun.model.chomsky import from_tree, is_tree
+from ikun.model.collector import paused_collector
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.graph import Graph, Node, Wired
 from ikun.model.kinds import KINDS, Form
@@ -39,6 +39,7 @@ def load(path: str | os.PathLike[str]) -> Graph:
     return graph
 
 
+@paused_collector()
 def loads(text: str | bytes) -> Graph:
     """The graph in a file's or the clipboard's text."""
     if len(text) > MAX_BYTES:
@@ -119,6 +120,7 @@ def node_to_json(node: Node) -> dict[str, Any]:
     return entry | {key: node.data[key] for key in sorted(node.data) if key not in entry}
 
 
+@paused_collector()
 def dumps(graph: Graph, only: Iterable[str] | None = None) -> str:
     """The file's text. With `only`, just those nodes and the wires among them, for the clipboard."""
     nodes, data = graph.nodes(), graph.data
@@ -141,9 +143,13 @@ def _member(key: str, value: object) -> str:
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Writes a graph file. Whatever happens, the old file stays whole until the new one is."""
+    # A lone surrogate, which JSON allows and UTF-8 does not, becomes its JSON escape.
+    content = dumps(graph).encode("utf-8", "backslashreplace")
+    if len(graph) > MAX_NODES or len(content) > MAX_BYTES:
+        limits = f"{MAX_NODES:,} nodes or {MAX_BYTES >> 20} MB"
+        raise GraphError(f"cannot save {os.fspath(path)}: past the limit of {limits}, it would not open again")
     try:
-        # A lone surrogate, which JSON allows and UTF-8 does not, becomes its JSON escape.
-        write_atomically(path, dumps(graph).encode("utf-8", "backslashreplace"))
+        write_atomically(path, content)
     except OSError as error:
         raise GraphError(f"cannot save {os.fspath(path)}: {error.strerror or error}") from None
 
@@ -156,7 +162,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
         return
     if target.exists():
         target.open("ab").close()  # renaming alone would get round a read-only file
-    draft = target.with_name(f".ikun-{secrets.token_hex(6)}.tmp")
+    draft = target.with_name(f".ikun-{os.urandom(6).hex()}.tmp")
     try:
         with draft.open("xb") as file:
             if target.exists():

@@ -5,16 +5,18 @@ Every edit is `Graph.apply(changes)`: it is all or nothing, and returns the chan
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import networkx as nx
-
+from ikun.model.collector import paused_collector
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.formula import port_names
 from ikun.model.kinds import KINDS, Port
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 Wired = str | None | tuple[str | None, ...]  # what is on a port: a node's id, nothing, or a list of those
 
@@ -98,12 +100,33 @@ class Graph:
         path: Path | None = None,
         converted: bool = False,
     ):
-        self.dag: nx.MultiDiGraph[str] = nx.MultiDiGraph()
         self.data: dict[str, Any] = dict(data or {})  # the file's own keys: name, frames...
         self.path = path  # where imports and foreign sources are looked for
         self.converted = converted  # read from another program's format: `path` is not ours to save over
+        # The nodes stay as they were given until `dag` is first used: compiling a file never needs it, and
+        # importing networkx takes longer than all the rest.
+        self._given = given = {node.id: node for node in nodes}
+        self._dag: nx.MultiDiGraph[str] | None = None
         self._ranks: dict[str, int] = {}  # outlives a node, so that undoing its removal restores the file's order
-        self.apply({node.id: node for node in nodes})
+        sources = {id: [wire.source for wire in node.wires()] for id, node in given.items() if node.inputs}
+        for id, wired in sources.items():
+            if not all(map(given.__contains__, wired)):
+                _check_wires(given[id], given.__contains__)
+        _check_cycles(sources, lambda id: sources.get(id, ()))
+
+    @property
+    def dag(self) -> nx.MultiDiGraph[str]:
+        if self._dag is None:
+            import networkx as nx
+
+            given, self._given, self._dag = self._given, {}, nx.MultiDiGraph()
+            with paused_collector():
+                self._write(given, dict.fromkeys(given))
+        return self._dag
+
+    @property
+    def _ids(self) -> Collection[str]:
+        return self._given if self._dag is None else self._dag
 
     @property
     def name(self) -> str:
@@ -112,16 +135,18 @@ class Graph:
         return name if isinstance(name, str) and name else stem or "kernel"
 
     def __len__(self) -> int:
-        return len(self.dag)
+        return len(self._ids)
 
     def __contains__(self, id: object) -> bool:
-        return id in self.dag
+        return id in self._ids
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.dag)
+        return iter(self._ids)
 
     def __getitem__(self, id: str) -> Node:
-        stored = self.dag.nodes[id]
+        if self._dag is None:
+            return self._given[id]
+        stored = self._dag.nodes[id]
         slots = {port: [None] * (1 if length is None else length) for port, length in stored["lengths"].items()}
         for source, keys in self._sources[id].items():
             for port, position in keys:
@@ -140,7 +165,9 @@ class Graph:
 
     def nodes(self) -> list[Node]:
         """Every node, in the file's order."""
-        return [self[id] for id in sorted(self.dag, key=self._ranks.__getitem__)]
+        if self._dag is None:
+            return list(self._given.values())
+        return [self[id] for id in sorted(self._dag, key=self._ranks.__getitem__)]
 
     def uses(self, id: str) -> list[Wire]:
         """The wires that leave a node."""
@@ -154,36 +181,35 @@ class Graph:
         """An id such as `map2` that is neither in the graph nor in `taken`."""
         stem = stem.lower().rstrip("0123456789") or "node"
         number = 1
-        while (id := f"{stem}{number}") in self.dag or id in taken:
+        while (id := f"{stem}{number}") in self or id in taken:
             number += 1 + number // 16  # strides grow, so that pasting thousands of nodes stays linear
         return id
 
     def would_cycle(self, source: str, target: str) -> bool:
         """Whether a wire from `source` into `target` would close a loop."""
-        return nx.has_path(self.dag, target, source)
+        from networkx import has_path
+
+        return has_path(self.dag, target, source)
 
     def apply(self, changes: Changes) -> dict[str, Node | None]:
         """Adds, replaces and removes nodes, and returns the changes that undo that.
 
         Removing a node also unwires its users. A wire to nowhere or a cycle is a GraphError, and nothing changes.
         """
-        changes = dict(changes)
-        gone = dict.fromkeys(id for id, node in changes.items() if node is None and id in self.dag)
-        for user in {user for id in gone for user in self.dag.successors(id)} - changes.keys():
+        changes, dag = dict(changes), self.dag
+        gone = dict.fromkeys(id for id, node in changes.items() if node is None and id in dag)
+        for user in {user for id in gone for user in dag.successors(id)} - changes.keys():
             changes[user] = self[user].with_sources(gone)
-        undo = {id: self[id] if id in self.dag else None for id in changes}
+        undo = {id: self[id] if id in dag else None for id in changes}
         rewired = [node for id, node in changes.items() if node and not _same_wires(node, undo[id])]
         for node in rewired:
-            for wire in node.wires():
-                if (changes[wire.source] is None) if wire.source in changes else (wire.source not in self.dag):
-                    message = f"port '{wire.port}' is wired to '{wire.source}', and there is no node with that id"
-                    raise GraphError(Diagnostic(node.id, Severity.ERROR, message, port=wire.port, title=node.title))
+            _check_wires(node, lambda id: changes[id] is not None if id in changes else id in dag)
         self._write(changes, undo)
-        if cycle := self._cycle_above(node.id for node in rewired):
+        try:
+            _check_cycles((node.id for node in rewired), self._sources.__getitem__)
+        except GraphError:
             self._write(undo, changes)
-            route = " -> ".join([*cycle[:8], *["..."] * (len(cycle) > 8), cycle[0]])
-            mend = "A value cannot depend on itself; a loop is a Repeat with a Reg."
-            raise GraphError(Diagnostic(cycle[0], Severity.ERROR, f"the wires form a cycle: {route}", mend=mend))
+            raise
         return undo
 
     def _write(self, changes: Changes, before: Changes) -> None:
@@ -204,22 +230,31 @@ class Graph:
         for source, target, port, position in edges:
             dag.add_edge(source, target, (port, position))
 
-    def _cycle_above(self, ids: Iterable[str]) -> list[str] | None:
-        """A cycle upstream of those nodes. `nx.find_cycle` is quadratic when it starts from many."""
-        sources, done = self._sources, set[str]()
-        for start in ids:
-            trail = {start: iter(sources[start])}
-            while trail:
-                last = next(reversed(trail))
-                source = next(trail[last], None)
-                if source is None:
-                    done.add(trail.popitem()[0])
-                elif source in trail:
-                    ids = list(trail)
-                    return ids[ids.index(source) :][::-1]
-                elif source not in done:
-                    trail[source] = iter(sources[source])
-        return None
+
+def _check_wires(node: Node, exists: Callable[[str], bool]) -> None:
+    for wire in node.wires():
+        if not exists(wire.source):
+            message = f"port '{wire.port}' is wired to '{wire.source}', and there is no node with that id"
+            raise GraphError(Diagnostic(node.id, Severity.ERROR, message, port=wire.port, title=node.title))
+
+
+def _check_cycles(starts: Iterable[str], sources: Callable[[str], Iterable[str]]) -> None:
+    """Refuses a cycle upstream of those nodes. `nx.find_cycle` is quadratic when it starts from many."""
+    done = set[str]()
+    for start in starts:
+        trail = {} if start in done else {start: iter(sources(start))}
+        while trail:
+            source = next(trail[next(reversed(trail))], None)
+            if source is None:
+                done.add(trail.popitem()[0])
+            elif source in trail:
+                ids = list(trail)
+                cycle = ids[ids.index(source) :][::-1]
+                route = " -> ".join([*cycle[:8], *["..."] * (len(cycle) > 8), cycle[0]])
+                mend = "A value cannot depend on itself; a loop is a Repeat with a Reg."
+                raise GraphError(Diagnostic(cycle[0], Severity.ERROR, f"the wires form a cycle: {route}", mend=mend))
+            elif source not in done:
+                trail[source] = iter(sources(source))
 
 
 def _same_wires(node: Node, old: Node | None) -> bool:

@@ -49,7 +49,7 @@ def _samples() -> str:
 
 def _setting(setting: Setting) -> str:
     form = " ".join(f"`{choice}`" for choice in setting.choices) or setting.form.value
-    return f"- Setting `{setting.name}` ({'optional; ' * setting.optional}{form}){f': {setting.help}' * bool(setting.help)}"
+    return f"- Setting `{setting.name}` ({'optional; ' * setting.optional}{form}): {setting.help}".rstrip(": ")
 
 
 def _kind(kind: Kind) -> Iterator[str]:
@@ -73,9 +73,9 @@ def _nodes_page() -> Iterator[str]:
 
 def _operators_page() -> Iterator[str]:
     yield from ("# Operators", "", _GENERATED, "")
-    yield "An Extension node names one of these, and a Formula calls it by name. The operands of an operator that works"
-    yield "element by element share one scalar type, and broadcast. [The language](language.md#numbers) says how numbers"
-    yield f"round and wrap. The examples read {_samples()}."
+    yield "An Extension node names one of these, and a Formula calls it by name. The operands of an operator that"
+    yield "works element by element share one scalar type, and broadcast. [The language](language.md#numbers) says how"
+    yield f"numbers round and wrap. The examples read {_samples()}."
     for group in GROUPS:
         yield from ("", f"## {group.title()}", "", "| Operator | Meaning | Example |", "| --- | --- | --- |")
         for name, operator in OPERATORS.items():

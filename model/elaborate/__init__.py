@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from ikun.model.collector import paused_collector
 from ikun.model.elaborate.findings import diagnostics
 from ikun.model.elaborate.functions import LambdaFunction, signature_text
 from ikun.model.elaborate.inputs import Inputs
@@ -80,6 +81,7 @@ def _sort(value: Value) -> Sort:
     return Sort.ARRAY if shape_of(value) else Sort.SCALAR
 
 
+@paused_collector()
 def elaborate(graph: Graph) -> Elaboration:
     """Never raises for a fault of the graph: see `Elaboration.checked`."""
     linker, b = Linker(graph), Builder()

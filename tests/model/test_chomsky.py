@@ -44,9 +44,17 @@ COUNTER = {"Reg": {"Constant": 0}}
         ({"WithConstraint": [{"TypeConstraint": "f32"}, {"Constant": 3}]}, f32(3)),
         ({"WithConstraint": [{"Constant": 3}, {"EffectConstraint": "Pure"}]}, i32(3)),
         ({"Export": ["out", {"Seq": [{"Seq": []}, {"Pipe": [XS, {"StringConstant": "a"}]}]}]}, X),
-        ({"Repeat": [{"Constant": 4}, {"StateUpdate": [COUNTER, {"Extension": ["add", [COUNTER, {"Constant": 2}]]}]}]}, i32(8)),
+        (
+            {
+                "Repeat": [
+                    {"Constant": 4},
+                    {"StateUpdate": [COUNTER, {"Extension": ["add", [COUNTER, {"Constant": 2}]]}]},
+                ]
+            },
+            i32(8),
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_tree_runs_once_its_symbols_have_types(tree, want):
     graph = opened(tree)
     assert graph.converted

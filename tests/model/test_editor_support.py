@@ -94,11 +94,12 @@ def test_a_false_claim_gets_a_counter_example_and_a_fix(formula):
         "reduce(lambda l, r: l + r + s, 0, x, associative=True)",
         "scan(lambda l, r: (l[0] * r[0], l[1] * r[0] + r[1]), (1, 0), zip(x, x), associative=True)",
         "reduce(lambda l, r: log(exp(l) + exp(r)), -inf, x, associative=True)",
-        "reduce(lambda l, r: (l[0] + r[0], l[1] + (r[1] - l[1]) * r[0] / (l[0] + r[0])), 0, zip(full(n, 1.0), x), associative=True)",
+        "merge = lambda l, r: (l[0] + r[0], l[1] + (r[1] - l[1]) * r[0] / (l[0] + r[0]))\n"
+        "reduce(merge, 0, zip(full(n, 1.0), x), associative=True)",
         "reduce(lambda l, r: sum(l[:, :, None] * r, 1), 1, pairs, associative=True)",
         "reduce(lambda l, r: l // r, 1, j * 0, associative=True)",
     ],
-)  # fmt: skip
+)
 def test_a_true_claim_gets_none(formula):
     elaboration = elaborate(claimed(formula))
     assert elaboration.program is not None

@@ -98,8 +98,11 @@ def test_a_broken_file_is_refused_with_the_place_and_the_cause(text, pattern):
         loads(text)
 
 
-def test_limits(monkeypatch):
+def test_limits(monkeypatch, tmp_path):
+    graph = loads(SCALE)
     monkeypatch.setattr(file, "MAX_NODES", 3)
+    with pytest.raises(GraphError, match="would not open again"):
+        save(graph, tmp_path / "a")
     with pytest.raises(GraphError, match="4 nodes, more than the limit of 3"):
         loads(SCALE)
     with pytest.raises(GraphError, match="64 MB"):
