@@ -71,4 +71,4 @@ def plan_memory(lowered: Lowered, log: Log) -> Lowered:
     return Lowered(lowered.module, replace(lowered.plan, steps=steps, buffers=buffers))
 
 
-PLAN_MEMORY = Pass("plan memory", "Reuses and releases scratch buffers as soon as nothing needs them.", plan_memory)
+PLAN_MEMORY = Pass("plan-memory", "Reuses and releases scratch buffers as soon as nothing needs them.", plan_memory)

@@ -12,6 +12,7 @@ from ikun.lowering.schedule.boundary import SCHEDULE
 from ikun.lowering.target import target_named
 from ikun.lowering.trace import Log, Lowered, Pass, Stage, State
 from ikun.lowering.verify import verify_stage
+from ikun.model.collector import paused_collector
 from ikun.model.errors import Diagnostic
 from ikun.model.ir.program import Program
 
@@ -29,6 +30,7 @@ class Lowering:
         return list(dict.fromkeys(found for stage in self.stages for found in stage.log.diagnostics))
 
 
+@paused_collector()
 def lower(program: Program, target: str, skip: Collection[str] = (), verify: bool = False) -> Lowering:
     """Runs every pass but the optional ones in `skip`. `verify` checks the form of the program after each."""
     machine = target_named(target)

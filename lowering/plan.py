@@ -160,6 +160,7 @@ class Launch:
     values: tuple[Expr, ...]
     place: Place = "device"
     origins: frozenset[str] = frozenset()
+    whole: frozenset[str] = frozenset()  # of `written`, buffers whose earlier contents do not matter
 
 
 @dataclass(frozen=True)

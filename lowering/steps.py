@@ -41,6 +41,7 @@ def renamed(step: Step, names: Mapping[str, str]) -> Step:
         return names.get(name, name)
 
     if isinstance(step, Launch):
-        return replace(step, buffers=tuple(map(new, step.buffers)), written=frozenset(map(new, step.written)))
+        changed, whole = (frozenset(map(new, each)) for each in (step.written, step.whole))
+        return replace(step, buffers=tuple(map(new, step.buffers)), written=changed, whole=whole)
     changes: dict[str, Any] = {field: new(getattr(step, field)) for field in _BUFFER_FIELDS.get(type(step), ())}
     return with_bodies(replace(step, **changes), lambda body: (renamed(inner, names) for inner in body))

@@ -35,8 +35,6 @@ def is_short(loop: Node) -> bool:
 def _sites(program: Program, placement: Placement) -> dict[Node, list[_Site]]:
     sites: dict[Node, list[_Site]] = defaultdict(list)
     loops = [node for node in walk(program.roots) if node.bound]
-    if not any(root.depth for root in program.roots):
-        return sites
     inner = {loop.args[1] for loop in loops if loop.op == "tabulate"}
     pending = [
         (loop, _Site((), True)) for loop in loops if not loop.free and not (loop.op == "tabulate" and loop in inner)
@@ -103,6 +101,9 @@ class _Distributor(Renamer):
         self.b.origins = node.origins
         return self._canonical(self.b.tabulate(_ordered(node), node.args[0] if node.op == "mark" else node))
 
+    def leaves(self, node: Node) -> bool:
+        return node not in self._lifted
+
     def finish(self, old: Node, new: Node) -> Node:
         if not (rule := self._lifted.get(old)):
             return new
@@ -137,4 +138,4 @@ def _needs_own_schedule(site: _Site, placement: Placement) -> bool:
 
 
 def distribute(program: Program, log: Log) -> Program:
-    return _Distributor(program, log).program(program)
+    return _Distributor(program, log).program(program) if any(root.depth for root in program.roots) else program

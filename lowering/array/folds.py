@@ -121,6 +121,8 @@ def _fold_each_column(rw: Rewriter, node: Node) -> Node | None:
 
 
 def parallelise(program: Program, log: Log) -> Program:
+    if not any(root.depth for root in program.roots):
+        return program
     return Rewriter(program.builder, [*PARALLEL, *FUSION], log).program(program)
 
 
@@ -132,6 +134,9 @@ class _Pruner(Renamer):
         for node in walk(program.roots):
             if node.op == "part":
                 self._read[node.args[0]].add(node.attr)
+
+    def leaves(self, node: Node) -> bool:
+        return node.op != "part"
 
     def finish(self, old: Node, new: Node) -> Node:
         if old.op != "part" or old.args[0] not in self._read or new.args[0].attr != old.args[0].attr:
@@ -164,4 +169,4 @@ def _live_states(loop: Loop, read: set[int]) -> list[int]:
 
 
 def prune(program: Program, log: Log) -> Program:
-    return _Pruner(program, log).program(program)
+    return _Pruner(program, log).program(program) if any(root.depth for root in program.roots) else program

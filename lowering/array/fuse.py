@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from ikun.lowering.array.distribute import is_short
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
 from ikun.lowering.array.simplify import CONSTANTS
+from ikun.lowering.placement import Placement
 from ikun.lowering.trace import Log
 from ikun.model.ir.builder import Builder, credit
 from ikun.model.ir.monoids import neutral
@@ -123,37 +125,53 @@ def _join_filters(rw: Rewriter, node: Node) -> Node | None:
 class _Fuser(Rewriter):
     def __init__(self, program: Program, log: Log) -> None:
         super().__init__(program.builder, [*FUSION, *CONSTANTS], log)
-        self._scattered, self._gathered = _irregular_uses(program)
+        self._placement = Placement()
+        self._read, self._gathered = set[Node](), set[Node]()  # maps that are read at all, or at an index from data
+        self._shifted = Counter[Node]()  # how often each is read at a computed index
+        for node in walk(program.roots):
+            if node.op == "index":
+                self._note_use(node)
+
+    def _note_use(self, node: Node) -> None:
+        array, at = subscripts(node)[0], node.args[1]
+        while array.op == "guard":
+            array = subscripts(array.args[1])[0]
+        self._read.add(array)
+        if at.op not in ("var", "const"):
+            self._shifted[array] += 1
+            if any(part.op == "index" for part in _dependent(at)):
+                self._gathered.add(array)
+
+    def leaves(self, node: Node) -> bool:
+        return (node.op == "input" or node not in self._read) and super().leaves(node)
 
     def finish(self, old: Node, new: Node) -> Node:
-        uses = self._scattered[old]
         array = new.args[1] if new.op == "guard" else new
-        if not uses or array.op != "tabulate":
+        if array.op != "tabulate" or not (why := self._why_store(old, array)):
             return new
-        loads, operations, loops = _cost(array)
-        if loops and (uses > 1 or old in self._gathered):
-            why = "each element is a loop"
-        elif uses * operations > _MOST_OPERATIONS or (uses > 1 and uses * loads > _MOST_LOADS):
-            why = "each element is much work"
-        else:
-            return new
-        self.log.remark(old.origins, f"Stored, not fused: {why}, and would be computed again for each neighbour.")
+        self.log.remark(old.origins, f"Stored, not fused: {why}.")
         stored = self.b.mark(Mark("stored", min(old.origins, default="")), array)
         return self.b.guard(new.args[0], stored) if new.op == "guard" else stored
 
+    def _why_store(self, old: Node, array: Node) -> str | None:
+        if array.depth > 1 and not array.free and old in self._read and self._has_nested_folds(array):
+            return "each element is a fold of folds, which are best kept apart from those that read it"
+        if not (uses := self._shifted[old]):
+            return None
+        loads, operations, loops = _cost(array)
+        if loops and (uses > 1 or old in self._gathered):
+            return "each element is a loop, which every reader would run again"
+        if uses * operations > _MOST_OPERATIONS or (uses > 1 and uses * loads > _MOST_LOADS):
+            return "each element is much work, which every neighbour would do again"
+        return None
 
-def _irregular_uses(program: Program) -> tuple[Counter[Node], set[Node]]:
-    """How often each map is read at a computed index, and which maps at an index that comes from data."""
-    counts, gathered = Counter[Node](), set()
-    for node in walk(program.roots):
-        if node.op == "index" and node.args[1].op not in ("var", "const"):
-            array = subscripts(node)[0]
-            while array.op == "guard":
-                array = subscripts(array.args[1])[0]
-            counts[array] += 1
-            if any(part.op == "index" for part in _dependent(node.args[1])):
-                gathered.add(array)
-    return counts, gathered
+    def _has_nested_folds(self, array: Node) -> bool:
+        def long_folds(loop: Node) -> list[Node]:
+            return [node for node in self._placement.body(loop).inside if node.op == "reduce" and not is_short(node)]
+
+        while array.args[1].op == "tabulate":
+            array = array.args[1]
+        return any(map(long_folds, long_folds(array)))
 
 
 def _dependent(root: Node) -> list[Node]:

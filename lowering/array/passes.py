@@ -18,17 +18,17 @@ ARRAY_PASSES: list[Pass[Program, Program]] = [
         optional=False,
     ),
     Pass(
-        "read wishes", "Notes schedules and registers, and keeps the stages and contexts.", read_wishes, optional=False
+        "read-wishes", "Notes schedules and registers, and keeps the stages and contexts.", read_wishes, optional=False
     ),
-    Pass("fold constants", "Computes now what does not depend on the inputs.", rewriting(CONSTANTS)),
+    Pass("fold-constants", "Computes now what does not depend on the inputs.", rewriting(CONSTANTS)),
     Pass("fuse", "Computes each element where it is used, so that arrays between steps are never stored.", fuse),
     Pass("parallelise", "Finds the folds and scans that need not run in order.", parallelise),
     Pass("simplify", "Applies the algebra that keeps every result the same.", rewriting(CONSTANTS, ALGEBRA)),
-    Pass("prove ranges", "Removes the checks and clamps that can never act.", rewriting(CONSTANTS, RANGES, ALGEBRA)),
+    Pass("prove-ranges", "Removes the checks and clamps that can never act.", rewriting(CONSTANTS, RANGES, ALGEBRA)),
     Pass(
-        "hoist checks", "Moves checks on sizes out of the loops, to the host.", rewriting(HOISTING, CONSTANTS, FUSION)
+        "hoist-checks", "Moves checks on sizes out of the loops, to the host.", rewriting(HOISTING, CONSTANTS, FUSION)
     ),
-    Pass("reduce strength", "Puts cheaper operations in place of divisions.", rewriting(STRENGTH)),
-    Pass("prune states", "Drops the values that a loop carries and nothing reads.", prune),
+    Pass("reduce-strength", "Puts cheaper operations in place of divisions.", rewriting(STRENGTH)),
+    Pass("prune-states", "Drops the values that a loop carries and nothing reads.", prune),
     Pass("distribute", "Gives a kernel of its own to each inner loop that would otherwise be repeated.", distribute),
 ]

@@ -50,11 +50,21 @@ class Renamer:
         return result
 
     def program(self, program: Program) -> Program:
+        # Most passes leave most nodes alone, and a flat sweep finds those at a fraction of a visit's cost.
+        same: set[int] = set()
+        for node in walk(program.roots):
+            if same.issuperset([arg.serial for arg in node.args]) and _is_numbered(node) and self.leaves(node):
+                same.add(node.serial)
+                self._done[node.serial] = node
         return program.with_roots({root: self(root) for root in program.roots})
 
     def keeps(self, node: Node) -> bool:
         """Whether to leave `node`, and all under it, as it is."""
         return False
+
+    def leaves(self, node: Node) -> bool:
+        """Whether `node` will stay as it is, given that its arguments do."""
+        return True
 
     def improve(self, node: Node) -> Node | None:
         """What should stand for `node`, whose arguments are already rebuilt."""
@@ -67,13 +77,13 @@ class Renamer:
     @staticmethod
     def _key(node: Node, bindings: Mapping[Node, Node]) -> object:
         if bindings and not node.free.isdisjoint(bindings):
-            return node, frozenset((var, bindings[var]) for var in node.free if var in bindings)
-        return node
+            return node.serial, *sorted([(var.serial, bindings[var].serial) for var in node.free if var in bindings])
+        return node.serial
 
     def _visit(self, node: Node, bindings: Mapping[Node, Node], key: object) -> trampoline.Deep[Node]:
         if key in self._done:
             return self._done[key]
-        if key is node:
+        if key == node.serial:
             if self.keeps(node):
                 return node
             bindings = _UNBOUND
@@ -83,16 +93,16 @@ class Renamer:
         if node.bound:
             args, bindings = yield from self._bind(node, bindings)
         for arg in node.args[node.bound :]:
-            arg_key = self._key(arg, bindings)
+            arg_key = self._key(arg, bindings) if bindings else arg.serial
             args.append(self._done.get(arg_key) or (yield self._visit(arg, bindings, arg_key)))
         self.b.origins = node.origins
         new = node if tuple(args) == node.args else self.b.remake(node, args)
         _inherit(new, node)
         if (better := self.improve(new)) is not None and better is not new:
             _inherit(better, new)
-            new = yield self._visit(better, _UNBOUND, better)
+            new = yield self._visit(better, _UNBOUND, better.serial)
         self._done[key] = new = self.finish(node, new)
-        self._done.setdefault(new, new)
+        self._done.setdefault(new.serial, new)
         return new
 
     def _bind(self, loop: Node, outer: Mapping[Node, Node]) -> trampoline.Deep[tuple[list[Node], Mapping[Node, Node]]]:
@@ -111,6 +121,10 @@ class Renamer:
                 bindings[var] = variables[-1]
                 _inherit(variables[-1], var)
         return variables, bindings
+
+
+def _is_numbered(node: Node) -> bool:
+    return not node.bound or node.args[0].level == 1 + max([var.level for var in node.free], default=0)
 
 
 def _inherit(new: Node, old: Node) -> None:
@@ -133,6 +147,10 @@ class Rewriter(Renamer):
         for rewrite in rules:
             for op in rewrite.ops:
                 self._rules.setdefault(op, []).append(rewrite)
+
+    def leaves(self, node: Node) -> bool:
+        self.b.origins = node.origins
+        return all(apply(self, node) in (None, node) for _, _, apply in self._rules.get(node.op, ()))
 
     def improve(self, node: Node) -> Node | None:
         for rule, _, apply in self._rules.get(node.op, ()):

@@ -50,5 +50,7 @@ def _note_wish(rw: Rewriter, node: Node) -> Node | None:
 
 def read_wishes(program: Program, log: Log) -> Program:
     reader = _Reader(program, log)
+    if not reader.marks:
+        return program
     wishes = tuple(dict.fromkeys(mark for mark in reader.marks if mark.kind in _SCHEDULES))
     return replace(reader.program(program), wishes=wishes)

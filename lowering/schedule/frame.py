@@ -68,6 +68,7 @@ class Frame(KernelBuilder):
         self.narrowing = Narrowing(self.host)
         self.aligned: list[h.Expr] = []  # what accesses of more than one element rely on
         self.has_while = False
+        self.filled: set[str] = set()  # buffers that the kernel writes in full, and does not read
         self._pointers: dict[str, Value] = {}
         self._fields: dict[tuple[h.Expr, Scalar], str] = {}
         self._field_names = Names()
@@ -123,7 +124,9 @@ class Frame(KernelBuilder):
         values = tuple(value for value, _ in self._fields)
         if self.has_while:
             host.report()  # what a failed kernel left could make the loop endless
-        host.steps.append(Launch(kernel, tuple(variants), buffers, written, info, values, host.place, origins))
+        host.steps.append(
+            Launch(kernel, tuple(variants), buffers, written, info, values, host.place, origins, written & self.filled)
+        )
         host.unreported |= written.intersection(host.statuses.values())
 
     def _options(self, shapes: Sequence[Shape]) -> list[tuple[Shape, Scalar, h.Expr]]:

@@ -235,6 +235,8 @@ class Sink:
             fields = len(element.fields) if isinstance(element, Record) else 1
             whole = sum(other.target.buffer == buffer for other in writes) == fields
             strip.k.narrowing.addresses(write.node.shape)
+            if whole and strip.host.buffers[buffer].role != "input":
+                strip.k.filled.add(buffer)
             if strip.width > 1 and whole and buffer not in self._packs:
                 self._packs[buffer] = strip.k.local(element, strip.lanes_count, f"{buffer}_result")
                 strip.k.needs_alignment(buffer)

@@ -63,7 +63,7 @@ def whole_fold(job: Job, nodes: Sequence[Node]) -> None:
     blocks = host.let("blocks", h.clamp(enough, 1, host.target.resident_blocks))
     partials = folds.scratch(blocks, "partial_{}")
     thread, total = k.place("thread_index"), folds.variables()
-    _fold_share(strip, folds, total, beside, unroll)
+    _fold_share(code, strip, folds, total, beside, unroll)
     k.comment("Fold across the block.")
     folds.across_block(total, thread, threads)
     shapes = [Shape([blocks], [threads], threads, {"WIDTH": each}) for each in widths(width)]
@@ -87,8 +87,10 @@ def whole_fold(job: Job, nodes: Sequence[Node]) -> None:
     k.launch(f"Computes {job.targets}: one block folds the parts, in order.", [Shape([1], [THREADS], THREADS)])
 
 
-def _fold_share(strip: Strip, folds: Folds, total: Values, beside: Mapping[Write, Node], unroll: int | None) -> None:
-    k, code = strip.k, strip.code
+def _fold_share(
+    code: Sequential, strip: Strip, folds: Folds, total: Values, beside: Mapping[Write, Node], unroll: int | None
+) -> None:
+    k = code.k
     count = code.index(folds.extent)
     k.narrowing.extent_fits(folds.extent)
     worker, workers = k.global_thread("worker"), k.mul(k.place("grid_size"), k.place("block_size"), name="workers")
