@@ -3,19 +3,21 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 
 from ikun.emit import tree
 from ikun.emit.foreign import ForeignCode
 from ikun.emit.hints import hint
-from ikun.emit.inlining import ROOM, Cargo, Values
+from ikun.emit.inlining import Cargo, Values
 from ikun.emit.memory import Accesses, pointer_type
 from ikun.emit.primitives import primitive
+from ikun.emit.printer import COLUMNS, INDENT
 from ikun.emit.scope import Scope, Structs
 from ikun.emit.terms import Term, Terms
 from ikun.emit.tree import Assign, Binary, Block, Call, Declare, Evaluate, Literal, Statement, Var
 from ikun.lowering.kernel.effects import Memory
 from ikun.lowering.kernel.ir import INDEX, SMALL, Kernel, Op, Pointer, Region, Value
-from ikun.lowering.kernel.ops import GEOMETRY, OPS, SHUFFLES
+from ikun.lowering.kernel.ops import GEOMETRY, OPS, PURE, SHUFFLES
 from ikun.model.ir.node import COMPARISONS, PRIMITIVES
 from ikun.model.ir.scalars import BOOL, I32, I64, U8, U32, Scalar
 
@@ -44,9 +46,12 @@ class Body:
         self._users = {operand: op for op in self.ops for operand in op.operands}
         self._definitions = {result: op for op in self.ops for result in op.results}
         self._repeatable: set[Value] = set()
+        self._unsigned: set[Value] = set()
         self._block: Block = []
         self._origins = kernel.origins
-        self._depth = 0
+        self._indent = len(INDENT)
+        self._names = {value.name for op in self.ops for value in op.results}
+        self._buffer_names = {buffer.name for buffer in kernel.body.arguments}
         self.buffers = [self._bind(buffer, buffer.name or "buffer") for buffer in kernel.body.arguments]
 
     def translate(self) -> Block:
@@ -60,7 +65,10 @@ class Body:
                 declared = Declare(op.origins or self._origins, spelt, self._bind(array, self._hint(op)))
                 declared.count = Literal(str(op.attr))
                 self.shared.append((declared, pointer_type(array)))
-        self._run(self.kernel.body)
+        ops = self.kernel.body.ops
+        leaves = list(takewhile(lambda op: op.name in PURE and not op.operands, ops))
+        leaves.sort(key=lambda op: (GEOMETRY.index(op.name), op.attr) if op.name in GEOMETRY else (-1, 0))
+        self._run(Region(ops=leaves + ops[len(leaves) :]))
         return self._block
 
     def _run(self, region: Region) -> None:
@@ -71,13 +79,23 @@ class Body:
     def _inside(self, op: Op) -> Iterator[Block]:
         outer = self._block, self._origins
         self._block, self._origins = [], op.origins or self._origins
+        self._indent += len(INDENT)
         with self.scope.block():
             yield self._block
+        self._indent -= len(INDENT)
         self._block, self._origins = outer
 
     def _hint(self, op: Op, value: Value | None = None) -> str:
         value = value or op.results[0]
-        return hint(op, value, self._definitions, self._users.get(value))
+        found = hint(op, value, self._definitions, self._users.get(value))
+        return f"{found}_value" if found in self._buffer_names else found
+
+    def _counter_hint(self, counter: Value) -> str:
+        """A letter gives way to a value of that name, which may be the user's."""
+        if len(counter.name) > 1:
+            return counter.name
+        letters = (each for each in counter.name + "jkltuwpq" if each not in self._names and self.scope.is_free(each))
+        return next(letters, counter.name or "j")
 
     def _bind(self, value: Value, name_hint: str) -> str:
         name = self.scope.declare(name_hint)
@@ -86,9 +104,10 @@ class Body:
         )
         return name
 
-    def _take(self, op: Op, room: int = ROOM) -> tuple[list[Term], Cargo]:
+    def _take(self, op: Op, beside: int = 30) -> tuple[list[Term], Cargo]:
+        """`beside` is how many columns the rest of the line is likely to need."""
         cargo = Cargo(op.origins)
-        return self.values.take(op.operands, cargo, room), cargo
+        return self.values.take(op.operands, cargo, max(COLUMNS - self._indent - beside, 40)), cargo
 
     def _add(self, statement: Statement) -> None:
         statement.origins = statement.origins or self._origins
@@ -130,7 +149,8 @@ class Body:
             for operand in op.operands[1:]:  # C would skip it
                 if (cargo := values.cargo(operand)) and cargo.ordered:
                     values.declare(operand)
-        args, cargo = self._take(op)
+        unsigned = any(operand in self._unsigned and values.cargo(operand) for operand in op.operands)
+        args, cargo = self._take(op, -30 if op.name in ("and", "or") else 30)  # these break well over lines
         if op.name == "copy":
             term = args[0]
         else:
@@ -142,8 +162,20 @@ class Body:
                 return
         if type(term.expr) in (Var, Literal) and not cargo.reads:
             values.known[result] = term
+        elif unsigned and not isinstance(term.expr, tree.Cast) and result.type in (INDEX, SMALL):
+            self._define_unsigned(op, term, cargo)
         else:
-            self._define(op, term, cargo)
+            self._define(op, term, cargo, not (cargo.reads or cargo.ordered) and self._is_evident(op, term))
+
+    def _is_evident(self, op: Op, term: Term) -> bool:
+        """Brief arithmetic on offsets says more, wherever it is used, than any name that we could make up."""
+        result = op.results[0]
+        if result.name or any(operand.type not in (INDEX, SMALL) for operand in op.operands):
+            return False
+        text = self.terms.show(term.expr)
+        if len(text) > _BRIEF or "/" in text or "%" in text:
+            return False
+        return result.type is not INDEX or self._uses[result] == 1 or (text.count(" ") <= 2 and "," not in text)
 
     def _copy(self, op: Op) -> None:
         source, result = op.operands[0], op.results[0]
@@ -160,9 +192,18 @@ class Body:
         if not self.terms.dialect.warp:
             self.values.known[value] = Term(expr, I32)
             return
-        # It is unsigned on a GPU, so only a variable of its own, or a conversion, may take it as it is.
-        converted = self._uses[value] == 1 and value in self._users and self._users[value].name == "cast"
-        self._define(op, Term(expr, U32), Cargo(op.origins), declared=not converted)
+        self._define_unsigned(op, Term(expr, U32), Cargo(op.origins))
+
+    def _define_unsigned(self, op: Op, term: Term, cargo: Cargo) -> None:
+        """A GPU's positions are unsigned, and make an `int` expression so. That does no harm to sums and products of
+        offsets, which wrap alike, so long as a variable takes the result."""
+        value = op.results[0]
+        user = self._users.get(value)
+        harmless = user and (
+            (user.name == "cast" and not op.operands) or (user.name in ("add", "mul") and user.results[0].type is INDEX)
+        )
+        self._unsigned.add(value)
+        self._define(op, term, cargo, declared=not harmless)
 
     def _load_info(self, op: Op) -> None:
         info = self.kernel.info
@@ -183,7 +224,7 @@ class Body:
             self._add(Evaluate(cargo.origins, term.expr))
 
     def _shuffle(self, op: Op) -> None:
-        (term, lane), cargo = self._take(op, ROOM - 30)
+        (term, lane), cargo = self._take(op, 60)
         terms = self.terms
         dtype = terms.c_type(_scalar(op.results[0]))
         in_words = dtype.bytes == 8 and terms.dialect.shuffles_words
@@ -195,7 +236,7 @@ class Body:
         self._ordered(op, terms.exact(Term(expr, carried), dtype), cargo)
 
     def _vote(self, op: Op) -> None:
-        args, cargo = self._take(op, ROOM - 30)
+        args, cargo = self._take(op, 60)
         expr = tree.WarpPrimitive(op.attr or op.name, tuple(arg.expr for arg in args))
         self._ordered(op, Term(expr, _scalar(op.results[0])), cargo)
 
@@ -230,11 +271,11 @@ class Body:
         cargo.reads.add(self.memory.root(pointer))
         place, element = self.accesses.place(op, *args), pointer_type(pointer).element
         held = element if isinstance(element, Scalar) else dict(element.fields)[op.attr]
-        brief = local and not (value.name or cargo.ordered) and len(self.terms.show(place)) <= _BRIEF
+        brief = local and not (value.name or cargo.ordered) and len(self.terms.show(place)) <= _BRIEF + 10
         self._define(op, Term(place, self.terms.c_type(held)), cargo, brief or pointer in self.accesses.variables)
 
     def _store(self, op: Op) -> None:
-        args, cargo = self._take(op, ROOM + 24)
+        args, cargo = self._take(op, 6)
         self._settle(op)
         self._add(Assign(cargo.origins, self.accesses.place(op, *args[:-1]), args[-1].expr))
 
@@ -256,10 +297,9 @@ class Body:
 
     def _declare_before(self, op: Op, but: tuple[Value, ...] = ()) -> None:
         """Nothing waits across a loop, a barrier or a block of statements, but what is only a name for memory."""
-        changes = self.memory.effects(op).may_change
-        self.values.declare_all(
-            lambda value, cargo: value in but or (value in self._repeatable and not any(map(changes, cargo.reads)))
-        )
+        self.values.declare_all(lambda value: value in but or value in self._repeatable)
+        if op.name != "if":  # an arm runs once, so its own stores come soon enough to declare the rest
+            self.values.declare_before(self.memory.effects(op).may_change, but)
 
     def _barrier(self, op: Op) -> None:
         self._declare_before(op)
@@ -286,7 +326,7 @@ class Body:
             with self._inside(op) as block:
                 self._run(region)
                 brought = Cargo(op.origins)
-                arms.append((block, self.values.take(region.yields, brought), brought))
+                arms.append((block, self.values.take(region.yields, brought, COLUMNS - self._indent - 30), brought))
                 self.values.declare_before()
         if len(results) == 1 and not any(any(block) for block, _, _ in arms):
             term = self.terms.choice(condition, arms[0][1][0], arms[1][1][0], _scalar(results[0]))
@@ -307,6 +347,10 @@ class Body:
         then, otherwise = arms[0][0], arms[1][0]
         if not any(then):
             condition, then, otherwise = self.terms.negation(condition), otherwise, then
+        inner = [statement for statement in then if statement]
+        if not any(otherwise) and len(inner) == 1 and isinstance(inner[0], tree.If) and not any(inner[0].otherwise):
+            condition, then = Term(Binary("&&", condition.expr, inner[0].condition), BOOL), inner[0].then
+            cargo.origins |= inner[0].origins
         self._add(tree.If(cargo.origins, condition.expr, then, otherwise))
 
     def _counted(self, op: Op) -> None:
@@ -324,10 +368,8 @@ class Body:
         region = op.regions[0]
         counter = region.arguments[0]
         with self._inside(op) as block:
-            name = self._bind(counter, counter.name or "ijklmn"[self._depth % 6])
-            self._depth += 1
+            name = self._bind(counter, self._counter_hint(counter))
             self._run(region)
-            self._depth -= 1
         origins = cargo.origins
         advanced = Binary("+", Var(name), step[0].expr) if step else Binary("*", Var(name), Literal("2"))
         first = Declare(origins, self.terms.spell(_scalar(counter)), name, start.expr)
@@ -343,7 +385,7 @@ class Body:
         cargo = Cargo(op.origins)
         with self._inside(op) as block:
             self._run(test)
-            (holds,) = self.values.take(test.yields, cargo)
+            (holds,) = self.values.take(test.yields, cargo, 2 * COLUMNS)
             self.values.declare_before()
             if any(block):
                 leave: Block = [tree.Jump(self._origins, "break")]

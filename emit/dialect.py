@@ -69,8 +69,8 @@ CUDA = Dialect(
         "mulhi.u32": "__umulhi",
         "mulhi.i64": "__mul64hi",
         "mulhi.u64": "__umul64hi",
-        "saturate_i32.f32": "__float2int_rz",
-        "saturate_u32.f32": "__float2uint_rz",
+        "float_to_i32.f32": "__float2int_rz",
+        "float_to_u32.f32": "__float2uint_rz",
         "f16_to_float": "__half2float",
         "float_to_f16": "__float2half",
         "bf16_to_float": "__bfloat162float",
@@ -208,8 +208,8 @@ CPU = Dialect(
     shared="{}",
     shared_aligned="{}",
     restrict=" __restrict__",
-    geometry={"block_index": "block", "grid_size": "blocks"},
-    geometry_parameters={"block_index": "int block", "grid_size": "int blocks"},
+    geometry={"block_index": "block_index", "grid_size": "block_count"},
+    geometry_parameters={"block_index": "int block_index", "grid_size": "int block_count"},
     atomics={"set": "__atomic_exchange_n"} | {name: f"__atomic_fetch_{name.removeprefix('bit_')}" for name in _FETCHES},
 )
 

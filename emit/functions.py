@@ -1,5 +1,7 @@
 """A kernel as C functions: its entry points, and with several of them the template that they share."""
 
+import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from ikun.emit.body import Body
@@ -52,7 +54,9 @@ def functions(
         given = [terms.spell(entry.index)] * (terms.index is INDEX) + [str(entry.constants[name]) for name in varying]
         function = f"{template}<{', '.join(given)}>" if given else template
         call = Call(function, tuple(Var(parameter.name) for parameter in parameters if parameter.inner))
-        return [*(shared if dialect.slots else []), Evaluate(origins, call)]
+        index = terms.spell(entry.index)
+        arrays = [replace(array, type=re.sub(r"\bIndex$", index, array.type)) for array, _ in body.shared]
+        return [*(arrays if dialect.slots else []), Evaluate(origins, call)]
 
     generic = ["typename Index"] * (terms.index is INDEX) + [f"int {name}" for name in varying]
     head = [f"template <{', '.join(generic)}>"] * bool(generic) + [f"{dialect.inline} void {template}"]

@@ -44,7 +44,7 @@ def vocabulary(dialect: Dialect) -> frozenset[str]:
     """The names that a kernel's body may need, and so must not hide."""
     tables = (dialect.types, dialect.functions, dialect.geometry, dialect.warp, dialect.barriers)
     spellings = " ".join(spelling for table in tables for spelling in table.values())
-    made = [f"{stem}_{name}" for stem in (*_TAKEN, "saturate") for name in SCALARS]
+    made = [f"{stem}_{name}" for stem in (*_TAKEN, "float_to") for name in SCALARS]
     made += [f"atomic_{name}" for name in ATOMICS]
     return frozenset([*WORD.findall(spellings), *_library(dialect), *made]) - {"axis"}
 
@@ -63,6 +63,7 @@ class Helpers:
 
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
+        self.packs_words = False  # every element of a pack is whole words, so shorter definitions will do
         self._library = _library(dialect)
         self._asked: set[tuple[object, ...]] = set()
         self._texts: dict[str, None] = {}  # each after those that it uses

@@ -16,7 +16,6 @@ _NOUNS = {
     **dict.fromkeys(["select", "if"], "chosen"),
     **dict.fromkeys([*COMPARISONS, "and", "or", "not", "vote"], "holds"),
     **dict.fromkeys(["ballot", "active_mask"], "lanes"),
-    **dict.fromkeys(SHUFFLES, "other"),
     "sub": "difference",
     "mul": "product",
     "neg": "negated",
@@ -56,10 +55,14 @@ def hint(op: Op, value: Value, definitions: dict[Value, Op], user: Op | None) ->
         if len(op.operands) == 1 and not op.attr:
             return f"old_{pointer.name or 'state'}"
         return op.attr or f"{pointer.name}_item"
+    if name in SHUFFLES and (source := definitions.get(op.operands[0])):
+        return f"other_{op.operands[0].name or (source.operands[0].name if source.name == 'load' else '')}"
     if user and user.name == "store" and len(user.operands) == 2 and user.operands[0].name:
         pointer_type = user.operands[0].type
         if isinstance(pointer_type, Pointer) and pointer_type.space == "local":
             return f"next_{user.operands[0].name}"
+    if user and user.name in ("store", "cast") and user.operands[-1] is value and value.type not in (INDEX, SMALL):
+        return "result"
     if name in ("load_info", "foreign"):
         return str(op.attr if name == "load_info" else f"{op.attr.function}_result")
     if name in _AS_INDEX and (value.type is INDEX or value.type is SMALL):

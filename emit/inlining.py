@@ -4,18 +4,14 @@ Every value first waits, with an empty place in its block. Its one use takes its
 comes between that would change what it reads, or the line would grow too long, it is declared in that place.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
-from ikun.emit.printer import COLUMNS
 from ikun.emit.scope import Frame, Scope
 from ikun.emit.terms import Term, Terms
 from ikun.emit.tree import Block, Declare, Origins, Var
 from ikun.lowering.kernel.ir import Value
 from ikun.model.ir.scalars import Scalar
-
-ROOM = COLUMNS - 38
-"""For the operands of one operator, beside the indentation, the operator and what is assigned."""
 
 
 @dataclass(slots=True)
@@ -77,14 +73,14 @@ class Values:
             )
             self.known[value] = Term(Var(name), self.terms.c_type(dtype))
 
-    def declare_all(self, keep: Callable[[Value, Cargo], bool]) -> None:
-        for value in [value for value, waiting in self._waiting.items() if not keep(value, waiting.cargo)]:
+    def declare_all(self, keep: Callable[[Value], bool]) -> None:
+        for value in [value for value in self._waiting if not keep(value)]:
             self.declare(value)
 
-    def declare_before(self, changes: Callable[[Value], bool] | None = None) -> None:
+    def declare_before(self, changes: Callable[[Value], bool] | None = None, but: Container[Value] = ()) -> None:
         """Declares what is ordered, and what reads memory that `changes`."""
         for value, waiting in list(self._reading.items()):
-            if waiting.cargo.ordered or (changes and any(map(changes, waiting.cargo.reads))):
+            if value not in but and (waiting.cargo.ordered or (changes and any(map(changes, waiting.cargo.reads)))):
                 self.declare(value)
 
     def cargo(self, value: Value) -> Cargo | None:
@@ -95,7 +91,7 @@ class Values:
         waiting = self._waiting.get(value)
         return len(self.terms.show((waiting.term if waiting else self.known[value]).expr))
 
-    def take(self, values: Iterable[Value], into: Cargo, room: int = ROOM) -> list[Term]:
+    def take(self, values: Iterable[Value], into: Cargo, room: int) -> list[Term]:
         """The terms of one op's operands. What they bring is added to `into`."""
         values = list(values)
         while sum(map(self.width, values)) > room:

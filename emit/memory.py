@@ -54,11 +54,11 @@ class Accesses:
 
     def pack(self, op: Op, args: list[Term]) -> Expr:
         array, at, pointer, offset, width, *count = args
-        name = f"{op.name}_partly" if count else op.name
         space = self._space(op.operands[2])
+        helpers = self.terms.helpers
+        function = helpers.function(op.name, U32 if helpers.packs_words else U8, **space)
         if count:
-            self.terms.helpers.function(op.name, U8, **space)
-        function = self.terms.helpers.function(name, U8, **space)
+            function = helpers.function(f"{op.name}_partly", U8, **space)
         ends = [self.address(array, at), self.address(pointer, offset)]
         arguments = (*(ends if op.name == "load_pack" else reversed(ends)), *(term.expr for term in count))
         return Call(f"{function}<{self.terms.show(width.expr)}>", arguments)

@@ -23,14 +23,21 @@ def primitive(terms: Terms, name: str, args: list[Term], types: list[Scalar], re
     if name == "select":
         return terms.choice(args[0], args[1], args[2], result)
     if name in _COMPARISONS:
-        return _comparison(_COMPARISONS[name], *args, types[0])
+        return _comparison(_COMPARISONS[name], args[0], args[1], types[0])
     if name == "isnan":
         return terms.call(name, types[0], *args, result=BOOL) if types[0].is_float else terms.literal(False, BOOL)
     if result is BOOL:
         if name in _LOGIC:
-            return Term(Binary(_LOGIC[name], args[0].expr, args[1].expr), BOOL)
+            return _logic(_LOGIC[name], args[0], args[1])
         return terms.negation(args[0]) if name == "not" else args[0]
     return (_float if result.is_float else _integer)(terms, name, args, result)
+
+
+def _logic(operator: str, left: Term, right: Term) -> Term:
+    opposite = None
+    if left.opposite and right.opposite:
+        opposite = Binary("||" if operator == "&&" else "&&", left.opposite, right.opposite)
+    return Term(Binary(operator, left.expr, right.expr), BOOL, opposite=opposite)
 
 
 def _comparison(operator: str, left: Term, right: Term, dtype: Scalar) -> Term:
@@ -81,7 +88,8 @@ def _integer(terms: Terms, name: str, args: list[Term], dtype: Scalar) -> Term:
             return _binary(terms, "%" if name == "mod" else "/", first, last, dtype)
         return _promoted(terms, "divide" if name == "div" else _HELPERS[name], args, dtype)
     if name in _CLOSED:
-        return _binary(terms, _CLOSED[name], first, last, dtype)
+        narrower = plain and first.held is I32 and last.held is I32
+        return _binary(terms, _CLOSED[name], first, last, I32 if narrower else dtype)
     if name in _RING or name in ("neg", "bit_not"):
         return _ring(terms, name, args, dtype) if plain or dtype in (U32, U64) else _wrapped(terms, name, args, dtype)
     if name in ("min", "max"):

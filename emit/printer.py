@@ -67,6 +67,13 @@ def _needs_parentheses(parent: Binary, operand: Expr, on_the_right: bool) -> boo
     )
 
 
+def _starts_paragraph(previous: Statement, statement: Statement, outermost: bool) -> bool:
+    if isinstance(previous, tree.Comment):
+        return False
+    after_block = isinstance(previous, tree.If | tree.For | tree.While)
+    return isinstance(statement, tree.Comment) or (outermost and after_block and isinstance(statement, tree.Declare))
+
+
 class Printer:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
@@ -144,10 +151,12 @@ class Printer:
 
     def lines(self, block: Iterable[Statement | None], indent: str = "") -> list[Line]:
         lines: list[Line] = []
+        previous = None
         for statement in block:
             if statement is not None:
-                if lines and isinstance(statement, tree.Comment) and not lines[-1].text.lstrip().startswith("//"):
+                if previous and _starts_paragraph(previous, statement, len(indent) <= len(INDENT)):
                     lines.append(Line(""))
+                previous = statement
                 lines += self._statement(statement, indent)
         return lines
 

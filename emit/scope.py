@@ -27,12 +27,15 @@ class Scope:
             number += 1
             name = identifier(base) if number == 1 else f"{base}_{number}{'_' * (not base.islower())}"
             name += "_" * (name in self._reserved and not name.endswith("_"))
-            if name not in self._taken and name not in self._reserved:
+            if self.is_free(name):
                 break
         self._taken.add(name)
         self._numbers[base] = number
         (self.frame if frame is None else frame).append((name, base, reached))
         return name
+
+    def is_free(self, name: str) -> bool:
+        return name not in self._taken and name not in self._reserved
 
     def release(self, name: str) -> None:
         """Takes back a name of the innermost block that was not needed after all."""
@@ -58,10 +61,13 @@ class Structs:
         self.names: dict[Record, str] = {}
         self.fields: dict[Record, dict[str, str]] = {}
 
-    def name(self, record: Record) -> str:
+    def name(self, record: Record, kernel: str = "") -> str:
+        """An info struct is named after the first kernel that takes it."""
         if record not in self.names:
-            base = "".join(part[0].upper() + part[1:] for part in stem(record.name, "record").split("_"))
-            base += "Record" * (not base.endswith(("Info", "Record")))  # no macro or built-in type ends so
+            base = "".join(part[0].upper() + part[1:] for part in stem(kernel or record.name, "record").split("_"))
+            base += (
+                "Info" if kernel else "Record" * (not base.endswith(("Record", "Element")))
+            )  # no macro or built-in type ends so
             taken = set(self.names.values())
             candidates = (base if number == 1 else f"{base}{number}" for number in range(1, len(taken) + 2))
             self.names[record] = next(name for name in candidates if name not in taken)

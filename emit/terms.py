@@ -20,7 +20,7 @@ class Term:
     held: Scalar
     number: Number | None = None
     unwrapped: "Term | None" = None  # equal but for the bits that wrapping drops, so arithmetic can go on from it
-    opposite: Expr | None = None  # of a comparison of integers
+    opposite: Expr | None = None  # of a truth value, where that needs no `!`
 
 
 def float_digits(number: float, dtype: Scalar) -> str:
@@ -164,7 +164,7 @@ class Terms:
         given = {key: self.show(self._integer(limit, target).expr) for key, limit in limits.items()}
         given |= {"BELOW": _power(target.lowest, source), "ABOVE": _power(target.highest + 1, source)}
         return self.call(
-            "saturate", source, term, result=target, NAME=f"saturate_{target}", TO=self.spell(target), **given
+            "saturate", source, term, result=target, NAME=f"float_to_{target}", TO=self.spell(target), **given
         )
 
     def bitcast(self, term: Term, source: Scalar, target: Scalar) -> Term:

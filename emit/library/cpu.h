@@ -67,10 +67,10 @@ $inline bf16 float_to_bf16(float x) {
     return bf16(x != x ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-//: load_pack u8
+//: load_pack u8 u32
 template <int N, typename T>
 $inline void load_pack(T* to, const T* from) { __builtin_memcpy(to, from, N * sizeof(T)); }
-//: store_pack u8
+//: store_pack u8 u32
 template <int N, typename T>
 $inline void store_pack(T* to, const T* from) { __builtin_memcpy(to, from, N * sizeof(T)); }
 

@@ -37,6 +37,21 @@ template <int BYTES>
 struct alignas(BYTES % 16 ? BYTES & -BYTES : 16) Pack {
     unsigned words[BYTES / 4];
 };
+//: load_pack u32
+// Reads N elements into registers, from an address that is aligned for their Pack.
+template <int N, typename T>
+$inline void load_pack(T* to, const T* from) {
+    const auto pack = *reinterpret_cast<const Pack<N * sizeof(T)>*>(from);
+    memcpy(to, &pack, sizeof pack);
+}
+//: store_pack u32
+// Writes N elements from registers, to an address that is aligned for their Pack.
+template <int N, typename T>
+$inline void store_pack(T* to, const T* from) {
+    Pack<N * sizeof(T)> pack;
+    memcpy(&pack, from, sizeof pack);
+    *reinterpret_cast<decltype(pack)*>(to) = pack;
+}
 //: load_pack u8
 // Reads N elements into registers, from an address that is aligned for their Pack.
 template <int N, typename T>

@@ -16,7 +16,7 @@ template <typename T, int N, int BYTES = N * sizeof(T)>
 struct alignas(BYTES % 16 ? BYTES & -BYTES : 16) Pack {
     T items[N];
 };
-//: load_pack u8
+//: load_pack u8 u32
 // Reads N elements into registers, from an address that is aligned for their Pack.
 template <int N, typename T>
 inline void load_pack(thread T* to, const $SPACE T* from) {
@@ -24,7 +24,7 @@ inline void load_pack(thread T* to, const $SPACE T* from) {
     #pragma unroll
     for (int i = 0; i < N; ++i) to[i] = pack.items[i];
 }
-//: store_pack u8
+//: store_pack u8 u32
 // Writes N elements from registers, to an address that is aligned for their Pack.
 template <int N, typename T>
 inline void store_pack($SPACE T* to, const thread T* from) {

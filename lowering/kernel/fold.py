@@ -8,7 +8,7 @@ from ikun.model.ir.scalars import BOOL, F64, I64, Number, Scalar
 
 CONSTANT = Rule("constant result", "An op whose result is known becomes that number.")
 OPERAND = Rule("gives an operand back", "A copy, `x + 0`, `x * 1` and the like are replaced by `x`.")
-UNDONE = Rule("conversion undone", "Widening a value and narrowing it again gives the value.")
+DIRECT = Rule("convert directly", "A value need not be widened before it is converted again.")
 ALWAYS_ONE = Rule("always one", "A template constant that is 1 in every entry point becomes that number.")
 KNOWN_BRANCH = Rule("known branch", "An `if` on a constant is replaced by the arm that it takes.")
 SHORT_LOOP = Rule("short loop", "A loop of no rounds is dropped, and one of a single round becomes its body.")
@@ -41,6 +41,9 @@ class _Folder:
             if op.regions:
                 self.add_structured(op, ops)
                 continue
+            if op.name == "cast" and (source := self.widened.get(op.operands[0])):
+                before, op = op, substituted(op, {op.operands[0]: source})
+                self.log.fired(DIRECT, op.origins, before, op)
             rule, outcome = self.outcome(op)
             if isinstance(outcome, Value):
                 self.log.fired(rule, op.origins, op)
@@ -60,12 +63,8 @@ class _Folder:
             self.initial[op.results[0]] = op.operands[0]
         if op.name == "load":
             return NEVER_ASSIGNED, self.initial.get(op.operands[0])
-        if op.name == "cast":
-            source, result = op.operands[0], op.results[0]
-            if source in self.widened and self.widened[source].type is result.type:
-                return UNDONE, self.widened[source]
-            if _loses_nothing(source, result):
-                self.widened[result] = source
+        if op.name == "cast" and _loses_nothing(op.operands[0], op.results[0]):
+            self.widened[op.results[0]] = op.operands[0]
         folder = OPS[op.name].fold
         outcome = folder(op, self.known) if folder else None
         return OPERAND if isinstance(outcome, Value) else CONSTANT, outcome
@@ -96,10 +95,10 @@ def _loses_nothing(source: Value, result: Value) -> bool:
     narrow, wide = source.type, result.type
     assert isinstance(narrow, Scalar) and isinstance(wide, Scalar)
     if narrow is INDEX or wide is INDEX:
-        return wide is I64 or narrow is SMALL
+        return wide is I64 or narrow is SMALL or narrow is BOOL
     if narrow.is_float:
         return wide is F64 or wide is narrow.working
-    return wide.is_integer and wide.bytes >= narrow.bytes
+    return wide.is_integer and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
 
 
 def select_instructions(kernel: Kernel, log: Log) -> Region:

@@ -9,11 +9,13 @@ from ikun.lowering.kernel.ir import INDEX, SMALL, Kernel, Op, Pointer, Region, V
 from ikun.lowering.kernel.ops import LOOPS, OPS, PURE
 from ikun.lowering.kernel.rewrite import substituted, with_ops
 from ikun.lowering.trace import Log, Rule
+from ikun.model.ir.node import MATHS
 from ikun.model.ir.scalars import BOOL
 
 SAME_VALUE = Rule("same value", "An op that repeats an earlier one uses its result.")
 SAME_LOAD = Rule("same load", "A load of memory that nothing has written since an equal load uses its result.")
 INVARIANT = Rule("loop invariant", "Arithmetic that is the same in every round, and cannot fail, runs before the loop.")
+_SLOW = MATHS | {"truediv", "div", "floordiv", "mod", "pow"}  # worth moving even out of a loop that is unrolled
 
 
 def share(kernel: Kernel, log: Log) -> Region:
@@ -108,9 +110,8 @@ def _invariant(body: Region, memory: Memory, loop: Op) -> dict[Op, None]:
     needed: set[Value] = set()
     moved = []
     for op in reversed(movable):
-        costs = (
-            op.operands and op.name not in ("load", "cast", "copy") and op.results[0].type not in (INDEX, SMALL, BOOL)
-        )
+        cheap = op.name not in _SLOW if loop.attr == "full" else op.name in ("load", "cast", "copy") or not op.operands
+        costs = not cheap and op.results[0].type not in (INDEX, SMALL, BOOL)
         if costs or op.results[0] in needed:
             needed.update(op.operands)
             moved.append(op)

@@ -1,0 +1,51 @@
+"""Rewrites that only make the code read better."""
+
+from dataclasses import replace
+
+from ikun.lowering.kernel.ir import Kernel, Op, Pointer, Region, Value
+from ikun.lowering.kernel.rewrite import substituted, with_ops
+from ikun.lowering.trace import Log, Rule
+from ikun.model.ir.scalars import Scalar
+
+SINGLE = Rule("array of one", "A local array of one scalar is a variable.")
+JOINED = Rule("same condition", "Neighbouring `if`s on one value are one.")
+
+
+def tidy(kernel: Kernel, log: Log) -> Region:
+    everything = list(kernel.body.walk())
+    ones = {op.results[0] for op in everything if op.name == "const" and op.attr == 1}
+    singles = {op.results[0] for op in everything if op.name == "local" and op.operands[0] in ones}
+    singles -= {operand for op in everything if op.name not in ("load", "store") for operand in op.operands}
+    singles = {array for array in singles if isinstance(array.type, Pointer) and isinstance(array.type.element, Scalar)}
+    variables: set[Value] = set()
+
+    def rewritten(region: Region) -> Region:
+        ops: list[Op] = []
+        undeclared: dict[Value, Op] = {}  # until their first use, which must be a store in this region
+        for op in region.ops:
+            array = op.operands[0] if op.name in ("load", "store") else None
+            if op.name == "local" and op.results[0] in singles:
+                undeclared[op.results[0]] = op
+            elif op.name == "store" and array in undeclared:
+                variables.add(array)
+                ops.append(Op("variable", op.operands[-1:], (array,), origins=op.origins))
+                log.fired(SINGLE, op.origins, undeclared.pop(array), ops[-1])
+            elif array in variables:
+                ops.append(replace(op, operands=op.operands[:1] + op.operands[-1:] * (op.name == "store")))
+            else:
+                if undeclared:
+                    used = (operand for inner in Region(ops=[op]).walk() for operand in inner.operands)
+                    ops += [undeclared.pop(operand) for operand in used if operand in undeclared]
+                add(ops, substituted(op, {}, list(map(rewritten, op.regions))) if op.regions else op)
+        return with_ops(region, ops, {})
+
+    def add(ops: list[Op], op: Op) -> None:
+        last = ops[-1] if ops else op
+        if last is op or not last.name == op.name == "if" or last.operands != op.operands or last.results or op.results:
+            ops.append(op)
+            return
+        arms = tuple(Region(ops=first.ops + second.ops) for first, second in zip(last.regions, op.regions))
+        ops[-1] = replace(last, regions=arms, origins=last.origins | op.origins)
+        log.fired(JOINED, op.origins, op, ops[-1])
+
+    return rewritten(kernel.body)
