@@ -105,7 +105,7 @@ MENUS = [
         _each_way("Move", "Alt+", operations.nudge),
         None,
         _canvas("Find…", "Ctrl+F", choosing.find, "search"),
-        _canvas("Next Problem", "F8", operations.next_problem, "circle-alert"),
+        _canvas("Next Problem", "N", operations.next_problem, "circle-alert"),
         _canvas("Mend…", "Ctrl+.", choosing.mend, "wand-sparkles"),
     ]),
     Menu("&Node", [

@@ -1,17 +1,17 @@
 """The panes round the canvas: which there are, and where they stand at first."""
 
 from PySide6.QtCore import QByteArray, Qt
-from PySide6.QtGui import QAction
+from PySide6.QtGui import QAction, QShowEvent
 from PySide6.QtWidgets import QApplication, QDockWidget, QMainWindow, QTabWidget, QWidget
 
 from ikun.gui.document import Document
 from ikun.gui.inspector import Inspector
-from ikun.gui.live import Live
 from ikun.gui.palette import Palette
 from ikun.gui.panes.panes import Panes
 from ikun.gui.problems import Problems
 
 _LEFT, _BOTTOM = Qt.DockWidgetArea.LeftDockWidgetArea, Qt.DockWidgetArea.BottomDockWidgetArea
+_SIDE_WIDTH = 216
 _LAYOUT_VERSION = 1  # raise it when the docks change, so that an old saved layout is passed over
 
 
@@ -22,13 +22,15 @@ class Docks(QMainWindow):
         super().__init__()
         self.setWindowFlags(Qt.WindowType.Widget)
         self.setCentralWidget(canvases)
-        self.setDockNestingEnabled(True)
+        options = QMainWindow.DockOption
+        self.setDockOptions(options.AllowNestedDocks | options.AllowTabbedDocks | options.GroupedDragging)
         self.setTabPosition(Qt.DockWidgetArea.AllDockWidgetAreas, QTabWidget.TabPosition.North)
         self.setCorner(Qt.Corner.BottomLeftCorner, _LEFT)
         self.palette_pane, self.inspector, self.problems = Palette(), Inspector(), Problems()
-        self.live = Live(self)
         self.docks: dict[str, QDockWidget] = {}
         self.menus: dict[str, list[QAction]] = {}  # the panes' commands, by the title of the menu that they go in
+        self._is_arranged = False
+        self._stored_layout: object = None
         self._hidden_layout: QByteArray | None = None
         for title, pane in (("Palette", self.palette_pane), ("Inspector", self.inspector), ("Problems", self.problems)):
             self.add(title, pane)
@@ -40,28 +42,38 @@ class Docks(QMainWindow):
     def add(self, title: str, pane: QWidget) -> None:
         dock = self.docks[title] = QDockWidget(title, self, objectName=title)
         dock.setWidget(pane)
-        dock.setFeatures(
-            QDockWidget.DockWidgetFeature.DockWidgetClosable | QDockWidget.DockWidgetFeature.DockWidgetMovable
-        )
+        self.addDockWidget(_BOTTOM, dock)
+        for signal in (dock.dockLocationChanged, dock.topLevelChanged, dock.visibilityChanged):
+            signal.connect(self._drop_double_titles, Qt.ConnectionType.QueuedConnection)
+
+    def _drop_double_titles(self) -> None:
+        """A pane that has a tab needs no title bar as well."""
+        for dock in self.docks.values():
+            has_tab = not dock.isFloating() and any(not other.isHidden() for other in self.tabifiedDockWidgets(dock))
+            blank = dock.titleBarWidget()
+            if has_tab != (blank is not None):
+                dock.setTitleBarWidget(QWidget() if has_tab else None)  # type: ignore[arg-type]
+                if blank is not None:
+                    blank.deleteLater()
 
     def watch(self, document: Document | None) -> None:
         """The document in view has changed."""
         for pane in (self.palette_pane, self.inspector, self.problems):
             pane.watch(document)
-        self.live.watch(document)
         self.panes.live.watch(document)
 
     def shut_down(self) -> None:
         """The window is closing."""
-        self.live.close()
         self.panes.live.close()
 
     def reset(self) -> None:
         """The palette over the inspector at the left; under the canvas, two stacks of tabs side by side."""
-        stacks = [["Lowering", "Problems", "Preview", "Run"], ["Code"]]
-        stacks = [[self.docks[title] for title in stack if title in self.docks] for stack in stacks]
-        side, fronts = [self.docks["Palette"], self.docks["Inspector"]], [stack[0] for stack in stacks if stack]
+        stacks = [
+            [self.docks[title] for title in stack] for stack in (["Lowering", "Problems", "Preview", "Run"], ["Code"])
+        ]
+        side, fronts = [self.docks["Palette"], self.docks["Inspector"]], [stack[0] for stack in stacks]
         for dock in self.docks.values():
+            dock.setFloating(False)
             self.removeDockWidget(dock)
         for dock in side + fronts:
             self.addDockWidget(_LEFT if dock in side else _BOTTOM, dock)
@@ -73,24 +85,32 @@ class Docks(QMainWindow):
         for dock in fronts:
             dock.raise_()
         size, self._hidden_layout = self.window().size(), None
-        self.resizeDocks(side, [220, 220], Qt.Orientation.Horizontal)
+        self.resizeDocks(fronts, [(size.width() - _SIDE_WIDTH) // 2] * len(fronts), Qt.Orientation.Horizontal)
+        self.resizeDocks(side, [_SIDE_WIDTH] * 2, Qt.Orientation.Horizontal)
         self.resizeDocks(side, [size.height() // 2] * 2, Qt.Orientation.Vertical)
-        self.resizeDocks(fronts, [size.width() // 2] * len(fronts), Qt.Orientation.Horizontal)
         self.resizeDocks(fronts, [round(size.height() * 0.42)] * len(fronts), Qt.Orientation.Vertical)
 
-    def layout_state(self) -> QByteArray:
-        return self._hidden_layout or self.saveState(_LAYOUT_VERSION)
+    def layout_state(self) -> object:
+        return self._hidden_layout or self.saveState(_LAYOUT_VERSION) if self._is_arranged else self._stored_layout
 
     def restore(self, state: object) -> None:
-        self.reset()
-        if isinstance(state, QByteArray):
-            self.restoreState(state, _LAYOUT_VERSION)
+        """Takes effect once the panes are shown: until then there is no size to share out."""
+        self._stored_layout, self._is_arranged = state, self.isVisible()
+        if self._is_arranged:
+            self.reset()
+            if isinstance(state, QByteArray):
+                self.restoreState(state, _LAYOUT_VERSION)
+            self._drop_double_titles()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        if not self._is_arranged:
+            self.restore(self._stored_layout)
 
     def toggle_all(self) -> None:
         if self._hidden_layout:
             self.restore(self._hidden_layout)
         else:
-            self._hidden_layout = self.layout_state()
+            self._hidden_layout = self.saveState(_LAYOUT_VERSION)
             for dock in self.docks.values():
                 dock.hide()
 

@@ -33,8 +33,7 @@ def _paint(device: QPaintDevice, size: QSize, sheet: Sheet, most_scale: float) -
         painter.translate(size.width() / 2, size.height() / 2)
         painter.scale(scale, scale)
         painter.translate(-qrect(area).center())
-        backdrop.paint_frames(painter, sheet, area, marks_selection=False)
-        backdrop.paint_zones(painter, sheet, area)
+        backdrop.paint_areas(painter, sheet, area)
         backdrop.paint_reroutes(painter, sheet, list(sheet.cables))
         for cable in sheet.cables:
             painter.strokePath(cable_path(cable.points), cable_pen(document.sort_of(cable.source.node)))

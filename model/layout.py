@@ -4,10 +4,11 @@ Columns come from the longest path, the order in each from barycentre sweeps, an
 with its neighbours. A cluster is laid out alone and then placed as one box, so that no stranger lands inside it.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 Point = tuple[float, float]
 Edge = tuple[str, str]
@@ -39,14 +40,32 @@ class _Cell:
     height: float
     parent: "_Cell | None" = None
     children: list["_Cell"] = field(default_factory=list)
+    entrances: dict[str, "_Cell"] = field(default_factory=dict)  # by source: where its arrows come into a cluster
     is_lane: bool = False
-    anchor: float = 0.0  # from its top to the level that it shares with its neighbours
+    order: int = 0  # of its first box, as they were given
     column: int = 0
     rank: float = 0.0
     x: float = 0.0
     y: float = 0.0
-    before: list[tuple["_Cell", float]] = field(default_factory=list)  # with the port's place, 0 to 1
-    after: list[tuple["_Cell", float]] = field(default_factory=list)
+    before: list["_Link"] = field(default_factory=list)
+    after: list["_Link"] = field(default_factory=list)
+
+
+class _Link(NamedTuple):
+    cell: _Cell  # the neighbour
+    place: float  # of the arrow among those into its target, from 0 to 1
+    drop: float  # how far below the neighbour's top a cell's own must be, for the boxes at the two ends to be level
+
+
+class _Arrow(NamedTuple):
+    edge: Edge
+    source: _Cell
+    start: _Cell  # the source, or the cluster that holds it and is a sibling of `end`, or an entrance
+    end: _Cell  # the target, or a cluster that holds it
+
+    @property
+    def end_depth(self) -> float:
+        return self.end.entrances[self.edge[0]].y - _LANE_ANCHOR if self.end.children else 0.0
 
 
 def layout(
@@ -56,25 +75,28 @@ def layout(
     column_gap: float = COLUMN_GAP,
 ) -> Layout:
     """Place the boxes of `sizes`. List the `edges` (source, target) into one box in the order of its ports."""
-    cells = {name: _Cell(width, height) for name, (width, height) in sizes.items()}
+    cells = {name: _Cell(*size, order=order) for order, (name, size) in enumerate(sizes.items())}
     groups = _nest(cells, clusters)
-    arrows: dict[_Cell | None, list[tuple[_Cell, _Cell, Edge]]] = defaultdict(list)
+    arrows: dict[_Cell | None, list[_Arrow]] = defaultdict(list)
     for source, target in dict.fromkeys(edges):
         if source != target:
             start, end = _siblings(cells[source], cells[target])
-            arrows[start.parent].append((start, end, (source, target)))
+            arrows[start.parent].append(_Arrow((source, target), cells[source], start, end))
+            inner = cells[target]
+            while inner is not end and (group := inner.parent):
+                entrance = group.entrances.setdefault(source, _Cell(0, 0, is_lane=True))
+                arrows[group].append(_Arrow((source, target), entrance, entrance, inner))
+                inner = group
 
     lanes: dict[Edge, list[_Cell]] = {}
     for group, cluster in groups.items():
         width, height = _arrange(group.children, arrows[group], lanes, column_gap)
-        for child in group.children:
+        for child in {*group.children, *group.entrances.values()}:
             child.x += CLUSTER_MARGIN
             child.y += CLUSTER_MARGIN + cluster.title_height
         group.width = max(width + 2 * CLUSTER_MARGIN, cluster.least_width)
         group.height = height + 2 * CLUSTER_MARGIN + cluster.title_height
-        last = max(group.children, key=lambda child: child.x)
-        group.anchor = last.y + last.anchor
-    top = [cell for cell in (*cells.values(), *groups) if cell.parent is None]
+    top = sorted((cell for cell in (*cells.values(), *groups) if cell.parent is None), key=lambda cell: cell.order)
     _arrange(top, arrows[None], lanes, column_gap)
     for group in reversed(groups):
         for child in group.children:
@@ -99,15 +121,21 @@ def _nest(cells: dict[str, _Cell], clusters: Iterable[Cluster]) -> dict[_Cell, C
     weight: dict[_Cell, int] = {}
     for cluster in sorted(clusters, key=lambda cluster: len(cluster.members)):
         counts: dict[_Cell, int] = defaultdict(int)
-        for name in sorted(cluster.members):
+        for name in sorted(cluster.members, key=lambda name: cells[name].order):
             counts[_ancestry(cells[name])[-1]] += 1
         children = [cell for cell, count in counts.items() if count == weight.get(cell, 1)]
         if children:
-            group = _Cell(0, 0, children=children)
+            group = _Cell(0, 0, children=children, order=children[0].order)
             groups[group], weight[group] = cluster, sum(counts[child] for child in children)
             for child in children:
                 child.parent = group
     return groups
+
+
+def _depth(cell: _Cell, holder: _Cell) -> float:
+    """How far below the top of a finished cluster a cell inside it is."""
+    chain = [cell] if cell is holder else _ancestry(cell)
+    return sum(each.y for each in chain[: chain.index(holder)])
 
 
 def _siblings(first: _Cell, second: _Cell) -> tuple[_Cell, _Cell]:
@@ -118,16 +146,23 @@ def _siblings(first: _Cell, second: _Cell) -> tuple[_Cell, _Cell]:
 
 
 def _arrange(
-    cells: list[_Cell], arrows: list[tuple[_Cell, _Cell, Edge]], lanes: dict[Edge, list[_Cell]], column_gap: float
+    cells: list[_Cell], arrows: list[_Arrow], lanes: dict[Edge, list[_Cell]], column_gap: float
 ) -> tuple[float, float]:
     """Place sibling cells, each connected part below the last; lane cells join `cells`. Returns the extent."""
     sources: dict[_Cell, list[_Cell]] = {cell: [] for cell in cells}
     targets: dict[_Cell, list[_Cell]] = {cell: [] for cell in cells}
-    for start, end, _ in arrows:
-        sources[end].append(start)
-        targets[start].append(end)
+    for *_, start, end in arrows:
+        if not start.is_lane:
+            sources[end].append(start)
+            targets[start].append(end)
     _assign_columns(cells, sources, targets)
-    cells += _link(arrows, sources, lanes)
+    # An arrow from outside gets a lane from the first column on, unless it ends there.
+    first = min((cell.column for cell in cells), default=0)
+    drawn = [arrow for arrow in arrows if not arrow.start.is_lane or arrow.end.column > first]
+    entrances = dict.fromkeys(arrow.start for arrow in drawn if arrow.start.is_lane)
+    for entrance in entrances:
+        entrance.column = first
+    cells += [*entrances, *_link(drawn, lanes)]
 
     width = top = 0.0
     for part in _connected_parts(cells):
@@ -136,14 +171,20 @@ def _arrange(
         shift, x = top - min(cell.y for cell in part), 0.0
         for column in columns:
             column_width = max(cell.width for cell in column)
+            # Steep arrows need a wider gap to be told apart.
+            rise = max((abs(link.cell.y + link.drop - cell.y) for cell in column for link in cell.after), default=0.0)
             for cell in column:
                 if cell.is_lane:
                     cell.width = column_width
                 # Boxes that start a chain stand close to their users.
                 cell.x = x + (0 if cell.before else column_width - cell.width)
                 cell.y += shift
-            x += column_width + column_gap
-        width, top = max(width, x - column_gap), max(cell.y + cell.height for cell in part) + 2 * ROW_GAP
+            width = max(width, x + column_width)
+            x += column_width + column_gap + min(column_gap, max(0.0, rise - 110) / 4)
+        top = max(cell.y + cell.height for cell in part) + 2 * ROW_GAP
+    for arrow in arrows:
+        if arrow.start.is_lane and arrow.start not in entrances:
+            arrow.start.y = arrow.end.y + arrow.end_depth + _LANE_ANCHOR
     return width, top - 2 * ROW_GAP
 
 
@@ -153,7 +194,7 @@ def _assign_columns(cells: list[_Cell], sources: dict[_Cell, list[_Cell]], targe
     ready = [cell for cell in cells if not waiting[cell]]
     order = []
     while waiting:
-        cell = ready.pop() if ready else next(iter(waiting))  # clusters can close a cycle
+        cell = ready.pop() if ready else min(waiting, key=lambda cell: cell.column)  # clusters can close a cycle
         del waiting[cell]
         order.append(cell)
         for source in sources[cell]:
@@ -167,27 +208,29 @@ def _assign_columns(cells: list[_Cell], sources: dict[_Cell, list[_Cell]], targe
             cell.column = max(source.column for source in sources[cell]) + 1
 
 
-def _link(
-    arrows: list[tuple[_Cell, _Cell, Edge]], sources: dict[_Cell, list[_Cell]], lanes: dict[Edge, list[_Cell]]
-) -> list[_Cell]:
+def _link(arrows: list[_Arrow], lanes: dict[Edge, list[_Cell]]) -> list[_Cell]:
     """Fill in each cell's neighbours. The long arrows from one cell share a lane, whose cells are returned."""
 
-    def join(start: _Cell, end: _Cell, place: float) -> None:
-        start.after.append((end, place))
-        end.before.append((start, place))
+    def join(start: _Cell, start_depth: float, end: _Cell, end_depth: float, place: float) -> None:
+        start.after.append(_Link(end, place, end_depth - start_depth))
+        end.before.append(_Link(start, place, start_depth - end_depth))
 
-    use_lanes = sum(end.column - start.column - 1 for start, end, _ in arrows) <= _LANE_BUDGET
+    use_lanes = sum(end.column - start.column - 1 for *_, start, end in arrows) <= _LANE_BUDGET
     lane_from: dict[str, list[_Cell]] = defaultdict(list)
-    for start, end, edge in arrows:
+    arriving = Counter(arrow.end for arrow in arrows)
+    for arrow in arrows:
+        edge, source, start, end = arrow
         skipped, last = end.column - start.column - 1, start
+        depth = -_LANE_ANCHOR if start.is_lane else _depth(source, start)
         if use_lanes and skipped > 0:
             lane = lane_from[edge[0]]
             while len(lane) < skipped:
                 previous = lane[-1] if lane else start
-                lane.append(_Cell(0, 0, is_lane=True, anchor=-_LANE_ANCHOR, column=previous.column + 1))
-                join(previous, lane[-1], 0.5)
-            lanes[edge], last = lane[:skipped], lane[skipped - 1]
-        join(last, end, (len(end.before) + 0.5) / len(sources[end]))
+                lane.append(_Cell(0, 0, is_lane=True, column=previous.column + 1))
+                join(previous, depth if previous is start else -_LANE_ANCHOR, lane[-1], -_LANE_ANCHOR, 0.5)
+            lanes[edge], last, depth = lane[:skipped], lane[skipped - 1], -_LANE_ANCHOR
+        place = arrow.end_depth / end.height if end.children else (len(end.before) + 0.5) / arriving[end]
+        join(last, depth, end, arrow.end_depth, place)
     return [cell for lane in lane_from.values() for cell in lane]
 
 
@@ -200,7 +243,7 @@ def _connected_parts(cells: list[_Cell]) -> list[list[_Cell]]:
             part_of[first], stack = len(parts), [first]
             while stack:
                 cell = stack.pop()
-                for neighbour, _ in cell.before + cell.after:
+                for neighbour, _, _ in cell.before + cell.after:
                     if neighbour not in part_of:
                         part_of[neighbour] = len(parts)
                         stack.append(neighbour)
@@ -210,7 +253,7 @@ def _connected_parts(cells: list[_Cell]) -> list[list[_Cell]]:
         cell = stack.pop()
         if cell in part_of:
             parts[part_of.pop(cell)].append(cell)
-            stack += [source for source, _ in reversed(cell.before)]
+            stack += [link.cell for link in reversed(cell.before)]
     return parts
 
 
@@ -232,17 +275,17 @@ def _ordered_columns(part: list[_Cell]) -> list[list[_Cell]]:
 
     sweep(columns, lambda cell: [])
     for _ in range(2):
-        sweep(columns, lambda cell: [source.rank for source, _ in cell.before])
-        sweep(reversed(columns), lambda cell: [target.rank + place - 0.5 for target, place in cell.after])
+        sweep(columns, lambda cell: [link.cell.rank for link in cell.before])
+        sweep(reversed(columns), lambda cell: [link.cell.rank + link.place - 0.5 for link in cell.after])
     return columns
 
 
 def _assign_heights(columns: list[list[_Cell]]) -> None:
-    def level_with(column: list[_Cell], neighbours: Callable[[_Cell], list[tuple[_Cell, float]]]) -> None:
+    def level_with(column: list[_Cell], neighbours: Callable[[_Cell], list[_Link]]) -> None:
         wished = []
         for cell in column:
-            levels = sorted(other.y + other.anchor for other, _ in neighbours(cell))
-            wished.append(levels[len(levels) // 2] - cell.anchor if levels else cell.y)
+            levels = sorted(link.cell.y + link.drop for link in neighbours(cell))
+            wished.append(levels[len(levels) // 2] if levels else cell.y)
         _stack(column, wished)
 
     for _ in range(2):

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 
 from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPen, QPolygonF
@@ -11,7 +12,8 @@ from ikun.gui.canvas.sheet import Box, Cable, Sheet
 from ikun.gui.canvas.style import ZONE_COLOURS, cable_pen, node_style, qrect, sort_colour
 from ikun.gui.theme import mix, theme, translucent, ui_font
 from ikun.model.editing.edit import Rect
-from ikun.model.editing.frames import TITLE_HEIGHT
+from ikun.model.editing.frames import TITLE_HEIGHT, Frame
+from ikun.model.editing.zones import Zone
 from ikun.model.errors import Severity
 from ikun.model.kinds import Sort
 from ikun.model.layout import CLUSTER_MARGIN
@@ -40,40 +42,46 @@ def _paint_area(painter: QPainter, rect: QRectF, fill: QColor, edge: QPen) -> No
     painter.drawRoundedRect(rect, 10, 10)
 
 
-def paint_frames(painter: QPainter, sheet: Sheet, area: Rect, marks_selection: bool = True) -> None:
-    colours = theme.colours
-    for frame in sheet.frames:
-        if not frame.rect.grown(2).meets(area):
-            continue
-        tint, rect = colours.named(frame.colour), qrect(frame.rect)
-        is_selected = marks_selection and frame.index in sheet.document.selected_frames
-        edge = QPen(colours.accent, 2) if is_selected else QPen(translucent(tint, 0.3), 1)
-        _paint_area(painter, rect, translucent(tint, 0.055), edge)
-        corner = rect.bottomRight() - QPointF(5, 5)
-        for reach in (4, 8):
-            painter.drawLine(corner - QPointF(reach, 0), corner - QPointF(0, reach))
-        title, _, comment = frame.text.partition("\n")
-        inside = rect.adjusted(CLUSTER_MARGIN, 9, -CLUSTER_MARGIN, 0)
-        painter.setFont(ui_font(13, bold=True))
-        painter.setPen(mix(tint, colours.text, 0.4))
-        title = painter.fontMetrics().elidedText(title, Qt.TextElideMode.ElideRight, int(inside.width()))
-        painter.drawText(inside, Qt.AlignmentFlag.AlignLeft, title)
-        painter.setFont(ui_font(12))
-        painter.setPen(mix(colours.muted, colours.text, 0.2))
-        painter.drawText(inside.adjusted(0, TITLE_HEIGHT - 6, 0, 0), Qt.TextFlag.TextWordWrap, comment)
-
-
-def paint_zones(painter: QPainter, sheet: Sheet, area: Rect) -> None:
+def paint_areas(
+    painter: QPainter, sheet: Sheet, area: Rect, zones: bool = True, selected: Collection[int] = ()
+) -> None:
+    """The frames and the zones in `area`, the smaller over the larger. `selected` are indices of frames."""
     area = area.grown(2)
-    for zone, rect in sheet.zones():
-        if rect.meets(area):
-            tint = theme.colours.named(ZONE_COLOURS[zone.kind])
-            _paint_area(painter, qrect(rect), translucent(tint, 0.075), QPen(translucent(tint, 0.42), 1))
-            painter.setFont(ui_font(11, bold=True))
-            painter.setPen(tint)
-            painter.drawText(
-                QRectF(rect.left + CLUSTER_MARGIN, rect.top + 5, rect.right - rect.left - 20, 18), _LEFT, zone.title
-            )
+    found: list[tuple[Frame | Zone, Rect]] = [(frame, frame.rect) for frame in sheet.frames if frame.rect.meets(area)]
+    found += [(zone, rect) for zone, rect in (sheet.zones() if zones else ()) if rect.meets(area)]
+    for each, rect in sorted(found, key=lambda pair: pair[1].left - pair[1].right):
+        if isinstance(each, Frame):
+            _paint_frame(painter, each, each.index in selected)
+        else:
+            _paint_zone(painter, each, qrect(rect))
+
+
+def _paint_frame(painter: QPainter, frame: Frame, is_selected: bool) -> None:
+    colours, rect = theme.colours, qrect(frame.rect)
+    tint = colours.named(frame.colour)
+    edge = QPen(colours.accent, 2) if is_selected else QPen(translucent(tint, 0.3), 1)
+    is_plain = frame.colour == "grey" and not colours.dark
+    _paint_area(painter, rect, translucent(colours.raised, 0.5) if is_plain else translucent(tint, 0.055), edge)
+    corner = rect.bottomRight() - QPointF(5, 5)
+    for reach in (3, 7):
+        painter.drawLine(corner - QPointF(reach, 0), corner - QPointF(0, reach))
+    title, _, comment = frame.text.partition("\n")
+    inside = rect.adjusted(CLUSTER_MARGIN, 9, -CLUSTER_MARGIN, 0)
+    painter.setFont(ui_font(13, bold=True))
+    painter.setPen(mix(tint, colours.text, 0.4))
+    title = painter.fontMetrics().elidedText(title, Qt.TextElideMode.ElideRight, int(inside.width()))
+    painter.drawText(inside, Qt.AlignmentFlag.AlignLeft, title)
+    painter.setFont(ui_font(12))
+    painter.setPen(mix(colours.muted, colours.text, 0.2))
+    painter.drawText(inside.adjusted(0, TITLE_HEIGHT - 6, 0, 0), Qt.TextFlag.TextWordWrap, comment)
+
+
+def _paint_zone(painter: QPainter, zone: Zone, rect: QRectF) -> None:
+    tint = theme.colours.named(ZONE_COLOURS[zone.kind])
+    _paint_area(painter, rect, translucent(tint, 0.06), QPen(translucent(tint, 0.42), 1))
+    painter.setFont(ui_font(11, bold=True))
+    painter.setPen(tint)
+    painter.drawText(QRectF(rect.left() + CLUSTER_MARGIN, rect.top() + 5, rect.width() - 20, 18), _LEFT, zone.title)
 
 
 def paint_reroutes(painter: QPainter, sheet: Sheet, cables: list[Cable]) -> None:

@@ -12,9 +12,9 @@ from ikun.gui.help import problem_text
 from ikun.gui.picker import Choice, Picker
 from ikun.gui.problems import by_severity
 from ikun.model.editing import wiring
-from ikun.model.editing.arrange import curve_points
 from ikun.model.editing.edit import drawn_in, is_inline, level_of, text_of
 from ikun.model.editing.faces import Faces
+from ikun.model.editing.routing import curve_points
 from ikun.model.graph import Wire
 
 

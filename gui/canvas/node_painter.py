@@ -1,5 +1,6 @@
 """Paints one node, on the canvas or into a picture."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,11 +17,11 @@ from ikun.model.editing.faces import (
     CODE_LINE,
     CODE_LINES,
     HEADER,
-    TEXT_WIDTH,
     Face,
     Role,
     Row,
     takes_text,
+    text_width,
 )
 from ikun.model.errors import Diagnostic, Severity
 from ikun.model.kinds import Form, Sort
@@ -61,7 +62,7 @@ def worst(problems: Iterable[Diagnostic]) -> Severity | None:
 
 def field_rect(face: Face, row: Row) -> QRectF:
     """Where a row's value is shown and typed."""
-    left = 15 + TEXT_WIDTH * len(row.label) if row.label else 7
+    left = 15 + text_width(row.label) if row.label else 7
     right = face.width - (10 if row.top < HEADER + 8 else 7)  # the first row makes way for the output socket
     left = min(left, right - 24)
     return QRectF(left, row.top + 1.5, right - left, row.height - 3)
@@ -131,12 +132,24 @@ def _paint_header(painter: QPainter, look: Look) -> None:
         _write(painter, area, face.badge, ui_font(10), mix(tint, colours.text, 0.25), _RIGHT)
 
 
+def _fitted_type(text: str, room: float) -> tuple[str, QFont]:
+    """A long type loses its fields' types, then its parameters, then its middle. The tooltip has all of it."""
+    text = text[:400]
+    terse = re.sub(r": \w+", "", text)
+    for wording in (text, terse, terse.replace(", ", ","), re.sub(r".*-> ", "→ ", terse).replace(", ", ",")):
+        for font in (code_font(11), code_font(10)):
+            if QFontMetricsF(font).horizontalAdvance(wording) <= room:
+                return wording, font
+    return QFontMetricsF(font).elidedText(wording, Qt.TextElideMode.ElideMiddle, room), font
+
+
 def _paint_row(painter: QPainter, look: Look, row: Row) -> None:
     face, colours = look.face, theme.colours
     line = QRectF(10, row.top, face.width - 20, row.height)
     if row.role is Role.OUTPUT:
-        text = "bypassed" if look.bypassed else look.type
-        _write(painter, line, text, code_font(11), mix(sort_colour(look.sort), colours.text, 0.15), _RIGHT)
+        line.setLeft(5)
+        text, font = _fitted_type("bypassed" if look.bypassed else look.type, line.width())
+        _write(painter, line, text, font, mix(sort_colour(look.sort), colours.text, 0.15), _RIGHT)
         return
     if row.role is Role.SPARE:
         _write(painter, line, "+", ui_font(10), colours.muted)

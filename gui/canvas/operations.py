@@ -12,7 +12,7 @@ from ikun.gui.canvas import adding
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.canvas.sheet import Box
 from ikun.gui.problems import by_severity
-from ikun.model.editing import arrange, clipboard, frames, groups, wiring
+from ikun.model.editing import arrange, clipboard, formulas, frames, groups, wiring
 from ikun.model.editing.edit import Edit, Rect, around, drawn_in
 from ikun.model.errors import GraphError
 from ikun.model.file import dumps, loads
@@ -195,7 +195,7 @@ def expand_formula(canvas: Canvas) -> None:
 
 
 def collapse_to_formula(canvas: Canvas) -> None:
-    _transform(canvas, "Collapse to Formula", lambda edit: [formulas.collapse(edit, canvas.document.selection)])
+    _transform(canvas, "Collapse to Formula", lambda edit: formulas.collapse(edit, canvas.document.selection))
 
 
 def next_problem(canvas: Canvas) -> None:

@@ -7,13 +7,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ikun.gui.document import Document, Step
-from ikun.model.editing.arrange import curve_points
 from ikun.model.editing.edit import Rect, around, is_inline, level_of, nodes_at, position, reroutes
 from ikun.model.editing.faces import HEADER, Face, Faces, Role, Row
 from ikun.model.editing.frames import Frame, frames_at, heading_height
-from ikun.model.editing.zones import Zone, find_zones, nested_zones, zone_rects
+from ikun.model.editing.routing import curve_points
+from ikun.model.editing.zones import Zone, find_zones, nested_zones
 from ikun.model.graph import Node, Wire
-from ikun.model.layout import Point
+from ikun.model.layout import CLUSTER_MARGIN, CLUSTER_TITLE, Point
 
 _SOCKET_REACH, _CABLE_REACH, _GRIP = 10.0, 6.0, 18.0
 _DEFINING_KINDS = ("Module", "Export", "Lambda")  # these name the ports of the nodes that call them
@@ -180,7 +180,7 @@ class Sheet:
         if self._zone_rects and self._zones:
             moved, (zones, nested) = {box.id for box in boxes}, self._zones
             touched = [zone for zone in zones if not moved.isdisjoint(zone.members)]
-            zone_rects(touched, nested, lambda id: self.boxes[id].rect, self._zone_rects)
+            self._measure(touched, nested, self._zone_rects)
 
     def zones(self) -> list[tuple[Zone, Rect]]:
         """Outermost first."""
@@ -188,8 +188,17 @@ class Sheet:
             found = find_zones({id: box.node for id, box in self.boxes.items()}, self.document.graph)
             self._zones = found, nested_zones(found)
         if self._zone_rects is None:
-            self._zone_rects = zone_rects(*self._zones, lambda id: self.boxes[id].rect, {})
+            self._zone_rects = self._measure(*self._zones, {})
         return [(zone, self._zone_rects[zone.owner]) for zone in reversed(self._zones[0])]
+
+    def _measure(self, zones: list[Zone], nested: dict[str, list[str]], rects: dict[str, Rect]) -> dict[str, Rect]:
+        """A zone goes round its members, the zones inside it, and the frames that hold a part of it."""
+        framed = [(f.rect, {box.id for box in self.boxes_in(f.rect) if f.rect.holds(box.rect)}) for f in self.frames]
+        for zone in zones:
+            parts = [self.boxes[id].rect for id in zone.members] + [rects[owner] for owner in nested[zone.owner]]
+            parts += [rect for rect, held in framed if held and held < zone.members]
+            rects[zone.owner] = around(parts).grown(CLUSTER_MARGIN, CLUSTER_TITLE)
+        return rects
 
     def bounds(self, ids: Collection[str] | None = None, zones: bool = True) -> Rect | None:
         """Of those nodes, or of everything."""

@@ -225,9 +225,8 @@ class GraphView(QGraphicsView):
         painter.fillRect(rect, theme.colours.canvas)
         if self.is_detailed:
             backdrop.paint_grid(painter, area, self.zoom)
-        backdrop.paint_frames(painter, self.sheet, area)
+        backdrop.paint_areas(painter, self.sheet, area, self.is_detailed, self.document.selected_frames)
         if self.is_detailed:
-            backdrop.paint_zones(painter, self.sheet, area)
             backdrop.paint_reroutes(painter, self.sheet, list(self.stage.cables))
         else:
             self.overview.paint(painter)

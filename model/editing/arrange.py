@@ -1,8 +1,9 @@
 """Where nodes go when the user does not say."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
+from typing import NamedTuple
 
 from ikun.model.editing import frames
 from ikun.model.editing.edit import (
@@ -16,15 +17,17 @@ from ikun.model.editing.edit import (
     nodes_at,
     position,
     reroutes,
+    text_of,
     with_reroutes,
 )  # fmt: skip
-from ikun.model.editing.faces import Face, Faces
+from ikun.model.editing.faces import Faces
+from ikun.model.editing.routing import Router
 from ikun.model.editing.settings import LITERALS
-from ikun.model.editing.zones import find_zones, nested_zones, zone_rects
+from ikun.model.editing.zones import find_zones
 from ikun.model.graph import Graph, Node
-from ikun.model.layout import CLUSTER_MARGIN, COLUMN_GAP, ROW_GAP, Cluster, Layout, Point, layout
+from ikun.model.layout import CLUSTER_MARGIN, CLUSTER_TITLE, COLUMN_GAP, ROW_GAP, Cluster, layout
 
-_MOST_ROUTED = 300  # in a larger graph, wires are left to pass behind nodes
+_MOST_ROUTED = 150  # in a larger graph, wires are left to pass behind nodes
 
 
 def lay_out(edit: Edit, ids: Collection[str], framed: Iterable[tuple[frames.Frame, Collection[str]]] = ()) -> None:
@@ -44,61 +47,44 @@ def lay_out(edit: Edit, ids: Collection[str], framed: Iterable[tuple[frames.Fram
     old, new = list(filter(None, map(position, nodes.values()))), placed.positions.values()
     dx, dy = (min((p[axis] for p in old), default=0) - min(p[axis] for p in new) for axis in (0, 1))
     rects = {id: faces[id].rect(*point) for id, point in placed.positions.items()}
-    moved = []
-    for id, node in nodes.items():
-        routes = _detours(id, faces, rects, placed) if len(nodes) <= _MOST_ROUTED else {}
-        if routes or "reroutes" in node.data:
-            node = with_reroutes(node, {s: [(x + dx, y + dy) for x, y in points] for s, points in routes.items()})
+    obstacles = list(rects.values())
+    if framed:
+        outlines = [
+            Outline(zone.members, lambda contents: contents.grown(CLUSTER_MARGIN, CLUSTER_TITLE)) for zone in zones
+        ]
+        outlines += [
+            Outline(frozenset(inside), partial(frames.frame_around, f.text, least_width=w))
+            for (f, inside), w in zip(framed, widths)
+        ]
+        for (frame, _), rect in zip(framed, _nested_areas(outlines, rects)[len(zones) :]):
+            frames.put_frame(edit, replace(frame, rect=rect.moved(dx, dy)))
+            obstacles.append(frames.text_area(replace(frame, rect=rect)))
+
+    router, moved = Router(obstacles), []
+    for id, node in sorted(nodes.items(), key=lambda pair: rects[pair[0]]):
+        routes = {}
+        for row in faces[id].rows if len(nodes) <= _MOST_ROUTED else ():
+            if row.source in rects and row.source not in routes:
+                start = rects[row.source].right, rects[row.source].top + faces[row.source].output
+                points = router.route(start, (rects[id].left, rects[id].top + row.middle))
+                routes[row.source] = [(x + dx, y + dy) for x, y in points]
+        node = with_reroutes(node, routes) if routes or "reroutes" in node.data else node
         moved.append(at(node, rects[id].left + dx, rects[id].top + dy))
     edit.put(*moved)
 
-    areas = zone_rects(zones, nested_zones(zones), rects.__getitem__, {}) if framed else {}
-    parts = [(zone.members, areas[zone.owner]) for zone in zones if framed]
-    for (frame, inside), width in sorted(zip(framed, widths), key=lambda pair: len(pair[0][1])):
-        held = [rects[id] for id in inside] + [rect for members, rect in parts if members.issubset(inside)]
-        parts.append((frozenset(inside), frames.frame_around(frame.text, around(held), width)))
-        frames.put_frame(edit, replace(frame, rect=parts[-1][1].moved(dx, dy)))
+
+class Outline(NamedTuple):
+    members: frozenset[str]
+    enclose: Callable[[Rect], Rect]
 
 
-def _detours(id: str, faces: dict[str, Face], rects: dict[str, Rect], placed: Layout) -> dict[str, list[Point]]:
-    """Reroutes for the wires into a node that would otherwise pass behind another."""
-    routes = {}
-    for row in faces[id].rows:
-        if row.source in rects and (lane := placed.lanes.get((row.source, id))):
-            start = (rects[row.source].right, rects[row.source].top + faces[row.source].output)
-            end = (rects[id].left, rects[id].top + row.middle)
-            others = [rect.grown(4) for other, rect in rects.items() if other not in (id, row.source)]
-            hits, points = _hits([start, *lane, end], others), lane
-            for point in lane:  # keep only the points that are needed
-                fewer = [each for each in points if each is not point]
-                if _hits([start, *fewer, end], others) <= hits:
-                    points = fewer
-            routes[row.source] = points
-    return routes
-
-
-def handle_length(start: Point, end: Point) -> float:
-    """How far a wire runs level before it turns: the reach of its Bézier handles."""
-    run, rise = end[0] - start[0], abs(end[1] - start[1])
-    return max(run / 2, min(rise / 3, 28.0)) if run >= 0 else min(40 - run / 3, 130.0)
-
-
-def curve_points(points: Sequence[Point], steps: int = 24) -> list[Point]:
-    found = []
-    for (x0, y0), (x1, y1) in pairwise(points):
-        reach = handle_length((x0, y0), (x1, y1))
-        for step in range(steps + 1):
-            t, s = step / steps, 1 - step / steps
-            share = t * t * (3 - 2 * t)
-            found.append((x0 + (x1 - x0) * share + 3 * reach * s * t * (s - t), y0 + (y1 - y0) * share))
-    return found
-
-
-def _hits(points: Sequence[Point], rects: list[Rect]) -> int:
-    curve = curve_points(points)
-    span = around(Rect(x, y, x, y) for x, y in curve).grown(1)
-    near = (rect for rect in rects if rect.meets(span))
-    return sum(any(r.left < x < r.right and r.top < y < r.bottom for x, y in curve) for r in near)
+def _nested_areas(outlines: list[Outline], rects: dict[str, Rect]) -> list[Rect]:
+    """Each outline goes round its members, and round the outlines that it holds."""
+    areas: dict[int, Rect] = {}
+    for number, (members, enclose) in sorted(enumerate(outlines), key=lambda pair: len(pair[1].members)):
+        inner = [area for other, area in areas.items() if outlines[other].members <= members]
+        areas[number] = enclose(around([*(rects[id] for id in members), *inner]))
+    return [areas[number] for number in range(len(outlines))]
 
 
 def tidy(edit: Edit, ids: Collection[str] = ()) -> None:
@@ -154,8 +140,8 @@ def keep_clear(edit: Edit, ids: Collection[str], step: int = 1, margin: float = 
         move(edit, ids, 0, free_shift(moving, taken, step))
 
 
-def make_room(edit: Edit, id: str) -> None:
-    """Slides a node right of its sources, and all that is downstream of it further right, as far as needed."""
+def make_room(edit: Edit, id: str, still: Collection[str] = ()) -> None:
+    """Slides a node right of its sources, and all from its users on further right, but for those that keep `still`."""
     graph, maker = edit.graph, Faces(edit.graph)
     rect = maker.rect(graph[id])
     sources = [maker.rect(graph[each]) for each in graph.dag.predecessors(id) if position(graph[each])]
@@ -166,7 +152,7 @@ def make_room(edit: Edit, id: str) -> None:
     if users and (lack := rect.right + push + COLUMN_GAP - min(users)) > COLUMN_GAP / 4:
         edge = min(users)
         beyond = {n.id for n in nodes_at(graph, edit.level) if n.id != id and (position(n) or (0, 0))[0] >= edge}
-        move(edit, beyond, lack, 0)
+        move(edit, beyond.difference(still), lack, 0)
         for frame in frames.frames_at(graph, edit.level):
             if frame.rect.right > edge:
                 left = frame.rect.left + (lack if frame.rect.left >= edge - 3 * CLUSTER_MARGIN else 0)
@@ -175,13 +161,23 @@ def make_room(edit: Edit, id: str) -> None:
                 )
 
 
+def inline_literals(edit: Edit, nodes: Iterable[Node]) -> set[str]:
+    """Those of `nodes` that are a literal or a bare operator, and have one user, go inside its port."""
+    small = [node for node in nodes if (node.kind in LITERALS or node.kind == "Extension") and not any(node.wires())]
+    inlined = {
+        node.id: node.with_data(inline=True, group=None)
+        for node in small
+        if len(edit.graph.uses(node.id)) == 1 and not text_of(node, "label")
+    }
+    edit.apply(inlined)
+    return set(inlined)
+
+
 def place_unplaced(edit: Edit, nodes: Iterable[Node]) -> None:
     """Finds a place for each of `nodes` that has none: a literal goes inside its port, the others beside their users."""
     graph = edit.graph
     unplaced = [node for node in nodes if position(node) is None and not is_inline(graph, node)]
-    small = [n for n in unplaced if (n.kind in LITERALS or n.kind == "Extension") and not any(n.wires())]
-    inlined = {node.id: node.with_data(inline=True) for node in small if len(graph.uses(node.id)) == 1}
-    edit.apply(inlined)
+    inlined = inline_literals(edit, unplaced)
     by_level: dict[Level, set[str]] = {}
     for node in unplaced:
         if node.id not in inlined:

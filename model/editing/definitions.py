@@ -99,6 +99,8 @@ class Definitions:
         """The names of a list port's first places, and whether it takes more."""
         if node.kind == "Extension" and port.name == "args":
             operator = OPERATORS.get(text_of(node, "name"))
+            if operator and operator.name == "record":  # both of its parameters repeat
+                return operator.params * max(1, (len(node.sources("args")) + 1) // 2), True
             return (operator.params, operator.variadic) if operator else ((port.name,), True)
         if node.kind == "Apply" and port.name == "args":
             for function in (self.graph[id] for id in node.sources("func") if id):

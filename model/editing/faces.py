@@ -1,7 +1,9 @@
 """What a node's box shows, and its size. No font is measured, so a graph lies the same on every screen."""
 
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
+from unicodedata import east_asian_width
 
 from ikun.model.editing.definitions import Definitions, called_import
 from ikun.model.editing.edit import Rect, is_inline, position, text_of
@@ -12,7 +14,7 @@ from ikun.model.kinds import KINDS, Family, Form, Port, Setting, Sort
 HEADER, ROW, SPARE_ROW, CODE_LINE = 24, 20, 13, 15
 LEAST_WIDTH, MOST_WIDTH = 104, 280
 CODE_COLUMNS, CODE_LINES = 72, 14
-TEXT_WIDTH, CODE_WIDTH = 6.6, 6.7  # of a character
+CODE_WIDTH = 6.7  # of a character
 NAMED_BY = {"Symbol": "name", "Export": "name", "Module": "name", "Extension": "name"}  # the setting in the header
 
 
@@ -68,7 +70,7 @@ class Faces:
         kind, call = KINDS.get(node.kind), called_import(self.graph, node)
         title, badge = _heading(node, call)
         rows = self._rows(node, call is not None)
-        width = 38 + 7.6 * len(title) + (8 + 5.6 * len(badge) if badge else 0)
+        width = 37 + 1.24 * text_width(title) + (8 + 0.92 * text_width(badge) if badge else 0)
         family = kind.family if kind else None
         if node.data.get("collapsed") is True:
             wired = tuple(row._replace(top=0, height=HEADER) for row in rows if row.source)
@@ -79,7 +81,7 @@ class Faces:
                 code_width = 28 + CODE_WIDTH * min(CODE_COLUMNS, max(map(len, row.text.split("\n"))))
             elif row.label or row.text:
                 field = 0 if row.source else 18 + CODE_WIDTH * max(3, len(row.text))
-                width = max(width, 20 + TEXT_WIDTH * len(row.label) + field)
+                width = max(width, 20 + text_width(row.label) + field)
         width = max(_fitted(width), round(code_width), 144 if node.kind == "Lambda" else 0)
         return Face(title, badge, family, width, rows[-1].top + rows[-1].height + 4, tuple(rows), rows[0].middle)
 
@@ -132,7 +134,22 @@ class Faces:
             return True
         if setting.name == "combine":
             return all(self.graph[id].kind != "Reg" for id in node.sources("target") if id)
-        return setting.name == "associative" and node.title in ("Reduce", "scan")
+        if setting.name == "associative" and node.title in ("Reduce", "scan"):
+            functions = node.sources("f") or node.sources("args")[:1]
+            return all(self.graph[id].kind != "Extension" for id in functions if id)  # the compiler knows its operators
+        return False
+
+
+@lru_cache(maxsize=4096)
+def text_width(text: str) -> float:
+    """A generous guess at the width of 11-pixel text, in any common sans-serif font."""
+
+    def width(letter: str) -> float:
+        if letter in "mwMW@%" or east_asian_width(letter) in "WF":
+            return 11.0
+        return 4.3 if letter in "fijlrt .,:()[]" else 7.8 if letter.isupper() else 6.9
+
+    return sum(map(width, text[:60]))
 
 
 def _fitted(width: float) -> int:

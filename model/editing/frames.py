@@ -10,7 +10,7 @@ from ikun.model.layout import CLUSTER_MARGIN
 
 COLOURS = ("grey", "blue", "teal", "green", "yellow", "orange", "red", "pink", "violet")
 TITLE_HEIGHT, LINE_HEIGHT = 26.0, 16.0
-_CHARACTER_WIDTH = 6.9
+_CHARACTER_WIDTH = 6.7
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,12 @@ def heading_height(text: str, width: float) -> float:
     """The room that a frame's title and wrapped comment take."""
     columns = max(8, int((width - 2 * CLUSTER_MARGIN) / _CHARACTER_WIDTH))
     return TITLE_HEIGHT + LINE_HEIGHT * sum(len(textwrap.wrap(line, columns)) or 1 for line in text.splitlines()[1:])
+
+
+def text_area(frame: Frame) -> Rect:
+    left, top, right, _ = frame.rect
+    longest = _CHARACTER_WIDTH * max(map(len, frame.text.split("\n")))
+    return Rect(left + 8, top + 6, min(right, left + 30 + longest), top + heading_height(frame.text, right - left) + 2)
 
 
 def frame_around(text: str, contents: Rect, least_width: float = 0.0) -> Rect:

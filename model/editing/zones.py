@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
-from ikun.model.editing.edit import Rect, around, parameters, position, text_of
+from ikun.model.editing.edit import parameters, position, text_of
 from ikun.model.graph import Graph, Node
-from ikun.model.layout import CLUSTER_MARGIN, CLUSTER_TITLE
 
 Variable = str | tuple[str]  # a name, or the id of a Reg
 _NONE: frozenset[Variable] = frozenset()
@@ -52,7 +51,8 @@ class Scopes:
                 self.binds[id] = frozenset((reg,) for reg in updated_regs(nodes, node))
         bound = _NONE.union(names, *self.binds.values())
         self.free: dict[str, frozenset[Variable]] = dict.fromkeys(nodes, _NONE)
-        for id in TopologicalSorter(self.sources).static_order() if bound else ():
+        self.order = list(TopologicalSorter(self.sources).static_order())
+        for id in self.order if bound else ():
             own = bound.intersection([*names_read(nodes[id]), (id,)])
             self.free[id] = own.union(*[self.free[source] for source in self.sources[id]]) - self.binds.get(id, _NONE)
 
@@ -72,6 +72,8 @@ class Scopes:
 
 def find_zones(shown: Mapping[str, Node], graph: Graph) -> list[Zone]:
     """The zones among the nodes of one level, smallest first."""
+    if not any(node.kind in ("Lambda", "Repeat", "WithContext") for node in shown.values()):
+        return []
     wired = {source for id in shown for source in graph.dag.predecessors(id)} - shown.keys()
     typed_in = (graph[id] for id in sorted(wired) if graph.dag.nodes[id]["data"].get("inline"))
     nodes = {**shown, **{node.id: node for node in typed_in}}  # a name typed into a port reads its scope too
@@ -82,20 +84,32 @@ def find_zones(shown: Mapping[str, Node], graph: Graph) -> list[Zone]:
         if node.kind == "WithContext":
             members[id] = scopes.upstream(id, lambda id: nodes[id].kind not in ("WithContext", "Symbol"))
 
-    users: dict[str, list[str]] = {}
-    for id, sources in scopes.sources.items():
-        for source in sources:
-            if not scopes.sources[source] and (nodes[source].kind != "Symbol" or is_name(nodes[source])):
-                users.setdefault(source, []).append(id)
-    for inside in members.values():  # constants that serve only the zone belong to it
-        leaves = {source for id in inside for source in scopes.sources[id] if source in users}
-        inside.update([leaf for leaf in leaves if inside.issuperset(users[leaf])])
-
+    _complete(scopes, members)
     zones = [
         Zone(id, nodes[id].kind, _title(nodes, nodes[id]), frozenset(filter(shown.__contains__, inside)))
         for id, inside in members.items()
     ]
     return sorted((zone for zone in zones if len(zone.members) > 1), key=lambda zone: len(zone.members))
+
+
+def _complete(scopes: Scopes, members: dict[str, set[str]]) -> None:
+    """A zone also takes in the zones that end in it, and what is computed from constants for it alone."""
+    users: dict[str, list[str]] = {id: [] for id in scopes.order}
+    constant: set[str] = set()
+    for id in scopes.order:
+        for source in scopes.sources[id]:
+            users[source].append(id)
+        if scopes.nodes[id].kind != "Symbol" and not scopes.free[id] and constant.issuperset(scopes.sources[id]):
+            constant.add(id)
+    for owner in filter(members.__contains__, scopes.order):
+        inside = members[owner]
+        waiting = list(inside)
+        while waiting:
+            id = waiting.pop()
+            more = {source for source in scopes.sources[id] if source in constant and inside.issuperset(users[source])}
+            more = more.union(members.get(id, ())) - inside
+            inside |= more
+            waiting += more
 
 
 def is_name(node: Node) -> bool:
@@ -135,13 +149,3 @@ def nested_zones(zones: list[Zone]) -> dict[str, list[str]]:
         ]
         for number, zone in enumerate(zones)
     }
-
-
-def zone_rects(
-    zones: list[Zone], nested: dict[str, list[str]], rect_of: Callable[[str], Rect], rects: dict[str, Rect]
-) -> dict[str, Rect]:
-    """Puts the zones' areas into `rects`, by owner, and returns it."""
-    for zone in zones:
-        parts = [*map(rect_of, zone.members), *(rects[owner] for owner in nested[zone.owner])]
-        rects[zone.owner] = around(parts).grown(CLUSTER_MARGIN, CLUSTER_TITLE)
-    return rects
