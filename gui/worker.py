@@ -43,8 +43,6 @@ class Worker(QObject):
         self._inbox = bytearray()
         self._patience = QTimer(self, singleShot=True, interval=round(patience * 1000))
         self._patience.timeout.connect(self._drop_overdue)
-        self._sender = QTimer(self, singleShot=True, interval=0)  # so that the edits of one gesture are one job
-        self._sender.timeout.connect(self._send_next)
 
     @property
     def is_busy(self) -> bool:
@@ -81,7 +79,7 @@ class Worker(QObject):
         if self._running and type(self._running.job) is type(job):
             self._running.wanted &= keep_stale
             self._drop_overdue()
-        self._sender.start()
+        self._send_next()
         self.busy_changed.emit()
 
     def cancel(self, kind: type | None = None) -> None:
@@ -118,6 +116,8 @@ class Worker(QObject):
             update.data, update.path = self._graph.data, self._graph.path
             process.write(frame((update, request.job)))
             self._patience.start()
+            if process.state() == QProcess.ProcessState.Running:
+                process.waitForBytesWritten(0)  # so that it works while the canvas repaints
 
     def _read(self) -> None:
         if self.process is not None:
@@ -138,7 +138,7 @@ class Worker(QObject):
                 request.progress(message.value)
             return
         self._running = None
-        self._sender.start()
+        self._send_next()
         if request.wanted:
             (request.failed if isinstance(message, Failure) else request.done)(message)
         self.busy_changed.emit()
@@ -147,7 +147,7 @@ class Worker(QObject):
         running = self._running
         if running and not self._patience.isActive() and (not running.wanted or type(running.job) in self._waiting):
             self._end_process()
-            self._sender.start()
+            self._send_next()
             self.busy_changed.emit()
 
     def _end_process(self) -> None:
@@ -175,5 +175,5 @@ class Worker(QObject):
             )
         if was_warm and self._retries:
             self.start()
-        self._sender.start()
+        self._send_next()
         self.busy_changed.emit()

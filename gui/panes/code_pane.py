@@ -74,7 +74,7 @@ class CodePane(Pane):
         self.pause = action(self, "Pause Live Updates", "pause", self._toggle_pause, "Ctrl+Shift+L", checkable=True)
         self.find_text = action(self, "Find in the Code", "search", self.find_bar.open)
         self.copy = action(self, "Copy the Source", "copy", self._copy, "Ctrl+Shift+C")
-        self.fold = action(self, "Fold Every Kernel", "braces", self._fold, checkable=True)
+        self.fold = action(self, "Fold Every Kernel", "fold-vertical", self._fold, checkable=True)
         self.beside = {
             target: action(self, f"{each.title} Side by Side", "", self._arrange, checkable=True)
             for target, each in TARGETS.items()
@@ -107,7 +107,7 @@ class CodePane(Pane):
     def _beside_button(self) -> QToolButton:
         menu = QMenu(self)
         menu.addActions(list(self.beside.values()))
-        made = button(action(self, "Show another target beside this one", "split", lambda: made.showMenu()))
+        made = button(action(self, "Show another target beside this one", "columns-2", lambda: made.showMenu()))
         made.setMenu(menu)
         made.setPopupMode(QToolButton.ToolButtonPopupMode.InstantPopup)
         made.setStyleSheet("::menu-indicator { image: none; }")

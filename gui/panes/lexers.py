@@ -28,7 +28,7 @@ class _WordLexer(RegexLexer):
 
     def get_tokens_unprocessed(self, text: str, *args: Any) -> Iterator[tuple[int, _TokenType, str]]:
         for start, token, word in super().get_tokens_unprocessed(text, *args):
-            yield start, self.words.get(word, token) if token in Name else token, word
+            yield start, self.words.get(word, token) if token in (Name, Name.Function) else token, word
 
 
 class CppLexer(_WordLexer):

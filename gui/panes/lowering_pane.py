@@ -47,7 +47,7 @@ class LoweringPane(Pane):
         self.back = action(self, "Previous Step", "step-back", lambda: self.step(-1), "F7")
         self.forward = action(self, "Next Step", "step-forward", lambda: self.step(1), "F8")
         self.play = action(self, "Play the Steps", "play", self._toggle_play, checkable=True)
-        self.hide_idle = action(self, "Hide Passes That Change Nothing", "funnel", self._filter, checkable=True)
+        self.hide_idle = action(self, "Hide Passes That Change Nothing", "eye-off", self._filter, checkable=True)
         self.check = action(self, "Check Each Step", "shield-check", self._check)
         self.restore = action(self, "Switch Every Pass On", "undo-2", lambda: live.set_skipped(()))
         self._restore_button = button(self.restore)

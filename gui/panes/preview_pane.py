@@ -64,7 +64,7 @@ class PreviewPane(Pane):
         self.fields = QComboBox(toolTip="The field to show", maximumWidth=110)
         self.element = Pickers("element", "Which element of each Map round this node", self._pick)
         self.indices = Pickers("at", "The index on each leading axis", self._pick)
-        self.pin = action(self, "Stay on this node", "eye", self.outdate, checkable=True)
+        self.pin = action(self, "Stay on this node", "pin", self.outdate, checkable=True)
         self._stack = QStackedWidget()
         self._slow = QTimer(self, singleShot=True, interval=_SLOW_MS)
         self._slow.timeout.connect(lambda: self.banner.say("This is taking a while…", offer=("Stop", self.stop)))
@@ -115,7 +115,7 @@ class PreviewPane(Pane):
             return next(iter(document.selection))
         if self.node in document.graph:
             return self.node
-        exports = [id for id, kind in document.graph.dag.nodes(data="kind") if kind == "Export"]
+        exports = [id for id, stored in document.graph.dag.nodes(data=True) if stored["kind"] == "Export"]
         loose = [id for id in exports if not document.graph.dag.out_degree(id)]
         return min(loose, key=lambda id: ("preview" not in document.graph[id].data, id), default=None)
 

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from PySide6.QtCore import Qt
+from PySide6.QtGui import QKeySequence
 from PySide6.QtWidgets import QComboBox, QPushButton, QSplitter, QTreeWidgetItem
 
 from ikun.gui.icons import icon
@@ -35,7 +36,7 @@ class RunPane(Pane):
         self.times = Table(["Kernel", "Time", "Moves", "Of the roof"], most_rows=12)
         self.note = label(muted=True, wrap=True)
         self.run = action(self, "Run", "play", self._run, "Ctrl+Return")
-        self.run.setShortcuts([self.run.shortcut(), "Ctrl+Enter"])
+        self.run.setShortcuts([self.run.shortcut(), QKeySequence("Ctrl+Enter")])
 
         self.button.setProperty("primary", True)
         self.note.setMargin(8)

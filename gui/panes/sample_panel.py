@@ -271,7 +271,8 @@ def _title(name: str, field: Field) -> str:
 
 def _pairs(entries: list[tuple[str, Entry]]) -> QLayout:
     """Titled entries, two to a line."""
-    grid = QGridLayout(horizontalSpacing=4, verticalSpacing=3)
+    grid = QGridLayout()
+    grid.setSpacing(4)
     for number, (title, entry) in enumerate(entries):
         line, place = divmod(number, 2)
         grid.addWidget(label(title if len(title) <= 9 else f"{title[:8]}…", muted=True), line, 2 * place)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from ikun.lowering.explain.listing import NO_ORIGINS, Origins
@@ -16,7 +17,7 @@ MOST_BOXES = 300
 _LONGEST_TEXT = 26
 
 
-@dataclass(slots=True)
+@dataclass
 class Box:
     key: str  # the same in the diagram of the next step, if the box lives on
     kind: Kind
@@ -29,12 +30,12 @@ class Box:
     x: float = 0.0
     y: float = 0.0
 
-    @property
+    @cached_property
     def lines(self) -> list[str]:
         texts = (self.title, self.detail) if self.detail else (self.title,)
         return [text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 1]}…" for text in texts]
 
-    @property
+    @cached_property
     def size(self) -> tuple[float, float]:
         lines = self.lines
         return max(2, *map(len, lines)) * LETTER_WIDTH + 2 * PADDING, len(lines) * LINE_HEIGHT + PADDING

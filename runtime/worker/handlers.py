@@ -8,6 +8,7 @@ from ikun.lowering.explain.listing import NO_ORIGINS, Listing, runs
 from ikun.lowering.explain.plan_graph import plan_graph
 from ikun.lowering.explain.stage_graph import stage_graph
 from ikun.model.errors import Diagnostic, GraphError, Severity
+from ikun.model.operators.folds import Claim
 from ikun.runtime.worker import jobs
 from ikun.runtime.worker.session import Session, failure_of
 from ikun.runtime.worker.wire import Failure, Job
@@ -22,6 +23,10 @@ def answer(job: Job[Any], session: Session) -> object:
 def _compile(job: jobs.Compile, session: Session) -> jobs.Analysis:
     elaboration = session.elaboration
     types, sorts, found = elaboration.types, elaboration.sorts, list(elaboration.diagnostics)
+    if any(isinstance(note, Claim) for trace in elaboration.traces for note in trace.notes):
+        from ikun.model.elaborate.claims import counter_examples
+
+        found += counter_examples(elaboration)
     codes: dict[str, jobs.Code | Failure] = {}
     for target, shown in job.shown.items():
         try:

@@ -1,7 +1,7 @@
 """What the editor can ask of a worker, and the answers. The editor imports this, so it does not import the compiler."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ikun.lowering.explain.cost import Cost
@@ -127,7 +127,7 @@ class Shown:
     brief: str
     facts: str
     flaws: str  # how many NaNs and infinities it has
-    data: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any]
 
 
 @dataclass(frozen=True)
