@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 
-from ikun.emit import tree
+from ikun.emit import tree, warp
 from ikun.emit.foreign import ForeignCode
 from ikun.emit.hints import hint
 from ikun.emit.inlining import Cargo, Values
@@ -14,12 +14,12 @@ from ikun.emit.primitives import primitive
 from ikun.emit.printer import COLUMNS, INDENT
 from ikun.emit.scope import Scope, Structs
 from ikun.emit.terms import Term, Terms
-from ikun.emit.tree import Assign, Binary, Block, Call, Declare, Evaluate, Literal, Statement, Var
+from ikun.emit.tree import Assign, Binary, Block, Declare, Evaluate, Literal, Statement, Var
 from ikun.lowering.kernel.effects import Memory
 from ikun.lowering.kernel.ir import INDEX, SMALL, Kernel, Op, Pointer, Region, Value
 from ikun.lowering.kernel.ops import GEOMETRY, OPS, PURE, SHUFFLES
 from ikun.model.ir.node import COMPARISONS, PRIMITIVES
-from ikun.model.ir.scalars import BOOL, I32, I64, U8, U32, Scalar
+from ikun.model.ir.scalars import BOOL, I32, U8, U32, Scalar
 
 _BRIEF = 22  # an expression this short may be written out at each use
 _STATIC = frozenset({"add", "sub", "mul", "quotient", "remainder", "shr", "bit_and", "copy"})
@@ -225,15 +225,12 @@ class Body:
 
     def _shuffle(self, op: Op) -> None:
         (term, lane), cargo = self._take(op, 60)
-        terms = self.terms
-        dtype = terms.c_type(_scalar(op.results[0]))
-        in_words = dtype.bytes == 8 and terms.dialect.shuffles_words
-        carried = I32 if dtype.bytes < 4 else I64 if in_words and dtype is INDEX else dtype
-        expr = terms.exact(term, carried).expr
-        expr = tree.WarpPrimitive(op.name, (Call("as_type<uint2>", (expr,)) if in_words else expr, lane.expr))
-        if in_words:
-            expr = Call(f"as_type<{terms.spell(carried)}>", (expr,))
-        self._ordered(op, terms.exact(Term(expr, carried), dtype), cargo)
+        self._ordered(op, warp.shuffle(self.terms, op.name, term, lane, _scalar(op.results[0])), cargo)
+
+    def _fold(self, op: Op) -> None:
+        args, cargo = self._take(op)
+        self.geometry.update(["thread_index"] * (op.name == "fold_block"))
+        self._ordered(op, warp.fold(self.terms, op.attr, args, _scalar(op.results[0])), cargo)
 
     def _vote(self, op: Op) -> None:
         args, cargo = self._take(op, 60)
@@ -399,6 +396,7 @@ _HANDLERS: dict[str, Callable[[Body, Op], None]] = {
     **dict.fromkeys(PRIMITIVES, Body._primitive),
     **dict.fromkeys(GEOMETRY, Body._geometry),
     **dict.fromkeys(SHUFFLES, Body._shuffle),
+    **dict.fromkeys(["fold_lanes", "fold_block"], Body._fold),
     **dict.fromkeys(["vote", "ballot", "active_mask"], Body._vote),
     **dict.fromkeys(["load_pack", "store_pack"], Body._pack),
     **dict.fromkeys(["atomic", "atomic_load", "atomic_store"], Body._atomic),

@@ -138,7 +138,7 @@ METAL = Dialect(
     | {"f16": "half", "bf16": "bfloat"},
     long_suffix="L",
     functions={
-        **_c_maths((_LIBM | {"rsqrt"}) - {"erf", "expm1", "log1p"}, "f32", "precise::{}"),
+        **_c_maths((_LIBM | {"rsqrt"}) - {"erf", "expm1", "log1p", "atan2"}, "f32", "precise::{}"),
         **_c_maths(_EXACT | {"fmin", "fmax"}, "f32", "{}"),
         **{name: name for name in ("min", "max", "isnan", "popcount", "mulhi")},
         "f16_to_float": "float",
@@ -210,6 +210,7 @@ CPU = Dialect(
     restrict=" __restrict__",
     geometry={"block_index": "block_index", "grid_size": "block_count"},
     geometry_parameters={"block_index": "int block_index", "grid_size": "int block_count"},
+    barriers={"fence": "__atomic_thread_fence(__ATOMIC_SEQ_CST)"},
     atomics={"set": "__atomic_exchange_n"} | {name: f"__atomic_fetch_{name.removeprefix('bit_')}" for name in _FETCHES},
 )
 

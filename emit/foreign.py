@@ -1,75 +1,33 @@
-"""The user's own functions (CrossLangCall), made callable from a kernel on each target."""
+"""The user's own functions (CrossLangCall), made callable from a kernel on each target.
+
+Only nvcc has C's headers, so their common names are supplied here.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from ikun.emit import c_text
 from ikun.emit.dialect import CPU, CUDA, METAL, Dialect
 from ikun.emit.helpers import Helpers, words
 from ikun.emit.terms import Term, Terms
 from ikun.emit.tree import Call, Cast
 from ikun.lowering.kernel.ir import Kernel, Op
-from ikun.model.errors import Diagnostic, GraphError, Severity
+from ikun.model.errors import Diagnostic, GraphError, Severity, did_you_mean
 from ikun.model.ir.node import Foreign
 from ikun.model.ir.scalars import F32, Scalar
 
-_C_HEADERS = (
-    r"(?:(?:tg)?math|stdint|stdbool|stddef|stdlib|limits|float|inttypes)\.h|c(?:math|stdint|stddef|stdlib|limits|float)"
-)
+_C_HEADER = re.compile(r"c?(math|tgmath|stdint|stdbool|stddef|stdlib|limits|float|inttypes)(\.h)?|metal_stdlib")
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*(?:include[ \t]*[<\"]([^>\"\n]*)[>\"]|pragma[ \t]+once).*\n?", re.MULTILINE)
-_TOKEN = re.compile(
-    r"""(?P<skip>//[^\n]*|/\*.*?\*/|^[ \t]*\#(?:\\\n|[^\n])*)|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|\S""",
-    re.DOTALL | re.MULTILINE,
-)
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
+_PLACED = frozenset({"__device__", "__global__", "__constant__", "__shared__", "constant", "kernel"})
 
-# C's maths, by the number of arguments
-_MATHS = {
-    **dict.fromkeys(
-        [
-            "exp",
-            "exp2",
-            "expm1",
-            "log",
-            "log2",
-            "log10",
-            "log1p",
-            "sqrt",
-            "cbrt",
-            "sin",
-            "cos",
-            "tan",
-            "asin",
-            "acos",
-            "atan",
-            "sinh",
-            "cosh",
-            "tanh",
-            "asinh",
-            "acosh",
-            "atanh",
-            "erf",
-            "erfc",
-            "lgamma",
-            "tgamma",
-            "fabs",
-            "floor",
-            "ceil",
-            "trunc",
-            "round",
-            "rint",
-            "nearbyint",
-        ],
-        1,
-    ),
-    **dict.fromkeys(["pow", "atan2", "hypot", "fmod", "remainder", "fmin", "fmax", "fdim", "copysign", "nextafter"], 2),
-    "fma": 3,
-}
-_METAL_LACKS = {"lgamma", "tgamma", "remainder"}
-_METAL_RECIPES = {
-    "cbrt": "copysign(precise::pow(fabs(a), 1.0f / 3), a)",
-    "hypot": "isinf(a) || isinf(b) ? INFINITY : a == 0 && b == 0 ? 0.0f : fmax(fabs(a), fabs(b)) * precise::sqrt(1 + precise::pow(fmin(fabs(a), fabs(b)) / fmax(fabs(a), fabs(b)), 2.0f))",
-    "nearbyint": "rint(a)",
-    **{name: f"metal::{name}(a)" for name in ("round", "trunc", "rint", "fabs")},
-}
+_ONE_ARGUMENT = """exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan asin acos atan sinh cosh tanh asinh acosh
+    atanh erf erfc lgamma tgamma fabs floor ceil trunc round rint"""
+_TWO_ARGUMENTS = "pow atan2 hypot fmod remainder fmin fmax copysign"
+_MATHS = dict.fromkeys(_ONE_ARGUMENT.split(), "a") | dict.fromkeys(_TWO_ARGUMENTS.split(), "ab") | {"fma": "abc"}
+_METAL_LACKS = frozenset({"erfc", "lgamma", "tgamma", "remainder"})
+_TESTS = ("isnan", "isinf", "isfinite", "signbit")
+_BUILT_INS = frozenset({*_MATHS, *(f"{name}f" for name in _MATHS), *_TESTS, "abs"})
 _INTEGERS = {f"{'u' * (sign == 'u')}int{bits}_t": f"{sign}{bits}" for sign in "iu" for bits in (8, 16, 32, 64)}
 _CONSTANTS = {
     "M_PI": "3.14159265358979323846",
@@ -89,188 +47,124 @@ _CONSTANTS = {
 }
 
 
+class _File:
+    """One source file, or the built-ins if its text is empty. It gets a namespace, so its names meet no others."""
+
+    def __init__(self, first: Foreign, namespace: str, dialect: Dialect, helpers: Helpers) -> None:
+        self.first, self.namespace, self.dialect, self.helpers = first, namespace, dialect, helpers
+        self.text = "\n".join(re.split(r"\r\n?|\n", first.source)).removeprefix("\ufeff").strip()
+        self.declarations = list(c_text.declarations(self.text))
+        self.functions = {each.name: each for each in self.declarations if each.is_function}
+        self.nodes: set[str] = set()
+        self.stand_ins: dict[str, str] = {}
+        for word in words(self.text):
+            if word not in _BUILT_INS or re.search(rf"\b{word}\s*\(", self.text):
+                self._supply(word, first)
+
+    def add(self, call: Foreign) -> None:
+        self.nodes.add(call.node)
+        if call.language not in ("c", self.dialect.name):
+            raise self._refusal(call, f"it is written for {call.language}", "Write it in plain C to run anywhere.")
+        if not re.fullmatch(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", call.function, re.ASCII):
+            raise self._refusal(call, "that is not the name of a function")
+        name = call.function.rpartition("::")[2]
+        if self.text and name not in self.functions:
+            guess = did_you_mean(name, self.functions)
+            raise self._refusal(call, "the file has no such function", guess and f"Did you mean {guess}?")
+        if not self.text and call.language == "c" and call.function not in _BUILT_INS:
+            raise self._refusal(call, "it is not among C's maths functions", "Give the file that defines it.")
+        self._supply(call.function, call)
+
+    def spelling(self, function: str) -> str:
+        return f"{self.namespace}::{function}" if self.text or function in self.stand_ins else function
+
+    def _refusal(self, call: Foreign, reason: str, mend: str | None = None) -> GraphError:
+        message = f"{call.function} cannot be called from {self.dialect.title}: {reason}"
+        return GraphError(Diagnostic(call.node, Severity.ERROR, message, mend=mend, title="CrossLangCall"))
+
+    def _supply(self, word: str, call: Foreign) -> None:
+        """Defines `word`, if C's headers would have."""
+        dialect = self.dialect
+        if any(each.name == word for each in self.declarations if "}" in each.words or not each.is_function):
+            return
+        if word in _INTEGERS and dialect is not METAL:
+            self.stand_ins[word] = f"using {word} = {dialect.types[_INTEGERS[word]]};"
+        elif word == "size_t" and dialect is CPU:
+            self.stand_ins[word] = "using size_t = decltype(sizeof 0);"
+        elif word in _CONSTANTS and word not in _DEFINE.findall(self.text):
+            self.stand_ins[word] = f"#ifndef {word}\n#define {word} {_CONSTANTS[word]}\n#endif"
+        elif word in _BUILT_INS and call.language == "c" and dialect is not CUDA:
+            if definition := self._maths(word, call):
+                self.stand_ins[word] = definition
+
+    def _maths(self, word: str, call: Foreign) -> str | None:
+        on_cpu, inline = self.dialect is CPU, self.dialect.inline
+        if word in _TESTS:
+            return f"{inline} bool {word}(double a) {{ return __builtin_{word}(a); }}" if on_cpu else None
+        if word == "abs":
+            return f"template <typename T> {inline} T abs(T a) {{ return a < 0 ? -a : a; }}" if on_cpu else None
+        name = word if word in _MATHS else word.removesuffix("f")
+        if on_cpu:
+            function = f"__builtin_{word}"
+        elif name in _METAL_LACKS:
+            raise self._refusal(call, f"Metal has no {name}", "Write it out in the source file.")
+        else:
+            function = self.helpers.function(name, F32) if self.helpers.defines(name, F32) else f"precise::{name}"
+        dtype = "double" if name == word and on_cpu else "float"
+        parameters = ", ".join(f"{dtype} {each}" for each in _MATHS[name])
+        return f"{inline} {dtype} {word}({parameters}) {{ return {function}({', '.join(_MATHS[name])}); }}"
+
+    def includes(self) -> list[str]:
+        lines = _INCLUDE.finditer(self.text)
+        return [line[0].strip() for line in lines if line[1] and not _C_HEADER.fullmatch(line[1])]
+
+    def definition(self) -> str:
+        code = _INCLUDE.sub("", self._with_keywords()).strip()
+        undone = [f"#undef {name}" for name in dict.fromkeys(_DEFINE.findall(code))]
+        inside = "\n".join(filter(None, [*self.stand_ins.values(), code, *undone]))
+        return inside and f"namespace {self.namespace} {{\n{inside}\n}}  // namespace {self.namespace}"
+
+    def _with_keywords(self) -> str:
+        text, keywords = self.text, {}
+        if self.dialect is METAL and self.first.language == "c":
+            if any(token.text == "double" for token in c_text.tokens(text)):
+                raise self._refusal(self.first, "its file uses double, which Metal lacks", "Use float.")
+            # Metal asks where a pointer points. A scalar function is given none, so it is to its own variables.
+            keywords = dict.fromkeys(c_text.pointer_types(text), "thread ")
+        for each in self.declarations:
+            if _PLACED.isdisjoint(each.words) and (
+                self.dialect is CUDA or (self.dialect is METAL and not each.is_function)
+            ):
+                keywords[each.start] = "__device__ " if self.dialect is CUDA else "constant "
+        text = c_text.inserted(text, keywords)
+        return re.sub(r"\brestrict\b", "__restrict", text) if self.first.language == "c" else text
+
+
 class ForeignCode:
-    """Each file gets a namespace, so that its names meet neither another's nor ours."""
+    """All that one source calls."""
 
     def __init__(self, kernels: Sequence[Kernel], dialect: Dialect, helpers: Helpers) -> None:
-        self.dialect, self.helpers = dialect, helpers
-        self.includes: list[str] = []
-        self.glue = ""  # code that may mention the library's types and macros
-        self._files: dict[str, list[Foreign]] = {}
-        self.names: set[str] = {"user"}
-        for foreign in (op.attr for kernel in kernels for op in kernel.body.walk() if op.name == "foreign"):
-            if foreign.language not in ("c", dialect.name):
-                raise self._refusal(foreign, f"it is written in {foreign.language}", "Write it in C to run anywhere.")
-            if not re.fullmatch(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", foreign.function, re.ASCII):
-                raise self._refusal(foreign, f"{foreign.function!r} is not the name of a function")
-            self._files.setdefault(self._text(foreign), []).append(foreign)
-            self.names |= {*words(foreign.function), *re.findall(r"#\s*define\s+(\w+)", foreign.source)}
-        self._spaces = {text: f"user{number if number > 1 else ''}" for number, text in enumerate(self._files, 1)}
-        self.names.update(self._spaces.values())
-
-    def _refusal(self, foreign: Foreign, reason: str, mend: str | None = None) -> GraphError:
-        message = f"{foreign.function} cannot be called from {self.dialect.title}: {reason}"
-        return GraphError(
-            Diagnostic(foreign.node, Severity.ERROR, message, self.dialect.name, mend, title="CrossLangCall")
-        )
-
-    @staticmethod
-    def _text(foreign: Foreign) -> str:
-        return foreign.source.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff").strip()
+        self._files: dict[str, _File] = {}
+        self.names: set[str] = set()  # that a kernel's variables must not hide
+        for call in (op.attr for kernel in kernels for op in kernel.body.walk() if op.name == "foreign"):
+            if call.source not in self._files:
+                namespace = f"user{len(self._files) + 1}" if self._files else "user"
+                self._files[call.source] = _File(call, namespace, dialect, helpers)
+            self._files[call.source].add(call)
+            self.names.update(words(self._files[call.source].spelling(call.function)))
+        files = self._files.values()
+        self.includes = list(dict.fromkeys(line for file in files for line in file.includes()))
+        self.definitions = [(file.definition(), frozenset(file.nodes)) for file in files]
+        # The user's own words must not call up our helpers, but for these.
+        used = (word for file in files for word in words(file.text) if word in ("INFINITY", "NAN", "__half"))
+        self.needs = "\n".join([*used, *(text for file in files for text in file.stand_ins.values())])
 
     def call(self, terms: Terms, op: Op, args: list[Term]) -> Term:
-        foreign, result = op.attr, op.results[0].type
+        result, file = op.results[0].type, self._files[op.attr.source]
         assert isinstance(result, Scalar)
-        text = self._text(foreign)
-        own = text or foreign.function in self._stand_ins(foreign.function, foreign)
-        function = f"{self._spaces[text]}::{foreign.function}" if own else foreign.function
         types = [operand.type for operand in op.operands if isinstance(operand.type, Scalar)]
-        call = Call(function, tuple(terms.exact(arg, dtype).expr for arg, dtype in zip(args, types)))
-        # The function may return another type than the node says; a built-in's may depend on the target.
-        declared = re.search(rf"\b{terms.spell(result)}\s+{foreign.function}\s*\(", text)
-        return Term(call if declared else Cast(terms.spell(result), call), result)
-
-    def definitions(self) -> list[tuple[str, frozenset[str]]]:
-        found = []
-        for text, calls in self._files.items():
-            mentioned = text or " ".join(call.function for call in calls)
-            stand_ins = list(self._stand_ins(mentioned, calls[0]).values())
-            code = self._adapted(_INCLUDE.sub(self._include, text).strip(), calls[0])
-            self.glue += "\n".join(["", *stand_ins, *(word for word in ("INFINITY", "NAN") if word in words(code))])
-            if stand_ins or code:
-                space, undone = (
-                    self._spaces[text],
-                    dict.fromkeys(re.findall(r"^\s*#\s*define\s+(\w+)", code, re.MULTILINE)),
-                )
-                parts = [f"namespace {space} {{", *stand_ins, code, *(f"#undef {name}" for name in undone)]
-                body = "\n".join([*filter(None, parts), f"}}  // namespace {space}"])
-                found.append((body, frozenset(call.node for call in calls)))
-        return found
-
-    def _include(self, line: re.Match[str]) -> str:
-        """Moves a header out of the namespace. C's own are left out, as only nvcc has them."""
-        if line[1] and not re.fullmatch(_C_HEADERS, line[1]) and line[0].strip() not in self.includes:
-            self.includes.append(line[0].strip())
-        return ""
-
-    def _stand_ins(self, text: str, foreign: Foreign) -> dict[str, str]:
-        """What `text` would have had from C's headers."""
-        dialect, found = self.dialect, {}
-        tokens = [token[0] for token in _TOKEN.finditer(text) if not token["skip"] or token[0].lstrip().startswith("#")]
-        defined = {name for declaration in _declarations(text) if foreign.source and (name := _declared(declaration))}
-        for word in words(" ".join(tokens)):
-            if word in defined:
-                continue
-            if word in _INTEGERS and dialect is not METAL:
-                found[word] = f"using {word} = {dialect.types[_INTEGERS[word]]};"
-            elif word == "size_t" and dialect is CPU:
-                found[word] = "using size_t = decltype(sizeof 0);"
-            elif word in _CONSTANTS:
-                found[word] = f"#ifndef {word}\n#define {word} {_CONSTANTS[word]}\n#endif"
-            elif (
-                foreign.language == "c"
-                and dialect is not CUDA
-                and (not foreign.source or re.search(rf"\b{word}\s*\(", text))
-            ):
-                if definition := self._maths(word, foreign):
-                    found[word] = definition
-        return found
-
-    def _maths(self, word: str, foreign: Foreign) -> str | None:
-        dialect = self.dialect
-        if dialect is CPU and word in ("isnan", "isinf", "isfinite", "signbit"):
-            return f"{dialect.inline} bool {word}(double a) {{ return __builtin_{word}(a); }}"
-        if dialect is CPU and word == "abs":
-            return f"template <typename T> {dialect.inline} T abs(T a) {{ return a < 0 ? -a : a; }}"
-        name = word if word in _MATHS else word.removesuffix("f")
-        if name not in _MATHS:
-            return None
-        names = "abc"[: _MATHS[name]]
-        arguments, dtype = ", ".join(names), "double" if name == word and dialect is CPU else "float"
-        if dialect is CPU:
-            value = f"__builtin_{word}({arguments})"
-        elif name in _METAL_LACKS:
-            raise self._refusal(foreign, f"Metal has no {name}", "Write it out in the source file.")
-        elif name in _METAL_RECIPES:
-            value = _METAL_RECIPES[name]
-        elif name in ("erf", "erfc", "expm1", "log1p"):
-            value = "1 - " * (name == "erfc") + f"{self.helpers.function(name.removesuffix('c'), F32)}(a)"
-        else:
-            value = f"{'metal' if name in ('fdim', 'nextafter', 'copysign', 'fma') else 'precise'}::{name}({arguments})"
-        return (
-            f"{dialect.inline} {dtype} {word}({', '.join(f'{dtype} {each}' for each in names)}) {{ return {value}; }}"
-        )
-
-    def _adapted(self, text: str, foreign: Foreign) -> str:
-        """`text` with the words that a GPU needs on its functions, tables and pointers."""
-        edits: dict[int, str] = {}
-        if self.dialect is METAL and foreign.language == "c":
-            if any(token[0] == "double" for token in _TOKEN.finditer(text)):
-                raise self._refusal(foreign, "it uses double, which Metal lacks", "Use float.")
-            edits |= _thread_pointers(text)
-        for declaration in _declarations(text):
-            spelt = [token[0] for token in declaration]
-            if _declared(declaration) is None or _PLACED.intersection(spelt):
-                continue
-            start = next(
-                (token for token in declaration if token[0] != "extern" and token[0][0] != '"'), declaration[0]
-            )
-            if spelt[0] == "template":
-                start = declaration[spelt.index(">") + 1] if ">" in spelt[:-1] else start
-            if self.dialect is CUDA:
-                edits[start.start()] = "__device__ "
-            elif self.dialect is METAL and not _is_function(spelt):
-                edits[start.start()] = "constant "
-        for place in sorted(edits, reverse=True):
-            text = text[:place] + edits[place] + text[place:]
-        return re.sub(r"\brestrict\b", "__restrict", text) if foreign.language == "c" else text
-
-
-_PLACED = frozenset(
-    {"__device__", "__global__", "__constant__", "__shared__", "constant", "kernel", "typedef", "using"}
-)
-_SCALAR_POINTER = re.compile(
-    r"(?:const\s+)?(?:(?:unsigned|signed|float|int|short|char|long|bool|u?int\d+_t)\s*)+(?:const\s*)?\*"
-)
-
-
-def _declarations(text: str) -> Iterator[list[re.Match[str]]]:
-    """The tokens of each declaration outside any function, but for those in braces."""
-    tokens: list[re.Match[str]] = []
-    depth = 0
-    for token in _TOKEN.finditer(text):
-        word = token[0]
-        if token["skip"]:
-            continue
-        spelt = [each[0] for each in tokens] if word in "{}" and depth <= 1 else []
-        if not depth and (word == "}" or (word == "{" and (spelt[:1] == ["namespace"] or spelt == ["extern", '"C"']))):
-            tokens = []  # what stands in these braces is outside any function too
-            continue
-        depth += (word == "{") - (word == "}")
-        if not depth and (word == ";" or (word == "}" and _is_function(spelt))):
-            if tokens:
-                yield tokens
-            tokens = []
-        elif not depth:
-            tokens.append(token)
-
-
-def _is_function(spelt: list[str]) -> bool:
-    return "(" in spelt and "=" not in spelt[: spelt.index("(")] and "[" not in spelt[: spelt.index("(")]
-
-
-def _declared(declaration: list[re.Match[str]]) -> str | None:
-    """The name of the function or variable, if it is one."""
-    spelt = [token[0] for token in declaration]
-    if spelt[0] in ("static_assert", "_Static_assert") or (
-        spelt[0] in ("struct", "enum", "union", "class") and (len(spelt) < 3 or spelt[-1] == "}")
-    ):
-        return None
-    end = next((at for at, word in enumerate(spelt) if word in "([="), len(spelt))
-    return spelt[end - 1] if end > 1 else None
-
-
-def _thread_pointers(text: str) -> dict[int, str]:
-    """Metal asks where a pointer points. A scalar function has only its own variables to point to."""
-    starts = {token.start() for token in _TOKEN.finditer(text) if not token["skip"]}
-    return {found.start(): "thread " for found in _SCALAR_POINTER.finditer(text) if found.start() in starts}
+        call = Call(file.spelling(op.attr.function), tuple(terms.exact(*pair).expr for pair in zip(args, types)))
+        declared = file.functions.get(op.attr.function)
+        returned = declared.words[: declared.words.index(declared.name)] if declared else []
+        as_the_node_says = [word for word in returned if word not in ("static", "inline")] == [terms.spell(result)]
+        return Term(call if as_the_node_says else Cast(terms.spell(result), call), result)

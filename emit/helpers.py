@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from ikun.emit.dialect import Dialect
 from ikun.lowering.kernel.checks import ATOMICS
-from ikun.model.ir.node import MATHS
+from ikun.model.ir.node import MATHS, MONOIDS
 from ikun.model.ir.scalars import SCALARS, Scalar
 
 WORD = re.compile(r"[A-Za-z_]\w*")
+FOLD_NAMES = {name: name for name in MONOIDS} | {"add": "sum", "mul": "product", "and": "all", "or": "any"}
 _COMMENT = re.compile(r"//.*")
-_TAKEN = (MATHS - {"sigmoid"}) | {"pow", "abs", "div"}  # by the C library, which compilers know even with no header
+_TAKEN = (MATHS - {"sigmoid"}) | {"pow", "cbrt", "hypot"}  # by the C library, which compilers know even with no header
 
 
 class _Definition(NamedTuple):
@@ -45,6 +46,7 @@ def vocabulary(dialect: Dialect) -> frozenset[str]:
     tables = (dialect.types, dialect.functions, dialect.geometry, dialect.warp, dialect.barriers)
     spellings = " ".join(spelling for table in tables for spelling in table.values())
     made = [f"{stem}_{name}" for stem in (*_TAKEN, "float_to") for name in SCALARS]
+    made += [f"{scope}_{name}" for scope in ("warp", "block") for name in FOLD_NAMES.values()]
     made += [f"atomic_{name}" for name in ATOMICS]
     return frozenset([*WORD.findall(spellings), *_library(dialect), *made]) - {"axis"}
 

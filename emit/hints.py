@@ -55,6 +55,8 @@ def hint(op: Op, value: Value, definitions: dict[Value, Op], user: Op | None) ->
         if len(op.operands) == 1 and not op.attr:
             return f"old_{pointer.name or 'state'}"
         return op.attr or f"{pointer.name}_item"
+    if name in ("fold_lanes", "fold_block"):
+        return _NOUNS.get(op.attr, "total")
     if name in SHUFFLES and (source := definitions.get(op.operands[0])):
         return f"other_{op.operands[0].name or (source.operands[0].name if source.name == 'load' else '')}"
     if user and user.name == "store" and len(user.operands) == 2 and user.operands[0].name:

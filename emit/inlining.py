@@ -13,6 +13,8 @@ from ikun.emit.tree import Block, Declare, Origins, Var
 from ikun.lowering.kernel.ir import Value
 from ikun.model.ir.scalars import Scalar
 
+_WORTH_A_NAME = 36  # a shorter operand reads better on a wrapped line
+
 
 @dataclass(slots=True)
 class Cargo:
@@ -96,7 +98,7 @@ class Values:
         values = list(values)
         while sum(map(self.width, values)) > room:
             widest = max((value for value in values if value in self._waiting), key=self.width, default=None)
-            if widest is None or self.width(widest) < 16:
+            if widest is None or self.width(widest) < _WORTH_A_NAME:
                 break
             self.declare(widest)
         return [self._take(value, into) for value in values]

@@ -18,6 +18,7 @@ _BITWISE = frozenset({"|", "^", "&", "<<", ">>"})
 _COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})
 _COMPOUND = _BITWISE | {"+", "-", "*", "/", "%"}
 _COMMUTATIVE = frozenset({"+", "*", "|", "^", "&"})
+_PRAGMAS = {"full": "unroll", "simd": "clang loop vectorize(enable)", "scalar": "clang loop vectorize(disable)"}
 
 
 class Line(NamedTuple):
@@ -239,5 +240,8 @@ class Printer:
 
     @staticmethod
     def _unroll(loop: tree.For | tree.While, indent: str) -> list[Line]:
-        factor = "" if loop.unroll == "full" else f" {loop.unroll}"
-        return [Line(f"{indent}#pragma unroll{factor}", loop.origins)] if loop.unroll else []
+        if loop.unroll is None:
+            return []
+        kind, _, lanes = str(loop.unroll).partition(" ")
+        pragma = f"clang loop vectorize_width({lanes})" if lanes else _PRAGMAS.get(kind, f"unroll {kind}")
+        return [Line(f"{indent}#pragma {pragma}", loop.origins)]

@@ -92,8 +92,7 @@ def _unit(kernels: Sequence[Kernel], dialect: Dialect, contracts: dict[str, str]
                 code.entries[entry.name] = spans[-1]
         code.kernels[kernel.name] = range(spans[0].start, spans[-1].stop)
 
-    users = foreign.definitions()
-    needed = helpers.definitions("\n".join(line.text for line in code.lines) + foreign.glue)
+    needed = helpers.definitions("\n".join([*(line.text for line in code.lines), foreign.needs]))
     text = Text()
     text.paragraph(_plain("\n".join(dialect.preamble)))
     text.paragraph(_plain("\n".join([each for each in needed if each.startswith("#include")] + foreign.includes)))
@@ -102,7 +101,7 @@ def _unit(kernels: Sequence[Kernel], dialect: Dialect, contracts: dict[str, str]
     for definition in sorted(needed, key=lambda text: not text.startswith(("#", "constexpr"))):
         if not definition.startswith(("#include", "using")):
             text.paragraph(_plain(definition))
-    for definition, origins in users:
+    for definition, origins in foreign.definitions:
         text.paragraph(_plain(definition, origins))
     text.append(code)
     text.paragraph(_plain(f"}}  // namespace {namespace}") * bool(namespace))

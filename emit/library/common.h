@@ -145,6 +145,33 @@ $inline float odd_float($T x) {
     return x > 0 || x == 0 ? kept : -kept;
 }
 
+//: warp_fold bool signed unsigned float
+// Over each group of `lanes` lanes, a power of two. The whole warp takes part, and every lane gets the result.
+$inline $T $NAME($T value, int lanes) {
+    #pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+        if (step < lanes) {
+            const $T other = $OTHER;
+            value = $COMBINED;
+        }
+    }
+    return value;
+}
+//: block_fold bool signed unsigned float
+// The same; more than 32 lanes are the whole block, whose warps meet in `partials`.
+$inline $T $NAME($T value, int lanes, $SPACE$T* partials$MORE) {
+    value = $WARP(value, lanes);
+    if (lanes <= 32) return value;
+    if ($TID % 32 == 0) partials[$TID / 32] = value;
+    $BARRIER;
+    value = partials[0];
+    for (int warp = 1; warp < lanes / 32; ++warp) {
+        const $T other = partials[warp];
+        value = $COMBINED;
+    }
+    return value;
+}
+
 //: relaxed_load bool signed unsigned float
 // Sees what other blocks have written.
 template <typename T>

@@ -10,6 +10,23 @@ inline float $NAME(float x) {
     return precise::exp(x) - 1;
 }
 
+//: atan2 f32
+// Metal does not promise a result at the origin.
+inline float $NAME(float y, float x) {
+    return x == 0 && y == 0 ? copysign(signbit(x) ? M_PI_F : 0.0f, y) : precise::atan2(y, x);
+}
+//: cbrt f32
+inline float $NAME(float x) {
+    const float root = copysign(precise::pow(fabs(x), 1.0f / 3), x);
+    return x == 0 || isinf(x) ? x : root + (x / (root * root) - root) / 3;
+}
+//: hypot f32
+inline float $NAME(float a, float b) {
+    const float large = fmax(fabs(a), fabs(b)), ratio = fmin(fabs(a), fabs(b)) / large;
+    if (isinf(large)) return large;
+    return isnan(a + b) || large == 0 ? fabs(a + b) : large * precise::sqrt(1 + ratio * ratio);
+}
+
 //: Pack mention
 // Moves in accesses as wide as its size allows, up to 16 bytes.
 template <typename T, int N, int BYTES = N * sizeof(T)>
@@ -62,6 +79,17 @@ inline uint udot(const thread uchar* a, const thread uchar* b, uint total) {
     #pragma unroll
     for (int i = 0; i < N; ++i) total += a[i] * b[i];
     return total;
+}
+
+//: warp_fold_add i32 u32 f32
+// Over each group of `lanes` lanes, a power of two. The whole warp takes part, and every lane gets the result.
+inline $T $NAME($T value, int lanes) {
+    if (lanes >= 32) return simd_sum(value);
+    for (int step = 1; step < lanes; step *= 2) {
+        const $T other = $OTHER;
+        value = $COMBINED;
+    }
+    return value;
 }
 
 //: relaxed_load i32 u32

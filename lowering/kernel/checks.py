@@ -1,10 +1,11 @@
 """The type rules of kernel ops. Each takes an op with the right number of operands, results and regions."""
 
+import re
 from collections.abc import Callable
 
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Pointer, Value
 from ikun.lowering.plan import Record
-from ikun.model.ir.node import MATHS, Foreign
+from ikun.model.ir.node import MATHS, MONOIDS, Foreign
 from ikun.model.ir.scalars import BOOL, I64, U8, U32, Scalar
 
 Type = Scalar | Pointer | Record | None
@@ -150,7 +151,8 @@ def branch(op: Op) -> bool:
 
 
 def _unroll(op: Op) -> bool:
-    return op.attr in (None, "full") or (isinstance(op.attr, int) and op.attr > 0)
+    """A loop's attribute: how to unroll it, or on the CPU how to vectorise it."""
+    return op.attr is None or bool(re.fullmatch(r"full|scalar|simd|(simd )?[1-9]\d*", str(op.attr)))
 
 
 def counted(op: Op) -> bool:
@@ -170,6 +172,11 @@ def barrier(op: Op) -> bool:
 
 def shuffle(op: Op) -> bool:
     return _gives(op, _common(op.operands[0])) and op.operands[1].type is SMALL
+
+
+def fold(op: Op) -> bool:
+    partials = all(_element(pointer, "shared") is op.results[0].type for pointer in op.operands[2:])
+    return op.attr in MONOIDS and shuffle(op) and partials
 
 
 def vote(op: Op) -> bool:

@@ -131,6 +131,19 @@ OPS: dict[str, Definition] = {
         "", "Orders this thread's accesses for the device.", checks.bare, 0, side_effects=True, synchronises=True
     ),
     **{name: Definition("value lane", "Another lane's value.", checks.shuffle, convergent=True) for name in SHUFFLES},
+    "fold_lanes": Definition(
+        "value lanes", "That monoid over each group of up to 32 lanes.", checks.fold, convergent=True
+    ),
+    "fold_block": Definition(
+        "value lanes partials",
+        "The same; more than 32 lanes are the whole block, whose warps meet in a shared array, at a barrier.",
+        checks.fold,
+        reads=(2,),
+        writes=(2,),
+        side_effects=True,
+        synchronises=True,
+        convergent=True,
+    ),
     "vote": Definition("cond", "Whether it holds in `any` or `all` lanes.", checks.vote, convergent=True),
     "ballot": Definition("cond", "A bit for each lane where it holds.", checks.ballot, convergent=True),
     "active_mask": Definition("", "A bit for each lane that is here.", checks.ballot, convergent=True),
