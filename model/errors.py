@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import islice
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -75,7 +76,9 @@ class RunError(Exception):
 def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:
     """The candidate that `word` is most likely a misspelling of."""
     allowed = 1 + len(word) // 5
-    near = (name for name in candidates if abs(len(name) - len(word)) <= allowed and 1 < len(name) < 60)
+    letters = set(word.casefold())
+    near = (name for name in islice(candidates, 500) if abs(len(name) - len(word)) <= allowed and 1 < len(name) < 60)
+    near = (name for name in near if len(letters.symmetric_difference(name.casefold())) <= 2 * allowed)
     ranked = [(_edits(word.casefold(), name.casefold()), not name.startswith(word[:2]), name) for name in near]
     best = min((rank for rank in ranked if rank[2] != word), default=None)
     return best[2] if best and best[0] <= allowed and best[0] < len(word) else None

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ FORMAT, VERSION = "ikun-graph", 1
 SUFFIX = ".ikun.json"
 MAX_BYTES = 64 << 20
 MAX_NODES = 100_000
+MAX_NESTING = 64
 
 _NON_FINITE = {"NaN": "nan", "Infinity": "inf", "-Infinity": "-inf"}
 _encode = json.JSONEncoder(ensure_ascii=False).encode
@@ -45,7 +47,7 @@ def loads(text: str | bytes) -> Graph:
     if len(text) > MAX_BYTES:
         raise GraphError(f"the file is larger than the limit of {MAX_BYTES >> 20} MB")
     try:
-        document = json.loads(text, parse_constant=_NON_FINITE.get)
+        return from_json(json.loads(text, parse_constant=_NON_FINITE.get))
     except json.JSONDecodeError as error:
         cause = "it ends too early" if error.pos >= len(error.doc.rstrip()) else error.msg.removesuffix(" at")
         raise GraphError(f"not valid JSON at line {error.lineno}, column {error.colno}: {cause}") from None
@@ -53,12 +55,13 @@ def loads(text: str | bytes) -> Graph:
         raise GraphError("the JSON is nested too deeply") from None
     except ValueError as error:
         raise GraphError(f"not valid JSON text: {error}") from None
-    return from_json(document)
 
 
 def from_json(document: object) -> Graph:
     if is_tree(document):
-        return from_tree(document, MAX_NODES)
+        graph = from_tree(document, MAX_NODES)
+        _check_nesting({"nodes": [dict(node.data) for node in graph.nodes()]})
+        return graph
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise GraphError(f'not an IKun graph: it lacks "format": "{FORMAT}"')
     version, entries = document.get("version"), document.get("nodes")
@@ -70,6 +73,7 @@ def from_json(document: object) -> Graph:
         raise GraphError('"nodes" must be a list')
     if len(entries) > MAX_NODES:
         raise GraphError(f"the graph has {len(entries):,} nodes, more than the limit of {MAX_NODES:,}")
+    _check_nesting(document)
     nodes: dict[str, Node] = {}
     for number, entry in enumerate(entries):
         node = _read_node(entry, number)
@@ -77,6 +81,16 @@ def from_json(document: object) -> Graph:
             first = list(nodes).index(node.id)
             raise _fault(node.id, f"duplicate id: nodes[{first}] and nodes[{number}] both have it")
     return Graph(nodes.values(), {k: v for k, v in document.items() if k not in ("format", "version", "nodes")})
+
+
+def _check_nesting(document: dict[str, Any]) -> None:
+    """What is kept without being understood must still be shallow enough to print, save and pickle."""
+    level: list[Any] = [document]
+    for _ in range(MAX_NESTING):
+        items = chain.from_iterable(each.values() if type(each) is dict else each for each in level)
+        level = [item for item in items if type(item) in (dict, list)]
+    if level:
+        raise GraphError(f"the JSON is nested too deeply: the limit is {MAX_NESTING} levels")
 
 
 def _fault(id: str, message: str) -> GraphError:

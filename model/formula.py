@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ikun.model.ir.trampoline import Deep, run
 from ikun.model.operators import OPERATORS
+from ikun.model.operators.scalar import MAX_LITERAL_BITS
 
 MAX_LENGTH = 64 << 10
 PRIVATE = "\0"  # ends the parameters of a lambda in the text, so that they capture no wire from outside it
@@ -57,12 +58,18 @@ class Formula:
     labels: Mapping[int, str]  # the names that the text gives to parts
 
 
-@lru_cache(maxsize=8192)
 def parse(text: str) -> Formula:
     """Raises FormulaError."""
     if len(text) > MAX_LENGTH:
         raise FormulaError(f"the text is longer than the limit of {MAX_LENGTH >> 10} KB", mend="Split it into nodes.")
+    return _read_short(text) if len(text) <= 500 else _read_long(text)
+
+
+def _read(text: str) -> Formula:
     return _Reader(text).read()
+
+
+_read_short, _read_long = lru_cache(8192)(_read), lru_cache(32)(_read)
 
 
 def port_names(text: str) -> tuple[str, ...]:
@@ -151,6 +158,8 @@ class _Reader:
     def _constant(self, at: ast.expr, value: object) -> int:
         if type(value) not in _CONSTANTS:
             raise self._refuse(at, f"{value!r} is not a value that a graph can hold")
+        if isinstance(value, int) and value.bit_length() > MAX_LITERAL_BITS:
+            raise self._refuse(at, f"the literal has more than the limit of {MAX_LITERAL_BITS} bits")
         return self._add(at, _CONSTANTS[type(value)], {"value": value})
 
     def _operator(self, at: ast.expr, name: str, *args: int, **data: Any) -> int:

@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ikun.model.elaborate.control import returned
+from ikun.model.elaborate.control import force, returned
 from ikun.model.elaborate.terms import Term
 from ikun.model.elaborate.visitor import Scope, Visitor, label, rule
 from ikun.model.formula import PRIVATE
-from ikun.model.ir.node import MONOIDS
+from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.trampoline import Deep
 from ikun.model.operators import OPERATORS, Operator
 from ikun.model.operators.arrays import function
 from ikun.model.settings import unknown
 from ikun.model.site import Refusal, Site, unfit
-from ikun.model.values import NOTHING, POISON, Derived, Exit, Function, Literal, Text, Value, Wish, describe
+from ikun.model.values import NOTHING, POISON, Derived, Exit, Function, Literal, Text, Value, Wish, describe, leaves
 
 MAX_NESTED_CALLS = 500
 
@@ -63,7 +63,7 @@ def _symbol(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value:
 
 def _unknown_name(visitor: Visitor, term: Term, scope: Scope, name: str) -> Refusal:
     own = [] if term.unit.module else [*visitor.inputs.declarations, *visitor.inputs.givers, *term.node.inputs]
-    known = [*own, *(term.unit.params - {name}), *OPERATORS, *(("map", "filter", "reduce") * (term.part is not None))]
+    known = [*OPERATORS, *own, *term.unit.params, *(("map", "filter", "reduce") * (term.part is not None))]
     refusal = unknown("unknown name", name, "name", known)
     if name in term.unit.params:
         refusal.mend = "It is a Lambda's parameter, but is used outside that Lambda. An input needs a type."
@@ -175,8 +175,34 @@ def _apply(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value
     if name and func is not POISON and (isinstance(func, OperatorFunction) or not isinstance(func, Function)):
         operator = func.operator if isinstance(func, OperatorFunction) else OPERATORS[name]
         return (yield from operator.apply(site, args, **_operator_settings(operator.name, term.data)))
-    result: Value = yield function(func, "what is called", "func").call(site, args)
+    callee, inner = function(func, "what is called", "func"), site.branch()
+    result: Value = yield callee.call(inner, args)
+    # Arguments are evaluated first, so one that the call might not need is still checked.
+    for arg in args:
+        fallible = {leaf for leaf in leaves(arg) if isinstance(leaf, Node) and leaf.fallible}
+        if fallible and not _surely_needs([inner.ok, *leaves(result)], fallible):
+            force(site, arg)
+    site.after(inner.ok)
     return result
+
+
+def _surely_needs(results: Sequence[Value], wanted: set[Node]) -> bool:
+    """Whether evaluating the results reads one of `wanted`, or stops the run, whichever arms are chosen."""
+    oldest = min(node.serial for node in wanted)
+    roots = [node for node in results if isinstance(node, Node)]
+    pending, newer = list(roots), set[Node]()
+    while pending:
+        node = pending.pop()
+        if node.serial >= oldest and node not in newer:
+            newer.add(node)
+            pending += node.args
+    needs = set(wanted)
+    for node in sorted(newer, key=hash):
+        strict, arms = (node.args[:1], node.args[1:]) if node.op == "if" else (node.args, ())
+        reading = [arm in needs for arm in arms if arm.op != "trap"]
+        if not needs.isdisjoint(strict) or (reading and all(reading)):
+            needs.add(node)
+    return not needs.isdisjoint(roots)
 
 
 @rule("Closure")

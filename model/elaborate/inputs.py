@@ -5,11 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from ikun.model.elaborate.terms import Term
 from ikun.model.ir.builder import Builder, Shape
 from ikun.model.ir.node import Node
+from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import Scalar
+from ikun.model.ir.signature import signature
 from ikun.model.operators.sizes import normal, widened
 from ikun.model.site import Refusal
 from ikun.model.types import Size, Type
-from ikun.model.values import Struct, Value, describe
+from ikun.model.values import Struct, Value, describe, paths, shape_of
+
+
+def argument(name: str, node: str, value: Value, split: bool = False, owned: bool = False) -> Argument:
+    fields = {path: leaf for path, leaf in paths(value) if isinstance(leaf, Node)}
+    return Argument(name, node, len(shape_of(value)), fields, split, owned)
 
 
 def build_size(b: Builder, size: Size, named: Callable[[str], Node]) -> Node:
@@ -57,6 +64,10 @@ class Inputs:
             elif term.data["type"] is not None:
                 self.declarations.setdefault(term.data["name"], []).append(term)
         for name in self.declarations:
+            try:
+                self.value(name)
+            except Refusal:  # reported where the input is used; meanwhile it gives no size
+                continue
             for size in self.type(name).size_names():
                 self.givers.setdefault(size, []).append(name)
 
@@ -72,8 +83,20 @@ class Inputs:
         needed = used & self.declarations.keys()
         for size in sorted(used - needed):
             if needed.isdisjoint(self.givers[size]):
-                needed.add(min(self.givers[size], key=lambda name: size not in self.type(name).sizes))
-        return needed | {size for name in needed for size in self.type(name).size_names() if size in self.declarations}
+                needed.add(self._giver(size))
+        needed |= {size for name in needed for size in self.type(name).size_names() if size in self.declarations}
+        while unbound := signature(Program("", self.b, tuple(map(self.argument, sorted(needed))), ())).unbound:
+            giver = next((name for name in map(self._giver, unbound) if name not in needed), None)
+            if giver is None:
+                break
+            needed |= {giver, *(size for size in self.type(giver).size_names() if size in self.declarations)}
+        return needed
+
+    def _giver(self, size: str) -> str:
+        return min(self.givers[size], key=lambda name: size not in self.type(name).sizes)
+
+    def argument(self, name: str, split: bool = False, owned: bool = False) -> Argument:
+        return argument(name, self.node(name), self.value(name), split, owned)
 
     def value(self, name: str) -> Value:
         if name not in self._values:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ikun.model.elaborate.functions import InputUse
+from ikun.model.elaborate.inputs import argument
 from ikun.model.elaborate.resources import check_references, ownerships, refuse
 from ikun.model.elaborate.terms import Term
 from ikun.model.elaborate.visitor import Scope, Visitor, label, upstream
@@ -12,14 +13,9 @@ from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.signature import signature
 from ikun.model.ir.trampoline import run
 from ikun.model.operators.literals import settle
-from ikun.model.operators.sizes import agree, differ, resized
+from ikun.model.operators.sizes import differ
 from ikun.model.site import FAILED, Abandoned, Refusal, Site, Trace
-from ikun.model.values import Exit, Function, Value, describe, leaves, map_leaves, paths, shape_of, with_leaves
-
-
-def argument(name: str, node: str, value: Value, split: bool = False, owned: bool = False) -> Argument:
-    fields = {path: leaf for path, leaf in paths(value) if isinstance(leaf, Node)}
-    return Argument(name, node, len(shape_of(value)), fields, split, owned)
+from ikun.model.values import Exit, Function, Value, describe, leaves, map_leaves, paths, shape_of
 
 
 def _place(terms: Sequence[Term], name: str) -> tuple[bool, float, str]:
@@ -50,8 +46,9 @@ class Interface:
         outputs = [self._output(name, name in owned, name in split) for name in self.outputs]
         if not outputs or self.failed():
             return None
-        split |= {output.name for output in outputs if output and output.owned and output.split}
-        arguments = {n: self._input(n, n in split, n in owned) for n in self._needed_inputs()}
+        in_place = {output.name: output for output in outputs if output and output.owned}
+        split |= {name for name, output in in_place.items() if output.split}
+        arguments = {n: self.inputs.argument(n, n in split, n in in_place) for n in self._needed_inputs()}
         program = Program(name, self.visitor.b, tuple(arguments.values()), tuple(filter(None, outputs)))
         for size in signature(program).unbound:
             user = next(name for name in arguments if size in self.inputs.type(name).size_names())
@@ -86,7 +83,7 @@ class Interface:
             if isinstance(value, Exit):
                 raise Refusal("a Return stands outside any Lambda", "Wire its value straight to the Export.")
             value = settle(site, value, "an output")
-            value = self._fitted(site, name, value) if owned else value
+            owned = owned and self._fits_its_input(site, name, value)
         except Refusal as refusal:
             site.note(refusal, FAILED)
             return None
@@ -101,24 +98,21 @@ class Interface:
         split = len(leaves(value)[0].shape) > 0 and (layout == "soa" or (owned and input_is_split))
         return argument(name, site.trace.node, site.seal(value), split and not isinstance(value, Node), owned)
 
-    def _fitted(self, site: Site, name: str, value: Value) -> Value:
-        """An output with the very shape of the Owned input that it is stored in."""
+    def _fits_its_input(self, site: Site, name: str, value: Value) -> bool:
+        """Whether an output can be stored in the Owned input of its name."""
         old = self.inputs.value(name)
         pairs = list(zip(leaves(old), leaves(value)))
-        same = [path for path, _ in paths(old)] == [path for path, _ in paths(value)] and all(
+        is_alike = [path for path, _ in paths(old)] == [path for path, _ in paths(value)] and all(
             a.dtype is b.dtype and len(a.shape) == len(b.shape) and not any(map(differ, a.shape, b.shape))
             for a, b in pairs
         )
-        if not same:
+        if not is_alike:
             message = f"the output is {describe(value)}, but is stored in the Owned input '{name}', {describe(old)}"
             raise Refusal(message, "Give it that type, or another name.")
-        for buffer, node in pairs:
-            for sizes in zip(buffer.shape, node.shape):
-                agree(site, sizes, f"the output and the Owned input '{name}'")
-        return with_leaves(value, [resized(site.b, node, buffer.shape) for buffer, node in pairs])
-
-    def _input(self, name: str, split: bool, owned: bool) -> Argument:
-        return argument(name, self.inputs.node(name), self.inputs.value(name), split, owned)
+        if any(a.shape != b.shape for a, b in pairs):
+            site.warn(f"its size may differ from that of the Owned input '{name}', so it gets memory of its own")
+            return False
+        return True
 
     def _needed_inputs(self) -> list[str]:
         inputs = self.inputs

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ikun.model.elaborate import Elaboration
-from ikun.model.elaborate.interface import argument
-from ikun.model.errors import GraphError, RunError
+from ikun.model.elaborate.inputs import argument
+from ikun.model.errors import RunError
 from ikun.model.evaluate import ForeignCall, UncheckedAccess, evaluate
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node, walk
@@ -78,12 +78,9 @@ def preview(elaboration: Elaboration, id: str, element: Sequence[int] = ()) -> P
     outputs += [argument("counts", id, b.guard(site.ok, b.stack(counts)))] if counts else []
     roots = (node for output in outputs for node in output.fields.values())
     read = (node for node in walk(roots) if node.op in ("input", "size"))
-    try:
-        names = visitor.inputs.needed({node.attr if node.op == "size" else node.attr[0] for node in read})
-        inputs = (argument(name, visitor.inputs.node(name), visitor.inputs.value(name)) for name in sorted(names))
-        return Preview(Program("preview", b, tuple(inputs), tuple(outputs)), len(counts), len(counts) < len(variables))
-    except Refusal as refusal:
-        raise GraphError(refusal.message) from None
+    names = visitor.inputs.needed({node.attr if node.op == "size" else node.attr[0] for node in read})
+    program = Program("preview", b, tuple(map(visitor.inputs.argument, sorted(names))), tuple(outputs))
+    return Preview(program, len(counts), len(counts) < len(variables))
 
 
 def _substituted(b: Builder, root: Node, chosen: Mapping[Node, Node]) -> Node:

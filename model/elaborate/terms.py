@@ -17,6 +17,7 @@ from ikun.model.operators import OPERATORS
 from ikun.model.settings import read_settings, unknown
 from ikun.model.site import Refusal
 
+MAX_TERMS = 300_000
 _NO_NAMES: frozenset[Any] = frozenset()
 _LEAVES = {"Symbol", "Constant", "FloatConstant", "BooleanConstant", "StringConstant"}
 
@@ -150,6 +151,8 @@ class Linker:
         self, unit: Unit, node: Node, text: str, wired: dict[str, tuple[Term | None, ...]], findings: list[Refusal]
     ) -> Term:
         try:
+            if len(self.terms) > MAX_TERMS:
+                raise FormulaError(f"with its formulas expanded, the graph is past the limit of {MAX_TERMS:,} nodes")
             formula = parse(text)
         except FormulaError as error:
             return self._add(

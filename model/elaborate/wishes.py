@@ -16,7 +16,7 @@ from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.trampoline import Deep
 from ikun.model.kinds import KINDS, Sort
 from ikun.model.operators.literals import settle_leaf, typed, zip_leaves
-from ikun.model.operators.sizes import agree, array_shape, differ, elementwise, integer, normal, resized
+from ikun.model.operators.sizes import agree, differ, elementwise, integer, normal, resized
 from ikun.model.site import DIVERGES, FAILED, FOREIGN, PANICS, READS, WRITES, Deed, Refusal, Site, Trace, unfit
 from ikun.model.types import Type
 from ikun.model.values import (
@@ -232,7 +232,9 @@ def _schedule(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Va
 
 @rule("GpuMap", "CpuMap")
 def _placed_map(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    return marked(site, (yield map_rule(visitor, site, term, scope)), _CONTEXT_MARKS[term.kind])
+    site.safe = False  # like any other context, it ends the reach of a SafeContext
+    result = yield map_rule(visitor, site, term, scope._replace(safe=False))
+    return marked(site, result, _CONTEXT_MARKS[term.kind])
 
 
 @rule("SoALayout", "AoSLayout", "SoAMap")
@@ -251,9 +253,7 @@ def _layout(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Valu
 
 @rule("ResourceClone", "ResourceDrop")
 def _reference(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    target: Value = yield visitor.port(term, "target", scope, site)
-    if not any(map(shape_of, leaves(target))):
-        array_shape(target, "the target", port="target")
+    target = _data((yield visitor.port(term, "target", scope, site)), "target")
     if term.kind == "ResourceClone":
         return target
     force(site, target)

@@ -37,7 +37,7 @@ def primitive(site: Site, name: str, *args: Node) -> Node:
     return result
 
 
-def _finite(b: Builder, value: Node) -> Node:
+def finite(b: Builder, value: Node) -> Node:
     stored = b.cast(value, value.dtype)
     return b.prim("lt", b.prim("abs", stored), b.const(math.inf, value.dtype))
 
@@ -47,8 +47,8 @@ def _finite_unless_given(site: Site, result: Node, args: tuple[Node, ...], cause
     floats = [arg for arg in args if arg.dtype.is_float]
     if any(arg.op == "const" and not math.isfinite(arg.attr) for arg in floats):
         return result
-    given = site.all(*(_finite(b, arg) for arg in floats if arg.op != "const"))
-    fine = _finite(b, result) if given is b.true else b.prim("or", _finite(b, result), b.prim("not", given))
+    given = site.all(*(finite(b, arg) for arg in floats if arg.op != "const"))
+    fine = finite(b, result) if given is b.true else b.prim("or", finite(b, result), b.prim("not", given))
     return site.checked(fine, result, cause)
 
 

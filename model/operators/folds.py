@@ -5,12 +5,12 @@ from functools import partial
 from typing import NamedTuple
 
 from ikun.model.ir.monoids import neutral_value
-from ikun.model.ir.node import Loop, Node
-from ikun.model.ir.scalars import BOOL, I32, U8, U32, U64, Scalar
+from ikun.model.ir.node import MONOIDS, Loop, Node
+from ikun.model.ir.scalars import BOOL, I32, I64, U8, U32, U64, Scalar
 from ikun.model.ir.trampoline import Deep
 from ikun.model.operators.arrays import element, function, permuted
 from ikun.model.operators.carried import Carried, Start, attempt, broadcast_leaf, carried
-from ikun.model.operators.checked import converted, on_type, primitive
+from ikun.model.operators.checked import finite, on_type, primitive
 from ikun.model.operators.literals import carry, meet, settle, settle_leaf, zip_leaves
 from ikun.model.operators.scalar import ANY, BITS, BOOLS, FLOATS, NUMBERS, Domain, check_domain
 from ikun.model.operators.sizes import agree, array_shape, axis_number, loop_vars, read
@@ -36,11 +36,13 @@ def fold(site: Site, f: Value, init: Value, x: Value, op: str, associative: bool
     length = array_shape(x, "x", port="x" if ports else None)[0]
     if not is_data(init):
         raise unfit(init, "init must be a number, an array, a tuple or a record", port="init" if ports else None)
-    if isinstance(x, Leaf) and isinstance(init, Leaf) and step.monoid and not site.safe:
+    checks_each_step = site.safe and op == "scan" and step.monoid in ("add", "mul")
+    if isinstance(x, Leaf) and isinstance(init, Leaf) and step.monoid and not checks_each_step:
         start, array = meet(site, [init, x], "init and the elements")
         if len(start.shape) < len(array.shape):
             check_domain(step.monoid, _MONOID_DOMAINS.get(step.monoid, BITS), [array])
-            return _with_monoid(site, on_type(step.monoid, array.dtype), start, array, op)
+            if (monoid := on_type(step.monoid, array.dtype)) in MONOIDS:
+                return _with_monoid(site, monoid, start, array, op)
     var = b.var(length)
     current = element(b, settle(site, x), var)
     operand = current
@@ -81,9 +83,11 @@ def _with_monoid(site: Site, monoid: str, init: Node, array: Node, op: str) -> V
     b, inner = site.b, array.shape[1:]
     init = settle_leaf(site, broadcast_leaf(site, init, inner, "init and an element"))
     *others, var = loop_vars(b, (*inner, array.shape[0]), [init, array])
-    make = b.prefix if op == "scan" else b.reduce
-    result = b.tabulate(others, make(monoid, var, read(b, init, others), read(b, array, [var, *others])))
-    return permuted(site, result, [len(inner), *range(len(inner))]) if op == "scan" and inner else result
+    start, term = read(b, init, others), read(b, array, [var, *others])
+    if op == "fold":
+        return b.tabulate(others, _total(site, monoid, var, term, start))
+    result = b.tabulate(others, b.prefix(monoid, var, start, term))
+    return permuted(site, result, [len(inner), *range(len(inner))]) if inner else result
 
 
 @operator("folds", "scan f init x", "Every running result of the left fold along the first axis (inclusive).")
@@ -100,16 +104,23 @@ def _along(site: Site, arrays: Sequence[Node], axis: Value | None, body: Callabl
     return site.b.tabulate(others, body(var, *(read(site.b, array, indices) for array in arrays)))
 
 
-def _total(site: Site, monoid: str, var: Node, term: Node) -> Node:
-    """The sum or product of `term` over `var`. Inside a SafeContext it goes in order, with every step checked."""
-    b = site.b
-    start = b.const(monoid == "mul", term.dtype)
-    if not site.safe:
-        return b.reduce(monoid, var, start, term)
-    state = b.state(term.dtype.working)
-    step = primitive(site, monoid, state, b.cast(term, state.dtype))
-    (result,) = site.loop("fold", Loop(var, (state,), (b.cast(start, state.dtype),), (step,)))
-    return converted(site, result, term.dtype)
+def _total(site: Site, monoid: str, var: Node, term: Node, start: Node | None = None) -> Node:
+    """A monoid's fold of `term` over `var`; by default, a sum from 0 or a product from 1."""
+    b, scalar = site.b, term.dtype
+    start = start or b.const(monoid == "mul", scalar)
+    total = b.reduce(monoid, var, start, term)
+    if not site.safe or monoid not in ("add", "mul"):
+        return total
+    if scalar.is_float:
+        given = b.reduce("and", var, finite(b, start), finite(b, term))
+        fine = b.choose(finite(b, total), b.true, b.prim("not", given))
+        return site.checked(fine, total, f"{monoid} made a NaN or an infinity from finite operands")
+    if monoid == "add" and scalar.bytes < 8:
+        wide = b.reduce(monoid, var, b.cast(start, I64), b.cast(term, I64))
+        total = b.cast(wide, scalar)
+        return site.checked(b.prim("eq", wide, b.cast(total, I64)), total, f"integer overflow in a sum of {scalar}")
+    state = b.state(scalar)
+    return site.loop("fold", Loop(var, (state,), (start,), (primitive(site, monoid, state, term),)))[0]
 
 
 def _summed_in(scalar: Scalar) -> Scalar:

@@ -267,7 +267,7 @@ NODES = [
     (seq(bad("ResourceDrop", x), 1), "Borrowed"),
     (seq(node("ResourceDrop", DOUBLED), bad("ResourceDrop", DOUBLED), 1), "dropped 2 times, but has only 1 reference"),
     (node("Apply", fn("e", seq(bad("ResourceDrop", e), 1)), x), "Borrowed"),
-    (bad("ResourceClone", 1), "must be an array"),
+    (bad("ResourceClone", op("neg")), "must be a number, an array"),
     (foreign(id="bad", type="f32[n]"), "must give a scalar"),
     (foreign(id="bad", function_name="f(); g"), "not the name of a function"),
     (foreign(id="bad", module_path="absent.h"), "no file 'absent.h'"),

@@ -80,6 +80,7 @@ def test_a_lone_surrogate_survives_saving(tmp_path):
         ("", "ends too early"),
         (b"\xff\xfe\xfd", "JSON"),
         ("[" * 100_000, "nested too deeply"),
+        (document(extra=json.loads("[" * 80 + "]" * 80)), "nested too deeply"),
         ("[]", "not an IKun graph"),
         (document(version=2), "version 2"),
         (document(version="1"), '"version" must be 1'),

@@ -97,6 +97,10 @@ class TestNames:
         program = elaborate(program_graph(op("add", sym("x", "i64"), sym("m")), stray, y="f32[m]", z="u8")).checked()
         assert [argument.name for argument in program.inputs] == ["x", "y"]
 
+    def test_an_input_may_be_needed_for_its_size_alone(self):
+        graph = program_graph("reshape(x, n, m)", x="f32[n * m]", y="f32[m]")
+        same(run_graph(graph, x=V, y=V[:1])["out"], V[:, None])
+
     def test_signatures_go_by_name_unless_ordered(self):
         total = text("a + b + c", a=sym("a", "f32"), b=sym("b", "f32"), c=sym("c", "f32", order=0))
         program = elaborate(graph_of(export("y", total), export("z", total, order=1), export("a", total))).checked()
@@ -135,6 +139,13 @@ class TestFunctions:
     )
     def test_return(self, body, want):
         gives(each(body), i32(want), j=K)
+
+    def test_arguments_are_evaluated_first(self):
+        stops("(lambda a: a if n > 5 else 0)(j[5])", "range", j=K)
+
+    def test_an_argument_that_is_needed_anyway_is_not_evaluated_twice(self):
+        program = elaborate(program_graph("(lambda a: a + 1 if n > 5 else -a)(j[j])", j=K)).checked()
+        assert "force" not in {part.op for part in walk(program.roots)}
 
     def test_a_step_that_does_not_return_is_still_evaluated(self):
         stops(each(seq(when(text("e > 0"), back(1), text("1 // e")), 2)), "zero", j=K)
@@ -292,6 +303,8 @@ class TestSafeContext:
             ("1 / a", f32(math.nan), f32(0)),
             ("log(a)", f32(1), f32(-1)),
             ("sum(full(3, a))", i32(1 << 29), i32(1 << 30)),
+            ("sum(full(3, a))", i64(1 << 61), i64(1 << 62)),
+            ("sum(full(3, a))", f16(math.inf), f16(30000)),
             ("reduce(mul, 1, full(3, a))", f32(1e12), f32(1e13)),
             ("scan(add, 0, full(3, a))", u8(85), u8(86)),
             ("map(lambda e: e + e, [a])", i8(63), i8(64)),
@@ -355,6 +368,12 @@ class TestWishes:
         x = under("Ownership", sym("x", "f32[n]"), ownership=ownership)
         program = elaborate(graph_of(export(output, text("a * a", a=x)))).checked()
         assert [argument.owned for argument in (*program.inputs, *program.outputs)] == [owned, owned]
+
+    def test_an_output_that_may_not_fit_its_owned_input_gets_its_own_memory(self):
+        x = under("Ownership", sym("x", "f32[n]"), ownership="Owned")
+        graph = graph_of(export("x", text("filter(lambda e: e > 0, a)", a=x)))
+        assert ["memory of its own" in found.message for found in elaborate(graph).diagnostics] == [True]
+        same(run_graph(graph, x=V)["x"], V[V > 0])
 
     def test_a_literal_takes_a_constraints_type(self):
         gives(under("Type", text("(1, 2)"), type="(u8, f16)"), np.array((1, 2), [("f0", u8), ("f1", f16)]))
