@@ -1,6 +1,7 @@
 """A built graph: what `ikun.build` gives."""
 
 import contextlib
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -54,6 +55,8 @@ def run_errors() -> Iterator[None]:
         yield
     except MemoryError as error:
         raise RunError(f"out of memory: {error}".rstrip(": ")) from None
+    except (struct.error, OverflowError):
+        raise RunError("a size is too large for 64 bits") from None
     except CompileError as error:  # of an entry point that is compiled when first launched
         raise RunError(f"the compiler refused the kernel:\n{error}") from None
 

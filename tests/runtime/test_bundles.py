@@ -1,17 +1,22 @@
+import ast
+import importlib.util
 import json
+import re
 import runpy
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import ikun.assets
 from ikun.emit import compile
-from ikun.emit.bundles import Bundle, WouldOverwrite, render_bundle, write_bundle
+from ikun.emit.bundles import KINDS, Bundle, WouldOverwrite, render_bundle, write_bundle
 from ikun.model.errors import GraphError
-from ikun.runtime import build
+from ikun.runtime import DEVICES, build
 from tests.runtime.graphs import (
     COUNTS,
     GRAPHS,
@@ -189,6 +194,41 @@ def test_the_cmake_bundle_builds_and_its_example_passes(tmp_path):
     status, outside_workspace = cudart.run_example(tmp_path, objects, compile(EVERYTHING, "cuda"))
     assert status == 0
     assert outside_workspace <= 1  # `ramp`, on the run that finds its size
+
+
+EXAMPLES = sorted(Path(ikun.assets.__file__).with_name("examples").glob("*.ikun.json"))
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name.partition(".")[0])
+def test_every_example_exports_as_every_kind_that_can_take_it(path):
+    example, refusals = ikun.load(path), []
+    for kind in KINDS:
+        try:
+            files = render_bundle(example, kind).files
+        except GraphError as error:
+            refusals.append((kind, str(error)))
+            continue
+        assert "README.md" in files
+        for name in (name for name in files if name.endswith(".py")):
+            ast.parse(files[name])
+    assert all(
+        kind not in ("source", "cmake") and re.search("CpuContext|in place|fields|f64", why) for kind, why in refusals
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "device"), [("torch", "cuda"), ("torch", "metal"), ("cupy", "cuda"), ("mlx", "metal"), ("cmake", "cuda")]
+)
+def test_the_self_tests_pass_on_a_gpu_without_ikun(kind, device, tmp_path):
+    if DEVICES[device].lacks() or not (shutil.which("nvcc") if kind == "cmake" else importlib.util.find_spec(kind)):
+        pytest.skip(f"needs {device} and {kind}")
+    for name in ("elementwise", "fold", "filter", "repeat", "records"):
+        folder = tmp_path / name
+        write_bundle(render_bundle(GRAPHS[name][0], kind), folder)
+        (folder / "ikun.py").write_text("raise ImportError")
+        commands = [["cmake", "-B", "build"], ["cmake", "--build", "build"], [folder / "build" / "example"]]
+        for command in commands if kind == "cmake" else [[sys.executable, f"test_sample_{kind}.py"]]:
+            subprocess.run(command, cwd=folder, check=True)
 
 
 def test_an_export_replaces_only_what_an_export_wrote(tmp_path):

@@ -1,9 +1,12 @@
+import re
 import struct
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
+from ikun.runtime import nvrtc, simulator, toolchain
 from ikun.runtime.simulator import Program, SimulatorFault, allocate, build_engine, build_library
 from ikun.runtime.toolchain import CompileError
 
@@ -250,6 +253,16 @@ def test_a_large_private_array_fits_the_stack():
     y = np.zeros(4, np.int32)
     Program(source, "cuda").launch("last", [1], [4], [y])
     assert y.tolist() == [99999, 100001, 100003, 100005]
+
+
+@pytest.mark.skipif(not nvrtc.available(), reason="needs the cuda extra")
+def test_nvrtc_takes_these_kernels_and_knows_every_name_that_the_simulator_declares():
+    triple, headers = toolchain.host_triple(), Path(simulator.__file__).with_name("cuda")
+    flags = ("-x", "c++", "-I", headers, "-include", headers / "prelude.h", "-E", "-P")
+    declared = toolchain.clang(*flags, text="#include <cuda_bf16.h>", triple=triple)
+    names = set(re.findall(r'(?:inline|extern "C") [\w ]+ (\w+)\(', declared)) - {"operator"}
+    assert len(names) > 200
+    nvrtc.assemble(SOURCE + "namespace known {" + "".join(f"using ::{name};" for name in names) + "}")
 
 
 def test_a_compiler_error_names_the_line():

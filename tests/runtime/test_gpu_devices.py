@@ -1,5 +1,7 @@
 """The Python of the `cuda` and `metal` devices, against stand-ins for their drivers."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -85,6 +87,16 @@ def test_wrong_tensors_are_refused(driver, stand_in):
             kernel(x=x, **inputs)
     with pytest.raises(RunError, match="only NumPy"):
         on_cuda(driver, graph({"x": "f32[n]"}, {"pair": "(x[0], 1)"}))(x=x)
+
+
+def test_another_librarys_arrays_come_back_as_its_own(driver, stand_in):
+    class Other(memory.DeviceArray):
+        def __array_namespace__(self):
+            return SimpleNamespace(from_dlpack=lambda array: Other(array.values))
+
+    stand_in("torch")
+    kept = on_cuda(driver, GRAPHS["filter"][0])(x=Other(memory.on_device(np.float32([1, -1, 2]))))["kept"]
+    assert (type(kept), kept.tolist()) == (Other, [1, 2])
 
 
 def test_cuda_is_timed_with_events(driver, stand_in):

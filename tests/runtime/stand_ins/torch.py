@@ -93,6 +93,10 @@ def frombuffer(data, *, dtype):
     return Tensor(np.frombuffer(data, dtype), "cpu")
 
 
+def from_dlpack(other):
+    return Tensor(other.values, "cuda")
+
+
 def stack(tensors, axis):
     return tensors[0].like(memory.on_device(np.stack([one.values for one in tensors], axis)))
 
