@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ikun.lowering.array.distribute import is_short
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule import cpu
+from ikun.lowering.schedule.column_scans import column_scans, scanned_axis
 from ikun.lowering.schedule.columns import columns
 from ikun.lowering.schedule.domain import Domain, opened
 from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, is_parallel_scan, needs_memory, within
@@ -28,6 +29,7 @@ class Kind(Enum):
     STAGED_ROWS = auto()
     COLUMNS = auto()
     ROW_SCANS = auto()
+    COLUMN_SCANS = auto()
     ONE_BY_ONE = auto()
 
 
@@ -68,6 +70,8 @@ def form_of(host: Host, array: Node) -> Form:
     scratch = [node for node in within(placement, nodes) if takes_scratch(node)]
     if element.shape:
         return in_order._replace(extents=extents)
+    if scratch and rank > 1 and host.target.gpu and scanned_axis(host, element, variables[:-1]) is not None:
+        return Form(Kind.COLUMN_SCANS, extents, (array,))
     if not host.target.gpu:
         return in_order if scratch or deepest < rank else Form(Kind.ELEMENTWISE, extents)
     if scratch:
@@ -155,6 +159,11 @@ def schedule_maps(job: Job, form: Form) -> None:
             _staged_rows(job, form)
         case Kind.ROW_SCANS if scan := scan_of(host, (domain := Domain(job, rank)).elements):
             row_scans(job, domain, scan)
+        case Kind.COLUMN_SCANS:
+            variables = [host.b.var(extent) for extent in form.extents]
+            axis = scanned_axis(host, opened(host, job.writes[0].node, variables), variables[:-1]) or 0
+            for write in job.writes:
+                column_scans(job._replace(writes=[write]), axis)
         case _:
             one_by_one(job, rank)
 

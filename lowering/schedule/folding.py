@@ -32,9 +32,9 @@ class _Named:
     def __init__(self, code: Coder, node: Node) -> None:
         self.code, self.k, self.node = code, code.k, node
         self.elements, self.inits = [node.args[2]], [node.args[1]]
-        self.parts = [Part(node.dtype.working, node.label or _NAMES.get(node.attr, "bits"))]
+        self.parts = [Part(node.dtype.working, _label(code, node) or _NAMES.get(node.attr, "bits"))]
         if is_count(node) and code.k.narrowing.extent_fits(node.args[0].extent):
-            self.parts = [Part(INDEX, node.label or "count")]
+            self.parts = [Part(INDEX, _label(code, node) or "count")]
 
     def neutral(self) -> Values:
         return [self.k.const(neutral(self.code.host.b, self.node.attr, self.inits[0]).attr, self.parts[0].dtype)]
@@ -57,7 +57,7 @@ class _Extreme(_Named):
     def __init__(self, code: Coder, node: Node) -> None:
         super().__init__(code, node)
         position = INDEX if code.k.narrowing.extent_fits(node.args[0].extent) else I64
-        self.parts = [Part(node.args[2].dtype.working, "best"), Part(position, node.label or "best_at")]
+        self.parts = [Part(node.args[2].dtype.working, "best"), Part(position, _label(code, node) or "best_at")]
 
     def neutral(self) -> Values:
         # If nothing beats the worst value there is, the answer is indeed 0.
@@ -141,6 +141,7 @@ class Folds:
         self._monoids = [_monoid(code, code.host.rebound(node, self.var)) for node in nodes]
         self.parts = [part for monoid in self._monoids for part in monoid.parts]
         self.elements = [element for monoid in self._monoids for element in monoid.elements]
+        self._built_in = all(type(monoid) is _Named for monoid in self._monoids)
         self.commutative = all(monoid.commutative for monoid in self._monoids)
 
     def neutral(self) -> Values:
@@ -197,7 +198,7 @@ class Folds:
         return [self.k.prim("select", cond, a, b) for a, b in zip(then, otherwise)]
 
     def shuffle(self, op: str, values: Values, lane: Operand) -> Values:
-        return [self.k.make(op, part.dtype, value, lane, name="other") for value, part in zip(values, self.parts)]
+        return [self.k.make(op, part.dtype, value, lane) for value, part in zip(values, self.parts)]
 
     def scratch(self, count: h.Expr, name: str) -> list[str]:
         host = self.code.host
@@ -219,6 +220,10 @@ class Folds:
     def across_lanes(self, total: Values, lane: Value, lanes: Operand) -> None:
         """Gives each of `lanes` threads, a power of two, the fold of the variables `total` of all, up to a warp."""
         k = self.k
+        if self._built_in:
+            pairs = zip(self.nodes, self.parts, self.load(total))
+            self.store(total, None, [k.make("fold_lanes", p.dtype, value, lanes, attr=n.attr) for n, p, value in pairs])
+            return
         with (
             k.doubling("step", WARP) as step,
             self.code.when(None if _fills_warp(k.number(lanes)) else k.prim("lt", step, lanes)),
@@ -232,14 +237,20 @@ class Folds:
 
     def across_block(self, total: Values, lane: Value, lanes: Operand) -> None:
         """The same for any number of lanes; more than a warp must be the whole block."""
-        k = self.k
+        k, known = self.k, self.k.number(lanes)
+        one_warp = known is not None and known <= WARP
+        if self._built_in and not one_warp:
+            for node, part, variable, scratch in zip(self.nodes, self.parts, total, self.shared(WARP, "{}_by_warp")):
+                k.store(
+                    variable, None, k.make("fold_block", part.dtype, k.load(variable), lanes, scratch, attr=node.attr)
+                )
+            return
         self.across_lanes(total, lane, lanes)
-        known = k.number(lanes)
-        if known is not None and known <= WARP:
+        if one_warp:
             return
         with self.code.when(None if known else k.prim("gt", lanes, WARP, name="several_warps")):
-            partials = self.shared(WARP, "warp_{}")
-            with k.when(k.prim("eq", k.prim("remainder", lane, WARP), 0)):
+            partials = self.shared(WARP, "{}_by_warp")
+            with k.when(k.prim("eq", k.prim("remainder", lane, WARP), 0, name="first_in_warp")):
                 self.store(partials, k.prim("quotient", lane, WARP), self.load(total))
             k.do("barrier")
             self.store(total, None, self.load(partials, 0))
@@ -257,6 +268,11 @@ class Folds:
         inclusive = self.load(running)
         before = self.select(k.prim("gt", lane, 0), self.shuffle("shuffle_up", inclusive, 1), self.neutral())
         return before, self.shuffle("shuffle", inclusive, WARP - 1)
+
+
+def _label(code: Coder, node: Node) -> str:
+    """The user's name for a fold, unless a buffer has that."""
+    return "" if node.label in code.host.buffers else node.label
 
 
 def _fills_warp(lanes: float | None) -> bool:

@@ -1,12 +1,15 @@
 """Values that stay in registers between passes over the same elements."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from ikun.lowering.kernel.ir import Value
+from ikun.lowering.kernel.ir import Pointer, Value
 from ikun.lowering.placement import Need
+from ikun.lowering.plan import Record
 from ikun.lowering.schedule.coder import Coder
 from ikun.lowering.schedule.forms import evaluated, is_loop
 from ikun.model.ir.node import Node, subscripts
+
+_NAMES = {"exp": "exp", "sub": "difference", "add": "sum", "mul": "product", "index": "element"}
 
 
 class Held:
@@ -15,32 +18,30 @@ class Held:
     def __init__(self, code: Coder, var: Node, count: Value) -> None:
         self._code, self._var, self._count = code, var, count
         self.arrays: dict[Node, Value] = {}
+        self._earlier: list[Node] = []
         self._new: list[Node] = []
 
-    def plan(self, now: Sequence[Node], later: Sequence[Node]) -> None:
-        """Makes room for what the pass that evaluates `now` will keep."""
-        self._new = worth_keeping(self._code, self._var, now, later, self.arrays)
-        for node in self._new:
-            name = node.label or (
-                self._code.host.where(subscripts(node)[0]).buffer if _is_load(self._code, node) else "value"
-            )
-            self.arrays[node] = self._code.k.local(node.dtype.working, self._count, f"{name}_held")
-
-    @property
-    def ready(self) -> list[Node]:
-        return [node for node in self.arrays if node not in self._new]
+    def plan(self, now: Sequence[Node], later: Sequence[Node], packs: Mapping[Node, Value]) -> None:
+        """Starts the pass that evaluates `now` from `packs`, and makes room for what it will keep."""
+        self._earlier, self._new = list(self.arrays), []
+        for node in worth_keeping(self._code, self._var, now, later, self._earlier):
+            if node in packs:
+                self.arrays[node] = packs[node]
+            else:
+                self._new.append(node)
+                name = f"{node.label or _NAMES.get(node.op, 'value')}_held"
+                self.arrays[node] = self._code.k.local(node.dtype.working, self._count, name)
 
     def recall(self, place: Value) -> None:
-        for node in self.ready:
-            self._code.define(node, self._code.k.load(self.arrays[node], place))
+        code = self._code
+        for node in self._earlier:
+            is_pack = isinstance(pointer := self.arrays[node].type, Pointer) and isinstance(pointer.element, Record)
+            field = code.host.where(subscripts(node)[0]).field if is_pack else None
+            code.define(node, code.k.cast(code.k.load(self.arrays[node], place, field), node.dtype.working))
 
     def keep(self, place: Value) -> None:
         for node in self._new:
             self._code.k.store(self.arrays[node], place, self._code.value(node))
-
-
-def _is_load(code: Coder, node: Node) -> bool:
-    return node.op == "index" and code.from_host(subscripts(node)[0])
 
 
 def worth_keeping(
@@ -53,7 +54,7 @@ def worth_keeping(
     for node in reversed(computed):
         if node.op == "index" or is_loop(node) or not from_memory.isdisjoint(node.args):
             from_memory.add(node)
-    available = {n for n, need in computed.items() if need is Need.ALWAYS and n in from_memory and _is_scalar(n)}
+    available = {n for n, need in computed.items() if need is Need.ALWAYS and n in from_memory and _is_value(n)}
     wanted: dict[Node, None] = {}
 
     def stop(node: Node) -> bool:
@@ -65,5 +66,7 @@ def worth_keeping(
     return list(wanted)
 
 
-def _is_scalar(node: Node) -> bool:
-    return not node.shape and node.op not in ("fold", "scan", "while")
+def _is_value(node: Node) -> bool:
+    """Whether `node` is a value of its own: a half that is widened is not, since it is already held as a float."""
+    widened = node.op == "cast" and node.dtype is node.args[0].dtype.working
+    return not node.shape and node.op not in ("fold", "scan", "while") and not widened

@@ -218,13 +218,16 @@ class Planner:
         with self.job(list(map(self.allocated, writes)), nodes) as job:
             one_by_one(job, 0)
 
-    def needs_scratch(self, nodes: Sequence[Node]) -> bool:
+    def needs_scratch(self, loops: Sequence[Node]) -> bool:
         """Whether the rounds of these loops make large arrays."""
-        placement = self.host.placement
-        captured = evaluated(
-            placement, [each for node in nodes for each in placement.body(node).captured], self.host.has
-        )
-        return any(takes_scratch(node) for node in within(placement, [*nodes, *captured]) if node not in nodes)
+        host = self.host
+        left = [
+            node
+            for node, (loop, cond) in self._late(loops, ()).items()
+            if cond is None and not demand(host.b, loop, node)
+        ]
+        inside = within(host.placement, [*loops, *evaluated(host.placement, left, host.has)])
+        return any(takes_scratch(node) for node in inside if node not in loops)
 
 
 def _negated(condition: h.Expr) -> h.Expr:

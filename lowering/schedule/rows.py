@@ -11,11 +11,12 @@ from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import Result, View
 from ikun.lowering.schedule.domain import Domain, flat_indices, opened
-from ikun.lowering.schedule.folding import Folds
+from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, is_parallel_fold, within
 from ikun.lowering.schedule.frame import Frame, Job, Shape, Write
 from ikun.lowering.schedule.held import Held, worth_keeping
 from ikun.lowering.schedule.maps import widths
+from ikun.lowering.schedule.partials import Partials
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.strip import Packs, Sink, Strip, choose_width
 from ikun.lowering.schedule.whole_fold import share
@@ -25,11 +26,17 @@ from ikun.model.ir.node import Node
 
 _MOST_LANES, _SMALL_BLOCK = 512, 128
 _CHUNKS = 4  # vectors for each thread: enough loads in flight, and few enough registers
+_SHORTEST_SPLIT = 8  # vectors for each thread, below which a row is not split among blocks
 _MOST_HELD = 64  # registers of a thread that may hold its part of a row
 STAGE_ELEMENTS = 4096
 
 
+_EachStrip = Callable[[Strip, Value, Packs, Operand, Operand], None]
+"""Takes a strip, its first index, its loads, and where it starts in those and in the held values."""
+
+
 class _Variant(NamedTuple):
+    lanes: h.Expr
     width: int
     chunks: int = 1
     when: h.Expr = 1
@@ -53,6 +60,8 @@ class _Rows(Sequential):
         self._cooperating = True
         self.held: Held | None = None
         self.width = 1
+        self.splits: h.Expr = 1  # how many blocks share a row
+        self._partials: Partials | None = None
         self.nodes = evaluated(self.placement, self.domain.elements, self.has)
         self.folds = sorted(filter(is_long_fold, self.nodes), key=lambda node: node.depth)
         self.stages = [node for node in self.nodes if node.op == "mark" and node.shape]
@@ -137,11 +146,11 @@ class _Rows(Sequential):
         k, var, elements = self.k, self.columns(shape)[0], [element for _, element in outputs]
         k.origins = self.job.origins
 
-        def write(strip: Strip, first: Value, packs: Packs, slot: Operand) -> None:
+        def write(strip: Strip, first: Value, packs: Packs, slot: Operand, held: Operand) -> None:
             sink = Sink(strip, [write for write, _ in outputs])
             start = k.add(k.mul(row, self.index(var.extent)), first)
-            with strip.lanes(first, packs, slot) as place:
-                self._recall(place)
+            with strip.lanes(first, packs, slot):
+                self._recall(k.add(held, strip.lane))
                 self.evaluate(elements)
                 sink.put(start, strip.lane, [self.raw(element) for element in elements])
             sink.flush(start)
@@ -155,19 +164,28 @@ class _Rows(Sequential):
         together = self._together(folds)
         total = together.variables()
 
-        def accumulate(strip: Strip, first: Value, packs: Packs, slot: Operand) -> None:
+        def accumulate(strip: Strip, first: Value, packs: Packs, slot: Operand, held: Operand) -> None:
             if not self.held:
                 strip.fold(together, total, first, packs, slot)
                 return
-            with strip.lanes(first, packs, slot) as place:
-                self._recall(place)
+            with strip.lanes(first, packs, slot):
+                self._recall(place := self.k.add(held, strip.lane))
                 together.accumulate(total, together.element())
                 self.held.keep(place)
 
         with self.invariants(folds):
             self._sweep(together.var, together.elements, accumulate, in_order=not together.commutative)
         together.across_block(total, self.lane, self.lanes)
+        if self.splits != 1:
+            self._leave_partials(together, total)
         together.define(together.load(total))
+
+    def _leave_partials(self, folds: Folds, total: Values) -> None:
+        k, self._partials = self.k, Partials(folds, self.domain, self.splits)
+        with k.when(k.prim("gt", k.place("grid_size", 1), 1)):
+            with k.when(k.prim("eq", self.lane, 0)):
+                self._partials.store(self.index(self.domain.var), folds.load(total))
+            k.do("return")
 
     def compute_in_memory(self, node: Node) -> Result:
         if not (self._cooperating and node in self.stages):
@@ -180,7 +198,7 @@ class _Rows(Sequential):
         element = opened(self.host, node.args[0], indices)
         stage = k.shared(node.dtype.working, STAGE_ELEMENTS // len(self.stages), str(node.attr.setting or "stage"))
 
-        def fill(strip: Strip, first: Value, packs: Packs, slot: Operand) -> None:
+        def fill(strip: Strip, first: Value, packs: Packs, slot: Operand, held: Operand) -> None:
             with strip.lanes(first, packs, slot):
                 k.store(stage, self.index(var), self.raw(element))
 
@@ -192,61 +210,77 @@ class _Rows(Sequential):
         if self.held:
             self.held.recall(place)
 
-    def _sweep(
-        self, var: Node, roots: Sequence[Node], each: Callable[[Strip, Value, Packs, Operand], None], in_order: bool
-    ) -> None:
+    def _sweep(self, var: Node, roots: Sequence[Node], each: _EachStrip, in_order: bool) -> None:
         """One pass over the row: calls `each` for every strip of this thread."""
         k, self._cooperating = self.k, False
-        if self.held:
-            self.passes = [(v, later) for v, later in self.passes if not set(later) <= set(roots)]
-            self.held.plan(roots, [root for _, later in self.passes for root in later])
-        strip = Strip(self, var, roots, self.held.ready if self.held else ())
+        strip = Strip(self, var, roots, self.held.arrays if self.held else ())
         strip.widen(1 if self.length(var) is None else self.width)
         strip.require_whole()
         count = self.index(var.extent) if k.narrowing.extent_fits(var.extent) else self.value(var.extent)
         if self.held:
-            self._sweep_held(strip, count, each)
+            self._sweep_held(self.held, strip, count, each)
         else:
             unroll = self.job.wish("unrolled", range(1, 65)) or (_CHUNKS if len(strip.nodes) < 32 else None)
-            lane = k.cast(self.lane, scalar_of(count))
-            with share(k, "j", count, lane, self.lanes, strip.lanes_count, in_order=in_order, unroll=unroll) as first:
-                each(strip, first, strip.fetch(first), 0)
+            lane, lanes = k.cast(self.lane, scalar_of(count)), self.lanes
+            if self.splits != 1:
+                lane, lanes = (
+                    k.add(k.mul(k.place("block_index", 1), lanes), lane),
+                    k.mul(k.place("grid_size", 1), lanes),
+                )
+            with share(k, "j", count, lane, lanes, strip.lanes_count, in_order=in_order, unroll=unroll) as first:
+                each(strip, first, strip.fetch(first), 0, 0)
         self._cooperating = True
 
-    def _sweep_held(self, strip: Strip, count: Value, each: Callable[[Strip, Value, Packs, Operand], None]) -> None:
+    def _sweep_held(self, held: Held, strip: Strip, count: Value, each: _EachStrip) -> None:
         k, chunks, width = self.k, self.k.constant("CHUNKS"), self.k.constant("WIDTH")
 
         def for_each_strip(action: Callable[[Value, Value], object]) -> None:
             with k.loop("chunk", 0, chunks, unroll="full") as chunk:
-                first = k.mul(k.add(k.mul(chunk, self.lanes), k.cast(self.lane, INDEX)), width, name="j")
+                first = k.mul(k.add(k.mul(chunk, self.lanes), self.lane), width, name="j")
                 with self.when(k.prim("lt", first, count)):
                     action(first, k.mul(chunk, width))
 
-        # All loads are issued before any is used, so that they are in flight together.
-        packs = strip.declare(chunks)
+        # The row's loads are all issued before any is used, so that they are in flight together.
+        packs = {} if held.arrays else strip.declare(chunks)
+        self.passes = [(var, later) for var, later in self.passes if not set(later) <= set(strip.roots)]
+        held.plan(strip.roots, [root for _, later in self.passes for root in later], packs)
         if packs:
             for_each_strip(lambda first, slot: strip.fetch(first, packs, slot))
-        for_each_strip(lambda first, slot: each(strip, first, packs, slot))
+            for_each_strip(lambda first, slot: each(strip, first, packs, slot, slot))
+        else:
+            for_each_strip(lambda first, slot: each(strip, first, strip.fetch(first), 0, slot))
 
-    def launch(self, lanes: h.Expr, variants: Sequence[_Variant], comment: str) -> None:
-        host, warps = self.host, self.mode is Mode.WARP
-        lanes = host.let("lanes", WARP if warps else h.largest(lanes, 2 * WARP) if self.mode is Mode.STAGED else lanes)
-        several = h.call("floordiv", _SMALL_BLOCK, lanes)
-        rows = host.let("rows_per_block", h.call("select", h.call("lt", WARP, lanes), 1, several))
-        grid, threads = [h.ceil_div(self.domain.count, rows)], _SMALL_BLOCK if warps else _MOST_LANES
-        shapes = [
-            Shape(grid, [lanes, rows], threads, {"WIDTH": width, "CHUNKS": chunks}, when, suffix)
-            for width, chunks, when, suffix in variants
-        ]
+    def launch(self, variants: Sequence[_Variant], comment: str) -> None:
+        blocks = {lanes: self._block(lanes) for lanes in dict.fromkeys(variant.lanes for variant in variants)}
+        threads, shapes = _SMALL_BLOCK if self.mode is Mode.WARP else _MOST_LANES, []
+        for lanes, width, chunks, when, suffix in variants:
+            grid = [h.ceil_div(self.domain.count, blocks[lanes][1]), self.splits]
+            shapes.append(Shape(grid, blocks[lanes], threads, {"WIDTH": width, "CHUNKS": chunks}, when, suffix))
         self.k.launch(f"Computes {self.job.targets}: {comment}.", shapes)
 
+    def _block(self, lanes: h.Expr) -> tuple[h.Expr, h.Expr]:
+        """A group of more than a warp has the block to itself, since it needs the barrier."""
+        lanes = {Mode.WARP: WARP, Mode.STAGED: h.largest(lanes, 2 * WARP)}.get(self.mode, lanes)
+        lanes = self.host.let("lanes", lanes)
+        several = h.call("floordiv", _SMALL_BLOCK, lanes)
+        return lanes, self.host.let("rows_per_block", h.call("select", h.call("lt", WARP, lanes), 1, several))
+
     def launch_streamed(self) -> None:
-        self.generate(width := self.choose_width())
+        width, host = self.choose_width(), self.host
         longest = h.largest(*(self.length(var) or 1 for var, _ in self.passes)) if self.passes else 1
+        one_pass = len(self.passes) == 1 and set(self.outputs) == {()} and self.domain.rank == 1
+        if self.mode is Mode.STREAMED and one_pass and "tiled" not in self.job.wishes:
+            # A few long rows would leave most of the device idle.
+            idle = h.call("floordiv", host.target.resident_blocks // 2, h.largest(self.domain.count, 1))
+            long = h.call("floordiv", longest, _MOST_LANES * width * _SHORTEST_SPLIT)
+            self.splits = 1 if 0 in (idle, long) else host.let("splits", h.largest(h.call("min", idle, long), 1))
+        self.generate(width)
         tile = self.job.wish("tiled", [width << power for power in range(10)]) if self.mode is Mode.STREAMED else None
         who = "the lanes of a warp" if self.mode is Mode.WARP else "the threads along x"
-        variants = [_Variant(each) for each in widths(width)]
-        self.launch(tile // width if tile else _lanes(longest, width), variants, f"{who} share a row, and stream it")
+        lanes = tile // width if tile else _lanes(longest, width)
+        self.launch([_Variant(lanes, each) for each in widths(width)], f"{who} share a row, and stream it")
+        if self._partials:
+            self._partials.finish()
 
 
 def _is_given(var: Node, held: Sequence[Node], node: Node) -> bool:
@@ -275,18 +309,17 @@ def rows(job: Job, rank: int, staged: bool = False) -> None:
     if not options or "tiled" in job.wishes or "unrolled" in job.wishes:
         probe.launch_streamed()
         return
-    length = probe.length(probe.passes[0][0]) or 0
-    fits = h.call("le", length, _MOST_LANES * width * options[-1][1])
-    host.either(fits, lambda: _launch_held(job, rank, length, options), probe.launch_streamed)
-
-
-def _launch_held(job: Job, rank: int, length: h.Expr, options: list[tuple[int, int]]) -> None:
-    code, (width, most) = _Rows(job, rank, Mode.HELD), options[-1]
-    code.generate(width)
-    variants = [_Variant(width, most, 1, "_long" if most > _CHUNKS else "")]
-    if most > _CHUNKS:
-        variants.insert(0, _Variant(width, _CHUNKS, h.call("le", length, _MOST_LANES * width * _CHUNKS)))
+    held, length, (_, most) = _Rows(job, rank, Mode.HELD), probe.length(probe.passes[0][0]) or 0, options[-1]
+    held.generate(width)
+    lanes, longest = _lanes(length, width), _MOST_LANES * width * _CHUNKS
+    variants = [_Variant(lanes, width, _CHUNKS, h.call("le", length, longest) if most > _CHUNKS else 1)]
+    variants += [_Variant(lanes, width, most, 1, "_long")] * (most > _CHUNKS)
+    fits = h.call("le", length, _MOST_LANES * width * most)
     if width > 1:
-        variants.append(_Variant(1, most * width))
+        # Each load of one element takes a register of its own, so a thread holds fewer of them.
+        narrow = min(width, _CHUNKS)
+        variants.append(_Variant(_lanes(length, narrow), 1, narrow * _CHUNKS))
+        wide = h.every(fits, *held.k.aligned, held.k.narrowing.condition)
+        fits = h.call("or", h.call("le", length, _MOST_LANES * narrow * _CHUNKS), wide)
     comment = "the threads along x share a row, and each holds CHUNKS vectors of it in registers"
-    code.launch(_lanes(length, width), variants, comment)
+    host.either(fits, lambda: held.launch(variants, comment), probe.launch_streamed)

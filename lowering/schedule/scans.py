@@ -72,12 +72,12 @@ class _Tile:
         """Scans the run from `start`, and gives the variables that hold its total."""
         k, folds, strip = self.k, self.folds, self._strip
         self._held = Held(self.code, self.scan.var, k.mul(k.constant("CHUNKS"), strip.lanes_count))
-        self._held.plan(folds.elements, self._later)
         packs = strip.declare(k.constant("CHUNKS"))
+        self._held.plan(folds.elements, self._later, packs)
         if packs:
             with self._chunks(start) as (_, first, slot):
                 strip.fetch(first, packs, slot, k.prim("sub", self.count, first))
-        self._before, total = folds.locals(k.constant("CHUNKS"), "{}_before"), folds.variables(name="warp_{}")
+        self._before, total = folds.locals(k.constant("CHUNKS"), "{}_before"), folds.variables(name="{}_in_warp")
         with self._chunks(start) as (chunk, first, slot):
             own = folds.variables(name="own_{}")
             with strip.lanes(first, packs, slot, checked=True) as place:
@@ -91,8 +91,8 @@ class _Tile:
     def write(self, start: Value, carry: Values, row: Operand = 0) -> None:
         """Writes the run's results, given the fold of all before it."""
         k, code, folds, scan = self.k, self.code, self.folds, self.scan
-        self._held.plan([], [])
-        strip = Strip(code, scan.var, self._later, [*self._held.ready, *scan.reads])
+        self._held.plan([], [], {})
+        strip = Strip(code, scan.var, self._later, [*self._held.arrays, *scan.reads])
         strip.widen(self.width)
         with self._chunks(start) as (chunk, first, slot):
             left = k.prim("sub", self.count, first, name="left")
@@ -122,7 +122,7 @@ class _Tile:
         with k.when(k.prim("eq", self.lane, 0)):
             folds.store(totals, self.warp, folds.load(total))
         k.do("barrier")
-        earlier, block = folds.variables(name="{}_earlier"), folds.variables(name="block_{}")
+        earlier, block = folds.variables(name="{}_earlier"), folds.variables(name="{}_in_block")
         with k.loop("w", 0, _WARPS, unroll="full") as warp:
             with k.when(k.prim("eq", warp, self.warp)):
                 folds.store(earlier, None, folds.load(block))

@@ -140,7 +140,7 @@ class Strip:
     def lanes(self, first: Value, packs: Packs, slot: Operand = 0, checked: bool = False) -> Iterator[Value]:
         """The block runs for each element, with the variable and the loads bound. Yields its place in the packs."""
         k, code, starts = self.k, self.code, self.shared_quotients(first)
-        with self._each_lane() as lane:
+        with self.each_lane() as lane:
             self.lane, at, place = lane, k.add(first, lane), k.add(slot, lane)
             bindings = {node: k.add(start, lane) if node.op == "remainder" else start for node, start in starts.items()}
             with k.when(k.prim("lt", at, code.index(self.var.extent)) if checked else None):
@@ -164,7 +164,7 @@ class Strip:
             folds.accumulate(total, folds.element())
 
     @contextmanager
-    def _each_lane(self) -> Iterator[Value]:
+    def each_lane(self) -> Iterator[Value]:
         if self.width == 1:
             yield self.k.const(0)
             return
