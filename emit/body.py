@@ -22,6 +22,8 @@ from ikun.model.ir.node import COMPARISONS, PRIMITIVES
 from ikun.model.ir.scalars import BOOL, I32, U8, U32, Scalar
 
 _BRIEF = 22  # an expression this short may be written out at each use
+# How much of a line an operator is likely to need beside its operands. Conditions break well over lines.
+_BESIDE = {"and": -30, "or": -30} | dict.fromkeys(["add", "sub", "mul", "truediv", "select", "cast"], 30)
 _STATIC = frozenset({"add", "sub", "mul", "quotient", "remainder", "shr", "bit_and", "copy"})
 _PLAIN_USES = frozenset({"store", "variable", "if", "atomic", "atomic_store"})  # these say what a value is for
 
@@ -150,7 +152,7 @@ class Body:
                 if (cargo := values.cargo(operand)) and cargo.ordered:
                     values.declare(operand)
         unsigned = any(operand in self._unsigned and values.cargo(operand) for operand in op.operands)
-        args, cargo = self._take(op, -30 if op.name in ("and", "or") else 30)  # these break well over lines
+        args, cargo = self._take(op, _BESIDE.get(op.name, 42))
         if op.name == "copy":
             term = args[0]
         else:

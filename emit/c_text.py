@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 _TOKEN = re.compile(
@@ -70,7 +71,7 @@ def _declaration(head: list[Token]) -> Declaration | None:
 def pointer_types(text: str) -> Iterator[int]:
     """Where each type that is a pointer begins."""
     found = tokens(text)
-    own = {after.text for before, after in zip(found, found[1:]) if before.text in _TAGS}
+    own = {after.text for before, after in pairwise(found) if before.text in _TAGS}
     own |= set(re.findall(r"\btypedef\b(?:[^;{]|\{[^}]*\})*?(\w+)\s*;", text))
     start = None
     for token in found:
@@ -84,4 +85,4 @@ def pointer_types(text: str) -> Iterator[int]:
 
 def inserted(text: str, insertions: Mapping[int, str]) -> str:
     ends = [*sorted(insertions), len(text)]
-    return text[: ends[0]] + "".join(insertions[start] + text[start:end] for start, end in zip(ends, ends[1:]))
+    return text[: ends[0]] + "".join(insertions[start] + text[start:end] for start, end in pairwise(ends))

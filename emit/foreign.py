@@ -93,9 +93,8 @@ class _File:
             self.stand_ins[word] = "using size_t = decltype(sizeof 0);"
         elif word in _CONSTANTS and word not in _DEFINE.findall(self.text):
             self.stand_ins[word] = f"#ifndef {word}\n#define {word} {_CONSTANTS[word]}\n#endif"
-        elif word in _BUILT_INS and call.language == "c" and dialect is not CUDA:
-            if definition := self._maths(word, call):
-                self.stand_ins[word] = definition
+        elif word in _BUILT_INS and call.language == "c" and dialect is not CUDA and (text := self._maths(word, call)):
+            self.stand_ins[word] = text
 
     def _maths(self, word: str, call: Foreign) -> str | None:
         on_cpu, inline = self.dialect is CPU, self.dialect.inline
