@@ -83,12 +83,12 @@ class Renamer:
     def _visit(self, node: Node, bindings: Mapping[Node, Node], key: object) -> trampoline.Deep[Node]:
         if key in self._done:
             return self._done[key]
+        if node.op in ("var", "state"):  # only its loop may change a variable, or the two could come to differ
+            return bindings.get(node, node)
         if key == node.serial:
             if self.keeps(node):
                 return node
             bindings = _UNBOUND
-        elif node in bindings:
-            return bindings[node]
         args: list[Node] = []
         if node.bound:
             args, bindings = yield from self._bind(node, bindings)
@@ -123,6 +123,13 @@ class Renamer:
         return variables, bindings
 
 
+class Substitution(Renamer):
+    """Rebuilds only what uses the variables, so every other node keeps its identity."""
+
+    def keeps(self, node: Node) -> bool:
+        return True
+
+
 def _is_numbered(node: Node) -> bool:
     return not node.bound or node.args[0].level == 1 + max([var.level for var in node.free], default=0)
 
@@ -142,7 +149,7 @@ class Rewriter(Renamer):
         super().__init__(b)
         self.log = log
         self.ranges = Ranges()
-        self.substitute = Renamer(b)
+        self.substitute = Substitution(b)
         self._rules: dict[str, list[Rewrite]] = {}
         for rewrite in rules:
             for op in rewrite.ops:

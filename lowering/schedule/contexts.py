@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ikun.lowering.plan import Allocate, Branch, Launch, Release, Step, While
-from ikun.lowering.schedule.forms import is_parallel_fold
+from ikun.lowering.schedule.forms import evaluated, is_parallel_fold, needs_memory, within
 from ikun.lowering.schedule.frame import Write
 from ikun.lowering.schedule.host import Stored
 from ikun.lowering.schedule.maps import one_by_one
 from ikun.lowering.schedule.rows import rows
+from ikun.lowering.schedule.sequential import may_not_end
 from ikun.lowering.schedule.streams import can_fork, forked
 from ikun.lowering.schedule.unstage import as_map, unstaged
 from ikun.model.ir.node import Mark, Node, walk
@@ -76,14 +77,18 @@ def _as_one_launch(planner: Planner, mark: Mark, write: Write) -> None:
     ):
         host.log.warn(stage.attr.node, "This stage is kept in registers: each thread computes the part that it needs")
     node = planner.checked(unstaged(host, write.node))
-    node = as_map(host, node) if node.shape and node.op in ("stack", "index") else node
-    work = [each for each in planner.pending([node]) if each is not node or is_parallel_fold(each)]
+    whole = as_map(host, node) if node.shape else node
+    work = [each for each in planner.pending([whole]) if each is not whole or is_parallel_fold(each)]
     planner.allocated(write)
-    if not work or not all(map(is_parallel_fold, work)):
+    levels = [whole]
+    while levels[-1].op == "tabulate":
+        levels.append(levels[-1].args[1])
+    inner = within(host.placement, evaluated(host.placement, [whole], host.has))
+    plain = not any(needs_memory(each) for each in inner if each not in levels) and not may_not_end(host, [whole])
+    if not work or not plain or not all(map(is_parallel_fold, work)):
         with host.scope():
             planner.store([Write(node, write.target)])
         return
-    with planner.job(
-        [Write(node, write.target)], [node], but=[*work, *host.placement.body(node).captured] if node.bound else work
-    ) as job:
+    # Folds of whole arrays have the rest wait for them, which only the threads of one block can do.
+    with planner.job([Write(whole, write.target)], []) as job:
         rows(job, 0) if host.target.gpu else one_by_one(job, 0)

@@ -15,6 +15,7 @@ def opened(host: Host, array: Node, indices: Sequence[Node]) -> Node:
     """What the maps round `array` give at `indices`."""
     variables, body = [], array
     for _ in indices:
+        assert body.op == "tabulate"
         variables.append(body.args[0])
         body = body.args[1]
     element = host.substitute(body, dict(zip(variables, indices)))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ikun.lowering.array.rewrite import Renamer
+from ikun.lowering.array.rewrite import Substitution
 from ikun.lowering.kernel.ir import Kernel
 from ikun.lowering.placement import Placement
 from ikun.lowering.plan import Allocate, Branch, Buffer, Copy, Let, Place, Read, Record, Report, Role, Step
@@ -59,7 +59,7 @@ class Names:
 class Host:
     def __init__(self, program: Program, log: Log) -> None:
         self.program, self.b, self.log = program, program.builder, log
-        self.placement, self.substitute = Placement(), Renamer(self.b)
+        self.placement, self.substitute = Placement(), Substitution(self.b)
         self.place: Place = "device"
         self.steps: list[Step] = []
         self.scopes = [Scope()]
@@ -80,8 +80,8 @@ class Host:
         return self.log.target if self.place == "device" else TARGETS["cpu"]
 
     def stored(self, node: Node) -> Stored | None:
-        if node.op == "input":
-            return self.inputs.get(node.attr)
+        if node.op == "input" and node.shape:
+            return self.inputs[node.attr]
         if node.op == "table":
             return self._table(node)
         return next((scope.stored[node] for scope in self._visible(node) if node in scope.stored), None)

@@ -159,7 +159,7 @@ class Planner:
         if cond is None:
             if (needed := demand(host.b, loop, node)) is None:
                 return
-            cond = self.number(host.substitute(needed))
+            cond = self.number(needed)
         stored: list[Stored] = []
         sizes: dict[Node, h.Expr] = {}
 

@@ -119,7 +119,7 @@ class _Rows(Sequential):
         live = None
         if self.mode is Mode.WARP:
             k.leave_if(k.prim("ge", row, rows))
-        elif domain.rank and self.mode is not Mode.STAGED:
+        elif self.mode is not Mode.STAGED:
             k.comment("Threads past the last row repeat it, since a shuffle needs the whole warp.")
             live, row.name = k.prim("lt", row, rows, name="live"), "slot"
             row = k.prim("min", row, k.prim("sub", rows, 1), name="row")

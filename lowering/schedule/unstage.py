@@ -42,4 +42,4 @@ def as_map(host: Host, array: Node) -> Node:
             return pick(b, indices[0], [element(item, indices[1:]) for item in of.args])
         return b.index(of, *indices)
 
-    return host.substitute(b.tabulate(variables, element(array, variables)))
+    return b.tabulate(variables, element(array, variables))
