@@ -3,7 +3,7 @@
 import contextlib
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ikun.emit.host.python import PlanPrinter, define, variables
 from ikun.lowering.plan import Plan
 from ikun.model.errors import RunError
 from ikun.model.ir.host import Variable
+from ikun.model.ir.scalars import BF16
 from ikun.model.ir.signature import Signature
 from ikun.runtime import arguments
 from ikun.runtime.arguments import Array
@@ -25,6 +26,7 @@ class Kernel(ABC):
     """Call it with the inputs by name, for a dict of the outputs by name."""
 
     def __init__(self, signature: Signature, bind_sizes: Callable[..., tuple[Any, ...]]) -> None:
+        _teach_numpy(field.dtype for parameter in signature.inputs for field in parameter.fields)
         self.signature = signature
         self.unused_inputs: Collection[str] = ()
         self._names = [parameter.name for parameter in signature.inputs]
@@ -49,6 +51,12 @@ class Kernel(ABC):
     def _run(self, inputs: Mapping[str, Any], fields: Fields, values: tuple[Any, ...]) -> dict[str, Any]: ...
 
 
+def _teach_numpy(dtypes: Iterable[object]) -> None:
+    """The name "bfloat16", if it is needed: importing ml_dtypes takes longer than most builds."""
+    if BF16 in dtypes:
+        import ml_dtypes  # noqa: F401
+
+
 @contextlib.contextmanager
 def run_errors() -> Iterator[None]:
     try:
@@ -66,6 +74,8 @@ class PlanKernel(Kernel):
 
     def __init__(self, plan: Plan, new_host: Callable[[], DeviceHost]) -> None:
         self.plan, self.new_host = plan, new_host
+        _teach_numpy(field.dtype for output, _ in plan.outputs for field in output.fields)
+        _teach_numpy(buffer.element for buffer in plan.buffers.values())
         self.functions = define(PlanPrinter(plan).module())
         super().__init__(plan.signature, self.functions["bind_sizes"])
         self._elements = {

@@ -99,13 +99,15 @@ def export(
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR")],
     backward: Annotated[Path | None, typer.Option(metavar="FILE", help="For torch: the gradient's graph.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that no export wrote.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Write a bundle that needs nothing of IKun's."""
     from ikun.emit.bundles import WouldOverwrite, render_bundle, write_bundle
     from ikun.model.errors import GraphError
     from ikun.model.file import load
+    from ikun.runtime.devices.reference import call_foreign
 
-    bundle = render_bundle(load(file), kind, load(backward) if backward else None)
+    bundle = render_bundle(load(file), kind, load(backward) if backward else None, call_foreign if trust else None)
     try:
         say(map(str, write_bundle(bundle, output, force)))
     except WouldOverwrite as error:

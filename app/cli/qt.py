@@ -1,8 +1,10 @@
 """Says what to install where Qt cannot start. Qt itself would abort, with a message about plugins."""
 
 import ctypes
+import importlib.util
 import os
 import sys
+from pathlib import Path
 
 from ikun.model.errors import RunError
 
@@ -49,12 +51,11 @@ def require_qt(window: bool) -> None:
 
 
 def _qt_loads(with_x11: bool) -> bool:
-    try:
-        from PySide6 import QtCore, QtWidgets  # noqa: F401
-    except ImportError:
-        return False
-    plugin = os.path.join(QtCore.QLibraryInfo.path(QtCore.QLibraryInfo.LibraryPath.PluginsPath), "platforms/libqxcb.so")
-    return not with_x11 or not os.path.exists(plugin) or _loads(plugin)
+    """A system's own build of PySide6 has none of these files, and its package brings what it needs."""
+    spec = importlib.util.find_spec("PySide6")
+    names = ["lib/libQt6Widgets.so.6", *(["plugins/platforms/libqxcb.so"] if with_x11 else [])]
+    paths = [Path(spec.origin).with_name("Qt") / name for name in names] if spec and spec.origin else []
+    return all(_loads(str(path)) for path in paths if path.exists())
 
 
 def _loads(library: str) -> bool:

@@ -90,7 +90,11 @@ def _with_bfloat16(dtype: Any) -> Any:
     if dtype.names:
         formats, offsets = zip(*((_with_bfloat16(dtype[name]), dtype.fields[name][1]) for name in dtype.names))
         return np.dtype({"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize})
-    return np.dtype("bfloat16") if dtype == "V2" else dtype
+    if dtype != "V2":
+        return dtype
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def _as_npz(outputs: Mapping[str, Any]) -> bytes:

@@ -8,6 +8,7 @@ from ikun.emit.bundles.folder import Bundle, WouldOverwrite, write_bundle
 from ikun.model.errors import GraphError
 
 if TYPE_CHECKING:
+    from ikun.model.evaluate import ForeignCall
     from ikun.model.graph import Graph
 
 __all__ = ["KINDS", "Bundle", "WouldOverwrite", "render_bundle", "write_bundle"]
@@ -21,8 +22,11 @@ KINDS = {
 }
 
 
-def render_bundle(graph: Graph, kind: str, backward: Graph | None = None) -> Bundle:
-    """The bundle's files. `backward` gives a `torch` operator its gradient. A GraphError says why it cannot be."""
+def render_bundle(graph: Graph, kind: str, backward: Graph | None = None, foreign: ForeignCall | None = None) -> Bundle:
+    """The bundle's files, or a GraphError that says why this kind cannot take the graph.
+
+    `backward` gives a `torch` operator its gradient. `foreign` runs a trusted graph's C code, for the known answers.
+    """
     from ikun.emit.bundles import cmake, python_modules, source
     from ikun.emit.bundles.subject import Subject
 
@@ -30,7 +34,7 @@ def render_bundle(graph: Graph, kind: str, backward: Graph | None = None) -> Bun
         raise GraphError(f"There is no bundle {kind!r}. The kinds are {', '.join(KINDS)}.")
     if backward is not None and kind != "torch":
         raise GraphError("Only a torch bundle takes a backward graph.")
-    subject = Subject(graph, kind)
+    subject = Subject(graph, kind, foreign)
     if kind == "torch":
         files = python_modules.torch(subject, None if backward is None else Subject(backward, kind))
     else:

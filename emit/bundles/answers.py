@@ -13,7 +13,7 @@ import numpy as np
 
 from ikun.emit.host.python import variables
 from ikun.model.errors import GraphError, RunError
-from ikun.model.evaluate import OutOfBudget, evaluate
+from ikun.model.evaluate import ForeignCall, OutOfBudget, evaluate
 from ikun.model.graph import Graph
 from ikun.model.ir.node import walk
 from ikun.model.ir.program import Argument, Program
@@ -44,10 +44,10 @@ class Case:
         return json.dumps({"inputs": self.inputs, "outputs": self.outputs, "outliers": self.outliers}) + "\n"
 
 
-def known_case(graph: Graph, program: Program) -> Case:
+def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> Case:
     nodes = list(walk(program.roots))
-    if any(node.op == "foreign" for node in nodes):
-        raise NoAnswers("exporting does not run the code of a CrossLangCall")
+    if any(node.op == "foreign" and not (foreign and node.attr.language == "c") for node in nodes):
+        raise NoAnswers("the interpreter runs a CrossLangCall only if it is in C, and trusted")
     reason = "the sample inputs are too large"
     for longest, most in ATTEMPTS:
         try:
@@ -57,7 +57,7 @@ def known_case(graph: Graph, program: Program) -> Case:
             }
             if sum(samples.field(one.name, path).size for one in program.inputs for path in one.fields) > most:
                 continue
-            inputs, outputs = _evaluated(program, samples.arguments(one.name for one in program.inputs))
+            inputs, outputs = _evaluated(program, samples.arguments(one.name for one in program.inputs), foreign)
         except (GraphError, RunError) as error:
             reason = f"on the sample inputs, {error}"
             continue
@@ -77,14 +77,16 @@ def known_case(graph: Graph, program: Program) -> Case:
     raise NoAnswers(reason)
 
 
-def _evaluated(program: Program, inputs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _evaluated(
+    program: Program, inputs: dict[str, Any], foreign: ForeignCall | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Random integers may be out of range as indices, or 0 as divisors: then milder ones are tried."""
     integers = {name: array for name, array in inputs.items() if array.ndim and array.dtype.kind in "iu"}
     for low, high in (0, 1), (1, 2), (0, 0):
         with contextlib.suppress(RunError):
-            return inputs, evaluate(program, inputs, budget=BUDGET)
+            return inputs, evaluate(program, inputs, foreign, BUDGET)
         inputs = inputs | {name: array % (high - low + 1) + low for name, array in integers.items()}
-    return inputs, evaluate(program, inputs, budget=BUDGET)
+    return inputs, evaluate(program, inputs, foreign, BUDGET)
 
 
 def _described(arguments: Iterable[Argument], arrays: dict[str, Any], tolerance: float) -> dict[str, Fields]:

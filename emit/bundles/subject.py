@@ -11,6 +11,7 @@ from ikun.emit.host.python import type_text
 from ikun.lowering.kernel.names import identifier
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError
+from ikun.model.evaluate import ForeignCall
 from ikun.model.graph import Graph
 from ikun.model.ir import host
 from ikun.model.ir.signature import Parameter
@@ -26,8 +27,8 @@ _TEMPLATES.filters["repr"] = repr
 
 
 class Subject:
-    def __init__(self, graph: Graph, kind: str) -> None:
-        self.graph, self.kind = graph, kind
+    def __init__(self, graph: Graph, kind: str, foreign: ForeignCall | None = None) -> None:
+        self.graph, self.kind, self.foreign = graph, kind, foreign
         self.program = elaborate(graph).checked()
         self.name = identifier(graph.name.lower(), "kernel").rstrip("_")
         self.notes: list[str] = []
@@ -57,7 +58,7 @@ class Subject:
     @functools.cached_property
     def case(self) -> Case | None:
         try:
-            return known_case(self.graph, self.program)
+            return known_case(self.graph, self.program, self.foreign)
         except NoAnswers as reason:
             self.notes.append(f"The self-test has no known answers: {reason}")
             return None

@@ -139,6 +139,15 @@ def test_export_needs_force_to_replace_other_work(command, tmp_path):
     assert "scale_cupy.py" in out
 
 
+def test_export_runs_foreign_code_only_when_trusted(command):
+    call = node(
+        "call", "CrossLangCall", {"args": ["inx"]}, language="c", module_path="", function_name="cosh", type="f32"
+    )
+    graph = document({"x": "f32"}, {"y": "call"}, call)
+    assert "no known answers" in command("export g.json --as source -o a", graph)[2]
+    assert "answers.json" in command("export g.json --as source -o b --trust", graph)[1]
+
+
 def test_bench_reports_time_and_bytes(command, monkeypatch):
     monkeypatch.setattr("ikun.cli.running.copy_rate", lambda kernel: 1e10)
     status, out, _ = command("bench g.json --on cpu --size n=1000")
