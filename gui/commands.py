@@ -52,6 +52,10 @@ def _selection(title: str, keys: str, run: Callable[..., object], icon: str = ""
     return Command(title, keys, Scope.SELECTION, partial(run, **bound), icon)
 
 
+def _theme(mode: str) -> Command:
+    return _window(f"{mode.capitalize()} Theme", "", lambda window: window.use_theme(mode))
+
+
 _DIRECTIONS = {"Left": (-1, 0), "Right": (1, 0), "Up": (0, -1), "Down": (0, 1)}
 
 
@@ -149,10 +153,7 @@ MENUS = [
         _window("Next Tab", "Ctrl+Tab Ctrl+PgDown", lambda window: window.step_tab(1)),
         _window("Previous Tab", "Ctrl+Shift+Tab Ctrl+PgUp", lambda window: window.step_tab(-1)),
         None,
-        Menu("Theme", [
-            Command(f"{mode.capitalize()} Theme", "", Scope.WINDOW, partial(lambda m, window: window.use_theme(m), mode))
-            for mode in MODES
-        ]),
+        Menu("Theme", list(map(_theme, MODES))),
     ]),
     Menu("&Help", [
         _canvas("Help on This Node", "F1", operations.show_help, "circle-help"),
@@ -163,9 +164,9 @@ MENUS = [
 # fmt: on
 
 CONTEXT_MENU = (
-    "Add…", "Add After…", "Insert After…", "", "Cut", "Copy", "Paste", "Duplicate", "Delete", "Delete and Reconnect", "",
-    "Rename", "Bypass", "Group", "Ungroup", "Expand to Nodes", "Collapse to Formula", "", "Add Comment Frame", "Lay Out",
-    "Frame All",
+    "Add…", "Add After…", "Insert After…", "", "Cut", "Copy", "Paste", "Duplicate", "Delete", "Delete and Reconnect",
+    "", "Rename", "Bypass", "Group", "Ungroup", "Expand to Nodes", "Collapse to Formula", "", "Add Comment Frame",
+    "Lay Out", "Frame All",
 )  # fmt: skip
 
 POINTER_GESTURES = [

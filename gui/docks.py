@@ -1,18 +1,42 @@
 """The panes round the canvas: which there are, and where they stand at first."""
 
-from PySide6.QtCore import QByteArray, Qt
+from PySide6.QtCore import QByteArray, QSize, Qt
 from PySide6.QtGui import QAction, QShowEvent
-from PySide6.QtWidgets import QApplication, QDockWidget, QMainWindow, QTabWidget, QWidget
+from PySide6.QtWidgets import QApplication, QDockWidget, QHBoxLayout, QMainWindow, QTabWidget, QWidget
 
 from ikun.gui.document import Document
 from ikun.gui.inspector import Inspector
 from ikun.gui.palette import Palette
 from ikun.gui.panes.panes import Panes
 from ikun.gui.problems import Problems
+from ikun.gui.widgets import guarded, plain_label, tool_button
 
 _LEFT, _BOTTOM = Qt.DockWidgetArea.LeftDockWidgetArea, Qt.DockWidgetArea.BottomDockWidgetArea
 _SIDE_WIDTH = 216
 _LAYOUT_VERSION = 1  # raise it when the docks change, so that an old saved layout is passed over
+
+
+class _TitleBar(QWidget):
+    def __init__(self, dock: QDockWidget) -> None:
+        super().__init__(dock)
+        title, close = plain_label(dock.windowTitle(), muted=True), tool_button("x", "Close this pane", dock.close)
+        close.setIconSize(QSize(12, 12))
+        close.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        dock.windowTitleChanged.connect(title.setText)
+        row = QHBoxLayout(self)
+        row.setContentsMargins(10, 0, 4, 0)
+        row.addWidget(title, 1)
+        row.addWidget(close)
+        self.set_shown(True)
+
+    def set_shown(self, shown: bool) -> None:
+        self.setFixedHeight(26 if shown else 0)
+
+    def sizeHint(self) -> QSize:
+        return QSize(60, self.maximumHeight())
+
+    def minimumSizeHint(self) -> QSize:
+        return self.sizeHint()
 
 
 class Docks(QMainWindow):
@@ -29,6 +53,7 @@ class Docks(QMainWindow):
         self.palette_pane, self.inspector, self.problems = Palette(), Inspector(), Problems()
         self.docks: dict[str, QDockWidget] = {}
         self.menus: dict[str, list[QAction]] = {}  # the panes' commands, by the title of the menu that they go in
+        self._titles: dict[QDockWidget, _TitleBar] = {}
         self._is_arranged = False
         self._stored_layout: object = None
         self._hidden_layout: QByteArray | None = None
@@ -38,10 +63,13 @@ class Docks(QMainWindow):
         self.menus["&Compile"] = self.panes.commands
         for title, each in self.panes.by_title.items():
             self.add(title, each)
+        self.reset()
 
     def add(self, title: str, pane: QWidget) -> None:
         dock = self.docks[title] = QDockWidget(title, self, objectName=title)
         dock.setWidget(pane)
+        self._titles[dock] = _TitleBar(dock)
+        dock.setTitleBarWidget(self._titles[dock])
         self.addDockWidget(_BOTTOM, dock)
         for signal in (dock.dockLocationChanged, dock.topLevelChanged, dock.visibilityChanged):
             signal.connect(self._drop_double_titles, Qt.ConnectionType.QueuedConnection)
@@ -50,11 +78,7 @@ class Docks(QMainWindow):
         """A pane that has a tab needs no title bar as well."""
         for dock in self.docks.values():
             has_tab = not dock.isFloating() and any(not other.isHidden() for other in self.tabifiedDockWidgets(dock))
-            blank = dock.titleBarWidget()
-            if has_tab != (blank is not None):
-                dock.setTitleBarWidget(QWidget() if has_tab else None)  # type: ignore[arg-type]
-                if blank is not None:
-                    blank.deleteLater()
+            self._titles[dock].set_shown(not has_tab)
 
     def watch(self, document: Document | None) -> None:
         """The document in view has changed."""
@@ -102,6 +126,7 @@ class Docks(QMainWindow):
                 self.restoreState(state, _LAYOUT_VERSION)
             self._drop_double_titles()
 
+    @guarded
     def showEvent(self, event: QShowEvent) -> None:
         if not self._is_arranged:
             self.restore(self._stored_layout)

@@ -73,7 +73,7 @@ class Document(QObject):
         self.sorts: Mapping[str, Sort] = {}
         self.diagnostics: tuple[Diagnostic, ...] = ()
         self._problems: dict[str, list[Diagnostic]] = {}
-        self._is_analysis_current = False
+        self.is_analysis_current = False
         self.value_texts: dict[str, str] = {}  # a previewed value in a few words, for its node's tooltip
 
     @property
@@ -120,7 +120,7 @@ class Document(QObject):
 
     def mend(self, fix: Fix) -> None:
         """A mend holds whole nodes as the compiler saw them, so it keeps today's places and needs today's meaning."""
-        if not self._is_analysis_current:
+        if not self.is_analysis_current:
             self.refused.emit("The graph has changed since this mend was offered")
             return
         changes = dict(fix.changes)
@@ -155,7 +155,7 @@ class Document(QObject):
         self, types: Mapping[str, str], sorts: Mapping[str, Sort], diagnostics: Iterable[Diagnostic]
     ) -> None:
         self.types, self.sorts, self.diagnostics = types, sorts, tuple(diagnostics)
-        self._problems, self._is_analysis_current = {}, True
+        self._problems, self.is_analysis_current = {}, True
         for problem in self.diagnostics:
             if problem.node is not None and problem.node in self.graph:
                 self._problems.setdefault(drawn_in(self.graph, problem.node), []).append(problem)
@@ -179,7 +179,7 @@ class Document(QObject):
         }
         if len(frame_counts) > 1 or self.trail != old_trail:
             self.selected_frames = frozenset()
-        self._is_analysis_current &= not step.alters_meaning
+        self.is_analysis_current &= not step.alters_meaning
         if self.trail != old_trail:
             self.level_changed.emit()
         self.edited.emit(step)

@@ -35,7 +35,7 @@ def _page_of(window: Window, path: Path) -> Page | None:
 
 
 def open_path(window: Window, path: Path) -> Page | None:
-    """An example opens as an unsaved copy. A file that cannot be read changes nothing."""
+    """An example, or a file in another format, opens as an unsaved copy. A file that cannot be read changes nothing."""
     if page := _page_of(window, path):
         window.show_page(page)
         return page
@@ -45,7 +45,7 @@ def open_path(window: Window, path: Path) -> Page | None:
     except GraphError as error:
         ask(window, f"Cannot open {path.name}", more=str(error))
         return None
-    if path.resolve().parent == EXAMPLES.resolve():
+    if graph.converted or path.resolve().parent == EXAMPLES.resolve():
         graph.path, on_disk = None, ""
     else:
         remember_file(path.absolute())

@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QCompleter, QPlainTextEdit, QTextEdit, QWidget
 from ikun.gui.document import Document
 from ikun.gui.syntax import fault_format, formula_formats, qt_length
 from ikun.gui.theme import code_font, theme
+from ikun.gui.widgets import guarded
 from ikun.model.editing.edit import parameters, text_of
 from ikun.model.editing.settings import follow_text, syntax_fault
 from ikun.model.graph import Node
@@ -141,6 +142,7 @@ class FormulaEditor(QPlainTextEdit):
                 return True
         return super().event(event)
 
+    @guarded
     def keyPressEvent(self, event: QKeyEvent) -> None:
         popup = self.completer.popup()
         assert popup is not None
@@ -157,6 +159,7 @@ class FormulaEditor(QPlainTextEdit):
             if event.text():
                 self._offer()
 
+    @guarded
     def focusOutEvent(self, event: QFocusEvent) -> None:
         super().focusOutEvent(event)
         if event.reason() not in (Qt.FocusReason.PopupFocusReason, Qt.FocusReason.ActiveWindowFocusReason):

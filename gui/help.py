@@ -15,6 +15,7 @@ from ikun.model.errors import Diagnostic
 from ikun.model.graph import Graph, Node
 from ikun.model.kinds import KINDS
 from ikun.model.operators import OPERATORS
+from ikun.model.usage import KIND_EXAMPLES, operator_example
 
 
 def summary(graph: Graph, node: Node) -> str:
@@ -72,6 +73,8 @@ def node_page(graph: Graph, node: Node) -> str:
         page += "".join(
             f"<h4>{name}</h4>{table(rows)}" for name, rows in (("Ports", ports), ("Settings", settings)) if rows
         )
+    if example := operator_example(node.title) if node.title in OPERATORS else KIND_EXAMPLES.get(node.kind):
+        page += f"<h4>Example</h4><p><code>{escape(example)}</code></p>"
     return page
 
 

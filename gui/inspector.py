@@ -60,7 +60,7 @@ class Inspector(QScrollArea):
         if self._page and self._page.document is self._document and self._page.subject == _subject(self._page.document):
             self._page.refresh()
             return
-        self._page = self._document and _Page(self._document)
+        self._page = _Page(self._document) if self._document else None
         self.setWidget(self._page or QWidget())
 
     @property
@@ -105,7 +105,12 @@ class _Page(QWidget):
     def _text(self, read: Callable[[], str], muted: bool = False) -> QLabel:
         label = plain_label(muted=muted)
         label.setMinimumWidth(1)
-        self._refreshers.append(lambda: (label.setText(read()[:600]), self._form.setRowVisible(label, bool(read()))))
+
+        def refresh() -> None:
+            label.setText(read()[:600])
+            self._form.setRowVisible(label, bool(label.text()))
+
+        self._refreshers.append(refresh)
         self._form.addRow(label)
         return label
 
@@ -203,7 +208,7 @@ class _Page(QWidget):
             self._form.addRow(editor)
         elif setting.form == Form.BOOLEAN:
             box = QCheckBox()
-            box.clicked.connect(lambda checked: self._store(f"Set {setting.name}", store, str(checked)))
+            box.clicked.connect(lambda: self._store(f"Set {setting.name}", store, str(box.isChecked())))
             self._refreshers.append(lambda: box.setChecked(read() == "true"))
             self._add(setting.name, box, setting.help)
         elif setting.form == Form.CHOICE:

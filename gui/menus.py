@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from ikun.gui.window import Window
 
 
+def keys_of(action: QAction) -> str:
+    return action.shortcut().toString(QKeySequence.SequenceFormat.NativeText)
+
+
 class Menus(QObject):
     def __init__(self, window: Window) -> None:
         super().__init__(window)
@@ -54,7 +58,7 @@ class Menus(QObject):
             action.setIcon(icon(command.icon))
         if command.scope in (Scope.CANVAS, Scope.SELECTION):
             action.setShortcutContext(Qt.ShortcutContext.WidgetShortcut)
-        keys = action.shortcut().toString(QKeySequence.SequenceFormat.NativeText)
+        keys = keys_of(action)
         action.setToolTip(command.title.rstrip("…") + (f"  ({keys})" if keys else ""))
         action.triggered.connect(partial(self._run, command))
         self._scopes[action] = command.scope

@@ -1,6 +1,6 @@
 """The palette: everything that can be added, to drag onto the canvas or add with Enter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from PySide6.QtCore import QMimeData, QSize, Qt, Signal
 from PySide6.QtWidgets import QLineEdit, QMenu, QTreeWidget, QTreeWidgetItem, QVBoxLayout, QWidget
@@ -39,9 +39,9 @@ class _Tree(QTreeWidget):
         self.setExpandsOnDoubleClick(False)
         self.setAccessibleName("Palette")
 
-    def mimeData(self, items: Sequence[QTreeWidgetItem]) -> QMimeData:
+    def mimeData(self, items: Iterable[QTreeWidgetItem]) -> QMimeData:
         data = QMimeData()
-        data.setData(_MIME_TYPE, _key(self.entries[items[0]]))
+        data.setData(_MIME_TYPE, _key(self.entries[next(iter(items))]))
         return data
 
 

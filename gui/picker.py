@@ -18,7 +18,7 @@ from PySide6.QtWidgets import (
 
 from ikun.gui.icons import icon
 from ikun.gui.theme import theme, ui_font
-from ikun.gui.widgets import plain_label
+from ikun.gui.widgets import guarded, plain_label
 
 _MOST_SHOWN = 200
 _STEPS: dict[int, int] = {Qt.Key.Key_Down: 1, Qt.Key.Key_Up: -1, Qt.Key.Key_PageDown: 8, Qt.Key.Key_PageUp: -8}
@@ -52,6 +52,7 @@ def closeness(query: str, title: str, keywords: str = "", help: str = "") -> tup
 
 
 class _WithDetail(QStyledItemDelegate):
+    @guarded
     def paint(
         self, painter: QPainter, option: QStyleOptionViewItem, index: QModelIndex | QPersistentModelIndex
     ) -> None:
@@ -86,11 +87,11 @@ class Picker(QFrame):
         self._help.setFixedHeight(48)
         self._help.setAlignment(Qt.AlignmentFlag.AlignTop)
         self._help.setFont(ui_font(11))
-        self._help.setVisible(any(choice.help for choice in choices))
         column = QVBoxLayout(self)
         column.setContentsMargins(8, 8, 8, 6)
         for widget in (self.field, self.list, self._help):
             column.addWidget(widget)
+        self._help.setVisible(any(choice.help for choice in choices))
         self.setObjectName("popup")
         self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
         self.setFocusProxy(self.field)
@@ -147,6 +148,7 @@ class Picker(QFrame):
         self.hide()
         self.deleteLater()
 
+    @guarded
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
         if isinstance(event, QFocusEvent) and event.lostFocus():
             if event.reason() not in (Qt.FocusReason.ActiveWindowFocusReason, Qt.FocusReason.PopupFocusReason):

@@ -29,7 +29,7 @@ class Slot:
     def write(self, graph: Graph, on_disk: str) -> None:
         self.copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not self.lock.isLocked():
-            self.lock.tryLock()
+            self.lock.tryLock(0)
         write_atomically(self.note, json.dumps([graph.path and str(graph.path), on_disk]).encode())
         save(graph, self.copy)
 
@@ -51,7 +51,7 @@ class Slot:
 def abandoned() -> Iterator[Slot]:
     """The copies that no running editor holds, locked for this one."""
     for path in sorted((state_folder() / "recovery").glob(f"*{SUFFIX}")):
-        if (slot := Slot(path.name.removesuffix(SUFFIX))).lock.tryLock():
+        if (slot := Slot(path.name.removesuffix(SUFFIX))).lock.tryLock(0):
             yield slot
 
 

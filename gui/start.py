@@ -23,7 +23,7 @@ from ikun.gui.icons import application_icon, icon
 from ikun.gui.picture import as_image
 from ikun.gui.state import recent_files
 from ikun.gui.theme import ASSETS, theme, ui_font
-from ikun.gui.widgets import as_html, plain_label
+from ikun.gui.widgets import as_html, guarded, plain_label
 from ikun.model.file import SUFFIX, load
 
 EXAMPLES = ASSETS / "examples"
@@ -43,6 +43,7 @@ class _Cards(QStyledItemDelegate):
     def sizeHint(self, option: QStyleOptionViewItem, index: QModelIndex | QPersistentModelIndex) -> QSize:
         return _CARD
 
+    @guarded
     def paint(
         self, painter: QPainter, option: QStyleOptionViewItem, index: QModelIndex | QPersistentModelIndex
     ) -> None:
@@ -138,6 +139,7 @@ class StartPage(QWidget):
         row.addSpacing(30)
         row.addLayout(examples)
 
+    @guarded
     def showEvent(self, event: QShowEvent) -> None:
         self.recent.clear()
         for path in recent_files():

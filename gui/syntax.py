@@ -1,9 +1,8 @@
 """Colours for highlighted text."""
 
 from collections.abc import Iterator
-from functools import cache
 
-from pygments.lexer import Lexer
+from pygments.lexer import RegexLexer
 from pygments.token import Token, _TokenType
 from PySide6.QtGui import QColor, QTextCharFormat
 
@@ -27,19 +26,27 @@ def token_colour(token: _TokenType) -> QColor:
     return theme.colours.named("text" if known is None else _COLOURS[known])
 
 
-@cache
-def _python_lexer() -> Lexer:
-    from pygments.lexers.python import PythonLexer  # slow to load, and many graphs have no Formula
+class _FormulaLexer(RegexLexer):
+    """Pygments' own lexer for Python takes a tenth of a second to load, and knows far more than a Formula can say."""
 
-    return PythonLexer()
+    tokens = {  # noqa: RUF012
+        "root": [
+            (r"#.*", Token.Comment),
+            (r"'[^']*'?|\"[^\"]*\"?", Token.Literal.String),
+            (r"(lambda|if|else|and|or|not|True|False)\b", Token.Keyword),
+            (r"(inf|nan)\b|\.?\d(?:[eE][-+]|[\w.])*", Token.Literal.Number),
+            (r"\w+(?=\()", Token.Name.Function),
+            (r"\w+|.", Token.Text),
+        ]
+    }
+
+
+_LEXER = _FormulaLexer()
 
 
 def formula_formats(line: str) -> Iterator[tuple[int, int, QTextCharFormat]]:
     """The start, length and format of each word in a line of a Formula."""
-    for start, token, word in _python_lexer().get_tokens_unprocessed(line):
-        if token in Token.Name:
-            is_called = line.startswith("(", start + len(word))
-            token = Token.Name.Function if is_called else Token.Literal.Number if word in ("inf", "nan") else Token.Name
+    for start, token, word in _LEXER.get_tokens_unprocessed(line[:1000]):
         style = QTextCharFormat()
         style.setForeground(token_colour(token))
         yield qt_length(line[:start]), qt_length(word), style

@@ -1,7 +1,7 @@
 """The colours and fonts of the editor, in a light and a dark theme that follow the system."""
 
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from PySide6.QtCore import QObject, Qt, Signal
@@ -67,9 +67,13 @@ LIGHT = _colours(
 
 def mix(ground: QColor, tint: QColor, share: float) -> QColor:
     """`ground` with `share` of `tint` stirred in."""
-    channels = ((ground.red(), tint.red()), (ground.green(), tint.green()), (ground.blue(), tint.blue()))
-    red, green, blue = (round(a + (b - a) * share) for a, b in channels)
-    return QColor(red, green, blue)
+    return QColor.fromRgb(_mixed(ground.rgb(), tint.rgb(), share))
+
+
+@lru_cache(maxsize=1024)
+def _mixed(ground: int, tint: int, share: float) -> int:
+    channels = ((ground >> shift & 255, tint >> shift & 255, shift) for shift in (0, 8, 16))
+    return sum(round(a + (b - a) * share) << shift for a, b, shift in channels)
 
 
 def translucent(colour: QColor, opacity: float) -> QColor:

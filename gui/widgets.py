@@ -1,12 +1,32 @@
 """Small pieces that several parts of the editor share. In all of them, a user's text stays text."""
 
+import sys
 from collections.abc import Callable
+from functools import wraps
 from html import escape
+from typing import ParamSpec, TypeVar, cast
 
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QLabel, QMessageBox, QToolButton, QWidget
 
 from ikun.gui.icons import icon
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def guarded(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """For a paint or event method: an exception is reported at once. Left to unwind through Qt, it can crash it."""
+
+    @wraps(method)
+    def guard(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+            return cast(_Result, True)  # for an event filter: handled
+
+    return guard
 
 
 def plain_label(text: str = "", muted: bool = False) -> QLabel:

@@ -5,7 +5,7 @@ from importlib import metadata
 from pathlib import Path
 
 from PySide6.QtCore import QByteArray, QEvent, QSize, Qt
-from PySide6.QtGui import QActionGroup, QCloseEvent, QDragEnterEvent, QDropEvent, QKeySequence
+from PySide6.QtGui import QActionGroup, QCloseEvent, QDragEnterEvent, QDropEvent
 from PySide6.QtWidgets import (
     QApplication,
     QHBoxLayout,
@@ -23,13 +23,13 @@ from ikun.gui.canvas import adding
 from ikun.gui.commands import POINTER_GESTURES
 from ikun.gui.docks import Docks
 from ikun.gui.icons import application_icon, icon
-from ikun.gui.menus import Menus
+from ikun.gui.menus import Menus, keys_of
 from ikun.gui.page import Page
 from ikun.gui.picker import Choice, Picker
 from ikun.gui.start import StartPage
 from ikun.gui.state import recent_files, settings
 from ikun.gui.theme import MODES, theme
-from ikun.gui.widgets import as_html, ask, plain_label, without_mnemonics
+from ikun.gui.widgets import as_html, ask, guarded, plain_label, without_mnemonics
 from ikun.model.editing.catalogue import Entry
 from ikun.model.graph import Graph
 
@@ -231,12 +231,14 @@ class Window(QMainWindow):
         self._list_recent()
         choices = [
             Choice(
-                f"Show or Hide {action.text()}" if menu == "Panes" else action.text().replace("&&", "&"), action.trigger,
-                action.shortcut().toString(QKeySequence.SequenceFormat.NativeText), keywords=menu,
+                ("Show or Hide " * (menu == "Panes")) + action.iconText(),
+                action.trigger,
+                keys_of(action),
+                keywords=menu,
             )
             for menu, action in self.menus.listed()
             if action.isEnabled()
-        ]  # fmt: skip
+        ]
         Picker(self.page or self.start, "Run a command", choices)
 
     def use_theme(self, mode: str) -> None:
@@ -251,10 +253,7 @@ class Window(QMainWindow):
             page.canvas.minimap.follow(page.canvas.visible_rect())
 
     def show_shortcuts(self) -> None:
-        native = QKeySequence.SequenceFormat.NativeText
-        keyed = [
-            (a.shortcut().toString(native), a.text()) for _, a in self.menus.listed() if not a.shortcut().isEmpty()
-        ]
+        keyed = [(keys_of(action), action.iconText()) for _, action in self.menus.listed() if keys_of(action)]
         help.show_page(
             self,
             "Gestures and Shortcuts",
@@ -277,17 +276,20 @@ class Window(QMainWindow):
                 page.check_soon()  # not every file system reports changes
         super().changeEvent(event)
 
+    @guarded
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         event.setAccepted(any(url.isLocalFile() for url in event.mimeData().urls()))
 
+    @guarded
     def dropEvent(self, event: QDropEvent) -> None:
         for url in event.mimeData().urls():
             if url.isLocalFile():
                 files.open_path(self, Path(url.toLocalFile()))
 
+    @guarded
     def closeEvent(self, event: QCloseEvent) -> None:
+        event.ignore()  # until every question has been answered
         if not all(files.may_close(self, page) for page in list(self.pages)):
-            event.ignore()
             return
         stored = settings()
         stored.setValue("geometry", self.saveGeometry())

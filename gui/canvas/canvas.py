@@ -27,7 +27,7 @@ from ikun.gui.canvas.wire_drag import DragFromOutput, DragFromPort
 from ikun.gui.document import Document
 from ikun.gui.help import tooltip
 from ikun.gui.palette import dragged_entry
-from ikun.gui.widgets import plain_label
+from ikun.gui.widgets import guarded, plain_label
 from ikun.model.editing import wiring
 from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.frames import Frame
@@ -124,6 +124,7 @@ class Canvas(GraphView):
                 return partial(self.editors.edit_row, hit.box, hit.row)
         return None
 
+    @guarded
     def mousePressEvent(self, event: QMouseEvent) -> None:
         if self.gesture:
             self.cancel_gesture()
@@ -166,6 +167,7 @@ class Canvas(GraphView):
             document.select(ids, frames)
         return gestures.Move(self, point, self._field_under(hit, point) or partial(document.select, ids, frames))
 
+    @guarded
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
         self._pixel, point = event.position(), self.to_sheet(event.position())
         if self.gesture:
@@ -194,6 +196,7 @@ class Canvas(GraphView):
             self.viewport().update()
         return gesture
 
+    @guarded
     def mouseReleaseEvent(self, event: QMouseEvent) -> None:
         if event.button() == self._button and (gesture := self._end_gesture()):
             gesture.release()
@@ -202,6 +205,7 @@ class Canvas(GraphView):
         if (gesture := self._end_gesture()) and gesture.has_begun:
             gesture.cancel()
 
+    @guarded
     def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
         if event.button() != Qt.MouseButton.LeftButton or self._space_is_down or event.modifiers() & _TOGGLING:
             self.mousePressEvent(event)
@@ -234,6 +238,7 @@ class Canvas(GraphView):
         if event.reason() == QContextMenuEvent.Reason.Keyboard:  # the right button may yet become a drag
             self.menu_requested.emit(event.globalPos())
 
+    @guarded
     def viewportEvent(self, event: QEvent) -> bool:
         if isinstance(event, QHelpEvent) and event.type() == QEvent.Type.ToolTip:
             hit = self.sheet.hit(self.to_sheet(QPointF(event.pos())), self.zoom)
@@ -245,6 +250,7 @@ class Canvas(GraphView):
             return True
         return super().viewportEvent(event)
 
+    @guarded
     def drawForeground(self, painter: QPainter, rect: QRectF | QRect) -> None:
         if self.gesture and self.gesture.has_begun:
             self.gesture.paint(painter)
@@ -259,6 +265,7 @@ class Canvas(GraphView):
             return True
         return super().event(event)
 
+    @guarded
     def keyPressEvent(self, event: QKeyEvent) -> None:
         if event.key() == Qt.Key.Key_Space:
             self._space_is_down = True
@@ -273,6 +280,7 @@ class Canvas(GraphView):
             self._space_is_down = False
             self.viewport().unsetCursor()
 
+    @guarded
     def focusOutEvent(self, event: QFocusEvent) -> None:
         self._space_is_down = False
         self.cancel_gesture()
@@ -291,9 +299,11 @@ class Canvas(GraphView):
                 return place
         return adding.Place(point)
 
+    @guarded
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         event.setAccepted(dragged_entry(self.document.graph, event.mimeData()) is not None)
 
+    @guarded
     def dragMoveEvent(self, event: QDragMoveEvent) -> None:
         self._drop_place(event)
         event.accept()
@@ -302,6 +312,7 @@ class Canvas(GraphView):
         self._drop_target = None
         self.viewport().update()
 
+    @guarded
     def dropEvent(self, event: QDropEvent) -> None:
         place, self._drop_target = self._drop_place(event), None
         if entry := dragged_entry(self.document.graph, event.mimeData()):

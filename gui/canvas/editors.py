@@ -14,6 +14,7 @@ from ikun.gui.canvas.style import qrect
 from ikun.gui.canvas.view import GraphView
 from ikun.gui.formula_editor import FormulaEditor
 from ikun.gui.theme import code_font
+from ikun.gui.widgets import guarded
 from ikun.model.editing import groups
 from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.edit import Edit, text_of
@@ -187,6 +188,7 @@ class Editors(QObject):
             widget.hide()
             widget.deleteLater()
 
+    @guarded
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
         if isinstance(event, QFocusEvent) and event.lostFocus():
             if event.reason() not in (Qt.FocusReason.PopupFocusReason, Qt.FocusReason.ActiveWindowFocusReason):

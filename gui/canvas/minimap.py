@@ -8,6 +8,7 @@ from ikun.gui.canvas.backdrop import Overview
 from ikun.gui.canvas.sheet import Sheet
 from ikun.gui.canvas.style import qrect
 from ikun.gui.theme import theme, translucent
+from ikun.gui.widgets import guarded
 from ikun.model.editing.edit import Rect
 
 
@@ -45,6 +46,7 @@ class Minimap(QWidget):
         mapping = QTransform.fromTranslate(self.width() / 2, self.height() / 2).scale(scale, scale)
         return mapping.translate(-bounds.center().x(), -bounds.center().y())
 
+    @guarded
     def paintEvent(self, event: QPaintEvent) -> None:
         colours = theme.colours
         if self._picture is None:

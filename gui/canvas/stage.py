@@ -7,6 +7,7 @@ from PySide6.QtWidgets import QGraphicsItem, QGraphicsPathItem, QGraphicsScene, 
 from ikun.gui.canvas.node_painter import MARGIN, Look, look_of, paint_node
 from ikun.gui.canvas.sheet import Box, Cable, Sheet
 from ikun.gui.canvas.style import cable_path, cable_pen
+from ikun.gui.widgets import guarded
 from ikun.model.editing.edit import Rect
 
 _TEXT_ZOOM = 0.33  # below this, rows are too small to read
@@ -33,6 +34,7 @@ class NodeItem(QGraphicsItem):
     def boundingRect(self) -> QRectF:
         return self._bounds
 
+    @guarded
     def paint(self, painter: QPainter, option: QStyleOptionGraphicsItem, widget: QWidget | None = None) -> None:
         paint_node(painter, self.look, painter.worldTransform().m11() >= _TEXT_ZOOM)
 

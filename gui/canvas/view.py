@@ -19,6 +19,7 @@ from ikun.gui.canvas.stage import Stage
 from ikun.gui.canvas.style import plain_rect, qrect
 from ikun.gui.document import Document, Step
 from ikun.gui.theme import theme, ui_font
+from ikun.gui.widgets import guarded
 from ikun.model.editing.edit import REACH, Level, Rect, around
 from ikun.model.layout import Point
 
@@ -134,6 +135,7 @@ class GraphView(QGraphicsView):
     def _centre_on(self, point: QPointF) -> None:
         self.look_at((point.x(), point.y()), self.zoom)
 
+    @guarded
     def wheelEvent(self, event: QWheelEvent) -> None:
         is_touchpad = (
             event.deviceType() == QInputDevice.DeviceType.TouchPad or event.phase() != Qt.ScrollPhase.NoScrollPhase
@@ -143,17 +145,20 @@ class GraphView(QGraphicsView):
         else:
             self.zoom_by(1.18 ** (event.angleDelta().y() / 120), event.position())
 
+    @guarded
     def viewportEvent(self, event: QEvent) -> bool:
         if isinstance(event, QNativeGestureEvent) and event.gestureType() == Qt.NativeGestureType.ZoomNativeGesture:
             self.zoom_by(1 + event.value(), event.position())
             return True
         return super().viewportEvent(event)
 
+    @guarded
     def scrollContentsBy(self, dx: int, dy: int) -> None:
         super().scrollContentsBy(dx, dy)
         if not self._is_jumping:
             self._follow_view()
 
+    @guarded
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
         self.minimap.move(self.width() - self.minimap.width() - 10, self.height() - self.minimap.height() - 10)
@@ -220,6 +225,7 @@ class GraphView(QGraphicsView):
         self.overview.shift(boxes, inner + outer)
         self.viewport().update()
 
+    @guarded
     def drawBackground(self, painter: QPainter, rect: QRectF | QRect) -> None:
         area = plain_rect(QRectF(rect))
         painter.fillRect(rect, theme.colours.canvas)

@@ -174,7 +174,7 @@ def inline_literals(edit: Edit, nodes: Iterable[Node]) -> set[str]:
 
 
 def place_unplaced(edit: Edit, nodes: Iterable[Node]) -> None:
-    """Finds a place for each of `nodes` that has none: a literal goes inside its port, the others beside their users."""
+    """Places each of `nodes` that has no place: a literal inside its port, the others beside their users."""
     graph = edit.graph
     unplaced = [node for node in nodes if position(node) is None and not is_inline(graph, node)]
     inlined = inline_literals(edit, unplaced)

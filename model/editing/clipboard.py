@@ -10,6 +10,7 @@ from ikun.model.editing.edit import (
     Edit,
     Level,
     at,
+    ids_of_kind,
     is_inline,
     level_of,
     position,
@@ -25,7 +26,7 @@ from ikun.model.layout import Point
 
 def members(graph: Graph, module: str) -> set[str]:
     """All that is inside a group, its Module too."""
-    return with_inlined(graph, (id for id, data in graph.dag.nodes(data="data") if data.get("group") == module))
+    return with_inlined(graph, (id for id, stored in graph.dag.nodes.items() if stored["data"].get("group") == module))
 
 
 def copy(
@@ -114,9 +115,9 @@ def _already_there(graph: Graph, fragment: Graph) -> set[str]:
 def _rename_names(graph: Graph, fragment: Graph, nodes: list[Node]) -> list[Node]:
     """Modules and outputs get names that the graph does not use yet."""
     taken: dict[str, set[str]] = {"Module": set(), "Export": set()}
-    for id, kind in graph.dag.nodes(data="kind"):
-        if kind in taken and (kind == "Module" or not graph.uses(id)):
-            taken[kind].add(text_of(graph[id], "name"))
+    for id in ids_of_kind(graph, *taken):
+        if graph[id].kind == "Module" or not graph.uses(id):
+            taken[graph[id].kind].add(text_of(graph[id], "name"))
     names, modules = dict[str, str](), dict[str, str]()
     for node in nodes:
         if node.kind == "Module" or (node.kind == "Export" and not fragment.uses(node.id)):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ikun import assets
-from ikun.model.editing.edit import is_inline, parameters, text_of
+from ikun.model.editing.edit import ids_of_kind, is_inline, parameters, text_of
 from ikun.model.editing.settings import syntax_fault
 from ikun.model.errors import GraphError
 from ikun.model.file import SUFFIX, load
@@ -70,7 +70,7 @@ class Definitions:
 
     @cached_property
     def modules(self) -> dict[str, Node]:
-        ids = (id for id, kind in self.graph.dag.nodes(data="kind") if kind == "Module")
+        ids = ids_of_kind(self.graph, "Module")
         return {text_of(self.graph[id], "name"): self.graph[id] for id in ids}
 
     @cached_property

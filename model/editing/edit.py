@@ -37,7 +37,16 @@ class Edit:
         self.graph.data = self.data_before
 
     def after(self) -> dict[str, Node | None]:
-        return {id: self.graph[id] if id in self.graph else None for id in self.before}
+        return {id: find(self.graph, id) for id in self.before}
+
+
+def find(graph: Graph, id: str) -> Node | None:
+    return graph[id] if id in graph.dag else None
+
+
+def ids_of_kind(graph: Graph, *kinds: str) -> list[str]:
+    """Quicker than reading every node."""
+    return [id for id, stored in graph.dag.nodes.items() if stored["kind"] in kinds]
 
 
 class Rect(NamedTuple):

@@ -51,7 +51,7 @@ def read_setting(setting: Setting, text: str) -> Any:
 def _number(text: str) -> int | float | None:
     for read in (int, lambda digits: int(digits, 0), float):
         try:
-            return read(text)  # type: ignore[no-any-return]
+            return read(text)
         except ValueError:
             continue
     return None

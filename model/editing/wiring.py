@@ -9,6 +9,7 @@ from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.edit import (
     Edit,
     at,
+    find,
     is_inline,
     parameters,
     position,
@@ -236,7 +237,7 @@ def settle(edit: Edit) -> None:
     graph = edit.graph
     loosened, stale = set[str](), []
     for id, old in edit.before.items():
-        node = graph[id] if id in graph else None
+        node = find(graph, id)
         if old and (node is None or node.inputs != old.inputs):
             loosened.update(wire.source for wire in old.wires())
         if node and (old is None or node.inputs != old.inputs):

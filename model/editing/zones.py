@@ -29,7 +29,7 @@ def names_read(node: Node) -> list[str]:
 
 def updated_regs(nodes: Mapping[str, Node], repeat: Node) -> list[str]:
     def wired(node: Node, port: str) -> list[Node]:
-        return [nodes[source] for source in node.sources(port) if source in nodes]
+        return [nodes[source] for source in node.sources(port) if source and source in nodes]
 
     steps = [
         step for body in wired(repeat, "body") for step in (wired(body, "items") if body.kind == "Seq" else [body])
@@ -136,7 +136,7 @@ def _title(nodes: Mapping[str, Node], owner: Node) -> str:
         return label
     if owner.kind == "Lambda":
         return "λ " + ", ".join(parameters(owner))
-    contexts = [nodes[id].kind for id in owner.sources("context") if id in nodes]
+    contexts = [nodes[id].kind for id in owner.sources("context") if id and id in nodes]
     return "each round" if owner.kind == "Repeat" else next(iter(contexts), "context")
 
 

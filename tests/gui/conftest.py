@@ -1,0 +1,43 @@
+import pytest
+from PySide6.QtTest import QTest
+from PySide6.QtWidgets import QApplication, QDialog
+
+from ikun.gui.theme import theme
+from ikun.gui.window import Window
+from tests.gui.driver import User
+
+
+@pytest.fixture(scope="module")
+def shared_window(qapp):
+    """One for each module, since its worker process takes a second to start."""
+    if theme.mode != "dark":
+        theme.use("dark")
+    window = Window()
+    window.resize(1500, 1000)
+    window.show()
+    yield window
+    window.close()
+    window.deleteLater()
+
+
+@pytest.fixture
+def user(shared_window, qtbot, qtlog, tmp_path, monkeypatch):
+    """pytest-qt fails the test on an exception in a slot or a paint."""
+    monkeypatch.setenv("IKUN_STATE", str(tmp_path / "state"))
+    shared_window.activateWindow()
+    assert QTest.qWaitForWindowActive(shared_window)
+    user = User(shared_window)
+    yield user
+    QApplication.processEvents()
+    while popup := QApplication.activePopupWidget():
+        popup.close()
+    if user.picker:
+        user.picker.dismiss()
+    for dialog in shared_window.findChildren(QDialog):
+        dialog.close()
+    shared_window.show_page(None)
+    for page in list(shared_window.pages):
+        shared_window.remove_page(page)
+    user.leave()
+    assert not user.answers, "a question that the test expected was never asked"
+    assert not [record.message for record in qtlog.records if "QPainter" in record.message]

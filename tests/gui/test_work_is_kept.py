@@ -1,0 +1,167 @@
+"""Saving, closing, recovery, files that change on disk, and faults of the editor itself."""
+
+import errno
+import os
+import subprocess
+import sys
+
+import pytest
+from PySide6.QtWidgets import QFileDialog
+
+from ikun.gui import files, main, recovery
+from ikun.gui.start import EXAMPLES
+from ikun.gui.state import recent_files
+from ikun.model.file import dumps, load, save
+from tests.gui.driver import chain
+
+
+@pytest.fixture
+def path(user, tmp_path):
+    """A saved graph, open, with one edit that is not saved."""
+    save(chain(), path := tmp_path / "mine.ikun.json")
+    files.open_path(user.window, path)
+    user.document.select(["neg"])
+    user.keys("Del")
+    return path
+
+
+def save_dialog_gives(monkeypatch, path):
+    monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(path), ""))
+
+
+def changed_elsewhere(path):
+    graph = chain()
+    graph.data["name"] = "theirs"
+    save(graph, path)
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_open", "is_saved"), [("Save", 0, True), ("Discard", 0, False), ("Cancel", 1, False)]
+)
+def test_closing_asks_about_unsaved_work(user, path, answer, is_open, is_saved):
+    user.answers.append(answer)
+    user.keys("Ctrl+W")
+    assert (len(user.window.pages), "neg" not in load(path)) == (is_open, is_saved)
+
+
+def test_quitting_asks_too_and_can_be_cancelled(user, path):
+    user.answers.append("Cancel")
+    assert not user.window.close() and user.window.isVisible() and user.document.is_modified
+
+
+def test_saving_takes_in_what_is_being_typed(user, path):
+    user.document.reveal(["x"])
+    user.keys("F2")
+    user.write("signal")
+    user.keys("Ctrl+S")
+    assert load(path)["x"].data["name"] == "signal" and not user.document.is_modified
+
+
+def test_an_example_is_saved_as_a_copy(user, tmp_path, monkeypatch):
+    before = (EXAMPLES / "dot.ikun.json").read_bytes()
+    user.open_example("dot")
+    save_dialog_gives(monkeypatch, tmp_path / "my dot")
+    user.keys("Ctrl+A", "Alt+Down", "Ctrl+S")
+    assert (EXAMPLES / "dot.ikun.json").read_bytes() == before
+    assert recent_files() == [tmp_path / "my dot.ikun.json"] and dumps(load(recent_files()[0])) == user.text
+
+
+def test_a_name_that_gains_its_suffix_replaces_nothing_unasked(user, path, tmp_path, monkeypatch):
+    (other := tmp_path / "other.ikun.json").write_text("precious")
+    save_dialog_gives(monkeypatch, tmp_path / "other")
+    user.answers.append("Cancel")
+    user.keys("Ctrl+Shift+S")
+    assert other.read_text() == "precious"
+
+
+def test_a_full_disk_leaves_the_old_file_and_the_work(user, path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    user.answers += ["Save", "Cancel"]
+    user.keys("Ctrl+W")
+    assert "No space left" in user.asked[1] and path.read_bytes() == before and user.document.is_modified
+    user.window.page.recovery.write()
+    assert "No recovery copy" in user.canvas.message.text()
+
+
+def test_a_change_on_disk_is_loaded_when_nothing_would_be_lost(user, tmp_path):
+    save(chain(), path := tmp_path / "mine.ikun.json")
+    files.open_path(user.window, path)
+    changed_elsewhere(path)
+    user.wait_until(lambda: user.graph.name == "theirs")
+    assert len(user.window.pages) == 1
+
+
+def test_a_change_on_disk_never_replaces_edits_or_is_overwritten_unasked(user, path):
+    changed_elsewhere(path)
+    user.wait_until(user.window.page.banner.isVisible)
+    user.answers.append("Cancel")
+    user.keys("Ctrl+S")
+    assert "neg" not in user.graph and load(path).name == "theirs"
+    user.answers.append("Reload")
+    user.click_on(user.window.page.reload_button)
+    assert user.graph.name == "theirs" and not user.document.is_modified
+
+
+def test_a_file_that_vanishes_counts_as_unsaved(user, path):
+    user.keys("Ctrl+S")
+    path.unlink()
+    user.wait_until(lambda: user.document.is_modified)
+    user.keys("Ctrl+S")
+    assert "neg" not in load(path)
+
+
+def test_the_recovery_copy_goes_with_a_save_and_is_not_offered_while_its_editor_runs(user, path):
+    copy = user.window.page.recovery
+    copy.write()
+    assert dumps(load(copy.slot.copy)) == user.text and not list(recovery.abandoned())
+    user.keys("Ctrl+S")
+    assert not list(copy.slot.copy.parent.iterdir())
+
+
+def test_an_editor_killed_in_mid_edit_gives_the_work_back(user, tmp_path):
+    save(chain(), path := tmp_path / "mine.ikun.json")
+    before = path.read_bytes()
+    script = f"""
+import itertools, os
+from PySide6.QtCore import QTimer
+from PySide6.QtWidgets import QApplication
+from ikun.gui import main
+application = QApplication([])
+window = main.open_window(main.Path({str(path)!r}))
+document, count = window.page.document, itertools.count()
+def edit():
+    if window.page.recovery.slot.copy.exists():
+        os.kill(os.getpid(), 9)
+    document.apply("Label", {{"x": document.graph["x"].with_data(label=f"edit {{next(count)}}")}})
+timer = QTimer(interval=100, timeout=edit)
+timer.start()
+application.exec()
+"""
+    assert subprocess.run([sys.executable, "-P", "-c", script], timeout=100, capture_output=True).returncode == -9
+    user.answers += ["Not Now", "Recover"]
+    files.offer_recovery(user.window)
+    files.offer_recovery(user.window)
+    assert user.graph["x"].data["label"].startswith("edit") and user.document.path == path
+    assert user.document.is_modified and path.read_bytes() == before
+    user.keys("Ctrl+S")
+    assert "label" in load(path)["x"].data and not list(recovery.abandoned())
+
+
+def test_an_unexpected_exception_shows_a_report_and_keeps_the_document(user, path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    main.report_exceptions(user.window)
+    before = user.text
+
+    def half_a_deletion(edit, *_):
+        edit.apply({"exp": None})
+        raise KeyError("<planted>")
+
+    monkeypatch.setattr("ikun.model.editing.wiring.delete", half_a_deletion)
+    user.keys("Ctrl+A", "Del", "Del")
+    user.wait_until(lambda: user.asked)
+    assert len(user.asked) == 1 and "&lt;planted&gt;" in user.asked[0] and "Traceback" in capsys.readouterr().err
+    assert user.text == before == dumps(load(user.window.page.recovery.slot.copy))
