@@ -82,7 +82,7 @@ class Input:
             _default(field, given.get("fill"), given.get("value"), _SMALL_SIZE if size is None else size), **given
         )
 
-    def with_settings(self, path: Path, **settings: Any) -> dict[str, Any]:
+    def with_settings(self, path: Path, /, **settings: Any) -> dict[str, Any]:
         """The node's `sample` with settings of one field changed. None removes one."""
         whole = level = dict(self.sample)
         for name in path:

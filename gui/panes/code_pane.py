@@ -1,6 +1,6 @@
 """The emitted code: one target at a time or side by side, with its PTX and its launch plan."""
 
-from PySide6.QtCore import Qt
+from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QMenu, QSplitter, QTabBar, QToolButton, QWidget
 
@@ -15,7 +15,9 @@ from ikun.lowering.explain.diagram import Diagram
 from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.units import counted
 from ikun.lowering.target import TARGETS
-from ikun.runtime.worker.jobs import PlanGraph
+from ikun.runtime.worker.jobs import Compile, PlanGraph
+
+_SLOW_MS = 400
 
 
 class Source(QWidget):
@@ -32,6 +34,8 @@ class Source(QWidget):
         live = self._live
         code, failure = live.results.codes.get(self.target), live.results.failures.get(self.target)
         if code is None or code.source is not self.view.listing:
+            if not is_same_document:
+                self.view.forget_folds()
             is_edit = is_same_document and bool(self.view.listing.lines)
             self.view.show_listing(code.source if code else Listing(), code.runs if code and is_edit else None)
             if code and not is_edit:
@@ -63,6 +67,8 @@ class CodePane(Pane):
         self.tabs = QTabBar(expanding=False, usesScrollButtons=False)
         self._link = Linked(live, self)
         self._document: object = None
+        self._slow = QTimer(self, singleShot=True, interval=_SLOW_MS)
+        self._slow.timeout.connect(self._say_slow)
         for target, source in self.sources.items():
             self.tabs.addTab(TARGETS[target].title)
             self._link.add_code(source.view)
@@ -141,6 +147,8 @@ class CodePane(Pane):
 
     def _show_code(self) -> None:
         live = self.live
+        if self._document is not live.results:
+            self.fold.setChecked(False)
         for target, source in self.sources.items():
             if target in live.targets or self._document is not live.results:
                 source.refresh(self._document is live.results)
@@ -149,6 +157,18 @@ class CodePane(Pane):
         skipped = len(live.results.skip)
         self.note.set_text(f"  {counted(skipped, 'pass', 'passes')} off" if skipped else "", "yellow")
         self.find_bar.search()
+        if self._is_compiling:
+            self._slow.start()
+
+    @property
+    def _is_compiling(self) -> bool:
+        return self.live.compiler.has(Compile) and not self.live.is_paused
+
+    def _say_slow(self) -> None:
+        if self._is_compiling:
+            self.note.set_text("  Compiling…", "muted")
+            for target in set(self.live.targets) - self.live.results.current:
+                self.sources[target].view.set_stale(True)
 
     def refresh(self) -> None:
         live = self.live

@@ -21,6 +21,7 @@ from ikun.gui.icons import draw_icon
 from ikun.gui.panes.lexers import lexer_for
 from ikun.gui.syntax import qt_length, token_colour
 from ikun.gui.theme import code_font, theme, translucent
+from ikun.gui.widgets import guarded
 from ikun.lowering.explain.listing import Listing
 from ikun.runtime.worker.jobs import Runs
 
@@ -72,6 +73,7 @@ class CodeView(QPlainTextEdit):
         self.setTextInteractionFlags(self.textInteractionFlags() | Qt.TextInteractionFlag.TextSelectableByKeyboard)
         self.setTabStopDistance(self.fontMetrics().horizontalAdvance("    "))
         self.setUndoRedoEnabled(False)
+        self.setCornerWidget(QWidget())
         self.setMinimumSize(80, 40)
         self.updateRequest.connect(lambda *_: self._gutter.update())
         theme.changed.connect(self._recolour)
@@ -134,6 +136,10 @@ class CodeView(QPlainTextEdit):
         self._folded = self._folded | titles if folded else self._folded - titles
         self._hide_folded(starts)
 
+    def forget_folds(self) -> None:
+        self.set_folded([start for start in self.folds if self.is_folded(start)], False)
+        self._folded.clear()
+
     def is_folded(self, start: int) -> bool:
         return start in self.folds and self.listing.lines[start] in self._folded
 
@@ -180,6 +186,7 @@ class CodeView(QPlainTextEdit):
         if line in self.flashing and self._flash.state() == QVariantAnimation.State.Running:
             yield translucent(colours.yellow, 0.3 * self._flash.currentValue())
 
+    @guarded
     def paintEvent(self, event: QPaintEvent) -> None:
         colours, shown = theme.colours, list(self.blocks_in_view())
         with QPainter(self.viewport()) as painter:
@@ -201,6 +208,7 @@ class CodeView(QPlainTextEdit):
             if self.is_stale:
                 painter.fillRect(event.rect(), translucent(colours.panel, 0.45))
 
+    @guarded
     def _paint_gutter(self) -> None:
         colours, marks, width = theme.colours, self.listing.marks, self._gutter.width()
         with QPainter(self._gutter) as painter:

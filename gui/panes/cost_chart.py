@@ -8,6 +8,7 @@ from PySide6.QtGui import QMouseEvent, QPainter, QPaintEvent
 from PySide6.QtWidgets import QWidget
 
 from ikun.gui.theme import mix, theme, ui_font
+from ikun.gui.widgets import guarded
 from ikun.lowering.explain.cost import Cost
 from ikun.lowering.explain.stages import Summary
 from ikun.lowering.explain.units import in_bytes, in_count
@@ -61,6 +62,7 @@ class CostChart(QWidget):
         width = (self.width() - _LABEL_WIDTH - _EDGE) / len(self.costs)
         return QRectF(_LABEL_WIDTH + position * width, 0, width, self.height() - _FOOTER)
 
+    @guarded
     def paintEvent(self, event: QPaintEvent) -> None:
         colours, height = theme.colours, (self.height() - _FOOTER - 4) / len(MEASURES)
         with QPainter(self) as painter:

@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QSizePolicy, QWidget
 
 from ikun.gui.panes.widgets import tooltip
 from ikun.gui.theme import code_font, mix, theme, translucent, ui_font
+from ikun.gui.widgets import guarded
 from ikun.lowering.explain.diagram import GROUP_MARGIN, GROUP_TITLE, LETTER_WIDTH, LINE_HEIGHT, PADDING, Box, Diagram
 
 _KIND_COLOURS = {
@@ -16,7 +17,7 @@ _KIND_COLOURS = {
     "mark": "pink", "kernel": "violet",
 }  # fmt: skip
 _MARK_COLOURS = {"added": "green", "removed": "red", "merged": "yellow", "rewritten": "yellow"}
-_LEAST_FITTED_ZOOM, _LEAST_ZOOM_WITH_TEXT, _EDGE = 0.7, 0.35, 8
+_LEAST_ZOOM, _LEAST_ZOOM_WITH_TEXT, _LEAST_FITTED_ZOOM, _EDGE = 0.03, 0.35, 0.7, 8
 _GLIDE_MS = 180
 
 
@@ -33,7 +34,7 @@ class DiagramView(QWidget):
         self._extent, self._focus = QRectF(), QPointF()
         self._before: dict[str, QPointF] = {}  # where each box was on screen
         self._pressed: QPointF | None = None
-        self._has_dragged = False
+        self._has_dragged = self._shows_all = False
         self._glide = QVariantAnimation(self, startValue=0.0, endValue=1.0, duration=_GLIDE_MS)
         self._glide.setEasingCurve(QEasingCurve.Type.OutCubic)
         self._glide.valueChanged.connect(lambda: self.update())
@@ -53,13 +54,14 @@ class DiagramView(QWidget):
         areas = self._areas()
         for area in (*areas.values(), *self._group_areas(areas).values()):
             self._extent |= area
-        changed = QRectF()
-        for box in diagram.boxes:
-            changed |= areas[box.key] if box.mark else QRectF()
-        if not changed.isEmpty():
-            self._focus = changed.center()
-        elif self._before.keys().isdisjoint(areas):
-            self._focus = QPointF(self._extent.left(), self._extent.center().y())
+        changed = [areas[box.key].center() for box in diagram.boxes if box.mark]
+        if changed:
+            middle = sum(changed, QPointF()) / len(changed)
+            self._focus = min(changed, key=lambda place: (place - middle).manhattanLength())
+        elif areas and not any(area.contains(self._focus) for area in areas.values()):
+            self._focus = min(
+                (area.center() for area in areas.values()), key=lambda place: (place - self._focus).manhattanLength()
+            )
         if not self.view().mapRect(self._extent).intersects(self.rect()):
             self._chosen_view = None
         view = self.view()
@@ -71,15 +73,12 @@ class DiagramView(QWidget):
         self.selection = nodes
         self.update()
 
-    def fit(self) -> None:
-        self._chosen_view = None
-        self.update()
-
     def view(self) -> QTransform:
         if self._chosen_view is not None or self._extent.isEmpty():
             return self._chosen_view or QTransform()
         room, extent = QRectF(self.rect()).adjusted(_EDGE, _EDGE, -_EDGE, -_EDGE), self._extent
-        zoom = max(min(room.width() / extent.width(), room.height() / extent.height(), 1.0), _LEAST_FITTED_ZOOM)
+        zoom = min(room.width() / extent.width(), room.height() / extent.height(), 1.0)
+        zoom = max(zoom, _LEAST_ZOOM if self._shows_all else _LEAST_FITTED_ZOOM)
         # What is too large shows the part that changed.
         spare_x, spare_y = max(extent.width() - room.width() / zoom, 0), max(extent.height() - room.height() / zoom, 0)
         towards = self._focus - extent.center()
@@ -111,6 +110,7 @@ class DiagramView(QWidget):
             area.setWidth(max(area.width(), len(self.diagram.groups[key]) * LETTER_WIDTH + 2 * GROUP_MARGIN))
         return groups
 
+    @guarded
     def paintEvent(self, event: QPaintEvent) -> None:
         colours, areas, view = theme.colours, self._areas(), self.view()
         seen = view.inverted()[0].mapRect(QRectF(self.rect()))
@@ -172,8 +172,10 @@ class DiagramView(QWidget):
         marks = [box.mark for box in self.diagram.boxes]
         entries = [(f"● {marks.count(mark)} {mark}", tint) for mark, tint in _MARK_COLOURS.items() if mark in marks]
         painter.setFont(ui_font(11))
+        is_cropped = not self._extent.isEmpty() and not QRectF(self.rect()).contains(self.view().mapRect(self._extent))
+        note = self.diagram.note or "Drag, or double-click to fit" * is_cropped
         left = _EDGE
-        for text, tint in entries + [(self.diagram.note, "muted")] * bool(self.diagram.note):
+        for text, tint in entries + [(note, "muted")] * bool(note):
             area = QRectF(left - 4, self.height() - 19, painter.fontMetrics().horizontalAdvance(text) + 10, 17)
             painter.fillRect(area, translucent(theme.colours.panel, 0.85))
             painter.setPen(theme.colours.named(tint))
@@ -206,7 +208,9 @@ class DiagramView(QWidget):
         self._pressed = None
 
     def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
-        self.fit()
+        self._shows_all = not self._shows_all if self._chosen_view is None else self._shows_all
+        self._chosen_view = None
+        self.update()
 
     def wheelEvent(self, event: QWheelEvent) -> None:
         """As on the canvas: a wheel zooms, and two fingers pan."""
@@ -214,7 +218,7 @@ class DiagramView(QWidget):
             self._pan(QPointF(event.pixelDelta()))
             return
         view, at = self.view(), event.position()
-        factor = min(max(view.m11() * 1.0015 ** event.angleDelta().y(), 0.05), 2.5) / view.m11()
+        factor = min(max(view.m11() * 1.0015 ** event.angleDelta().y(), _LEAST_ZOOM), 2.5) / view.m11()
         self._chosen_view = view * QTransform(factor, 0, 0, factor, at.x() * (1 - factor), at.y() * (1 - factor))
         self.update()
 

@@ -55,7 +55,7 @@ class Plot(pg.PlotWidget):  # type: ignore[misc]  # pyqtgraph has no types
 
     def show_line(self, subject: object, data: dict[str, Any]) -> None:
         self._begin((subject, "line"))
-        accent, y = theme.colours.accent, data["y"].astype(np.float64)
+        accent, y = theme.colours.accent, data["y"]
         dots = (
             {"symbol": "o", "symbolSize": 5, "symbolPen": None, "symbolBrush": accent} if len(y) <= _FEW_POINTS else {}
         )
@@ -77,13 +77,9 @@ class Plot(pg.PlotWidget):  # type: ignore[misc]  # pyqtgraph has no types
     def show_picture(self, subject: object, data: dict[str, Any]) -> None:
         self._begin((subject, "picture"), is_picture=True)
         self._picture, pixels = data, data["pixels"]
-        low, high = data["levels"]
-        good = np.isfinite(pixels)
-        is_grey = -0.01 <= low <= high <= 1.01 or pixels.ndim == 3
-        shown = pixels if good.all() else np.where(good, pixels, low)
-        self._image.setImage(shown, levels=(low, high), lut=None if is_grey else self._viridis)
+        self._image.setImage(data["shades"], levels=(0, 255), lut=None if data["is_grey"] else self._viridis)
         layers = [self._image]
-        if not good.all():
+        if not np.isfinite(pixels).all():
             marks = np.zeros((*pixels.shape[:2], 4), np.uint8)
             for test, flaw in ((np.isinf, "inf"), (np.isnan, "nan")):
                 marks[np.atleast_3d(test(pixels)).any(2)] = theme.colours.named(FLAW_COLOURS[flaw]).getRgb()

@@ -46,7 +46,7 @@ class RulesView(QTextBrowser):
 
     def _rule(self, rule: Rule, examples: Sequence[Example], count: int) -> str:
         title = f"<b>{escape(rule.name)}</b> {_tinted(f'× {count:,}', 'muted')}"
-        parts = [f"<p style='margin-top: 8px'>{title}<br>{_tinted(rule.explanation, 'muted')}</p>"]
+        parts = [f"<p style='margin-top: 8px'>{title}<br>{_tinted(rule.explanation.replace('`', ''), 'muted')}</p>"]
         for example in examples:
             sides = _code(example.before, "−", "red") + _code(example.after, "+", "green")
             parts.append(f"<table width='100%' cellspacing='0' cellpadding='2'>{sides}</table>" if sides else "")

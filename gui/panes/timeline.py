@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QAbstractSlider, QListWidget, QSizePolicy, QStyled
 from ikun.gui.icons import draw_icon
 from ikun.gui.panes.widgets import tooltip
 from ikun.gui.theme import mix, theme, ui_font
+from ikun.gui.widgets import guarded
 from ikun.lowering.explain.stages import Summary
 from ikun.lowering.explain.units import in_seconds
 from ikun.runtime.stepcheck import Verdict
@@ -47,6 +48,7 @@ class Scrubber(QAbstractSlider):
             if event.buttons() & Qt.MouseButton.LeftButton:
                 self.setValue(nearest)
 
+    @guarded
     def paintEvent(self, event: QPaintEvent) -> None:
         colours, here = theme.colours, self.place(self.value())
         with QPainter(self) as painter:
@@ -120,6 +122,7 @@ class _Row(QStyledItemDelegate):
     def sizeHint(self, option: QStyleOptionViewItem, index: Index) -> QSize:
         return QSize(80, _ROW_HEIGHT)
 
+    @guarded
     def paint(self, painter: QPainter, option: QStyleOptionViewItem, index: Index) -> None:
         passes, colours, area = self._passes, theme.colours, QRectF(option.rect)
         step, left, middle = passes.steps[index.row()], area.left(), area.center().y()

@@ -23,7 +23,7 @@ from PySide6.QtWidgets import (
 from ikun.gui.icons import icon
 from ikun.gui.live import Live
 from ikun.gui.theme import mix, theme
-from ikun.gui.widgets import as_html, plain_label
+from ikun.gui.widgets import as_html, guarded, plain_label
 from ikun.model.graph import Graph
 from ikun.runtime.worker.wire import Failure
 
@@ -41,7 +41,7 @@ class Pane(QWidget):
 
     def claim(self, keys: str, slot: Callable[[], object]) -> None:
         """Those keys do that while the focus is in this pane."""
-        QShortcut(QKeySequence(keys), self, slot, context=Qt.ShortcutContext.WidgetWithChildrenShortcut)
+        QShortcut(QKeySequence(keys), self, slot).setContext(Qt.ShortcutContext.WidgetWithChildrenShortcut)
 
     @property
     def is_in_view(self) -> bool:
@@ -158,6 +158,7 @@ class Elided(QWidget):
     def sizeHint(self) -> QSize:
         return QSize(40, self.fontMetrics().height() + 2)
 
+    @guarded
     def paintEvent(self, event: QPaintEvent) -> None:
         with QPainter(self) as painter:
             painter.setPen(theme.colours.named(self._colour))
@@ -213,6 +214,7 @@ class Banner(QWidget):
         else:
             self.say(text, "red", ("Show node", lambda: live.document.reveal([node])) if node else None)
 
+    @guarded
     def paintEvent(self, event: QPaintEvent) -> None:
         colours = theme.colours
         with QPainter(self) as painter:

@@ -11,7 +11,7 @@ from ikun.runtime.arguments import Array
 
 _MOST_POINTS, _MOST_MARKS, _MOST_PIXELS_ACROSS, _BINS = 4000, 300, 1024, 64
 _MOST_CELLS, _MOST_COLUMNS = 200_000, 1000
-_SMALL_TABLE = 16
+_SMALL_TABLE, _LARGEST_DRAWN = 16, 1e150
 
 
 def type_text(array: Array) -> str:
@@ -71,7 +71,7 @@ def present(view: str, array: Array) -> dict[str, Any]:
         case "line":
             return _line(_wide(array))
         case "histogram":
-            return _histogram(_finite(_wide(array)).astype(np.float64), "float" not in array.dtype.name)
+            return _histogram(_drawable(_finite(_wide(array))), "float" not in array.dtype.name)
     return _picture(_wide(array), array.dtype == np.uint8)
 
 
@@ -82,6 +82,11 @@ def _wide(array: Array) -> Array:
 def _finite(values: Array) -> Array:
     good = np.isfinite(values)
     return values if good.all() else values[good]
+
+
+def _drawable(values: Array) -> Array:
+    """A plot's own arithmetic must not overflow."""
+    return np.asarray(values.astype(np.float64).clip(-_LARGEST_DRAWN, _LARGEST_DRAWN))
 
 
 def _is_coloured(shape: tuple[int, ...]) -> bool:
@@ -95,7 +100,7 @@ def _line(values: Array) -> dict[str, Any]:
     if len(values) > _MOST_POINTS:
         starts = x[:: -(-2 * len(values) // _MOST_POINTS)]
         x, y = starts.repeat(2), np.stack([np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts)], 1).ravel()
-    return {"x": x, "y": y} | {name: at[:: len(at) // _MOST_MARKS + 1] for name, at in marks.items()}
+    return {"x": x, "y": _drawable(y)} | {name: at[:: len(at) // _MOST_MARKS + 1] for name, at in marks.items()}
 
 
 def _histogram(values: Array, is_whole: bool) -> dict[str, Any]:
@@ -116,7 +121,9 @@ def _picture(values: Array, is_bytes: bool) -> dict[str, Any]:
         rows, columns, *channels = places = np.nonzero(~np.isfinite(values))
         pixels[(rows // strides[0], columns // strides[1], *channels)] = values[places]
     finite = _finite(values)
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
+    low, high = _drawable(np.array([finite.min(), finite.max()] if finite.size else [0, 1]))
     if values.ndim == 3 and (is_bytes or 0 <= low <= high <= 1):
         low, high = 0.0, 255.0 if is_bytes else 1.0
-    return {"pixels": pixels, "strides": strides, "levels": (low, high if high > low else low + max(abs(low), 1))}
+    shades = np.nan_to_num((_drawable(pixels).clip(low, high) - low) / ((high - low) or 1) * 255).astype(np.uint8)
+    is_grey = values.ndim == 3 or is_bytes or (-0.01 <= low <= high <= 1.01)
+    return {"pixels": pixels, "shades": shades, "strides": strides, "is_grey": is_grey}
