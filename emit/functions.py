@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ikun.emit.body import Body
 from ikun.emit.dialect import Dialect
 from ikun.emit.foreign import ForeignCode
+from ikun.emit.handlers import HANDLERS
 from ikun.emit.helpers import Helpers, vocabulary
 from ikun.emit.memory import pointer_type
 from ikun.emit.scope import Scope, Structs
@@ -30,7 +31,7 @@ def functions(
     template = f"{kernel.name}_body"
     reserved = {*vocabulary(dialect), *foreign.names, *entries[0].constants, "info", template}
     body = Body(kernel, terms, structs, Scope(reserved), foreign)
-    statements = body.translate()
+    statements = body.translate(HANDLERS)
 
     parameters = _parameters(body, dialect, structs)
     outer = [parameter.outer for parameter in parameters if parameter.outer]

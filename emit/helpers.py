@@ -12,12 +12,14 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from ikun.emit.dialect import Dialect
+from ikun.emit.printer import COLUMNS, INDENT
 from ikun.lowering.kernel.checks import ATOMICS
 from ikun.model.ir.node import MATHS, MONOIDS
 from ikun.model.ir.scalars import SCALARS, Scalar
 
 WORD = re.compile(r"[A-Za-z_]\w*")
 FOLD_NAMES = {name: name for name in MONOIDS} | {"add": "sum", "mul": "product", "and": "all", "or": "any"}
+_LONG_FUNCTION = re.compile(rf"^(?=.{{{COLUMNS + 1}}})(\w.*?\) )\{{ (.*) \}}$", re.MULTILINE)
 _COMMENT = re.compile(r"//.*")
 _TAKEN = (MATHS - {"sigmoid"}) | {"pow", "cbrt", "hypot"}  # by the C library, which compilers know even with no header
 
@@ -107,7 +109,7 @@ class Helpers:
                 r"\$(\w+)", lambda key: given[key[1]] if key[1] in given else self._fill(key[1], dtype), template
             )
             self._mentioned(text)
-            self._texts[text] = None
+            self._texts[_LONG_FUNCTION.sub(rf"\1{{\n{INDENT}\2\n}}", text)] = None
 
     def _fill(self, key: str, dtype: Scalar | None) -> str:
         types = self.dialect.types

@@ -1,8 +1,10 @@
 """Names for the values that have none."""
 
-from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Pointer, Value
-from ikun.lowering.kernel.ops import SHUFFLES
+from ikun.emit.scope import Scope
+from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Value
+from ikun.lowering.kernel.ops import GEOMETRY, SHUFFLES
 from ikun.model.ir.node import COMPARISONS
+from ikun.model.ir.scalars import BF16, F16
 
 _NOUNS = {
     **dict.fromkeys(["add", "fma", "udot"], "sum"),
@@ -45,37 +47,79 @@ _NOUNS = {
 _AS_INDEX = {"add": "offset", "sub": "rest", "mul": "start", "min": "clamped", "max": "clamped", "cast": "index"}
 
 
-def hint(op: Op, value: Value, definitions: dict[Value, Op], user: Op | None) -> str:
-    """A name for a result of `op`. `user` is the last op that uses it."""
-    if value.name:
-        return value.name
-    name = op.name
-    if name in ("load", "atomic_load"):
-        pointer = op.operands[0]
-        if len(op.operands) == 1 and not op.attr:
-            return f"old_{pointer.name or 'state'}"
-        return op.attr or f"{pointer.name}_item"
-    if name in ("fold_lanes", "fold_block"):
-        return _NOUNS.get(op.attr, "total")
-    if name in SHUFFLES and (source := definitions.get(op.operands[0])):
-        return f"other_{op.operands[0].name or (source.operands[0].name if source.name == 'load' else '')}"
-    if user and user.name == "store" and len(user.operands) == 2 and user.operands[0].name:
-        pointer_type = user.operands[0].type
-        if isinstance(pointer_type, Pointer) and pointer_type.space == "local":
+class Hints:
+    """For the values of one kernel. `users` has the last op that uses each."""
+
+    def __init__(self, ops: list[Op], buffers: list[Value], users: dict[Value, Op]) -> None:
+        self._users = users
+        self._definitions = {result: op for op in ops for result in op.results}
+        self._given = {value.name for value in self._definitions}
+        self._buffers = {buffer.name for buffer in buffers}
+        self._checks = {
+            op.operands[0]: name
+            for op in ops
+            if op.name == "if"
+            for name, arm in zip(("failed", "valid"), op.regions)
+            if [inner.name for inner in arm.ops] == ["atomic_store"]
+        }
+
+    def of(self, op: Op, value: Value | None = None) -> str:
+        value = value or op.results[0]
+        found = value.name or self._by_use(op, value) or self._by_origin(op, value)
+        return f"{found}_value" if found in self._buffers else found
+
+    def of_counter(self, counter: Value, scope: Scope) -> str:
+        """A letter gives way to a value of that name, which may be the user's."""
+        if len(counter.name) > 1:
+            return counter.name
+        letters = (each for each in counter.name + "jkltuwpq" if each not in self._given and scope.is_free(each))
+        return next(letters, counter.name or "j")
+
+    def _by_use(self, op: Op, value: Value) -> str | None:
+        user = self._users.get(value)
+        if user is None or op.name == "load" or op.name in SHUFFLES:
+            return None
+        if user.name == "store" and len(user.operands) == 2 and user.operands[0].name and user.operands[1] is value:
             return f"next_{user.operands[0].name}"
-    if user and user.name in ("store", "cast") and user.operands[-1] is value and value.type not in (INDEX, SMALL):
-        return "result"
-    if name in ("load_info", "foreign"):
-        return str(op.attr if name == "load_info" else f"{op.attr.function}_result")
-    if name in _AS_INDEX and (value.type is INDEX or value.type is SMALL):
-        source = definitions.get(op.operands[0])
-        if name == "cast" and source and not source.operands:
-            return hint(source, op.operands[0], definitions, None)
-        return _AS_INDEX[name]
-    if name in ("cast", "copy"):
-        source, operand = definitions.get(op.operands[0]), op.operands[0]
-        if source and source.name == "load" and not operand.name:
-            return hint(source, operand, definitions, None)
-        return f"{operand.name or 'as'}_{value.type}"
-    noun = _NOUNS.get(name, f"{name}_value")
-    return f"{noun}_{'xyz'[op.attr]}" if not op.operands and op.attr in (1, 2) and name != "shared" else noun
+        if value.type not in (INDEX, SMALL) and user.operands[-1] is value and _stores(user):
+            return "result"
+        if op.name == "and" and _is_range_test([self._definitions.get(operand) for operand in op.operands]):
+            return "in_range"
+        return self._checks.get(value)
+
+    def _by_origin(self, op: Op, value: Value) -> str:
+        name = op.name
+        first = op.operands[0] if op.operands else value
+        source = self._definitions.get(first)
+        if name in ("load", "atomic_load"):
+            return op.attr or (f"old_{first.name or 'state'}" if len(op.operands) == 1 else f"{first.name}_item")
+        if name in ("fold_lanes", "fold_block", *SHUFFLES):
+            moved = first.name or (source.operands[0].name if source and source.name == "load" else "")
+            return f"other_{moved}" if name in SHUFFLES else f"folded_{moved}"
+        if name in ("load_info", "foreign"):
+            return str(op.attr if name == "load_info" else f"{op.attr.function}_result")
+        if name == "if":
+            arm = op.regions[0]
+            given = arm.yields[op.results.index(value)]
+            if (inner := self._definitions.get(given)) and inner.name != "if" and inner in arm.ops:
+                return given.name or self._by_origin(inner, given)
+        is_offset = value.type is INDEX or value.type is SMALL
+        if name == "cast" and source and not first.name and (source.name in GEOMETRY or source.name == "load"):
+            return self._by_origin(source, first)
+        if is_offset and name in _AS_INDEX:
+            return _AS_INDEX[name]
+        if name in ("cast", "copy"):
+            return f"{first.name or 'as'}_{value.type}"
+        noun = _NOUNS.get(name, f"{name}_value")
+        return f"{noun}_{'xyz'[op.attr]}" if name in GEOMETRY and op.attr else noun
+
+
+def _stores(op: Op) -> bool:
+    return op.name == "store" or (op.name == "cast" and op.results[0].type in (F16, BF16))
+
+
+def _is_range_test(parts: list[Op | None]) -> bool:
+    first, second = parts
+    if not (first and second):
+        return False
+    return {first.name, second.name} <= {"lt", "le", "gt", "ge"} and not set(first.operands).isdisjoint(second.operands)

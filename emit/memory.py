@@ -47,7 +47,7 @@ class Accesses:
 
     def view(self, op: Op, args: list[Term]) -> Expr:
         base = pointer_type(op.operands[0])
-        if base.element is not U8:
+        if base.element is not U8 and args[1].number != 0:
             as_bytes = f"reinterpret_cast<{self.spell(base._replace(element=U8))}>"
             args = [Term(Call(as_bytes, (args[0].expr,)), U8), args[1]]
         return Call(f"reinterpret_cast<{self.spell(pointer_type(op.results[0]))}>", (self.address(*args),))

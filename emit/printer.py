@@ -179,10 +179,7 @@ class Printer:
             case tree.If():
                 return self._branch(statement, indent)
             case tree.For():
-                counter, step = (
-                    start + (self.show(value) if value else "")
-                    for start, value in map(self._simple, (statement.counter, statement.step))
-                )
+                counter, step = map(self._one_line, (statement.counter, statement.step))
                 head = around(f"for ({counter}; {self.show(statement.condition)}; {step}", None, ") {")
                 if len(head[0].text) > COLUMNS:
                     head = around(f"for ({counter};", None, "")
@@ -200,6 +197,10 @@ class Printer:
                 rows = [f"{parameter}," for parameter in statement.parameters[:-1]] + statement.parameters[-1:]
             signature = [f"{name}(", *(INDENT + row for row in rows), ") {"]
         return braced([Line(text, origins) for text in above + signature], statement.body)
+
+    def _one_line(self, statement: Statement) -> str:
+        start, value = self._simple(statement)
+        return start + (self.show(value) if value else "")
 
     def _simple(self, statement: Statement) -> tuple[str, Expr | None]:
         """A statement of one line: some text, then perhaps an expression."""
@@ -226,9 +227,15 @@ class Printer:
         start = "if ("
         while True:
             then, otherwise = ([each for each in block if each] for block in (branch.then, branch.otherwise))
-            if not lines and not otherwise and len(then) == 1 and isinstance(then[0], tree.Jump):
-                texts = self._wrapped(indent + start, branch.condition, f") {then[0].keyword};", indent)
-                return [Line(text, branch.origins) for text in texts]
+            if (
+                not lines
+                and not otherwise
+                and len(then) == 1
+                and isinstance(then[0], tree.Jump | tree.Assign | tree.Evaluate)
+            ):
+                text = f"{indent}if ({self.show(branch.condition)}) {self._one_line(then[0])};"
+                if len(text) <= COLUMNS - 10:
+                    return [Line(text, branch.origins | then[0].origins)]
             head = self._wrapped(indent + start, branch.condition, ") {", indent + INDENT)
             lines += [Line(text, branch.origins) for text in head] + self.lines(then, indent + INDENT)
             if len(otherwise) != 1 or not isinstance(otherwise[0], tree.If):
@@ -242,6 +249,8 @@ class Printer:
     def _unroll(loop: tree.For | tree.While, indent: str) -> list[Line]:
         if loop.unroll is None:
             return []
-        kind, _, lanes = str(loop.unroll).partition(" ")
-        pragma = f"clang loop vectorize_width({lanes})" if lanes else _PRAGMAS.get(kind, f"unroll {kind}")
+        kind, *counts = str(loop.unroll).split()
+        pragma = _PRAGMAS.get(kind, f"unroll {kind}")
+        for count in counts:
+            pragma += f" interleave_count({count[1:]})" if count[0] == "x" else f" vectorize_width({count})"
         return [Line(f"{indent}#pragma {pragma}", loop.origins)]

@@ -126,7 +126,7 @@ class Terms:
         return Term(term.opposite or Unary("!", expr), BOOL, opposite=expr)
 
     def cast(self, term: Term, source: Scalar, target: Scalar) -> Term:
-        if source is target or (target is INDEX and term.held is I32):
+        if source is target or (target is INDEX and term.held.is_integer and (term.held is I32 or term.held.bytes < 4)):
             return term
         if source.working is not source:
             return self.cast(self.call(f"{source}_to_float", source, term, result=F32), F32, target)

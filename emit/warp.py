@@ -5,6 +5,7 @@ from ikun.emit.primitives import primitive
 from ikun.emit.terms import Term, Terms
 from ikun.emit.tree import Call, Geometry, Var, WarpPrimitive
 from ikun.lowering.kernel.ir import INDEX
+from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.scalars import I32, I64, Scalar
 
 
@@ -21,18 +22,35 @@ def shuffle(terms: Terms, kind: str, term: Term, lane: Term, dtype: Scalar) -> T
 
 def fold(terms: Terms, monoid: str, args: list[Term], dtype: Scalar) -> Term:
     """`fold_lanes`, or with a third operand `fold_block`."""
-    dtype, dialect = terms.c_type(dtype), terms.dialect
-    value, *rest = args
-    arguments = [terms.exact(value, dtype).expr, *(arg.expr for arg in rest)]
-    position = Geometry("thread_index", 0)
-    for each in terms.indices if dtype is INDEX else [dtype]:
-        own, other = Term(Var("value"), each), Term(Var("other"), each)
-        given = {"COMBINED": terms.show(primitive(terms, monoid, [own, other], [each, each], each).expr)}
-        shuffled = terms.show(shuffle(terms, "shuffle_xor", own, Term(Var("step"), I32), each).expr)
-        definition = f"warp_fold_{monoid}" if terms.helpers.defines(f"warp_fold_{monoid}", each) else "warp_fold"
-        function = terms.helpers.function(definition, each, NAME=f"warp_{FOLD_NAMES[monoid]}", OTHER=shuffled, **given)
-        if len(args) == 3:
-            given |= {"WARP": function, "SPACE": dialect.spaces["shared"], "BARRIER": dialect.barriers["barrier"]}
-            given |= {"TID": "tid", "MORE": ", int tid"} if dialect.slots else {"TID": terms.show(position), "MORE": ""}
-            function = terms.helpers.function("block_fold", each, NAME=f"block_{FOLD_NAMES[monoid]}", **given)
-    return Term(Call(function, (*arguments, *[position] * (len(args) == 3 and dialect.slots))), dtype)
+    dtype = terms.c_type(dtype)
+    define = _block_fold if len(args) == 3 else _warp_fold
+    function, *_ = [define(terms, monoid, each) for each in (terms.indices if dtype is INDEX else [dtype])]
+    position = [Geometry("thread_index", 0)] * (len(args) == 3 and terms.dialect.slots)
+    return Term(Call(function, (terms.exact(args[0], dtype).expr, *(arg.expr for arg in args[1:]), *position)), dtype)
+
+
+def _warp_fold(terms: Terms, monoid: str, dtype: Scalar) -> str:
+    own, other, step = Term(Var("value"), dtype), Term(Var("other"), dtype), Term(Var("step"), I32)
+    return terms.helpers.function(
+        f"warp_fold_{monoid}" if terms.helpers.defines(f"warp_fold_{monoid}", dtype) else "warp_fold",
+        dtype,
+        NAME=f"warp_{FOLD_NAMES[monoid]}",
+        OTHER=terms.show(shuffle(terms, "shuffle_xor", own, step, dtype).expr),
+        COMBINED=terms.show(primitive(terms, monoid, [own, other], [dtype, dtype], dtype).expr),
+    )
+
+
+def _block_fold(terms: Terms, monoid: str, dtype: Scalar) -> str:
+    dialect = terms.dialect
+    neutral = terms.literal(-0.0 if monoid == "add" else neutral_value(monoid, dtype), dtype)
+    return terms.helpers.function(
+        "block_fold",
+        dtype,
+        NAME=f"block_{FOLD_NAMES[monoid]}",
+        WARP=_warp_fold(terms, monoid, dtype),
+        NEUTRAL=terms.show(terms.exact(neutral, dtype).expr),
+        SPACE=dialect.spaces["shared"],
+        BARRIER=dialect.barriers["barrier"],
+        TID="tid" if dialect.slots else terms.show(Geometry("thread_index", 0)),
+        MORE=", int tid" * dialect.slots,
+    )

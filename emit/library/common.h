@@ -162,14 +162,10 @@ $inline $T $NAME($T value, int lanes) {
 $inline $T $NAME($T value, int lanes, $SPACE$T* partials$MORE) {
     value = $WARP(value, lanes);
     if (lanes <= 32) return value;
-    if ($TID % 32 == 0) partials[$TID / 32] = value;
+    const int lane = $TID % 32, warp = $TID / 32;
+    if (lane == 0) partials[warp] = value;
     $BARRIER;
-    value = partials[0];
-    for (int warp = 1; warp < lanes / 32; ++warp) {
-        const $T other = partials[warp];
-        value = $COMBINED;
-    }
-    return value;
+    return $WARP(lane < lanes / 32 ? partials[lane] : $NEUTRAL, 32);
 }
 
 //: relaxed_load bool signed unsigned float

@@ -152,7 +152,7 @@ def branch(op: Op) -> bool:
 
 def _unroll(op: Op) -> bool:
     """A loop's attribute: how to unroll it, or on the CPU how to vectorise it."""
-    return op.attr is None or bool(re.fullmatch(r"full|scalar|simd|(simd )?[1-9]\d*", str(op.attr)))
+    return op.attr is None or bool(re.fullmatch(r"full|scalar|[1-9]\d*|simd( [1-9]\d*)?( x[1-9]\d*)?", str(op.attr)))
 
 
 def counted(op: Op) -> bool:

@@ -15,7 +15,7 @@ KERNEL_PASSES: list[Pass[Lowered, Lowered]] = [
     ),
     Pass("hoist", "Moves arithmetic that a loop repeats unchanged out of it.", each_body(hoist)),
     Pass("share-kernels", "Computes and loads each value of a kernel once.", each_body(share)),
-    Pass("tidy", "Joins neighbouring branches, and makes variables of arrays of one.", each_body(tidy)),
+    Pass("tidy", "Rearranges branches and small arrays, so that the code reads better.", each_body(tidy)),
     Pass("prune-kernels", "Drops the ops, variables and buffers that no output needs.", each_kernel(prune)),
     Pass("bind-info", "Reads each scalar and size once from the one struct that carries them.", each_kernel(bind_info)),
     Pass(

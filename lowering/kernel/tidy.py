@@ -3,12 +3,32 @@
 from dataclasses import replace
 
 from ikun.lowering.kernel.ir import Kernel, Op, Pointer, Region, Value
+from ikun.lowering.kernel.ops import PURE
 from ikun.lowering.kernel.rewrite import substituted, with_ops
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.scalars import Scalar
 
 SINGLE = Rule("array of one", "A local array of one scalar is a variable.")
 JOINED = Rule("same condition", "Neighbouring `if`s on one value are one.")
+APART = Rule("effect apart", "An `if` that either acts or computes is an `if` that acts, and a conditional value.")
+
+
+def _effect_apart(op: Op, log: Log) -> list[Op]:
+    """The usual case is a check: report the error, or else load."""
+    if op.name != "if" or not op.results:
+        return [op]
+    acts = [
+        any(inner.name not in PURE and inner.name not in ("load", "if") for inner in arm.walk()) for arm in op.regions
+    ]
+    if sum(acts) != 1:
+        return [op]
+    acting = op.regions[acts.index(True)]
+    if any(result in acting.yields for inner in acting.ops for result in inner.results):
+        return [op]
+    effect = tuple(Region(ops=arm.ops) if arm is acting else Region() for arm in op.regions)
+    value = tuple(Region(yields=arm.yields) if arm is acting else arm for arm in op.regions)
+    log.fired(APART, op.origins, op)
+    return [replace(op, results=(), regions=effect), replace(op, regions=value)]
 
 
 def tidy(kernel: Kernel, log: Log) -> Region:
@@ -36,7 +56,9 @@ def tidy(kernel: Kernel, log: Log) -> Region:
                 if undeclared:
                     used = (operand for inner in Region(ops=[op]).walk() for operand in inner.operands)
                     ops += [undeclared.pop(operand) for operand in used if operand in undeclared]
-                add(ops, substituted(op, {}, list(map(rewritten, op.regions))) if op.regions else op)
+                made = substituted(op, {}, list(map(rewritten, op.regions))) if op.regions else op
+                for part in _effect_apart(made, log):
+                    add(ops, part)
         return with_ops(region, ops, {})
 
     def add(ops: list[Op], op: Op) -> None:

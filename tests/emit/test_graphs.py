@@ -43,7 +43,9 @@ def compiles_for_nvidia(source, folder):
         assert (done.returncode, done.stderr) == (0, "")
 
 
-AWKWARD = ["stdin", "errno", "linux", "NAN", "M_PI", "M_PI_2", "I", "T", "thread", "half4", "uint", "u8", "size_t", "expf", "exp", "max_nan", "load_pack", "info", "threadIdx", "Index", "WIDTH", "tid", "i", "__x", "_", "2d", "α", "数据", "a.b", "a_b", "constant", "block_index", "user"] + ["*/ x\\", "a\nb", "??/"]  # fmt: skip
+RESERVED = """stdin errno linux NAN M_PI M_PI_2 I T thread half4 uint u8 size_t expf exp max_nan load_pack info
+    threadIdx Index WIDTH tid i constant block_index user"""
+AWKWARD = [*RESERVED.split(), "__x", "_", "2d", "α", "数据", "a.b", "a_b", "*/ x\\", "a\nb", "??/"]
 
 
 def awkward(folder):
@@ -177,7 +179,7 @@ def test_every_step_can_be_emitted_and_one_entry_compiles_alone(tmp_path):
 
 
 def test_the_same_graph_gives_the_same_bytes(monkeypatch):
-    script = "import ikun, sys, zlib; print([zlib.crc32(ikun.compile(ikun.load(p), 'metal').source.encode()) for p in sys.argv[1:]])"
+    script = "import ikun, sys; print([ascii(ikun.compile(ikun.load(p), 'metal').source) for p in sys.argv[1:]])"
     printed = set()
     for seed in "12":
         monkeypatch.setenv("PYTHONHASHSEED", seed)

@@ -35,7 +35,8 @@ def body(bench, ops):
     ("ops", "code"),
     [
         (
-            "%2: f32 = load %x, %i; %3: f32 = mul %a, %2; %4: f32 = load %y, %i; %5: f32 = add %4, %3; store %y, %i, %5",
+            """%2: f32 = load %x, %i; %3: f32 = mul %a, %2; %4: f32 = load %y, %i; %5: f32 = add %4, %3
+            store %y, %i, %5""",
             ["y[i] += a * x[i];"],
         ),
         (
@@ -68,11 +69,17 @@ def body(bench, ops):
             ["y[Index(i) * WIDTH] = a;"],
         ),
         (
-            '%sum: local f32* = variable %a; for ["simd 8"] %0, %n, %1 (%4: index) {; store %sum, %a; }',
-            ["float sum = a;", "#pragma clang loop vectorize_width(8)", "for (Index j = 0; j < n; ++j) {", "    sum = a;", "}"],
+            '%sum: local f32* = variable %a; for ["simd 8 x2"] %0, %n, %1 (%4: index) {; store %sum, %a; }',
+            [
+                "float sum = a;",
+                "#pragma clang loop vectorize(enable) vectorize_width(8) interleave_count(2)",
+                "for (Index j = 0; j < n; ++j) {",
+                "    sum = a;",
+                "}",
+            ],
         ),
     ],
-)  # fmt: skip
+)
 def test_statements(cuda, ops, code):
     assert body(cuda, ops) == code
 

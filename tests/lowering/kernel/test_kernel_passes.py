@@ -47,7 +47,7 @@ def lines(text):
 def check(name, before, after, *rules):
     (module, _), fired = run(name, "\n".join(lines(before)))
     frame = set(lines(FRAME)) - {"}"}
-    assert [line for line in lines(show(module))[:-2] if line not in frame and not line.startswith("(%x")] == lines(
+    assert [line for line in lines(show(module))[:-2] if line not in frame and not line.startswith("(%")] == lines(
         after
     )
     assert fired >= set(rules) if rules else not fired - {"unused", "unused buffer"}
@@ -58,20 +58,36 @@ def check(name, before, after, *rules):
     [
         ("%j: small = add %one, %one; store %y, %j, %a", "%j: small = const [2]; store %y, %j, %a", "constant result"),
         ("%j: index = mul %n, %zero; store %y, %j, %a", "%j: index = const [0]; store %y, %j, %a", "constant result"),
-        ("%j: small = mul %one, %i; %k: small = add %j, %zero; store %y, %k, %a", "store %y, %i, %a", "gives an operand back"),
+        (
+            "%j: small = mul %one, %i; %k: small = add %j, %zero; store %y, %k, %a",
+            "store %y, %i, %a",
+            "gives an operand back",
+        ),
         ("%b: f32 = copy %a; store %y, %i, %b", "store %y, %i, %a", "gives an operand back"),
-        ("%w: i64 = cast %n; %j: index = cast %w; store %y, %j, %a", "%w: i64 = cast %n; store %y, %n, %a", "convert directly"),
+        (
+            "%w: i64 = cast %n; %j: index = cast %w; store %y, %j, %a",
+            "%w: i64 = cast %n; store %y, %n, %a",
+            "convert directly",
+        ),
         ('%j: small = constant ["ONE"]', "%j: small = const [1]", "always one"),
-        ("%v: local f32* = variable %a; %b: f32 = load %v; store %y, %i, %b", "%v: local f32* = variable %a; store %y, %i, %a", "never assigned"),
+        (
+            "%v: local f32* = variable %a; %b: f32 = load %v; store %y, %i, %b",
+            "%v: local f32* = variable %a; store %y, %i, %a",
+            "never assigned",
+        ),
         ("for %one, %one, %one (%j: small) {; store %y, %j, %a; }; return", "return", "short loop"),
-        ("for %zero, %one, %one (%j: small) {; store %y, %j, %a; }", "%j: small = const [0]; store %y, %j, %a", "short loop"),
+        (
+            "for %zero, %one, %one (%j: small) {; store %y, %j, %a; }",
+            "%j: small = const [0]; store %y, %j, %a",
+            "short loop",
+        ),
         (
             "%c: bool = lt %one, %zero; %j: small = if %c {; yield %one; } {; yield %i; }; store %y, %j, %a",
             "%c: bool = const [false]; store %y, %i, %a",
             "known branch",
         ),
     ],
-)  # fmt: skip
+)
 def test_fold(before, after, rule):
     check("fold-kernels", before, after, rule)
 
@@ -134,12 +150,13 @@ def test_sharing_keeps_both_origins():
 
 def test_only_what_cannot_fail_is_hoisted():
     loop = "for %zero, %n, %one (%j: index) {"
-    rest = "%p: f32 = load %x, %i; %q: index = quotient %i, %n; %r: f32 = cast %q; %s: f32 = mul %r, %e; store %y, %j, %s; }"
+    rest = "%p: f32 = load %x, %i; %q: index = quotient %i, %n; %s: f32 = mul %p, %e; store %y, %q, %s; }"
     check("hoist", f"{loop}; %e: f32 = exp %a; {rest}", f"%e: f32 = exp %a; {loop}; {rest}", "loop invariant")
 
 
 def test_a_variable_that_the_loop_assigns_stays_in_it():
-    body = "%v: local f32* = variable %a; for %zero, %n, %one (%j: index) {; %p: f32 = load %v; %e: f32 = exp %p; store %v, %e; }"
+    body = """%v: local f32* = variable %a
+        for %zero, %n, %one (%j: index) {; %p: f32 = load %v; %e: f32 = exp %p; store %v, %e; }"""
     check("hoist", body, body)
 
 
@@ -151,6 +168,16 @@ def test_tidy():
         "%v: local f32* = variable %a; %c: bool = lt %i, %n; if %c {; store %v, %a; %p: f32 = load %v; } {; }",
         "array of one",
         "same condition",
+    )
+
+
+def test_a_check_reports_apart_from_its_value():
+    check(
+        "tidy",
+        "%c: bool = lt %i, %n; %v: f32 = if %c {; %p: f32 = load %x, %i; yield %p; } {; store %y, %zero, %a; yield %a; }",
+        """%c: bool = lt %i, %n; if %c {; } {; store %y, %zero, %a; }
+        %v: f32 = if %c {; %p: f32 = load %x, %i; yield %p; } {; yield %a; }""",
+        "effect apart",
     )
 
 
