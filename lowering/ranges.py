@@ -131,7 +131,7 @@ class Ranges:
         relevant = [fact for fact in facts if not atoms.isdisjoint(fact.atoms)]
         if any(self._least(claim - fact) >= 0 for fact in relevant):
             return True
-        atom = max(atoms, key=hash)
+        atom = max(atoms, key=_order)
         factor, rest = claim.split(atom)
         rising = self._least(factor) >= 0
         if atom in factor.atoms or not (rising or self._least(factor * -1) >= 0):
@@ -167,7 +167,7 @@ class Ranges:
                 yield [Polynomial.constant(0) if lower else divisor - 1]
         for fact in facts:
             factor, rest = fact.split(atom)
-            if factor.value == (1 if lower else -1) and all(other.serial < atom.serial for other in rest.atoms):
+            if factor.value == (1 if lower else -1) and all(_order(other) < _order(atom) for other in rest.atoms):
                 yield [rest * -1 if lower else rest]
         yield [Polynomial.constant(self.interval(atom)[0 if lower else 1])]
 
@@ -202,6 +202,11 @@ class Ranges:
         if low < dtype.lowest or high > dtype.highest:
             return anything._replace(exact=False)
         return Interval(low, high, length=length and max(-low, high) <= 16 * _LONGEST_AXIS)
+
+
+def _order(atom: Node) -> tuple[bool, int]:
+    """An atom's bounds use only atoms that come before it."""
+    return bool(atom.free), atom.serial
 
 
 def _claims(op: str, gap: Polynomial) -> list[Polynomial]:

@@ -1,11 +1,15 @@
 """What the passes need to know of each target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from ikun.model.errors import GraphError
+from ikun.model.ir.node import Node
 
 WARP = 32
 VECTOR_BYTES = 16
+LOCAL_ELEMENTS = 64
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,11 @@ TARGETS = {
         Target("cpu", "C++", gpu=False),
     )
 }
+
+
+def fits_locally(shape: Sequence[Node]) -> bool:
+    """Whether an array is small enough for a thread to keep in its registers or on its stack."""
+    return all(size.op == "const" for size in shape) and prod(size.attr for size in shape) <= LOCAL_ELEMENTS
 
 
 def target_named(name: str) -> Target:

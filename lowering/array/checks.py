@@ -3,8 +3,11 @@
 from functools import reduce
 
 from ikun.lowering.array.rewrite import Rewriter, Rules
+from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.placement import checks
-from ikun.model.ir.node import COMPARISONS, PRIMITIVES, Node
+from ikun.lowering.trace import Log
+from ikun.model.ir.node import COMPARISONS, PRIMITIVES, Node, walk
+from ikun.model.ir.program import Program
 
 RANGES, HOISTING = Rules(), Rules()
 
@@ -14,6 +17,14 @@ def _proved_comparison(rw: Rewriter, node: Node) -> Node | None:
     """The ranges of the operands settle this comparison, so a check that rests on it goes."""
     verdict = rw.ranges.decide(node)
     return None if verdict is None else rw.b.true if verdict else rw.b.false
+
+
+@RANGES.on("if", "proved choice")
+def _proved_choice(rw: Rewriter, node: Node) -> Node | None:
+    """Inside a loop its size is at least 1, which settles this choice or check."""
+    cond = node.args[0]
+    verdict = rw.ranges.decide(cond, rw.ranges.running(node)) if node.free != cond.free else None
+    return None if verdict is None else node.args[1 if verdict else 2]
 
 
 @RANGES.on("min max", "needless clamp")
@@ -85,3 +96,14 @@ def _check_once(rw: Rewriter, node: Node) -> Node | None:
         return None
     ok = b.choose(b.prim("gt", extent, b.zero), _joined(rw, oks), b.true)
     return b.guard(ok, b.remake(node, [*node.args[:-1], body]))
+
+
+def hoist_checks(program: Program, log: Log) -> Program:
+    if not any(root.fallible for root in program.roots):
+        return program
+    hoisted = Rewriter(program.builder, [*HOISTING, *CONSTANTS], log).program(program)
+    for user in walk(hoisted.roots):
+        for trap in (arg for arg in user.args if arg.op == "trap"):
+            where = "for each element" if user.free else "once"
+            log.remark([trap.attr.node], f"A check is kept, and made {where}: {trap.attr.message}")
+    return hoisted

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
-from ikun.lowering.array.fuse import FUSION
+from ikun.lowering.array.fuse import FILTERS, FUSION, varying
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules
+from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.monoids import neutral
@@ -86,10 +87,10 @@ def _fold_each_column(rw: Rewriter, node: Node) -> Node | None:
     shape = loop.states[node.attr].shape
     if not loop.var or not shape:
         return None
-    column = b.var(shape[0])
+    column, fused = b.var(shape[0]), Rewriter(b, FUSION, Log(rw.log.target))
 
     def narrowed(value: Node) -> Node:
-        return rw(b.index(value, column)) if value.shape else value
+        return fused(b.index(value, column)) if value.shape else value
 
     arrays = [var for var in loop.states + loop.operands if var.shape]
     if any(var.shape[0] is not shape[0] for var in arrays):
@@ -114,16 +115,23 @@ def _fold_each_column(rw: Rewriter, node: Node) -> Node | None:
         tuple(map(narrowed, loop.elements)),
     )
     result = b.loop(whole.op, narrow)[node.attr]
-    if whole.op == "fold":
-        return b.tabulate([column], result)
-    row = b.var(loop.var.extent)
-    return b.tabulate([row, column], b.index(result, row))
+    row = [b.var(loop.var.extent)] if whole.op == "scan" else []
+    fired, apart = len(rw.log.firings), rw(fused(b.tabulate([*row, column], b.index(result, *row))))
+    # If a thread would still carry a large array, whole rounds as launches are more parallel.
+    if whole.free or not any(_carries_much(each) for each in varying(apart) if each.op == whole.op):
+        return apart
+    del rw.log.firings[fired:]
+    return None
+
+
+def _carries_much(loop: Node) -> bool:
+    return not all(fits_locally(state.shape) for state in Loop.of(loop).states)
 
 
 def parallelise(program: Program, log: Log) -> Program:
     if not any(root.depth for root in program.roots):
         return program
-    return Rewriter(program.builder, [*PARALLEL, *FUSION], log).program(program)
+    return Rewriter(program.builder, [*PARALLEL, *FILTERS], log).program(program)
 
 
 class _Pruner(Renamer):

@@ -13,7 +13,7 @@ from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import MONOIDS, Loop, Mark, Node, nest, subscripts, walk
 from ikun.model.ir.program import Program
 
-FUSION = Rules()
+FUSION, FILTERS = Rules(), Rules()
 # What computing a map again at each of its uses may cost in all, for one element.
 _MOST_LOADS, _MOST_OPERATIONS = 50, 400
 LONGEST_CHOICE = 8
@@ -81,7 +81,7 @@ def unfiltered(substitute: Renamer, var: Node, roots: Sequence[Node]) -> tuple[N
     return source, substitute(keep, {old: source}), replace(substitute.b, roots, {uses[0]: source})
 
 
-@FUSION.on("reduce part scatter", "fuse filter")
+@FILTERS.on("reduce part scatter", "fuse filter")
 def _fuse_filter(rw: Rewriter, node: Node) -> Node | None:
     """A fold or scatter of a Filter skips what is not kept, and nothing is compacted."""
     b = rw.b
@@ -107,7 +107,7 @@ def _fuse_filter(rw: Rewriter, node: Node) -> Node | None:
     return None
 
 
-@FUSION.on("index", "join filters")
+@FILTERS.on("index", "join filters")
 def _join_filters(rw: Rewriter, node: Node) -> Node | None:
     """A Filter of a Filter is one Filter with both conditions."""
     first, picked = node.args
@@ -124,13 +124,16 @@ def _join_filters(rw: Rewriter, node: Node) -> Node | None:
 
 class _Fuser(Rewriter):
     def __init__(self, program: Program, log: Log) -> None:
-        super().__init__(program.builder, [*FUSION, *CONSTANTS], log)
+        super().__init__(program.builder, [*FUSION, *FILTERS, *CONSTANTS], log)
         self._placement = Placement()
         self._read, self._gathered = set[Node](), set[Node]()  # maps that are read at all, or at an index from data
         self._shifted = Counter[Node]()  # how often each is read at a computed index
         for node in walk(program.roots):
             if node.op == "index":
                 self._note_use(node)
+            elif node.op == "mark":
+                barrier = "Pipe" if node.attr.kind == "stage" else "context"
+                log.remark([node.attr.node], f"Not fused across this {barrier}: its value is stored.")
 
     def _note_use(self, node: Node) -> None:
         array, at = subscripts(node)[0], node.args[1]
@@ -139,7 +142,7 @@ class _Fuser(Rewriter):
         self._read.add(array)
         if at.op not in ("var", "const"):
             self._shifted[array] += 1
-            if any(part.op == "index" for part in _dependent(at)):
+            if any(part.op == "index" for part in varying(at)):
                 self._gathered.add(array)
 
     def leaves(self, node: Node) -> bool:
@@ -174,7 +177,7 @@ class _Fuser(Rewriter):
         return any(map(long_folds, long_folds(array)))
 
 
-def _dependent(root: Node) -> list[Node]:
+def varying(root: Node) -> list[Node]:
     """The nodes under `root` that vary with a variable, as far as it takes to know that they are too many."""
     found, seen = [root], {root}
     for node in found:
@@ -189,7 +192,7 @@ def _dependent(root: Node) -> list[Node]:
 
 def _cost(array: Node) -> tuple[int, int, bool]:
     """The loads and the operations in one element, and whether it has a loop."""
-    nodes = _dependent(nest(array)[1])
+    nodes = varying(nest(array)[1])
     loads = sum(node.op == "index" and not node.shape for node in nodes)
     return loads, len(nodes), any(node.bound and node.op != "tabulate" for node in nodes)
 

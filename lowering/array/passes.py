@@ -1,9 +1,9 @@
 """The array passes, in order."""
 
-from ikun.lowering.array.checks import HOISTING, RANGES
+from ikun.lowering.array.checks import RANGES, hoist_checks
 from ikun.lowering.array.distribute import distribute
 from ikun.lowering.array.folds import parallelise, prune
-from ikun.lowering.array.fuse import FUSION, fuse
+from ikun.lowering.array.fuse import fuse
 from ikun.lowering.array.rewrite import Renamer, rewriting
 from ikun.lowering.array.simplify import ALGEBRA, CONSTANTS, STRENGTH
 from ikun.lowering.array.wishes import read_wishes
@@ -25,9 +25,7 @@ ARRAY_PASSES: list[Pass[Program, Program]] = [
     Pass("parallelise", "Finds the folds and scans that need not run in order.", parallelise),
     Pass("simplify", "Applies the algebra that keeps every result the same.", rewriting(CONSTANTS, ALGEBRA)),
     Pass("prove-ranges", "Removes the checks and clamps that can never act.", rewriting(CONSTANTS, RANGES, ALGEBRA)),
-    Pass(
-        "hoist-checks", "Moves checks on sizes out of the loops, to the host.", rewriting(HOISTING, CONSTANTS, FUSION)
-    ),
+    Pass("hoist-checks", "Moves checks on sizes out of the loops, to the host.", hoist_checks),
     Pass("reduce-strength", "Puts cheaper operations in place of divisions.", rewriting(STRENGTH)),
     Pass("prune-states", "Drops the values that a loop carries and nothing reads.", prune),
     Pass("distribute", "Gives a kernel of its own to each inner loop that would otherwise be repeated.", distribute),

@@ -19,13 +19,6 @@ class _Reader(Rewriter):
         self.uses_host = log.target.gpu and any(mark.kind == "cpu" for mark in self.marks)
 
 
-@WISHES.on("mark", "marked check")
-def _marked_check(rw: Rewriter, node: Node) -> Node | None:
-    """A check on sizes comes before the stage that it protects."""
-    inner = node.args[0]
-    return rw.b.guard(inner.args[0], rw.b.mark(node.attr, inner.args[1])) if inner.op == "guard" else None
-
-
 @WISHES.on("mark", "note wish")
 def _note_wish(rw: Rewriter, node: Node) -> Node | None:
     """A schedule, a register or a copy changes no value: it is noted for the loop that computes it, which may fuse."""

@@ -37,6 +37,8 @@ class Batch:
         self.writes = [self._as_written(write) for write in writes]
         self.roots = dict.fromkeys([*(write.node for write in self.writes), *nodes])
         self.order = self.host.placement.here(self.roots, self.host.is_settled)
+        # What goes on a stream of its own is started first, so that the rest runs beside it.
+        self.order.sort(key=lambda node: not (node.op == "mark" and node.attr.kind == "async"))
         self.users: dict[Node, set[Node]] = defaultdict(set)
         self.wanted: dict[Node, list[Stored]] = defaultdict(list)
         self.written: set[Stored] = set()

@@ -17,8 +17,9 @@ from ikun.lowering.schedule.maps import elementwise, one_by_one
 from ikun.lowering.schedule.offsets import flat_offset
 from ikun.lowering.schedule.rows import STAGE_ELEMENTS, rows
 from ikun.lowering.schedule.scans import row_scans, scan_of
-from ikun.lowering.schedule.sequential import fits_locally, may_not_end
+from ikun.lowering.schedule.sequential import may_not_end
 from ikun.lowering.schedule.unstage import unstaged
+from ikun.lowering.target import fits_locally
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Loop, Node, nest, subscripts
 

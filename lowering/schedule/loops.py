@@ -9,7 +9,8 @@ from ikun.lowering.plan import Copy, Let, Step, Swap, While
 from ikun.lowering.schedule.forms import is_long_fold, within
 from ikun.lowering.schedule.frame import Write
 from ikun.lowering.schedule.host import Stored
-from ikun.lowering.schedule.sequential import fits_locally, updates_in_place
+from ikun.lowering.schedule.sequential import updates_in_place
+from ikun.lowering.target import fits_locally
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Loop, Node
 

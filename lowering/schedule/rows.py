@@ -188,15 +188,16 @@ class _Rows(Sequential):
             k.do("return")
 
     def compute_in_memory(self, node: Node) -> Result:
-        if not (self._cooperating and node in self.stages):
+        mark = next((stage.attr for stage in self.stages if stage.args[0] is node), None)
+        if not (self._cooperating and mark):
             cooperating, self._cooperating = self._cooperating, self._cooperating and node.op != "while"
             result = super().compute_in_memory(node)
             self._cooperating = cooperating
             return result
         k = self.k
         var, indices = self.columns(node.shape)
-        element = opened(self.host, node.args[0], indices)
-        stage = k.shared(node.dtype.working, STAGE_ELEMENTS // len(self.stages), str(node.attr.setting or "stage"))
+        element = opened(self.host, node, indices)
+        stage = k.shared(node.dtype.working, STAGE_ELEMENTS // len(self.stages), str(mark.setting or "stage"))
 
         def fill(strip: Strip, first: Value, packs: Packs, slot: Operand, held: Operand) -> None:
             with strip.lanes(first, packs, slot):

@@ -15,15 +15,11 @@ from ikun.lowering.schedule.forms import evaluated, is_loop, needs_memory, strea
 from ikun.lowering.schedule.frame import Frame, Write
 from ikun.lowering.schedule.host import Host
 from ikun.lowering.schedule.slabs import Slabs
+from ikun.lowering.target import fits_locally
 from ikun.model.ir.node import Loop, Node, Scatter
 from ikun.model.ir.scalars import BOOL, I64, Scalar
 
-LOCAL_ELEMENTS = 64
 _COUNTERS = "jklmpq"
-
-
-def fits_locally(shape: Sequence[Node]) -> bool:
-    return all(size.op == "const" for size in shape) and prod(size.attr for size in shape) <= LOCAL_ELEMENTS
 
 
 def updates_in_place(state: Node, step: Node) -> bool:

@@ -1,0 +1,149 @@
+"""Each rule fires on a small graph, and no pass changes the answer."""
+
+import pytest
+
+from ikun.lowering.array import checks, folds, fuse, simplify, wishes
+from ikun.lowering.pipeline import lower
+from ikun.model.elaborate import elaborate
+from ikun.model.evaluate import evaluate
+from ikun.model.ir.node import walk
+from ikun.model.ir.program import Program
+from tests.lowering.tiles.kit import graph, inputs_of
+from tests.model.graphs import inside, loop, node, op, put, reg, same, sym, text, under
+
+TYPES = {"x": "f32[n]", "k": "i32[n]", "b": "u8[n]", "a": "f32[n, m]", "w": "f32[m, m]", "s": "i32"}
+first, second = reg(sym("s")), reg(0)
+owned = under("Ownership", sym("x", "f32[n]"), ownership="Owned")
+CASES = {
+    "evaluate": "x * (f32(2) + f32(3))",
+    "known choice": "x if i32(1) < i32(2) else -x",
+    "known element": "x * [f32(s), 2.0][1]",
+    "passed check": "x[0:n]",
+    "empty fold": "sum(iota(0)) + i64(k)",
+    "neutral operand": "k * 1 + 0",
+    "absorbing operand": "k * 0 + s",
+    "same operands": "max(x, x)",
+    "double negation": "map(lambda v: not (v < s), k)",
+    "needless choice": "map(lambda v: v if v > 0 else v, x)",
+    "cast of a widening": "f32(i32(b))",
+    "collect terms": "iota(n) + 1 - 1",
+    "exact reciprocal": "x / 4",
+    "shift and mask": "k // 8 + k % 8",
+    "fuse map": "exp(x) + x",
+    "fuse choice": "(x if s > 0 else -x) * 2",
+    "open rows": "a[n - 1 - iota(n)]",
+    "fuse filter": "sum(filter(lambda v: v > 0, x))",
+    "join filters": "filter(lambda v: v < 3, filter(lambda v: v > 0, x))",
+    "associative fold": "reduce(lambda t, v: (t[0] + v * v, max(t[1], v)), (0.0, -inf), x)",
+    "fold each column": "reduce(lambda acc, row: acc * 0.5 + row, 0.0, a)",
+    "dead state": op("get_index", loop(3, put(first, op("mul", first, first)), put(second, op("sub", 1, second))), 0),
+    "note wish": node("Vectorized", text("x * 2"), width=2),
+    "proved comparison": "tabulate(lambda i: x[n - 1 - i], n)",
+    "proved choice": "tabulate(lambda i: x[(i + 1) % n], n)",
+    "needless clamp": "tabulate(lambda i: x[min(i, n - 1)], n)",
+    "plain division": "iota(n) // 3",
+    "join checks": "map(lambda r: amax(r) + sum(w[s * 0][1:]), a)",
+    "check first": "map(lambda r: r * sum(map(amax, w)), a)",
+    "check once": "map(amax, a)",
+    "store repeated loop": "a - mean(a)",
+    "store shared loop": {"sums": "sum(a, 1)", "top": "reduce(sub, 0.0, sum(a, 1) * 2) + amax(sum(a, 1))"},
+    "store inner loop": "map(lambda r: scan(add, 0.0, r) * sum(r), a)",
+    "store inner stage": "map(lambda r: (lambda t: t + roll(t, 1, 0) + roll(t, 2, 0))(map(lambda q: dot(q, r), w)), a)",
+    "store elements": "sum(map(lambda r: amax(r) * sum(r), a))",
+    "fuse siblings": {"low": "amin(x)", "high": "amax(x)"},
+    "fuse into fold": "sqrt(dot(x, x))",
+    "fuse into scan": "scan(add, 0, k) - k",
+    "write in place": {"x": text("v * 2", v=owned)},
+    "reuse buffer": text(
+        "c + 1", c=node("Pipe", op("sin", node("Pipe", op("cos", node("Pipe", text("-x"), "p")), "q")), "r")
+    ),
+    "release buffer": text("c - amax(c)", c=inside("Gpu", text("x / sum(x * x + 1)"))),
+}
+
+
+def lowered(body):
+    subject = graph(body, **TYPES)
+    return subject, lower(elaborate(subject).checked(), "cuda", verify=True)
+
+
+def fired(lowering):
+    return {firing.rule.name: firing.rule for stage in lowering.stages for firing in stage.log.firings}
+
+
+def operations(body):
+    *_, last = (stage.state for stage in lowered(body)[1].stages if isinstance(stage.state, Program))
+    return [each.op for each in walk(last.roots)]
+
+
+@pytest.mark.parametrize("rule", CASES)
+def test_a_rule_fires_and_keeps_the_answer(rule):
+    subject, lowering = lowered(CASES[rule])
+    assert fired(lowering)[rule].explanation.endswith(".")
+    given = inputs_of(subject, n=19, m=18)
+    original, *later = (stage.state for stage in lowering.stages if isinstance(stage.state, Program))
+    given = {argument.name: given[argument.name] for argument in original.inputs}
+    wanted = evaluate(original, given)
+    for program in later:
+        for name, got in evaluate(program, given).items():
+            same(got, wanted[name], 1e-5)
+
+
+def test_every_rewrite_has_a_case():
+    sets = (simplify.CONSTANTS, simplify.ALGEBRA, simplify.STRENGTH, fuse.FUSION, folds.PARALLEL, wishes.WISHES)
+    names = {rewrite.rule.name for rules in (*sets, fuse.FILTERS, checks.RANGES, checks.HOISTING) for rewrite in rules}
+    assert names <= set(CASES)
+
+
+@pytest.mark.parametrize(
+    ("body", "kept"), [("x * 0", "mul"), ("x + 0", "add"), ("x - x", "sub"), ("x / x", "truediv"), ("x / 3", "truediv")]
+)
+def test_float_algebra_that_ieee_forbids_is_not_done(body, kept):
+    assert kept in operations(body)
+
+
+def test_a_repeat_keeps_the_order_of_its_float_sums():
+    total = reg(text("x[0]"))
+    assert "reduce" not in operations(loop(sym("s"), put(total, op("add", total, 0.1))))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "reduce(lambda t, v: t - v * v, 0.0, x)",
+        "reduce(lambda t, v: t + v if v > 0 else t, 0.0, x)",
+        "reduce(lambda t, v: fma(v, v, t) + 1, 0.0, x)",
+        "reduce(lambda t, v: t and v > 0, True, x)",
+        "reduce(lambda t, v: v if v > t else t, 0, k)",
+        "scan(lambda t, v: t ^ (v << 1), 0, k)",
+    ],
+)
+def test_an_associative_function_is_recognised_however_it_is_spelt(body):
+    assert not {"fold", "scan"} & set(operations(body))
+
+
+def test_a_fold_left_in_order_says_so_on_its_node():
+    _, lowering = lowered(text("reduce(lambda t, v: t * 10 + v, 0, k)", id="digits"))
+    (warning,) = lowering.diagnostics
+    assert (warning.node, "not known to be associative" in warning.message) == ("digits", True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "tabulate(lambda i: x[2 * i + 1] - x[2 * i], n // 2)",
+        "tabulate(lambda i, j: reshape(a, n * m)[i * m + j], n, m)",
+        "tabulate(lambda i: x[clamp(i - 3, 0, n - 1)], n)",
+        "full(256, 1.0)[b]",
+        "full(7, 1.0)[k % 7]",
+        "k // 5",
+    ],
+)
+def test_a_check_that_cannot_fail_is_removed(body):
+    assert "trap" not in operations(body)
+
+
+@pytest.mark.parametrize(
+    "body", ["x[k]", "tabulate(lambda i: x[i + 1], n)", "full(255, 1.0)[b]", "x[i32(iota(n))]", "s // k"]
+)
+def test_a_check_that_can_fail_is_kept(body):
+    assert "trap" in operations(body)

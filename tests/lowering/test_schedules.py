@@ -1,0 +1,111 @@
+"""Each parallel shape gets its schedule, is right at awkward sizes, and compiles to the intended machine code."""
+
+import pytest
+
+import ikun
+from ikun.model.ir import host
+from tests.lowering.tiles.kit import Ptx, agrees, graph, trace
+from tests.model.graphs import put, text, under
+
+TYPES = {"x": "f32[n]", "y": "f32[n]", "k": "i32[n]", "b": "u8[n]", "a": "f32[r, c]", "h": "f16[r, c]", "g": "f16[c]"}
+TYPES |= {"bytes": "u8[r, c]", "query": "u8[c]"}
+LARGE = {"n": 1 << 26, "r": 16384, "c": 4096}
+SOFTMAX = "map(lambda row: exp(row - amax(row)) / sum(exp(row - amax(row))), a)"
+LAST = "lambda l, r: r if r != 0 else l"
+HISTOGRAM = under("Atomic", put(text("full(256, 0)[b]"), 1, combine="add"))
+TUNED = {
+    "map": "2.5 * x + y",
+    "broadcast": "f16(tanh(f32(h) + f32(g)))",
+    "whole fold": "dot(x, y)",
+    "map beside a fold": {"scaled": "x * 2", "total": "sum(x * 2)"},
+    "rows": SOFTMAX,
+    "rows with two outputs": {"twice": "h + h", "out": "map(lambda v: v * rsqrt(mean(v * v) + 1) * g, h + h)"},
+    "row sums": "map(lambda row: udot(row, query), bytes)",
+    "row scans": "map(lambda row: scan(add, 0.0, row), a)",
+    "scan": "scan(add, 0.0, x) * y",
+    "filter": "filter(lambda v: v > 0, x)",
+    "bins": HISTOGRAM,
+}
+
+
+def subject(body):
+    return graph(body, **TYPES)
+
+
+@pytest.mark.parametrize("shape", TUNED)
+def test_one_launch_with_wide_loads_and_no_spills(shape):
+    tuned = subject(TUNED[shape])
+    assert len(trace(tuned, **LARGE)) == 1
+    assert not ikun.compile(tuned, "cuda").plan.faults or shape == "rows"
+    ptx = Ptx(tuned, **LARGE)
+    assert ptx.wide("ld.global") > 0
+    assert (ptx.resources.stack, ptx.resources.spill_stores, ptx.count(r"(div|rem)\.[su]64")) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("shape", ["map", "broadcast", "whole fold", "rows", "scan"])
+def test_unaligned_data_takes_another_variant(shape):
+    tuned = subject(TUNED[shape])
+    assert trace(tuned, aligned=False, **LARGE)[0].endswith("_x1")
+    assert not trace(tuned, **LARGE)[0].endswith("_x1")
+
+
+@pytest.mark.parametrize("shape", TUNED)
+def test_past_two_to_the_31_elements_offsets_are_64_bits(shape):
+    assert trace(subject(TUNED[shape]), n=1 << 31, r=1 << 19, c=4096)[0].endswith("_i64")
+
+
+def test_a_row_is_read_once_and_folded_by_shuffles():
+    ptx = Ptx(subject(SOFTMAX), **LARGE)
+    assert ptx.count("ld.global") == ptx.wide("ld.global") == ptx.wide("st.global") == 4
+    assert (ptx.count("ex2"), ptx.count("shfl") > 0) == (16, True)
+
+
+@pytest.mark.parametrize(("length", "lanes"), [(48, 8), (512, 32), (4096, 256), (16384, 512)])
+def test_a_row_has_as_many_lanes_as_it_needs(length, lanes):
+    branch = next(step for step in ikun.compile(subject(SOFTMAX), "cuda").plan.steps if hasattr(step, "then"))
+    assert host.evaluate(branch.then[0].value, {host.Variable("c"): length}) == lanes
+    assert "held" in trace(subject(SOFTMAX), r=9, c=length)[0]
+
+
+def test_a_row_too_long_for_registers_is_streamed():
+    assert "held" not in trace(subject(SOFTMAX), r=9, c=100_000)[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "few", "many"), [("sum(a, 1)", (4, 1 << 22), (9999, 4096)), ("sum(a)", (1 << 16, 1024), (9, 1 << 22))]
+)
+def test_blocks_split_a_fold_only_when_results_are_few(body, few, many):
+    assert [len(trace(subject(body), r=r, c=c)) for r, c in (few, many)] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {
+            "total": "sum(x * y)",
+            "twice": "x * 2",
+            "where": "argmax(x)",
+            "last": f"reduce({LAST}, 9.0, x, associative=True)",
+        },
+        {"running": f"scan({LAST}, 9, k, associative=True)"},
+        {"kept": "f16(filter(lambda v: v > 1, k))", "sums": "scan(max, 0, k) - k"},
+        {"counts": HISTOGRAM, "narrow": under("Atomic", put(text("full(n + 5, u8(250))[b]"), 3, combine="add"))},
+    ],
+)
+def test_whole_array_schedules_at_awkward_sizes(body):
+    agrees(subject(body), *({"n": n, "r": 0, "c": 0} for n in (1, 1027, 41001)))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"softmax": SOFTMAX, "top": "argmax(a, 1)"},
+        {"rows": f"map(lambda row: reduce({LAST}, 9.0, row, associative=True), a)"},
+        {"sums": "sum(a)", "where": "argmin(a)", "centred": "a - amax(a)"},
+        {"down": "scan(add, 0.0, a)", "along": "map(lambda row: scan(max, 0.0, row) + row, a)"},
+        {"decayed": "scan(lambda s, row: s * 0.5 + row, 0.0, a)"},
+        {"ragged": "map(lambda row: sum(row[i64(abs(row[0])) % c:]), a)"},
+    ],
+)
+def test_matrix_schedules_at_awkward_sizes(body):
+    agrees(subject(body), *({"n": 0, "r": r, "c": c} for r, c in ((1, 1), (37, 48), (600, 3), (1, 33000))))
