@@ -1,0 +1,134 @@
+"""A generated graph with its trial inputs, as a script that a person can read, and made smaller."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+from tests.conformance.generator import arrays, control, loops, scalars  # noqa: F401  they register their rules
+from tests.conformance.generator.check import OPTIONAL, check
+from tests.conformance.generator.core import LONGEST, Generator
+from tests.conformance.generator.terms import Scope, Type
+from tests.model.graphs import Draft, export, graph_of
+
+LENGTHS = [
+    [0, 1, 2, 3, 4, 5, 8],
+    [31, 32, 33, 48, 64],
+    [127, 128, 129, 132, 257],
+    [1023, 1024, 1025],
+    [4097, 8192, 20011],
+]
+
+
+class Example:
+    def __init__(self, random):
+        g = self.generator = Generator(random)
+        scope, self.outputs = Scope(), []
+        depth = g.pick([2, 3, 3, 4])
+        for number in range(g.pick([1, 1, 1, 2, 3])):
+            rank = g.pick([1, 1, 1, 2, 2, 2, 0, 0, 3])
+            type, name = Type(g.element(), tuple(g.size(1 - axis, scope) for axis in range(rank))), f"y{number}"
+            if type.shape and type.is_declarable and g.chance(0.15):
+                scope.terms += [g.input(type, "Owned")] * 3
+                name = list(g.inputs)[-1]
+            self.outputs.append(export(name, g.value(type, depth - (number > 0), scope).draft))
+        reaches = [[0, 0, 0, 1], [0, 1, 1, 2, 3], [0, 1, 2, 3, 3, 4]]
+        self.trials = [
+            ({name: min(g.pick(LENGTHS[g.pick(reach)]), LONGEST[name]) for name in "nmk"}, g.random.randrange(1 << 16))
+            for reach in (*reaches, reaches[0])
+        ]
+        self.target = g.pick(["cuda", "metal", "cpu"])
+        self.skip = sorted({g.pick(OPTIONAL) for _ in range(g.pick([0, 0, 0, 0, 1, 2, 6]))})
+
+    def graph(self):
+        return graph_of(*self.outputs, *self.generator.symbols)
+
+    def check(self, **options):
+        with replaced(self.generator.hazards):
+            twin = self.graph() if self.generator.hazards else None
+        return check(self.graph(), self.trials, twin=twin, skip=self.skip, target=self.target, **options)
+
+    def shrink(self, still_fails):
+        """Drops outputs, and puts simpler terms in the place of others, for as long as `still_fails()`."""
+        for output in list(self.outputs):
+            before, self.outputs = self.outputs, [other for other in self.outputs if other is not output]
+            if not self.outputs or not still_fails():
+                self.outputs = before
+        made = {each.term.draft: each for each in self.generator.made}
+        for draft, (term, scope, simplest) in reversed(made.items()):
+            if draft not in reached(self.outputs):
+                continue
+            inner = (made[other] for other in reached([draft]) if other in made and other is not draft)
+            fit = (m.term for m in inner if m.term.type == term.type and scope.is_within(m.scope))
+            for other in [simplest, *(each.draft for each in fit if each.bound <= term.bound)][:4]:
+                if draft in reached([other]):
+                    continue
+                with replaced({draft: other}):
+                    fails = still_fails()
+                if fails:
+                    _alias(draft, other)
+                    break
+
+    def __str__(self):
+        """Python that makes the graph, with the helpers of tests.model.graphs."""
+        order = reached(self.outputs)
+        uses = Counter(source for draft in order for source in _sources(draft))
+        lines, spelt = [], {}
+
+        def spell(wired):
+            if isinstance(wired, list):
+                return ", ".join(map(spell, wired))
+            return spelt[wired] if isinstance(wired, Draft) else repr(wired)
+
+        for draft in order:
+            spelt[draft] = _call(draft, spell)
+            if draft.kind == "Symbol" and "type" in draft.data:
+                lines.append(f"{draft.data['name']} = {spelt[draft]}")
+                spelt[draft] = draft.data["name"]
+            elif draft.kind != "Symbol" and (uses[draft] > 1 or len(spelt[draft]) > 100) and "(" in spelt[draft]:
+                lines.append(f"t{len(lines)} = {spelt[draft]}")
+                spelt[draft] = f"t{len(lines) - 1}"
+        return "\n".join([*lines, f"graph = graph_of({', '.join(spelt[output] for output in self.outputs)})"])
+
+
+def _call(draft, spell):
+    data = dict(draft.data)
+    if draft.kind == "Formula":
+        if data["text"] == "a":
+            return spell(draft.ports["a"])
+        ports = (f"{port}={spell(wired)}" for port, wired in draft.ports.items())
+        return f"text({', '.join([repr(data['text']), *ports])})"
+    short = {"Symbol": "sym", "Extension": "op", "Export": "export"}.get(draft.kind)
+    first = repr(data.pop("name") if short else draft.kind)
+    settings = (f"{name}={value!r}" for name, value in data.items())
+    parts = [first, *map(spell, draft.ports.values()), *settings]
+    return f"{short or 'node'}({', '.join(filter(None, parts))})"
+
+
+def _sources(draft):
+    wires = (wired if isinstance(wired, list) else [wired] for wired in draft.ports.values())
+    return [source for wire in wires for source in wire if isinstance(source, Draft)]
+
+
+def reached(roots, found=None):
+    """Every draft under `roots`, each after its sources."""
+    found = {} if found is None else found
+    for draft in roots:
+        if draft not in found:
+            reached(_sources(draft), found)
+            found[draft] = None
+    return found
+
+
+def _alias(draft, other):
+    draft.kind, draft.data, draft.ports = "Formula", {"text": "a"}, {"a": other}
+
+
+@contextmanager
+def replaced(others):
+    before = {draft: dict(vars(draft)) for draft in others}
+    for draft, other in others.items():
+        _alias(draft, other)
+    try:
+        yield
+    finally:
+        for draft, fields in before.items():
+            vars(draft).update(fields)
