@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ikun.model.elaborate.control import force, returned
 from ikun.model.elaborate.terms import Term
 from ikun.model.elaborate.visitor import Scope, Visitor, label, rule
-from ikun.model.formula import PRIVATE
+from ikun.model.formula import COMBINATORS, PRIVATE
 from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.trampoline import Deep
 from ikun.model.operators import OPERATORS, Operator
@@ -62,8 +62,11 @@ def _symbol(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value:
 
 
 def _unknown_name(visitor: Visitor, term: Term, scope: Scope, name: str) -> Refusal:
-    own = [] if term.unit.module else [*visitor.inputs.declarations, *visitor.inputs.givers, *term.node.inputs]
-    known = [*OPERATORS, *own, *term.unit.params, *(("map", "filter", "reduce") * (term.part is not None))]
+    known: list[str] = []
+    if visitor.suggestions_left:
+        visitor.suggestions_left -= 1
+        known += [*OPERATORS, *(COMBINATORS if term.part is not None else ()), *term.node.inputs, *term.unit.params]
+        known += [] if term.unit.module else [*visitor.inputs.declarations, *visitor.inputs.givers]
     refusal = unknown("unknown name", name, "name", known)
     if name in term.unit.params:
         refusal.mend = "It is a Lambda's parameter, but is used outside that Lambda. An input needs a type."

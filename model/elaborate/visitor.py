@@ -13,7 +13,7 @@ from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node
 from ikun.model.ir.trampoline import Deep
 from ikun.model.site import FAILED, Abandoned, Refusal, Site, Trace
-from ikun.model.values import POISON, Struct, Value, paths
+from ikun.model.values import POISON, Struct, Value, leaves, paths
 
 if TYPE_CHECKING:
     from ikun.model.elaborate.inputs import Inputs
@@ -49,6 +49,7 @@ class Visitor:
         self.b, self.inputs = b, inputs
         self.allowance = self.visits_left = BASE_VISITS + VISITS_FOR_EACH_TERM * term_count
         self.compile_time_work = 0
+        self.suggestions_left = 100  # each searches all names
         self.open_calls: Counter[Term] = Counter()
         self.open_regs: set[Term] = set()
         self.compiling = True  # False for nodes that no output needs: they leave no mark on the program
@@ -75,6 +76,8 @@ class Visitor:
                 trace.value = abandoned.value
             finally:
                 b.origins = outer
+            if isinstance(trace.value, Struct):  # the work was done once for each field
+                self.visits_left -= len(leaves(trace.value)) // 2
             if term.label and self.compiling:
                 label(trace.value, term.label)
             trace.ok = own.ok

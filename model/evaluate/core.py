@@ -24,10 +24,11 @@ from ikun.model.evaluate.batch import (
     selected,
     wanted,
 )
-from ikun.model.ir.node import PRIMITIVES, Foreign, Node, walk
+from ikun.model.ir.node import MATHS, PRIMITIVES, Foreign, Node, walk
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.trampoline import Deep, run
 from ikun.model.primitives import Array, meaning, store, stored_dtype, working_dtype
+from ikun.model.structured import field_of
 
 ForeignCall = Callable[[Foreign, Scalar, list[Array]], Array]
 """Runs a CrossLangCall with that result type on 1-D arrays of one length, all in their stored forms."""
@@ -36,7 +37,9 @@ Form = Callable[["Evaluator", Node, Frame, Demand], Any]  # gives a Batch; a gen
 AnyForm = TypeVar("AnyForm", bound=Form)
 FORMS: dict[str, Form] = {}
 
-NODE_WORK = 2000  # what evaluating a node costs beside its elements, each of which costs 1
+# Work is counted in additions of two elements. Keeping an element costs more, so a budget bounds memory too.
+NODE_WORK, STORE_WORK = 2000, 16
+_ELEMENT_WORK = dict.fromkeys(PRIMITIVES, 1) | dict.fromkeys([*MATHS, "pow", "div", "floordiv", "mod"], 8) | {"erf": 40}
 _MOST_LANES, _FEWEST_LANES, _LIVE_ELEMENTS = 1 << 18, 1 << 12, 1 << 26
 
 
@@ -132,7 +135,7 @@ class Evaluator:
         if result.missing is not None:
             result = Batch(result.array, result.missing, demand) if result.missing.any() else Batch(result.array)
         if self.budget is not None:
-            self.spend(NODE_WORK + result.array.size * (node.op in PRIMITIVES))
+            self.spend(NODE_WORK + result.array.size * _ELEMENT_WORK.get(node.op, 0))
         frame.values[node.serial] = result
         if frame.parent is None and result.missing is None:
             self._release_sources(node)
@@ -193,12 +196,6 @@ def _table(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Ba
 @form("size")
 def _size(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Batch:
     return Batch(np.array(evaluator.inputs[node.attr], np.int64))
-
-
-def field_of(array: Array, path: Sequence[str]) -> Array:
-    for name in path:
-        array = array[name]
-    return array
 
 
 @form("input")

@@ -20,7 +20,7 @@ from ikun.model.evaluate.batch import (
     wanted,
     with_length,
 )
-from ikun.model.evaluate.core import Evaluator, TooManyLanes, UncheckedAccess, form
+from ikun.model.evaluate.core import STORE_WORK, Evaluator, TooManyLanes, UncheckedAccess, form
 from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.node import Node, Scatter
 from ikun.model.ir.trampoline import Deep
@@ -107,7 +107,7 @@ def tabulated(
             empties.append(np.zeros((1,) * depth + (0,) * len(variables) + inside, working_dtype(node.dtype)))
         return empties, span.missing
     if span.rounds > evaluator.max_lanes:
-        evaluator.spend(span.rounds)
+        evaluator.spend(span.rounds * STORE_WORK)
         _try_to_allocate(span.rounds * span.lanes)
     chunks: list[list[Array]] = []
 
@@ -116,7 +116,7 @@ def tabulated(
         if guarded and (active := span.active(inner.values[var.serial].array)) is not None:
             arrays[0] = arrays[0] & deepened(active, depth + 1, depth + len(variables))
         chunks.append([with_length(array, depth, len(inner.rounds)) for array in arrays])
-        evaluator.spend(sum(array.size for array in chunks[-1]))
+        evaluator.spend(sum(array.size for array in chunks[-1]) * (STORE_WORK if arrays[0].ndim > depth + 1 else 1))
         return missed
 
     missing = yield from in_chunks(evaluator, var, span, frame, body)

@@ -111,6 +111,7 @@ def _in_log_steps(
         return row[(slice(None),) * depth + (slice(start, stop),)]
 
     while stride <= span.rounds:
+        evaluator.spend(sum(row.size for row in rows))
         pieces = [[cut(row, 0, stride)] for row in rows]
         for start in range(stride, span.rounds + 1, evaluator.max_lanes):
             stop = min(start + evaluator.max_lanes, span.rounds + 1)

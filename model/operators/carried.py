@@ -109,7 +109,8 @@ def _inferred(site: Site, start: Value, step: Step, var: Node | None) -> Deep[Va
             shape = following.shape if literal[place] and isinstance(following, Leaf) else ()
             if len(shape) > len(probe.shape) and all(v.level < made_later for n in shape for v in n.free):
                 current[place] = broadcast_leaf(site, current[place], shape, "the start and the next value")
-        if all(leaf is old_leaf for leaf, old_leaf in zip(current, before)):
+        is_settled = all(leaf is old_leaf for leaf, old_leaf in zip(current, before))
+        if is_settled or (len(current) == 1 and isinstance(current[0], Node) and isinstance(nexts[0], Node)):
             return with_leaves(start, current)
 
 
