@@ -59,7 +59,7 @@ def load(compiled: Compiled, on: str) -> PlanKernel:
     except CompileError as error:
         raise GraphError(f"The {compiled.target} source does not compile:\n{error}") from None
     except OSError as error:
-        raise RunError(f"cannot build for {on}: {error}. IKUN_CACHE names another folder for the cache") from None
+        raise RunError(f"cannot build for {on}: {error}") from None
     return kernel
 
 

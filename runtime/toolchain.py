@@ -86,19 +86,31 @@ def link(object_file: Path, library: Path, triple: str) -> None:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("IKUN_CACHE") or platformdirs.user_cache_path("ikun-studio", appauthor=False))
+    """The user's or, where that cannot be written, one that lasts as long as this process."""
+    folder = Path(
+        os.environ.get("IKUN_CACHE") or platformdirs.user_cache_path("ikun-studio", appauthor=False), "kernels"
+    )
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    return folder.absolute() if os.access(folder, os.W_OK) else Path(_temporary_cache().name)
+
+
+@functools.cache
+def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="ikun-", ignore_cleanup_errors=True)
 
 
 def cached(key: str, suffix: str, make: Callable[[Path], object]) -> Path:
     """The cache's file for `key`. If there is none, `make` writes it, in a folder of its own that is then removed."""
-    folder = cache_folder() / "kernels"
+    folder = cache_folder()
     path = folder / (hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32] + suffix)
     try:
         os.utime(path)
     except FileNotFoundError:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             make(Path(scratch, path.name))
+            with Path(scratch, path.name).open("r+b") as made:
+                os.fsync(made.fileno())  # or a power cut could leave half a library under a good name
             Path(scratch, path.name).replace(path)
         if path.name.startswith("00"):  # one build in 256 pays for the listing
             _drop_least_used(folder)

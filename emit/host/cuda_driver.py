@@ -49,8 +49,9 @@ gpu = functools.cache(Gpu)
 class CudaModule:
     """A source's entry points, each compiled when it is first launched, and a host for each thread and stream."""
 
-    def __init__(self, cubin: Callable[[str, str], bytes]) -> None:
+    def __init__(self, cubin: Callable[[str, str], bytes], keeps_buffers: bool) -> None:
         self._cubin = cubin  # from an entry's name and an architecture
+        self.keeps_buffers = keeps_buffers  # whether small scratch may outlive a call
         self._functions: dict[tuple[str, int], Any] = {}
         self._local = threading.local()
 
@@ -137,9 +138,9 @@ class CudaHost(Host):
     def wait(self) -> None:
         checked(driver.cuStreamSynchronize(self.stream))
 
-    def _is_capturing(self) -> bool:
+    def _may_keep(self) -> bool:
         """A CUDA graph does its work later, and on any stream: it must not share what a call keeps."""
-        return bool(int(self.stream) and checked(driver.cuStreamIsCapturing(self.stream)))
+        return self.module.keeps_buffers and not (int(self.stream) and checked(driver.cuStreamIsCapturing(self.stream)))
 
     def scratch(self, key: str, count: int, dtype: str) -> Any:
         return self._kept_or_made(Host.scratch, key, count, dtype)
@@ -149,7 +150,7 @@ class CudaHost(Host):
 
     def _kept_or_made(self, make: Callable[..., Any], key: str, count: int, dtype: str) -> Any:
         """Beside a small launch, allocating would take as long as the launch."""
-        if count > MOST_KEPT_ELEMENTS or self._is_capturing():
+        if count > MOST_KEPT_ELEMENTS or not self._may_keep():
             return make(self, key, count, dtype)
         room = 1 << count.bit_length()
         if (key, room) not in self._kept:
@@ -157,13 +158,13 @@ class CudaHost(Host):
         return self._kept[key, room]
 
     def table(self, key: str, data: bytes, dtype: str) -> Any:
-        capturing = self._is_capturing()
-        if not capturing and (key, 0) in self._kept:
+        may_keep = self._may_keep()
+        if may_keep and (key, 0) in self._kept:
             return self._kept[key, 0]
         buffer = self.allocate(len(data), "uint8")
         if data:
             checked(driver.cuMemcpyHtoDAsync(self.address(buffer), data, len(data), self.stream))
-        return buffer if capturing else self._kept.setdefault((key, 0), buffer)
+        return self._kept.setdefault((key, 0), buffer) if may_keep else buffer
 
     @contextlib.contextmanager
     def fork(self, stream: str) -> Iterator[None]:

@@ -27,7 +27,9 @@ DLPACK_CUDA = (2, 13)  # device and managed memory
 
 class Module(CudaModule):
     def __init__(self, compiled: "Compiled") -> None:
-        super().__init__(lambda entry, architecture: nvrtc.cubin(compiled.only(entry), architecture))
+        super().__init__(
+            lambda entry, architecture: nvrtc.cubin(compiled.only(entry), architecture), keeps_buffers=True
+        )
         self.cpu = CpuHost(Library.of_host_kernels(compiled))
 
 

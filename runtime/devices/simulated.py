@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 def load(compiled: "Compiled") -> PlanKernel:
     program = simulator.Program(compiled.source, compiled.target)
     cpu = CpuHost(Library.of_host_kernels(compiled))
-    return PlanKernel(compiled.plan, lambda: SimulatedHost(program, compiled.origins, cpu))
+    return PlanKernel(compiled.plan, lambda: SimulatedHost(program, compiled, cpu))
 
 
 class SimulatedHost(MemoryHost):
     """New memory is poison, and a forked stream does nothing until it is joined: a plan's faults show too."""
 
-    def __init__(self, program: simulator.Program, origins: Sequence[frozenset[str]], cpu: MemoryHost) -> None:
-        self.program, self.origins, self.cpu = program, origins, cpu
+    def __init__(self, program: simulator.Program, compiled: "Compiled", cpu: MemoryHost) -> None:
+        self.program, self.compiled, self.cpu = program, compiled, cpu
         self._counters: dict[str, Array] = {}
         self._forked: dict[str, list[Callable[[], None]]] = {}
         self._queue: list[Callable[[], None]] | None = None
@@ -79,7 +79,9 @@ class SimulatedHost(MemoryHost):
         try:
             self.program.launch(entry, grid, block, arguments)
         except simulator.SimulatorFault as fault:
-            known = [self.origins[line - 1] for line in fault.lines if line <= len(self.origins)]
+            # A helper's line comes from no node: then the kernel's own are the nearest.
+            known = [nodes for line in fault.lines for nodes in self.compiled.origins[line - 1 : line]]
+            known += [one.origins for one in self.compiled.plan.launches if any(v.entry == entry for v in one.variants)]
             fault.node = next((min(nodes) for nodes in known if nodes), None)
             raise
 

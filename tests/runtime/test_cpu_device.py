@@ -65,9 +65,16 @@ def test_a_second_build_runs_no_compiler(double, monkeypatch):
     assert build(graph(VECTOR, {"y": "2 * x"}), on="cpu")(x=[1.0])["y"] == 2
 
 
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("IKUN_CACHE", str(tmp_path / "file"))
+    assert build(graph(VECTOR, {"y": "2 * x"}), on="cpu")(x=[1.0])["y"] == 2
+
+
 def test_the_cache_drops_what_was_used_least(tmp_path, monkeypatch):
     monkeypatch.setenv("IKUN_CACHE", str(tmp_path))
     monkeypatch.setattr(toolchain, "CACHED_FILES", 10)
+    monkeypatch.setattr("os.fsync", lambda file: None)
     for key in range(400):
         assert toolchain.cached(str(key), ".txt", lambda path: path.touch()).exists()
     assert len(list(tmp_path.rglob("*.txt"))) < 400

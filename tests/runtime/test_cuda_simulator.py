@@ -98,8 +98,8 @@ extern "C" __global__ void look_back(const int* x, int* y, volatile int* sums, u
     for (int before = tile - 1; before >= 0; before--) {
         unsigned flag;
         while ((flag = flags[before]) == 0) {}  // fault 22
-        __threadfence();
-        sum += sums[2 * before + flag - 1];  // fault 21
+        if (info.faulty != 24) __threadfence();
+        sum += sums[2 * before + flag - 1];  // fault 21, fault 24
         atomicAdd(counters + 1, 1u);
         if (flag == 2) break;
     }
@@ -222,6 +222,7 @@ FAULTS = [
     ("total", 19, "race between blocks: .* `partial`"),
     ("total", 20, "race between blocks: .* `partial`"),
     ("look_back", 21, "race between blocks: .* `sums`"),
+    ("look_back", 24, "race between blocks: .* `sums`"),
     ("look_back", 22, "endless wait"),
     ("histogram", 23, "race in a block: .* `bins`"),
 ]

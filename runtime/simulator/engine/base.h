@@ -59,7 +59,7 @@ using Knowledge = u32;
 
 struct Ordering {
     Knowledge observed;  // seen through an atomic or volatile read
-    Knowledge acquired;  // and then fenced, so that it orders plain accesses too
+    Knowledge acquired;  // and then fenced, so that it orders accesses
     Knowledge released;  // what an atomic or volatile write hands on
 };
 

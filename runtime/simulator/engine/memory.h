@@ -105,9 +105,9 @@ static inline bool conflict(Kind earlier, Kind later) {
 
 static inline void check_cell(Cell& cell, const Region& region, u64 offset, const Access& access, bool exclusive) {
     Kind kind = access.kind;
-    if (!ordered(cell.write, region.space, kind)) report_race(region, offset, cell.write, access);
+    if (!ordered(cell.write, region.space)) report_race(region, offset, cell.write, access);
     for (const Access& other : cell.others)
-        if (other.time && conflict(other.kind, kind) && !ordered(other, region.space, kind))
+        if (other.time && conflict(other.kind, kind) && !ordered(other, region.space))
             report_race(region, offset, other, access);
     if (exclusive) {
         cell = {access};
@@ -156,7 +156,7 @@ template <Kind KIND> static inline void check_access(const char* address, u64 si
     for (u64 at = offset; at < offset + size; at += 1ul << shadow.shift) {
         Cell& cell = shadow.cells[at >> shadow.shift];
         bool overwrites_first_value = KIND == ATOMIC_WRITE && cell.write.kind == ATOMIC_WRITE;
-        if (overwrites_first_value && !ordered(cell.write, region.space, KIND)) continue;  // colliding scatters
+        if (overwrites_first_value && !ordered(cell.write, region.space)) continue;  // colliding scatters
         check_cell(cell, region, at, access, KIND == WRITE || is_first_value);
     }
 }

@@ -1,8 +1,8 @@
 // Happens-before: whether an earlier access is ordered before what the running thread does now.
 //
 // Within a block, barriers order. Between blocks there must be a chain: a fence, an atomic or volatile write, a
-// read of it, and (unless the later access is itself atomic or volatile) another fence. Chains are kept as a graph
-// that only grows, so handing knowledge on is one integer copy.
+// read of it, and another fence. Chains are kept as a graph that only grows, so handing knowledge on is one integer
+// copy.
 #pragma once
 #include "base.h"
 
@@ -91,9 +91,8 @@ static inline bool ordered_in_block(const Access& earlier, Space space) {
            (warp.has_pairs && earlier.time < warp.pairs[space][thread->index % LANES][index % LANES]);
 }
 
-static inline bool ordered(const Access& earlier, Space space, Kind kind) {
-    if (ordered_in_block(earlier, space)) return true;
-    return knows(kind >= ATOMIC_READ ? thread->ordering.observed : thread->ordering.acquired, earlier);
+static inline bool ordered(const Access& earlier, Space space) {
+    return ordered_in_block(earlier, space) || knows(thread->ordering.acquired, earlier);
 }
 
 static void reset_ordering() {
