@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ikun.lowering.array.fuse import FILTERS, FUSION, varying
+from ikun.lowering.array.fuse import FUSION, varying
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log, Rule
@@ -131,7 +131,7 @@ def _carries_much(loop: Node) -> bool:
 def parallelise(program: Program, log: Log) -> Program:
     if not any(root.depth for root in program.roots):
         return program
-    return Rewriter(program.builder, [*PARALLEL, *FILTERS], log).program(program)
+    return Rewriter(program.builder, [*PARALLEL, *(FUSION if program.fused else ())], log).program(program)
 
 
 class _Pruner(Renamer):

@@ -1,5 +1,6 @@
 """Fusion: an element of a map is computed where it is used, unless storing the map is cheaper."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import MONOIDS, Loop, Mark, Node, nest, subscripts, walk
 from ikun.model.ir.program import Program
 
-FUSION, FILTERS = Rules(), Rules()
+FUSION = Rules()
 # What computing a map again at each of its uses may cost in all, for one element.
 _MOST_LOADS, _MOST_OPERATIONS = 50, 400
 LONGEST_CHOICE = 8
@@ -81,7 +82,7 @@ def unfiltered(substitute: Renamer, var: Node, roots: Sequence[Node]) -> tuple[N
     return source, substitute(keep, {old: source}), replace(substitute.b, roots, {uses[0]: source})
 
 
-@FILTERS.on("reduce part scatter", "fuse filter")
+@FUSION.on("reduce part scatter", "fuse filter")
 def _fuse_filter(rw: Rewriter, node: Node) -> Node | None:
     """A fold or scatter of a Filter skips what is not kept, and nothing is compacted."""
     b = rw.b
@@ -107,7 +108,7 @@ def _fuse_filter(rw: Rewriter, node: Node) -> Node | None:
     return None
 
 
-@FILTERS.on("index", "join filters")
+@FUSION.on("index", "join filters")
 def _join_filters(rw: Rewriter, node: Node) -> Node | None:
     """A Filter of a Filter is one Filter with both conditions."""
     first, picked = node.args
@@ -124,7 +125,7 @@ def _join_filters(rw: Rewriter, node: Node) -> Node | None:
 
 class _Fuser(Rewriter):
     def __init__(self, program: Program, log: Log) -> None:
-        super().__init__(program.builder, [*FUSION, *FILTERS, *CONSTANTS], log)
+        super().__init__(program.builder, [*FUSION, *CONSTANTS], log)
         self._placement = Placement()
         self._read, self._gathered = set[Node](), set[Node]()  # maps that are read at all, or at an index from data
         self._shifted = Counter[Node]()  # how often each is read at a computed index
@@ -198,4 +199,4 @@ def _cost(array: Node) -> tuple[int, int, bool]:
 
 
 def fuse(program: Program, log: Log) -> Program:
-    return _Fuser(program, log).program(program)
+    return dataclasses.replace(_Fuser(program, log).program(program), fused=True)

@@ -94,8 +94,11 @@ def streamed_scan(
     scans = set(map(whole_of, reads.values()))
     if len(scans) != 1 or (scan := scans.pop()).op not in ("prefix", "scan") or scan.args[0].extent is not var.extent:
         return None
-    others = evaluated(placement, elements, lambda node: known(node) or node in reads)
-    if scan in others or any(map(needs_memory, within(placement, others))) or var in scan.free:
+    others = evaluated(
+        placement, [*elements, *(arg for arg, _ in placement.uses(scan))], lambda node: known(node) or node in reads
+    )
+    inside = within(placement, [*others, *placement.body(scan).inside])
+    if scan in others or var in scan.free or any(map(needs_memory, inside)):
         return None
     if not any(nodes[read] is Need.ALWAYS for read in reads) and not placement.safe(scan):
         return None

@@ -31,6 +31,8 @@ class Program:
     outputs: tuple[Argument, ...]
     wishes: tuple[Mark, ...] = ()  # schedule marks that a pass took out; each is for the nodes that come from its node
 
+    fused: bool = False  # so a later pass that makes maps should fuse them too
+
     @property
     def roots(self) -> list[Node]:
         return [field for output in self.outputs for field in output.fields.values()]

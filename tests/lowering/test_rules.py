@@ -18,7 +18,7 @@ CASES = {
     "evaluate": "x * (f32(2) + f32(3))",
     "known choice": "x if i32(1) < i32(2) else -x",
     "known element": "x * [f32(s), 2.0][1]",
-    "passed check": "x[0:n]",
+    "passed check": "tabulate(lambda i: sum(a[i]), n)",
     "empty fold": "sum(iota(0)) + i64(k)",
     "neutral operand": "k * 1 + 0",
     "absorbing operand": "k * 0 + s",
@@ -90,7 +90,7 @@ def test_a_rule_fires_and_keeps_the_answer(rule):
 
 def test_every_rewrite_has_a_case():
     sets = (simplify.CONSTANTS, simplify.ALGEBRA, simplify.STRENGTH, fuse.FUSION, folds.PARALLEL, wishes.WISHES)
-    names = {rewrite.rule.name for rules in (*sets, fuse.FILTERS, checks.RANGES, checks.HOISTING) for rewrite in rules}
+    names = {rewrite.rule.name for rules in (*sets, checks.RANGES, checks.HOISTING) for rewrite in rules}
     assert names <= set(CASES)
 
 
