@@ -69,6 +69,9 @@ def header(name: str, plan: Plan | None, dialect: Dialect) -> Iterator[Line]:
             yield Line(f"{role} {_name(parameter.name)}: {_type(parameter)}", frozenset([parameter.node]))
     yield Line("")
     yield Line("To run it:")
+    for table in (buffer for buffer in plan.buffers.values() if buffer.role == "table"):
+        count = len(table.data) // table.element.bytes
+        yield Line(f"{INDENT}fill {_name(table.name)}: {table.element.name}[{count}] with the launch plan's constants")
     yield from _steps(plan, plan.steps, INDENT)
     for result in plan.outputs:
         if set(result.buffers) != {result.parameter.name}:

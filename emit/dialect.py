@@ -193,8 +193,8 @@ CPU = Dialect(
     types=_types(),
     long_suffix="LL",
     functions={
-        **_c_maths(_EXACT | {"sqrt", "fmod"}, "f32", "__builtin_{}f"),
-        **_c_maths(_LIBM, "f64", "__builtin_{}"),
+        **_c_maths(_EXACT | {"sqrt"}, "f32", "__builtin_{}f"),
+        **_c_maths(_LIBM - {"exp", "log"}, "f64", "__builtin_{}"),
         "isnan": "__builtin_isnan",
         "popcount.u32": "__builtin_popcount",
         "popcount.u64": "__builtin_popcountll",

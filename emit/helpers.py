@@ -21,7 +21,7 @@ WORD = re.compile(r"[A-Za-z_]\w*")
 FOLD_NAMES = {name: name for name in MONOIDS} | {"add": "sum", "mul": "product", "and": "all", "or": "any"}
 _LONG_FUNCTION = re.compile(rf"^(?=.{{{COLUMNS + 1}}})(\w.*?\) )\{{ (.*) \}}$", re.MULTILINE)
 _COMMENT = re.compile(r"//.*")
-_TAKEN = (MATHS - {"sigmoid"}) | {"pow", "cbrt", "hypot"}  # by the C library, which compilers know even with no header
+_TAKEN = (MATHS - {"sigmoid"}) | {"pow", "fmod", "cbrt", "hypot"}  # by the C library, even with no header
 
 
 class _Definition(NamedTuple):

@@ -1,4 +1,4 @@
-// The maths of f32 with no branch, call or table, so that loops over it vectorise. helpers.py explains the format.
+// Maths with no branch, call or table (fmod aside), so that loops over it vectorise. helpers.py explains the format.
 
 //: expm1_near_zero mention
 // exp(x) - 1, for |x| <= log(2) / 2.
@@ -152,4 +152,40 @@ $inline float $NAME(float y, float x) {
     tail = (((tail * s + 0.106812485f) * s - 0.14214832f) * s + 0.1999422f) * s - 0.3333317f;
     const float shallow = slope + slope * s * tail, acute = up > across ? 1.5707964f - shallow : shallow;
     return __builtin_copysignf(bit_cast<int>(x) < 0 ? 3.1415927f - acute : acute, y);
+}
+
+//: far_remainder mention
+// Out of line, or the compiler would call the C library whether it is needed or not.
+static __attribute__((noinline)) float far_remainder(float a, float b) { return __builtin_fmodf(a, b); }
+//: fmod f32
+// In double, a quotient this small leaves an exact remainder.
+$inline float $NAME(float a, float b) {
+    const double quotient = double(a) / b;
+    if (!(__builtin_fabs(quotient) < 0x1p26 && __builtin_fabsf(b) < INFINITY)) return far_remainder(a, b);
+    return __builtin_copysignf(float(a - __builtin_trunc(quotient) * b), a);
+}
+
+//: exp f64
+$inline double $NAME(double x) {
+    const double inside = x < -746 ? 0 : x > 710 ? 710 : x, shifted = inside * 1.4426950408889634 + 0x1.8p52;
+    const double whole = shifted - 0x1.8p52, rest = inside - whole * 0x1.62e42feep-1 - whole * 0x1.a39ef35793c76p-33;
+    double series = 1.0 / 6227020800;
+    series = ((series * rest + 1.0 / 479001600) * rest + 1.0 / 39916800) * rest + 1.0 / 3628800;
+    series = (((series * rest + 1.0 / 362880) * rest + 1.0 / 40320) * rest + 1.0 / 5040) * rest + 1.0 / 720;
+    series = (((series * rest + 1.0 / 120) * rest + 1.0 / 24) * rest + 1.0 / 6) * rest + 0.5;
+    const u64 octaves = bit_cast<u64>(shifted) + 2046, first = octaves >> 1;  // in two steps, with both biases
+    const double power = (1 + (rest + rest * rest * series)) * bit_cast<double>(first << 52);
+    return x < -746 ? 0 : power * bit_cast<double>((octaves - first) << 52);
+}
+//: log f64
+$inline double $NAME(double x) {
+    const bool tiny = x < 0x1p-1022;
+    const u64 bits = bit_cast<u64>(tiny ? x * 0x1p54 : x) - 0x3fe6a09e667f3bcd;
+    const double exponent = (int(bits >> 32) >> 20) - (tiny ? 54 : 0);
+    const double excess = bit_cast<double>((bits & 0xfffffffffffff) + 0x3fe6a09e667f3bcd) - 1;
+    const double s = excess / (2 + excess), s2 = s * s;
+    double series = (((2.0 / 21 * s2 + 2.0 / 19) * s2 + 2.0 / 17) * s2 + 2.0 / 15) * s2 + 2.0 / 13;
+    series = ((((series * s2 + 2.0 / 11) * s2 + 2.0 / 9) * s2 + 2.0 / 7) * s2 + 2.0 / 5) * s2 + 2.0 / 3;
+    const double rest = excess - (s * (excess - s2 * series) - exponent * 0x1.a39ef35793c76p-33);
+    return x > 0 ? (x < INFINITY ? exponent * 0x1.62e42feep-1 + rest : x) : x == 0 ? -INFINITY : NAN;
 }

@@ -11,7 +11,7 @@ import pytest
 from ikun.lowering.kernel.builder import KernelBuilder
 from ikun.lowering.kernel.ir import Entry, Kernel, Module, Pointer, Value
 from ikun.model.ir.node import COMPARISONS, MATHS
-from ikun.model.ir.scalars import BOOL, F32, F64, I32, SCALARS
+from ikun.model.ir.scalars import BOOL, F16, F32, F64, I32, SCALARS
 from ikun.model.primitives import meaning, store, stored_dtype, working_dtype
 from ikun.runtime import nvrtc
 
@@ -160,24 +160,47 @@ def test_every_primitive_compiles_with_nvrtc(cuda):
     assert nvrtc.cubin(cuda.emit(module("cuda")[1]), "sm_80")
 
 
-@pytest.mark.parametrize("target", ["cpu", "metal"])
-def test_our_own_maths_is_within_a_few_ulp(target, cpu):
-    bench = type(cpu)(target)
-    names = sorted(INEXACT) if target == "cpu" else ["erf", "expm1", "log1p"]
-    chosen = [(name, F32, *("a" if name in UNARY else "ab")) for name in names]
-    bench.load(Module("maths", [kernel(F32, chosen)]))
+@pytest.mark.parametrize(
+    ("target", "dtype", "names"),
+    [
+        ("cpu", F32, [*sorted(INEXACT), "mod", "floordiv"]),
+        ("cpu", F64, ["exp", "log"]),
+        ("metal", F32, ["erf", "expm1", "log1p"]),
+    ],
+)
+def test_our_own_maths_is_within_3_ulp(target, dtype, names, cpu):
+    bench, numbers = type(cpu)(target), stored_dtype(dtype)
+    chosen = [(name, dtype, *("a" if name in UNARY else "ab")) for name in names]
+    bench.load(Module("maths", [kernel(dtype, chosen)]))
     rng, count = np.random.default_rng(0), 10_000
-    any_bits = rng.integers(0, 1 << 32, count, np.uint32).view(np.float32)
-    scales = [rng.uniform(-scale, scale, count) for scale in (1, 5, 110)]
-    a = np.concatenate([any_bits, *scales, np.arange(count) * (math.pi / 2)], dtype=np.float32, casting="unsafe")
-    b = np.where(rng.random(len(a)) < 0.5, rng.permutation(a), rng.integers(-20, 20, len(a))).astype(np.float32)
-    table = np.zeros((len(chosen), len(a)), np.float32)
-    bench.run("on_f32", a, b, table, blocks=len(a))
+    any_bits = np.frombuffer(rng.bytes(count * dtype.bytes), numbers)
+    scales = [rng.uniform(-scale, scale, count) for scale in (1, 5, 110, 750)]
+    a = np.concatenate([any_bits, *scales, np.arange(count) * (math.pi / 2)], dtype=numbers, casting="unsafe")
+    b = np.where(rng.random(len(a)) < 0.5, rng.permutation(a), rng.integers(-20, 20, len(a)).astype(numbers))
+    table = np.zeros((len(chosen), len(a)), numbers)
+    bench.run(f"on_{dtype}", a, b, table, blocks=len(a))
     for case, got in zip(chosen, table):
         with np.errstate(all="ignore"):
-            want = expected(case, F32, {"a": a, "b": b})[0]
+            want = expected(case, dtype, {"a": a, "b": b})[0]
             ulps = abs(got.astype(float) - want) / np.spacing(abs(want))
-        negligible = (abs(want) < 1.2e-38) & (abs(got) < 1.2e-38)
+        negligible = (abs(want) < np.finfo(numbers).tiny) & (abs(got) < np.finfo(numbers).tiny)
         exact = (got == want) | (np.isnan(got) & np.isnan(want)) | negligible
         worst = np.argmax(np.where(exact, 0, np.nan_to_num(ulps, nan=np.inf)))
-        assert exact[worst] or ulps[worst] <= 3, f"{case[0]}({a[worst]!r}, {b[worst]!r}) is off by {ulps[worst]} ulp"
+        allowed = 3 if case[0] in INEXACT else 0
+        assert exact[worst] or ulps[worst] <= allowed, f"{case[0]}({a[worst]!r}, {b[worst]!r}): {ulps[worst]} ulp"
+
+
+def test_half_conversions_with_no_hardware_for_them(cpu, monkeypatch):
+    """What GCC and older processors compile."""
+    emit = cpu.emit
+    monkeypatch.setattr(cpu, "emit", lambda module: emit(module).replace("#if defined(__clang__)", "#if 0"))
+    cpu.load(Module("halves", [kernel(F16, [("cast", F32, "a")]), kernel(F32, [("cast", F16, "a")])]))
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    floats = np.zeros(len(halves), np.float32)
+    cpu.run("on_f16", halves, halves, floats, blocks=len(halves))
+    np.testing.assert_array_equal(floats, halves)
+    with np.errstate(all="ignore"):
+        between = np.concatenate([(floats[1:] + floats[:-1]) / 2, floats * np.float32(1.0003)])
+        rounded = np.zeros(len(between), np.float16)
+        cpu.run("on_f32", between, between, rounded, blocks=len(between))
+        np.testing.assert_array_equal(rounded, between.astype(np.float16))

@@ -174,7 +174,8 @@ def test_tidy():
 def test_a_check_reports_apart_from_its_value():
     check(
         "tidy",
-        "%c: bool = lt %i, %n; %v: f32 = if %c {; %p: f32 = load %x, %i; yield %p; } {; store %y, %zero, %a; yield %a; }",
+        """%c: bool = lt %i, %n
+        %v: f32 = if %c {; %p: f32 = load %x, %i; yield %p; } {; store %y, %zero, %a; yield %a; }""",
         """%c: bool = lt %i, %n; if %c {; } {; store %y, %zero, %a; }
         %v: f32 = if %c {; %p: f32 = load %x, %i; yield %p; } {; yield %a; }""",
         "effect apart",
