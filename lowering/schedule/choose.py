@@ -18,6 +18,7 @@ from ikun.lowering.schedule.offsets import flat_offset
 from ikun.lowering.schedule.rows import STAGE_ELEMENTS, rows
 from ikun.lowering.schedule.scans import row_scans, scan_of
 from ikun.lowering.schedule.sequential import may_not_end
+from ikun.lowering.schedule.tiles import schedule_tiled
 from ikun.lowering.schedule.unstage import unstaged
 from ikun.lowering.target import fits_locally
 from ikun.model.ir import host as h
@@ -146,6 +147,13 @@ def _runs_along(host: Host, folds: Sequence[Node], last: Node) -> bool:
 
 
 def schedule_maps(job: Job, form: Form) -> None:
+    if job.host.target.gpu and form.kind in (Kind.ELEMENTWISE, Kind.ROWS, Kind.COLUMNS, Kind.ONE_BY_ONE):
+        schedule_tiled(job, lambda: _schedule_form(job, form))
+    else:
+        _schedule_form(job, form)
+
+
+def _schedule_form(job: Job, form: Form) -> None:
     host, rank = job.host, len(form.extents)
     match form.kind:
         case Kind.ELEMENTWISE if not host.target.gpu:

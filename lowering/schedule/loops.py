@@ -10,6 +10,8 @@ from ikun.lowering.schedule.forms import is_long_fold, within
 from ikun.lowering.schedule.frame import Write
 from ikun.lowering.schedule.host import Stored
 from ikun.lowering.schedule.sequential import updates_in_place
+from ikun.lowering.schedule.tiles.first_round import skip_first_copy
+from ikun.lowering.schedule.tiles.rounds import several_rounds
 from ikun.lowering.target import fits_locally
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Loop, Node
@@ -35,7 +37,7 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> li
     steps = [host.substitute(step, dict(zip(loop.operands, loop.elements))) for step in loop.steps]
     # A fold accumulates in the working type; a Repeat may keep its arrays as small as their own.
     is_repeat = not any(loop.var in step.free for step in steps)
-    homes, spares = [], []
+    homes, spares, since = [], [], len(host.steps)
     for state, init, target in zip(loop.states, loop.inits, wanted):
         dtype = state.dtype if is_repeat and state.shape else state.dtype.working
         buffer = host.buffers[target.buffer] if target and node.op != "scan" else None
@@ -62,14 +64,19 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> li
                 going = planner.number(loop.condition)
         with host.aside() as body:
             changed = [at for at, state in enumerate(loop.states) if steps[at] is not state]
-            planner.store([Write(steps[at], spares[at]) for at in changed])
+            writes = {loop.states[at]: Write(steps[at], spares[at]) for at in changed}
+            counted = is_repeat and node.op == "fold"
+            if not (rounds := counted and several_rounds(planner, node, writes, h.call("sub", count, turn))):
+                planner.store(list(writes.values()))
             body += [Swap(homes[at].buffer, spares[at].buffer) for at in changed]
             for home, array in zip(homes, scanned):
                 size = host.bytes(home.buffer)
                 body.append(Copy(array.buffer, home.buffer, size, h.product(turn, size)))
             if loop.var:
-                body.append(Let(turn, h.call("add", turn, 1)))
+                body.append(Let(turn, h.call("add", turn, rounds or 1)))
             else:
                 host.report()
+    if loop.var:
+        skip_first_copy(host, since, body, going, node.origins)
     host.steps.append(While(tuple(test), going, tuple(body)))
     return scanned or homes

@@ -1,0 +1,86 @@
+"""Has a block's threads compute a tile of values together, reading memory along the axis where it is contiguous."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ikun.lowering.kernel.builder import Operand
+from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.coder import Coder
+from ikun.lowering.schedule.host import Host
+from ikun.lowering.schedule.offsets import flat_offset
+from ikun.lowering.schedule.strip import Strip
+from ikun.lowering.schedule.tiles.axes import all_nodes, is_load
+from ikun.model.ir.node import Node, subscripts
+
+Put = Callable[[Mapping[Node, Value], Mapping[Node, Value], list[Value]], None]
+
+
+class Side(NamedTuple):
+    """An axis of a tile."""
+
+    var: Node
+    length: Operand
+
+
+def runs_along(host: Host, load: Node, var: Node) -> bool:
+    """Whether neighbouring values of `var` read neighbouring elements."""
+    return flat_offset(host.b, *subscripts(load)).split(var)[0].value in (1, -1)
+
+
+def contiguous_loads(host: Host, roots: Sequence[Node], var: Node) -> int:
+    return sum(is_load(host, node) and runs_along(host, node, var) for node in all_nodes(host, roots))
+
+
+def name_of(host: Host, operand: Node) -> str:
+    """That of the one array that `operand` reads, if there is one."""
+    read = {host.where(subscripts(node)[0]) for node in all_nodes(host, [operand]) if is_load(host, node)}
+    if len(read) != 1:
+        return operand.label or "operand"
+    return "_".join(filter(None, read.pop()))
+
+
+class Stager:
+    """Where a tile passes the end of an axis, it repeats the last elements, so every value is a valid one."""
+
+    def __init__(
+        self, code: Coder, operands: Sequence[Node], along: Side, across: Side, width: int, threads: int, each: int
+    ) -> None:
+        """`each` is how many of the tile's elements there are for each of the `threads`."""
+        self._code, self._k, self._operands = code, code.k, operands
+        self._along, self._across, self._threads, self._each = along, across, threads, each
+        self._strip = strip = Strip(code, along.var, operands)
+        strip.widen(width)
+        strip.require_whole()
+        self._packs = strip.declare(self._k.prim("quotient", each, strip.lanes_count, name="strips"))
+
+    def fetch(self, corner: Mapping[Node, Value]) -> None:
+        """Starts the loads for the tile at `corner`, which gives the first index along each axis."""
+        with self._strips(corner) as (slot, first, _):
+            self._strip.fetch(first, self._packs, slot)
+
+    def commit(self, corner: Mapping[Node, Value], put: Put) -> None:
+        """Calls `put` with the place in the tile of each element's strip, its own place, and its operands."""
+        code, strip = self._code, self._strip
+        with self._strips(corner) as (slot, first, place), strip.lanes(first, self._packs, slot):
+            code.evaluate(self._operands)
+            own = {**place, strip.var: self._k.add(place[strip.var], strip.lane)}
+            put(place, own, [code.value(operand) for operand in self._operands])
+
+    @contextmanager
+    def _strips(self, corner: Mapping[Node, Value]) -> Iterator[tuple[Value, Value, dict[Node, Value]]]:
+        """For each of this thread's strips: where its loads are kept, its first index, and its place in the tile."""
+        code, k, lanes = self._code, self._k, self._strip.lanes_count
+        along, across = self._along.var, self._across.var
+        with k.loop("slot", 0, self._each, lanes, unroll="full") as slot:
+            at = k.add(k.mul(slot, self._threads), k.mul(k.place("thread_index"), lanes), name="at")
+            place = {
+                along: k.prim("remainder", at, self._along.length, name="along"),
+                across: k.prim("quotient", at, self._along.length, name="across"),
+            }
+            first, line = (
+                k.prim("min", k.add(corner[var], place[var]), k.prim("sub", code.index(var.extent), last), name=name)
+                for var, last, name in ((along, lanes, "first"), (across, 1, "line"))
+            )
+            with code.scope({across: line}):
+                yield slot, first, place

@@ -1,0 +1,81 @@
+import pytest
+
+from tests.lowering.tiles.kit import Ptx, agrees, graph, rules, trace, warnings
+from tests.model.graphs import node, text
+
+SIZES = [
+    {"m": m, "k": k, "n": n, "p": 2}
+    for m, k, n in ((16, 1, 16), (17, 0, 20), (3, 9, 40), (68, 20, 72), (33, 35, 67))
+]  # fmt: skip
+PAIRS = "map(lambda r: map(lambda c: {}, {}), {})"
+PLAIN = PAIRS.format("dot(r, c)", "transpose(b)", "a")
+MATRICES = {"a": "f32[m, k]", "b": "f32[k, n]"}
+
+CASES = {
+    "plain": graph(PLAIN, **MATRICES),
+    "both transposed": graph(PAIRS.format("dot(r, c)", "b", "transpose(a)"), a="i32[k, m]", b="i32[n, k]"),
+    "layer": graph(
+        f"f16(max({PAIRS.format('dot(f32(r), f32(c) * scale)', 'b', 'a')} + bias, 0) + f32(skip))",
+        a="f16[m, k]", b="bf16[n, k]", scale="f32[k]", bias="f32[n]", skip="f16[m, n]",
+    ),
+    "shortest paths": graph(PAIRS.format("reduce(min, 99.0, r + c)", "transpose(b)", "a"), **MATRICES),
+    "distances": graph(PAIRS.format("sqrt(sum((r - c) ** 2))", "b", "a"), a="f32[m, k]", b="f32[n, k]"),
+    "batches": graph(f"map(lambda a, b: {PLAIN}, x, y)", x="f32[p, m, k]", y="f32[p, k, n]"),
+    "heads between": graph(
+        "tabulate(lambda i, s, j: sum(tabulate(lambda t: a[i, t] * b[s, t, j], k)), m, p, n)", a="u8[m, k]", b="u8[p, k, n]"
+    ),
+    "triangle": graph(
+        "tabulate(lambda i, j: sum(tabulate(lambda t: a[i, t] * b[t, j] if t <= i else 0.0, k)), m, n)", **MATRICES
+    ),
+    "two folds": graph({"out": PLAIN, "any": PAIRS.format("any(r == c)", "transpose(b)", "a")}, **MATRICES),
+    "in order": graph(
+        PAIRS.format("reduce(lambda s, t: t if t != 0 else s, 9, r * c, associative=True)", "b", "a"),
+        a="i32[m, k]", b="i32[n, k]",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_results(name):
+    assert "tile product" in rules(CASES[name])
+    agrees(CASES[name], *SIZES)
+
+
+def test_where_the_extreme_is():
+    subject = graph(PAIRS.format("argmax(r * c)", "transpose(b)", "a"), **MATRICES)
+    assert "tile product" in rules(subject)
+    agrees(subject, *(sizes for sizes in SIZES if sizes["k"]))
+
+
+def test_padding_makes_no_nan_of_an_infinity():
+    subject = graph(PAIRS.format("dot(1 / abs(r), abs(c) + 1)", "transpose(b)", "a"), **MATRICES)
+    agrees(subject, {"m": 16, "k": 3, "n": 16}, devices=["cuda-sim"])
+
+
+@pytest.mark.parametrize("size", [16, 32, 128])
+def test_a_tile_is_granted(size):
+    subject = graph(node("Tiled", text(PLAIN), size=size), **MATRICES)
+    assert warnings(subject) == []
+    agrees(subject, {"m": 132, "k": 12, "n": 136}, {"m": 5, "k": 67, "n": 131})
+
+
+def test_the_variant_follows_the_sizes():
+    def chosen(m, k, n):
+        return trace(CASES["plain"], m=m, k=k, n=n)[0].partition("_")[2]
+
+    assert chosen(4096, 4096, 4096) == "tiled_128_x4"
+    assert chosen(4096, 4097, 4096) == "tiled_128_x1"
+    assert chosen(512, 512, 512) == "tiled_64_x4"
+    assert chosen(1 << 16, 64, 1 << 16) == "tiled_64_i64"
+    assert not any("tiled" in chosen(*skinny) for skinny in ((2, 4096, 4096), (4096, 4096, 1), (32, 1 << 20, 32)))
+
+
+def test_the_loop_is_nearly_all_arithmetic():
+    ptx = Ptx(CASES["plain"], m=4096, k=4096, n=4096)
+    loop = ptx.loop
+    assert ptx.count(r"fma\.rn\.f32", loop) == 8 * 64
+    assert ptx.wide("ld.shared", loop) == ptx.count("ld.shared", loop) == 8 * 4
+    assert ptx.wide("ld.global", loop) == ptx.count("ld.global", loop) == 2
+    assert (ptx.count("bar", loop), ptx.count("bra|div|rem", loop)) == (1, 0)
+    assert ptx.local_bytes == 0
+    assert ptx.resources.registers <= 128  # two blocks for each multiprocessor

@@ -1,0 +1,117 @@
+import pytest
+
+from ikun.model.errors import RunError
+from ikun.runtime import build
+from tests.lowering.tiles.kit import Ptx, agrees, graph, inputs_of, rules, trace, warnings
+from tests.model.graphs import node, sym, text, under
+
+IMAGES = [{"h": h, "w": w, "p": 3} for h, w in ((0, 4), (3, 0), (1, 1), (2, 4), (9, 7), (35, 136), (8, 33))]
+LINES = [{"n": n} for n in (0, 1, 2, 5, 64, 515, 1028)]
+ACROSS = "a = 0.25 * (shift(x, -2, 1) + shift(x, 2, 1)) + 0.5 * (shift(x, -1, 1) + shift(x, 1, 1)) + x\n"
+SEPARABLE = ACROSS + "0.25 * (shift(a, -2, 0) + shift(a, 2, 0)) + 0.5 * (shift(a, -1, 0) + shift(a, 1, 0)) + a"
+WINDOW = "sum(tabulate(lambda a: sum(tabulate(lambda b: {}, 3)), 3))"
+CLAMPED = "x[clamp(i + a - 1, 0, h - 1), clamp(j + b - 1, 0, w - 1)]"
+
+CASES = {
+    "separable": graph(SEPARABLE, x="f32[h, w]"),
+    "wrapped": graph("roll(x, 1, 0) - roll(roll(x, -2, 1), -1, 0) + roll(x, 3, 1) * y", x="i32[h, w]", y="i32[h, w]"),
+    "both borders": graph("roll(x, 1, 1) * shift(x, -1, 1) + shift(x, 1, 0) - roll(x, -1, 0)", x="i16[h, w]"),
+    "default outside": graph(
+        "tabulate(lambda i, j: get_or(x, 7, i - 1, j) + 2 * get_or(x, 7, i + 1, j + 1) + bias[j] + gain[i], h, w)",
+        x="f16[h, w]", bias="f16[w]", gain="f16[h]",
+    ),
+    "weights in loops": graph(
+        f"tabulate(lambda i, j: {WINDOW.format('k[a, b] * ' + CLAMPED)}, h, w)", x="f32[h, w]", k="f32[3, 3]"
+    ),
+    "one flat loop": graph(
+        "tabulate(lambda i, j: amax(tabulate(lambda t: x[(i + t // 5 - 2) % h, (j + t % 5 - 2) % w], 25)), h, w)",
+        x="u8[h, w]",
+    ),
+    "inside only": graph(
+        f"tabulate(lambda i, j: {WINDOW.format('(a - b) * x[i + a, j + b]')}, h, w)", x="i64[h + 2, w + 2]"
+    ),
+    "fixed border": graph(
+        "tabulate(lambda i, j: x[i - 1, j] - x[i, j + 1] if 0 < i and j < w - 1 else x[i, j], h, w)", x="bf16[h, w]"
+    ),
+    "planes": graph("shift(x, 1, 0) + shift(x, -1, 0) * shift(x, 1, 1) - shift(x, -1, 2)", x="f32[p, h, w]"),
+    "two outputs": graph(
+        {"dx": "shift(x, 1, 1) - shift(x, -1, 1)", "edge": "shift(x, 1, 0) > shift(x, -1, 0)"}, x="f32[h, w]"
+    ),
+    "records": graph(
+        "map(lambda r, s: map(lambda a, b: {'u': a.u + b.v, 'v': a.v - b.u}, r, s), x, shift(shift(x, 1, 1), -1, 0))",
+        x="{u: f32, v: f32}[h, w]",
+    ),
+    "same axis twice": graph("a = shift(x, 1, 1) + x + shift(x, 1, 0)\nshift(a, -1, 1) * a", x="f32[h, w]"),
+}  # fmt: skip
+LINE_CASES = {
+    "clamped": graph("shift(x, -3) - 2 * x + shift(x, 5)", x="f32[n]"),
+    "wrapped": graph("roll(x, 1) ^ roll(x, -1)", x="u8[n]"),
+    "filter": graph(
+        "tabulate(lambda i: sum(tabulate(lambda t: k[t] * x[i + t], 19)), n)", x="f32[n + 18]", k="f32[19]"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_images(name):
+    assert "tile stencil" in rules(CASES[name])
+    agrees(CASES[name], *IMAGES)
+
+
+@pytest.mark.parametrize("name", LINE_CASES)
+def test_lines(name):
+    assert "tile stencil" in rules(LINE_CASES[name])
+    agrees(LINE_CASES[name], *LINES)
+
+
+def test_doubles():
+    agrees(graph(SEPARABLE, x="f64[h, w]"), *IMAGES, devices=["cuda-sim"])
+
+
+def test_an_owned_array_may_take_a_stencil_of_another():
+    own = under("Ownership", sym("x", "f32[h, w]"), ownership="Owned")
+    subject = graph({"x": text("own + shift(y, 1, 0) - shift(y, -1, 1)", own=own)}, y="f32[h, w]")
+    assert {"write in place", "tile stencil"} <= rules(subject)
+    agrees(subject, *IMAGES)
+
+
+def test_rows_past_the_end_raise_no_error():
+    subject = graph("12 // (shift(x, 1, 0) - x + y)", x="i32[h, w]", y="i32[h, w]")
+    assert "tile stencil" in rules(subject)
+    given = inputs_of(subject, h=3, w=8, y=0)
+    given["x"][:], given["y"][2] = [[1], [2], [3]], 1
+    kernel = build(subject, on="cuda-sim")
+    assert (kernel(**given)["out"] == 12).all()
+    given["y"][2, 5] = 0
+    with pytest.raises(RunError, match="zero"):
+        kernel(**given)
+
+
+def test_neighbours_share_loads_and_the_first_stage():
+    ptx = Ptx(CASES["separable"], h=4096, w=4096)
+    assert (ptx.wide("ld.global"), ptx.count("ld.global"), ptx.wide("st.global")) == (12, 60, 8)
+    # For 32 elements: the first stage on 12 rows and the second on 8, not 5 + 1 stages for each.
+    assert ptx.count(r"(add|mul|fma)(\.rn)?\.f32") <= 5 * 4 * (12 + 8)
+    assert ptx.local_bytes == ptx.resources.shared == ptx.count(r"(div|rem)\.[su]64") == 0
+
+
+@pytest.mark.parametrize("name", ["weights in loops", "one flat loop", "records"])
+def test_cells_stay_in_registers(name):
+    assert Ptx(CASES[name], h=4096, w=4096).local_bytes == 0
+
+
+def test_the_variant_follows_size_and_alignment():
+    subject = CASES["separable"]
+    chosen = [trace(subject, h=64, w=64), trace(subject, h=64, w=65), trace(subject, aligned=False, h=64, w=64)]
+    assert [entry.rpartition("_")[2] for (entry,) in chosen] == ["x4", "x1", "x1"]
+    assert trace(subject, h=1 << 16, w=1 << 16)[0].endswith("_i64")
+
+
+@pytest.mark.parametrize(
+    ("wish", "tiled"), [({"kind": "Vectorized", "width": 2}, True), ({"kind": "Tiled", "size": 96}, False)]
+)
+def test_wishes_are_granted(wish, tiled):
+    settings = {key: value for key, value in wish.items() if key != "kind"}
+    subject = graph(node(wish["kind"], text(SEPARABLE), **settings), x="f32[h, w]")
+    assert ("tile stencil" in rules(subject), warnings(subject)) == (tiled, [])
+    agrees(subject, {"h": 9, "w": 6}, devices=["cuda-sim"])
