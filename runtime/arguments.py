@@ -1,5 +1,6 @@
 """The calling convention for NumPy arrays and Python numbers, on every device."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 from ikun.emit.host import checks
 from ikun.emit.host.python import field_name, keys_at, storage
 from ikun.lowering.plan import Record
+from ikun.model import structured
 from ikun.model.errors import RunError, did_you_mean
 from ikun.model.ir.scalars import Scalar
-from ikun.model.ir.signature import Field, Parameter
+from ikun.model.ir.signature import Parameter
 
 Array = NDArray[Any]
 
@@ -65,6 +67,7 @@ def _as_numpy(name: str, value: Any, dtype: str) -> Array:
         raise RunError(f"input {name!r} cannot be read as a NumPy array, which this device needs: {error}") from None
 
 
+@functools.cache
 def record_dtype(record: Record) -> np.dtype[Any]:
     formats = [dtype.numpy_name for _, dtype in record.fields]
     names = [f"f{index}" for index in range(len(formats))]
@@ -106,31 +109,19 @@ def from_buffers(buffers: Sequence[Array], shapes: Sequence[Sequence[int]], elem
     return [buffer[: math.prod(shape)].reshape(shape) for buffer, shape in zip(buffers, shapes)]
 
 
+def packed_dtype(parameter: Parameter, element: Scalar | Record) -> np.dtype[Any] | None:
+    """The dtype that `assemble` would give, if a buffer of such records needs no copy to have it."""
+    if not isinstance(element, Record) or any(len(field.shape) > parameter.rank for field in parameter.fields):
+        return None
+    dtype = assemble(parameter, [np.empty((0,) * parameter.rank, f.dtype.numpy_name) for f in parameter.fields]).dtype
+    return dtype if dtype.itemsize == element.bytes else None
+
+
 def assemble(parameter: Parameter, fields: Sequence[Array]) -> Array:
     """One array from its fields: structured, if they are a record's or a tuple's."""
     if not parameter.fields[0].path:
         return fields[0]
-    pairs = list(zip(parameter.fields, fields))
-    result = np.empty(fields[0].shape[: parameter.rank], _structured(pairs, 0, parameter.rank))
-    for field, values in pairs:
-        at(result, field.path)[...] = values
-    return result
-
-
-def at(records: Array, path: Sequence[str]) -> Array:
-    for key in path:
-        records = records[key]
-    return records
-
-
-def _structured(pairs: Sequence[tuple[Field, Array]], depth: int, rank: int) -> np.dtype[Any]:
-    first, values = pairs[0]
-    if len(first.path) == depth:
-        return np.dtype((values.dtype, values.shape[rank:])) if values.ndim > rank else values.dtype
-    groups: dict[str, list[tuple[Field, Array]]] = {}
-    for pair in pairs:
-        groups.setdefault(pair[0].path[depth], []).append(pair)
-    return np.dtype({"names": list(groups), "formats": [_structured(g, depth + 1, rank) for g in groups.values()]})
+    return structured.assemble({field.path: values for field, values in zip(parameter.fields, fields)}, parameter.rank)
 
 
 def store(fields: Sequence[Array], values: Sequence[Array]) -> None:

@@ -1,15 +1,16 @@
 """A built graph: what `ikun.build` gives."""
 
 import contextlib
+import math
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ikun.emit.host.python import PlanPrinter, define, variables
-from ikun.lowering.plan import Plan
+from ikun.lowering.plan import Plan, Result
 from ikun.model.errors import RunError
 from ikun.model.ir.host import Variable
 from ikun.model.ir.scalars import BF16
@@ -81,24 +82,39 @@ class PlanKernel(Kernel):
         self._elements = {
             name: [plan.buffers[buffer].element for buffer in buffers] for name, buffers in plan.inputs.items()
         }
+        self._packed = {
+            output.name: arguments.packed_dtype(output, plan.buffers[buffers[0]].element)
+            for output, buffers in plan.outputs
+        }
         self._owned = [parameter.name for parameter in plan.signature.inputs if parameter.owned]
 
     def _run(self, inputs: Mapping[str, Any], fields: Fields, values: tuple[Any, ...]) -> dict[str, Any]:
         def run(host: DeviceHost) -> dict[str, Any]:
             results = self.functions["run_plan"](host, *values, *self._upload(host, inputs, fields))
             host.finish()
-            outputs = {}
-            for (output, names), (buffers, shapes) in zip(self.plan.outputs, results):
-                first = self.plan.buffers[names[0]]
-                parts = arguments.from_buffers([host.download(buffer) for buffer in buffers], shapes, first.element)
-                if first.role == "input":
-                    arguments.store([f for f in fields[output.name] if type(f) is np.ndarray], parts)
-                    outputs[output.name] = inputs[output.name]
-                else:
-                    outputs[output.name] = _compact(arguments.assemble(output, parts))
-            return outputs
+            return {
+                result.parameter.name: self._output(result, list(map(host.download, buffers)), shapes, inputs, fields)
+                for result, (buffers, shapes) in zip(self.plan.outputs, results)
+            }
 
         return self.new_host().run(run)  # type: ignore[no-any-return]
+
+    def _output(
+        self,
+        result: Result,
+        buffers: list[Array],
+        shapes: Sequence[Sequence[int]],
+        inputs: Mapping[str, Any],
+        fields: Fields,
+    ) -> Any:
+        output, first = result.parameter, self.plan.buffers[result.buffers[0]]
+        if first.role != "input" and (packed := self._packed[output.name]) is not None:
+            return _compact(buffers[0].view(packed)[: math.prod(shapes[0])].reshape(shapes[0]))
+        parts = arguments.from_buffers(buffers, shapes, first.element)
+        if first.role != "input":
+            return _compact(arguments.assemble(output, parts))
+        arguments.store([field for field in fields[output.name] if type(field) is np.ndarray], parts)
+        return inputs[output.name]
 
     def _upload(self, host: DeviceHost, inputs: Mapping[str, Any], fields: Fields) -> list[Any]:
         flat = {

@@ -1,10 +1,8 @@
 """Known answers for a bundle's self-test: small sample inputs, and what the interpreter makes of them."""
 
 import contextlib
-import functools
 import json
 import math
-import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +18,7 @@ from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import signature
 from ikun.model.sample_data import Samples
+from ikun.model.structured import field_of
 
 # The longest that an axis may be, and the most elements in all: the first that works is taken.
 ATTEMPTS = ((256, 4000), (32, 4000), (8, 4000), (2, 4000), (1 << 62, 100_000))
@@ -92,7 +91,7 @@ def _evaluated(
 def _described(arguments: Iterable[Argument], arrays: dict[str, Any], tolerance: float) -> dict[str, Fields]:
     return {
         one.name: [
-            {"path": path, **_field(functools.reduce(operator.getitem, path, arrays[one.name]), node.dtype, tolerance)}
+            {"path": path, **_field(field_of(arrays[one.name], path), node.dtype, tolerance)}
             for path, node in one.fields.items()
         ]
         for one in arguments

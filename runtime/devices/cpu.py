@@ -4,7 +4,8 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -86,10 +87,33 @@ class Library:
         return cls(compiled.host_source if launches else "", launches)
 
 
+class _Crew:
+    """The threads that help with a task. `crew.cpp` has the other half."""
+
+    def __init__(self) -> None:
+        self.native = toolchain.load(build_library(Path(__file__).with_name("crew.cpp").read_text("utf-8")), self)
+        self._board = (ctypes.c_uint64 * 8)()
+        self._threads = ThreadPoolExecutor(max(CORES - 1, 1), "ikun-cpu")
+        self._in_use = threading.Lock()
+
+    def share(self, run: Any, task: Any, threads: int) -> None:
+        if not self._in_use.acquire(blocking=False):  # another caller is keeping the cores busy
+            run(task)
+            return
+        try:
+            for _ in range(self.native.offer(self._board, run, task, threads - 1)):
+                self._threads.submit(self.native.serve, self._board)
+        finally:  # even on an interrupt: the helpers must be done with the buffers before those are freed
+            try:
+                self.native.finish(self._board)
+            finally:
+                self._in_use.release()
+
+
 @functools.cache
-def _helpers(process: int) -> ThreadPoolExecutor:
+def _crew(process: int) -> _Crew:
     """By process, since a fork's child has none of its parent's threads."""
-    return ThreadPoolExecutor(max(CORES - 1, 1), "ikun-cpu")
+    return _Crew()
 
 
 class CpuHost(MemoryHost):
@@ -105,22 +129,19 @@ class CpuHost(MemoryHost):
     ) -> None:
         run = self.library.tasks[entry]
         packed = struct.pack(f"ii{len(buffers)}P", 0, grid[0], *[buffer.ctypes.data for buffer in buffers]) + info
-        _together([functools.partial(run, ctypes.create_string_buffer(packed))] * min(grid[0], CORES))
+        task, threads = ctypes.create_string_buffer(packed), min(grid[0], CORES)
+        if threads > 1:
+            _crew(os.getpid()).share(run, task, threads)
+        else:
+            run(task)
 
     def copy(self, target: Array, source: Array, size: int, target_offset: int, source_offset: int) -> None:
-        share = max(-(-size // CORES), BYTES_WORTH_A_THREAD)
-        part = functools.partial(super().copy, target, source)
-        starts = range(0, size or 1, share)
-        _together(
-            [functools.partial(part, min(share, size - at), target_offset + at, source_offset + at) for at in starts]
+        threads = min(size // BYTES_WORTH_A_THREAD, CORES)
+        if threads < 2 or not self.library.tasks:  # with no kernels, there may be no compiler
+            super().copy(target, source, size, target_offset, source_offset)
+            return
+        addresses = target.ctypes.data + target_offset, source.ctypes.data + source_offset
+        crew = _crew(os.getpid())
+        crew.share(
+            crew.native.copy, ctypes.create_string_buffer(struct.pack("iiPPQ", 0, threads, *addresses, size)), threads
         )
-
-
-def _together(jobs: Sequence[Callable[[], object]]) -> None:
-    """This thread does the first job, and any that no helper has begun by then."""
-    handed = [_helpers(os.getpid()).submit(job) for job in jobs[1:]]
-    try:
-        jobs[0]()
-    finally:  # even on an interrupt: the helpers must be done with the buffers before those are freed
-        for job, future in zip(jobs[1:], handed):
-            job() if future.cancel() else future.result()

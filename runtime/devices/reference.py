@@ -14,6 +14,7 @@ from ikun.model.ir.node import Foreign, walk
 from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import SCALARS, Scalar
 from ikun.model.ir.signature import signature
+from ikun.model.structured import field_of
 from ikun.runtime import arguments
 from ikun.runtime.arguments import Array
 from ikun.runtime.building import build_program
@@ -39,9 +40,7 @@ class ReferenceKernel(Kernel):
         outputs = evaluate(self.program, given, call_foreign)
         for output in self.program.outputs:
             if output.owned and all(type(field) is np.ndarray for field in fields[output.name]):
-                arguments.store(
-                    fields[output.name], [arguments.at(outputs[output.name], path) for path in output.fields]
-                )
+                arguments.store(fields[output.name], [field_of(outputs[output.name], path) for path in output.fields])
                 outputs[output.name] = inputs[output.name]
         return outputs
 

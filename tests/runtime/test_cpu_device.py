@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ikun.runtime import build, timing, toolchain
-from ikun.runtime.devices import cpu, pool
+from ikun.runtime.devices import pool
 from tests.runtime.graphs import GRAPHS, VECTOR, floats, graph
 
 LARGE = 1 << 19
@@ -35,6 +35,12 @@ def test_the_pool_is_bounded(monkeypatch):
     assert 0 < sum(block.size for block in pool._free) <= 5 << 20
 
 
+def test_many_short_launches_in_a_row_each_see_the_last():
+    x = floats(200_000)
+    got, want = (build(GRAPHS["repeat"][0], on=on)(x=x, steps=200)["u"] for on in ("cpu", "reference"))
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
 def test_threads_may_share_a_kernel(double):
     x = floats(LARGE)
     with ThreadPoolExecutor(4) as threads:
@@ -53,9 +59,9 @@ def test_a_kernel_runs_in_a_forks_child(double):
     assert child.exitcode == 0
 
 
-def test_a_copy_is_shared_between_threads_with_its_offsets():
+def test_a_copy_is_shared_between_threads_with_its_offsets(double):
     source, target = np.arange(1 << 20, dtype=np.int32), np.zeros(1 << 20, np.int32)
-    cpu.CpuHost(cpu.Library("", [])).copy(target, source, 4 * 999_999, 8, 4)
+    double.new_host().copy(target, source, 4 * 999_999, 8, 4)
     assert (target[2:][:999_999] == source[1:][:999_999]).all()
     assert not target[:2].any() and not target[1_000_001:].any()
 
