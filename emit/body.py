@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import takewhile
 
+from ikun.emit.contract import Errors
 from ikun.emit.foreign import ForeignCode
 from ikun.emit.hints import Hints
 from ikun.emit.inlining import Cargo, Values
@@ -31,6 +32,7 @@ class Body:
         self.kernel, self.terms, self.scope, self.foreign = kernel, terms, scope, foreign
         self.values, self.accesses, self.memory = Values(terms, scope), Accesses(terms, structs), Memory(kernel.body)
         self.shared: list[tuple[Declare, Pointer]] = []
+        self.errors: Errors = {}
         self.geometry: set[str] = set()
         self.constants: set[str] = set()
         self.ops = list(kernel.body.walk())

@@ -14,7 +14,18 @@ from ikun.model.ir.signature import Field, Parameter
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "/", "mod": "%", "and": "&&", "or": "||"}
 _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _MIRRORED = {"lt": ">", "le": ">="}
+_ROUND = 1 << 24
 _show = Printer(CPU).show
+
+Errors = Mapping[tuple[str, object], str]
+"""What it means when a kernel stores that number in the buffer of that name."""
+
+
+def errors(plan: Plan | None) -> Errors:
+    if plan is None:
+        return {}
+    reported = {step.buffer for step in steps.flatten(plan.steps) if isinstance(step, steps.Report)}
+    return {(buffer, number): fault.message for buffer in reported for number, fault in enumerate(plan.faults, 1)}
 
 
 def formula(expr: Expr, named: Mapping[Expr, str] | None = None) -> str:
@@ -28,7 +39,7 @@ def _tree(expr: Expr, named: Mapping[Expr, str]) -> tree.Expr:
 
     match expr:
         case int():
-            return tree.Literal(str(expr))
+            return tree.Literal(hex(expr) if expr > _ROUND and expr % _ROUND == 0 else str(expr))
         case Variable():
             return tree.Var(_name(expr.name))
         case Aligned():
@@ -84,6 +95,7 @@ def header(name: str, plan: Plan | None, dialect: Dialect) -> Iterator[Line]:
         yield Line("On a CPU, call the entry point once for each block, in any order and on any threads.")
     if dialect is not CPU:
         yield Line("A grid counts blocks of threads. If it is empty, launch nothing.")
+        yield Line("A bound just under 2^31 lets an entry point use 32-bit indices.")
     if plan.faults:
         yield Line("")
         yield Line("The errors:")

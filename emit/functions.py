@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ikun.emit.body import Body
+from ikun.emit.contract import Errors
 from ikun.emit.dialect import Dialect
 from ikun.emit.foreign import ForeignCode
 from ikun.emit.handlers import HANDLERS
@@ -24,13 +25,14 @@ class _Parameter(NamedTuple):
 
 
 def functions(
-    kernel: Kernel, dialect: Dialect, helpers: Helpers, structs: Structs, foreign: ForeignCode
+    kernel: Kernel, dialect: Dialect, helpers: Helpers, structs: Structs, foreign: ForeignCode, errors: Errors
 ) -> list[tuple[Entry | None, Function]]:
     entries, origins = kernel.entries, kernel.origins
     terms = Terms(dialect, helpers, [index for index in (I32, I64) if any(entry.index is index for entry in entries)])
     template = f"{kernel.name}_body"
     reserved = {*vocabulary(dialect), *foreign.names, *entries[0].constants, "info", template}
     body = Body(kernel, terms, structs, Scope(reserved), foreign)
+    body.errors = errors
     statements = body.translate(HANDLERS)
 
     parameters = _parameters(body, dialect, structs)

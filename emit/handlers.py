@@ -190,6 +190,8 @@ def _udot(body: Body, op: Op) -> None:
 def _atomic(body: Body, op: Op) -> None:
     args, cargo = body.take(op)
     _ordered(body, op, body.accesses.atomic(op, args), cargo)
+    if isinstance(statement := body.block[-1], Evaluate):
+        statement.remark = body.errors.get((op.operands[0].name, args[-1].number), "")
 
 
 HANDLERS: dict[str, Handler] = {

@@ -81,6 +81,8 @@ class Hints:
             return None
         if user.name == "store" and len(user.operands) == 2 and user.operands[0].name and user.operands[1] is value:
             return f"next_{user.operands[0].name}"
+        if user.name == "for":
+            return ("first", "stop", "stride")[user.operands.index(value)]
         if value.type not in (INDEX, SMALL) and user.operands[-1] is value and _stores(user):
             return "result"
         if op.name == "and" and _is_range_test([self._definitions.get(operand) for operand in op.operands]):

@@ -43,6 +43,13 @@ def comment(text: str, indent: str = "", origins: Origins = frozenset()) -> list
     return lines
 
 
+def _remarked(code: str, statement: Statement) -> str:
+    room = COLUMNS - len(code) - 5
+    if not isinstance(statement, tree.Evaluate) or not statement.remark or room < 16:
+        return code
+    return f"{code}  {comment(textwrap.shorten(statement.remark, room, placeholder='...'))[0].text}"
+
+
 def _visible(character: str) -> str:
     return character if character.isprintable() else character.encode("unicode_escape").decode()
 
@@ -173,7 +180,8 @@ class Printer:
 
         match statement:
             case tree.Declare() | tree.Assign() | tree.Evaluate() | tree.Jump():
-                return around(*self._simple(statement), ";")
+                *lines, last = around(*self._simple(statement), ";")
+                return [*lines, Line(_remarked(last.text, statement), origins)]
             case tree.Comment():
                 return comment(statement.text, indent, origins)
             case tree.If():
@@ -235,7 +243,7 @@ class Printer:
             ):
                 text = f"{indent}if ({self.show(branch.condition)}) {self._one_line(then[0])};"
                 if len(text) <= COLUMNS - 10:
-                    return [Line(text, branch.origins | then[0].origins)]
+                    return [Line(_remarked(text, then[0]), branch.origins | then[0].origins)]
             head = self._wrapped(indent + start, branch.condition, ") {", indent + INDENT)
             lines += [Line(text, branch.origins) for text in head] + self.lines(then, indent + INDENT)
             if len(otherwise) != 1 or not isinstance(otherwise[0], tree.If):

@@ -62,7 +62,7 @@ class Structs:
         self.fields: dict[Record, dict[str, str]] = {}
 
     def name(self, record: Record, kernel: str = "") -> str:
-        """An info struct is named after the first kernel that takes it."""
+        """An info struct is named after the kernels that take it."""
         if record not in self.names:
             base = "".join(part[0].upper() + part[1:] for part in stem(kernel or record.name, "record").split("_"))
             base += (

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from os.path import commonprefix
 
-from ikun.emit.contract import header, launches
+from ikun.emit.contract import errors, header, launches
 from ikun.emit.dialect import CPU, DIALECTS, Dialect
 from ikun.emit.foreign import ForeignCode
 from ikun.emit.functions import functions
@@ -44,15 +45,14 @@ def source(module: Module, plan: Plan | None, target: str) -> Text:
     on_host = [kernel for kernel in module.kernels if kernel.place == "host" and dialect is not CPU]
     text = Text()
     text.paragraph(part for line in header(module.name, plan, dialect) for part in comment(line.text, "", line.origins))
-    contracts = launches(plan, dialect)
     guarded = bool(on_host) and dialect.slots  # a C++ compiler cannot read Metal
     text.paragraph(_plain("#ifdef __METAL_VERSION__") * guarded)
-    text.append(_unit([kernel for kernel in module.kernels if kernel not in on_host], dialect, contracts))
+    text.append(_unit([kernel for kernel in module.kernels if kernel not in on_host], dialect, plan))
     text.paragraph(_plain("#endif") * guarded)
     if on_host:
         text.paragraph(_plain(f"// The kernels that run on the host, as C++17.\n#if {dialect.host_condition}"))
         start = len(text.lines)
-        text.append(_unit(on_host, CPU, contracts, "on_host"))
+        text.append(_unit(on_host, CPU, plan, "on_host"))
         text.host = range(start + 1, len(text.lines))
         text.paragraph(_plain("#endif"))
     return text
@@ -62,7 +62,7 @@ def _plain(text: str, origins: frozenset[str] = frozenset()) -> list[Line]:
     return [Line(line, origins) for line in text.split("\n")] if text else []
 
 
-def _unit(kernels: Sequence[Kernel], dialect: Dialect, contracts: dict[str, str], namespace: str = "") -> Text:
+def _unit(kernels: Sequence[Kernel], dialect: Dialect, plan: Plan | None, namespace: str = "") -> Text:
     helpers, structs, printer = Helpers(dialect), Structs(), Printer(dialect)
     foreign = ForeignCode(kernels, dialect, helpers)
     helpers.packs_words = all(
@@ -71,12 +71,14 @@ def _unit(kernels: Sequence[Kernel], dialect: Dialect, contracts: dict[str, str]
         for op in kernel.body.walk()
         if op.name in ("load_pack", "store_pack")
     )
+    contracts, meanings = launches(plan, dialect), errors(plan)
     declared = 0
     code = Text()
     for kernel in kernels:
         if kernel.info:
-            structs.name(kernel.info, kernel.name)
-        made = functions(kernel, dialect, helpers, structs, foreign)
+            sharing = [each.name.split("_") for each in kernels if each.info == kernel.info]
+            structs.name(kernel.info, "_".join(commonprefix(sharing)) or kernel.name)
+        made = functions(kernel, dialect, helpers, structs, foreign, meanings)
         for record in list(structs.names)[declared:]:
             fields = (
                 f"{INDENT}{dialect.types[dtype.name]} {structs.field(record, name)};" for name, dtype in record.fields

@@ -104,6 +104,7 @@ class Assign(Statement):
 @dataclass(slots=True, eq=False)
 class Evaluate(Statement):
     value: Expr
+    remark: str = ""  # any text, shown as far as the line has room
 
 
 @dataclass(slots=True, eq=False)

@@ -1,7 +1,7 @@
 """Folds what is known when compiling, and picks cheaper instructions."""
 
 from ikun.lowering.kernel.ir import INDEX, SMALL, Kernel, Op, Region, Value
-from ikun.lowering.kernel.ops import OPS
+from ikun.lowering.kernel.ops import OPS, PURE
 from ikun.lowering.kernel.rewrite import substituted, with_ops
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.scalars import BOOL, F64, I64, Number, Scalar
@@ -102,13 +102,21 @@ def _loses_nothing(source: Value, result: Value) -> bool:
 
 
 def select_instructions(kernel: Kernel, log: Log) -> Region:
-    known = {op.results[0]: op.attr for op in kernel.body.walk() if op.name == "const"}
+    known: dict[Value, Number] = {}
+    static: set[Value] = set()  # the C compiler folds these, and a division reads better
+    for op in kernel.body.walk():
+        if op.name == "const":
+            known[op.results[0]] = op.attr
+        if op.name in ("const", "constant") or (op.operands and op.name in PURE and static.issuperset(op.operands)):
+            static.update(op.results)
+        elif op.name == "for" and op.attr == "full":
+            static.update(op.regions[0].arguments)
 
     def cheaper(op: Op) -> list[Op]:
         if op.regions:
             return [substituted(op, {}, list(map(rewritten, op.regions)))]
         divisor = known.get(op.operands[1]) if op.name in ("quotient", "floordiv", "remainder", "mod") else None
-        if type(divisor) is not int or divisor < 2 or divisor & divisor - 1:
+        if type(divisor) is not int or divisor < 2 or divisor & divisor - 1 or op.results[0] in static:
             return [op]
         shifts = op.name in ("quotient", "floordiv")
         operand = Value(op.operands[1].type)

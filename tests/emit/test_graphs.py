@@ -185,3 +185,8 @@ def test_the_same_graph_gives_the_same_bytes(monkeypatch):
         monkeypatch.setenv("PYTHONHASHSEED", seed)
         printed.add(subprocess.check_output([sys.executable, "-c", script, *map(str, EXAMPLES)]))
     assert len(printed) == 1
+
+
+def test_a_check_says_what_it_reports(tmp_path):
+    source = ikun.compile(graph(tmp_path, {"a": "i32[n]", "b": "i32[n]"}, {"out": "p0 // p1"}), "cuda").source
+    assert re.search(r"relaxed_store\(status, 1u\);  // .*zero", source)
