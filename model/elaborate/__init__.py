@@ -87,7 +87,7 @@ def elaborate(graph: Graph) -> Elaboration:
     linker, b = Linker(graph), Builder()
     root = linker.root
     exports = [term for node in root.exports() if (term := root.terms[node.id])]
-    wired = _reached(linker.terms, exports)
+    wired = linker.reached(exports)
     symbols = [term for term in linker.terms if term.kind == "Symbol" and term.unit is root and _declares(term)]
     visitor = Visitor(b, Inputs(b, symbols, wired), len(linker.terms))
     interface = Interface(visitor, exports)
@@ -120,14 +120,6 @@ def elaborate(graph: Graph) -> Elaboration:
 
 def _declares(term: Term) -> bool:
     return "name" in term.data and term.part is None
-
-
-def _reached(terms: list[Term], roots: Iterable[Term]) -> set[Term]:
-    reached = set(roots)
-    for term in reversed(terms):
-        if term in reached:
-            reached.update(term.children())
-    return reached
 
 
 def _over_budget(graph: Graph, visitor: Visitor, error: OverBudget, severity: Severity) -> Diagnostic:
@@ -163,13 +155,7 @@ def _sweep(visitor: Visitor, linker: Linker, compiled: list[Trace]) -> Iterator[
             for trace in upstream(site.trace.children, seen=seen):
                 scopes.setdefault(trace.term, trace.scope)
                 yield trace
-        bound = (
-            term.data.get("params", ())
-            if term.kind == "Lambda"
-            else updated_regs(term)
-            if term.kind == "Repeat"
-            else ()
-        )
+        bound = updated_regs(term) if term.kind == "Repeat" else term.data.get("params", ())
         for child in term.children():
             if child not in scopes and child in inherited:
                 outer = {**inherited[child].bindings, **scopes[term].bindings}

@@ -76,16 +76,14 @@ def _search(claim: Claim, nodes: list[Node], evaluator: Evaluator) -> str | None
         if node.op == "size" or (node.op == "input" and not node.shape and node.dtype.is_integer):
             evaluator.assume(node, np.array(_SAMPLE_SIZE, working_dtype(node.dtype)))
         elif node.op == "input":
-            shape = run(evaluator.lengths(node, frame))
+            shape = evaluator.lengths(node, frame)
             evaluator.spend(int(np.prod(shape, dtype=float)))
             evaluator.assume(node, _small_numbers(random, node, shape))
     own = {loop.var, *loop.states, *loop.operands}
     outer = {variable for node in (*loop.steps, *loop.elements, loop.var) for variable in node.free} - own
     for variable in sorted(outer, key=lambda variable: variable.level):
-        frame = frame.inner(
-            [(variable, np.ones(run(evaluator.lengths(variable, frame)), working_dtype(variable.dtype)))]
-        )
-    count = int(run(evaluator.values([loop.var.extent], frame, np.zeros((), bool)))[0][0])
+        frame = frame.inner([(variable, np.ones(evaluator.lengths(variable, frame), working_dtype(variable.dtype)))])
+    count = int(run(evaluator.values([loop.var.extent], frame, None))[0][0])
     if count < 1:
         return None
     missing = None

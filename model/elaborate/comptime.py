@@ -30,7 +30,7 @@ def evaluated(visitor: Visitor, site: Site, value: Value, ok: Node) -> Value:
 def _constant(visitor: Visitor, site: Site, node: Node) -> Node:
     if node.op in ("const", "table"):
         return node
-    from ikun.model.evaluate import Evaluator, OutOfBudget
+    from ikun.model.evaluate import Evaluator, OutOfBudget, UncheckedAccess
     from ikun.model.primitives import store
 
     mend = "Move that part out of the Meta."
@@ -47,6 +47,8 @@ def _constant(visitor: Visitor, site: Site, node: Node) -> Node:
         array = evaluator.array(node)
     except RunError as error:
         raise Refusal(f"evaluating it while compiling stopped: {error}") from None
+    except UncheckedAccess:  # the check is with the call that bound the parameter
+        raise Refusal("evaluating it while compiling stopped: an argument is out of range") from None
     except OutOfBudget:
         raise Refusal("evaluating it while compiling goes past the limit of work (the budget)", mend) from None
     finally:

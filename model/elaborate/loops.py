@@ -49,7 +49,7 @@ def _loop_updates(visitor: Visitor, term: Term) -> dict[Term, Term]:
             raise Refusal(
                 f"the body must be a StateUpdate of a Reg, or a Seq of them, but {culprit}", mend, port="body"
             )
-        if target in found or target in visitor.open_regs:
+        if target in found or visitor.open_regs.get(target, term) is not term:
             raise Refusal(f"the Reg '{target.node.id}' is updated twice", "Give each update a Reg of its own.")
         found[target] = item
     if not found:
@@ -95,12 +95,12 @@ def _repeat(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Valu
 
     if POISON in starts:
         return POISON
-    visitor.open_regs.update(regs)
+    outer, visitor.open_regs = visitor.open_regs, visitor.open_regs | dict.fromkeys(regs, term)
     try:
         start, what = (struct(starts), "the Regs") if len(regs) > 1 else (starts[0], "the Reg")
         found = yield from carried(site, start, step, what, var)
     finally:
-        visitor.open_regs.difference_update(regs)
+        visitor.open_regs = outer
     if var is None:
         site.does(DIVERGES, "is a while loop")
     loop = Loop(var, found.states, found.inits, found.steps, condition=None if var else conditions[-1])

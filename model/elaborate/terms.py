@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -101,6 +101,14 @@ class Linker:
             if id not in self.root.terms:
                 run(self._link(self.root, id))
         self._find_free_names()
+
+    def reached(self, roots: Iterable[Term], stops: Container[Term | None] = ()) -> set[Term]:
+        """The roots and all that is upstream of them, but for what is only behind one of `stops`."""
+        reached = set(roots)
+        for term in reversed(self.terms):
+            if term in reached and term not in stops:
+                reached.update(term.children())
+        return reached
 
     def _link(self, unit: Unit, id: str) -> Deep[Term | None]:
         node, linked = unit.nodes[id], unit.terms

@@ -51,7 +51,7 @@ class Visitor:
         self.compile_time_work = 0
         self.suggestions_left = 100  # each searches all names
         self.open_calls: Counter[Term] = Counter()
-        self.open_regs: set[Term] = set()
+        self.open_regs: dict[Term, Term] = {}  # with the Repeat, now being visited, that updates each
         self.compiling = True  # False for nodes that no output needs: they leave no mark on the program
         self._traces: dict[tuple[Any, ...], Trace] = {}
 

@@ -99,6 +99,12 @@ def _wished(value: Value, sort: str) -> Wish:
     return value
 
 
+def _wished_for(site: Site, value: Value, kind: MarkKind, setting: str | int | None = None) -> Value:
+    if isinstance(value, Literal):
+        site.warn("a literal takes no computing, so this has no effect")
+    return marked(site, value, kind, setting)
+
+
 @rule("WithContext")
 def _with_context(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
     context = yield visitor.port(term, "context", scope, site)
@@ -110,7 +116,7 @@ def _with_context(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Dee
     _wished(context, "context")
     if kind == "SafeContext":
         return body
-    return _on_results(site, body, lambda site, value: marked(site, value, _CONTEXT_MARKS[kind]))
+    return _on_results(site, body, lambda site, value: _wished_for(site, value, _CONTEXT_MARKS[kind]))
 
 
 @rule("Meta")
@@ -218,16 +224,14 @@ def _pipe(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]
     body, name = (yield visitor.port(term, "body", scope, site)), (yield visitor.port(term, "metadata", scope, site))
     if not isinstance(name, Text):
         raise unfit(name, "the stage's name must be a string", "Wire a StringConstant.", port="metadata")
-    return marked(site, _data(body, "body"), "stage", name.value)
+    return _wished_for(site, _data(body, "body"), "stage", name.value)
 
 
 @rule(*_SCHEDULE_MARKS, *(f"{kind}Map" for kind in _SCHEDULE_MARKS))
 def _schedule(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
     kind = term.kind.removesuffix("Map")
     x = yield visitor.port(term, "x", scope, site) if kind == term.kind else map_rule(visitor, site, term, scope)
-    if isinstance(x, Literal):
-        site.warn("a literal is computed by no loop, so this has no effect")
-    return marked(site, _data(x, "x"), _SCHEDULE_MARKS[kind], next(iter(term.data.values())))
+    return _wished_for(site, _data(x, "x"), _SCHEDULE_MARKS[kind], next(iter(term.data.values())))
 
 
 @rule("GpuMap", "CpuMap")

@@ -64,6 +64,14 @@ class Frame:
         return tuple(shape)
 
 
+def try_to_allocate(size: int) -> None:
+    """Fails at once where filling the array chunk by chunk would fail late."""
+    try:
+        np.empty(size, np.uint8)
+    except (ValueError, OverflowError):
+        raise MemoryError from None
+
+
 def deepened(array: Array, depth: int, deeper: int) -> Array:
     """A value of a frame with `depth` batch axes, as one of a frame inside it."""
     return (

@@ -22,6 +22,7 @@ from ikun.model.evaluate.batch import (
     joined,
     narrowed,
     selected,
+    try_to_allocate,
     wanted,
 )
 from ikun.model.ir.node import MATHS, PRIMITIVES, Foreign, Node, walk
@@ -89,9 +90,12 @@ class Evaluator:
         try:
             with np.errstate(all="ignore"):
                 array = run(self.value(node, self.root, None)).array
-                shape = run(self.lengths(node, self.root))
+                shape = self.lengths(node, self.root)
+            try_to_allocate(prod(shape) * array.itemsize)  # so far it may be a view of few elements
         except MemoryError:
             raise RunError("there is not enough memory for an array of that size") from None
+        if 0 in shape:  # an empty array's other axes are not kept track of
+            return np.zeros(shape, array.dtype)
         return array if array.shape == shape else array[tuple(map(slice, shape))]
 
     def assume(self, node: Node, array: Array) -> None:
@@ -158,10 +162,15 @@ class Evaluator:
             arrays.append(batch.array)
         return arrays, missing
 
-    def lengths(self, node: Node, frame: Frame) -> Deep[tuple[int, ...]]:
-        """The node's shape, padded to the longest lane. Finding it stops nothing."""
-        sizes, _ = yield from self.values(node.shape, frame, np.zeros((1,) * frame.depth, bool))
-        return tuple(max(int(size.max()), 0) for size in sizes)
+    def lengths(self, node: Node, frame: Frame) -> tuple[int, ...]:
+        """The node's shape, in a frame with one lane."""
+        lengths = []
+        for size in node.shape:
+            try:
+                lengths.append(max(int(run(self.value(size, frame, None)).array), 0))
+            except (RunError, UncheckedAccess):  # only the size of elements that an empty array lacks can fail
+                lengths.append(0)
+        return tuple(lengths)
 
     def nothing(self, node: Node, frame: Frame) -> Array:
         """A stand-in for a value that was not made."""

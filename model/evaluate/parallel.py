@@ -17,6 +17,7 @@ from ikun.model.evaluate.batch import (
     joined,
     lane_indices,
     narrowed,
+    try_to_allocate,
     wanted,
     with_length,
 )
@@ -101,14 +102,11 @@ def tabulated(
     var, depth = variables[0], frame.depth
     span: Extent = yield from extent(evaluator, free, var, frame, demand)
     if not span.rounds:
-        empties = []
-        for node in nodes:
-            inside = (0,) * len(node.shape) if variables[1:] else (yield from evaluator.lengths(node, frame))
-            empties.append(np.zeros((1,) * depth + (0,) * len(variables) + inside, working_dtype(node.dtype)))
-        return empties, span.missing
+        axes = (1,) * depth + (0,) * len(variables)
+        return [np.zeros(axes + (0,) * len(node.shape), working_dtype(node.dtype)) for node in nodes], span.missing
     if span.rounds > evaluator.max_lanes:
         evaluator.spend(span.rounds * STORE_WORK)
-        _try_to_allocate(span.rounds * span.lanes)
+        try_to_allocate(span.rounds * span.lanes)
     chunks: list[list[Array]] = []
 
     def body(inner: Frame, demand: Demand) -> Deep[Array | None]:
@@ -121,14 +119,6 @@ def tabulated(
 
     missing = yield from in_chunks(evaluator, var, span, frame, body)
     return [joined(pieces, depth) for pieces in zip(*chunks)], missing
-
-
-def _try_to_allocate(size: int) -> None:
-    """Fails at once where filling the array chunk by chunk would fail late."""
-    try:
-        np.empty(size, np.uint8)
-    except (ValueError, OverflowError):
-        raise MemoryError from None
 
 
 @form("tabulate")

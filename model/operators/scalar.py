@@ -58,8 +58,15 @@ def _on_literals(site: Site, args: Sequence[Value], again: Callable[..., Value])
     if len(others) != 1 or not isinstance(tree := others[0][1], Untyped) or tree.cond is None:
         return None
     place = others[0][0]
-    then, otherwise = (again(site, *args[:place], arm, *args[place + 1 :]) for arm in tree.operands)
-    return pick(site, tree.cond, then, otherwise)
+    outcomes = [again(site.trial(), *args[:place], arm, *args[place + 1 :]) for arm in tree.operands]
+    # An outcome that is left to run time may stop the run, and a Choice on an array would evaluate it regardless.
+    return pick(site, tree.cond, *outcomes) if all(map(_is_known, outcomes)) else None
+
+
+def _is_known(outcome: Value) -> bool:
+    if isinstance(outcome, Node):
+        return not outcome.fallible
+    return isinstance(outcome, Literal) or (isinstance(outcome, Untyped) and outcome.cond is not None)
 
 
 def _folded(domain: Domain, exact: Callable[..., Any] | None, numbers: list[Number]) -> Literal | None:

@@ -1,7 +1,7 @@
 """What expanding and collapsing share."""
 
 import keyword
-from collections.abc import Callable, Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from ikun.model.elaborate.terms import Linker, Term
@@ -18,12 +18,9 @@ def refusal(node: Node, message: str, mend: str | None = None) -> GraphError:
     return GraphError(Diagnostic(node.id, Severity.ERROR, message, mend=mend, title=node.title))
 
 
-def upstream(linker: Linker, root: Term, stop: Callable[[Term], bool] = lambda term: False) -> list[Term]:
-    """Each after its inputs. Nothing is taken from behind a term for which `stop` holds."""
-    reached = {root}
-    for term in reversed(linker.terms):
-        if term in reached and not stop(term):
-            reached.update(term.children())
+def upstream(linker: Linker, root: Term, stops: Container[Term | None] = ()) -> list[Term]:
+    """Each after its inputs."""
+    reached = linker.reached([root], stops)
     return [term for term in linker.terms if term in reached]
 
 

@@ -26,7 +26,7 @@ def expand_formula(graph: Graph, id: str) -> Changes:
     sources = {linker.root.terms[wire.source]: wire.source for wire in node.wires()}
     if root in sources:
         return {id: None, **{w.target: graph[w.target].with_sources({id: sources[root]}) for w in graph.uses(id)}}
-    parts = [term for term in upstream(linker, root, sources.__contains__) if term not in sources]
+    parts = [term for term in upstream(linker, root, sources) if term not in sources]
     taken = symbol_names(upstream(linker, root))
     spelt = cache(lambda name: unused_name(name.rstrip(PRIVATE), taken) if name.endswith(PRIVATE) else name)
     calls_operator = _operator_calls(graph, id, parts)

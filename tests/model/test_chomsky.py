@@ -24,7 +24,7 @@ def opened(tree):
 
 def typed(graph):
     """Gives the types that the graph asks for."""
-    for fault in elaborate(graph).diagnostics:
+    for fault in (found for found in elaborate(graph).diagnostics if found.severity == "error"):
         assert "type" in str(fault)
         graph.apply({fault.node: graph[fault.node].with_data(type="f32[n]")})
     return graph

@@ -245,6 +245,7 @@ NODES = [
     (inside("Comptime", sym("n"), id="bad"), "needs the size 'n'"),
     (node("Map", fn("e", bad("Meta", e)), text("iota(3)")), "changes in a loop"),
     (bad("Meta", text("iota(3)[5]")), "stopped.*range"),
+    (node("Apply", fn("e", bad("Meta", e)), text("iota(3)[1:two]", two=text("sum(iota(5))"))), "out of range"),
     (bad("Meta", foreign()), "CrossLangCall"),
     (bad("Meta", endless()), "budget"),
     (bad("Meta", text("iota(10 ** 12)")), "budget"),

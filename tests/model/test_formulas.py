@@ -218,6 +218,7 @@ ARRAYS = {
     "filter(lambda e: e > 0, v) if yes else v": V[V > 0],
     "reshape(v[:0], 0, 5)": np.zeros((0, 5), f32),
     "map(lambda e: v, v[:0])": np.zeros((0, 3), f32),
+    "full(0, filter(lambda e: e > 9, iota(40)))": np.zeros((0, 30), i64),
     "a[:0] + 1": M[:0],
     "sum(a[:0])": np.zeros(4, i32),
 }
@@ -328,6 +329,7 @@ def test_the_run_stops_and_names_the_node(formula, pattern):
     ("formula", "want"),
     [
         ("map(lambda e: v[9], v[:0])", V[:0]),
+        ("8 // (0 if j > 9 else 2)", i32([4, 4, 4])),
         ("v[:9] if two > 5 else full(9, 1.0)", np.ones(9, f32)),
         ("map(lambda e: 8 // e if e != 0 else 0, j)", i32([2, 0, 1])),
         ("map(lambda e: e < 3 and v[e] > 0, j)", np.array([False, True, False])),

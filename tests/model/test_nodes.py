@@ -200,6 +200,11 @@ class TestLoops:
         b = reg(a)
         gives(op("get_index", loop(2, put(a, op("add", a, 1)), put(b, op("add", b, a))), 1), i32(16))
 
+    def test_a_function_with_a_loop_may_be_called_from_inside_that_loop(self):
+        r = reg(sym("start"))
+        thrice = fn("step start", loop(3, put(r, text("step(r)", r=r))))
+        gives(text("thrice(lambda a: thrice(lambda b: b + 1, a), j)", thrice=thrice), K + 9, j=K)
+
     def test_regs_that_look_alike_are_two(self):
         a, b = reg(1), reg(1)
         gives(loop(2, put(a, op("add", a, b))), i32(3))

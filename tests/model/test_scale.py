@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ikun.model.elaborate import elaborate
+from ikun.model.errors import RunError
 from ikun.model.evaluate import core, evaluate, sequential
 from tests.model.graphs import (
     f32,
@@ -110,3 +111,9 @@ def test_plain_folds_are_not_run_round_by_round():
     x = np.ones(200_000, f32)
     formula = "reduce(lambda s, e: s + e * e, 0, x) + scan(lambda l, r: r, 0, x, associative=True)"
     same(evaluate(elaborate(program_graph(formula, x=x)).checked(), {"x": x}, budget=10_000_000)["out"], x + 200_000)
+
+
+@pytest.mark.parametrize("formula", ["iota(10 ** 18)", "full(200_000, full(200_000, full(200_000, 0)))"])
+def test_an_array_too_large_for_memory_is_a_run_error(formula):
+    with pytest.raises(RunError, match="not enough memory"):
+        evaluate(elaborate(program_graph(formula)).checked(), {})
