@@ -72,7 +72,7 @@ def unfiltered(substitute: Renamer, var: Node, roots: Sequence[Node]) -> tuple[N
         return None
     slot = substitute.b.var(var.extent)
     roots = [substitute(root, {var: slot}) for root in roots]
-    uses = [node for node in walk(roots) if slot in node.args]
+    uses = [node for node in walk(roots, lambda node: slot in node.free) if slot in node.args]
     if len(uses) != 1 or slot in roots or uses[0].op != "index" or uses[0].args[0].op != "positions":
         return None
     old, keep, count = uses[0].args[0].args

@@ -176,9 +176,10 @@ def rewriting(*rule_sets: Rules) -> Callable[[Program, Log], Program]:
 def replace(b: Builder, roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """`roots` with whole nodes replaced. No loop in them may bind a variable of either side: use fresh ones."""
     done, origins = dict(replacements), b.origins
-    for node in walk(roots):
+    variables = frozenset[Node]().union(*(node.free for node in replacements))
+    for node in walk(roots, lambda node: not node.free.isdisjoint(variables)) if variables else walk(roots):
         if node not in done:
             b.origins = node.origins
-            done[node] = b.remake(node, [done[arg] for arg in node.args])
+            done[node] = b.remake(node, [done.get(arg, arg) for arg in node.args])
     b.origins = origins
-    return [done[root] for root in roots]
+    return [done.get(root, root) for root in roots]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ikun.lowering.array.fuse import LONGEST_CHOICE
+from ikun.lowering.ranges import is_count
 from ikun.lowering.schedule import contexts, cpu, loops
 from ikun.lowering.schedule.choose import Kind, form_of
 from ikun.lowering.schedule.forms import inputs_of, is_parallel_fold, is_parallel_scan, is_work, results_of, whole_of
@@ -14,6 +15,7 @@ from ikun.lowering.schedule.frame import Write
 from ikun.lowering.schedule.host import Stored
 from ikun.lowering.schedule.maps import one_by_one
 from ikun.lowering.schedule.offsets import volume
+from ikun.lowering.schedule.row_chains import chained
 from ikun.lowering.schedule.scans import filter_of, scan_of, whole_scan
 from ikun.lowering.schedule.scatters import plan_scatter, runs_in_parallel
 from ikun.lowering.schedule.unstage import as_map
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 SIBLINGS = Rule("fuse siblings", "Maps or folds over one range share a kernel, and read their inputs once.")
 _EPILOGUE = Rule("fuse into fold", "What is computed from a fold's result is computed by the block that finishes it.")
+_ROW_CHAIN = Rule("fuse row passes", "Maps that read a stored fold only in its own row join that fold's kernel.")
 _CONSUMER = Rule("fuse into scan", "A map over a scan or a Filter is applied as each element is written.")
 
 
@@ -76,6 +79,8 @@ class Batch:
                 self.waiting.add(node)
             elif node.op == "tabulate" and not self.users[node]:
                 self.final_maps.append(node)
+            elif positions := self._counted_by(node):
+                self._scan(positions)
             elif is_parallel_fold(node) and is_work(node):
                 if self._folds(at):
                     return
@@ -89,6 +94,13 @@ class Batch:
         for write in rest:
             if write not in scalars:
                 self.planner.copy(write)
+
+    def _counted_by(self, node: Node) -> Node | None:
+        """The filter whose size `node` is, if that must be stored in any case: it counts as it goes."""
+        if node.op != "reduce" or not self.host.target.gpu or node in self.roots:
+            return None
+        filters = (each for each in self.order if each.op == "positions" and each.args[2] is node)
+        return next(filters, None) if is_count(node) else None
 
     def _unwritten(self, writes: Sequence[Write]) -> list[Write]:
         return [write for write in writes if write.target not in self.written]
@@ -141,7 +153,7 @@ class Batch:
         elif node.op == "if" and (node.shape or planner.pending(node.args[1:])):
             self._branch(node)
         elif node.op == "tabulate":
-            self._maps(self._same_stage(node))
+            self._stage(node)
         elif node.op == "scatter" and runs_in_parallel(planner, node):
             self._done([plan_scatter(planner, self._writes_for(node)[0])])
         elif node.op == "positions" or is_parallel_scan(node):
@@ -149,6 +161,18 @@ class Batch:
         elif is_work(node):
             self._in_order(node)
         scope.settled.add(node)
+
+    def _stage(self, node: Node) -> None:
+        """Computes a map that others read; with it, those of them that can go on with the same rows."""
+        ours = [mark for mark in self.users[node] if mark.op == "mark" and mark.attr.kind == "stored"]
+        later = (each for each in self.order if not self._overwrites(each))
+        if not ours or len(chain := chained(self.planner, node, later, self.users)) == 1:
+            self._maps(self._same_stage(node))
+            return
+        self.host.log.fired(_ROW_CHAIN, frozenset[str]().union(*(each.origins for each in chain)))
+        writes = [write for each in chain for write in self._writes_for(each)]
+        self.planner.maps([Write(chain[write.node], write.target) for write in writes])
+        self._done(writes)
 
     def _same_stage(self, node: Node) -> list[Node]:
         """`node` and the other fields of its Pipe."""
@@ -217,8 +241,12 @@ class Batch:
             and not self.planner.pending(list(host.placement.body(node).captured))
             and read & inputs_of(host.placement, [node])
             and form_of(host, node).kind is Kind.ELEMENTWISE
-            and all(host.buffers[target.buffer].role != "input" for target in self.wanted[node])
+            and not self._overwrites(node)
         ]
+
+    def _overwrites(self, node: Node) -> bool:
+        """Whether `node` goes into an Owned input, and so must wait for all that reads that."""
+        return any(self.host.buffers[target.buffer].role == "input" for target in self.wanted.get(node, ()))
 
     def _maps(self, nodes: Sequence[Node]) -> None:
         host, rest = self.host, list(nodes)
@@ -254,14 +282,14 @@ class Batch:
         length, counts = planner.size(source.args[0].extent), source.args[2:] if source.op == "positions" else ()
         with planner.job(writes, [source, *maps], but=[source, *results_of(host.b, source), *counts]) as job:
             scan = (filter_of if counts else scan_of)(host, [write.node for write in writes])
-            if scan is None or not host.target.gpu:
+            if scan is None:
                 return False
             for write in writes:
                 if write.target.buffer not in host.counts:
                     host.allocate(write.target.buffer, length)
             if counts and host.number(counts[0]) is None:
                 scan = scan._replace(kept=host.scratch("kept", I64, 1))
-            whole_scan(job, scan)
+            (whole_scan if host.target.gpu else cpu.whole_scan)(job, scan)
         if scan.kept:
             host.scopes[-1].numbers[counts[0]] = host.read(scan.kept, "kept")
         self._done(writes)
@@ -272,7 +300,7 @@ class Batch:
         results = results_of(host.b, node)
         if node.op in ("fold", "scan", "while") and loops.is_for_host(planner, node):
             wanted = [next(iter(self.wanted[result]), None) for result in results]
-            host.scopes[-1].stored |= zip(results, loops.on_host(planner, node, wanted))
+            loops.on_host(planner, node, wanted)
         else:
             writes = [write for result in results for write in self._writes_for(result)]
             planner.in_one_thread(writes, [node])

@@ -23,6 +23,9 @@ from ikun.lowering.schedule.unstage import unstaged
 from ikun.lowering.target import fits_locally
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Loop, Node, nest, subscripts
+from ikun.model.ir.polynomial import Polynomial
+
+_NEAR = 4  # elements
 
 
 class Kind(Enum):
@@ -72,10 +75,10 @@ def form_of(host: Host, array: Node) -> Form:
     scratch = [node for node in within(placement, nodes) if takes_scratch(node)]
     if element.shape:
         return in_order._replace(extents=extents)
-    if scratch and rank > 1 and host.target.gpu and scanned_axis(host, element, variables[:-1]) is not None:
+    if scratch and rank > 1 and scanned_axis(host, element, variables[:-1]) is not None:
         return Form(Kind.COLUMN_SCANS, extents, (array,))
     if not host.target.gpu:
-        return in_order if scratch or deepest < rank else Form(Kind.ELEMENTWISE, extents)
+        return in_order if scratch else Form(Kind.ROWS if deepest < rank else Kind.ELEMENTWISE, extents[:deepest])
     if scratch:
         stages = [node for node in nodes if node.op == "mark" and node.attr.kind == "stage" and node.shape]
         if stages and _can_stage(host, stages, nodes, scratch) and all(level(stage) == deepest for stage in stages):
@@ -99,7 +102,7 @@ def form_of(host: Host, array: Node) -> Form:
         sure = all(nodes[fold] is Need.ALWAYS or placement.safe(fold) for fold in folds)
         alike = len({(fold.args[0].extent, fold.depth) for fold in folds}) == 1
         if sure and alike and _on_host(host, folds[0].args[0].extent):
-            return Form(Kind.COLUMNS, extents, (folds[0].args[0].extent, host.b.const(folds[0].depth)))
+            return Form(Kind.COLUMNS, extents, (folds[0].args[0].extent,))
     return Form(Kind.ELEMENTWISE, extents)
 
 
@@ -138,12 +141,16 @@ def _runs_along(host: Host, folds: Sequence[Node], last: Node) -> bool:
     for fold in folds:
         for load in within(host.placement, [fold]):
             if load.op == "index" and not load.shape and {fold.args[0], last} <= load.free:
-                offset = flat_offset(host.b, *subscripts(load))
-                along += offset.split(fold.args[0])[0].value in (1, -1) or any(
-                    a.op == "remainder" for a in offset.atoms
-                )
-                across += offset.split(last)[0].value in (1, -1)
+                offset, in_last_axis = flat_offset(host.b, *subscripts(load)), load.args[1].free
+                along += fold.args[0] in in_last_axis and _is_near(offset, fold.args[0])
+                across += last in in_last_axis and _is_near(offset, last) and last in offset.atoms
     return along > across
+
+
+def _is_near(offset: Polynomial, var: Node) -> bool:
+    """Whether the next value of `var` is read from the same stretch of memory."""
+    stride = offset.split(var)[0].value
+    return stride is not None and abs(stride) <= _NEAR
 
 
 def schedule_maps(job: Job, form: Form) -> None:
@@ -156,8 +163,8 @@ def schedule_maps(job: Job, form: Form) -> None:
 def _schedule_form(job: Job, form: Form) -> None:
     host, rank = job.host, len(form.extents)
     match form.kind:
-        case Kind.ELEMENTWISE if not host.target.gpu:
-            cpu.elementwise(job)
+        case Kind.ELEMENTWISE | Kind.ROWS | Kind.ONE_BY_ONE if not host.target.gpu:
+            cpu.maps(job, rank)
         case Kind.ELEMENTWISE:
             elementwise(job)
         case Kind.ROWS:
@@ -172,7 +179,7 @@ def _schedule_form(job: Job, form: Form) -> None:
             variables = [host.b.var(extent) for extent in form.extents]
             axis = scanned_axis(host, opened(host, job.writes[0].node, variables), variables[:-1]) or 0
             for write in job.writes:
-                column_scans(job._replace(writes=[write]), axis)
+                (column_scans if host.target.gpu else cpu.column_scans)(job._replace(writes=[write]), axis)
         case _:
             one_by_one(job, rank)
 

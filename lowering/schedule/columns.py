@@ -7,8 +7,8 @@ from ikun.lowering.schedule.forms import evaluated, is_long_fold
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.partials import Partials
-from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.strip import Sink, Strip, choose_width
+from ikun.lowering.schedule.tiles.short_rows import RowReader
 from ikun.lowering.schedule.whole_fold import share
 from ikun.lowering.target import WARP
 from ikun.model.ir import host as h
@@ -23,13 +23,14 @@ def columns(job: Job) -> None:
     Threads along x take WIDTH elements each; threads and blocks along y split the folds.
     """
     host, domain, k = job.host, Domain(job), Frame(job)
-    code = Sequential(k, domain.elements)
+    code = RowReader(k, domain.elements)
     folds = Folds(code, list(filter(is_long_fold, reversed(evaluated(host.placement, domain.elements, code.has)))))
     strip = Strip(code, domain.var, folds.elements)
     width = choose_width(job, [strip], job.writes)
     while width > 1 and THREADS * width * sum(part.dtype.bytes for part in folds.parts) > _SHARED_BYTES:
         width //= 2
     strip.widen(width)
+    code.width = width
     strip.require_whole()
     across, height, splits = _spread(job, domain.count, host.size(folds.extent), width)
     partials = Partials(folds, domain, splits)

@@ -13,6 +13,7 @@ from ikun.lowering.schedule.maps import one_by_one
 from ikun.lowering.schedule.rows import rows
 from ikun.lowering.schedule.sequential import may_not_end
 from ikun.lowering.schedule.streams import can_fork, forked
+from ikun.lowering.schedule.tiles.stages import stages_on_chip
 from ikun.lowering.schedule.unstage import as_map, unstaged
 from ikun.model.ir.node import Mark, Node, walk
 
@@ -72,6 +73,8 @@ def _launches(steps: Sequence[Step]) -> int:
 
 def _as_one_launch(planner: Planner, mark: Mark, write: Write) -> None:
     host = planner.host
+    if stages_on_chip(planner, write):
+        return
     for stage in (
         node for node in walk([write.node]) if node.op == "mark" and node.attr.kind == "stage" and not host.has(node)
     ):

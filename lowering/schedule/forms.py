@@ -43,6 +43,12 @@ def is_work(node: Node) -> bool:
     return node.op == "mark" or needs_memory(node) or (is_loop(node) and not is_short(node))
 
 
+def unguarded(node: Node) -> Node:
+    while node.op == "guard":
+        node = node.args[1]
+    return node
+
+
 def whole_of(node: Node) -> Node:
     return node.args[0] if node.op == "part" else node
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ikun.lowering.plan import Copy, Let, Step, Swap, While
-from ikun.lowering.schedule.forms import is_long_fold, within
+from ikun.lowering.schedule.forms import is_long_fold, results_of, unguarded, within
 from ikun.lowering.schedule.frame import Write
-from ikun.lowering.schedule.host import Stored
+from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.sequential import updates_in_place
 from ikun.lowering.schedule.tiles.first_round import skip_first_copy
 from ikun.lowering.schedule.tiles.rounds import several_rounds
 from ikun.lowering.target import fits_locally
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Loop, Node
+from ikun.model.ir.scalars import Scalar
 
 if TYPE_CHECKING:
     from ikun.lowering.schedule.planner import Planner
@@ -31,31 +32,38 @@ def is_for_host(planner: Planner, node: Node) -> bool:
     )
 
 
-def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> list[Stored]:
-    """Plans the loop, and says where its results are. `wanted` is where the caller would like them."""
+def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> None:
+    """Plans the loop, and notes where its results are. `wanted` is where the caller would like them."""
     host, loop = planner.host, Loop.of(node)
-    steps = [host.substitute(step, dict(zip(loop.operands, loop.elements))) for step in loop.steps]
+    operands = dict(zip(loop.operands, loop.elements))
+    steps = {state: host.substitute(step, operands) for state, step in zip(loop.states, loop.steps)}
+    counters = {} if node.op == "scan" else _counters(host, loop, steps)
     # A fold accumulates in the working type; a Repeat may keep its arrays as small as their own.
-    is_repeat = not any(loop.var in step.free for step in steps)
-    homes, spares, since = [], [], len(host.steps)
+    is_repeat = not any(loop.var in step.free for step in steps.values())
+    homes: dict[Node, Stored] = {}
+    since = len(host.steps)
     for state, init, target in zip(loop.states, loop.inits, wanted):
-        dtype = state.dtype if is_repeat and state.shape else state.dtype.working
-        buffer = host.buffers[target.buffer] if target and node.op != "scan" else None
-        in_output = buffer and buffer.role == "output" and buffer.element is dtype
-        homes.append(target if target and in_output else planner.new_buffer(state, dtype))
-        spares.append(planner.allocated(Write(state, Stored(host.declare(f"next_{homes[-1].buffer}", dtype)))).target)
-        planner.compute([init] if init.depth else [])
-        with host.scope():  # the buffer will not hold `init` for long
-            planner.store([Write(init, homes[-1])])
-    turn = host.variable("round")
-    count = planner.size(loop.var.extent) if loop.var else 0
-    history = [host.b.part(node, which) for which in range(node.attr)] if node.op == "scan" else []
-    scanned = [planner.allocated(Write(array, planner.new_buffer(array))).target for array in history]
+        if state in counters:
+            host.steps.append(Let(counters[state], planner.number(init)))
+        else:
+            dtype = state.dtype if is_repeat and state.shape else state.dtype.working
+            homes[state] = _start(planner, state, init, dtype, None if node.op == "scan" else target)
+    changed = {state: step for state, step in steps.items() if state in homes and step is not state}
+    passed_on = _passed_on(host, changed, homes)
+    writes = {state: _spare(planner, step, homes[state]) for state, step in changed.items() if state not in passed_on}
+    turn, count = host.variable("round"), planner.size(loop.var.extent) if loop.var else 0
+    results = dict(zip(loop.states, results_of(host.b, node)))
+    history = {
+        s: planner.allocated(Write(array, planner.new_buffer(array))).target
+        for s, array in results.items()
+        if node.op == "scan"
+    }
     host.report()  # a count or a start that a failed kernel left may never end
     test: list[Step] = []
     going = h.call("lt", turn, count)
     with host.scope(node.args[: node.bound]) as scope:
-        scope.stored |= zip(loop.states, homes)
+        scope.stored |= homes
+        scope.numbers |= counters
         if loop.var:
             scope.numbers[loop.var] = turn
             host.steps.append(Let(turn, 0))
@@ -63,20 +71,80 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> li
             with host.aside() as test:
                 going = planner.number(loop.condition)
         with host.aside() as body:
-            changed = [at for at, state in enumerate(loop.states) if steps[at] is not state]
-            writes = {loop.states[at]: Write(steps[at], spares[at]) for at in changed}
-            counted = is_repeat and node.op == "fold"
-            if not (rounds := counted and several_rounds(planner, node, writes, h.call("sub", count, turn))):
+            for state in counters:
+                planner.checked(steps[state])
+            alike = is_repeat and node.op == "fold" and not counters and not passed_on
+            if not (rounds := alike and several_rounds(planner, node, writes, h.call("sub", count, turn))):
                 planner.store(list(writes.values()))
-            body += [Swap(homes[at].buffer, spares[at].buffer) for at in changed]
-            for home, array in zip(homes, scanned):
-                size = host.bytes(home.buffer)
-                body.append(Copy(array.buffer, home.buffer, size, h.product(turn, size)))
+            body += [Swap(homes[state].buffer, spare.buffer) for state, (_, spare) in writes.items()]
+            body += [Swap(homes[state].buffer, writes[changed[state]].target.buffer) for state in passed_on]
+            for state, array in history.items():
+                size = host.bytes(homes[state].buffer)
+                body.append(Copy(array.buffer, homes[state].buffer, size, h.product(turn, size)))
+            _count_on(host, counters, steps)
             if loop.var:
                 body.append(Let(turn, h.call("add", turn, rounds or 1)))
             else:
                 host.report()
-    if loop.var:
+    if loop.var and not passed_on:
         skip_first_copy(host, since, body, going, node.origins)
     host.steps.append(While(tuple(test), going, tuple(body)))
-    return scanned or homes
+    host.scopes[-1].stored |= {results[state]: where for state, where in (history or homes).items()}
+    host.scopes[-1].numbers |= {results[state]: variable for state, variable in counters.items()}
+
+
+def _start(planner: Planner, state: Node, init: Node, dtype: Scalar, wanted: Stored | None) -> Stored:
+    """The buffer that holds `state`, filled with its first value."""
+    buffer = planner.host.buffers[wanted.buffer] if wanted else None
+    in_output = buffer and buffer.role == "output" and buffer.element is dtype
+    home = wanted if wanted and in_output else planner.new_buffer(state, dtype)
+    planner.allocated(Write(state, home))
+    planner.compute([init] if init.depth else [])
+    with planner.host.scope():  # the buffer will not hold `init` for long
+        planner.store([Write(init, home)])
+    return home
+
+
+def _spare(planner: Planner, step: Node, home: Stored) -> Write:
+    host = planner.host
+    spare = host.declare(f"next_{home.buffer}", host.buffers[home.buffer].element)
+    return Write(step, Stored(host.allocate(spare, host.counts[home.buffer])))
+
+
+def _passed_on(host: Host, steps: Mapping[Node, Node], homes: Mapping[Node, Stored]) -> list[Node]:
+    """The states that take another's old value, and so can take its old buffer."""
+
+    def element(state: Node) -> object:
+        return host.buffers[homes[state].buffer].element
+
+    takers = {step: state for state, step in steps.items() if step in steps and steps[step] not in steps}
+    return [state for old, state in takers.items() if element(old) is element(state)]
+
+
+def _counters(host: Host, loop: Loop, steps: Mapping[Node, Node]) -> dict[Node, h.Variable]:
+    """The states that the host can keep for itself, which then cost no launch and no wait."""
+    known = [state for state, init in zip(loop.states, loop.inits) if host.expr(init) is not None]
+    while True:
+        with host.scope([*loop.states, *([loop.var] if loop.var else [])]) as scope:
+            scope.numbers |= {var: h.Variable("") for var in (*known, loop.var) if var}
+            kept = [state for state in known if _next(host, state, steps[state]) is not None]
+        if kept == known:
+            return {state: host.variable(state.label or "counter") for state in known}
+        known = kept
+
+
+def _next(host: Host, state: Node, step: Node) -> h.Expr | None:
+    step = unguarded(step)
+    # No loop of launches lasts long enough for small steps to wrap 64 bits.
+    small = step.op in ("add", "sub") and step.args[0] is state and step.args[1].op == "const"
+    return host.expr(step, is_size=small and abs(step.args[1].attr) < 1 << 16)
+
+
+def _count_on(host: Host, counters: Mapping[Node, h.Variable], steps: Mapping[Node, Node]) -> None:
+    """Every counter's next value comes from the old values of all."""
+    values = {state: value for state in counters if (value := _next(host, state, steps[state])) is not None}
+    if len(values) > 1:
+        nexts = {state: host.variable(f"next_{counters[state].name}") for state in values}
+        host.steps += [Let(nexts[state], value) for state, value in values.items()]
+        values = {**nexts}
+    host.steps += [Let(counters[state], value) for state, value in values.items()]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.plan import Zero
+from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.domain import flat_indices
 from ikun.lowering.schedule.frame import Frame, Job, Shape, Write
 from ikun.lowering.schedule.maps import THREADS, widths
@@ -65,13 +66,13 @@ def runs_in_parallel(planner: Planner, node: Node) -> bool:
         host.log.warn(min(node.origins, default=""), message, "Use a 32-bit type.")
         return False
     regular = all(var.extent.free <= node.free for var in update.vars)
-    return host.target.gpu and regular and not planner.needs_scratch([node])
+    return regular and not planner.needs_scratch([node])
 
 
 def plan_scatter(planner: Planner, write: Write) -> Write:
     """Gives the write that it made, which may be to a buffer of a wider type than was asked for."""
     host, node, update = planner.host, write.node, Scatter.of(write.node)
-    if update.atomic and update.vars and node.dtype.bytes < 4:
+    if update.atomic and update.vars and node.dtype.bytes < 4 and (host.target.gpu or node.dtype.is_float):
         write = Write(node, planner.new_buffer(node, _atomic_type(node.dtype)))
     buffer, filler = planner.allocated(write).target.buffer, nest(update.base)[1]
     with host.scope():  # the buffer will not hold the base for long
@@ -82,7 +83,7 @@ def plan_scatter(planner: Planner, write: Write) -> Write:
     for var in update.vars:
         planner.size(var.extent)
     with planner.job([write], [node]) as job:
-        _scatter(job, node)
+        (_scatter if host.target.gpu else cpu.scatter)(job, node)
     return write
 
 

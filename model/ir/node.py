@@ -198,13 +198,13 @@ class Scatter(NamedTuple):
         return cls(node.args[: node.bound], base, valid, value, tuple(indices), *node.attr)
 
 
-def walk(roots: Iterable[Node]) -> Iterator[Node]:
-    """Every node that `roots` reach, once, each after its arguments."""
+def walk(roots: Iterable[Node], through: Callable[[Node], bool] | None = None) -> Iterator[Node]:
+    """Every node that `roots` reach, or reach by nodes that pass `through`, once, each after its arguments."""
     seen = set(roots)
     pending = list(seen)
     while pending:
         for arg in pending.pop().args:
-            if arg not in seen:
+            if arg not in seen and (through is None or through(arg)):
                 seen.add(arg)
                 pending.append(arg)
     return iter(sorted(seen, key=hash))

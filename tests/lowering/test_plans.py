@@ -200,3 +200,32 @@ def test_the_verifier_names_the_pass_that_broke_the_program(monkeypatch):
     monkeypatch.setattr("ikun.lowering.pipeline.PASSES", [Pass("careless", "", strip_loop), *PASSES])
     with pytest.raises(MalformedError, match=r"careless.*outside its loop"):
         lower(elaborate(graph("x * 2", **X)).checked(), "cuda", verify=True)
+
+
+def test_owned_inputs_that_read_one_another_are_overwritten_together():
+    speed, place = (under("Ownership", sym(name, "f32[n]"), ownership="Owned") for name in ("speed", "place"))
+    faster = text("v - 0.1 * p", v=speed, p=place)
+    assert steps({"speed": faster, "place": op("add", place, faster)}) == ["Launch"]
+    agrees(graph({"speed": faster, "place": op("add", place, faster)}), {"n": 1031})
+
+
+def test_the_host_keeps_a_counter_for_itself():
+    values, count = reg(sym("x")), reg(0)
+    body = loop(
+        text("i * i < n", i=op("i64", count)),
+        put(values, text("roll(v, 1, 0) + f32(i)", v=values, i=count)),
+        put(count, op("add", count, 1)),
+    )
+    assert "Read" not in steps(body := op("get_index", body, 0), **X)
+    agrees(graph(body, **X), {"n": 50})
+
+
+def test_a_state_that_takes_anothers_value_takes_its_buffer():
+    now, before = reg(sym("x")), reg(text("x * 0"))
+    body = op(
+        "get_index",
+        loop(sym("rounds", "i32"), put(now, text("roll(a, 1, 0) - b", a=now, b=before)), put(before, now)),
+        0,
+    )
+    assert trace(graph(body, **X), n=99, rounds=5).count("copy") == 1
+    agrees(graph(body, **X), {"n": 99, "rounds": 5})

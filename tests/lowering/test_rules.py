@@ -53,6 +53,7 @@ CASES = {
     "fuse siblings": {"low": "amin(x)", "high": "amax(x)"},
     "fuse into fold": "sqrt(dot(x, x))",
     "fuse into scan": "scan(add, 0, k) - k",
+    "fuse row passes": "m = mean(a, 1)[:, None]\nsum((a - m) / mean((a - m) ** 2 + 1, 1)[:, None])",
     "write in place": {"x": text("v * 2", v=owned)},
     "reuse buffer": text(
         "c + 1", c=node("Pipe", op("sin", node("Pipe", op("cos", node("Pipe", text("-x"), "p")), "q")), "r")
