@@ -16,8 +16,6 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
 CACHED_FILES = 2000
 
 
@@ -87,12 +85,16 @@ def link(object_file: Path, library: Path, triple: str) -> None:
 
 def cache_folder() -> Path:
     """The user's or, where that cannot be written, one that lasts as long as this process."""
-    folder = Path(
-        os.environ.get("IKUN_CACHE") or platformdirs.user_cache_path("ikun-studio", appauthor=False), "kernels"
-    )
+    folder = Path(os.environ.get("IKUN_CACHE") or _users_cache(), "kernels")
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     return folder.absolute() if os.access(folder, os.W_OK) else Path(_temporary_cache().name)
+
+
+def _users_cache() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("ikun-studio", appauthor=False)
 
 
 @functools.cache
