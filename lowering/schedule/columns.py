@@ -3,7 +3,7 @@
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import evaluated, is_long_fold
+from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.partials import Partials
@@ -81,7 +81,9 @@ def _fold_share(strip: Strip, folds: Folds, first: Value, live: Value) -> Values
     height = k.place("block_size", 1)
     worker = k.add(k.mul(k.place("block_index", 1), height), k.cast(k.place("thread_index", 1), INDEX))
     workers = k.mul(k.place("grid_size", 1), height)
-    unroll = k.job.wish("unrolled", range(1, 65)) or (4 if len(strip.nodes) < 32 else None)
+    unroll = k.job.wish("unrolled", range(1, 65)) or (
+        4 if len(strip.nodes) < 32 and not any(map(is_loop, strip.nodes)) else None
+    )
     k.narrowing.extent_fits(folds.extent)
     with (
         code.when(live),

@@ -83,7 +83,8 @@ class _Extreme(_Named):
         if not dtype.is_float:
             return k.prim("gt" if most else "lt", value, other)
         beyond_or_nan = k.prim("not", k.prim("le" if most else "ge", value, other))
-        return k.prim("and", beyond_or_nan, k.prim("not", k.prim("isnan", other)))
+        # In the other order NVRTC branches round `isnan`.
+        return k.prim("and", k.prim("not", k.prim("isnan", other)), beyond_or_nan)
 
     def finish(self, total: Values) -> Values:
         return total[1:]

@@ -81,9 +81,12 @@ def stencil(axes: Axes) -> bool:
         if not taps.row:
             output.write(first, bind)
         else:
-            with k.loop("r", 0, height, unroll="full") as r:
-                with output.row(taps.row, k.add(top, r), code.windows) as inside, code.scope({code.row: r}):
-                    output.write(first, bind, inside)
+            with (
+                k.loop("r", 0, height, unroll="full") as r,
+                output.row(taps.row, k.add(top, r), code.windows) as inside,
+                code.scope({code.row: r}),
+            ):
+                output.write(first, bind, inside)
     columns = "WIDTH columns" if width > 1 else "one column"
     what = f"{height} rows of {columns}" if height > 1 else columns
     comment = f"Computes {job.targets}: each thread loads the cells round {what} once, into registers."

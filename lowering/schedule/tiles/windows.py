@@ -8,7 +8,7 @@ from ikun.lowering.kernel.ir import INDEX, Region, Value
 from ikun.lowering.schedule.coder import View
 from ikun.lowering.schedule.frame import Frame
 from ikun.lowering.schedule.sequential import Sequential
-from ikun.lowering.schedule.tiles.taps import FARTHEST, Border, Neighbourhood, is_unrollable
+from ikun.lowering.schedule.tiles.taps import FARTHEST, Border, Neighbourhood, Reach, is_unrollable
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
@@ -111,16 +111,14 @@ class Registers(Window):
         origins, k.origins = k.origins, k.origins.union(*(read.load.origins for read in self.reads.reads))
         source, length = self.code.view(self.reads.array).pointer, self.code.index(self.reads.array.shape[-1])
 
-        wrapped = None
-        if sides and reach.halo and reach.border is Border.WRAPPED and self.height > 1:
-            wrapped = k.local(INDEX, self.span, "columns")
-            with k.loop("c", 0, self.span, unroll="full") as c:
-                k.store(wrapped, c, bounded(k, moved(k, k.add(first, c), -reach.before), length, reach.border))
+        beside = None
+        if sides and reach.halo and self.height > 1:
+            beside = self._indices(moved(k, first, -reach.before), self.span, length, reach, "columns")
 
         def one_by_one(cells: Value, start: Value, begin: Operand, end: Operand, low: bool) -> None:
             with k.loop("c", begin, end, unroll="full") as c:
-                if wrapped:
-                    column = k.load(wrapped, k.add(c, reach.before))
+                if beside:
+                    column = k.load(beside, k.add(c, reach.before))
                 else:
                     column = bounded(k, k.add(first, c), length, reach.border, low)
                 self.copy(k.add(cells, c), source, k.add(start, column))
@@ -157,11 +155,24 @@ class Registers(Window):
             return
         length = reads.array.shape[reads.indices.index(None)]
         var = code.host.b.var(length)
+        wrapped = self._indices(moved(k, top, -reads.rows.before), self.height, code.index(length), reads.rows, "rows")
         with k.loop("r", 0, self.height, unroll="full") as r:
-            position = moved(k, k.add(top, r), -reads.rows.before)
-            row = bounded(k, position, code.index(length), reads.rows.border, low or reads.rows.before > 0)
+            if wrapped:
+                row = k.load(wrapped, r)
+            else:
+                position = moved(k, k.add(top, r), -reads.rows.before)
+                row = bounded(k, position, code.index(length), None, low or reads.rows.before > 0)
             with code.scope({var: row}):
                 yield self.cell(r, name="cell"), self._start([index or var for index in reads.indices])
+
+    def _indices(self, start: Value, count: Operand, length: Value, reach: Reach, name: str) -> Value | None:
+        """Wrapped indices take branches, so they are found first: then nothing comes between the loads."""
+        if reach.border is not Border.WRAPPED:
+            return None
+        k, indices = self.k, self.k.local(INDEX, count, name)
+        with k.loop("at", 0, count, unroll="full") as at:
+            k.store(indices, at, bounded(k, k.add(start, at, name="place"), length, reach.border))
+        return indices
 
     def _start(self, indices: Sequence[Node]) -> Value:
         start = self.code.offset(self.reads.array, indices) if indices else self.k.const(0)
