@@ -1,0 +1,121 @@
+"""Rows that need folds, scans or arrays of their own. A task takes whole rows, which stay in its cache."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+from ikun.lowering.kernel.builder import Operand
+from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.coder import View
+from ikun.lowering.schedule.cpu.accumulators import fold_run
+from ikun.lowering.schedule.cpu.task import TILES, Task
+from ikun.lowering.schedule.cpu.work import ACCESS, MATHS_CALL, host_size, tasks_for, times, weight, work
+from ikun.lowering.schedule.domain import Domain, opened
+from ikun.lowering.schedule.folding import Folds, Values
+from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, streamed_scan
+from ikun.lowering.schedule.frame import Job, Write
+from ikun.lowering.schedule.held import worth_keeping
+from ikun.lowering.trace import Rule
+from ikun.model.ir import host as h
+from ikun.model.ir.node import Node
+
+_KEEP = Rule("keep between passes", "A costly value that two passes over a row need is stored by the first.")
+
+
+class _Rows(Task):
+    def __init__(self, job: Job, elements: Sequence[Node]) -> None:
+        super().__init__(job, elements)
+        self._elements = elements
+        self._columns: dict[Node, Node] = {}
+        self._kept: list[Node] = []  # for each value that a pass may have stored: its map over the row
+
+    def _column(self, extent: Node) -> Node:
+        """One variable for all passes over that extent, so that they share their nodes."""
+        if self.nesting:
+            return self.host.b.var(extent)
+        return self._columns.setdefault(extent, self.host.b.var(extent))
+
+    def _stored(self, var: Node) -> dict[Node, View]:
+        found = ((row, self.find(row)) for row in self._kept if row.args[0] is var)
+        return {row.args[1]: view for row, view in found if isinstance(view, View)}
+
+    def _recall(self, stored: dict[Node, View], var: Node) -> None:
+        for node, view in stored.items():
+            self.define(node, self.k.load(view.pointer, self.k.add(view.offset, self.index(var))))
+
+    def _worth_storing(self, folds: Folds, stored: dict[Node, View]) -> list[Node]:
+        host, var = self.host, folds.var
+        if self.nesting or host_size(host, var.extent) is None:
+            return []
+        pending = evaluated(self.placement, self._elements, lambda node: self.has(node) or node in folds.nodes)
+        passes = [node for node in pending if node.op in ("tabulate", "reduce") and node.args[0].extent is var.extent]
+        later = [host.rebound(node, var).args[-1] for node in passes]
+
+        def is_costly(node: Node) -> bool:
+            inside = evaluated(self.placement, [node], lambda inner: var not in inner.free or inner in stored)
+            return any(is_loop(inner) or weight(inner) >= MATHS_CALL for inner in inside)
+
+        return list(filter(is_costly, worth_keeping(self, var, folds.elements, later, stored)))
+
+    def fold_together(self, folds: Sequence[Node]) -> None:
+        if not is_long_fold(folds[0]):
+            super().fold_together(folds)
+            return
+        k, var = self.k, self._column(folds[0].args[0].extent)
+        together, stored = Folds(self, folds, var), self._stored(var)
+        new = self._worth_storing(together, stored)
+        views = [self.memory(node.dtype, [var.extent], f"{node.label or 'value'}_kept") for node in new]
+
+        def element(roots: Sequence[Node]) -> Values:
+            self._recall(stored, var)
+            values = self.element(together, roots)
+            for view, node in zip(views, roots[len(together.elements) :]):
+                k.store(view.pointer, k.add(view.offset, self.index(var)), self.value(node))
+            return values
+
+        together.define(fold_run(self, together, 0, self.length(var), element, new, stored))
+        for node, view in zip(new, views):
+            self.host.log.fired(_KEEP, node.origins)
+            self._kept.append(self.host.b.tabulate([var], node))
+            self.define(self._kept[-1], view)
+
+    def write_rows(self, writes: Sequence[Write], rows: Sequence[Node], row: Operand) -> None:
+        """Stores `rows`, one for each of `writes`. Maps over one extent share a loop."""
+        groups: dict[Node | None, list[tuple[Write, Node]]] = defaultdict(list)
+        for write, node in zip(writes, rows):
+            is_map = node.op == "tabulate" and not self.has(node)
+            plain = is_map and not streamed_scan(self.placement, node.args[1:], node.args[0], self.has)
+            groups[node.shape[0] if plain else None].append((write, node))
+        if rest := groups.pop(None, None):
+            self.write_all([write for write, _ in rest], [node for _, node in rest], row)
+        for extent, group in groups.items():
+            assert extent
+            var = self._column(extent)
+            elements = [opened(self.host, node, [var]) for _, node in group]
+            write_at = partial(self._write_at, [write for write, _ in group], var, row)
+            innermost = not any(element.shape for element in elements)
+            tile = self.job.wish("tiled", TILES) if innermost else None
+            with self.hoisted(var, elements), self.tiles(0, self.length(var), tile) as (first, last):
+                self.each(
+                    var,
+                    first,
+                    last,
+                    elements,
+                    write_at,
+                    known=self._stored(var),
+                    hint=self.hint() if innermost else None,
+                )
+
+    def _write_at(self, writes: Sequence[Write], var: Node, row: Operand, _: Value, elements: Sequence[Node]) -> None:
+        self._recall(self._stored(var), var)
+        self.write_rows(writes, elements, self.k.add(self.k.mul(row, self.index(var.extent)), self.index(var)))
+
+
+def rows(job: Job, rank: int) -> None:
+    """Schedules a job whose first `rank` axes pick a row. This takes any form."""
+    host, domain = job.host, Domain(job, rank)
+    code = _Rows(job, domain.elements)
+    with code.k.loop("row", *code.run(code.index(domain.var.extent))) as row, code.scope({domain.var: row}):
+        code.write_rows(job.writes, domain.elements, row)
+    tasks = tasks_for(host, times(host, domain.extents) * (work(host, domain.elements) + ACCESS))
+    code.launch(f"Computes {job.targets}: each task takes a run of rows.", h.call("min", tasks, domain.count))

@@ -1,0 +1,187 @@
+"""The code of one task: its run of the elements, and loops written so that a C++ compiler vectorises them."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
+
+from ikun.lowering.array.distribute import is_short
+from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
+from ikun.lowering.kernel.ir import INDEX, Value
+from ikun.lowering.placement import Need
+from ikun.lowering.schedule.coder import View
+from ikun.lowering.schedule.cpu.accumulators import fold_run
+from ikun.lowering.schedule.cpu.interior import interior_of
+from ikun.lowering.schedule.folding import Folds
+from ikun.lowering.schedule.forms import evaluated, is_loop
+from ikun.lowering.schedule.frame import Frame, Job, Shape
+from ikun.lowering.schedule.sequential import Sequential
+from ikun.lowering.schedule.slabs import Slabs
+from ikun.lowering.target import fits_locally
+from ikun.lowering.trace import Rule
+from ikun.model.ir import host as h
+from ikun.model.ir.node import Fault, Node
+from ikun.model.ir.scalars import BOOL, I64, U32, Scalar
+
+Body = Callable[[Value, Sequence[Node]], None]
+"""Writes one round of a loop, given its counter and what stands for the loop's roots there."""
+
+WIDTHS = (1, 2, 4, 8, 16, 32, 64)
+_INTERLEAVED = (1, 2, 4, 8, 16)  # the factors by which Clang unrolls a loop of vectors
+TILES = range(1, 1 << 20)
+_INTERIOR = Rule("peel edges", "Away from the edges, clamps and range checks do nothing, so that loop has none.")
+
+
+class Task(Sequential):
+    def __init__(self, job: Job, roots: Sequence[Node], suffix: str = "") -> None:
+        super().__init__(k := Frame(job, suffix), roots)
+        self.job, self.number = job, k.cast(k.place("block_index"), INDEX)
+        self.slabs = Slabs(self.host, self.number)
+        self.nesting = 0  # how many of `each`'s loops are open
+        self._fault = k.variable(k.const(U32.highest, U32), "fault") if any(root.fallible for root in roots) else None
+        self._has_trap = self._has_slab = False
+
+    def trap(self, fault: Fault) -> None:
+        """Notes the fault for the end of the task: a store to the status would keep the loop from vectorising."""
+        if self._fault is None:
+            super().trap(fault)
+            return
+        k, self._has_trap = self.k, True
+        k.store(self._fault, None, k.prim("min", k.load(self._fault), k.const(self.host.fault_code(fault), U32)))
+        if self.failed:
+            k.store(self.failed, None, k.const(True, BOOL))
+
+    def memory(self, dtype: Scalar, shape: Sequence[Node], name: str) -> View:
+        self._has_slab |= not fits_locally(shape)
+        return super().memory(dtype, shape, name)
+
+    def launch(self, comment: str, tasks: h.Expr) -> None:
+        k = self.k
+        if self._fault and self._has_trap:
+            with k.when(k.prim("ne", fault := k.load(self._fault), k.const(U32.highest, U32))):
+                k.do("atomic_store", k.pointer(self.host.status(), write=True), 0, fault)
+        if self.slabs and self._has_slab:
+            self.slabs.launch(tasks, partial(k.launch, comment, [Shape([self.slabs.workers], [1], 1)]))
+        else:
+            k.launch(comment, [Shape([tasks], [1], 1)])
+
+    def run(self, count: Value, part: Value | None = None, parts: Value | None = None) -> tuple[Value, Value]:
+        """Where this task's share of `count` items starts and stops. It may be empty, and stop before it starts."""
+        k = self.k
+        length = k.ceil_div(count, parts or k.place("grid_size"), name="share")
+        start = k.mul(part or self.number, length, name="start")
+        return start, k.prim("min", k.add(start, length), count, name="stop")
+
+    @contextmanager
+    def when_last(self, parts: Value, groups: h.Expr = 1, group: Operand = 0) -> Iterator[None]:
+        """The block runs in the last of a group's tasks to get here, which sees what the others have written."""
+        k = self.k
+        tickets = k.pointer(self.host.scratch("tickets", U32, groups, counter=True), write=True)
+        k.comment("The task with the last ticket sees every part.")
+        k.do("fence")
+        ticket = k.make("atomic", U32, tickets, group, k.const(1, U32), attr="add", name="ticket")
+        with self.when(k.prim("eq", ticket, k.cast(k.prim("sub", parts, 1), U32))):
+            k.do("fence")
+            k.do("atomic_store", tickets, group, k.const(0, U32))
+            yield
+
+    def length(self, var: Node) -> Value:
+        return self.index(var.extent) if self.k.narrowing.extent_fits(var.extent) else self.value(var.extent)
+
+    def hint(self, default: Unroll = None) -> Unroll:
+        """The attribute of a loop over elements: the user's wishes, if they have any."""
+        width = self.job.wish("vectorized", WIDTHS)
+        rounds = self.job.wish("unrolled", _INTERLEAVED if width else range(1, 65))
+        if not width and not rounds:
+            return default
+        if not width and rounds not in _INTERLEAVED:
+            return rounds
+        return " ".join(["simd", *([str(width)] if width else []), *([f"x{rounds}"] if rounds else [])])
+
+    @contextmanager
+    def hoisted(self, var: Node, roots: Sequence[Node], varying: Collection[Node] = ()) -> Iterator[None]:
+        """Evaluates first the loads, checks and loops that every round over `var` would repeat."""
+        b, placement = self.host.b, self.placement
+        captured = {}
+        for root in roots:
+            for node, need in placement.body(b.tabulate([var], root)).captured.items():
+                if node.free.isdisjoint(varying) and (need is Need.ALWAYS or placement.safe(node)):
+                    captured[node] = evaluated(placement, [node], self.has)
+        costly = [node for node, inner in captured.items() if any(n.op == "index" or is_loop(n) for n in inner)]
+        sure = all(map(placement.safe, costly))
+        with self.when(None if sure else self.k.prim("gt", self.value(var.extent), self.k.const(0, I64))):
+            self.evaluate(costly)
+            yield
+
+    def each(
+        self,
+        var: Node,
+        start: Operand,
+        stop: Operand,
+        roots: Sequence[Node],
+        body: Body,
+        *,
+        name: str = "j",
+        base: Operand = 0,
+        varying: Collection[Node] = (),
+        known: Collection[Node] = (),
+        hint: Unroll = None,
+    ) -> None:
+        """Runs `body` for each counter from `start` to `stop`, in any order, with `var` at `base` plus the counter.
+
+        `body` binds the states in `varying`, and defines the nodes in `known`.
+        """
+        k = self.k
+
+        def round_at(counter: Value, nodes: Sequence[Node]) -> None:
+            self.nesting += 1
+            with self.scope({var: k.add(base, counter, name="column")}):
+                body(counter, nodes)
+            self.nesting -= 1
+
+        def counters(bounds: Sequence[Node]) -> list[Value]:
+            return [self.raw(b) if k.number(base) == 0 else k.prim("sub", self.raw(b), base) for b in bounds]
+
+        inner = interior_of(self, var, roots, varying, known)
+        if inner is None:
+            with k.loop(name, start, stop, unroll=hint) as counter:
+                round_at(counter, roots)
+            return
+        self.host.log.fired(_INTERIOR, k.origins)
+        low, high = k.add(start), k.add(stop)
+        if inner.starts:
+            latest = reduce(partial(k.prim, "max"), counters(inner.starts))
+            low = k.prim("max", k.prim("min", latest, stop), start, name="inner_start")
+        high = k.prim("max", reduce(partial(k.prim, "min"), counters(inner.stops), high), low, name="inner_stop")
+        with k.loop(name, low, high, unroll=hint) as counter:
+            round_at(counter, inner.roots)
+        k.comment("The edges, before that and after it.")
+        skipped = k.prim("sub", high, low, name="skipped")
+        with k.loop("edge", start, k.prim("sub", stop, skipped), unroll="scalar") as edge:
+            beyond = k.add(edge, skipped)
+            round_at(
+                k.prim("select", k.prim("lt", edge, low), k.cast(edge, scalar_of(beyond)), beyond, name=name), roots
+            )
+
+    @contextmanager
+    def tiles(self, start: Operand, stop: Operand, size: int | None) -> Iterator[tuple[Operand, Operand]]:
+        """Splits a run into tiles, if there is a `size`."""
+        if size is None:
+            yield start, stop
+            return
+        with self.k.loop("tile", start, stop, size) as first, self.scope():
+            yield first, self.k.prim("min", self.k.add(first, size), stop, name="tile_end")
+
+    def element(self, folds: Folds, roots: Sequence[Node]) -> list[Value]:
+        """The element of `folds`, computed as `roots`, which stand for their elements."""
+        self.evaluate(roots)
+        for element, root in zip(folds.elements, roots):
+            if element is not root:
+                self.define(element, self.raw(root))
+        return folds.element()
+
+    def fold_together(self, folds: Sequence[Node]) -> None:
+        if is_short(folds[0]):
+            super().fold_together(folds)
+            return
+        together = Folds(self, folds, self.host.b.var(folds[0].args[0].extent))
+        together.define(fold_run(self, together, 0, self.length(together.var)))

@@ -1,0 +1,68 @@
+"""How many tasks a kernel is worth. That depends on the sizes alone, so a fold has the same bits on every machine."""
+
+from collections.abc import Iterable, Sequence
+
+from ikun.lowering.schedule.forms import evaluated, is_loop
+from ikun.lowering.schedule.host import Host
+from ikun.model.ir import host as h
+from ikun.model.ir.node import MATHS, Node
+from ikun.model.ir.polynomial import Polynomial
+
+# The unit of work is one lane of one vector instruction, about 15 ps.
+ACCESS, MATHS_CALL, SCALAR_STEP = 6, 16, 48
+MOST_TASKS = 256
+_WORTH_THREADS = 1 << 22  # about twice what it takes to wake another thread
+_TASKS_EACH = 8  # small tasks let a thread that wakes late still take its share
+_UNKNOWN_ROUNDS = 32
+_SLOW = (MATHS - {"floor", "ceil", "round"}) | {"pow", "div", "floordiv", "mod", "foreign"}
+
+
+def weight(node: Node) -> int:
+    """The work of `node` itself."""
+    if node.op in _SLOW:
+        return MATHS_CALL
+    return ACCESS if node.op == "index" and not node.shape else 1
+
+
+def host_size(host: Host, extent: Node) -> h.Expr | None:
+    known = all(map(host.has, extent.free)) and host.expr(extent, is_size=True) is not None
+    return host.size(extent) if known else None
+
+
+def times(host: Host, extents: Iterable[Node]) -> Polynomial:
+    """The rounds of a nest of loops."""
+    rounds = Polynomial.constant(1)
+    for extent in extents:
+        size = host_size(host, extent)
+        rounds *= _UNKNOWN_ROUNDS if size is None else size if isinstance(size, int) else Polynomial.atom(extent)
+    return rounds
+
+
+def work(host: Host, roots: Sequence[Node]) -> Polynomial:
+    """What it takes to compute `roots` once."""
+    loops: dict[Node, Polynomial] = {}
+
+    def total(nodes: Iterable[Node]) -> Polynomial:
+        nodes = list(nodes)
+        return sum(map(whole_loop, filter(is_loop, nodes)), Polynomial.constant(sum(map(weight, nodes))))
+
+    def whole_loop(loop: Node) -> Polynomial:
+        if loop not in loops:
+            rounds = times(host, (var.extent for var in loop.args[: loop.bound] if var.op == "var"))
+            step = ACCESS if loop.op == "tabulate" else 0 if loop.op in ("reduce", "while") else SCALAR_STEP
+            each = total(host.placement.body(loop).inside) + step
+            loops[loop] = rounds * each * (_UNKNOWN_ROUNDS if loop.op == "while" else 1)
+        return loops[loop]
+
+    return total(evaluated(host.placement, roots, host.has))
+
+
+def tasks_for(host: Host, total: Polynomial) -> h.Expr:
+    """One task, which runs on the caller's thread, until there is enough work to share."""
+    leading = [atoms for atoms in total.terms if not any(set(atoms) < set(other) for other in total.terms)]
+    shares = []
+    for atoms in leading:
+        factor, count = total.terms[atoms], h.product(*map(host.size, atoms))
+        many = h.product(count, factor // _WORTH_THREADS)
+        shares.append(many if factor > _WORTH_THREADS else h.call("floordiv", count, _WORTH_THREADS // factor))
+    return h.clamp(h.product(h.joined("add", 0, *shares), _TASKS_EACH), 1, MOST_TASKS)
