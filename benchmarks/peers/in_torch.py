@@ -1,0 +1,96 @@
+"""PyTorch. Each function runs eagerly and under `torch.compile`, but for those listed."""
+
+from functools import partial
+
+import torch
+from torch._higher_order_ops.associative_scan import associative_scan
+from torch.nn import functional
+
+from peers import portable
+
+# Eagerly these need gigabytes, or cannot run; compiled, those are the same library call or are compiled already.
+ONLY_COMPILED = {"recurrence", "nbody", "nearest_centre"}
+ONLY_EAGER = {"histogram", "mandelbrot", "matmul"}
+
+dot, matmul, nearest_centre = torch.dot, torch.matmul, portable.nearest_centre
+nbody, particles = partial(portable.nbody, torch.rsqrt), partial(portable.particles, torch)
+
+
+def saxpy(a, x, y):
+    return torch.add(y, x, alpha=a)
+
+
+def bias_gelu(x, b):
+    return functional.gelu(x + b, approximate="tanh")
+
+
+def softmax(x):
+    return torch.softmax(x, 1)
+
+
+softmax_narrow = softmax
+
+
+def add_rmsnorm(x, residual, weight):
+    total = x + residual
+    return total, functional.rms_norm(total, weight.shape, weight, 1e-6)
+
+
+def column_sum(x):
+    return x.sum(0)
+
+
+def cumsum(x):
+    return torch.cumsum(x, 0)
+
+
+def recurrence(a, b):
+    return associative_scan(portable.then, (a, b), 0)[1]
+
+
+def keep_positive(x):
+    return x[x > 0]
+
+
+def histogram(x):
+    return torch.bincount(x, minlength=256)
+
+
+def pad(x, by):
+    return functional.pad(x[None], [by] * 4, mode="replicate")[0]
+
+
+def blur(x):
+    return portable.blur(pad, x)
+
+
+def heat(u, steps):
+    for _ in range(steps):
+        u = portable.heat_step(pad, u)
+    return u
+
+
+def transpose(x):
+    return x.T.contiguous()
+
+
+@torch.compile(dynamic=False)
+def _sixteen_rounds(state, re, im):
+    for _ in range(16):
+        state = portable.orbit(torch, state, re, im)
+    return state
+
+
+def mandelbrot(re, im, limit):
+    state = tuple(re.new_zeros(len(im), len(re), dtype=dtype) for dtype in (re.dtype, re.dtype, torch.int32))
+    for _ in range(limit // 16):
+        state = _sixteen_rounds(state, re, im)
+    return state[2]
+
+
+def udot_scores(vectors, query):
+    return (vectors.int() * query.int()).sum(1, dtype=torch.int32)
+
+
+def warm_up(x):
+    return x + 1
