@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from PySide6.QtCore import QCoreApplication, QObject, Signal
+from PySide6.QtCore import QObject, Qt, Signal
+from PySide6.QtGui import QGuiApplication
 
 from ikun.gui.document import Document, Step
 from ikun.gui.worker import Worker
@@ -13,7 +14,7 @@ from ikun.model.editing.edit import DRAWING_KEYS, with_inlined
 from ikun.model.errors import Diagnostic, Severity
 from ikun.model.graph import Node
 from ikun.model.ir.node import Foreign
-from ikun.runtime.worker.jobs import Analysis, Build, Code, Compile
+from ikun.runtime.worker.jobs import Analysis, Build, Code, Compile, Describe
 from ikun.runtime.worker.wire import Failure
 
 _SAMPLE_KEYS = frozenset({"sample", "samples"})
@@ -39,11 +40,12 @@ class Live(QObject):
     compiled = Signal()  # `results` has news
     edited = Signal()  # in a way that changes the code
     values_changed = Signal()  # by such an edit, by one of the samples, or by new trust
+    files_reread = Signal()  # values may have changed
     settings_changed = Signal()  # the target in view, the passes that are off, or pausing
 
     def __init__(self, parent: QObject | None = None) -> None:
         super().__init__(parent)
-        self.compiler = Worker(self, patience=3.0, retries=1)
+        self.compiler = Worker(self, patience=3.0, stays=True)
         self.assembler = Worker(self, patience=5.0)
         self.previewer = Worker(self, patience=2.0)
         self.runner = Worker(self, patience=0.0)
@@ -57,8 +59,10 @@ class Live(QObject):
         self._compiled_path = self.document.path
         self._connect(True)
         self.compiler.start()
-        if (application := QCoreApplication.instance()) is not None:
-            application.aboutToQuit.connect(self.close)
+        application = QGuiApplication.instance()
+        assert isinstance(application, QGuiApplication)
+        application.aboutToQuit.connect(self.close)
+        application.applicationStateChanged.connect(self._reread)
 
     @property
     def results(self) -> Results:
@@ -120,11 +124,23 @@ class Live(QObject):
         self.results.trusted |= calls
         self.values_changed.emit()
 
+    def _describe(self, node: str) -> None:
+        """Puts a node's value, in a few words, into the document's `value_texts`, if that is quick to compute."""
+        document = self.document
+
+        def found(text: str) -> None:
+            document.value_texts[node] = text
+            document.value_found.emit(node)
+
+        if node not in document.value_texts and not self.is_paused:
+            self.previewer.ask(Describe(node, self.results.trusted), found, lambda _: None)
+
     def _connect(self, connected: bool) -> None:
         document = self.document
         for signal, slot in (
             (document.edited, self._edited),
             (document.saved, self._saved),
+            (document.value_wanted, self._describe),
             (document.selection_changed, self.selection_changed),
         ):
             (signal.connect if connected else signal.disconnect)(slot)
@@ -139,6 +155,7 @@ class Live(QObject):
             self.edited.emit()
         if alters_values:
             self.document.value_texts.clear()
+            self.previewer.cancel(Describe)
             self.values_changed.emit()
 
     def _saved(self) -> None:
@@ -146,6 +163,16 @@ class Live(QObject):
         if self.document.path != self._compiled_path:
             self._recompile()
             self.values_changed.emit()
+
+    def _reread(self, state: Qt.ApplicationState) -> None:
+        """The user is back from another program, and may have changed an import, a foreign source or a sample file."""
+        nodes = (stored for _, stored in self.document.graph.dag.nodes(data=True))
+        if state == Qt.ApplicationState.ApplicationActive and any(map(_names_a_file, nodes)):
+            for worker in self._mirrors:
+                worker.note({}, alters_code=True, alters_values=True)
+            self.document.value_texts.clear()
+            self._recompile()
+            self.files_reread.emit()
 
     def _recompile(self, even_if_paused: bool = False) -> None:
         self.results.current.clear()
@@ -176,6 +203,10 @@ class Live(QObject):
                 results.failures.pop(target, None)
         self.compiled.emit()
         self.document.set_analysis(analysis.types, analysis.sorts, analysis.diagnostics)
+
+
+def _names_a_file(stored: Mapping[str, Any]) -> bool:
+    return stored["kind"] in ("Import", "CrossLangCall") or "'path':" in repr(stored["data"].get("sample"))
 
 
 def _alters_code(step: Step) -> bool:

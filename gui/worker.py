@@ -11,6 +11,8 @@ from PySide6.QtCore import QObject, QProcess, QTimer, Signal
 from ikun.model.graph import Changes, Graph
 from ikun.runtime.worker.wire import HEADER, Failure, Job, Progress, Result, Update, frame
 
+_IDLE_MS = 300_000
+
 
 @dataclass
 class _Request:
@@ -26,15 +28,16 @@ class Worker(QObject):
     """Runs one job at a time, on its own copy of the graph. A job replaces any earlier one of its type.
 
     The process starts with the first job, and again if it dies. It is killed when it has spent `patience` seconds on a
-    job that was replaced. A job is tried `retries` more times if the process dies under it.
+    job that was replaced. One that `stays` tries a job again if the process dies under it; any other gives its memory
+    and its device back when it has been idle for a while.
     """
 
     busy_changed = Signal()
 
-    def __init__(self, parent: QObject, patience: float, retries: int = 0) -> None:
+    def __init__(self, parent: QObject, patience: float, stays: bool = False) -> None:
         super().__init__(parent)
         self.process: QProcess | None = None
-        self._retries = retries
+        self._stays = stays
         self._graph = Graph()
         self._update = Update()
         self._waiting: dict[type, _Request] = {}
@@ -43,6 +46,8 @@ class Worker(QObject):
         self._inbox = bytearray()
         self._patience = QTimer(self, singleShot=True, interval=round(patience * 1000))
         self._patience.timeout.connect(self._drop_overdue)
+        self._idle = QTimer(self, singleShot=True, interval=_IDLE_MS)
+        self._idle.timeout.connect(self._retire)
 
     @property
     def is_busy(self) -> bool:
@@ -74,7 +79,7 @@ class Worker(QObject):
         keep_stale: bool = False,
     ) -> None:
         """With `keep_stale`, the job that this replaces still answers if it is running: a slider needs that."""
-        request = _Request(job, done, failed, progress, self._retries)
+        request = _Request(job, done, failed, progress, int(self._stays))
         self._waiting = ({type(job): request} if first else {}) | self._waiting | {type(job): request}
         if self._running and type(self._running.job) is type(job):
             self._running.wanted &= keep_stale
@@ -138,6 +143,7 @@ class Worker(QObject):
                 request.progress(message.value)
             return
         self._running = None
+        self._idle.start()
         self._send_next()
         if request.wanted:
             (request.failed if isinstance(message, Failure) else request.done)(message)
@@ -149,6 +155,10 @@ class Worker(QObject):
             self._end_process()
             self._send_next()
             self.busy_changed.emit()
+
+    def _retire(self) -> None:
+        if not self._stays and not self.is_busy:
+            self._end_process()
 
     def _end_process(self) -> None:
         process, self.process, self._running = self.process, None, None
@@ -173,7 +183,7 @@ class Worker(QObject):
             request.failed(
                 Failure("The worker process ended: it crashed, or ran out of memory. The graph is untouched.")
             )
-        if was_warm and self._retries:
+        if was_warm and self._stays:
             self.start()
         self._send_next()
         self.busy_changed.emit()

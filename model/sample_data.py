@@ -7,19 +7,17 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
-from numpy.typing import NDArray
 
 from ikun.model.graph import Graph
 from ikun.model.ir import host
 from ikun.model.ir.scalars import BF16, BOOL, Scalar
 from ikun.model.ir.signature import variable
+from ikun.model.primitives import Array, stored_dtype
 from ikun.model.samples import Field, Input, Path, Recipe, inputs_of, sizes_of
 from ikun.model.types import Size, Type
 
-Array = NDArray[Any]
-MOST_ELEMENTS = 1 << 28
+MOST_ELEMENTS, _MOST_KEPT = 1 << 28, 1 << 22
 
 
 class Samples:
@@ -67,7 +65,7 @@ class Samples:
             value = self.sizes.get(name, recipe.value)
             if not field.dtype.is_float and not field.dtype.lowest <= value <= field.dtype.highest:
                 raise each.fault(f"its sample value {value} does not fit {field.dtype}")
-            return np.array(value, field.dtype.numpy_name)
+            return np.array(value, stored_dtype(field.dtype))
         if (data := self._given.get((name, path))) is not None:
             if data.shape != shape:
                 raise each.fault(f"its sample has shape {data.shape}, but {each.type} needs {shape} here")
@@ -79,11 +77,11 @@ class Samples:
             if high not in self.sizes:
                 raise each.fault(f"its sample's 'high' is {high!r}, which is neither a number nor a size")
             high = self.sizes[high] - 1
-        span = (recipe.mean, recipe.deviation) if recipe.fill == "normal" else (recipe.low, high)
+        spans = {"normal": (recipe.mean, recipe.deviation), "constant": (recipe.value, 0)}
+        span = spans.get(recipe.fill, (recipe.low, high))
         seed = (int(recipe.seed), zlib.crc32(repr((name, path)).encode(errors="replace")))
-        return _generate(
-            recipe.fill, field.dtype, shape, seed, *((recipe.value, 0) if recipe.fill == "constant" else span)
-        )
+        generate = _generate if math.prod(shape) <= _MOST_KEPT else _generate.__wrapped__
+        return generate(recipe.fill, field.dtype, shape, seed, *span)
 
     def _shape(self, each: Input, sizes: tuple[Size, ...]) -> tuple[int, ...]:
         try:
@@ -96,7 +94,7 @@ class Samples:
 
     def _dtype(self, each: Input, type: Type) -> np.dtype[Any]:
         if isinstance(type.element, Scalar):
-            return np.dtype(type.element.numpy_name)
+            return stored_dtype(type.element)
         pairs = zip(type.element.names, type.element.types)
         return np.dtype([(name, self._dtype(each, inner), self._shape(each, inner.sizes)) for name, inner in pairs])
 
@@ -117,7 +115,7 @@ class Samples:
             raise each.fault("no sample file is chosen")
         try:
             if recipe.fill == "values":
-                data = np.array(recipe.values, field.dtype.numpy_name)
+                data = np.array(recipe.values, stored_dtype(field.dtype))
             elif not (file := self._folder / recipe.path).is_file():
                 raise FileNotFoundError("there is no such file")
             else:
@@ -154,9 +152,9 @@ def _load(file: pathlib.Path, _modified: int, key: str, name: str, field: Field)
             data = archive[key]
     data = _member(data, field.path) if data.dtype.names else data
     if field.dtype is BF16 and data.dtype == "V2":
-        data = data.view("bfloat16")
+        data = data.view(stored_dtype(BF16))
     with np.errstate(all="ignore"):
-        converted: Array = data.astype(field.dtype.numpy_name)
+        converted: Array = data.astype(stored_dtype(field.dtype))
     if not field.dtype.is_float and not np.array_equal(converted, data):
         raise ValueError(f"its {data.dtype} values do not fit {field.dtype}")
     converted.flags.writeable = False
@@ -208,7 +206,7 @@ def _finish(values: Array, dtype: Scalar) -> Array:
         highest = 1 if dtype is BOOL else np.nextafter(float(dtype.highest + 1), 0)
         values = np.clip(np.rint(values), dtype.lowest, highest)
     with np.errstate(over="ignore"):
-        result = np.ascontiguousarray(values.astype(dtype.numpy_name))
+        result = np.ascontiguousarray(values.astype(stored_dtype(dtype)))
     result.flags.writeable = False
     return result
 

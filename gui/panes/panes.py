@@ -48,6 +48,7 @@ class Panes(QObject):
                 command.triggered.connect(partial(self._show, title, bring_up))
         for worker in (live.runner, live.checker, live.previewer):
             worker.busy_changed.connect(self._offer_stop)
+        self.preview.slowed.connect(self._offer_stop)
         self._offer_stop()
 
     def _show(self, title: str, bring_up: Callable[[str], None], _: bool = False) -> None:
@@ -56,9 +57,7 @@ class Panes(QObject):
 
     def _offer_stop(self) -> None:
         """Esc belongs to others while there is nothing to stop."""
-        self.stop.setEnabled(
-            any(worker.is_busy for worker in (self.live.runner, self.live.checker, self.live.previewer))
-        )
+        self.stop.setEnabled(self.run.is_running or self.live.checker.is_busy or self.preview.is_slow)
 
     def _stop(self) -> None:
         self.run.stop()

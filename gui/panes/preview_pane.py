@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from PySide6.QtCore import QSignalBlocker, Qt, QTimer
+from PySide6.QtCore import QSignalBlocker, Qt, QTimer, Signal
 from PySide6.QtWidgets import QComboBox, QSpinBox, QSplitter, QStackedWidget, QWidget
 
 from ikun.gui.live import Live
@@ -19,7 +19,7 @@ from ikun.runtime.worker.wire import Failure
 if TYPE_CHECKING:
     from ikun.gui.panes.plots import Plot
 
-_LARGEST_INDEX, _SLOW_MS = (1 << 31) - 1, 2500
+_LARGEST_INDEX, _SLOW_MS = (1 << 31) - 1, 1500
 
 
 class Pickers(QWidget):
@@ -52,6 +52,8 @@ class Pickers(QWidget):
 
 
 class PreviewPane(Pane):
+    slowed = Signal()
+
     def __init__(self, live: Live) -> None:
         super().__init__(live)
         self.node: str | None = None
@@ -67,7 +69,7 @@ class PreviewPane(Pane):
         self.pin = action(self, "Stay on this node", "pin", self.outdate, checkable=True)
         self._stack = QStackedWidget()
         self._slow = QTimer(self, singleShot=True, interval=_SLOW_MS)
-        self._slow.timeout.connect(lambda: self.banner.say("This is taking a while…", offer=("Stop", self.stop)))
+        self._slow.timeout.connect(self._say_slow)
 
         self.title.setFont(ui_font(12, bold=True))
         self.number.setFont(code_font(26))
@@ -96,6 +98,7 @@ class PreviewPane(Pane):
         live.selection_changed.connect(self._selected)
         live.document_changed.connect(self._forget)
         live.values_changed.connect(self._values_changed)
+        live.files_reread.connect(self._values_changed)
         theme.changed.connect(self.outdate)
         self._say("")
 
@@ -138,11 +141,20 @@ class PreviewPane(Pane):
         if self.shown is None or self.shown.node != node:
             self.facts.set_text("Computing…")
         is_same = self.shown is not None and self.shown.node == node
-        live.previewer.ask(job, self._show, self._fail, first=True, keep_stale=is_same)
         self._slow.start()
+        live.previewer.ask(job, self._show, self._fail, first=True, keep_stale=is_same)
+
+    @property
+    def is_slow(self) -> bool:
+        return self.live.previewer.has(Preview) and not self._slow.isActive()
+
+    def _say_slow(self) -> None:
+        if self.is_slow:
+            self.banner.say("This is taking a while…", offer=("Stop", self.stop))
+            self.slowed.emit()
 
     def stop(self) -> None:
-        if self.live.previewer.is_busy:
+        if self.is_slow:
             self.live.previewer.stop()
             self._say("")
             self.banner.say("The preview was stopped.", offer=("Try again", self.refresh))
@@ -176,7 +188,6 @@ class PreviewPane(Pane):
 
     def _say(self, text: str) -> None:
         self.shown = None
-        self._slow.stop()
         self.message.setText(text)
         self._stack.setCurrentWidget(self.message)
         self.banner.say("")
@@ -195,11 +206,6 @@ class PreviewPane(Pane):
             self._say(shown)
             return
         self.shown = shown
-        if not self.live.previewer.has(Preview):
-            self._slow.stop()
-        self.live.document.value_texts[shown.node] = " ".join(
-            filter(None, [shown.brief, shown.flaws and f"({shown.flaws})"])
-        )
         self.banner.say("")
         self.facts.set_text(shown.facts + " · only the start is listed" * shown.data.get("is_cut", False))
         self.flaws.setText(shown.flaws)

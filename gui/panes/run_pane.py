@@ -129,9 +129,9 @@ class RunPane(Pane):
 
     def stop(self) -> None:
         if self.is_running:
+            self._set_running(False)
             self.live.runner.stop()
             self.status.set_text("Stopped", "muted")
-        self._set_running(False)
 
     def _graph_changed(self) -> None:
         self._has_changed = True

@@ -97,6 +97,7 @@ class SamplePanel(Pane):
         self._scroll.setMinimumSize(120, 30)
         self.setLayout(column(self.banner, self._scroll))
         live.values_changed.connect(self.outdate)
+        live.files_reread.connect(self.outdate)
         live.document_changed.connect(self.outdate)
 
     def refresh(self) -> None:

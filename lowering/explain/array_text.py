@@ -72,13 +72,14 @@ def program_listing(program: Program) -> Listing:
 
 
 def excerpts(nodes: Sequence[Node]) -> list[str]:
-    """The top of each node. What lies deeper has a name, the same in all."""
+    """The top of each node. What lies deeper, or is large and in all of them, has a name: the same in each."""
     shown = [_top_of(node) for node in nodes]
     everywhere = set.intersection(*shown) if len(nodes) > 1 else set()
     expanded, weights = set(), dict[Node, int]()
     for node in sorted(set().union(*shown), key=hash):
         weight = 1 + sum(weights.get(arg, 1) for arg in node.args)
-        if node not in everywhere or (weight <= _MOST_IN_A_LINE and not node.bound and not node.label):
+        is_large = node.bound or node.label or weight > _MOST_IN_A_LINE
+        if node.free or node not in everywhere or not is_large:
             expanded.add(node)
             weights[node] = 1 if node.op in _LEAVES else weight
     hidden = {arg for node in expanded for arg in node.args} | set(nodes)
@@ -165,7 +166,7 @@ class _Printer:
     def type_of(self, node: Node, scope: Scope | None = None) -> str:
         def size(length: Node) -> str:
             placed = (scope or self.nest.top).home(length).members.get(length)
-            return _leaf(length) if length.op == "const" else self.phrases[placed].text if placed else "?"
+            return _leaf(length) if length.op in ("const", "size") else self.phrases[placed].text if placed else "…"
 
         return f"{node.dtype}[{', '.join(map(size, node.shape))}]" if node.shape else f"{node.dtype}"
 

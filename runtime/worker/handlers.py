@@ -117,6 +117,14 @@ def _preview(job: jobs.Preview, session: Session) -> object:
 
 
 @answer.register
+def _describe(job: jobs.Describe, session: Session) -> str:
+    from ikun.runtime.worker.preview import describe
+
+    session.require_trust(job.trusted)
+    return describe(session, job.node)
+
+
+@answer.register
 def _list_devices(job: jobs.ListDevices, session: Session) -> object:
     from ikun.runtime.devices import DEVICES, best_device
 

@@ -124,7 +124,6 @@ class Shown:
     fields: Sequence[str]
     elements: Sequence[int]  # how many each Map round the node has
     axes: Sequence[int]  # the lengths of the leading axes that the view does not draw
-    brief: str
     facts: str
     flaws: str  # how many NaNs and infinities it has
     data: dict[str, Any]
@@ -136,6 +135,14 @@ class Preview(Job[Shown | str]):
 
     node: str
     selection: Selection
+    trusted: frozenset[Foreign]
+
+
+@dataclass(frozen=True)
+class Describe(Job[str]):
+    """A node's value in a few words. Nobody waits for this, so it gives up early, with no words."""
+
+    node: str
     trusted: frozenset[Foreign]
 
 

@@ -1,8 +1,12 @@
 """The value of any node on the sample inputs, by the interpreter."""
 
+from itertools import islice
+
 from ikun.model.elaborate.preview import preview as program_for
 from ikun.model.errors import Severity
+from ikun.model.evaluate import OutOfBudget, UncheckedAccess, evaluate
 from ikun.model.kinds import Sort
+from ikun.model.primitives import Array
 from ikun.model.sample_data import Samples
 from ikun.runtime.compare import parts
 from ikun.runtime.devices.reference import call_foreign
@@ -10,6 +14,8 @@ from ikun.runtime.worker import present
 from ikun.runtime.worker.jobs import Selection, Shown
 from ikun.runtime.worker.session import Session
 from ikun.runtime.worker.wire import Failure
+
+_GLANCE_BUDGET, _MOST_FIELDS = 30_000_000, 6  # elements computed; fields described
 
 
 def preview(session: Session, node: str, selection: Selection) -> Shown | Failure | str:
@@ -32,13 +38,34 @@ def preview(session: Session, node: str, selection: Selection) -> Shown | Failur
     if 0 in axes:
         return f"{present.type_text(whole)} is empty."
     indices = tuple(min(index, length - 1) for index, length in zip([*selection.indices, *[0] * len(axes)], axes))
-    brief = present.describe(whole)
-    facts = [present.type_text(whole), *[brief] * bool(whole.ndim), *["in the first round"] * is_first_round]
+    facts = [
+        present.type_text(whole),
+        *[present.describe(whole)] * bool(whole.ndim),
+        *["in the first round"] * is_first_round,
+    ]
     data = present.present(view, whole[(*indices, ...)])
-    brief = f"{field}: {brief}" if field else brief
-    return Shown(
-        node, view, views, field, list(fields), elements, axes, brief, " · ".join(facts), present.flaws(whole), data
-    )
+    return Shown(node, view, views, field, list(fields), elements, axes, " · ".join(facts), present.flaws(whole), data)
+
+
+def describe(session: Session, node: str) -> str:
+    found = program_for(session.elaboration, node)
+    if found is None:
+        return ""
+    inputs = Samples(session.graph).arguments(each.name for each in found.program.inputs)
+    try:
+        value = evaluate(found.program, inputs, call_foreign, _GLANCE_BUDGET)["value"]
+    except (OutOfBudget, UncheckedAccess):
+        return ""
+    where = ["first element"] * bool(found.axes) + ["first round"] * found.first_round
+    return _brief(value) + f" ({', '.join(where)})" * bool(where)
+
+
+def _brief(value: Array) -> str:
+    lines = []
+    for name, array in islice(parts("", value), _MOST_FIELDS):
+        words = "; ".join(filter(None, [present.describe(array), present.flaws(array) if array.ndim else ""]))
+        lines.append(f"{name.removeprefix('.')}: {words}" if name else words)
+    return "\n".join(lines)
 
 
 def _why_not(session: Session, node: str) -> Failure | str:

@@ -1,11 +1,13 @@
 """A worker's main loop: one job at a time, from standard input to standard output."""
 
+import contextlib
 import gc
 import importlib
 import os
 import pickle
 import signal
 import threading
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, BinaryIO
 
@@ -20,6 +22,8 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C in a terminal is for the editor
+    with contextlib.suppress(OSError):  # when Linux runs out of memory, this process should go first
+        Path("/proc/self/oom_score_adj").write_text("1000")
     inbox: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
 

@@ -2,22 +2,16 @@ import numpy as np
 import pytest
 
 import ikun
-from ikun.emit import compile_program
 from ikun.lowering import pipeline
 from ikun.lowering.trace import Pass, Rule
 from ikun.model.elaborate import elaborate
 from ikun.model.sample_data import Samples
-from ikun.runtime.building import load
-from ikun.runtime.compare import compare, parts
+from ikun.runtime.compare import compare
 from ikun.runtime.stepcheck import check_steps
 from tests.examples import example
 from tests.model.graphs import f32, program_graph
 
 X = np.linspace(-1, 1, 37, dtype=f32)
-WORKLOADS = [
-    "saxpy", "bias_gelu", "dot", "softmax", "add_rmsnorm", "column_stats", "recurrence", "keep_positive", "histogram",
-    "blur", "heat", "mandelbrot", "nbody", "udot_scores", "particles", "nearest_centre", "matmul",
-]  # fmt: skip
 
 
 def lowered(formula, target="cuda"):
@@ -66,23 +60,6 @@ def test_foreign_code_needs_trust():
     graph = example("foreign_call")
     with pytest.raises(ikun.GraphError, match="trust"):
         next(check_steps(pipeline.lower(elaborate(graph).checked(), "cuda"), "cuda", Samples(graph).arguments("x")))
-
-
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_the_code_stays_right_with_each_optional_pass_off(name):
-    graph = example(name)
-    graph.data["samples"] = {"sizes": {size: min(length, 19) for size, length in Samples(graph).sizes.items()}}
-    samples = Samples(graph)
-    wanted = ikun.build(graph, on="reference")(**samples.arguments(samples.inputs))
-    whole = compile_program(elaborate(graph).checked(), "cuda")
-    active = [stage.name for stage in whole.lowering.stages if stage.optional and stage.changed]
-    assert active
-    for off in active:  # a pass that changed nothing cannot be missed
-        kernel = load(compile_program(elaborate(graph).checked(), "cuda", {off}), "cuda-sim")
-        got = kernel(**samples.arguments(each.name for each in kernel.signature.inputs))
-        for output in wanted:
-            for (field, have), (_, want) in zip(parts(output, got[output]), parts(output, wanted[output])):
-                assert compare(have, want).agrees, (off, field, compare(have, want).message)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 import subprocess
 import sys
 
+from PySide6.QtCore import Qt
+
 import ikun
 from ikun.runtime.worker.jobs import Compile
 from tests.examples import example
-from tests.model.graphs import program_graph
+from tests.model.graphs import export, graph_of, node, program_graph, sym
 
 
 def emitted(studio, target="cuda"):
@@ -85,15 +87,24 @@ def test_each_document_keeps_its_own_results(studio):
     assert studio.source == good and "nonsense" in studio.panes.code.source.banner.label.text()
 
 
+def test_a_foreign_source_is_read_again_when_the_user_comes_back(studio, tmp_path, qapp):
+    (source := tmp_path / "f.c").write_text("float f(float v) { return v * 17.0f; }")
+    call = node("CrossLangCall", sym("x", "f32"), language="c", module_path="f.c", function_name="f", type="f32")
+    studio.open(graph_of(export("out", call), path=tmp_path / "g.ikun.json"))
+    assert "17.0f" in studio.source
+    source.write_text("float f(float v) { return v * 19.0f; }")
+    qapp.applicationStateChanged.emit(Qt.ApplicationState.ApplicationActive)
+    studio.settle()
+    assert "19.0f" in studio.source
+
+
 def test_a_false_claim_of_associativity_gets_a_counter_example(studio):
     studio.open(program_graph("reduce(lambda a, b: a - b, 0.0, x, associative=True)", x="f32[n]"))
     assert any("but is not" in found.message for found in studio.document.diagnostics)
 
 
 def test_the_worker_imports_no_qt_and_ends_with_its_editor():
-    done = subprocess.run(
-        [sys.executable, "-c", "import sys, ikun.runtime.worker.handlers, ikun.runtime.worker.running; print(*sys.modules)"],
-        capture_output=True, text=True, check=True,
-    )  # fmt: skip
+    script = "import sys, ikun.runtime.worker.handlers, ikun.runtime.worker.running; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "PySide6" not in done.stdout
     assert subprocess.run([sys.executable, "-m", "ikun.runtime.worker"], input=b"", timeout=60).returncode == 0

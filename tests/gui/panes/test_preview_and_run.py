@@ -58,13 +58,24 @@ def test_any_node_can_be_previewed_and_inside_a_lambda_the_element_is_picked(stu
     studio.settle()
     assert (pane.number.text(), pane.element.boxes[0].maximum()) == ("-5", 2)
     studio.type_into(pane.element.boxes[0], "2")
-    assert pane.number.text() == studio.document.value_texts["neg"] == "-7"
+    assert pane.number.text() == "-7"
     studio.press(pane.pin)
     studio.document.select(["lambda"])
     studio.settle()
     assert pane.shown.node == "neg"
     studio.press(pane.pin)
     assert pane.shown is None and "function" in pane.message.text()
+
+
+def test_hovering_gives_a_value_and_gives_up_on_an_endless_one(studio):
+    studio.open(sampled("{'twice': 2 * x, 'log': log(x)}", x=("f32[n]", listed(-1, 1, 1, 1, 1))))
+    studio.document.value_wanted.emit("formula")
+    studio.settle()
+    assert studio.document.value_texts == {"formula": "twice: -2 to 2, mean 1.2\nlog: 0 to 0, mean 0; 1 NaN"}
+    studio.open(endless())
+    studio.document.value_wanted.emit("loop")
+    studio.settle()
+    assert studio.document.value_texts == {"loop": ""}
 
 
 def test_nan_and_infinity_are_marked_and_the_view_is_saved(studio):
@@ -153,7 +164,7 @@ def test_an_endless_preview_can_be_stopped_and_gives_way_to_an_edit(studio):
     studio.user.open(endless())
     studio.docks.bring_up("Preview")
     pane = studio.panes.preview
-    studio.user.wait_until(lambda: studio.live.previewer.is_busy)
+    studio.user.wait_until(studio.panes.stop.isEnabled)
     studio.user.keys("Escape")
     assert not studio.live.previewer.is_busy and "stopped" in pane.banner.label.text()
     studio.user.click_on(pane.banner.button)
