@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ikun.gui import exporting, files
 from ikun.gui.canvas import choosing, operations
 from ikun.gui.canvas.canvas import Canvas
+from ikun.gui.document import Document
 from ikun.gui.theme import MODES
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ class Scope(Enum):
     WINDOW = auto()  # run(window)
     PAGE = auto()  # run(window, page), while a document is in view
     CANVAS = auto()  # run(canvas); its keys work while the canvas has the focus
-    SELECTION = auto()  # as CANVAS, while something is selected
 
 
 class Command(NamedTuple):
@@ -29,6 +29,7 @@ class Command(NamedTuple):
     scope: Scope
     run: Callable[..., object]
     icon: str = ""
+    when: Callable[[Document], object] = lambda document: True
 
 
 class Menu(NamedTuple):
@@ -49,7 +50,16 @@ def _canvas(title: str, keys: str, run: Callable[..., object], icon: str = "", *
 
 
 def _selection(title: str, keys: str, run: Callable[..., object], icon: str = "", **bound: Any) -> Command:
-    return Command(title, keys, Scope.SELECTION, partial(run, **bound), icon)
+    return _canvas(title, keys, run, icon, **bound)._replace(when=lambda each: each.selection or each.selected_frames)
+
+
+def _node(title: str, keys: str, run: Callable[..., object], kind: str | None = None, **bound: Any) -> Command:
+    """A command for one selected node, of that kind if one is given."""
+
+    def when(document: Document) -> bool:
+        return len(document.selection) == 1 and kind in (None, document.graph[min(document.selection)].kind)
+
+    return _canvas(title, keys, run, **bound)._replace(when=when)
 
 
 def _theme(mode: str) -> Command:
@@ -114,9 +124,9 @@ MENUS = [
     ]),
     Menu("&Node", [
         _canvas("Add…", "Tab Shift+A", operations.add_node, "plus"),
-        _selection("Add After…", "A", operations.add_after, inserting=False),
-        _selection("Insert After…", "I", operations.add_after, inserting=True),
-        _selection("Connect To…", "W", choosing.connect),
+        _node("Add After…", "A", operations.add_after, inserting=False),
+        _node("Insert After…", "I", operations.add_after, inserting=True),
+        _node("Connect To…", "W", choosing.connect),
         _selection("Disconnect…", "Shift+W", choosing.pick_wire, rerouting=False),
         _selection("Reroute…", "R", choosing.pick_wire, rerouting=True),
         None,
@@ -126,9 +136,9 @@ MENUS = [
         _selection("Shrink to Title", "H", operations.toggle, key="collapsed"),
         None,
         _selection("Group", "Ctrl+G", operations.group, "package"),
-        _selection("Ungroup", "Ctrl+Shift+G", operations.ungroup),
-        _canvas("Leave Group", "U", operations.leave_group),
-        _selection("Expand to Nodes", "E", operations.expand_formula),
+        _node("Ungroup", "Ctrl+Shift+G", operations.ungroup, "Apply"),
+        _canvas("Leave Group", "U", operations.leave_group)._replace(when=lambda document: document.trail),
+        _node("Expand to Nodes", "E", operations.expand_formula, "Formula"),
         _selection("Collapse to Formula", "Shift+E", operations.collapse_to_formula, "radical"),
         None,
         _canvas("Add Comment Frame", "C", operations.add_frame, "frame"),
@@ -178,5 +188,6 @@ POINTER_GESTURES = [
     ("Drag on the canvas", "Select with a box; Shift adds"),
     ("Middle or right drag, Space+drag", "Pan; two fingers do too"),
     ("Wheel, pinch", "Zoom at the pointer"),
-    ("Ctrl+right drag", "Cut wires"),
+    ("Ctrl+right drag, Alt+click", "Cut wires"),
+    ("Drag the title of a zone or frame", "Move it with all that it holds"),
 ]

@@ -60,6 +60,8 @@ class Document(QObject):
     revealed = Signal()  # the selection should be brought into view
     refused = Signal(str)  # why an edit was not made
     saved = Signal()
+    value_wanted = Signal(str)  # a node's tooltip is showing
+    value_found = Signal(str)  # `value_texts` has that node's value now
 
     def __init__(self, graph: Graph | None = None, parent: QObject | None = None) -> None:
         """A graph with no `path` is unsaved."""

@@ -4,7 +4,7 @@ import re
 
 from PySide6.QtCore import QEvent, QStringListModel, Qt, QTimer, Signal
 from PySide6.QtGui import QFocusEvent, QKeyEvent, QSyntaxHighlighter, QTextCursor
-from PySide6.QtWidgets import QCompleter, QPlainTextEdit, QTextEdit, QWidget
+from PySide6.QtWidgets import QCompleter, QListView, QPlainTextEdit, QTextEdit, QWidget
 
 from ikun.gui.document import Document
 from ikun.gui.syntax import fault_format, formula_formats, qt_length
@@ -42,9 +42,11 @@ class FormulaEditor(QPlainTextEdit):
         self.document().setDocumentMargin(1)
         self.setPlainText(self._stored())
         self._highlighter = _Highlighter(self.document())
+        self._popup = QListView(objectName="completions")
         self._names = QStringListModel(self)
         self.completer = QCompleter(self._names, self)
         self.completer.setWidget(self)
+        self.completer.setPopup(self._popup)
         self.completer.activated.connect(self._complete)
         self._pause = QTimer(self, singleShot=True, interval=200)
         self._pause.timeout.connect(self._store_draft)
@@ -74,16 +76,20 @@ class FormulaEditor(QPlainTextEdit):
     def _store_draft(self) -> None:
         """Wires stay until the text is finished, since a name may be gone for just a moment."""
         if self.is_alive:
-            node = self._document.graph[self._id].with_data(text=self.toPlainText())
-            self._document.apply("Edit Formula", {self._id: node}, self._spell)
+            self._store(self._document.graph[self._id].with_data(text=self.toPlainText()), is_draft=True)
         self._underline()
+
+    def _store(self, node: Node, is_draft: bool) -> None:
+        with self._document.edit("Edit Formula", self._spell) as edit:
+            edit.is_draft = is_draft
+            edit.put(node)
 
     def finish(self, keep: bool = True) -> None:
         self._pause.stop()
         start, self._start = self._start, None
         if start and self.is_alive:
             node = self._document.graph[self._id].with_data(text=self.toPlainText() if keep else start.data.get("text"))
-            self._document.apply("Edit Formula", {self._id: follow_text(start, node) if keep else node}, self._spell)
+            self._store(follow_text(start, node) if keep else node, is_draft=not keep)
             self._follow()
         self.finished.emit()
 
@@ -110,8 +116,7 @@ class FormulaEditor(QPlainTextEdit):
         return found[0] if found else ""
 
     def _offer(self) -> None:
-        word, popup = self._word(), self.completer.popup()
-        assert popup is not None
+        word, popup = self._word(), self._popup
         if word and not popup.isVisible():
             nodes = self._document.graph.nodes()
             known = {text_of(node, "name") for node in nodes if node.kind == "Symbol"}
@@ -135,8 +140,8 @@ class FormulaEditor(QPlainTextEdit):
             if event.type() == QEvent.Type.ShortcutOverride and event.key() == Qt.Key.Key_Escape:
                 event.accept()
                 return True
-            popup = self.completer.popup()
-            if event.type() == QEvent.Type.KeyPress and event.key() == Qt.Key.Key_Tab and popup and popup.isVisible():
+            popup = self._popup
+            if event.type() == QEvent.Type.KeyPress and event.key() == Qt.Key.Key_Tab and popup.isVisible():
                 self._complete(popup.currentIndex().data() or self.completer.currentCompletion())
                 popup.hide()
                 return True
@@ -144,8 +149,7 @@ class FormulaEditor(QPlainTextEdit):
 
     @guarded
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        popup = self.completer.popup()
-        assert popup is not None
+        popup = self._popup
         is_choosing = event.key() == Qt.Key.Key_Escape or (event.key() in _ENTER and popup.currentIndex().isValid())
         if popup.isVisible() and is_choosing:
             event.ignore()  # the completer takes it

@@ -69,6 +69,18 @@ class Inspector(QScrollArea):
         return self._page.fields if self._page else {}
 
 
+def _caption(text: str) -> QLabel:
+    label = plain_label(muted=True)
+    label.setWordWrap(False)
+    label.setFixedWidth(70)
+    label.setText(
+        label.fontMetrics().elidedText(
+            text.removesuffix("_name").removeprefix("module_"), Qt.TextElideMode.ElideRight, 70
+        )
+    )
+    return label
+
+
 def _subject(document: Document) -> tuple[object, ...]:
     """While this stays the same, so do the page's widgets, and typing goes on undisturbed."""
     if len(document.selection) != 1:
@@ -144,12 +156,10 @@ class _Page(QWidget):
         return box
 
     def _add(self, caption: str, widget: QWidget, help: str = "") -> None:
-        label = plain_label(caption[:14].replace("_", " "), muted=True)
-        label.setWordWrap(False)
         widget.setAccessibleName(caption)
         widget.setToolTip(as_html(help) if help else "")
         self.fields[caption] = widget
-        self._form.addRow(label, widget)
+        self._form.addRow(_caption(caption), widget)
 
     def _show_graph(self) -> None:
         def key(name: str) -> None:
@@ -258,7 +268,7 @@ class _Page(QWidget):
                 cells.addWidget(tool_button("arrow-up", "Move up", partial(self._move_up, wire)))
             if row.source:
                 cells.addWidget(tool_button("x", "Disconnect", partial(self._disconnect, wire)))
-            form.addRow(plain_label(row.label[:14], muted=True), cells)
+            form.addRow(_caption(row.label), cells)
 
     def _type_into_port(self, wire: Wire, line: QLineEdit) -> None:
         if line.isModified():

@@ -29,7 +29,7 @@ class Menus(QObject):
         self._window = window
         self.actions: dict[str, QAction] = {}  # by the table's titles
         self.menus: dict[str, QMenu] = {}
-        self._scopes: dict[QAction, Scope] = {}
+        self._commands: dict[QAction, Command] = {}
         for menu in MENUS:
             window.menuBar().addMenu(self._build(menu))
 
@@ -56,12 +56,12 @@ class Menus(QObject):
         action.setShortcutVisibleInContextMenu(True)
         if command.icon:
             action.setIcon(icon(command.icon))
-        if command.scope in (Scope.CANVAS, Scope.SELECTION):
+        if command.scope is Scope.CANVAS:
             action.setShortcutContext(Qt.ShortcutContext.WidgetShortcut)
         keys = keys_of(action)
         action.setToolTip(command.title.rstrip("…") + (f"  ({keys})" if keys else ""))
         action.triggered.connect(partial(self._run, command))
-        self._scopes[action] = command.scope
+        self._commands[action] = command
         return action
 
     def _run(self, command: Command) -> None:
@@ -75,20 +75,16 @@ class Menus(QObject):
             command.run(page.canvas)
 
     def adopt(self, canvas: Canvas) -> None:
-        canvas.addActions(
-            [action for action, scope in self._scopes.items() if scope in (Scope.CANVAS, Scope.SELECTION)]
-        )
+        canvas.addActions([action for action, command in self._commands.items() if command.scope is Scope.CANVAS])
+        canvas.document.level_changed.connect(self.update)
         canvas.menu_requested.connect(self._show_context_menu)
         canvas.document.selection_changed.connect(self.update)
         canvas.document.undo_stack.indexChanged.connect(self.update)
 
     def update(self) -> None:
         document = self._window.page.document if self._window.page else None
-        has_selection = document is not None and bool(document.selection or document.selected_frames)
-        for action, scope in self._scopes.items():
-            action.setEnabled(
-                scope is Scope.WINDOW or (has_selection if scope is Scope.SELECTION else document is not None)
-            )
+        for action, command in self._commands.items():
+            action.setEnabled(command.scope is Scope.WINDOW or (document is not None and bool(command.when(document))))
         if document:
             stack = document.undo_stack
             for name, is_possible, what in (

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from PySide6.QtCore import QEvent, QModelIndex, QObject, QPersistentModelIndex, QPoint, QSize, Qt
-from PySide6.QtGui import QFocusEvent, QKeyEvent, QPainter
+from PySide6.QtGui import QColor, QFocusEvent, QKeyEvent, QPainter
 from PySide6.QtWidgets import (
     QFrame,
+    QGraphicsDropShadowEffect,
     QLineEdit,
     QListWidget,
     QListWidgetItem,
@@ -20,7 +21,7 @@ from ikun.gui.icons import icon
 from ikun.gui.theme import theme, ui_font
 from ikun.gui.widgets import guarded, plain_label
 
-_MOST_SHOWN = 200
+_MOST_SHOWN, _ROW_HEIGHT, _ROWS_IN_VIEW = 200, 24, 10
 _STEPS: dict[int, int] = {Qt.Key.Key_Down: 1, Qt.Key.Key_Up: -1, Qt.Key.Key_PageDown: 8, Qt.Key.Key_PageUp: -8}
 
 
@@ -84,7 +85,8 @@ class Picker(QFrame):
         self.list.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self.list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.list.setUniformItemSizes(True)
-        self._help.setFixedHeight(48)
+        self.list.setIconSize(QSize(15, 15))
+        self._help.setFixedHeight(42)
         self._help.setAlignment(Qt.AlignmentFlag.AlignTop)
         self._help.setFont(ui_font(11))
         column = QVBoxLayout(self)
@@ -92,7 +94,11 @@ class Picker(QFrame):
         for widget in (self.field, self.list, self._help):
             column.addWidget(widget)
         self._help.setVisible(any(choice.help for choice in choices))
+        column.setSizeConstraint(QVBoxLayout.SizeConstraint.SetNoConstraint)
         self.setObjectName("popup")
+        self.setGraphicsEffect(
+            QGraphicsDropShadowEffect(self, blurRadius=28, xOffset=0, yOffset=5, color=QColor(0, 0, 0, 90))
+        )
         self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
         self.setFocusProxy(self.field)
         self.resize(390, min(340, window.height()))
@@ -128,7 +134,9 @@ class Picker(QFrame):
             )
             item = QListWidgetItem(icon(choice.style[1], choice.style[0]), title, self.list)
             item.setData(Qt.ItemDataRole.UserRole, choice.detail)
-            item.setSizeHint(QSize(0, 24))
+            item.setSizeHint(QSize(0, _ROW_HEIGHT))
+        self.list.setFixedHeight(_ROW_HEIGHT * min(_ROWS_IN_VIEW, len(self.shown)))
+        self.resize(self.width(), self.minimumSizeHint().height())
         self.list.setCurrentRow(0)
         self._explain(self.list.currentRow())
 

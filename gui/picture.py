@@ -2,18 +2,19 @@
 
 from pathlib import Path
 
-from PySide6.QtCore import QBuffer, QIODevice, QRectF, QSize
-from PySide6.QtGui import QImage, QImageWriter, QPaintDevice, QPainter
+from PySide6.QtCore import QBuffer, QIODevice, QRectF, QSize, QSizeF, Qt
+from PySide6.QtGui import QImage, QImageWriter, QPaintDevice, QPainter, QPen
 from PySide6.QtSvg import QSvgGenerator
 from PySide6.QtWidgets import QApplication
 
 from ikun.gui.canvas import backdrop
 from ikun.gui.canvas.node_painter import look_of, paint_node
 from ikun.gui.canvas.sheet import Sheet
-from ikun.gui.canvas.style import cable_path, cable_pen, qrect
+from ikun.gui.canvas.style import ZONE_COLOURS, cable_path, cable_pen, node_style, qrect
 from ikun.gui.document import Document
-from ikun.gui.theme import DARK, LIGHT, theme
+from ikun.gui.theme import DARK, LIGHT, mix, theme, translucent
 from ikun.model.editing.edit import Rect
+from ikun.model.editing.faces import HEADER
 from ikun.model.errors import GraphError
 from ikun.model.file import write_atomically
 from ikun.model.graph import Graph
@@ -25,27 +26,49 @@ def _area(sheet: Sheet) -> Rect:
     return (sheet.bounds() or Rect(0, 0, 200, 100)).grown(24)
 
 
-def _paint(device: QPaintDevice, size: QSize, sheet: Sheet, most_scale: float) -> None:
-    area, document = _area(sheet), sheet.document
+def _fit(painter: QPainter, size: QSize, area: Rect, most_scale: float) -> float:
+    """Clears the picture and centres the area in it. Returns the scale."""
     scale = min(most_scale, size.width() / qrect(area).width(), size.height() / qrect(area).height())
+    painter.fillRect(QRectF(0, 0, size.width(), size.height()), theme.colours.canvas)
+    painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+    painter.translate(size.width() / 2, size.height() / 2)
+    painter.scale(scale, scale)
+    painter.translate(-qrect(area).center())
+    return scale
+
+
+def _paint(device: QPaintDevice, size: QSize, sheet: Sheet, most_scale: float) -> None:
     with QPainter(device) as painter:
-        painter.fillRect(QRectF(0, 0, size.width(), size.height()), theme.colours.canvas)
-        painter.translate(size.width() / 2, size.height() / 2)
-        painter.scale(scale, scale)
-        painter.translate(-qrect(area).center())
+        scale = _fit(painter, size, area := _area(sheet), most_scale)
         backdrop.paint_areas(painter, sheet, area)
         backdrop.paint_reroutes(painter, sheet, list(sheet.cables))
         for cable in sheet.cables:
-            painter.strokePath(cable_path(cable.points), cable_pen(document.sort_of(cable.source.node)))
+            painter.strokePath(cable_path(cable.points), cable_pen(sheet.document.sort_of(cable.source.node)))
         for box in sheet.boxes.values():
             painter.translate(box.rect.left, box.rect.top)
             paint_node(painter, look_of(sheet, box)._replace(selected=False), detailed=scale > 0.25)
             painter.translate(-box.rect.left, -box.rect.top)
 
 
-def as_image(sheet: Sheet, size: QSize, most_scale: float) -> QImage:
-    image = QImage(size, QImage.Format.Format_RGB32)
-    _paint(image, size, sheet, most_scale)
+def thumbnail(sheet: Sheet, size: QSize) -> QImage:
+    """Text would be too small to read, so this shows the graph's shape alone, in bold colours."""
+    image, colours = QImage(size, QImage.Format.Format_RGB32), theme.colours
+    with QPainter(image) as painter:
+        pixel = size.width() / 250 / _fit(painter, size, _area(sheet).grown(20), size.width() / 900)
+        painter.setPen(Qt.PenStyle.NoPen)
+        for zone, rect in sheet.zones():
+            painter.setBrush(translucent(colours.named(ZONE_COLOURS[zone.kind]), 0.14))
+            painter.drawRoundedRect(qrect(rect), 4 * pixel, 4 * pixel)
+        for cable in sheet.cables:
+            painter.strokePath(cable_path(cable.points), QPen(mix(colours.canvas, colours.muted, 0.8), pixel))
+        for box in sheet.boxes.values():
+            tint, body = colours.named(node_style(box.node)[0]), qrect(box.rect)
+            for area, share in (
+                (body, 0.42 if colours.dark else 0.3),
+                (QRectF(body.topLeft(), QSizeF(body.width(), HEADER)), 0.9),
+            ):
+                painter.setBrush(mix(colours.canvas, tint, share))
+                painter.drawRoundedRect(area, 1.5 * pixel, 1.5 * pixel)
     return image
 
 
@@ -63,7 +86,9 @@ def save_picture(sheet: Sheet, path: Path) -> None:
     elif path.suffix.lower() == ".png":
         fitting = (_MOST_PIXELS / (extent.width() * extent.height())) ** 0.5
         scale = min(_PNG_SCALE, fitting, _LONGEST_SIDE / max(extent.width(), extent.height()))
-        QImageWriter(buffer, b"png").write(as_image(sheet, (extent * scale).toSize().expandedTo(QSize(1, 1)), scale))
+        image = QImage((extent * scale).toSize().expandedTo(QSize(1, 1)), QImage.Format.Format_RGB32)
+        _paint(image, image.size(), sheet, scale)
+        QImageWriter(buffer, b"png").write(image)
     else:
         raise GraphError(f"cannot draw to {path}: the name must end in .svg or .png")
     try:

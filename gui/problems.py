@@ -62,7 +62,7 @@ class Problems(QTreeWidget):
 
     def _fill(self) -> None:
         document = self._document
-        problems = by_severity(document) if document else []
+        problems = by_severity(document) if document and len(document.graph) else []  # a blank page is no fault
         if problems == self._listed:
             return
         self._listed = problems

@@ -20,15 +20,25 @@ from PySide6.QtWidgets import (
 from ikun.gui.canvas.sheet import Sheet
 from ikun.gui.document import Document
 from ikun.gui.icons import application_icon, icon
-from ikun.gui.picture import as_image
+from ikun.gui.picture import thumbnail
 from ikun.gui.state import recent_files
 from ikun.gui.theme import ASSETS, theme, ui_font
 from ikun.gui.widgets import as_html, guarded, plain_label
 from ikun.model.file import SUFFIX, load
 
 EXAMPLES = ASSETS / "examples"
-_FIRST = ("saxpy", "softmax", "dot", "bias_gelu", "add_rmsnorm", "mandelbrot", "blur", "matmul")  # a good order to read
-_CARD, _THUMBNAIL = QSize(258, 188), QSize(246, 112)
+_FIRST = (
+    "saxpy",
+    "softmax",
+    "dot",
+    "bias_gelu",
+    "add_rmsnorm",
+    "mandelbrot",
+    "blur",
+    "attention",
+    "matmul",
+)  # a good order to read
+_CARD, _THUMBNAIL = QSize(258, 198), QSize(246, 110)
 _PATH, _DESCRIPTION, _IMAGE = (Qt.ItemDataRole.UserRole + offset for offset in range(3))
 
 
@@ -56,17 +66,17 @@ class _Cards(QStyledItemDelegate):
         painter.fillPath(outline, colours.raised)
         if isinstance(image := index.data(_IMAGE), QImage):
             painter.setClipPath(outline)
-            painter.drawImage(QRectF(card.topLeft(), _THUMBNAIL.toSizeF()), image)
+            painter.drawImage(QRect(option.rect.topLeft(), _THUMBNAIL), image)
             painter.setClipping(False)
         painter.strokePath(outline, QPen(colours.accent if is_lit else colours.border, 1))
-        text = QRect(option.rect.left() + 10, option.rect.top() + _THUMBNAIL.height() + 7, _THUMBNAIL.width() - 18, 52)
+        text = QRect(option.rect.left() + 10, option.rect.top() + _THUMBNAIL.height() + 7, _THUMBNAIL.width() - 18, 64)
         painter.setFont(ui_font(13, bold=True))
         painter.setPen(colours.text)
         painter.drawText(text, Qt.AlignmentFlag.AlignLeft, index.data())
         painter.setFont(ui_font(11))
         painter.setPen(colours.muted)
         about = painter.fontMetrics().elidedText(
-            index.data(_DESCRIPTION) or "", Qt.TextElideMode.ElideRight, 2 * text.width() - 40
+            index.data(_DESCRIPTION) or "", Qt.TextElideMode.ElideRight, 3 * text.width() - 80
         )
         painter.drawText(text.adjusted(0, 20, 0, 0), Qt.TextFlag.TextWordWrap, about)
         painter.restore()
@@ -162,11 +172,9 @@ class StartPage(QWidget):
             self._drawer.stop()
             return
         item = self._undrawn.pop(0)
-        document, sharpness = Document(load(item.data(_PATH))), 2 * self.devicePixelRatioF()
-        sheet = Sheet(document)
-        sheet.frames = []  # their text would be too small to read
+        document = Document(load(item.data(_PATH)))
         item.setData(_DESCRIPTION, document.graph.data.get("description", ""))
-        item.setData(_IMAGE, as_image(sheet, _THUMBNAIL * sharpness, sharpness / 2))
+        item.setData(_IMAGE, thumbnail(Sheet(document), _THUMBNAIL * self.devicePixelRatioF()))
 
     def _open(self, item: QListWidgetItem) -> None:
         if self.isVisible():  # a double click is a click and then an activation

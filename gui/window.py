@@ -34,7 +34,11 @@ from ikun.model.editing.catalogue import Entry
 from ikun.model.graph import Graph
 
 _TOOLS = ("Undo", "Redo", "", "Add…", "Lay Out", "Frame All", "", "Command Palette…", "Save")
-_HINT = "Tab adds a node  ·  drag a socket to wire  ·  Ctrl+K lists every command"
+_HINTS = (  # with no node selected, with one, and with more
+    ("Add…", "Lay Out", "Frame All", "Find…", "Command Palette…", "Gestures and Shortcuts"),
+    ("Add After…", "Insert After…", "Connect To…", "Rename", "Bypass", "Help on This Node"),
+    ("Group", "Collapse to Formula", "Add Comment Frame", "Lay Out", "Duplicate"),
+)
 
 
 class Window(QMainWindow):
@@ -46,6 +50,7 @@ class Window(QMainWindow):
         self._canvases, self._body = QStackedWidget(), QStackedWidget()
         self.docks, self.menus = Docks(self._canvases), Menus(self)
         self._problem_count, self._zoom = QToolButton(), plain_label(muted=True)
+        self._hint = plain_label(muted=True)
         self.setWindowIcon(application_icon())
         self.setAcceptDrops(True)
         self._lay_out()
@@ -95,15 +100,15 @@ class Window(QMainWindow):
         column.addWidget(self._body, 1)
         self.setCentralWidget(centre)
 
-        status, hint = self.statusBar(), plain_label(_HINT, muted=True)
-        hint.setWordWrap(False)
-        hint.setIndent(8)
+        status = self.statusBar()
+        self._hint.setWordWrap(False)
+        self._hint.setIndent(8)
         self._zoom.setFixedWidth(44)
         self._problem_count.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
         self._problem_count.setIconSize(QSize(13, 13))
         self._problem_count.setStyleSheet("padding: 0 4px;")
         status.setSizeGripEnabled(False)
-        status.addWidget(hint)
+        status.addWidget(self._hint, 1)
         status.addPermanentWidget(self._problem_count)
         status.addPermanentWidget(self._zoom)
 
@@ -132,6 +137,7 @@ class Window(QMainWindow):
         self.menus.adopt(page.canvas)
         page.canvas.minimap.is_wanted = self.menus.actions["Minimap"].isChecked()
         page.canvas.view_changed.connect(self._show_zoom)
+        page.document.selection_changed.connect(self._show_hint)
         page.title_changed.connect(self._show_titles)
         page.reload_requested.connect(partial(files.reload, self, page))
         page.recovery.failed.connect(page.canvas.say)
@@ -180,6 +186,7 @@ class Window(QMainWindow):
         self._problem_count.setVisible(page is not None)
         (page or self.start).setFocus()
         self.menus.update()
+        self._show_hint()
         self._show_titles()
         self._show_zoom()
 
@@ -189,6 +196,14 @@ class Window(QMainWindow):
             self.tabs.setTabToolTip(index, as_html(str(document.path or "Not saved yet")))
         shown = self.page.document if self.page else None
         self.setWindowTitle(f"{shown.title}{' •' * shown.is_modified} – IKun Studio" if shown else "IKun Studio")
+
+    def _show_hint(self) -> None:
+        """The keys that are most useful now."""
+        if self.page:
+            titles = _HINTS[min(2, len(self.page.document.selection))]
+            self._hint.setText("  ·  ".join(f"{t.rstrip('…')}: {keys_of(self.menus.actions[t])}" for t in titles))
+        else:
+            self._hint.clear()
 
     def _show_zoom(self) -> None:
         self._zoom.setText(f"{self.page.canvas.zoom:.0%}" if self.page else "")

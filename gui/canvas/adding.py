@@ -58,7 +58,7 @@ def search(canvas: Canvas, place: Place) -> None:
 
 
 def add(canvas: Canvas, entry: Entry, place: Place) -> None:
-    document, graph, added = canvas.document, canvas.document.graph, ""
+    document, graph, added, new = canvas.document, canvas.document.graph, "", list[str]()
     with document.edit(f"Add {entry.section if entry.section == 'Formula' else entry.title}") as edit:
         point = place.point[0], place.point[1] - (SOCKET_DEPTH if place.source or place.into else 0)
         added, enters = catalogue.add(edit, entry, point, place.wanted or Sort.VALUE)
@@ -74,4 +74,5 @@ def add(canvas: Canvas, entry: Entry, place: Place) -> None:
             if place.into:
                 move(edit, new, point[0] - Faces(graph).rect(graph[added]).right, 0)
             keep_clear(edit, new)
-    document.reveal([added])
+    document.reveal(new)
+    document.select([added])

@@ -52,6 +52,7 @@ class Canvas(GraphView):
         self._button = Qt.MouseButton.NoButton  # the one that began the gesture
         self._pixel: QPointF | None = None  # of the pointer, while it is over the canvas
         self._space_is_down = False
+        self._explained: tuple[str, QPoint] | None = None
         self._drop_target: Cable | None = None
         self._scroller = QTimer(self, interval=16)
         self._scroller.timeout.connect(self._scroll_past_edge)
@@ -66,6 +67,7 @@ class Canvas(GraphView):
         self.setAccessibleName("Canvas")
         self.viewport().setMouseTracking(True)
         document.refused.connect(self.say)
+        document.value_found.connect(self._explain_again)
         document.about_to_change.connect(self.cancel_gesture)
 
     def say(self, text: str) -> None:
@@ -140,10 +142,13 @@ class Canvas(GraphView):
         elif event.button() == Qt.MouseButton.MiddleButton or self._space_is_down:
             self.gesture = gestures.Pan(self, point)
         elif event.button() == Qt.MouseButton.LeftButton:
-            self.gesture = self._gesture_at(point, bool(event.modifiers() & _TOGGLING))
+            self.gesture = self._gesture_at(point, event.modifiers())
 
-    def _gesture_at(self, point: Point, toggling: bool) -> gestures.Gesture:
+    def _gesture_at(self, point: Point, modifiers: Qt.KeyboardModifier) -> gestures.Gesture:
         hit, document = self.sheet.hit(point, self.zoom), self.document
+        toggling = bool(modifiers & _TOGGLING)
+        if hit.cable and modifiers & Qt.KeyboardModifier.AltModifier:
+            return gestures.Gesture(self, point, partial(self._cut, hit.cable))
         if hit.box and hit.part is Part.OUTPUT and self.is_detailed:
             return DragFromOutput(self, point, hit.box)
         if hit.box and hit.row and hit.part is Part.INPUT and self.is_detailed:
@@ -157,15 +162,22 @@ class Canvas(GraphView):
             return gestures.MoveReroute(self, point, hit.cable, hit.bend)
         if hit.frame and hit.part is Part.FRAME_CORNER:
             return gestures.ResizeFrame(self, point, hit.frame)
-        if not hit.box and not hit.frame:
+        if not (hit.box or hit.frame or hit.zone):
             return gestures.BoxSelect(self, point, toggling)
         ids, frames = {hit.box.id} if hit.box else set(), {hit.frame.index} if hit.frame else set()
+        if hit.zone:
+            area = dict(self.sheet.zones())[hit.zone]
+            ids, frames = set(hit.zone.members), {frame.index for frame in self.sheet.frames if area.holds(frame.rect)}
         if toggling:
             document.select(document.selection ^ ids, document.selected_frames ^ frames)
             return gestures.Move(self, point)
         if not (ids <= document.selection and frames <= document.selected_frames):
             document.select(ids, frames)
         return gestures.Move(self, point, self._field_under(hit, point) or partial(document.select, ids, frames))
+
+    def _cut(self, cable: Cable) -> None:
+        with self.document.edit("Disconnect") as edit:
+            wiring.disconnect(edit, [cable.wire])
 
     @guarded
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
@@ -238,15 +250,24 @@ class Canvas(GraphView):
         if event.reason() == QContextMenuEvent.Reason.Keyboard:  # the right button may yet become a drag
             self.menu_requested.emit(event.globalPos())
 
+    def _explain(self, pixel: QPoint) -> str | None:
+        """Shows the tooltip of the node at a pixel, or of a wire's source, and returns that node."""
+        hit = self.sheet.hit(self.to_sheet(QPointF(pixel)), self.zoom)
+        box = None if self.gesture else hit.cable.source if hit.cable else hit.box
+        text = tooltip(self.document, box.node, box.face, hit.row) if box else ""
+        QToolTip.showText(self.mapToGlobal(pixel), text, self.viewport(), QRect(pixel, pixel).adjusted(-8, -8, 8, 8))
+        self._explained = (box.id, pixel) if box else None
+        return box.id if box else None
+
+    def _explain_again(self, id: str) -> None:
+        if self._explained and self._explained[0] == id and QToolTip.isVisible():
+            self._explain(self._explained[1])
+
     @guarded
     def viewportEvent(self, event: QEvent) -> bool:
         if isinstance(event, QHelpEvent) and event.type() == QEvent.Type.ToolTip:
-            hit = self.sheet.hit(self.to_sheet(QPointF(event.pos())), self.zoom)
-            box = hit.cable.source if hit.cable else hit.box
-            text = tooltip(self.document, box.node, box.face, hit.row) if box and not self.gesture else ""
-            QToolTip.showText(
-                event.globalPos(), text, self.viewport(), QRect(event.pos(), event.pos()).adjusted(-8, -8, 8, 8)
-            )
+            if id := self._explain(event.pos()):
+                self.document.value_wanted.emit(id)
             return True
         return super().viewportEvent(event)
 

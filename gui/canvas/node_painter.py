@@ -148,8 +148,9 @@ def _paint_row(painter: QPainter, look: Look, row: Row) -> None:
     line = QRectF(10, row.top, face.width - 20, row.height)
     if row.role is Role.OUTPUT:
         line.setLeft(5)
+        sort = next(iter(look.arriving.values()), look.sort) if look.sort == Sort.EXPORT else look.sort
         text, font = _fitted_type("bypassed" if look.bypassed else look.type, line.width())
-        _write(painter, line, text, font, mix(sort_colour(look.sort), colours.text, 0.15), _RIGHT)
+        _write(painter, line, text, font, mix(sort_colour(sort), colours.text, 0.15), _RIGHT)
         return
     if row.role is Role.SPARE:
         _write(painter, line, "+", ui_font(10), colours.muted)
@@ -172,6 +173,8 @@ def _paint_row(painter: QPainter, look: Look, row: Row) -> None:
     elif row.setting and row.setting.form == Form.BOOLEAN:
         if row.text == "true":
             draw_icon(painter, "check", field.adjusted(1, 1, -1, -1), colours.accent)
+    elif row.port and not row.text and any(each.role is Role.CODE for each in face.rows):
+        _write(painter, inside, row.label, code_font(11), colours.muted)  # left unwired, it reads that name
     else:
         if row.setting and row.setting.form == Form.CHOICE:
             draw_icon(painter, "chevron-down", QRectF(field.right() - 12, row.middle - 5, 10, 10), colours.muted)

@@ -11,10 +11,11 @@ from ikun.model.editing.edit import Rect, around, is_inline, level_of, nodes_at,
 from ikun.model.editing.faces import HEADER, Face, Faces, Role, Row
 from ikun.model.editing.frames import Frame, frames_at, heading_height
 from ikun.model.editing.routing import curve_points
-from ikun.model.editing.zones import Zone, find_zones, nested_zones
+from ikun.model.editing.zones import Zone, find_zones, nested_zones, title_area
 from ikun.model.graph import Node, Wire
 from ikun.model.layout import CLUSTER_MARGIN, CLUSTER_TITLE, Point
 
+DETAIL_ZOOM, FEW_NODES = 0.4, 150  # further out, a graph of more nodes is drawn as an overview
 _SOCKET_REACH, _CABLE_REACH, _GRIP = 10.0, 6.0, 18.0
 _DEFINING_KINDS = ("Module", "Export", "Lambda")  # these name the ports of the nodes that call them
 
@@ -79,6 +80,7 @@ class Part(Enum):
     BEND = auto()
     FRAME = auto()
     FRAME_CORNER = auto()
+    ZONE = auto()
 
 
 class Hit(NamedTuple):
@@ -87,6 +89,7 @@ class Hit(NamedTuple):
     row: Row | None = None
     cable: Cable | None = None
     frame: Frame | None = None
+    zone: Zone | None = None
     bend: int = 0  # the reroute that was hit, or how many come before the place
 
 
@@ -200,6 +203,9 @@ class Sheet:
             rects[zone.owner] = around(parts).grown(CLUSTER_MARGIN, CLUSTER_TITLE)
         return rects
 
+    def is_detailed_at(self, zoom: float) -> bool:
+        return zoom >= DETAIL_ZOOM or len(self.boxes) <= FEW_NODES
+
     def bounds(self, ids: Collection[str] | None = None, zones: bool = True) -> Rect | None:
         """Of those nodes, or of everything."""
         if ids is not None:
@@ -240,7 +246,12 @@ class Sheet:
                 rows = (row for row in box.face.rows if row.top <= depth < row.top + row.height)
                 row = next((row for row in rows if row.role is not Role.OUTPUT), None)
                 return Hit(Part.HEADER, box) if depth <= HEADER else Hit(Part.BODY, box, row)
-        return self.cable_at(point, _CABLE_REACH * scale) or self._frame_at(spot) or Hit(Part.NOTHING)
+        return (
+            self.cable_at(point, _CABLE_REACH * scale)
+            or self._frame_at(spot)
+            or self._zone_at(spot, zoom)
+            or Hit(Part.NOTHING)
+        )
 
     def cable_at(self, point: Point, reach: float, but: Collection[Cable] = ()) -> Hit | None:
         cables = [cable for cable in self.cables_in(Rect(*point, *point).grown(reach)) if cable not in but]
@@ -251,6 +262,13 @@ class Sheet:
         near = ((cable.nearest(point), cable) for cable in cables[:200])
         (distance, number), closest = min(near, key=lambda pair: pair[0], default=((math.inf, 0), None))
         return Hit(Part.CABLE, cable=closest, bend=number) if distance < reach else None
+
+    def _zone_at(self, spot: Rect, zoom: float) -> Hit | None:
+        """Only a zone's title is a handle: the rest is canvas."""
+        for zone, rect in self.zones() if self.is_detailed_at(zoom) else ():
+            if title_area(zone, rect).holds(spot):
+                return Hit(Part.ZONE, zone=zone)
+        return None
 
     def _frame_at(self, spot: Rect) -> Hit | None:
         for frame in reversed(self.frames):

@@ -13,6 +13,7 @@ from ikun.model.editing.routing import handle_length
 from ikun.model.graph import Node
 from ikun.model.kinds import KINDS, Family, Sort
 from ikun.model.layout import Point
+from ikun.model.operators import OPERATORS
 
 _FAMILIES = {
     Family.VALUE: ("grey", "hash"),
@@ -31,6 +32,10 @@ _KIND_ICONS = {
     "Export": "arrow-right-to-line", "Module": "package", "Import": "package", "Formula": "radical",
     "CrossLangCall": "plug", "Reduce": "sigma", "Filter": "funnel", "Choice": "split", "Reg": "binary",
     "StateUpdate": "equal", "Seq": "workflow", "Trap": "triangle-alert", "Meta": "wand-sparkles",
+}  # fmt: skip
+_GROUP_ICONS = {
+    "comparison": "equal-not", "logic": "split", "bits": "binary", "maths": "chart-spline", "casts": "arrow-left-right",
+    "structure": "braces", "arrays": "grid-3x3", "folds": "sigma",
 }  # fmt: skip
 CALL_STYLE = "violet", "package"
 ZONE_COLOURS = {"Lambda": "violet", "Repeat": "orange", "WithContext": "yellow"}
@@ -56,6 +61,8 @@ def node_style(node: Node) -> tuple[str, str]:
     """The names of its colour and its icon."""
     if node.kind == "Symbol" and not node.data.get("type"):
         return "violet", "variable"
+    if node.kind == "Extension" and (operator := OPERATORS.get(node.title)):
+        return "teal", _GROUP_ICONS.get(operator.group, "diff")
     colour, icon = _FAMILIES[KINDS[node.kind].family if node.kind in KINDS else None]
     return colour, _KIND_ICONS.get(node.kind, icon)
 

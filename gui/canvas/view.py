@@ -14,7 +14,7 @@ from PySide6.QtWidgets import QGraphicsScene, QGraphicsView, QWidget
 
 from ikun.gui.canvas import backdrop
 from ikun.gui.canvas.minimap import Minimap
-from ikun.gui.canvas.sheet import Box, Cable, Sheet
+from ikun.gui.canvas.sheet import FEW_NODES, Box, Cable, Sheet
 from ikun.gui.canvas.stage import Stage
 from ikun.gui.canvas.style import plain_rect, qrect
 from ikun.gui.document import Document, Step
@@ -24,8 +24,6 @@ from ikun.model.editing.edit import REACH, Level, Rect, around
 from ikun.model.layout import Point
 
 LEAST_ZOOM, MOST_ZOOM = 0.004, 3.0
-DETAIL_ZOOM = 0.4  # further out, a graph of more than FEW_NODES is drawn as an overview
-FEW_NODES = 150
 _EMPTY_HINT = "Press Tab or double-click to add a node\nTry  x: f32[n]  for an input, or type any expression"
 
 
@@ -70,7 +68,7 @@ class GraphView(QGraphicsView):
 
     @property
     def is_detailed(self) -> bool:
-        return self.zoom >= DETAIL_ZOOM or len(self.sheet.boxes) <= FEW_NODES
+        return self.sheet.is_detailed_at(self.zoom)
 
     def to_sheet(self, pixel: QPointF) -> Point:
         point = self.viewportTransform().inverted()[0].map(pixel)
@@ -125,11 +123,11 @@ class GraphView(QGraphicsView):
     def reveal_selection(self) -> None:
         """Changes the view as little as will show the selection."""
         if rect := self.sheet.bounds(self.document.selection):
-            wanted, visible = qrect(rect.grown(14)), qrect(self.visible_rect())
+            wanted, visible = qrect(rect.grown(14, above=16)), qrect(self.visible_rect())
             if not self.is_detailed or wanted.width() > visible.width() or wanted.height() > visible.height():
                 self.frame(rect.grown(30))
             elif not visible.contains(wanted):
-                self.ensureVisible(wanted, 30, 30)
+                self.ensureVisible(wanted, 12, 4)
                 self._keeps_all_in_view = False
 
     def _centre_on(self, point: QPointF) -> None:

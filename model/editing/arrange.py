@@ -15,18 +15,20 @@ from ikun.model.editing.edit import (
     is_inline,
     level_of,
     nodes_at,
+    places_at,
     position,
     reroutes,
     text_of,
     with_reroutes,
 )  # fmt: skip
-from ikun.model.editing.faces import Faces
+from ikun.model.editing.faces import WIDEST, Faces
 from ikun.model.editing.routing import Router
 from ikun.model.editing.settings import LITERALS
-from ikun.model.editing.zones import find_zones
+from ikun.model.editing.zones import find_zones, title_area
 from ikun.model.graph import Graph, Node
 from ikun.model.layout import CLUSTER_MARGIN, CLUSTER_TITLE, COLUMN_GAP, ROW_GAP, Cluster, layout
 
+_FEW = 20
 _MOST_ROUTED = 150  # in a larger graph, wires are left to pass behind nodes
 
 
@@ -48,17 +50,17 @@ def lay_out(edit: Edit, ids: Collection[str], framed: Iterable[tuple[frames.Fram
     dx, dy = (min((p[axis] for p in old), default=0) - min(p[axis] for p in new) for axis in (0, 1))
     rects = {id: faces[id].rect(*point) for id, point in placed.positions.items()}
     obstacles = list(rects.values())
-    if framed:
+    if framed or len(nodes) <= _MOST_ROUTED:
         outlines = [
-            Outline(zone.members, lambda contents: contents.grown(CLUSTER_MARGIN, CLUSTER_TITLE)) for zone in zones
+            Outline(zone.members, partial(Rect.grown, margin=CLUSTER_MARGIN, above=CLUSTER_TITLE)) for zone in zones
         ]
-        outlines += [
-            Outline(frozenset(inside), partial(frames.frame_around, f.text, least_width=w))
-            for (f, inside), w in zip(framed, widths)
-        ]
-        for (frame, _), rect in zip(framed, _nested_areas(outlines, rects)[len(zones) :]):
-            frames.put_frame(edit, replace(frame, rect=rect.moved(dx, dy)))
-            obstacles.append(frames.text_area(replace(frame, rect=rect)))
+        for (frame, inside), width in zip(framed, widths):
+            outlines.append(Outline(frozenset(inside), partial(frames.frame_around, frame.text, least_width=width)))
+        areas = _nested_areas(outlines, rects)
+        obstacles += [title_area(zone, area) for zone, area in zip(zones, areas)]
+        for (frame, _), area in zip(framed, areas[len(zones) :]):
+            frames.put_frame(edit, replace(frame, rect=area.moved(dx, dy)))
+            obstacles.append(frames.text_area(replace(frame, rect=area)))
 
     router, moved = Router(obstacles), []
     for id, node in sorted(nodes.items(), key=lambda pair: rects[pair[0]]):
@@ -108,13 +110,18 @@ def tidy(edit: Edit, ids: Collection[str] = ()) -> None:
 
 def free_shift(moving: Sequence[Rect], taken: Iterable[Rect], step: int = 1) -> float:
     """How far down (or up, if `step` is -1) rectangles must go together to clear those taken."""
-    block = around(moving).grown(ROW_GAP / 2)
-    in_the_way = [rect for rect in taken if rect.left < block.right and block.left < rect.right]
+    taken, parts = list(taken), moving if len(moving) <= _FEW else [around(moving)]
+    barred = sorted(  # the ranges of shifts at which two would meet
+        sorted((step * (rect.top - part.bottom), step * (rect.bottom - part.top)))
+        for part in (each.grown(ROW_GAP / 2) for each in parts)
+        for rect in taken
+        if rect.left < part.right and part.left < rect.right
+    )
     shift = 0.0
-    for rect in sorted(in_the_way, key=lambda rect: rect.top if step > 0 else -rect.bottom):
-        if block.moved(0, shift).meets(rect):
-            shift = rect.bottom - block.top + ROW_GAP / 2 if step > 0 else rect.top - block.bottom - ROW_GAP / 2
-    return shift
+    for start, end in barred:
+        if start < shift < end:
+            shift = end + ROW_GAP / 2
+    return step * shift
 
 
 def move(edit: Edit, ids: Collection[str], dx: float, dy: float) -> None:
@@ -132,12 +139,16 @@ def move(edit: Edit, ids: Collection[str], dx: float, dy: float) -> None:
 
 def keep_clear(edit: Edit, ids: Collection[str], step: int = 1, margin: float = 0.0) -> None:
     """Moves nodes down (or up) together until they cover no other."""
-    maker, moving, taken = Faces(edit.graph), list[Rect](), list[Rect]()
-    for node in nodes_at(edit.graph, edit.level):
-        if position(node):
-            (moving if node.id in ids else taken).append(maker.rect(node).grown(margin if node.id in ids else 0))
-    if moving:
-        move(edit, ids, 0, free_shift(moving, taken, step))
+    maker = Faces(edit.graph)
+    if moving := [maker.rect(edit.graph[id]).grown(margin) for id in ids]:
+        move(edit, ids, 0, free_shift(moving, _rects_in_line(edit.graph, edit.level, around(moving), ids), step))
+
+
+def _rects_in_line(graph: Graph, level: Level, block: Rect, but: Collection[str]) -> list[Rect]:
+    """The boxes that may be above or below a block, found without making the face of every node."""
+    maker, but, left = Faces(graph), set(but), block.left - WIDEST
+    places = places_at(graph, level).items()
+    return [maker.rect(graph[id]) for id, (x, _) in places if left < x < block.right + ROW_GAP and id not in but]
 
 
 def make_room(edit: Edit, id: str, still: Collection[str] = ()) -> None:
@@ -148,17 +159,41 @@ def make_room(edit: Edit, id: str, still: Collection[str] = ()) -> None:
     level_with = (source.right + COLUMN_GAP - rect.left for source in sources if source.grown(ROW_GAP).meets(rect))
     push = max(level_with, default=0)
     move(edit, [id], push, 0)
-    users = [maker.rect(graph[each]).left for each in graph.dag.successors(id)]
+    lefts = (maker.rect(graph[each]).left for each in graph.dag.successors(id))
+    users = [left for left in lefts if still or left > rect.left - 2 * COLUMN_GAP]  # a wire may run backwards by choice
     if users and (lack := rect.right + push + COLUMN_GAP - min(users)) > COLUMN_GAP / 4:
-        edge = min(users)
-        beyond = {n.id for n in nodes_at(graph, edit.level) if n.id != id and (position(n) or (0, 0))[0] >= edge}
-        move(edit, beyond.difference(still), lack, 0)
-        for frame in frames.frames_at(graph, edit.level):
-            if frame.rect.right > edge:
-                left = frame.rect.left + (lack if frame.rect.left >= edge - 3 * CLUSTER_MARGIN else 0)
-                frames.put_frame(
-                    edit, replace(frame, rect=frame.rect._replace(left=left, right=frame.rect.right + lack))
-                )
+        _slide_right(edit, min(users), lack, {id, *still})
+
+
+def _slide_right(edit: Edit, edge: float, distance: float, still: Collection[str]) -> None:
+    """Everything from `edge` on moves, and the frames that span it grow."""
+    move(
+        edit,
+        {id for id, (x, _) in places_at(edit.graph, edit.level).items() if x >= edge and id not in still},
+        distance,
+        0,
+    )
+    for frame in frames.frames_at(edit.graph, edit.level):
+        if frame.rect.right > edge:
+            left = frame.rect.left + (distance if frame.rect.left >= edge - 3 * CLUSTER_MARGIN else 0)
+            frames.put_frame(
+                edit, replace(frame, rect=frame.rect._replace(left=left, right=frame.rect.right + distance))
+            )
+
+
+def give_way(edit: Edit, id: str) -> None:
+    """After a node has grown: what it now covers moves right or down, whichever is shorter."""
+    graph, maker = edit.graph, Faces(edit.graph)
+    rect = maker.rect(graph[id])
+    places = places_at(graph, edit.level).items()
+    near = [other for other, (x, y) in places if rect.left - WIDEST < x < rect.right + ROW_GAP and y < rect.bottom]
+    for other in sorted(set(near) - {id}):
+        covered = maker.rect(graph[other])
+        if rect._replace(right=rect.right + ROW_GAP).meets(covered):
+            if covered.left > rect.left and rect.right - covered.left < rect.bottom - covered.top:
+                _slide_right(edit, covered.left, rect.right + COLUMN_GAP - covered.left, {id})
+            elif covered.top > rect.top:
+                keep_clear(edit, [other])
 
 
 def inline_literals(edit: Edit, nodes: Iterable[Node]) -> set[str]:
@@ -193,14 +228,14 @@ def place_unplaced(edit: Edit, nodes: Iterable[Node]) -> None:
 
 def _bring_near(edit: Edit, ids: set[str], level: Level) -> None:
     graph, maker = edit.graph, Faces(edit.graph)
-    others = {node.id: maker.rect(node) for node in nodes_at(graph, level) if node.id not in ids}
-    moving = [maker.rect(graph[id]) for id in ids]
-    block, dx, dy = around(moving), 0.0, 0.0
-    if users := [others[user] for id in ids for user in graph.dag.successors(id) if user in others]:
+    block, dx, dy = around(maker.rect(graph[id]) for id in ids), 0.0, 0.0
+    others = places_at(graph, level).keys() - ids
+    if users := [maker.rect(graph[user]) for id in ids for user in graph.dag.successors(id) if user in others]:
         dx, dy = min(users).left - COLUMN_GAP - block.right, min(users).top - block.top
-    elif sources := [others[source] for id in ids for source in graph.dag.predecessors(id) if source in others]:
+    elif sources := [maker.rect(graph[each]) for id in ids for each in graph.dag.predecessors(id) if each in others]:
         dx, dy = max(sources).right + COLUMN_GAP - block.left, max(sources).top - block.top
-    move(edit, ids, dx, dy + free_shift([block.moved(dx, dy)], others.values()))
+    block = block.moved(dx, dy)
+    move(edit, ids, dx, dy + free_shift([block], _rects_in_line(graph, level, block, ids)))
 
 
 def laid_out(graph: Graph) -> Graph:

@@ -19,6 +19,7 @@ class Edit:
         self.graph, self.level = graph, level
         self.before: dict[str, Node | None] = {}
         self.data_before = graph.data
+        self.is_draft = False  # True: more of the same is coming, so other nodes need not make way yet
 
     def apply(self, changes: Changes) -> None:
         for id, node in self.graph.apply(changes).items():
@@ -124,13 +125,23 @@ def drawn_in(graph: Graph, id: str) -> str:
 
 
 def level_of(graph: Graph, node: Node) -> Level:
-    group = node.data.get("group")
+    return _level(graph, node.data.get("group"))
+
+
+def _level(graph: Graph, group: object) -> Level:
     return group if isinstance(group, str) and group in graph and graph[group].kind == "Module" else None
 
 
 def nodes_at(graph: Graph, level: Level) -> list[Node]:
     """The nodes that have a box at that level."""
     return [node for node in graph.nodes() if level_of(graph, node) == level and not is_inline(graph, node)]
+
+
+def places_at(graph: Graph, level: Level) -> dict[str, Point]:
+    """The positions of the nodes at that level. Quicker than reading every node."""
+    keys = ((id, stored["data"]) for id, stored in graph.dag.nodes.items())
+    found = ((id, numbers(data.get("pos"), 2)) for id, data in keys if _level(graph, data.get("group")) == level)
+    return {id: (point[0], point[1]) for id, point in found if point}
 
 
 def with_inlined(graph: Graph, ids: Iterable[str]) -> set[str]:

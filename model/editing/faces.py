@@ -15,6 +15,7 @@ HEADER, ROW, SPARE_ROW, CODE_LINE = 24, 20, 13, 15
 LEAST_WIDTH, MOST_WIDTH = 104, 280
 CODE_COLUMNS, CODE_LINES = 72, 14
 CODE_WIDTH = 6.7  # of a character
+WIDEST = 28 + CODE_WIDTH * CODE_COLUMNS
 NAMED_BY = {"Symbol": "name", "Export": "name", "Module": "name", "Extension": "name"}  # the setting in the header
 
 

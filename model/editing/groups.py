@@ -11,6 +11,7 @@ from ikun.model.editing.edit import (
     Edit,
     around,
     at,
+    ids_of_kind,
     is_inline,
     parameters,
     position,
@@ -43,6 +44,8 @@ def _is_rigid(graph: Graph, wire: Wire) -> bool:
 def _completed(graph: Graph, scopes: Scopes, ids: Collection[str]) -> set[str]:
     """The selection without the kernel's inputs and outputs, and with all that cannot be parted from it."""
     inside = {id for id in ids if graph[id].kind not in ("Symbol", "Export", "Module")}
+    owners = {wire.target for id in ids_of_kind(graph, "OwnershipConstraint") for wire in graph.uses(id)}
+    inside -= owners  # ownership is a part of the input
     inside -= {id for id in inside if graph[id].kind == "Reg" and (id,) in scopes.free[id]}  # its Repeat brings it
     while outside := {id for id in inside for w in graph.uses(id) if w.target not in inside and _is_rigid(graph, w)}:
         inside -= outside
@@ -61,6 +64,17 @@ def _completed(graph: Graph, scopes: Scopes, ids: Collection[str]) -> set[str]:
     return with_inlined(graph, inside)
 
 
+def _always_evaluated(graph: Graph, scopes: Scopes) -> set[str]:
+    """The nodes that are needed whichever way each Choice goes."""
+    needed = {id for id in graph if not graph.dag.out_degree(id)}
+    for id in reversed(scopes.order):
+        if id in needed:
+            needed.update(
+                w.source for w in scopes.nodes[id].wires() if scopes.nodes[id].kind != "Choice" or w.port == "cond"
+            )
+    return needed
+
+
 def _results(graph: Graph, scopes: Scopes, inside: set[str]) -> list[str]:
     """The nodes whose values leave the group, from top to bottom."""
     leaving = [wire for id in inside for wire in graph.uses(id) if wire.target not in inside]
@@ -68,6 +82,10 @@ def _results(graph: Graph, scopes: Scopes, inside: set[str]) -> list[str]:
     bound = frozenset().union(*(scopes.binds.get(id, ()) for id in inside))
     if len({scopes.free[id] for id in results}) > 1 or any(scopes.free[w.source] & bound for w in leaving):
         raise GraphError("Cannot group: the selection is partly inside a Lambda or a Repeat and partly outside it")
+    if len(results) > 1 and not results <= _always_evaluated(graph, scopes):
+        raise GraphError(
+            "Cannot group: a call computes all of its results, and a Choice needs one of these only at times"
+        )
     downstream = set[str]().union(*(nx.descendants(graph.dag, id) for id in results)) - inside
     if between := sorted(id for id in downstream if not inside.isdisjoint(graph.dag.successors(id))):
         raise GraphError(f"Cannot group: {graph[between[0]].title} lies between selected nodes. Select it too")

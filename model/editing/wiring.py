@@ -4,13 +4,15 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ikun.model.editing import frames
-from ikun.model.editing.arrange import keep_clear, make_room, place_unplaced
+from ikun.model.editing.arrange import give_way, keep_clear, make_room, place_unplaced
 from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.edit import (
     Edit,
     at,
+    drawn_in,
     find,
     is_inline,
+    level_of,
     parameters,
     position,
     reroutes,
@@ -26,6 +28,7 @@ from ikun.model.kinds import KINDS, Port, Sort
 from ikun.model.layout import Point
 from ikun.model.operators import OPERATORS
 
+_FEW = 6
 _SORT_NAMES = {
     Sort.SCALAR: "a scalar", Sort.ARRAY: "an array", Sort.FUNCTION: "a function", Sort.STRING: "a string",
     Sort.CONTEXT: "a context", Sort.CONSTRAINT: "a constraint", Sort.EXPORT: "an Export", Sort.NOTHING: "a step",
@@ -250,4 +253,24 @@ def settle(edit: Edit) -> None:
         id for id in sorted(loosened) if id in graph and graph[id].data.get("inline") and not position(graph[id])
     ]
     edit.apply({id: None for id in typed_in if not graph.uses(id)})
+    grown = [] if edit.is_draft or len(edit.before) > _FEW else _maybe_grown(edit)
     place_unplaced(edit, [graph[id] for id in dict.fromkeys([*edit.before, *typed_in]) if id in graph])
+    for id in grown:
+        give_way(edit, id)
+
+
+def _maybe_grown(edit: Edit) -> list[str]:
+    """The nodes in view that stayed where they were while what they show changed."""
+    graph, grown = edit.graph, []
+    for id, old in edit.before.items():
+        if old and (node := find(graph, id)) and position(node) == position(old):
+            shown = graph[drawn_in(graph, id)]
+            is_changed = node.kind == "Formula" or node.inputs != old.inputs or node.data != old.data
+            if (
+                is_changed
+                and position(shown)
+                and level_of(graph, shown) == edit.level
+                and reroutes(node) == reroutes(old)
+            ):
+                grown.append(shown.id)
+    return grown

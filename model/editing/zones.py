@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
-from ikun.model.editing.edit import parameters, position, text_of
+from ikun.model.editing.edit import Rect, parameters, position, text_of
 from ikun.model.graph import Graph, Node
 
 Variable = str | tuple[str]  # a name, or the id of a Reg
@@ -149,3 +149,7 @@ def nested_zones(zones: list[Zone]) -> dict[str, list[str]]:
         ]
         for number, zone in enumerate(zones)
     }
+
+
+def title_area(zone: Zone, area: Rect) -> Rect:
+    return Rect(area.left, area.top, area.left + 30 + 7 * len(zone.title), area.top + 24)

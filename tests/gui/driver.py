@@ -46,7 +46,7 @@ def drawing(sheet):
     boxes = {id: (box.node, box.face, box.rect) for id, box in sheet.boxes.items()}
     leaving = {id: sorted(cable.wire for cable in box.cables_out) for id, box in sheet.boxes.items()}
     cables = sorted((cable.wire, cable.points) for cable in sheet.cables)
-    return boxes, leaving, cables, sheet.frames, {zone: rect for zone, rect in sheet.zones()}
+    return boxes, leaving, cables, sheet.frames, dict(sheet.zones())
 
 
 def assert_canvas_matches_model(canvas):

@@ -339,7 +339,8 @@ def test_l_lays_out_the_selection_or_all(user):
 def test_group_enter_and_leave_by_the_breadcrumbs(user):
     user.drag((180, -30), (560, 100))
     user.keys("Ctrl+G")
-    assert set(user.canvas.sheet.boxes) == {"x", "y", "neg", "out", call := user.only("group")}
+    call = user.only("group")
+    assert set(user.canvas.sheet.boxes) == {"x", "y", "neg", "out", call}
     np.testing.assert_allclose(value_of(user.graph, x=X, y=Y)["out"], np.exp(X) - Y, rtol=1e-6)
     user.keys("F2")
     user.enter("gap")
@@ -449,3 +450,22 @@ def test_the_command_palette_runs_any_command(user):
     user.command("select all")
     user.command("shrink")
     assert {box.face.height for box in user.canvas.sheet.boxes.values()} == {24}
+
+
+def test_alt_click_cuts_one_wire(user):
+    user.click(user.wire("y", "sub"), modifiers=Qt.KeyboardModifier.AltModifier)
+    assert user.graph["sub"].sources("args") == ("exp",)
+
+
+def test_a_zone_is_dragged_by_its_title(user):
+    user.open_example("saxpy")
+    before, ((zone, rect),) = {id: box.rect for id, box in user.canvas.sheet.boxes.items()}, user.canvas.sheet.zones()
+    user.drag((rect.left + 30, rect.top + 14), (rect.left + 30, rect.top + 54))
+    assert {id for id, box in user.canvas.sheet.boxes.items() if box.rect != before[id]} == zone.members
+
+
+def test_neighbours_give_way_to_a_node_that_grows(user):
+    user.double_click(user.header("exp"))
+    user.enter("an_operator_with_a_very_long_name")
+    boxes = user.canvas.sheet.boxes
+    assert boxes["exp"].rect.right > 440 and boxes["exp"].rect.right < boxes["sub"].rect.left and user.steps == 1

@@ -153,7 +153,7 @@ def test_pictures(qapp, tmp_path):
     picture.draw(chain(), tmp_path / "a.png", dark=True)
     image = QImage(str(tmp_path / "a.png"))
     assert image.width() > 1600 and image.pixelColor(0, 0) == DARK.canvas
-    with pytest.raises(GraphError, match="svg or .png"):
+    with pytest.raises(GraphError, match="must end in"):
         picture.draw(chain(), tmp_path / "a.bmp")
 
 
