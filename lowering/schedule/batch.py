@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ikun.lowering.array.fuse import LONGEST_CHOICE
 from ikun.lowering.ranges import is_count
 from ikun.lowering.schedule import contexts, cpu, loops
 from ikun.lowering.schedule.choose import Kind, form_of
-from ikun.lowering.schedule.forms import inputs_of, is_parallel_fold, is_parallel_scan, is_work, results_of, whole_of
+from ikun.lowering.schedule.crossed import crosses
+from ikun.lowering.schedule.forms import (
+    inputs_of,
+    is_loop,
+    is_parallel_fold,
+    is_parallel_scan,
+    is_work,
+    results_of,
+    whole_of,
+)
 from ikun.lowering.schedule.frame import Write
 from ikun.lowering.schedule.host import Stored
 from ikun.lowering.schedule.maps import one_by_one
 from ikun.lowering.schedule.offsets import volume
-from ikun.lowering.schedule.row_chains import chained
+from ikun.lowering.schedule.row_chains import chained, stores_of
 from ikun.lowering.schedule.scans import filter_of, scan_of, whole_scan
 from ikun.lowering.schedule.scatters import plan_scatter, runs_in_parallel
 from ikun.lowering.schedule.unstage import as_map
 from ikun.lowering.schedule.whole_fold import whole_fold
 from ikun.lowering.trace import Rule
-from ikun.model.ir.node import CONTEXTS, Node, Scatter
+from ikun.model.ir.node import CONTEXTS, Node
 from ikun.model.ir.scalars import I64
 
 if TYPE_CHECKING:
@@ -112,10 +121,13 @@ class Batch:
         users, body = self.users[node], self.host.placement.body
         if not node.bound or not users or any(result in self.roots for result in results_of(self.host.b, node)):
             return False
-        if node.op == "tabulate":  # the base of a scatter is written straight into the scatter's buffer
-            user = next(iter(users))
-            is_base = user.op == "scatter" and Scatter.of(user).base is node and node not in body(user).captured
-            return is_base and len(users) == 1 and runs_in_parallel(self.planner, user)
+        if node.op == "tabulate":  # the start of a scatter or a loop is written straight into its buffer
+            user, *others = users
+            if others or not is_loop(user) or user.op == "tabulate" or node in body(user).captured:
+                return False
+            if user.op == "scatter":
+                return runs_in_parallel(self.planner, user)
+            return user.op in ("fold", "scan", "while") and loops.is_for_host(self.planner, user)
         if not all(user.op == "tabulate" for user in users):
             return False
         if node.op == "reduce":  # a filter counts as it goes
@@ -164,15 +176,36 @@ class Batch:
 
     def _stage(self, node: Node) -> None:
         """Computes a map that others read; with it, those of them that can go on with the same rows."""
-        ours = [mark for mark in self.users[node] if mark.op == "mark" and mark.attr.kind == "stored"]
         later = (each for each in self.order if not self._overwrites(each))
-        if not ours or len(chain := chained(self.planner, node, later, self.users)) == 1:
+        chain = chained(self.planner, node, later, self.users) if stores_of(self.users, node) else {}
+        writes = {each: self._writes_for(each) for each in chain}
+        across = [Write(chain[each], write.target) for each in chain for write in writes[each]]
+        marks = {
+            mark: Write(chain[each], writes[each][0].target) for each in chain for mark in stores_of(self.users, each)
+        }
+        crossing = self._crossing(across, marks)
+        if len(chain) < 2 and not crossing:
             self._maps(self._same_stage(node))
             return
         self.host.log.fired(_ROW_CHAIN, frozenset[str]().union(*(each.origins for each in chain)))
-        writes = [write for each in chain for write in self._writes_for(each)]
-        self.planner.maps([Write(chain[write.node], write.target) for write in writes])
-        self._done(writes)
+        down = [write for each in crossing for write in self._writes_for(each)]
+        self.planner.crossed(across, down, marks) if down else self.planner.maps(across)
+        self._done([*down, *(write for each in chain for write in writes[each])])
+
+    def _crossing(self, across: Sequence[Write], marks: Mapping[Node, Write]) -> list[Node]:
+        """The outputs that fold down the columns of what `across` reads, and need nothing more than it gives."""
+        host, found = self.host, []
+        for node in self.roots if across else ():
+            if node.op != "tabulate" or len(node.shape) != 1 or host.has(node) or self._overwrites(node):
+                continue
+            needs = [each for each in host.placement.body(node).captured if each not in marks]
+            with host.scope() as scope:
+                scope.stored |= {mark: write.target for mark, write in marks.items()}
+                if not self.planner.pending(needs) and crosses(
+                    host, form_of(host, across[0].node), across, form_of(host, node), [Write(node, across[0].target)]
+                ):
+                    found.append(node)
+        return found
 
     def _same_stage(self, node: Node) -> list[Node]:
         """`node` and the other fields of its Pipe."""

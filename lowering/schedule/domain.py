@@ -37,7 +37,7 @@ class Domain:
     """The first `rank` axes of a job's arrays, which they share, as one."""
 
     def __init__(self, job: Job, rank: int | None = None) -> None:
-        host = job.host
+        self.job, host = job, job.host
         host.b.origins = job.origins
         self.rank = min(len(nest(write.node)[0]) for write in job.writes) if rank is None else rank
         self.extents = job.writes[0].node.shape[: self.rank]

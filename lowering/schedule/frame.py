@@ -133,8 +133,10 @@ class Frame(KernelBuilder):
         """Each entry point that can be reached: its shape, its index type and its condition."""
         if self.host.target.gpu:
             narrow, aligned = self.narrowing.condition, sorted(self.aligned, key=h.describe)
+            unless_given = self.host.unless_given
             options = [
-                (shape, I32, h.every(shape.when, *(aligned if shape.width > 1 else ()), narrow)) for shape in shapes
+                (shape, I32, unless_given(shape.when, *(aligned if shape.width > 1 else ()), narrow))
+                for shape in shapes
             ]
         else:
             options = [(shape, I64, shape.when) for shape in shapes]

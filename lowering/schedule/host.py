@@ -141,6 +141,11 @@ class Host:
         renamed.label = loop.label
         return renamed
 
+    def unless_given(self, *conditions: h.Expr) -> h.Expr:
+        """All of `conditions`, less what is known to hold on this path through the plan."""
+        given = {part for scope in self.scopes for part in h.conjuncts(scope.assumed)}
+        return h.every(*(part for condition in conditions for part in h.conjuncts(condition) if part not in given))
+
     def either(self, condition: h.Expr, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         """Plans one of two things, as the host finds `condition` at each call."""
         if isinstance(condition, int):

@@ -99,7 +99,7 @@ def _start(planner: Planner, state: Node, init: Node, dtype: Scalar, wanted: Sto
     in_output = buffer and buffer.role == "output" and buffer.element is dtype
     home = wanted if wanted and in_output else planner.new_buffer(state, dtype)
     planner.allocated(Write(state, home))
-    planner.compute([init] if init.depth else [])
+    planner.compute([init] if init.depth and init.op != "tabulate" else [])
     with planner.host.scope():  # the buffer will not hold `init` for long
         planner.store([Write(init, home)])
     return home

@@ -16,15 +16,16 @@ _PARTS_FOR_EACH_LANE = 8
 class Partials:
     """`splits` blocks along y each fold a part. With only one, that block finishes the elements itself."""
 
-    def __init__(self, folds: Folds, domain: Domain, splits: h.Expr) -> None:
+    def __init__(self, folds: Folds, domain: Domain, splits: h.Expr, always: bool = False) -> None:
+        """With `always`, even a single part goes through the second launch."""
         self._folds, self._domain, self._splits = folds, domain, splits
-        self._is_split = h.call("lt", 1, splits)
+        self._is_split = 1 if always else h.call("lt", 1, splits)
         count = h.call("select", self._is_split, h.product(splits, domain.count), 0)
         self._buffers = folds.scratch(count, "partial_{}")
 
-    def store(self, element: Value, values: Values) -> None:
+    def store(self, element: Value, values: Values, part: Value | None = None) -> None:
         folds, k = self._folds, self._folds.k
-        at = k.add(k.mul(k.place("block_index", 1), folds.code.index(self._domain.var.extent)), element)
+        at = k.add(k.mul(part or k.place("block_index", 1), folds.code.index(self._domain.var.extent)), element)
         folds.store(folds.pointers(self._buffers, write=True), at, values)
 
     def finish(self) -> None:
@@ -32,7 +33,7 @@ class Partials:
         self._folds.k.host.either(self._is_split, self._fold_parts, lambda: None)
 
     def _fold_parts(self) -> None:
-        job, domain = self._folds.k.job, self._domain
+        job, domain = self._domain.job, self._domain
         k = Frame(job, "_finish")
         code = Sequential(k, domain.elements)
         folds, count = Folds(code, self._folds.nodes), code.index(domain.var.extent)

@@ -1,14 +1,16 @@
 """Walks what lies outside every map, and decides what each kernel computes and what the host does between them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 
 from ikun.lowering.placement import Need, checks
 from ikun.lowering.plan import Allocate, Copy, Let, Read, Require, flatten
 from ikun.lowering.schedule.batch import SIBLINGS, Batch
 from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps, takes_scratch
+from ikun.lowering.schedule.crossed import crosses, rows_and_columns
 from ikun.lowering.schedule.demand import demand
 from ikun.lowering.schedule.forms import (
     evaluated,
@@ -149,8 +151,7 @@ class Planner:
                     continue
                 # An empty loop over an array's own length means an empty array, which cannot fail.
                 sizes = [host.expr(var.extent, is_size=True) for var in variables if var.extent not in node.shape]
-                conditions = [h.call("lt", 0, size) for size in sizes if size is not None]
-                cond = h.every(*(c for c in conditions if all(c != scope.assumed for scope in host.scopes)))
+                cond = host.unless_given(*(h.call("lt", 0, size) for size in sizes if size is not None))
                 late[node] = loop, 1 if host.placement.safe(node) else cond if need > Need.MAYBE else None
         return late
 
@@ -209,10 +210,25 @@ class Planner:
                     (group for group in folding if any(w.node.shape == form.extents for w in group)), None
                 ):
                     others += groups.pop(form)
+            for across, down in product(list(groups), repeat=2):
+                if across in groups and down in groups and crosses(host, across, groups[across], down, groups[down]):
+                    self.crossed(groups.pop(across), groups.pop(down), {})
             for form, group in groups.items():
                 if len(group) > 1:
                     host.log.fired(SIBLINGS, job.origins)
                 schedule_maps(job._replace(writes=group, name=self._name(group)), form)
+
+    def crossed(self, across: Sequence[Write], down: Sequence[Write], stored: Mapping[Node, Write]) -> None:
+        """Folds along the rows of a matrix and down its columns. `down` may read the marks `stored` of `across`."""
+        host, writes = self.host, [self.allocated(write) for write in (*across, *down)]
+
+        def apart() -> None:
+            self.maps(across)
+            host.scopes[-1].stored |= {mark: write.target for mark, write in stored.items()}
+            self.maps(down)
+
+        with self.job(writes, [write.node for write in writes], but=list(stored)) as job:
+            rows_and_columns(job._replace(writes=across), job._replace(writes=down), stored, apart)
 
     def in_one_thread(self, writes: Sequence[Write], nodes: Sequence[Node]) -> None:
         with self.job(list(map(self.allocated, writes)), nodes) as job:

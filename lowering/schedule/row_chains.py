@@ -20,28 +20,28 @@ _LONGEST_CHAIN = 6
 
 def chained(planner: Planner, first: Node, order: Iterable[Node], users: Mapping[Node, set[Node]]) -> dict[Node, Node]:
     """`first`, and the maps in `order` that can share its kernel; each with the map to compute in its place."""
-    host, chain = planner.host, {first: first}
+    host = planner.host
     form = form_of(host, first) if host.target.gpu and not planner.pending(_captured(host, first)) else None
     if not form or form.kind is not Kind.ROWS or form.extents != first.shape:
-        return chain
-    read = inputs_of(host.placement, [first])
+        return {}
+    chain, read = {first: first}, inputs_of(host.placement, [first])
     for node in order:
         if len(chain) == _LONGEST_CHAIN:
             break
         if node.op != "tabulate" or node in chain or host.has(node) or node.shape[: len(first.shape)] != first.shape:
             continue
-        marks = {
-            mark: chain[each]
-            for each in chain
-            for mark in users[each]
-            if mark.op == "mark" and mark.attr.kind == "stored"
-        }
+        marks = {mark: chain[each] for each in chain for mark in stores_of(users, each)}
         if not read & inputs_of(host.placement, [node]) or marks.keys().isdisjoint(_captured(host, node)):
             continue
         joined = _with_own_row(host, node, {mark: each for mark, each in marks.items() if each.shape == first.shape})
         if not planner.pending(_captured(host, joined)) and form_of(host, joined) == form:
             chain[node] = joined
     return chain
+
+
+def stores_of(users: Mapping[Node, set[Node]], array: Node) -> list[Node]:
+    """The marks by which the compiler chose to store `array`."""
+    return sorted((user for user in users[array] if user.op == "mark" and user.attr.kind == "stored"), key=hash)
 
 
 def _captured(host: Host, array: Node) -> list[Node]:

@@ -1,6 +1,7 @@
 """Folds within rows: a group of threads shares each row, and holds it in registers from one fold to the next."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from enum import Enum
 from functools import partial
 from itertools import groupby
@@ -12,7 +13,7 @@ from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import Result, View
 from ikun.lowering.schedule.domain import Domain, flat_indices, opened
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, is_parallel_fold, within
+from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, within
 from ikun.lowering.schedule.frame import Frame, Job, Shape, Write
 from ikun.lowering.schedule.held import Held, worth_keeping
 from ikun.lowering.schedule.maps import widths
@@ -24,7 +25,7 @@ from ikun.lowering.target import WARP
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Node
 
-_MOST_LANES, _SMALL_BLOCK = 512, 128
+MOST_LANES, _SMALL_BLOCK = 512, 128
 _CHUNKS = 4  # vectors for each thread: enough loads in flight, and few enough registers
 _SHORTEST_SPLIT = 8  # vectors for each thread, below which a row is not split among blocks
 _MOST_HELD = 64  # registers of a thread that may hold its part of a row
@@ -35,7 +36,7 @@ _EachStrip = Callable[[Strip, Value, Packs, Operand, Operand], None]
 """Takes a strip, its first index, its loads, and where it starts in those and in the held values."""
 
 
-class _Variant(NamedTuple):
+class Variant(NamedTuple):
     lanes: h.Expr
     width: int
     chunks: int = 1
@@ -50,7 +51,7 @@ class Mode(Enum):
     WARP = "_warp"  # rows may take different paths, so each has a warp of its own and there is no barrier
 
 
-class _Rows(Sequential):
+class Rows(Sequential):
     def __init__(self, job: Job, rank: int, mode: Mode) -> None:
         self.job, self.mode, self.domain = job, mode, Domain(job, rank)
         super().__init__(Frame(job, "" if mode is Mode.WARP else mode.value), self.domain.elements)
@@ -115,28 +116,41 @@ class _Rows(Sequential):
         rows = self.index(domain.var.extent)
         k.narrowing.extent_fits(domain.var.extent)
         block = k.mul(k.cast(k.place("block_index"), INDEX), k.place("block_size", 1))
-        row = k.add(block, k.place("thread_index", 1), name="row")
-        live = None
+        self.take_rows(block, rows)
+
+    def take_rows(self, block: Value, rows: Value) -> None:
+        """Computes this thread's row, given the number of its block's first."""
+        k = self.k
+        row, live = k.add(block, k.place("thread_index", 1), name="row"), None
         if self.mode is Mode.WARP:
             k.leave_if(k.prim("ge", row, rows))
         elif self.mode is not Mode.STAGED:
             k.comment("Threads past the last row repeat it, since a shuffle needs the whole warp.")
             live, row.name = k.prim("lt", row, rows, name="live"), "slot"
             row = k.prim("min", row, k.prim("sub", rows, 1), name="row")
-        with self.scope({domain.var: row}):
+        with self.scope({self.domain.var: row}):
             if self.mode is Mode.HELD:
                 self.held = Held(self, self.passes[0][0], k.mul(k.constant("CHUNKS"), k.constant("WIDTH")))
-            scalars = self.outputs.get((), [])
-            loops = [
-                node for node, need in self.nodes.items() if is_long_fold(node) or (is_loop(node) and not node.shape)
-            ]
-            sure = [
-                node for node in [*loops, *self.stages] if self.nodes[node] is Need.ALWAYS or self.placement.safe(node)
-            ]
-            self.evaluate([*sure, *(element for _, element in scalars)])
-            for shape, outputs in self.outputs.items():
-                with self.when(live):
-                    self._write_row(shape, outputs, row) if shape else self._write_scalars(outputs, row)
+            loops = [node for node in self.nodes if is_loop(node) and not node.shape]
+            sure = filter(self.is_sure, [*loops, *self.stages])
+            self.evaluate([*sure, *(element for _, element in self.outputs.get((), []))])
+            with self.when(live):
+                self.write_outputs(row)
+
+    def is_sure(self, node: Node) -> bool:
+        return self.nodes[node] is Need.ALWAYS or self.placement.safe(node)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all rows reach each fold, once, and with one length: only then may they share a barrier."""
+        others = [node for node in self.nodes if is_loop(node) and not is_long_fold(node)]
+        nested = any(map(is_long_fold, within(self.placement, others)))
+        ragged = any(self.length(var) is None for var, _ in self.passes)
+        return all(map(self.is_sure, self.folds)) and not nested and not ragged
+
+    def write_outputs(self, row: Value) -> None:
+        for shape, outputs in self.outputs.items():
+            self._write_row(shape, outputs, row) if shape else self._write_scalars(outputs, row)
 
     def _write_scalars(self, outputs: Sequence[tuple[Write, Node]], row: Value) -> None:
         with self.when(self.k.prim("eq", self.lane, 0)):
@@ -150,12 +164,12 @@ class _Rows(Sequential):
             sink = Sink(strip, [write for write, _ in outputs])
             start = k.add(k.mul(row, self.index(var.extent)), first)
             with strip.lanes(first, packs, slot):
-                self._recall(k.add(held, strip.lane))
+                self.recall(k.add(held, strip.lane))
                 self.evaluate(elements)
                 sink.put(start, strip.lane, [self.raw(element) for element in elements])
             sink.flush(start)
 
-        self._sweep(var, elements, write, in_order=False)
+        self.sweep(var, elements, write, in_order=False)
 
     def fold_together(self, folds: Sequence[Node]) -> None:
         if not self._cooperating or not is_long_fold(folds[0]):
@@ -169,12 +183,12 @@ class _Rows(Sequential):
                 strip.fold(together, total, first, packs, slot)
                 return
             with strip.lanes(first, packs, slot):
-                self._recall(place := self.k.add(held, strip.lane))
+                self.recall(place := self.k.add(held, strip.lane))
                 together.accumulate(total, together.element())
                 self.held.keep(place)
 
-        with self.invariants(folds):
-            self._sweep(together.var, together.elements, accumulate, in_order=not together.commutative)
+        with nullcontext() if self.held else self.invariants(folds):
+            self.sweep(together.var, together.elements, accumulate, in_order=not together.commutative)
         together.across_block(total, self.lane, self.lanes)
         if self.splits != 1:
             self._leave_partials(together, total)
@@ -203,15 +217,15 @@ class _Rows(Sequential):
             with strip.lanes(first, packs, slot):
                 k.store(stage, self.index(var), self.raw(element))
 
-        self._sweep(var, [element], fill, in_order=False)
+        self.sweep(var, [element], fill, in_order=False)
         k.do("barrier")
         return View(stage, k.const(0))
 
-    def _recall(self, place: Value) -> None:
+    def recall(self, place: Value) -> None:
         if self.held:
             self.held.recall(place)
 
-    def _sweep(self, var: Node, roots: Sequence[Node], each: _EachStrip, in_order: bool) -> None:
+    def sweep(self, var: Node, roots: Sequence[Node], each: _EachStrip, in_order: bool) -> None:
         """One pass over the row: calls `each` for every strip of this thread."""
         k, self._cooperating = self.k, False
         strip = Strip(self, var, roots, self.held.arrays if self.held else ())
@@ -233,17 +247,11 @@ class _Rows(Sequential):
         self._cooperating = True
 
     def _sweep_held(self, held: Held, strip: Strip, count: Value, each: _EachStrip) -> None:
-        k, chunks, width = self.k, self.k.constant("CHUNKS"), self.k.constant("WIDTH")
-
-        def for_each_strip(action: Callable[[Value, Value], object]) -> None:
-            with k.loop("chunk", 0, chunks, unroll="full") as chunk:
-                first = k.mul(k.add(k.mul(chunk, self.lanes), self.lane), width, name="j")
-                with self.when(k.prim("lt", first, count)):
-                    action(first, k.mul(chunk, width))
-
+        chunks, for_each_strip = self.k.constant("CHUNKS"), partial(self.for_each_strip, count)
         # The row's loads are all issued before any is used, so that they are in flight together.
         packs = {} if held.arrays else strip.declare(chunks)
-        self.passes = [(var, later) for var, later in self.passes if not set(later) <= set(strip.roots)]
+        done = next((each for each in self.passes if set(each[1]) <= set(strip.roots)), None)
+        self.passes = [each for each in self.passes if each is not done]
         held.plan(strip.roots, [root for _, later in self.passes for root in later], packs)
         if packs:
             for_each_strip(lambda first, slot: strip.fetch(first, packs, slot))
@@ -251,15 +259,23 @@ class _Rows(Sequential):
         else:
             for_each_strip(lambda first, slot: each(strip, first, strip.fetch(first), 0, slot))
 
-    def launch(self, variants: Sequence[_Variant], comment: str) -> None:
-        blocks = {lanes: self._block(lanes) for lanes in dict.fromkeys(variant.lanes for variant in variants)}
-        threads, shapes = _SMALL_BLOCK if self.mode is Mode.WARP else _MOST_LANES, []
+    def for_each_strip(self, count: Value, action: Callable[[Value, Value], object]) -> None:
+        """Calls `action(first, slot)` for each strip that this thread holds."""
+        k, width = self.k, self.k.constant("WIDTH")
+        with k.loop("chunk", 0, k.constant("CHUNKS"), unroll="full") as chunk:
+            first = k.mul(k.add(k.mul(chunk, self.lanes), self.lane), width, name="j")
+            with self.when(k.prim("lt", first, count)):
+                action(first, k.mul(chunk, width))
+
+    def launch(self, variants: Sequence[Variant], comment: str) -> None:
+        blocks = {lanes: self.block(lanes) for lanes in dict.fromkeys(variant.lanes for variant in variants)}
+        threads, shapes = _SMALL_BLOCK if self.mode is Mode.WARP else MOST_LANES, []
         for lanes, width, chunks, when, suffix in variants:
             grid = [h.ceil_div(self.domain.count, blocks[lanes][1]), self.splits]
             shapes.append(Shape(grid, blocks[lanes], threads, {"WIDTH": width, "CHUNKS": chunks}, when, suffix))
         self.k.launch(f"Computes {self.job.targets}: {comment}.", shapes)
 
-    def _block(self, lanes: h.Expr) -> tuple[h.Expr, h.Expr]:
+    def block(self, lanes: h.Expr) -> tuple[h.Expr, h.Expr]:
         """A group of more than a warp has the block to itself, since it needs the barrier."""
         lanes = {Mode.WARP: WARP, Mode.STAGED: h.largest(lanes, 2 * WARP)}.get(self.mode, lanes)
         lanes = self.host.let("lanes", lanes)
@@ -273,13 +289,13 @@ class _Rows(Sequential):
         if self.mode is Mode.STREAMED and one_pass and "tiled" not in self.job.wishes:
             # A few long rows would leave most of the device idle.
             idle = h.call("floordiv", host.target.resident_blocks // 2, h.largest(self.domain.count, 1))
-            long = h.call("floordiv", longest, _MOST_LANES * width * _SHORTEST_SPLIT)
+            long = h.call("floordiv", longest, MOST_LANES * width * _SHORTEST_SPLIT)
             self.splits = 1 if 0 in (idle, long) else host.let("splits", h.largest(h.call("min", idle, long), 1))
         self.generate(width)
         tile = self.job.wish("tiled", [width << power for power in range(10)]) if self.mode is Mode.STREAMED else None
         who = "the lanes of a warp" if self.mode is Mode.WARP else "the threads along x"
-        lanes = tile // width if tile else _lanes(longest, width)
-        self.launch([_Variant(lanes, each) for each in widths(width)], f"{who} share a row, and stream it")
+        lanes = tile // width if tile else lanes_for(longest, width)
+        self.launch([Variant(lanes, each) for each in widths(width)], f"{who} share a row, and stream it")
         if self._partials:
             self._partials.finish()
 
@@ -288,21 +304,18 @@ def _is_given(var: Node, held: Sequence[Node], node: Node) -> bool:
     return var not in node.free or node in held
 
 
-def _lanes(length: h.Expr, width: int) -> h.Expr:
+def lanes_for(length: h.Expr, width: int) -> h.Expr:
     """How many threads share a row. A group of fewer than 8 would read too little at a time."""
     few = h.call("min", h.call("ceil_pow2", h.ceil_div(length, width)), 8)
-    return h.clamp(h.call("ceil_pow2", h.ceil_div(length, width * _CHUNKS)), few, _MOST_LANES)
+    return h.clamp(h.call("ceil_pow2", h.ceil_div(length, width * _CHUNKS)), few, MOST_LANES)
 
 
 def rows(job: Job, rank: int, staged: bool = False) -> None:
     """Schedules a job whose first `rank` axes pick a row."""
     host = job.host
-    probe = _Rows(job, rank, Mode.STAGED if staged else Mode.STREAMED)
-    uniform = all(probe.nodes[node] is Need.ALWAYS or host.placement.safe(node) for node in probe.folds)
-    in_order = [node for node in probe.nodes if node.op == "fold" and not is_parallel_fold(node)]
-    ragged = any(probe.length(var) is None for var, _ in probe.passes)
-    if not staged and (not uniform or ragged or any(map(is_long_fold, within(host.placement, in_order)))):
-        _Rows(job, rank, Mode.WARP).launch_streamed()
+    probe = Rows(job, rank, Mode.STAGED if staged else Mode.STREAMED)
+    if not staged and not probe.is_uniform:
+        Rows(job, rank, Mode.WARP).launch_streamed()
         return
     registers, width = probe.registers(), probe.choose_width()
     # For each width, the vectors that a thread may hold.
@@ -310,17 +323,17 @@ def rows(job: Job, rank: int, staged: bool = False) -> None:
     if not options or "tiled" in job.wishes or "unrolled" in job.wishes:
         probe.launch_streamed()
         return
-    held, length, (_, most) = _Rows(job, rank, Mode.HELD), probe.length(probe.passes[0][0]) or 0, options[-1]
+    held, length, (_, most) = Rows(job, rank, Mode.HELD), probe.length(probe.passes[0][0]) or 0, options[-1]
     held.generate(width)
-    lanes, longest = _lanes(length, width), _MOST_LANES * width * _CHUNKS
-    variants = [_Variant(lanes, width, _CHUNKS, h.call("le", length, longest) if most > _CHUNKS else 1)]
-    variants += [_Variant(lanes, width, most, 1, "_long")] * (most > _CHUNKS)
-    fits = h.call("le", length, _MOST_LANES * width * most)
+    lanes, longest = lanes_for(length, width), MOST_LANES * width * _CHUNKS
+    variants = [Variant(lanes, width, _CHUNKS, h.call("le", length, longest) if most > _CHUNKS else 1)]
+    variants += [Variant(lanes, width, most, 1, "_long")] * (most > _CHUNKS)
+    fits = h.call("le", length, MOST_LANES * width * most)
     if width > 1:
         # Each load of one element takes a register of its own, so a thread holds fewer of them.
         narrow = min(width, _CHUNKS)
-        variants.append(_Variant(_lanes(length, narrow), 1, narrow * _CHUNKS))
+        variants.append(Variant(lanes_for(length, narrow), 1, narrow * _CHUNKS))
         wide = h.every(fits, *held.k.aligned, held.k.narrowing.condition)
-        fits = h.call("or", h.call("le", length, _MOST_LANES * narrow * _CHUNKS), wide)
+        fits = h.call("or", h.call("le", length, MOST_LANES * narrow * _CHUNKS), wide)
     comment = "the threads along x share a row, and each holds CHUNKS vectors of it in registers"
     host.either(fits, lambda: held.launch(variants, comment), probe.launch_streamed)

@@ -91,6 +91,12 @@ def every(*conditions: Expr) -> Expr:
     return joined("and", 1, *dict.fromkeys(conditions))
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, Call) and condition.operation == "and":
+        return [part for arg in condition.args for part in conjuncts(arg)]
+    return [condition]
+
+
 def largest(*values: Expr) -> Expr:
     return joined("max", *dict.fromkeys(values))
 

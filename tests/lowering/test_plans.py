@@ -216,8 +216,8 @@ def test_the_host_keeps_a_counter_for_itself():
         put(values, text("roll(v, 1, 0) + f32(i)", v=values, i=count)),
         put(count, op("add", count, 1)),
     )
-    assert "Read" not in steps(body := op("get_index", body, 0), **X)
-    agrees(graph(body, **X), {"n": 50})
+    assert "Read" not in steps(op("get_index", body, 0), **X)
+    agrees(graph(op("get_index", body, 0), **X), {"n": 50})
 
 
 def test_a_state_that_takes_anothers_value_takes_its_buffer():

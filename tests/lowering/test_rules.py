@@ -54,6 +54,7 @@ CASES = {
     "fuse into fold": "sqrt(dot(x, x))",
     "fuse into scan": "scan(add, 0, k) - k",
     "fuse row passes": "m = mean(a, 1)[:, None]\nsum((a - m) / mean((a - m) ** 2 + 1, 1)[:, None])",
+    "fuse rows and columns": {"across": "amax(a, 1)", "down": "sum(a * a)"},
     "write in place": {"x": text("v * 2", v=owned)},
     "reuse buffer": text(
         "c + 1", c=node("Pipe", op("sin", node("Pipe", op("cos", node("Pipe", text("-x"), "p")), "q")), "r")

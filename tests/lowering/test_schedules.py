@@ -67,6 +67,19 @@ def test_a_row_has_as_many_lanes_as_it_needs(length, lanes):
     assert "held" in trace(subject(SOFTMAX), r=9, c=length)[0]
 
 
+def test_rows_and_columns_are_folded_in_one_pass():
+    both = subject({"across": "sum(a, 1)", "down": "sum(a)"})
+    assert ["finish" in entry for entry in trace(both, **LARGE)] == [False, True]
+    assert Ptx(both, **LARGE).wide("ld.global") == 4
+
+
+def test_the_64_bit_variants_are_right(monkeypatch):
+    monkeypatch.setattr("ikun.lowering.schedule.narrow._LIMIT", 0)
+    wide = subject({"softmax": SOFTMAX, "down": "argmax(a)", "kept": "filter(lambda v: v > 0, x)", "bins": HISTOGRAM})
+    assert all(entry.endswith("_i64") for entry in trace(wide, n=5000, r=40, c=50))
+    agrees(wide, {"n": 5000, "r": 40, "c": 50})
+
+
 def test_a_row_too_long_for_registers_is_streamed():
     assert "held" not in trace(subject(SOFTMAX), r=9, c=100_000)[0]
 
@@ -103,6 +116,8 @@ def test_whole_array_schedules_at_awkward_sizes(body):
         {"rows": f"map(lambda row: reduce({LAST}, 9.0, row, associative=True), a)"},
         {"sums": "sum(a)", "where": "argmin(a)", "centred": "a - amax(a)"},
         {"down": "scan(add, 0.0, a)", "along": "map(lambda row: scan(max, 0.0, row) + row, a)"},
+        {"across": "amax(a, 1)", "down": "mean(a * a)", "halves": "sum(h)"},
+        {"scaled": "a / (sum(a * a, 1) + 1)[:, None]", "down": "sum(a / (sum(a * a, 1) + 1)[:, None])"},
         {"decayed": "scan(lambda s, row: s * 0.5 + row, 0.0, a)"},
         {"ragged": "map(lambda row: sum(row[i64(abs(row[0])) % c:]), a)"},
     ],
