@@ -49,8 +49,9 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> No
             dtype = state.dtype if is_repeat and state.shape else state.dtype.working
             homes[state] = _start(planner, state, init, dtype, None if node.op == "scan" else target)
     changed = {state: step for state, step in steps.items() if state in homes and step is not state}
-    passed_on = _passed_on(host, changed, homes)
-    writes = {state: _spare(planner, step, homes[state]) for state, step in changed.items() if state not in passed_on}
+    # A spare that goes unused is dropped when memory is planned.
+    writes = {state: _spare(planner, step, homes[state]) for state, step in changed.items()}
+    passed_on: list[Node] = []
     turn, count = host.variable("round"), planner.size(loop.var.extent) if loop.var else 0
     results = dict(zip(loop.states, results_of(host.b, node)))
     history = {
@@ -73,8 +74,10 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> No
         with host.aside() as body:
             for state in counters:
                 planner.checked(steps[state])
-            alike = is_repeat and node.op == "fold" and not counters and not passed_on
+            alike = is_repeat and node.op == "fold" and not counters
             if not (rounds := alike and several_rounds(planner, node, writes, h.call("sub", count, turn))):
+                passed_on = _passed_on(host, changed, homes)
+                writes = {state: write for state, write in writes.items() if state not in passed_on}
                 planner.store(list(writes.values()))
             body += [Swap(homes[state].buffer, spare.buffer) for state, (_, spare) in writes.items()]
             body += [Swap(homes[state].buffer, writes[changed[state]].target.buffer) for state in passed_on]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
+from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import Coder
 from ikun.lowering.schedule.domain import opened
 from ikun.lowering.schedule.forms import evaluated, within
@@ -26,6 +27,13 @@ def all_nodes(host: Host, roots: Sequence[Node]) -> list[Node]:
 def is_load(host: Host, node: Node) -> bool:
     """Whether `node` reads one scalar from device memory."""
     return node.op == "index" and not node.shape and host.has(subscripts(node)[0])
+
+
+def is_surely_stored(job: Job, load: Node) -> bool:
+    """Whether the array of `load` may be read ahead of any choice. One that can fail is computed only if needed."""
+    array, placement = subscripts(load)[0], job.host.placement
+    needs = (placement.body(write.node).captured.get(array, Need.MAYBE) for write in job.writes)
+    return placement.safe(array) or any(need > Need.MAYBE for need in needs)
 
 
 def replaced(b: Builder, roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
@@ -99,10 +107,10 @@ class Axes:
         if len(self.variables) == 1:
             if stacked:
                 number = k.add(k.mul(number, k.place("block_size", 1)), k.place("thread_index", 1))
-            yield k.const(0), k.mul(number, width)
+            yield k.const(0), k.mul(number, width, name="left")
             return
         across = _tiles(code, self.column, width, "tiles_across")
-        left = k.mul(k.prim("remainder", number, across), width, name="" if stacked else "left")
+        left = k.mul(k.prim("remainder", number, across), width, name="left")
         number = k.prim("quotient", number, across)
         if stacked:
             number = k.add(k.mul(number, k.place("block_size", 1)), k.place("thread_index", 1))

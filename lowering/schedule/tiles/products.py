@@ -25,6 +25,7 @@ _AREA = THREADS * _STAGED
 _PAD = 4  # keeps rows 16-byte aligned, and puts transposed stores in different banks
 _TILES, _WIDTHS = (16, 32, 64, 128), (1, 2, 4)
 _NARROWEST = 16
+_MOST_WORDS = 6  # that the folds of one result may carry
 _FEW_TILES, _LONG_FOLD = 24, 512  # with so few tiles, a fold this long is better split
 
 
@@ -52,6 +53,8 @@ def operands_of(axes: Axes, folds: Folds, row: Node) -> Operands | None:
             if needs[part] is not Need.ALWAYS and not host.placement.safe(part):
                 return None
             (found.of_columns if axes.column in part.free else found.of_rows).append(part)
+        elif not both.isdisjoint(part.free) and any(element.fallible for element in folds.elements):
+            return None  # past the end of an axis, it would meet the operands of another row or column
     return found if found.of_columns and any(row in part.free for part in found.of_rows) else None
 
 
@@ -80,7 +83,9 @@ def product(axes: Axes, otherwise: Callable[[], None]) -> bool:
         return False
     words = sum(max(part.dtype.bytes // 4, 1) for part in folds.parts)
     staged = sum(part.dtype.working.bytes for part in [*operands.of_rows, *operands.of_columns])
-    if words > 6 or 2 * _room(_TILES[0]) * staged > host.target.shared_bytes:
+    if words > _MOST_WORDS or 2 * _room(_TILES[0]) * staged > host.target.shared_bytes:
+        return False
+    if "vectorized" in job.wishes and job.wishes["vectorized"].setting not in _WIDTHS:
         return False
     tiles = [128, 64] if words == 1 and staged <= 12 else [64]
     rows, columns, rounds = axes.size(operands.row), axes.size(axes.column), host.size(folds.extent)

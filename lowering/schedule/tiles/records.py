@@ -13,7 +13,7 @@ from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import widths
 from ikun.lowering.schedule.sequential import Sequential
-from ikun.lowering.schedule.tiles.axes import all_nodes
+from ikun.lowering.schedule.tiles.axes import all_nodes, is_load, is_surely_stored
 from ikun.lowering.target import VECTOR_BYTES, WARP, fits_locally
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
@@ -42,9 +42,9 @@ def is_interleaved(host: Host, buffer: str) -> bool:
     return isinstance(element, Record) and VECTOR_BYTES % element.bytes != 0
 
 
-def _own_items(host: Host, domain: Domain, nodes: Sequence[Node]) -> Items:
+def _own_items(job: Job, domain: Domain, nodes: Sequence[Node]) -> Items:
     """The buffers of which each thread reads only its own item, at places that are known once loops are unrolled."""
-    items, others = Items(), set[str]()
+    host, items, others = job.host, Items(), set[str]()
     for node in nodes:
         array, indices = subscripts(node)
         if node.op != "index":
@@ -52,7 +52,7 @@ def _own_items(host: Host, domain: Domain, nodes: Sequence[Node]) -> Items:
         elif stored := host.stored(array):
             own = indices[: domain.rank] == domain.indices and array.shape[: domain.rank] == domain.extents
             fixed = all(domain.var not in at.free and (at.free or at.op == "const") for at in indices[domain.rank :])
-            if own and fixed and _is_small(array.shape[domain.rank :]):
+            if own and fixed and _is_small(array.shape[domain.rank :]) and is_surely_stored(job, node):
                 items[stored.buffer] = prod(size.attr for size in array.shape[domain.rank :])
             else:
                 others.add(stored.buffer)
@@ -74,7 +74,9 @@ def records(job: Job) -> bool:
     written = {target.buffer: prod(size.attr for size in node.shape[rank:]) for node, target in job.writes}
     if sum(_fields(host, buffer) for buffer in written) != len(job.writes):
         return False
-    read = _own_items(host, domain, nodes)
+    read = _own_items(job, domain, nodes)
+    if _reads_other_rows(host, domain, nodes, read):
+        return False
     read, staged = (
         {buffer: count for buffer, count in items.items() if count * _fields(host, buffer) > 1}
         for items in (read, written)
@@ -92,6 +94,15 @@ def records(job: Job) -> bool:
         read, written, staged
     )
     return True
+
+
+def _reads_other_rows(host: Host, domain: Domain, nodes: Sequence[Node], read: Items) -> bool:
+    """Whether it is a map along rows that are not the thread's own, which neighbouring threads read better."""
+    if any(map(is_short, nodes)):
+        return False
+    inner = {node.args[0] for node in nodes if node.op == "tabulate"}
+    loads = (subscripts(node) for node in nodes if is_load(host, node) and domain.var in node.free)
+    return any(host.where(array).buffer not in read and not inner.isdisjoint(at[-1].free) for array, at in loads)
 
 
 def _is_brief(node: Node) -> bool:

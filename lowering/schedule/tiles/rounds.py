@@ -9,7 +9,7 @@ from ikun.lowering.kernel.builder import Operand, element_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.frame import Frame, Shape, Write
 from ikun.lowering.schedule.maps import widths
-from ikun.lowering.schedule.tiles.axes import Axes, can_grant, replaced, tolerates
+from ikun.lowering.schedule.tiles.axes import Axes, can_grant, is_surely_stored, replaced, tolerates
 from ikun.lowering.schedule.tiles.stencil import THREADS, best_width, is_narrow, is_unrolled
 from ikun.lowering.schedule.tiles.taps import Border, Neighbourhood, Reach, Taps, unrolled_work, widest
 from ikun.lowering.schedule.tiles.windows import Registers, Tapping, bounded, cell_words, moved
@@ -70,7 +70,8 @@ def several_rounds(planner: Planner, loop: Node, steps: Mapping[Node, Write], le
 def _fields(axes: Axes, states: Sequence[Node]) -> _Fields | None:
     host, taps = axes.host, Taps(axes.host, axes.variables)
     own = (*axes.variables[:-2], None) if taps.row else ()
-    groups = taps.neighbourhoods(dict.fromkeys([*(host.b.index(s, *axes.variables) for s in states), *axes.loads]))
+    loads = [load for load in axes.loads if is_surely_stored(axes.job, load)]
+    groups = taps.neighbourhoods(dict.fromkeys([*(host.b.index(state, *axes.variables) for state in states), *loads]))
     changing = [group for group in groups if group.array in states]
     tapped = {read.load for group in changing for read in group.reads}
     if len(changing) != len(states) or any(group.indices != own for group in changing):
@@ -139,7 +140,6 @@ class _Rounds:
         length = code.index(axes.column.extent)
         k.aligned.append(h.divides(layout.width, axes.size(axes.column)))
         with axes.tile(code, self.row, layout.height, useful, stacked=True) as (top, left):
-            left.name = "left"
             if not self.row:
                 k.leave_if(k.prim("ge", left, length))
             own = k.add(left, k.mul(k.place("thread_index"), self.lanes))

@@ -139,7 +139,6 @@ def _write(axes: Axes, stages: dict[Node, _Stage], output: _Stage, height: int, 
         return replaced(axes.host.b, [user.element], taps)[0]
 
     with axes.tile(code, row, height, width) as (top, left):
-        left.name = "left"
         for mark, stage in stages.items():
             k.origins = mark.origins
             tiles[mark] = k.shared(stage.dtype, stage.cells(height, width), stage.name)

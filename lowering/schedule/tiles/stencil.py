@@ -6,7 +6,7 @@ from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.forms import is_loop, needs_memory
 from ikun.lowering.schedule.frame import Frame, Shape
 from ikun.lowering.schedule.maps import widths
-from ikun.lowering.schedule.tiles.axes import WIDTHS, Axes, Output, can_grant, replaced
+from ikun.lowering.schedule.tiles.axes import WIDTHS, Axes, Output, can_grant, is_surely_stored, replaced
 from ikun.lowering.schedule.tiles.taps import Neighbourhood, Taps, is_unrollable, unrolled_work
 from ikun.lowering.schedule.tiles.windows import Registers, Tapping, cell_words
 from ikun.lowering.target import VECTOR_BYTES, WARP
@@ -55,7 +55,7 @@ def stencil(axes: Axes) -> bool:
     if is_narrow(axes) or not is_unrolled(axes.nodes) or not can_grant(job, {"vectorized": WIDTHS}):
         return False
     taps, loads = Taps(host, axes.variables), [load for load in axes.loads if axes.column in load.free]
-    groups = taps.neighbourhoods(loads)
+    groups = taps.neighbourhoods(load for load in loads if is_surely_stored(job, load))
     if not any(group.has_halo for group in groups) or 2 * sum(len(group.reads) for group in groups) < len(loads):
         return False
     if not (patch := _patch(axes, groups)):
@@ -65,7 +65,8 @@ def stencil(axes: Axes) -> bool:
     k = Frame(job)
     code = Tapping(k, axes.elements)
     lanes = k.constant("WIDTH") if width > 1 else k.const(1)
-    with axes.tile(code, taps.row, height, k.mul(k.place("block_size"), lanes), stacked=bool(taps.row)) as (top, left):
+    # A block is narrower than a warp only where one tile covers the rows.
+    with axes.tile(code, taps.row, height, k.mul(WARP if taps.row else THREADS, lanes), bool(taps.row)) as (top, left):
         first = k.add(left, k.mul(k.place("thread_index"), lanes), name="column")
         k.leave_if(k.prim("ge", first, code.index(axes.column.extent)))
         reads: dict[Node, Node] = {}
@@ -98,10 +99,10 @@ def _shapes(axes: Axes, row: Node | None, height: int, width: int) -> list[Shape
     columns = axes.size(axes.column)
     if not row:
         return [Shape([h.ceil_div(columns, THREADS * w)], [THREADS], THREADS, {"WIDTH": w}) for w in widths(width)]
-    across = axes.host.let("block_width", h.call("min", h.call("ceil_pow2", h.ceil_div(columns, width)), WARP))
-    block = [across, h.call("floordiv", THREADS, across)]
-    down = h.ceil_div(axes.bands(row, height), block[1])
-    return [
-        Shape([h.product(h.ceil_div(columns, h.product(across, w)), down)], block, THREADS, {"WIDTH": w})
-        for w in widths(width)
-    ]
+    shapes = []
+    for each in widths(width):
+        across = h.call("min", h.call("ceil_pow2", h.ceil_div(columns, each)), WARP)
+        block = [across, h.call("floordiv", THREADS, across)]
+        blocks = h.product(h.ceil_div(columns, WARP * each), h.ceil_div(axes.bands(row, height), block[1]))
+        shapes.append(Shape([blocks], block, THREADS, {"WIDTH": each}))
+    return shapes

@@ -17,7 +17,7 @@ from ikun.model.ir import host as h
 from ikun.model.ir.node import Node
 
 _TRANSPOSE = Rule("tile transpose", "What is read down columns is read along rows, into a tile in shared memory.")
-_TILES = (64, 32, 16)
+_SIDES = (64, 32, 16)
 _NARROWEST = 16
 _SHARED_BYTES = 20 << 10  # leaves room for enough blocks on a multiprocessor
 
@@ -56,32 +56,46 @@ def transposed(axes: Axes, otherwise: Callable[[], None]) -> bool:
     choices = [(row, turned_operands(axes, row)) for row in axes.variables[:-1]]
     row, operands = max(choices, key=lambda choice: len(choice[1]), default=(axes.column, []))
     staged = sum(operand.dtype.working.bytes for operand in operands)
-    fitting = [tile for tile in _TILES if tile * (tile + 1) * staged <= host.target.shared_bytes]
+    fitting = [side for side in _SIDES if side * (side + 1) * staged <= host.target.shared_bytes]
     if not operands or not fitting or not can_grant(job, {"tiled": fitting, "vectorized": WIDTHS}):
         return False
-    best = next((tile for tile in fitting if tile * tile * staged <= _SHARED_BYTES), fitting[-1])
-    wish = job.wish("tiled", fitting)
-    suits = h.every(*(h.call("le", _NARROWEST, axes.size(var)) for var in (row, axes.column)))
-    host.either(1 if wish else suits, lambda: _write(axes, row, operands, wish or best), otherwise)
+    if wish := job.wish("tiled", fitting):
+        _write(axes, row, operands, wish, wish)
+        return True
+    side = next((side for side in fitting if side * side * staged <= _SHARED_BYTES), fitting[-1])
+    height, width = _short(row), _short(axes.column)
+    if (height and width) or 1 in (height, width) or ((height or width) and job.wishes):
+        return False
+    # Along an axis that is known to be short, such as the channels of a pixel, so is the tile.
+    long = [var for var in (row, axes.column) if not _short(var)]
+    suits = h.every(*(h.call("le", _NARROWEST, axes.size(var)) for var in long))
+    other = side * side // 2 // (height or width) if height or width else side
+    host.either(suits, lambda: _write(axes, row, operands, height or other, width or other), otherwise)
     return True
 
 
-def _write(axes: Axes, row: Node, operands: Sequence[Node], tile: int) -> None:
+def _short(var: Node) -> int:
+    """A power of two that covers `var`, if it is known to be short; else 0."""
+    extent = var.extent
+    return 1 << max(extent.attr - 1, 0).bit_length() if extent.op == "const" and extent.attr < _NARROWEST else 0
+
+
+def _write(axes: Axes, row: Node, operands: Sequence[Node], rows: int, columns: int) -> None:
     job, host, column = axes.job, axes.host, axes.column
     host.log.fired(_TRANSPOSE, job.origins)
     k = Frame(job, "_tiled")
     code = Sequential(k, axes.elements)
-    width = choose_width(job, [Strip(code, row, operands)], job.writes)
-    threads = min(THREADS, tile * tile // width)
-    each = tile * tile // threads
-    shared = [k.shared(part.dtype.working, tile * (tile + 1), f"{name_of(host, part)}_tile") for part in operands]
+    width = min(choose_width(job, [Strip(code, row, operands)], job.writes), rows, columns)
+    threads, line = min(THREADS, rows * columns // width), rows + 1
+    each = rows * columns // threads
+    shared = [k.shared(part.dtype.working, columns * line, f"{name_of(host, part)}_tile") for part in operands]
 
     def put(_: Mapping[Node, Value], place: Mapping[Node, Value], values: list[Value]) -> None:
         for pointer, value in zip(shared, values):
-            k.store(pointer, k.add(k.mul(place[column], tile + 1), place[row]), value)
+            k.store(pointer, k.add(k.mul(place[column], line), place[row]), value)
 
-    with axes.tile(code, row, tile, tile) as (top, left):
-        stager = Stager(code, operands, Side(row, tile), Side(column, tile), width, threads, each)
+    with axes.tile(code, row, rows, columns) as (top, left):
+        stager = Stager(code, operands, Side(row, rows), Side(column, columns), width, threads, each)
         stager.fetch({row: top, column: left})
         k.comment("A spare element in each line keeps a column of the tile out of a single bank.")
         stager.commit({row: top, column: left}, put)
@@ -90,16 +104,16 @@ def _write(axes: Axes, row: Node, operands: Sequence[Node], tile: int) -> None:
         lanes = output.strip.lanes_count
         with k.loop("slot", 0, each, lanes, unroll="full") as slot:
             at = k.add(k.mul(slot, threads), k.mul(k.place("thread_index"), lanes), name="at")
-            r, c = k.prim("quotient", at, tile, name="r"), k.prim("remainder", at, tile, name="c")
-            line, first = k.add(top, r, name="row"), k.add(left, c, name="column")
-            inside = (k.prim("lt", index, code.index(var.extent)) for var, index in ((row, line), (column, first)))
+            r, c = k.prim("quotient", at, columns, name="r"), k.prim("remainder", at, columns, name="c")
+            current, first = k.add(top, r, name="row"), k.add(left, c, name="column")
+            inside = (k.prim("lt", index, code.index(var.extent)) for var, index in ((row, current), (column, first)))
 
             def bind(lane: Value) -> None:
                 for operand, pointer in zip(operands, shared):
-                    code.define(operand, k.load(pointer, k.add(k.mul(k.add(c, lane), tile + 1), r)))
+                    code.define(operand, k.load(pointer, k.add(k.mul(k.add(c, lane), line), r)))
 
-            with code.when(k.prim("and", *inside)), code.scope({row: line}):
+            with code.when(k.prim("and", *inside)), code.scope({row: current}):
                 output.write(first, bind)
-    blocks = h.product(axes.bands(row, tile), h.ceil_div(axes.size(column), tile))
-    comment = f"Computes {job.targets}: each block turns a {tile} by {tile} tile in shared memory."
+    blocks = h.product(axes.bands(row, rows), h.ceil_div(axes.size(column), columns))
+    comment = f"Computes {job.targets}: each block turns a {rows} by {columns} tile in shared memory."
     k.launch(comment, [Shape([blocks], [threads], threads, {"WIDTH": w}) for w in widths(width)])

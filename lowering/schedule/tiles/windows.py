@@ -81,7 +81,8 @@ class Tapping(Sequential):
     @contextmanager
     def rounds(self, var: Node, start: Operand = 0, step: Operand = 1, unroll: Unroll = None) -> Iterator[Value]:
         """Unrolls every loop that may run over taps: a register cannot be picked at run time."""
-        with super().rounds(var, start, step, "full" if is_unrollable(var) else unroll) as counter:
+        in_registers = any(isinstance(window, Registers) for window in self.windows.values())
+        with super().rounds(var, start, step, "full" if in_registers and is_unrollable(var) else unroll) as counter:
             yield counter
 
 

@@ -112,7 +112,7 @@ class Ptx:
 
     @property
     def loop(self):
-        """The longest stretch that a branch goes back over."""
+        """Of the stretches that a branch goes back over, the one with the most multiply-adds."""
         labels = {found[1]: found.start() for found in re.finditer(r"^(\$\w+):", self.text, re.M)}
         jumps = re.finditer(r"bra(?:\.uni)?\s+(\$\w+);", self.text)
-        return max((self.text[labels[jump[1]] : jump.start()] for jump in jumps), key=len)
+        return max((self.text[labels[jump[1]] : jump.start()] for jump in jumps), key=lambda text: text.count("fma"))

@@ -22,11 +22,13 @@ CASES = {
     "distances": graph(PAIRS.format("sqrt(sum((r - c) ** 2))", "b", "a"), a="f32[m, k]", b="f32[n, k]"),
     "batches": graph(f"map(lambda a, b: {PLAIN}, x, y)", x="f32[p, m, k]", y="f32[p, k, n]"),
     "heads between": graph(
-        "tabulate(lambda i, s, j: sum(tabulate(lambda t: a[i, t] * b[s, t, j], k)), m, p, n)", a="u8[m, k]", b="u8[p, k, n]"
+        "tabulate(lambda i, s, j: sum(tabulate(lambda t: a[i, t] * b[s, t, j], k)), m, p, n)",
+        a="u8[m, k]", b="u8[p, k, n]",
     ),
     "triangle": graph(
         "tabulate(lambda i, j: sum(tabulate(lambda t: a[i, t] * b[t, j] if t <= i else 0.0, k)), m, n)", **MATRICES
     ),
+    "looked up": graph(PAIRS.format("dot(r, c)", "b", "a[at % m]"), a="f32[m, k]", b="f32[n, k]", at="i64[m]"),
     "two folds": graph({"out": PLAIN, "any": PAIRS.format("any(r == c)", "transpose(b)", "a")}, **MATRICES),
     "in order": graph(
         PAIRS.format("reduce(lambda s, t: t if t != 0 else s, 9, r * c, associative=True)", "b", "a"),

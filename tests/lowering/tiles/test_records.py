@@ -38,5 +38,9 @@ def test_device_memory_moves_16_bytes_at_a_time():
     assert ptx.local_bytes == 0
 
 
+def test_rows_that_are_looked_up_are_left_to_a_thread_for_each_strip():
+    assert "stage records" not in rules(graph("table[k]", table="f32[m, 16]", k="i32[n]"))
+
+
 def test_records_that_fill_a_wide_access_need_no_staging():
     assert "stage records" not in rules(graph("map(lambda p: (p.b, p.a), x)", x="{a: f32, b: f32}[n]"))

@@ -30,11 +30,17 @@ CASES = {
     "corners": repeated("shift(shift(u, 1, 0), 1, 1) - 3 * shift(shift(u, -1, 0), -1, 1)", "i64[h, w]"),
     "far and one-sided": repeated("shift(u, 2, 1) + 3 * shift(u, -2, 1) + shift(u, -2, 0)", "i32[h, w]"),
     "fixed border": repeated(
-        "tabulate(lambda i, j: u[i - 1, j] + u[i + 1, j] - u[i, j + 1] + i32(i - j) if 0 < i < h - 1 and j < w - 1 else u[i, j], h, w)",
+        "tabulate(lambda i, j: u[i - 1, j] + u[i + 1, j] - u[i, j + 1] + i32(i - j)"
+        " if 0 < i < h - 1 and j < w - 1 else u[i, j], h, w)",
         "i32[h, w]",
     ),
-    "zero outside": repeated("tabulate(lambda i, j: get_or(u, 0, i + 1, j - 1) + get_or(u, 1, i - 1, j), h, w)", "i16[h, w]"),
-    "with a source": repeated("roll(u, 1, 0) + roll(u, -1, 1) * g + shift(f, 1, 1) - shift(f, -1, 0)", "i32[h, w]", f="i32[h, w]", g="i32[w]"),
+    "zero outside": repeated(
+        "tabulate(lambda i, j: get_or(u, 0, i + 1, j - 1) + get_or(u, 1, i - 1, j), h, w)", "i16[h, w]"
+    ),
+    "with a source": repeated(
+        "roll(u, 1, 0) + roll(u, -1, 1) * g + shift(f, 1, 1) - shift(f, -1, 0)",
+        "i32[h, w]", f="i32[h, w]", g="i32[w]",
+    ),
     "halves": repeated("max(shift(u, 1, 0), shift(u, -1, 1)) - 1", "f16[h, w]"),
     "flags": repeated("shift(u, 1, 0) != shift(u, -1, 1)", "bool[h, w]"),
     "line": repeated("shift(u, -1) + 2 * shift(u, 1)", "i32[n]"),

@@ -87,6 +87,12 @@ def test_rows_past_the_end_raise_no_error():
         kernel(**given)
 
 
+def test_an_array_that_was_not_needed_is_not_read():
+    risky = node("Pipe", text("12 // y"), "risky")
+    body = "tabulate(lambda i: x[max(i - 1, 0)] + x[i] + (q[min(i + 1, n - 1)] if x[i] > 9 else 0), n)"
+    agrees(graph(text(body, q=risky), x="i32[n]", y="i32[n]"), {"n": 40})
+
+
 def test_neighbours_share_loads_and_the_first_stage():
     ptx = Ptx(CASES["separable"], h=4096, w=4096)
     assert (ptx.wide("ld.global"), ptx.count("ld.global"), ptx.wide("st.global")) == (12, 60, 8)
