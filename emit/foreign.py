@@ -130,6 +130,9 @@ class _File:
                 raise self._refusal(self.first, "its file uses double, which Metal lacks", "Use float.")
             # Metal asks where a pointer points. A scalar function is given none, so it is to its own variables.
             keywords = dict.fromkeys(c_text.pointer_types(text), "thread ")
+            # It has no static variables in a function either, and a constant one can do without.
+            inner = {each.start for each in c_text.tokens(text)} - {each.start for each in self.declarations}
+            text = re.sub(r"static(?=\s+const\b)", lambda word: " " * 6 if word.start() in inner else word[0], text)
         for each in self.declarations:
             if _PLACED.isdisjoint(each.words) and (
                 self.dialect is CUDA or (self.dialect is METAL and not each.is_function)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
+from itertools import takewhile
 
 from ikun.emit.contract import errors, header, launches
 from ikun.emit.dialect import CPU, DIALECTS, Dialect
@@ -77,7 +77,8 @@ def _unit(kernels: Sequence[Kernel], dialect: Dialect, plan: Plan | None, namesp
     for kernel in kernels:
         if kernel.info:
             sharing = [each.name.split("_") for each in kernels if each.info == kernel.info]
-            structs.name(kernel.info, "_".join(commonprefix(sharing)) or kernel.name)
+            common = takewhile(lambda parts: len(set(parts)) == 1, zip(*sharing))
+            structs.name(kernel.info, "_".join(parts[0] for parts in common) or kernel.name)
         made = functions(kernel, dialect, helpers, structs, foreign, meanings)
         for record in list(structs.names)[declared:]:
             fields = (

@@ -147,6 +147,8 @@ class Terms:
             return self.call(f"float_to_{target}", F32, self.exact(term, F32), result=target)
         if source.is_float and target.is_integer:
             return self._saturated(term, source, I64 if target is INDEX else self.c_type(target))
+        if target.is_float and type(term.number) is int and abs(term.number) < 1 << 24:
+            return self.literal(float(term.number), target)
         if target.is_float or source is BOOL:
             return self.exact(term, target)
         if target.bytes <= source.bytes and source is not INDEX and term.unwrapped:

@@ -86,7 +86,10 @@ float sigmoid(float v) {
     widen(&range, &by);
     return TWICE(range.high - range.low) + WEIGHTS[mix((uint32_t)v) % STEPS] + (v == INFINITY);
 }
-static inline uint32_t mix(uint32_t bits) { return bits + 1u; }
+static inline uint32_t mix(uint32_t bits) {
+    static const uint32_t step[1] = {1u};
+    return bits + step[0];
+}
 """
 
 
