@@ -71,7 +71,7 @@ class Case:
             right = np.isclose(got.astype(f64), exact, self.tolerance, self.tolerance * typical, equal_nan=True)
         wrong = np.flatnonzero(~right)
         assert len(wrong) <= self.outliers * want.size, (
-            f"{what}: {len(wrong)} of {want.size} differ; [{wrong[0]}] is {got.flat[wrong[0]]}, not {want.flat[wrong[0]]}"
+            f"{what}: {len(wrong)} differ; [{wrong[0]}] is {got.flat[wrong[0]]}, not {want.flat[wrong[0]]}"
         )
 
 

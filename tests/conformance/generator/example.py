@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from tests.conformance.generator import arrays, control, loops, scalars  # noqa: F401  they register their rules
 from tests.conformance.generator.check import OPTIONAL, check
-from tests.conformance.generator.core import LONGEST, Generator
+from tests.conformance.generator.core import LONGEST, RULES, Generator
+from tests.conformance.generator.patterns import PATTERNS
 from tests.conformance.generator.terms import Scope, Type
 from tests.model.graphs import Draft, export, graph_of
 
@@ -15,25 +16,32 @@ LENGTHS = [
     [127, 128, 129, 132, 257],
     [1023, 1024, 1025],
     [4097, 8192, 20011],
+    [16, 32, 48, 128, 144, 272, 1024],
 ]
 
 
 class Example:
     def __init__(self, random):
         g = self.generator = Generator(random)
-        scope, self.outputs = Scope(), []
+        scope, self.outputs, type = Scope(), [], None
         depth = g.pick([2, 3, 3, 4])
+        if is_regular := g.chance(0.45):
+            g.weights = [weight * (40 if make in PATTERNS else 1) for weight, (_, _, make) in zip(g.weights, RULES)]
+            depth = g.pick([1, 1, 2])
         for number in range(g.pick([1, 1, 1, 2, 3])):
-            rank = g.pick([1, 1, 1, 2, 2, 2, 0, 0, 3])
-            type, name = Type(g.element(), tuple(g.size(1 - axis, scope) for axis in range(rank))), f"y{number}"
+            name, rank = f"y{number}", g.pick([1, 1, 2, 2, 2, 3, *([2] if is_regular else [0, 0, 1])])
+            if type is None or g.chance(0.5):
+                type = Type(g.element(), tuple(g.size(1 - axis - 2 * is_regular, scope) for axis in range(rank)))
             if type.shape and type.is_declarable and g.chance(0.15):
                 scope.terms += [g.input(type, "Owned")] * 3
                 name = list(g.inputs)[-1]
-            self.outputs.append(export(name, g.value(type, depth - (number > 0), scope).draft))
-        reaches = [[0, 0, 0, 1], [0, 1, 1, 2, 3], [0, 1, 2, 3, 3, 4]]
+            body = g.pick(scope.terms) if name[0] == "y" and number and scope.terms and g.chance(0.3) else None
+            self.outputs.append(export(name, (body or g.value(type, max(depth - (number > 0), 1), scope)).draft))
+        # A run costs far less than a build, so there are many: from short axes to long, and some all aligned.
+        reaches = [[0, 0, 0, 1], [0, 1, 1, 2, 3], [0, 1, 2, 3, 3, 4], [0], [1, 2], [5], [5, 5, 0, 4]]
         self.trials = [
             ({name: min(g.pick(LENGTHS[g.pick(reach)]), LONGEST[name]) for name in "nmk"}, g.random.randrange(1 << 16))
-            for reach in (*reaches, reaches[0])
+            for reach in reaches
         ]
         self.target = g.pick(["cuda", "metal", "cpu"])
         self.skip = sorted({g.pick(OPTIONAL) for _ in range(g.pick([0, 0, 0, 0, 1, 2, 6]))})

@@ -163,7 +163,8 @@ def hamming_search(rng, q, n):
 
 
 _EDITS = """
-best = lambda above, letter: min(above + 1, shift(above, -1, 0) + i32(concat([letter], target) != letter) + i32(iota(m + 1) == 0))
+differs = lambda letter: i32(concat([True], target != letter))
+best = lambda above, letter: min(above + 1, shift(above, -1, 0) + differs(letter))
 step = lambda above, letter: scan(lambda left, cell: min(left + 1, cell), 1000000, best(above, letter))
 map(lambda word: reduce(step, i32(iota(m + 1)), word)[m], words)"""
 
