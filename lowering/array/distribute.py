@@ -14,7 +14,7 @@ _REPEATED = Rule("store repeated loop", "A loop that is the same in many rounds 
 _SHARED = Rule("store shared loop", "A loop whose results several others need runs once, before them.")
 _NESTED = Rule("store inner loop", "A fold or scan that needs other threads than the loop round it has its own kernel.")
 _STAGED = Rule("store inner stage", "An array that each round would store for itself is stored for all rounds at once.")
-_ELEMENTS = Rule("store elements", "Where each element of a whole-array fold is a fold, the elements come first.")
+_ELEMENTS = Rule("store elements", "Where each element of a whole-array fold is a loop, the elements come first.")
 SHORT_LOOP = 16
 
 
@@ -37,6 +37,11 @@ def is_short(loop: Node) -> bool:
 
 def _is_long_fold(node: Node) -> bool:
     return node.op in ("reduce", "fold") and not is_short(node)
+
+
+def _is_long_loop(node: Node) -> bool:
+    carries_arrays = node.op == "while" and any(state.shape for state in node.args[: node.bound])
+    return _is_long_fold(node) or node.op in ("prefix", "scan", "positions", "scatter") or carries_arrays
 
 
 def _scan_under(node: Node) -> Node | None:
@@ -71,7 +76,7 @@ class _Distributor(Renamer):
 
     def _has_folds_for_elements(self, loop: Node) -> bool:
         collective = loop.op in ("reduce", "prefix", "positions")
-        return collective and any(map(_is_long_fold, self._placement.body(loop).inside))
+        return collective and any(map(_is_long_loop, self._placement.body(loop).inside))
 
     def _sites(self) -> dict[Node, list[_Site]]:
         sites: dict[Node, list[_Site]] = defaultdict(list)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ikun.lowering.array.fuse import LONGEST_CHOICE
@@ -20,16 +21,17 @@ from ikun.lowering.schedule.forms import (
     results_of,
     whole_of,
 )
-from ikun.lowering.schedule.frame import Write
+from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Stored
 from ikun.lowering.schedule.maps import one_by_one
 from ikun.lowering.schedule.offsets import volume
 from ikun.lowering.schedule.row_chains import chained, stores_of
-from ikun.lowering.schedule.scans import filter_of, scan_of, whole_scan
+from ikun.lowering.schedule.scans import Scan, filter_of, scan_of, whole_scan
 from ikun.lowering.schedule.scatters import plan_scatter, runs_in_parallel
 from ikun.lowering.schedule.unstage import as_map
 from ikun.lowering.schedule.whole_fold import whole_fold
 from ikun.lowering.trace import Rule
+from ikun.model.ir import host as h
 from ikun.model.ir.node import CONTEXTS, Node
 from ikun.model.ir.scalars import I64
 
@@ -166,8 +168,8 @@ class Batch:
             self._branch(node)
         elif node.op == "tabulate":
             self._stage(node)
-        elif node.op == "scatter" and runs_in_parallel(planner, node):
-            self._done([plan_scatter(planner, self._writes_for(node)[0])])
+        elif node.op == "scatter":
+            self._scatter(node)
         elif node.op == "positions" or is_parallel_scan(node):
             self._scan(node)
         elif is_work(node):
@@ -241,8 +243,7 @@ class Batch:
             elif is_work(node) or node.op in ("guard", "trap") or (node.op == "if" and node.fallible and node.depth):
                 more_work = True
         planner.size(extent)
-        scratch = planner.needs_scratch(folds)
-        maps = [] if scratch or not host.target.gpu else self._maps_beside(folds)
+        maps = self._maps_beside(folds) if host.target.gpu else []
         rest = [write for write in self._unwritten(self.writes) if write.node not in maps]
         finishes = not more_work and not self.nodes and all(map(self._is_scalar_here, rest))
         results = [result for fold in folds for result in results_of(host.b, fold)]
@@ -254,10 +255,8 @@ class Batch:
             host.log.fired(SIBLINGS, origins)
         writes += [write for node in maps for write in self._writes_for(node)]
         with planner.job(list(map(planner.allocated, writes)), folds + maps) as job:
-            if scratch:
+            if not host.attempt(partial(whole_fold if host.target.gpu else cpu.whole_fold, job, folds)):
                 one_by_one(job, 0)
-            else:
-                (whole_fold if host.target.gpu else cpu.whole_fold)(job, folds)
         self._done(writes)
         host.scopes[-1].settled.update(() if finishes else folds)
         return finishes
@@ -317,16 +316,29 @@ class Batch:
             scan = (filter_of if counts else scan_of)(host, [write.node for write in writes])
             if scan is None:
                 return False
-            for write in writes:
-                if write.target.buffer not in host.counts:
-                    host.allocate(write.target.buffer, length)
             if counts and host.number(counts[0]) is None:
                 scan = scan._replace(kept=host.scratch("kept", I64, 1))
-            (whole_scan if host.target.gpu else cpu.whole_scan)(job, scan)
+            if not host.attempt(partial(self._launch_scan, job, scan, length)):
+                return False
         if scan.kept:
             host.scopes[-1].numbers[counts[0]] = host.read(scan.kept, "kept")
         self._done(writes)
         return True
+
+    def _launch_scan(self, job: Job, scan: Scan, length: h.Expr) -> None:
+        for write in job.writes:
+            if write.target.buffer not in self.host.counts:
+                self.host.allocate(write.target.buffer, length)
+        (whole_scan if self.host.target.gpu else cpu.whole_scan)(job, scan)
+
+    def _scatter(self, node: Node) -> None:
+        write, made = self._writes_for(node)[0], list[Write]()
+        if runs_in_parallel(self.planner, node) and self.host.attempt(
+            lambda: made.append(plan_scatter(self.planner, write))
+        ):
+            self._done(made)
+        else:
+            self._in_order(node)
 
     def _in_order(self, node: Node) -> None:
         host, planner = self.host, self.planner

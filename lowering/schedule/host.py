@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +23,10 @@ _SAME_ON_HOST = frozenset({"min", "max", "eq", "ne", "lt", "le", "not", "and", "
 _DIVISIONS = {"floordiv": "floordiv", "quotient": "floordiv", "mod": "mod", "remainder": "mod"}
 _ON_HOST = _SAME_ON_HOST | _DIVISIONS.keys() | {"add", "sub", "mul", "neg", "gt", "ge", "cast", "if", "guard", "shr"}
 _LARGEST_EXPRESSION = 64
+
+
+class NoScratchError(Exception):
+    """A thread needs a large array of its own, under a schedule that has none to give."""
 
 
 class Stored(NamedTuple):
@@ -141,6 +146,25 @@ class Host:
         renamed.label = loop.label
         return renamed
 
+    def attempt(self, schedule: Callable[[], object]) -> bool:
+        """Runs `schedule`. If its threads turn out to need scratch memory, undoes it and says so."""
+        steps, scopes, kernels = self.steps, list(self.scopes), list(self.kernels)
+        done, fired, inner = (
+            len(steps),
+            len(self.log.firings),
+            {name: copy(part) for name, part in vars(scopes[-1]).items()},
+        )
+        counts, unreported, granted = dict(self.counts), set(self.unreported), set(self.granted)
+        try:
+            schedule()
+        except NoScratchError:
+            del steps[done:], self.log.firings[fired:]
+            vars(scopes[-1]).update(inner)
+            self.steps, self.scopes, self.kernels = steps, scopes, kernels
+            self.counts, self.unreported, self.granted = counts, unreported, granted
+            return False
+        return True
+
     def unless_given(self, *conditions: h.Expr) -> h.Expr:
         """All of `conditions`, less what is known to hold on this path through the plan."""
         given = {part for scope in self.scopes for part in h.conjuncts(scope.assumed)}
@@ -191,12 +215,12 @@ class Host:
         """`buffer`, or its copy where code now runs."""
         if self.buffers[buffer].place == self.place:
             return buffer
-        if copy := next((scope.copies[buffer] for scope in self.scopes if buffer in scope.copies), None):
-            return copy
-        copy = self.declare(f"{buffer}_on_{self.place}", self.buffers[buffer].element)
-        self.scopes[-1].copies[buffer] = self.allocate(copy, self.counts[buffer])
-        self.steps.append(Copy(copy, buffer, self.bytes(buffer)))
-        return copy
+        if known := next((scope.copies[buffer] for scope in self.scopes if buffer in scope.copies), None):
+            return known
+        twin = self.declare(f"{buffer}_on_{self.place}", self.buffers[buffer].element)
+        self.scopes[-1].copies[buffer] = self.allocate(twin, self.counts[buffer])
+        self.steps.append(Copy(twin, buffer, self.bytes(buffer)))
+        return twin
 
     def status(self) -> str:
         """The buffer in which a kernel records the fault that stops the run."""

@@ -9,7 +9,7 @@ from itertools import product
 from ikun.lowering.placement import Need, checks
 from ikun.lowering.plan import Allocate, Copy, Let, Read, Require, flatten
 from ikun.lowering.schedule.batch import SIBLINGS, Batch
-from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps, takes_scratch
+from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps
 from ikun.lowering.schedule.crossed import crosses, rows_and_columns
 from ikun.lowering.schedule.demand import demand
 from ikun.lowering.schedule.forms import (
@@ -216,7 +216,9 @@ class Planner:
             for form, group in groups.items():
                 if len(group) > 1:
                     host.log.fired(SIBLINGS, job.origins)
-                schedule_maps(job._replace(writes=group, name=self._name(group)), form)
+                own = job._replace(writes=group, name=self._name(group))
+                if not host.attempt(partial(schedule_maps, own, form)):
+                    one_by_one(own, len(form.extents))
 
     def crossed(self, across: Sequence[Write], down: Sequence[Write], stored: Mapping[Node, Write]) -> None:
         """Folds along the rows of a matrix and down its columns. `down` may read the marks `stored` of `across`."""
@@ -228,22 +230,13 @@ class Planner:
             self.maps(down)
 
         with self.job(writes, [write.node for write in writes], but=list(stored)) as job:
-            rows_and_columns(job._replace(writes=across), job._replace(writes=down), stored, apart)
+            jobs = job._replace(writes=across), job._replace(writes=down)
+            if not host.attempt(partial(rows_and_columns, *jobs, stored, apart)):
+                apart()
 
     def in_one_thread(self, writes: Sequence[Write], nodes: Sequence[Node]) -> None:
         with self.job(list(map(self.allocated, writes)), nodes) as job:
             one_by_one(job, 0)
-
-    def needs_scratch(self, loops: Sequence[Node]) -> bool:
-        """Whether the rounds of these loops make large arrays."""
-        host = self.host
-        left = [
-            node
-            for node, (loop, cond) in self._late(loops, ()).items()
-            if cond is None and not demand(host.b, loop, node)
-        ]
-        inside = within(host.placement, [*loops, *evaluated(host.placement, left, host.has)])
-        return any(takes_scratch(node) for node in inside if node not in loops)
 
 
 def _negated(condition: h.Expr) -> h.Expr:

@@ -167,6 +167,8 @@ class Rows(Sequential):
                 self.recall(k.add(held, strip.lane))
                 self.evaluate(elements)
                 sink.put(start, strip.lane, [self.raw(element) for element in elements])
+                if self.held:
+                    self.held.keep(k.add(held, strip.lane))
             sink.flush(start)
 
         self.sweep(var, elements, write, in_order=False)

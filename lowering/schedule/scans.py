@@ -10,7 +10,7 @@ from ikun.lowering.kernel.ir import INDEX, Region, Value
 from ikun.lowering.plan import Zero
 from ikun.lowering.schedule.domain import Domain, opened
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import evaluated, is_parallel_scan, needs_memory, streamed_scan, within
+from ikun.lowering.schedule.forms import is_parallel_scan, streamed_scan
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.held import Held, worth_keeping
 from ikun.lowering.schedule.host import Host
@@ -253,7 +253,7 @@ def scan_of(host: Host, rows: Sequence[Node]) -> Scan | None:
     var = host.b.var(rows[0].shape[0])
     elements = [opened(host, row, [var]) for row in rows]
     found = streamed_scan(host.placement, elements, var, host.has)
-    if not found or not is_parallel_scan(found[0]) or _needs_more(host, [found[0], *elements], found[0]):
+    if not found or not is_parallel_scan(found[0]) or may_not_end(host, [found[0], *elements]):
         return None
     return Scan(found[0], var, elements, found[1])
 
@@ -268,12 +268,7 @@ def filter_of(host: Host, vectors: Sequence[Node]) -> Scan | None:
         return None
     var, keep, elements = found
     counting = b.prefix("add", var, b.zero, b.cast(keep, I64))
-    return None if _needs_more(host, [keep, *elements], counting) else Scan(counting, var, elements, {}, keep)
-
-
-def _needs_more(host: Host, roots: Sequence[Node], scan: Node) -> bool:
-    nodes = within(host.placement, evaluated(host.placement, roots, host.has))
-    return may_not_end(host, roots) or any(needs_memory(node) and node is not scan for node in nodes)
+    return None if may_not_end(host, [keep, *elements]) else Scan(counting, var, elements, {}, keep)
 
 
 def row_scans(job: Job, domain: Domain, scan: Scan) -> None:

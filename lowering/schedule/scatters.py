@@ -65,8 +65,7 @@ def runs_in_parallel(planner: Planner, node: Node) -> bool:
         message = f"{host.target.title} has no atomics on {node.dtype}, so these updates run in order"
         host.log.warn(min(node.origins, default=""), message, "Use a 32-bit type.")
         return False
-    regular = all(var.extent.free <= node.free for var in update.vars)
-    return regular and not planner.needs_scratch([node])
+    return all(var.extent.free <= node.free for var in update.vars)
 
 
 def plan_scatter(planner: Planner, write: Write) -> Write:
