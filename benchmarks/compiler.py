@@ -112,9 +112,13 @@ class Bench:
         return statistics.median(times), statistics.median(holds)
 
     def steps(self) -> Iterator[tuple[float, str]]:
-        """The median time of each step that changed something, as a graph and as a diff."""
+        """The median time of each step that changed something, in each of its views."""
         pane = self.panes.lowering
-        views = {"graph": (pane.graph, lambda: pane.graph.diagram), "diff": (pane.text, lambda: pane.text.listing)}
+        views = {
+            "graph": (pane.graph, lambda: pane.graph.diagram),
+            "diff": (pane.text, lambda: pane.text.listing),
+            "rules": (pane.rules, lambda: pane.rules.examples),
+        }
         changed = [position for position, step in enumerate(pane.steps) if step.changed]
         for tab, (name, (view, shown)) in enumerate(views.items()):
             pane.tabs.setCurrentIndex(tab)
@@ -199,7 +203,8 @@ def main() -> int:
         print(f"{'':42}{'ms':>8}{'limit':>8}")
         for title, milliseconds, limit, where in measure(bench, Path(folder)):
             missed |= milliseconds > limit
-            print(f"{title:42}{milliseconds:8.1f}{limit:8}  {'MISSED  ' * (milliseconds > limit)}{where}".rstrip())
+            verdict = "MISSED  " if milliseconds > limit else ""
+            print(f"{title:42}{milliseconds:8.1f}{limit:8}  {verdict}{where}".rstrip())
         for page in list(bench.window.pages):
             bench.window.remove_page(page)
         bench.window.close()

@@ -137,12 +137,13 @@ class Live(QObject):
 
     def _connect(self, connected: bool) -> None:
         document = self.document
-        for signal, slot in (
+        links: list[tuple[Any, Any]] = [
             (document.edited, self._edited),
             (document.saved, self._saved),
             (document.value_wanted, self._describe),
             (document.selection_changed, self.selection_changed),
-        ):
+        ]
+        for signal, slot in links:
             (signal.connect if connected else signal.disconnect)(slot)
 
     def _edited(self, step: Step) -> None:
@@ -222,6 +223,6 @@ def _code_keys(data: Mapping[str, Any]) -> str:
 
 
 def _alters_samples(step: Step) -> bool:
-    pairs = [(step.data, step.data_before)]
+    pairs: list[tuple[Mapping[str, Any], Mapping[str, Any]]] = [(step.data, step.data_before)]
     pairs += [(node.data, old.data) for id, node in step.nodes.items() if node and (old := step.nodes_before[id])]
     return any(new.get(key) != old.get(key) for new, old in pairs for key in _SAMPLE_KEYS)

@@ -46,5 +46,5 @@ def compare(got: Array, want: Array) -> Comparison:
     largest = f"largest error {errors[worst]:.2g}{place}: {got.flat[worst]!s}, not {want.flat[worst]!s}"
     if not count:
         return Comparison(True, largest)
-    hint = ". So few can be rounding, if floats decide a branch or an integer" * (count <= _FEW * want.size)
+    hint = ". So few can be rounding, if floats decide a branch or an integer" if count <= _FEW * want.size else ""
     return Comparison(False, f"{count:,} of {want.size:,} differ; {largest}{hint}" if want.ndim else largest)

@@ -1,5 +1,6 @@
 """Read-only code whose lines are linked to graph nodes, with line numbers, folding and marks for changes."""
 
+import re
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 
@@ -28,6 +29,8 @@ from ikun.runtime.worker.jobs import Runs
 _LONGEST_COLOURED = 2000
 _FOLD_WIDTH = 16
 _FLASH_MS = 1100
+_OTHER_LINE_BREAKS = re.compile("[\r\u2028\u2029\ufdd0\ufdd1]")  # Qt would start a line at each
+_PRESSES = (QEvent.Type.MouseButtonPress, QEvent.Type.MouseButtonDblClick)
 
 
 @lru_cache(maxsize=4096)
@@ -40,7 +43,7 @@ def coloured_words(language: str, line: str, dark: bool) -> list[tuple[int, int,
 
 @lru_cache(maxsize=4096)
 def _formats(language: str, line: str, in_comment: bool, dark: bool) -> list[QTextLayout.FormatRange]:
-    opening, ranges = "/*" * in_comment, []
+    opening, ranges = "/*" if in_comment else "", []
     for start, length, colour in coloured_words(language, opening + line, dark):
         start, end = max(start - len(opening), 0), start + length - len(opening)
         span, style = QTextLayout.FormatRange(), QTextCharFormat()
@@ -87,7 +90,7 @@ class CodeView(QPlainTextEdit):
         old, top, left = self.listing, self.top_line, self.horizontalScrollBar().value()
         self.listing = listing
         if listing.lines != old.lines:
-            self.setPlainText("\n".join(listing.lines))
+            self.setPlainText(_OTHER_LINE_BREAKS.sub("\ufffd", "\n".join(listing.lines)))
             self.folds, self._in_comment = _structure(listing, self.language)
             self._hide_folded()
             self.flashing = {line for _, new, same in runs or () if not same for line in new} if old.lines else set()
@@ -273,9 +276,6 @@ class CodeView(QPlainTextEdit):
         if width != self.viewportMargins().left():
             self.setViewportMargins(width, 0, 0, 0)
         self._gutter.setGeometry(QRect(0, 0, width, self.height()))
-
-
-_PRESSES = (QEvent.Type.MouseButtonPress, QEvent.Type.MouseButtonDblClick)
 
 
 def _structure(listing: Listing, language: str) -> tuple[dict[int, int], set[int]]:

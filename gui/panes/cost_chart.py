@@ -7,6 +7,7 @@ from PySide6.QtCore import QRectF, Qt, Signal
 from PySide6.QtGui import QMouseEvent, QPainter, QPaintEvent
 from PySide6.QtWidgets import QWidget
 
+from ikun.gui.panes.widgets import tooltip
 from ikun.gui.theme import mix, theme, ui_font
 from ikun.gui.widgets import guarded
 from ikun.lowering.explain.cost import Cost
@@ -46,7 +47,7 @@ class CostChart(QWidget):
     def show_costs(self, steps: Sequence[Summary], costs: Sequence[Cost], sizes: Mapping[str, int]) -> None:
         self._steps, self.costs = steps, costs
         at = ", ".join(f"{name} = {size:,}" for name, size in sizes.items())
-        guess = " A count that depends on the data is guessed." * any(cost.guessed for cost in costs)
+        guess = " A count that depends on the data is guessed." if any(cost.guessed for cost in costs) else ""
         self._caption = f"Estimated{at and ' at '}{at}.{guess} Pale: work on indices."
         self.update()
 
@@ -108,7 +109,7 @@ class CostChart(QWidget):
         self.mouseMoveEvent(event)
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
-        self.setToolTip(self._caption)
+        self.setToolTip(tooltip(self._caption))
         for position, (step, cost) in enumerate(zip(self._steps, self.costs)):
             if self._slot(position).contains(event.position()):
                 figures = (f"{measure.title}: {measure.text(measure.of(cost))}" for measure in MEASURES)

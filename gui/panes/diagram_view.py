@@ -17,7 +17,7 @@ _KIND_COLOURS = {
     "mark": "pink", "kernel": "violet",
 }  # fmt: skip
 _MARK_COLOURS = {"added": "green", "removed": "red", "merged": "yellow", "rewritten": "yellow"}
-_LEAST_ZOOM, _LEAST_ZOOM_WITH_TEXT, _LEAST_FITTED_ZOOM, _EDGE = 0.03, 0.35, 0.7, 8
+_LEAST_ZOOM, _LEAST_ZOOM_WITH_TEXT, _LEAST_FITTED_ZOOM, _EDGE = 0.03, 0.35, 0.65, 8
 _GLIDE_MS = 180
 
 
@@ -173,9 +173,10 @@ class DiagramView(QWidget):
         entries = [(f"● {marks.count(mark)} {mark}", tint) for mark, tint in _MARK_COLOURS.items() if mark in marks]
         painter.setFont(ui_font(11))
         is_cropped = not self._extent.isEmpty() and not QRectF(self.rect()).contains(self.view().mapRect(self._extent))
-        note = self.diagram.note or "Drag, or double-click to fit" * is_cropped
+        if self.diagram.note or is_cropped:
+            entries.append((self.diagram.note or "Drag, or double-click to fit", "muted"))
         left = _EDGE
-        for text, tint in entries + [(note, "muted")] * bool(note):
+        for text, tint in entries:
             area = QRectF(left - 4, self.height() - 19, painter.fontMetrics().horizontalAdvance(text) + 10, 17)
             painter.fillRect(area, translucent(theme.colours.panel, 0.85))
             painter.setPen(theme.colours.named(tint))

@@ -19,7 +19,7 @@ from ikun.gui.theme import theme, ui_font
 from ikun.lowering.explain.diagram import Diagram
 from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.stages import Summary
-from ikun.lowering.explain.units import counted, in_seconds
+from ikun.lowering.explain.units import counted_if_any, in_seconds, joined
 from ikun.lowering.target import TARGETS
 from ikun.runtime.stepcheck import Verdict
 from ikun.runtime.worker.jobs import CheckSteps, StepCosts, StepGraph, StepRules, StepText
@@ -104,7 +104,7 @@ class LoweringPane(Pane):
     def step(self, by: int, wrap: bool = False) -> bool:
         """Goes to the next pass in that direction that is listed. False if there is none."""
         listed = [at for at in range(len(self.steps)) if not self.passes.isRowHidden(at)][::by]
-        ahead = [at for at in listed if (at - self.position) * by > 0] or listed * wrap
+        ahead = [at for at in listed if (at - self.position) * by > 0] or (listed if wrap else [])
         if ahead:
             self.scrubber.setValue(ahead[0])
         return bool(ahead)
@@ -174,11 +174,13 @@ class LoweringPane(Pane):
             with QSignalBlocker(self.passes):
                 self.passes.setCurrentRow(self.position)
             step = self.steps[self.position]
-            facts = [step.effect, *[counted(len(step.remarks), "remark")] * bool(step.remarks)]
-            facts += [in_seconds(step.seconds)] * (step.seconds > 0 and not step.skipped) + [TARGETS[live.target].title]
+            time = in_seconds(step.seconds) if step.seconds and not step.skipped else ""
+            facts = joined(
+                " · ", step.effect, counted_if_any(len(step.remarks), "remark"), time, TARGETS[live.target].title
+            )
             is_stale = live.target in live.results.failures
             self.title.setText(step.name)
-            self.facts.set_text(" · ".join(["stale"] * is_stale + facts), "red" if is_stale else "muted")
+            self.facts.set_text(*((f"stale · {facts}", "red") if is_stale else (facts, "muted")))
             self.summary.setText(step.summary)
         else:
             self.title.clear()

@@ -207,7 +207,7 @@ class PreviewPane(Pane):
             return
         self.shown = shown
         self.banner.say("")
-        self.facts.set_text(shown.facts + " · only the start is listed" * shown.data.get("is_cut", False))
+        self.facts.set_text(f"{shown.facts} · only the start is listed" if shown.data.get("is_cut") else shown.facts)
         self.flaws.setText(shown.flaws)
         self.flaws.setStyleSheet(f"color: {theme.colours.named('red' if 'NaN' in shown.flaws else 'orange').name()}")
         self.flaws.setVisible(bool(shown.flaws))

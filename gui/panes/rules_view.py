@@ -23,13 +23,14 @@ class RulesView(QTextBrowser):
         super().__init__(openLinks=False)
         self._live = live
         self._links: list[Callable[[], object]] = []
+        self.examples: Mapping[Rule, Sequence[Example]] = {}
         self._step_name = ""
         self.setMinimumSize(80, 30)
         self.document().setDocumentMargin(8)
         self.anchorClicked.connect(self._follow)
 
     def show_rules(self, step: Summary, examples: Mapping[Rule, Sequence[Example]]) -> None:
-        self._links = []
+        self.examples, self._links = examples, []
         parts = []
         for remark in step.remarks[:_MOST_REMARKS]:
             parts.append(f"<p>{_tinted('●', 'yellow')} {escape(remark.message)} {self._nodes(remark.origins)}</p>")
@@ -63,8 +64,9 @@ class RulesView(QTextBrowser):
             return self._link(text, lambda: live.document.reveal(nodes))
 
         links = [link(node_title(live.document.graph, id), [id]) for id in ids[:_MOST_NODES]]
-        links += [link(f"all {len(ids):,}", ids)] * (len(ids) > _MOST_NODES)
-        return f"{_tinted('from', 'muted')} {_tinted(' · ', 'muted').join(links)}" if links else ""
+        if len(ids) > _MOST_NODES:
+            links.append(link(f"all {len(ids):,}", ids))
+        return f"{_tinted('→', 'muted')} {_tinted(' · ', 'muted').join(links)}" if links else ""
 
     def _link(self, text: str, follow: Callable[[], object]) -> str:
         self._links.append(follow)

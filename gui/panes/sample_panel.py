@@ -14,11 +14,12 @@ from PySide6.QtGui import QWheelEvent
 from PySide6.QtWidgets import QCheckBox, QComboBox, QFileDialog, QGridLayout, QLayout, QLineEdit, QScrollArea, QSlider
 
 from ikun.gui.live import Live
-from ikun.gui.panes.widgets import Banner, Elided, Pane, action, button, column, holding, label, row
+from ikun.gui.panes.widgets import Banner, Elided, Pane, action, button, column, holding, label, row, tooltip
 from ikun.gui.theme import ui_font
 from ikun.model.errors import GraphError
 from ikun.model.ir.scalars import BOOL, I64
 from ikun.model.samples import FILLS, Field, Input, Recipe, inputs_of, sizes_of, with_size
+from ikun.model.types import Type
 from ikun.runtime.worker.jobs import CheckSamples, SampleFacts
 from ikun.runtime.worker.wire import Failure
 
@@ -137,7 +138,7 @@ class SamplePanel(Pane):
     def _build(self, fields: list[tuple[Input, Field]]) -> None:
         self.controls, self._updates, self._drag = {}, [], None
         sizes = [self._size_entry(name) for name in self._sizes if name not in self._inputs]
-        blocks = [_pairs(sizes)] * bool(sizes)
+        blocks = [_pairs(sizes)] if sizes else []
         blocks += [(self._array if field.sizes else self._scalar)(each.name, field) for each, field in fields]
         note = [] if blocks else [label("Each Symbol with a type gets a sample here.", muted=True, wrap=True)]
         if old := self._scroll.takeWidget():
@@ -185,7 +186,7 @@ class SamplePanel(Pane):
         title = Elided("text")
         title.setFont(ui_font(12, bold=True))
         title.set_text(_title(name, field))
-        title.setToolTip(f"{field.dtype}" if field.path else f"{self._inputs[name].type}".replace("<", ""))
+        title.setToolTip(tooltip(f"{_title(name, field)}: {Type(field.dtype, field.sizes)}"))
         return row(title, control, margins=(0, 0), gap=4)
 
     def _scalar(self, name: str, field: Field) -> QLayout:

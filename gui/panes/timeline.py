@@ -89,7 +89,7 @@ class PassList(QListWidget):
             self.clear()
             self.addItems([step.name for step in steps])
         for position, step in enumerate(steps):
-            switch = "\nThe box, or Space, switches it off and on." * step.optional
+            switch = "\nThe box, or Space, switches it off and on." if step.optional else ""
             self.item(position).setToolTip(
                 tooltip(f"{step.summary}\n{step.effect}, {in_seconds(step.seconds)}{switch}")
             )
@@ -153,7 +153,7 @@ class _Row(QStyledItemDelegate):
         count = sum(step.rules.values())
         for note, tint in (
             ("off" if is_off else f"{count:,}" if count else "", faint),
-            ("●" * bool(step.remarks), colours.yellow),
+            ("●" if step.remarks else "", colours.yellow),
         ):
             if note:
                 painter.setPen(colours.yellow if is_off else tint)

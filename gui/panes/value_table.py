@@ -11,6 +11,7 @@ from ikun.gui.theme import code_font, theme, translucent
 
 _Role = Qt.ItemDataRole
 _TOP = QModelIndex()
+_RIGHT = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
 
 
 class _Cells(QAbstractTableModel):
@@ -24,7 +25,7 @@ class _Cells(QAbstractTableModel):
 
     def data(self, index: Index, role: int = _Role.DisplayRole) -> Any:
         if role == _Role.TextAlignmentRole:
-            return Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
+            return _RIGHT
         if role not in (_Role.DisplayRole, _Role.ToolTipRole, _Role.BackgroundRole):
             return None
         value = self.cells[index.row(), index.column()].item()
@@ -44,17 +45,21 @@ class ValueTable(QTableView):
         self.setModel(self._cells)
         self.setFont(code_font(11))
         self.setShowGrid(False)
+        self.setStyleSheet(
+            "QHeaderView::section, QTableCornerButton::section { border: none; background: transparent; }"
+        )
         self.setCornerButtonEnabled(False)
         self.setMinimumSize(60, 40)
         self.verticalHeader().setSectionResizeMode(QHeaderView.ResizeMode.Fixed)
         self.verticalHeader().setMinimumSectionSize(16)
         self.verticalHeader().setDefaultSectionSize(20)
-        self.horizontalHeader().setDefaultAlignment(Qt.AlignmentFlag.AlignRight)
+        self.horizontalHeader().setDefaultAlignment(_RIGHT)
         self.horizontalHeader().setDefaultSectionSize(84)
 
     def show_cells(self, cells: Any) -> None:
         """The scroll position holds while the shape does."""
         model = self._cells
+        self.horizontalHeader().setVisible(cells.shape[1] > 1)
         if model.cells is not None and model.cells.shape == cells.shape:
             model.cells = cells
             self.viewport().update()

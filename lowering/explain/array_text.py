@@ -4,7 +4,7 @@ A line is evaluated only if something needs it, as in the IR. A name that starts
 """
 
 from collections import Counter, deque
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from ctypes import c_float
 from itertools import chain
 from typing import NamedTuple
@@ -27,7 +27,7 @@ _PREFIX = {"not": ("not ", _NOT), "neg": ("-", _SIGN), "bit_not": ("~", _SIGN)}
 _LEAVES = ("const", "size", "input", "var", "state")
 _INDEX_NAMES = "ijklpq"
 _MOST_IN_A_LINE, _MOST_REPEATED, _MOST_IN_AN_EXCERPT = 12, 5, 24  # nodes
-_WIDTH = 100
+_LONGEST_ONE_LINE_LOOP = 50
 
 
 class _Phrase(NamedTuple):
@@ -188,56 +188,53 @@ class _Printer:
         return "\n".join(lines + last)
 
     def _loop(self, placed: Placed, inner: Scope) -> list[Line]:
-        node = placed.node
-        of = {arg.node: self.phrases[arg] for arg in placed.args}
-        counters = (var for var in placed.args[: node.bound] if var.node.op == "var")
-        spans = [f"{self.phrases[var].text} < {self.phrases[var.args[0]].text}" for var in counters]
-        over = f"for {', '.join(spans)}"
+        node, element = placed.node, placed.args[-1]
+        head, ending = _loop_parts(node, {arg.node: self.phrases[arg] for arg in placed.args})
+        counters = [var for var in placed.args[: node.bound] if var.node.op == "var"]
+        spans = ", ".join(f"{self.phrases[var].text} < {self.phrases[var.args[0]].text}" for var in counters)
+        title = f"{head.text} for {spans}".lstrip() if spans else head.text
 
-        def line(template: str, *values: Node) -> Line:
-            phrases = [of[value] for value in values]
-            origins = node.origins.union(*(each.origins for each in phrases))
-            return Line(template.format(*(each.text for each in phrases)), origins)
-
-        before: list[Line] = []
-        match node.op:
-            case "tabulate":
-                head, last = line(""), [line("{}", node.args[1])]
-            case "reduce" | "prefix":
-                head, last = line(f"{node.op} {node.attr} from {{}} ", node.args[1]), [line("{}", node.args[2])]
-            case "positions":
-                head, last = line("the {} positions ", node.args[2]), [line("where {}", node.args[1])]
-            case "scatter":
-                update = Scatter.of(node)
-                head = line(f"scatter {'atomic ' * update.atomic}{update.combine} into {{}} ", update.base)
-                place = ", ".join(["{}"] * len(update.indices))
-                always = update.valid.op == "const" and update.valid.attr
-                last = [
-                    line(f"[{place}] <- {{}}{'' if always else ' if {}'}", *update.indices, update.value, update.valid)
-                ]
-            case _:
-                loop = Loop.of(node)
-                starts = ", ".join(["{} = {}"] * len(loop.states))
-                kind = "loop" if loop.condition else f"{'associative ' * bool(loop.operands)}{node.op}"
-                head = line(f"{kind} ({starts}) ", *chain.from_iterable(zip(loop.states, loop.inits)))
-                before = [line("{} = {}", *pair) for pair in zip(loop.operands, loop.elements)]
-                last = [line("while {}", loop.condition)] if loop.condition else []
-                last += (line("next {} = {}", *pair) for pair in zip(loop.states, loop.steps))
-
-        # A loop whose only use is as this one's element needs no name.
-        element = placed.args[-1]
-        direct = node.op in ("tabulate", "reduce", "prefix") and element.scope is inner and element.uses == 1
-        direct = direct and element in self._statements and not element.node.label
-        if direct:
-            lines = self.body(inner, skip=element) + self._statements[element]
-        else:
-            lines = self.body(inner) + before + last
-        title = f"{head.text}{over}" if spans else head.text.rstrip()
-        if node.op == element.node.op == "tabulate" and direct and lines[0] is self._statements[element][0]:
-            return [Line(f"{title}, {lines[0].text.removeprefix('for ')}", head.origins | lines[0].origins), *lines[1:]]
-        if len(lines) == 1 and len(title) + len(lines[0].text) < _WIDTH // 2:
-            return [Line(f"{title}: {lines[0].text}", head.origins | lines[0].origins)]
+        # A value whose only use is as this loop's element needs no name.
+        is_only_use = node.op in ("tabulate", "reduce", "prefix") and element.scope is inner and element.uses == 1
+        is_direct = is_only_use and element in self._statements and not element.node.label
+        first = self.body(inner, skip=element if is_direct else None)
+        lines = first + (self._statements[element] if is_direct else ending)
+        both = head.origins | lines[0].origins
+        if is_direct and not first and node.op == element.node.op == "tabulate":
+            return [Line(f"{title}, {lines[0].text.removeprefix('for ')}", both), *lines[1:]]
+        if len(lines) == 1 and len(title) + len(lines[0].text) < _LONGEST_ONE_LINE_LOOP:
+            return [Line(f"{title}: {lines[0].text}", both)]
         return [Line(f"{title}:", head.origins), *(each.indented() for each in lines)]
+
+
+def _loop_parts(node: Node, phrases: Mapping[Node, _Phrase]) -> tuple[Line, list[Line]]:
+    """What stands before a loop's `for`, and the lines that end its body."""
+
+    def line(template: str, *values: Node) -> Line:
+        origins = node.origins.union(*(phrases[value].origins for value in values))
+        return Line(template.format(*(phrases[value].text for value in values)), origins)
+
+    match node.op:
+        case "tabulate":
+            return line(""), [line("{}", node.args[1])]
+        case "reduce" | "prefix":
+            return line(f"{node.op} {node.attr} from {{}}", node.args[1]), [line("{}", node.args[2])]
+        case "positions":
+            return line("the {} positions", node.args[2]), [line("where {}", node.args[1])]
+        case "scatter":
+            update = Scatter.of(node)
+            how = f"atomic {update.combine}" if update.atomic else update.combine
+            place = ", ".join("{}" for _ in update.indices)
+            condition = "" if update.valid.op == "const" and update.valid.attr else " if {}"
+            write = line(f"[{place}] <- {{}}{condition}", *update.indices, update.value, update.valid)
+            return line(f"scatter {how} into {{}}", update.base), [write]
+    loop = Loop.of(node)
+    kind = "loop" if loop.condition else f"associative {node.op}" if loop.operands else node.op
+    starts = ", ".join("{} = {}" for _ in loop.states)
+    ending = [line("{} = {}", *pair) for pair in zip(loop.operands, loop.elements)]
+    ending += [line("while {}", loop.condition)] if loop.condition else []
+    ending += [line("next {} = {}", *pair) for pair in zip(loop.states, loop.steps)]
+    return line(f"{kind} ({starts})", *chain.from_iterable(zip(loop.states, loop.inits))), ending
 
 
 def _upstream(root: Placed) -> Iterable[Placed]:

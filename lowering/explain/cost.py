@@ -104,12 +104,13 @@ def program_cost(program: Program, sizes: Sizes) -> Cost:
             else:
                 cost.operations += times
         elif placed.inner is not None:
-            cost.operations += trips[placed.inner] * (node.op in ("reduce", "prefix", "scatter"))
+            if node.op in ("reduce", "prefix", "scatter"):
+                cost.operations += trips[placed.inner]
             if owners[placed.inner] is placed:
                 launch = placed
                 cost.launches += times
                 cost.bytes += times * size(node)
-                cost.scratch += size(node) * (placed not in outputs)
+                cost.scratch += 0 if placed in outputs else size(node)
             elif launch is not None and node.shape and not is_element(placed):
                 cost.bytes += 2 * times * size(node)
                 cost.scratch += size(node) * times // max(trips[launch.scope], 1)

@@ -1,6 +1,6 @@
 """What kernels and their launch plan cost at given sizes: the plan is walked, and a few threads of each launch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -24,6 +24,7 @@ class PlanWalk:
     def __init__(self, lowered: Lowered, sizes: Sizes) -> None:
         self.cost = Cost()
         self.costs: dict[str, Cost] = defaultdict(Cost)
+        self.runs: Counter[int] = Counter()  # by the `id` of a Launch
         self._plan = plan = lowered.plan
         self._entries = {entry.name: (kernel, entry) for kernel in lowered.module.kernels for entry in kernel.entries}
         # Buffers are taken to be aligned, and what the device would report, to be true.
@@ -88,6 +89,7 @@ class PlanWalk:
         grid, block = (tuple(map(self._number, axes)) for axes in (variant.grid, variant.block))
         if min(grid) <= 0:
             return
+        self.runs[id(launch)] += 1
         fields = launch.info.fields if launch.info else ()
         info = {name: self._number(value) for (name, kind), value in zip(fields, launch.values) if not kind.is_float}
         key = (variant.entry, grid, block)
@@ -138,7 +140,8 @@ class _Thread:
             elif op.name in PRIMITIVES or op.name == "copy":
                 known[op.results[0]] = integer_result(op.name, operands)
                 on_indices = all(operand.type in (INDEX, SMALL, BOOL) for operand in op.operands)
-                self.counts[on_indices] += times * (op.name != "copy")
+                if op.name != "copy":
+                    self.counts[on_indices] += times
             elif op.name in ("udot", "atomic", "foreign"):
                 self.counts[0] += times
         return True

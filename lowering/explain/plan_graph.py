@@ -7,7 +7,7 @@ from ikun.lowering.explain.cost import Sizes
 from ikun.lowering.explain.diagram import MOST_BOXES, Box, Diagram, Kind, laid_out
 from ikun.lowering.explain.listing import NO_ORIGINS, plain
 from ikun.lowering.explain.plan_cost import PlanWalk
-from ikun.lowering.explain.units import in_bytes
+from ikun.lowering.explain.units import in_bytes, joined
 from ikun.lowering.plan import Launch, Step
 from ikun.lowering.trace import Lowered
 from ikun.model.ir.host import describe
@@ -81,11 +81,11 @@ class _Drawing:
                     self.boxes.remove(box)
 
     def _facts(self, launch: Launch) -> str:
-        runs, variants = self._walk.costs[launch.name].launches, len(launch.variants)
+        runs, variants = self._walk.runs[id(launch)], len(launch.variants)
         if not runs:
             return "not at these sizes"
-        facts = ["on the host"] * (launch.place == "host") + [f"{runs:,} times"] * (runs > 1)
-        return ", ".join(facts + [f"{variants} variants"] * (variants > 1)) or "kernel"
+        where, times = "on the host" if launch.place == "host" else "", f"{runs:,} times" if runs > 1 else ""
+        return joined(", ", where, times, f"{variants} variants" if variants > 1 else "") or "kernel"
 
     def _act(self, box: Box, touched: Sequence[str], written: Iterable[str]) -> None:
         for name in touched:
@@ -98,7 +98,7 @@ class _Drawing:
 
     def _add_buffer(self, name: str, writers: list[str], group: str) -> None:
         buffer = self._plan.buffers[name]
-        detail = f"{'host, ' * (buffer.place == 'host')}{in_bytes(self._walk.sizes[name])}"
+        detail = joined(", ", "host" if buffer.place == "host" else "", in_bytes(self._walk.sizes[name]))
         origins = frozenset([self._nodes[name]]) if name in self._nodes else NO_ORIGINS
         self._latest[name] = self._add(Box("", _KINDS[buffer.role], plain(name), detail, origins, writers, group))
 

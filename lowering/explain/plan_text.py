@@ -47,10 +47,10 @@ def _block(plan: Plan, block: Sequence[Step]) -> Iterator[Line]:
 
 
 def _launch(launch: Launch) -> Iterator[Line]:
-    arguments = [f"{'out ' * (name in launch.written)}{plain(name)}" for name in launch.buffers]
+    arguments = [f"write {plain(name)}" if name in launch.written else plain(name) for name in launch.buffers]
     for (name, _), value in zip(launch.info.fields if launch.info else (), map(_show, launch.values)):
         arguments.append(value if value == name else f"{plain(name)}={value}")
-    where = " on host" * (launch.place == "host")
+    where = " on host" if launch.place == "host" else ""
     yield Line(f"launch {plain(launch.name)}({', '.join(arguments)}){where}:", launch.origins)
     for variant in launch.variants:
         when = "" if variant.when == 1 else f" when {_show(variant.when)}"
@@ -64,7 +64,7 @@ def _simple(plan: Plan, step: Step) -> str:
             return f"let {plain(step.variable.name)} = {_show(step.value)}"
         case steps.Allocate():
             element = plain(plan.buffers[step.buffer].element.name)
-            return f"allocate {'counter ' * step.counter}{plain(step.buffer)}: {element}[{_show(step.count)}]"
+            return f"allocate {'counter ' if step.counter else ''}{plain(step.buffer)}: {element}[{_show(step.count)}]"
         case steps.Release() | steps.Zero() | steps.Report():
             return f"{type(step).__name__.lower()} {plain(step.buffer)}"
         case steps.Copy():

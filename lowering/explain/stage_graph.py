@@ -56,7 +56,8 @@ def _boxes(program: Program) -> list[Box]:
 
     for placed in nest.order:
         node = placed.node
-        args = () if node.op in (*_UNDRAWN, "input", "state") else placed.args[node.bound :]
+        args = [] if node.op in (*_UNDRAWN, "input", "state") else placed.args[node.bound :]
+        args = [*args, *(var.args[0] for var in placed.args[: node.bound] if var.node.op == "var")]
         feeds[placed] = sources = list(dict.fromkeys(key for arg in args for key in feeds[arg]))
         is_address = not sources and node.op in PRIMITIVES and node.dtype in (I64, BOOL)
         is_plain_index = node.op == "index" and not feeds[placed.args[1]]

@@ -13,10 +13,11 @@ from ikun.lowering.explain.units import counted
 from ikun.lowering.kernel.ir import Op
 from ikun.lowering.kernel.text import Writer
 from ikun.lowering.trace import Firing, Remark, Rule, Stage, State
-from ikun.model.ir.node import Node
+from ikun.model.ir.node import Node, walk
 from ikun.model.ir.program import Program
 
 _FEW_EXAMPLES, _MOST_EXAMPLES, _MOST_EXAMPLE_LINES = 2, 200, 14
+_RENAMES = "only renames"
 
 
 class Summary(NamedTuple):
@@ -76,9 +77,11 @@ def summaries(stages: Sequence[Stage]) -> list[Summary]:
     found = []
     for before, stage in zip([None, *stages], stages):
         rules = dict(Counter(firing.rule for firing in stage.log.firings))
-        facts = (stage.name, stage.summary, stage.optional, stage.skipped, stage.changed, stage.seconds)
+        effect = _effect(before, stage)
+        changed = stage.changed and effect != _RENAMES
+        facts = (stage.name, stage.summary, stage.optional, stage.skipped, changed, stage.seconds, effect)
         remarks = tuple(dict.fromkeys(stage.log.remarks))
-        found.append(Summary(*facts, _effect(before, stage), rules, remarks, not isinstance(stage.state, Program)))
+        found.append(Summary(*facts, rules, remarks, not isinstance(stage.state, Program)))
     return found
 
 
@@ -91,7 +94,18 @@ def _effect(before: Stage | None, stage: Stage) -> str:
         return counted(len(stage.state.module.kernels), "kernel")
     if stage.log.firings:
         return counted(len(stage.log.firings), "rewrite")
+    if stage.changed and isinstance(before.state, Program) and isinstance(stage.state, Program):
+        old, new = _operations(before.state), _operations(stage.state)
+        if new.total() < old.total():
+            return f"{counted(old.total() - new.total(), 'value')} fewer"
+        if new == old:
+            return _RENAMES
     return "changed" if stage.changed else "no change"
+
+
+def _operations(program: Program) -> Counter[str]:
+    """Indexing is left out: two loops read one array alike as soon as their variables have one name."""
+    return Counter(node.op for node in walk(program.roots) if node.op not in ("var", "state", "index"))
 
 
 def examples(stage: Stage, opened: Collection[str] = ()) -> dict[Rule, list[Example]]:
@@ -113,6 +127,6 @@ def _example(firing: Firing) -> Example:
             lines = [line.text for line in writer.op(side)]
         else:
             lines = (next(nodes) if isinstance(side, Node) else side or "").splitlines()
-        return "\n".join(lines[:_MOST_EXAMPLE_LINES] + ["…"] * (len(lines) > _MOST_EXAMPLE_LINES))
+        return "\n".join(lines if len(lines) <= _MOST_EXAMPLE_LINES else [*lines[:_MOST_EXAMPLE_LINES], "…"])
 
     return Example(firing.origins, *map(show, sides))

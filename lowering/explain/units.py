@@ -1,4 +1,4 @@
-"""Quantities in three figures."""
+"""Quantities in three figures, and short lists of facts."""
 
 
 def _scaled(amount: float, units: tuple[str, ...]) -> str:
@@ -23,3 +23,12 @@ def in_seconds(seconds: float) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
+
+
+def counted_if_any(count: int, noun: str, plural: str = "") -> str:
+    return counted(count, noun, plural) if count else ""
+
+
+def joined(separator: str, *phrases: str) -> str:
+    """Those that are not empty."""
+    return separator.join(filter(None, phrases))

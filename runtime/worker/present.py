@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ikun.lowering.explain.units import counted
+from ikun.lowering.explain.units import counted_if_any, joined
 from ikun.model.ir.scalars import SCALARS
 from ikun.runtime.arguments import Array
 
@@ -36,8 +36,7 @@ def describe(array: Array) -> str:
 def flaws(array: Array) -> str:
     wide = _wide(array)
     nans, infinities = int(np.isnan(wide).sum()), int(np.isinf(wide).sum())
-    found = [counted(nans, "NaN")] * bool(nans) + [counted(infinities, "infinity", "infinities")] * bool(infinities)
-    return ", ".join(found)
+    return joined(", ", counted_if_any(nans, "NaN"), counted_if_any(infinities, "infinity", "infinities"))
 
 
 def views_for(shape: tuple[int, ...]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from ikun.lowering.explain.units import joined
 from ikun.model.elaborate.preview import preview as program_for
 from ikun.model.errors import Severity
 from ikun.model.evaluate import OutOfBudget, UncheckedAccess, evaluate
@@ -38,13 +39,10 @@ def preview(session: Session, node: str, selection: Selection) -> Shown | Failur
     if 0 in axes:
         return f"{present.type_text(whole)} is empty."
     indices = tuple(min(index, length - 1) for index, length in zip([*selection.indices, *[0] * len(axes)], axes))
-    facts = [
-        present.type_text(whole),
-        *[present.describe(whole)] * bool(whole.ndim),
-        *["in the first round"] * is_first_round,
-    ]
+    spread = present.describe(whole) if whole.ndim else ""
+    facts = joined(" · ", present.type_text(whole), spread, "in the first round" if is_first_round else "")
     data = present.present(view, whole[(*indices, ...)])
-    return Shown(node, view, views, field, list(fields), elements, axes, " · ".join(facts), present.flaws(whole), data)
+    return Shown(node, view, views, field, list(fields), elements, axes, facts, present.flaws(whole), data)
 
 
 def describe(session: Session, node: str) -> str:
@@ -56,14 +54,14 @@ def describe(session: Session, node: str) -> str:
         value = evaluate(found.program, inputs, call_foreign, _GLANCE_BUDGET)["value"]
     except (OutOfBudget, UncheckedAccess):
         return ""
-    where = ["first element"] * bool(found.axes) + ["first round"] * found.first_round
-    return _brief(value) + f" ({', '.join(where)})" * bool(where)
+    where = joined(", ", "first element" if found.axes else "", "first round" if found.first_round else "")
+    return f"{_brief(value)} ({where})" if where else _brief(value)
 
 
 def _brief(value: Array) -> str:
     lines = []
     for name, array in islice(parts("", value), _MOST_FIELDS):
-        words = "; ".join(filter(None, [present.describe(array), present.flaws(array) if array.ndim else ""]))
+        words = joined("; ", present.describe(array), present.flaws(array) if array.ndim else "")
         lines.append(f"{name.removeprefix('.')}: {words}" if name else words)
     return "\n".join(lines)
 

@@ -8,7 +8,7 @@ from ikun.gui.theme import theme
 from ikun.model.graph import Node
 from ikun.runtime import nvrtc
 from tests.examples import example
-from tests.model.graphs import fn, node, op, program_graph, sym, text
+from tests.model.graphs import export, fn, graph_of, node, op, program_graph, sym, text
 
 
 def line_with(view, word):
@@ -144,6 +144,18 @@ def test_the_code_is_coloured_in_the_theme(studio):
             view.listing.lines[line][span.start :][: span.length]: span.format.foreground().color() for span in spans
         }
         assert words["sinf"] == theme.colours.blue
+
+
+def test_odd_text_keeps_its_lines_and_its_colours(studio, tmp_path):
+    (tmp_path / "f.c").write_text("/* a\u2029\n if <b>\U0001f600 */ float f(float v) { return v; }", encoding="utf-8")
+    call = node("CrossLangCall", sym("x", "f32"), language="c", module_path="f.c", function_name="f", type="f32")
+    studio.open(graph_of(export("out", call), path=tmp_path / "g.ikun.json"))
+    view = studio.panes.code.source.view
+    view.scroll_to(line := line_with(view, "<b>"))
+    view.grab()
+    comment = view.document().findBlockByNumber(line).layout().formats()[0]
+    assert view.blockCount() == len(view.listing.lines)
+    assert (comment.start, comment.length, comment.format.foreground().color()) == (0, 12, theme.colours.muted)
 
 
 def test_the_metal_lexer():

@@ -100,7 +100,7 @@ def test_rules_show_before_and_after_and_lead_to_their_nodes(studio):
     click_pass(studio, "fuse")
     studio.click_tab(pane.tabs, "Rules")
     assert "fuse map × 2" in pane.rules.toPlainText() and "sin(exp(x[i]))" in pane.rules.toPlainText()
-    link = pane.rules.document().find("from exp")
+    link = pane.rules.document().find("→ exp")
     link.setPosition(link.position() - 1)
     studio.user.click_on(pane.rules.viewport(), pane.rules.cursorRect(link).center())
     assert studio.document.selection == {"exp"}
