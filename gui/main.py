@@ -1,5 +1,6 @@
 """Starts the editor, and keeps it going when it has a fault of its own."""
 
+import gc
 import signal
 import sys
 import traceback
@@ -43,6 +44,9 @@ def open_window(path: Path | None) -> Window:
     QApplication.setApplicationName("IKun Studio")
     theme.use(str(settings().value("theme", "system")))
     window = Window()
+    # A large graph is very many small objects, and Python's usual collections would pause each edit to walk them all.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
     if path is None and not recent_files():
         files.open_path(window, EXAMPLES / f"softmax{SUFFIX}")
     window.show()

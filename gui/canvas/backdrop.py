@@ -42,13 +42,11 @@ def _paint_area(painter: QPainter, rect: QRectF, fill: QColor, edge: QPen) -> No
     painter.drawRoundedRect(rect, 10, 10)
 
 
-def paint_areas(
-    painter: QPainter, sheet: Sheet, area: Rect, zones: bool = True, selected: Collection[int] = ()
-) -> None:
+def paint_areas(painter: QPainter, sheet: Sheet, area: Rect, selected: Collection[int] = ()) -> None:
     """The frames and the zones in `area`, the smaller over the larger. `selected` are indices of frames."""
     area = area.grown(2)
     found: list[tuple[Frame | Zone, Rect]] = [(frame, frame.rect) for frame in sheet.frames if frame.rect.meets(area)]
-    found += [(zone, rect) for zone, rect in (sheet.zones() if zones else ()) if rect.meets(area)]
+    found += [(zone, rect) for zone, rect in sheet.zones() if rect.meets(area)]
     for each, rect in sorted(found, key=lambda pair: pair[1].left - pair[1].right):
         if isinstance(each, Frame):
             _paint_frame(painter, each, each.index in selected)
@@ -133,6 +131,9 @@ class Overview:
             self._gather()
         colours, boxes = theme.colours, self._sheet.boxes
         painter.setRenderHint(QPainter.RenderHint.Antialiasing, False)
+        painter.setPen(QPen(colours.border, 0))
+        painter.setBrush(Qt.BrushStyle.NoBrush)
+        painter.drawRects([qrect(frame.rect) for frame in self._sheet.frames])
         for sort, lines in self._lines_by_sort.items() if cables else ():
             painter.setPen(QPen(mix(colours.canvas, sort_colour(sort), 0.45), 0))
             painter.drawLines(lines)

@@ -141,6 +141,8 @@ class Canvas(GraphView):
             self.gesture = gestures.Cut(self, point) if is_cutting else gestures.Pan(self, point, menu)
         elif event.button() == Qt.MouseButton.MiddleButton or self._space_is_down:
             self.gesture = gestures.Pan(self, point)
+        elif self.minimap.is_under(event.position()):
+            self.gesture = gestures.SteerByMinimap(self, point)
         elif event.button() == Qt.MouseButton.LeftButton:
             self.gesture = self._gesture_at(point, event.modifiers())
 
@@ -219,7 +221,8 @@ class Canvas(GraphView):
 
     @guarded
     def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
-        if event.button() != Qt.MouseButton.LeftButton or self._space_is_down or event.modifiers() & _TOGGLING:
+        is_plain = event.button() == Qt.MouseButton.LeftButton and not event.modifiers() & _TOGGLING
+        if not is_plain or self._space_is_down or self.minimap.is_under(event.position()):
             self.mousePressEvent(event)
             return
         self.cancel_gesture()
@@ -277,6 +280,7 @@ class Canvas(GraphView):
             self.gesture.paint(painter)
         if self._drop_target:
             gestures.highlight(painter, self._drop_target, "accent")
+        super().drawForeground(painter, rect)
 
     # Keys that are held; the others are the window's commands
 

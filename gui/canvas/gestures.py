@@ -79,6 +79,17 @@ class Pan(Gesture):
         self.canvas.pan((QPointF(*self.point) - QPointF(*self.start)) * self.canvas.zoom)
 
 
+class SteerByMinimap(Gesture):
+    scrolls = False
+
+    def __init__(self, canvas: Canvas, start: Point) -> None:
+        super().__init__(canvas, start)
+        self.move_to(start)
+
+    def move_to(self, point: Point) -> None:
+        self.canvas.look_at(self.canvas.minimap.point_at(self.canvas.to_pixel(point)), self.canvas.zoom)
+
+
 class BoxSelect(Gesture):
     def __init__(self, canvas: Canvas, start: Point, adding: bool) -> None:
         super().__init__(canvas, start, None if adding else lambda: canvas.document.select(()))

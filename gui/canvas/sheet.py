@@ -6,14 +6,15 @@ from enum import Enum, auto
 from itertools import pairwise
 from typing import NamedTuple
 
+from ikun.gui.canvas.zone_areas import ZoneAreas
 from ikun.gui.document import Document, Step
 from ikun.model.editing.edit import Rect, around, is_inline, level_of, nodes_at, position, reroutes
 from ikun.model.editing.faces import HEADER, Face, Faces, Role, Row
 from ikun.model.editing.frames import Frame, frames_at, heading_height
 from ikun.model.editing.routing import curve_points
-from ikun.model.editing.zones import Zone, find_zones, nested_zones, title_area
+from ikun.model.editing.zones import Zone, title_area
 from ikun.model.graph import Node, Wire
-from ikun.model.layout import CLUSTER_MARGIN, CLUSTER_TITLE, Point
+from ikun.model.layout import Point
 
 DETAIL_ZOOM, FEW_NODES = 0.4, 150  # further out, a graph of more nodes is drawn as an overview
 _SOCKET_REACH, _CABLE_REACH, _GRIP = 10.0, 6.0, 18.0
@@ -99,9 +100,7 @@ class Sheet:
         self.boxes: dict[str, Box] = {}
         self.cables: dict[Cable, None] = {}
         self.frames: list[Frame] = []
-        self.revision = 0  # counts the changes of geometry, for those who keep a drawing of it
-        self._zones: tuple[list[Zone], dict[str, list[str]]] | None = None
-        self._zone_rects: dict[str, Rect] | None = None
+        self.areas = ZoneAreas(self)
         self.rebuild()
 
     def rebuild(self) -> None:
@@ -164,10 +163,7 @@ class Sheet:
 
     def _changed(self, structure: bool) -> None:
         self.frames = frames_at(self.document.graph, self.document.level)
-        self.revision += 1
-        self._zone_rects = None
-        if structure:
-            self._zones = None
+        self.areas.invalidate(structure)
 
     def shift(self, boxes: Iterable[Box], inner: Iterable[Cable], outer: Iterable[Cable], dx: float, dy: float) -> None:
         """Moves boxes for the length of a drag. Both ends of the `inner` cables move, and one end of the `outer`."""
@@ -179,29 +175,11 @@ class Sheet:
             cable.route()
         for cable in outer:
             cable.route()
-        self.revision += 1
-        if self._zone_rects and self._zones:
-            moved, (zones, nested) = {box.id for box in boxes}, self._zones
-            touched = [zone for zone in zones if not moved.isdisjoint(zone.members)]
-            self._measure(touched, nested, self._zone_rects)
+        self.areas.follow_drag({box.id for box in boxes})
 
     def zones(self) -> list[tuple[Zone, Rect]]:
         """Outermost first."""
-        if self._zones is None:
-            found = find_zones({id: box.node for id, box in self.boxes.items()}, self.document.graph)
-            self._zones = found, nested_zones(found)
-        if self._zone_rects is None:
-            self._zone_rects = self._measure(*self._zones, {})
-        return [(zone, self._zone_rects[zone.owner]) for zone in reversed(self._zones[0])]
-
-    def _measure(self, zones: list[Zone], nested: dict[str, list[str]], rects: dict[str, Rect]) -> dict[str, Rect]:
-        """A zone goes round its members, the zones inside it, and the frames that hold a part of it."""
-        framed = [(f.rect, {box.id for box in self.boxes_in(f.rect) if f.rect.holds(box.rect)}) for f in self.frames]
-        for zone in zones:
-            parts = [self.boxes[id].rect for id in zone.members] + [rects[owner] for owner in nested[zone.owner]]
-            parts += [rect for rect, held in framed if held and held < zone.members]
-            rects[zone.owner] = around(parts).grown(CLUSTER_MARGIN, CLUSTER_TITLE)
-        return rects
+        return self.areas.all()
 
     def is_detailed_at(self, zoom: float) -> bool:
         return zoom >= DETAIL_ZOOM or len(self.boxes) <= FEW_NODES

@@ -36,8 +36,7 @@ class GraphView(QGraphicsView):
         scene = QGraphicsScene(-1.1 * REACH, -1.1 * REACH, 2.2 * REACH, 2.2 * REACH, self)
         scene.setItemIndexMethod(QGraphicsScene.ItemIndexMethod.NoIndex)  # the stage keeps few items
         self.stage, self.overview = Stage(scene, self.sheet), backdrop.Overview(self.sheet)
-        self.minimap = Minimap(self.sheet, self.overview, self)
-        self.minimap.pointed_at.connect(self._centre_on)
+        self.minimap = Minimap(self.sheet, self.overview, self.viewport())
         self._level: Level = document.level
         self._views: dict[Level, tuple[Point, float]] = {}  # where each level was left
         self._keeps_all_in_view = True  # until the user chooses a view
@@ -90,6 +89,7 @@ class GraphView(QGraphicsView):
         self.setTransform(QTransform.fromScale(zoom, zoom))
         self.pan((QRectF(self.viewport().rect()).center() if pixel is None else pixel) - self.to_pixel(point))
         self._is_jumping = False
+        self.viewport().update()
         self._follow_view()
 
     def pan(self, pixels: QPointF) -> None:
@@ -130,9 +130,6 @@ class GraphView(QGraphicsView):
                 self.ensureVisible(wanted, 12, 4)
                 self._keeps_all_in_view = False
 
-    def _centre_on(self, point: QPointF) -> None:
-        self.look_at((point.x(), point.y()), self.zoom)
-
     @guarded
     def wheelEvent(self, event: QWheelEvent) -> None:
         is_touchpad = (
@@ -154,12 +151,11 @@ class GraphView(QGraphicsView):
     def scrollContentsBy(self, dx: int, dy: int) -> None:
         super().scrollContentsBy(dx, dy)
         if not self._is_jumping:
-            self._follow_view()
+            self._follow_view(dx, dy)
 
     @guarded
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
-        self.minimap.move(self.width() - self.minimap.width() - 10, self.height() - self.minimap.height() - 10)
         if self._keeps_all_in_view:
             self.frame_all()
         else:
@@ -167,13 +163,13 @@ class GraphView(QGraphicsView):
 
     # Following the document
 
-    def _follow_view(self) -> None:
+    def _follow_view(self, dx: int = 0, dy: int = 0) -> None:
         visible = self.visible_rect()
         if self.is_detailed:
             self.stage.cover(visible)
         else:
             self.stage.clear()
-        self.minimap.follow(visible)
+        self.minimap.follow(visible, dx, dy)
         if not self.sheet.boxes:
             self.viewport().update()  # the hint stays in the middle
         self.view_changed.emit()
@@ -229,8 +225,7 @@ class GraphView(QGraphicsView):
         painter.fillRect(rect, theme.colours.canvas)
         if self.is_detailed:
             backdrop.paint_grid(painter, area, self.zoom)
-        backdrop.paint_areas(painter, self.sheet, area, self.is_detailed, self.document.selected_frames)
-        if self.is_detailed:
+            backdrop.paint_areas(painter, self.sheet, area, self.document.selected_frames)
             backdrop.paint_reroutes(painter, self.sheet, list(self.stage.cables))
         else:
             self.overview.paint(painter)
@@ -242,3 +237,10 @@ class GraphView(QGraphicsView):
             painter.drawText(self.viewport().rect(), Qt.AlignmentFlag.AlignCenter, _EMPTY_HINT)
             painter.restore()
         painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+
+    @guarded
+    def drawForeground(self, painter: QPainter, rect: QRectF | QRect) -> None:
+        if self.minimap.is_shown:
+            painter.save()
+            self.minimap.paint(painter)
+            painter.restore()

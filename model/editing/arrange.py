@@ -162,23 +162,26 @@ def make_room(edit: Edit, id: str, still: Collection[str] = ()) -> None:
     lefts = (maker.rect(graph[each]).left for each in graph.dag.successors(id))
     users = [left for left in lefts if still or left > rect.left - 2 * COLUMN_GAP]  # a wire may run backwards by choice
     if users and (lack := rect.right + push + COLUMN_GAP - min(users)) > COLUMN_GAP / 4:
-        _slide_right(edit, min(users), lack, {id, *still})
+        _slide_right(edit, id, min(users), lack, still)
 
 
-def _slide_right(edit: Edit, edge: float, distance: float, still: Collection[str]) -> None:
-    """Everything from `edge` on moves, and the frames that span it grow."""
-    move(
-        edit,
-        {id for id, (x, _) in places_at(edit.graph, edit.level).items() if x >= edge and id not in still},
-        distance,
-        0,
-    )
-    for frame in frames.frames_at(edit.graph, edit.level):
-        if frame.rect.right > edge:
-            left = frame.rect.left + (distance if frame.rect.left >= edge - 3 * CLUSTER_MARGIN else 0)
-            frames.put_frame(
-                edit, replace(frame, rect=frame.rect._replace(left=left, right=frame.rect.right + distance))
-            )
+def _slide_right(edit: Edit, id: str, edge: float, distance: float, still: Collection[str] = ()) -> None:
+    """From `edge` on, all that is level with the node's part of the graph moves. The frames that span it grow."""
+    graph, places = edit.graph, places_at(edit.graph, edit.level)
+    linked, waiting = {id}, [id]
+    while waiting:
+        current = waiting.pop()
+        waiting += (more := {*graph.dag.predecessors(current), *graph.dag.successors(current)} - linked)
+        linked |= more
+    maker, by_height = Faces(graph), sorted(linked & places.keys(), key=lambda each: places[each][1])
+    band = around(maker.rect(graph[each]) for each in (by_height[0], *by_height[-8:])).grown(3 * ROW_GAP)
+    beyond = {each for each, (x, y) in places.items() if x >= edge and band.top < y < band.bottom}
+    move(edit, beyond.difference([id], still), distance, 0)
+    for frame in frames.frames_at(graph, edit.level):
+        left, top, right, bottom = frame.rect
+        if right > edge and top < band.bottom and band.top < bottom:
+            left += distance if left >= edge - 3 * CLUSTER_MARGIN else 0
+            frames.put_frame(edit, replace(frame, rect=Rect(left, top, right + distance, bottom)))
 
 
 def give_way(edit: Edit, id: str) -> None:
@@ -191,7 +194,7 @@ def give_way(edit: Edit, id: str) -> None:
         covered = maker.rect(graph[other])
         if rect._replace(right=rect.right + ROW_GAP).meets(covered):
             if covered.left > rect.left and rect.right - covered.left < rect.bottom - covered.top:
-                _slide_right(edit, covered.left, rect.right + COLUMN_GAP - covered.left, {id})
+                _slide_right(edit, id, covered.left, rect.right + COLUMN_GAP - covered.left)
             elif covered.top > rect.top:
                 keep_clear(edit, [other])
 

@@ -1,7 +1,9 @@
 """Copying, pasting and duplicating. A copy is a graph of its own, so on the clipboard it is a graph file's text."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import count
 
 from ikun.model.editing import frames
 from ikun.model.editing.arrange import laid_out
@@ -71,11 +73,7 @@ def paste(edit: Edit, fragment: Graph, point: Point | None = None) -> tuple[dict
     graph, nodes = edit.graph, laid_out(fragment).nodes()
     unused = _already_there(graph, fragment)
     nodes = _rename_names(graph, fragment, [node for node in nodes if node.id not in unused])
-    renamed: dict[str, str] = {}
-    taken = {node.id for node in nodes}
-    for node in nodes:
-        renamed[node.id] = graph.fresh_id(node.id, taken) if node.id in graph else node.id
-        taken.add(renamed[node.id])
+    renamed = _fresh_ids(graph, [node.id for node in nodes])
 
     outer_frames = frames.frames_at(fragment, None)
     corners = [place for node in nodes if level_of(fragment, node) is None and (place := position(node))]
@@ -98,6 +96,16 @@ def paste(edit: Edit, fragment: Graph, point: Point | None = None) -> tuple[dict
             frames.add_frame(edit, frame, renamed[module])
     added = [frames.add_frame(edit, replace(f, rect=f.rect.moved(dx, dy)), edit.level) for f in outer_frames]
     return renamed, added
+
+
+def _fresh_ids(graph: Graph, ids: list[str]) -> dict[str, str]:
+    """An id that the graph lacks stays; the others are numbered on from one counter for each stem."""
+    taken, numbers, renamed = {*graph, *ids}, defaultdict[str, Iterator[int]](lambda: count(2)), {}
+    for id in ids:
+        stem = id.rstrip("0123456789")
+        candidates = (f"{stem}{number}" for number in numbers[stem])
+        renamed[id] = next(each for each in candidates if each not in taken) if id in graph else id
+    return renamed
 
 
 def _already_there(graph: Graph, fragment: Graph) -> set[str]:

@@ -222,8 +222,8 @@ def test_f_frames_the_selection_home_everything_and_the_minimap_moves_the_view(u
     user.keys("F")
     assert user.canvas.centre() == pytest.approx((272, 264), abs=2)
     user.keys("Ctrl++", "Ctrl++", "Ctrl++")
-    assert user.canvas.minimap.isVisible()
-    user.click_on(user.canvas.minimap)
+    assert user.canvas.minimap.is_shown
+    user.click_on(user.canvas.viewport(), user.canvas.minimap.area.center())
     assert user.canvas.centre() == pytest.approx((402, 149), abs=8)
     user.keys("Home")
     assert user.canvas.visible_rect().holds(user.canvas.sheet.bounds())
