@@ -3,13 +3,21 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from ikun.lowering.plan import Allocate, Fork, Plan, Release, Step, flatten
+from ikun.lowering.plan import Allocate, Fork, Plan, Release, Step, While, flatten
 from ikun.lowering.steps import renamed, touched, with_bodies
 from ikun.lowering.trace import Log, Lowered, Pass, Rule
 
 _REUSE = Rule("reuse buffer", "Scratch memory that nothing needs any more takes the next array of its size.")
 _RELEASE = Rule("release buffer", "Scratch memory is given back after its last use.")
+
+
+def _carried(step: Step) -> set[str]:
+    """The buffers that a loop's test makes and its body goes on to use."""
+    if not isinstance(step, While):
+        return set()
+    return set[str]().union(*map(touched, step.test)) & set[str]().union(*map(touched, step.body))
 
 
 class _Memory:
@@ -24,7 +32,7 @@ class _Memory:
         own = {step.buffer for step in steps if isinstance(step, Allocate)} - outer - self._released
         own = {name for name in own if self._plan.buffers[name].role == "scratch"}
         inner = outer | own
-        steps = [with_bodies(step, lambda body: self.plan(body, inner, top=False)) for step in steps]
+        steps = [with_bodies(step, partial(self.plan, outer=inner | _carried(step), top=False)) for step in steps]
         # A stream may still be at work on a buffer after the last step that names it.
         steps = self._reuse(steps, own - self._forked)
         last = {name: at for at, step in enumerate(steps) for name in touched(step) & (own - self._forked)}

@@ -6,7 +6,7 @@ from ikun.lowering.array.rewrite import Rewriter, Rules
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.placement import checks
 from ikun.lowering.trace import Log
-from ikun.model.ir.node import COMPARISONS, PRIMITIVES, Node, walk
+from ikun.model.ir.node import COMPARISONS, CONTEXTS, PRIMITIVES, Node, walk
 from ikun.model.ir.program import Program
 
 RANGES, HOISTING = Rules(), Rules()
@@ -79,23 +79,27 @@ def _join_checks(rw: Rewriter, node: Node) -> Node | None:
     return rw.b.guard(second if repeats else rw.b.guard(first, second), value)
 
 
-@HOISTING.on(PRIMITIVES | {"index"}, "check first")
+@HOISTING.on(PRIMITIVES | {"index", "mark"}, "check first")
 def _check_first(rw: Rewriter, node: Node) -> Node | None:
     """A check that is the same for every element moves out of the expression."""
-    peeled = [_peel(rw, arg) for arg in node.args] if node.fallible else []
+    movable = node.fallible and not (node.op == "mark" and node.attr.kind in CONTEXTS)
+    peeled = [_peel(rw, arg) for arg in node.args] if movable else []
     oks = [ok for found, _ in peeled for ok in found]
     return rw.b.guard(_joined(rw, oks), rw.b.remake(node, [bare for _, bare in peeled])) if oks else None
 
 
-@HOISTING.on("tabulate reduce prefix", "check once")
+@HOISTING.on("tabulate reduce prefix scatter", "check once")
 def _check_once(rw: Rewriter, node: Node) -> Node | None:
     """A check that is the same in every round is made once, before the loop, if there is a round."""
-    b, extent = rw.b, node.args[0].extent
-    oks, body = _peel(rw, node.args[-1])
-    if not oks:
+    b, args, extents = rw.b, list(node.args), [var.extent for var in node.args[: node.bound]]
+    at = node.bound + 1 if node.op == "scatter" else -1
+    oks, args[at] = _peel(rw, args[at])
+    if not oks or any(not extent.free <= node.free for extent in extents):
         return None
-    ok = b.choose(b.prim("gt", extent, b.zero), _joined(rw, oks), b.true)
-    return b.guard(ok, b.remake(node, [*node.args[:-1], body]))
+    ok = _joined(rw, oks)
+    for extent in extents:
+        ok = b.choose(b.prim("gt", extent, b.zero), ok, b.true)
+    return b.guard(ok, b.remake(node, args))
 
 
 def hoist_checks(program: Program, log: Log) -> Program:

@@ -15,7 +15,12 @@ _SHARED = Rule("store shared loop", "A loop whose results several others need ru
 _NESTED = Rule("store inner loop", "A fold or scan that needs other threads than the loop round it has its own kernel.")
 _STAGED = Rule("store inner stage", "An array that each round would store for itself is stored for all rounds at once.")
 _ELEMENTS = Rule("store elements", "Where each element of a whole-array fold is a loop, the elements come first.")
+_COSTLY = Rule("store costly value", "Slow maths that is the same along an axis of a map is computed once, as a table.")
 SHORT_LOOP = 16
+# Roughly what each function costs. A thread has time for about 80 instructions while it waits for an element.
+_INSTRUCTIONS = {"pow": 60, "tan": 40, "atan2": 40, "sin": 30, "cos": 30}
+_INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "log", "log2", "log1p", "tanh", "erf", "sigmoid"), 15)
+_WORTH_STORING, _MANY_CALLS = 45, 4
 
 
 class _Site(NamedTuple):
@@ -72,11 +77,28 @@ class _Distributor(Renamer):
         inner = {loop.args[1] for loop in loops if loop.op == "tabulate"}
         self._outermost = [loop for loop in loops if not loop.free and not (loop.op == "tabulate" and loop in inner)]
         self._split = set(filter(self._has_folds_for_elements, self._outermost))
-        self._lifted = dict(self._choose())
+        self._lifted = dict(self._choose()) | {node: _COSTLY for loop in self._outermost for node in self._costly(loop)}
 
     def _has_folds_for_elements(self, loop: Node) -> bool:
         collective = loop.op in ("reduce", "prefix", "positions")
         return collective and any(map(_is_long_loop, self._placement.body(loop).inside))
+
+    def _costly(self, array: Node) -> Iterator[Node]:
+        """The largest parts of a map's element that lack one of its variables, and take long to compute."""
+        variables, element = nest(array)
+        if len(set(variables)) < 2 or any(var.extent.op == "const" and var.extent.attr < 4 for var in variables):
+            return
+        slow: dict[Node, frozenset[Node]] = {}
+        for node in walk([element], lambda node: bool(node.free) and not node.bound):
+            slow[node] = frozenset([node] if node.op in _INSTRUCTIONS else []).union(
+                *(slow.get(a, ()) for a in node.args)
+            )
+            if len(slow[node]) > _MANY_CALLS:
+                slow[node] = frozenset(sorted(slow[node], key=hash)[:_MANY_CALLS])
+            for arg in node.args if node.free >= set(variables) else ():
+                cost = sum(_INSTRUCTIONS[each.op] for each in slow.get(arg, ()))
+                if arg.free < set(variables) and cost >= _WORTH_STORING and self._placement.safe(arg):
+                    yield arg
 
     def _sites(self) -> dict[Node, list[_Site]]:
         sites: dict[Node, list[_Site]] = defaultdict(list)
@@ -206,4 +228,5 @@ def _is_repeated(node: Node, site: _Site) -> bool:
 
 
 def distribute(program: Program, log: Log) -> Program:
-    return _Distributor(program, log).program(program) if any(root.depth for root in program.roots) else program
+    flat = all(not root.depth and len(root.shape) < 2 for root in program.roots)
+    return program if flat else _Distributor(program, log).program(program)

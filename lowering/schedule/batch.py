@@ -88,8 +88,8 @@ class Batch:
                 continue
             if self._can_wait(node):
                 self.waiting.add(node)
-            elif node.op == "tabulate" and not self.users[node]:
-                self.final_maps.append(node)
+            elif node.op == "tabulate" and not self.users[node] and (node in self.roots or not node.depth):
+                self.final_maps += [node] * (node in self.roots)  # a cheap map that only some arm needs is left to it
             elif positions := self._counted_by(node):
                 self._scan(positions)
             elif is_parallel_fold(node) and is_work(node):
@@ -210,11 +210,13 @@ class Batch:
         return found
 
     def _same_stage(self, node: Node) -> list[Node]:
-        """`node` and the other fields of its Pipe."""
-        pipes = {user.attr for user in self.users[node] if user.op == "mark" and user.attr.kind == "stage"}
-        marks = (each for each in self.order if each.op == "mark" and each.attr in pipes) if pipes else ()
-        fields = [mark.args[0] for mark in marks if mark.args[0].op == "tabulate" and mark.args[0].depth == node.depth]
-        return [each for each in dict.fromkeys([node, *fields]) if not self.host.has(each)]
+        """`node`, and the other fields of its Pipe or the other maps of its shape that the compiler stores."""
+        stages = {user.attr for user in self.users[node] if user.op == "mark" and user.attr.kind not in CONTEXTS}
+        others = [mark.args[0] for mark in self.order if mark.op == "mark" and mark.attr in stages] if stages else []
+        alike = (
+            each for each in others if each.op == "tabulate" and (each.depth, each.shape) == (node.depth, node.shape)
+        )
+        return [each for each in dict.fromkeys([node, *alike]) if not self.host.has(each)]
 
     def _branch(self, node: Node) -> None:
         planner, (cond, then, otherwise) = self.planner, node.args
@@ -240,12 +242,13 @@ class Batch:
             alike = is_parallel_fold(node) and node.depth == first.depth and node.args[0].extent is extent
             if alike and not host.is_settled(node) and not self._can_wait(node):
                 folds.append(node)
-            elif is_work(node) or node.op in ("guard", "trap") or (node.op == "if" and node.fallible and node.depth):
+            elif is_work(node) or node.op in ("guard", "trap"):
                 more_work = True
         planner.size(extent)
         maps = self._maps_beside(folds) if host.target.gpu else []
         rest = [write for write in self._unwritten(self.writes) if write.node not in maps]
         finishes = not more_work and not self.nodes and all(map(self._is_scalar_here, rest))
+        finishes = finishes and set(planner.pending([write.node for write in rest])) <= set(folds)
         results = [result for fold in folds for result in results_of(host.b, fold)]
         writes = rest if finishes else [write for result in results for write in self._writes_for(result)]
         origins = frozenset[str]().union(*(node.origins for node in folds + maps))

@@ -24,12 +24,12 @@ if TYPE_CHECKING:
 def is_for_host(planner: Planner, node: Node) -> bool:
     """Whether a round has enough parallel work to be worth a launch; if not, one thread runs the whole loop."""
     loop = Loop.of(node)
-    single = {step for state, step in zip(loop.states, loop.steps) if updates_in_place(state, step)}
-    inside = [each for each in within(planner.host.placement, [node]) if each is not node and each not in single]
-    arrays = [each for each in inside if each.shape and each.op not in ("index", "state")]
-    return any(is_long_fold(each) or each.op == "mark" for each in inside) or not all(
-        fits_locally(a.shape) for a in arrays
-    )
+    single = {state: step for state, step in zip(loop.states, loop.steps) if updates_in_place(state, step)}
+    inside = [each for each in within(planner.host.placement, [node]) if each is not node]
+    made = [each for each in inside if each.op not in ("index", "state") and each not in single.values()]
+    replaced = [state for state, step in zip(loop.states, loop.steps) if step is not state and state not in single]
+    large = not all(fits_locally(array.shape) for array in made + replaced)
+    return large or any(is_long_fold(each) or each.op == "mark" for each in inside)
 
 
 def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> None:

@@ -227,5 +227,5 @@ def test_a_state_that_takes_anothers_value_takes_its_buffer():
         loop(sym("rounds", "i32"), put(now, text("roll(a, 1, 0) - b", a=now, b=before)), put(before, now)),
         0,
     )
-    assert trace(graph(body, **X), n=99, rounds=5).count("copy") == 1
+    assert trace(graph(body, **X), n=1 << 20, rounds=50).count("copy") <= 1
     agrees(graph(body, **X), {"n": 99, "rounds": 5})

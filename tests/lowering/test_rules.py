@@ -49,6 +49,7 @@ CASES = {
     "store shared loop": {"sums": "sum(a, 1)", "top": "reduce(sub, 0.0, sum(a, 1) * 2) + amax(sum(a, 1))"},
     "store inner loop": "map(lambda r: scan(add, 0.0, r) * sum(r), a)",
     "store inner stage": "map(lambda r: (lambda t: t + roll(t, 1, 0) + roll(t, 2, 0))(map(lambda q: dot(q, r), w)), a)",
+    "store costly value": "a * sin(100 ** (f32(iota(m)) / 9))",
     "store elements": "sum(map(lambda r: amax(r) * sum(r), a))",
     "fuse siblings": {"low": "amin(x)", "high": "amax(x)"},
     "fuse into fold": "sqrt(dot(x, x))",
