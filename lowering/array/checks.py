@@ -79,11 +79,12 @@ def _join_checks(rw: Rewriter, node: Node) -> Node | None:
     return rw.b.guard(second if repeats else rw.b.guard(first, second), value)
 
 
-@HOISTING.on(PRIMITIVES | {"index", "mark"}, "check first")
+@HOISTING.on(PRIMITIVES | {"index", "mark", "if"}, "check first")
 def _check_first(rw: Rewriter, node: Node) -> Node | None:
     """A check that is the same for every element moves out of the expression."""
     movable = node.fallible and not (node.op == "mark" and node.attr.kind in CONTEXTS)
-    peeled = [_peel(rw, arg) for arg in node.args] if movable else []
+    strict = 1 if node.op == "if" else len(node.args)
+    peeled = [_peel(rw, arg) if at < strict else ([], arg) for at, arg in enumerate(node.args)] if movable else []
     oks = [ok for found, _ in peeled for ok in found]
     return rw.b.guard(_joined(rw, oks), rw.b.remake(node, [bare for _, bare in peeled])) if oks else None
 

@@ -70,7 +70,7 @@ def _spread(job: Job, count: h.Expr, rounds: h.Expr, width: int) -> tuple[h.Expr
     height = host.let("block_height", h.call("floordiv", THREADS, across))
     spare = h.call("floordiv", resident, h.ceil_div(strips, across))
     long = h.call("floordiv", rounds, h.product(height, _SHORTEST_SHARE))
-    return across, height, host.let("splits", h.largest(h.call("min", spare, long), 1))
+    return across, height, 1 if host.one_launch else host.let("splits", h.largest(h.call("min", spare, long), 1))
 
 
 def _fold_share(strip: Strip, folds: Folds, first: Value, live: Value) -> Values:

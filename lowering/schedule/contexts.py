@@ -9,13 +9,12 @@ from ikun.lowering.plan import Allocate, Branch, Launch, Release, Step, While
 from ikun.lowering.schedule.forms import evaluated, is_parallel_fold, needs_memory, within
 from ikun.lowering.schedule.frame import Write
 from ikun.lowering.schedule.host import Stored
-from ikun.lowering.schedule.maps import one_by_one
 from ikun.lowering.schedule.rows import rows
 from ikun.lowering.schedule.sequential import may_not_end
 from ikun.lowering.schedule.streams import can_fork, forked
 from ikun.lowering.schedule.tiles.stages import stages_on_chip
 from ikun.lowering.schedule.unstage import as_map, unstaged
-from ikun.model.ir.node import Mark, Node, walk
+from ikun.model.ir.node import CONTEXTS, Mark, Node, walk
 
 if TYPE_CHECKING:
     from ikun.lowering.schedule.planner import Planner
@@ -33,18 +32,25 @@ def enter(planner: Planner, node: Node, wanted: Stored | None) -> Stored:
     if stored := host.stored(inner):
         return stored
     write = Write(inner, wanted or planner.new_buffer(node))
+    spatial = mark.kind == "spatial" and host.target.gpu
+    if spatial:  # its reach ends at other contexts
+        planner.compute([each for each in planner.pending([inner]) if each.op == "mark" and each.attr.kind in CONTEXTS])
     with host.aside() as steps:
-        if mark.kind == "spatial":
+        if spatial:
+            outer_wish, host.one_launch = host.one_launch, True
             _as_one_launch(planner, mark, write)
+            host.one_launch = outer_wish
         elif mark.kind == "resource":
             planner.allocated(write)
             with host.scope():
                 planner.store([write])
         else:
             planner.store([write])
-    if mark.kind == "spatial" and _launches(steps) > 1:
+    if spatial and _launches(steps) > 1:
         message = "This cannot be one launch: a later step needs all the results of an earlier one"
         raise host.refusal(mark.node, message, "Take the scan, Filter, scatter or Repeat out of the SpatialContext.")
+    if mark.kind == "spatial" and not spatial:
+        host.log.warn(mark.node, "The CPU has no launches to save, so this runs as it would without the context")
     if mark.kind == "resource":
         made = [step.buffer for step in steps if isinstance(step, Allocate) and step.buffer != write.target.buffer]
         steps += [Release(buffer) for buffer in made if host.buffers[buffer].role == "scratch"]
@@ -94,4 +100,4 @@ def _as_one_launch(planner: Planner, mark: Mark, write: Write) -> None:
         return
     # Folds of whole arrays have the rest wait for them, which only the threads of one block can do.
     with planner.job([Write(whole, write.target)], []) as job:
-        rows(job, 0) if host.target.gpu else one_by_one(job, 0)
+        rows(job, 0)

@@ -103,7 +103,7 @@ class _Crossed(Rows):
 def rows_and_columns(across: Job, down: Job, stored: Mapping[Node, Write], apart: Callable[[], None]) -> None:
     """Plans the one pass for rows that fit in registers, and `apart` for the others."""
     host, code = across.host, _Crossed(across, down, stored)
-    width = code.choose_width() if code.suits() else 0
+    width = code.choose_width() if code.suits() and not host.one_launch else 0
     values = code.registers() + len(code.elements)
     chunks = next((count for count in (4, 2, 1) if 0 < count * width * values <= _REGISTERS), 0)
     if not chunks:

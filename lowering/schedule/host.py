@@ -66,6 +66,7 @@ class Host:
         self.program, self.b, self.log = program, program.builder, log
         self.placement, self.substitute = Placement(), Substitution(self.b)
         self.place: Place = "device"
+        self.one_launch = False  # inside a SpatialContext: a schedule must not leave work to a second launch
         self.steps: list[Step] = []
         self.scopes = [Scope()]
         self.inputs: dict[tuple[str, tuple[str, ...]], Stored] = {}

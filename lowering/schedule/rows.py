@@ -288,7 +288,7 @@ class Rows(Sequential):
         width, host = self.choose_width(), self.host
         longest = h.largest(*(self.length(var) or 1 for var, _ in self.passes)) if self.passes else 1
         one_pass = len(self.passes) == 1 and set(self.outputs) == {()} and self.domain.rank == 1
-        if self.mode is Mode.STREAMED and one_pass and "tiled" not in self.job.wishes:
+        if self.mode is Mode.STREAMED and one_pass and "tiled" not in self.job.wishes and not host.one_launch:
             # A few long rows would leave most of the device idle.
             idle = h.call("floordiv", host.target.resident_blocks // 2, h.largest(self.domain.count, 1))
             long = h.call("floordiv", longest, MOST_LANES * width * _SHORTEST_SPLIT)

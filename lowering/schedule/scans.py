@@ -144,7 +144,13 @@ class _Tile:
 
 
 def whole_scan(job: Job, scan: Scan) -> None:
-    (_single_pass if job.host.target.blocks_cooperate else _three_passes)(job, scan)
+    host = job.host
+    if host.target.blocks_cooperate:
+        _single_pass(job, scan)
+    elif host.one_launch and not scan.keep:
+        row_scans(job, Domain(job, 0), scan)
+    else:
+        _three_passes(job, scan)
 
 
 def _single_pass(job: Job, scan: Scan) -> None:

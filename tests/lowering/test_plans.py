@@ -87,6 +87,13 @@ def test_a_spatial_context_is_one_launch_or_an_error(target):
         plan_of(inside("Spatial", text("roll(scan(add, 0.0, x), 1, 0)")), target, **X)
 
 
+@pytest.mark.parametrize("formula", ["sum(a)", "sum(a, 1)", "scan(add, 0.0, a[0])", "a - mean(a)"])
+def test_a_spatial_context_splits_no_fold_among_launches(formula):
+    subject = graph(inside("Spatial", text(formula)), **MATRIX)
+    assert {len(trace(subject, target="metal", r=r, c=c)) for r, c in ((2, 1 << 20), (1 << 20, 2))} == {1}
+    agrees(subject, {"r": 70, "c": 301})
+
+
 def test_a_safe_context_adds_checks():
     assert not plan_of("k * k", k="i32[n]").faults
     assert "overflow" in plan_of(inside("Safe", text("k * k")), k="i32[n]").faults[0].message
