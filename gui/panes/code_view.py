@@ -68,7 +68,7 @@ class CodeView(QPlainTextEdit):
         self._in_comment: set[int] = set()
         self._generation = 0  # a block that was coloured in this one has it as its state
         self._flash = QVariantAnimation(self, startValue=1.0, endValue=0.0, duration=_FLASH_MS)
-        self._flash.valueChanged.connect(lambda: self.viewport().update())
+        self._flash.valueChanged.connect(self._repaint_flashing)
         self._gutter = QWidget(self)
         self._gutter.installEventFilter(self)
         self.setFont(code_font(11 if language in ("ir", "ptx") else 12))
@@ -104,7 +104,7 @@ class CodeView(QPlainTextEdit):
             self.scroll_to(top if top or runs is None else 0)
             self.horizontalScrollBar().setValue(left)
         self._fit_gutter()
-        self.viewport().update()
+        self._repaint()
 
     def scroll_to(self, line: int) -> None:
         block = self.document().findBlockByNumber(max(min(line, self.blockCount() - 1), 0))
@@ -122,7 +122,7 @@ class CodeView(QPlainTextEdit):
         self.lit = set(lines)
         if reveal:
             self.reveal(self.lit)
-        self.viewport().update()
+        self._repaint()
 
     def reveal(self, lines: Collection[int]) -> None:
         """Scrolls to the first of the lines, unless one of them is in view."""
@@ -132,7 +132,7 @@ class CodeView(QPlainTextEdit):
 
     def set_stale(self, stale: bool) -> None:
         self.is_stale = stale
-        self.viewport().update()
+        self._repaint()
 
     def set_folded(self, starts: Collection[int], folded: bool) -> None:
         titles = {self.listing.lines[start] for start in starts}
@@ -174,11 +174,21 @@ class CodeView(QPlainTextEdit):
                     block = block.next()
                     block.setVisible(visible)
                 document.markContentsDirty(first.position(), block.position() + block.length() - first.position())
+        self._repaint()
+
+    def _repaint(self) -> None:
         self.viewport().update()
+        self._gutter.update()
+
+    def _repaint_flashing(self) -> None:
+        for block, area in self.blocks_in_view():
+            if block.blockNumber() in self.flashing:
+                self.viewport().update(area.toAlignedRect())
+                self._gutter.update(0, round(area.top()), self._gutter.width(), round(area.height()))
 
     def _recolour(self) -> None:
         self._generation += 1
-        self.viewport().update()
+        self._repaint()
 
     def _tints(self, line: int) -> Iterator[QColor]:
         colours, marks = theme.colours, self.listing.marks

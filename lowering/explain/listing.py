@@ -1,5 +1,6 @@
 """Text whose lines know the graph nodes that they came from, and the difference of two such texts."""
 
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 Origins = frozenset[str]
 NO_ORIGINS: Origins = frozenset()
-_MATCHING_BUDGET = 400_000  # pairs of lines; difflib is quadratic
+_MATCHING_BUDGET = 100_000  # pairs of lines; difflib is quadratic
 
 
 class Line(NamedTuple):
@@ -56,29 +57,49 @@ def diff(before: Listing, after: Listing) -> Listing:
 
 def runs(before: Sequence[str], after: Sequence[str]) -> Iterator[tuple[range, range, bool]]:
     """Pairs of stretches that cover both texts in order, and whether the two are equal."""
-    old = new = 0
-    for old_start, new_start, length in [*_matches(before, after), (len(before), len(after), 0)]:
+    old = new = same = 0  # how far both are covered, and how many lines before that are equal
+    for old_start, new_start, length in _matches(before, after):
         if old < old_start or new < new_start:
+            if same:
+                yield range(old - same, old), range(new - same, new), True
             yield range(old, old_start), range(new, new_start), False
-        old, new = old_start + length, new_start + length
-        if length:
-            yield range(old_start, old), range(new_start, new), True
+            same = 0
+        old, new, same = old_start + length, new_start + length, same + length
+    if same:
+        yield range(old - same, old), range(new - same, new), True
 
 
 def _matches(before: Sequence[str], after: Sequence[str]) -> Iterator[tuple[int, int, int]]:
-    shorter = min(len(before), len(after))
-    head = next((at for at in range(shorter) if before[at] != after[at]), shorter)
-    tail = next((at for at in range(shorter - head) if before[-1 - at] != after[-1 - at]), shorter - head)
-    old, new = before[head : len(before) - tail], after[head : len(after) - tail]
-    yield 0, 0, head
-    if len(old) * len(new) <= _MATCHING_BUDGET:
-        for old_start, new_start, length in SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()[:-1]:
-            yield head + old_start, head + new_start, length
-    else:
-        counts, reached = Counter(old), -1
-        places = {line: at for at, line in enumerate(old) if counts[line] == 1}
-        for at, line in enumerate(new):
-            if places.get(line, -1) > reached:
-                reached = places[line]
-                yield head + reached, head + at, 1
-    yield len(before) - tail, len(after) - tail, tail
+    """Equal stretches: their starts and length. Lines that occur once in each text pin the rest down."""
+    old = new = 0
+    for old_stop, new_stop in [*_anchors(before, after), (len(before), len(after))]:
+        if old < old_stop and new < new_stop:
+            for old_start, new_start, length in _matches_between(before[old:old_stop], after[new:new_stop]):
+                yield old + old_start, new + new_start, length
+        yield old_stop, new_stop, int(old_stop < len(before))
+        old, new = old_stop + 1, new_stop + 1
+
+
+def _anchors(before: Sequence[str], after: Sequence[str]) -> list[tuple[int, int]]:
+    """The most such lines that are in the same order in both, by patience sorting."""
+    old_counts, new_counts = Counter(before), Counter(after)
+    places = {line: at for at, line in enumerate(before) if old_counts[line] == new_counts[line] == 1}
+    tops: list[tuple[int, int]] = []
+    earlier: dict[tuple[int, int], tuple[int, int] | None] = {}
+    for pair in ((places[line], at) for at, line in enumerate(after) if line in places):
+        pile = bisect(tops, pair)
+        earlier[pair] = tops[pile - 1] if pile else None
+        tops[pile : pile + 1] = [pair]
+    chain, last = [], tops[-1] if tops else None
+    while last is not None:
+        chain.append(last)
+        last = earlier[last]
+    return chain[::-1]
+
+
+def _matches_between(old: Sequence[str], new: Sequence[str]) -> Iterable[tuple[int, int, int]]:
+    if old == new:
+        return [(0, 0, len(old))]
+    if len(old) * len(new) > _MATCHING_BUDGET:
+        return []
+    return SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()[:-1]

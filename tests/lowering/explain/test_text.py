@@ -104,6 +104,13 @@ def test_a_diff_holds_both_texts(budget, before, after):
         assert [line for line, mark in zip(found.lines, found.marks, strict=True) if mark != other] == text
 
 
+def test_a_long_diff_marks_only_what_changed():
+    before = [line for number in range(2000) for line in (f"f{number} {{", "}")]
+    after = ["first", *before[1:2000], "middle", *before[2000:-1], "last"]
+    changed = [(len(old), len(new)) for old, new, same in listing.runs(before, after) if not same]
+    assert changed == [(1, 1), (0, 1), (1, 1)]
+
+
 def test_rules_come_with_a_few_examples_and_more_on_request():
     stages = stages_of(program_graph("exp(sin(cos(tanh(x))))", x="f32[n]"))
     position = [stage.name for stage in stages].index("fuse")
