@@ -55,6 +55,7 @@ class Hints:
         self._definitions = {result: op for op in ops for result in op.results}
         self._given = {value.name for value in self._definitions}
         self._buffers = {buffer.name for buffer in buffers}
+        self._not_only_bounds = {operand for op in ops if op.name != "for" for operand in op.operands}
         self._checks = {
             op.operands[0]: name
             for op in ops
@@ -77,11 +78,11 @@ class Hints:
 
     def _by_use(self, op: Op, value: Value) -> str | None:
         user = self._users.get(value)
-        if user is None or op.name == "load" or op.name in SHUFFLES:
+        if user is None or not op.operands or op.name == "load" or op.name in SHUFFLES:
             return None
         if user.name == "store" and len(user.operands) == 2 and user.operands[0].name and user.operands[1] is value:
             return f"next_{user.operands[0].name}"
-        if user.name == "for":
+        if user.name == "for" and value not in self._not_only_bounds:
             return ("first", "stop", "stride")[user.operands.index(value)]
         if value.type not in (INDEX, SMALL) and user.operands[-1] is value and _stores(user):
             return "result"

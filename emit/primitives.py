@@ -131,7 +131,11 @@ def _wrapped(terms: Terms, name: str, args: list[Term], dtype: Scalar) -> Term:
     if name == "bit_not" and dtype.family == "signed":
         return _ring(terms, name, args, dtype)
     bare = [arg if name == "shl" and at else arg.unwrapped or arg for at, arg in enumerate(args)]
-    small = all(arg.held.bytes < 4 or arg.number is not None for arg in bare)
-    fits_int = dtype.bytes < 4 and small and (dtype.bytes == 1 or name != "mul") and name != "shl"
+    if name in ("mul", "shl"):
+        fits_int = (
+            name == "mul" and dtype.bytes == 1 and all(arg.held.bytes == 1 or arg.number is not None for arg in bare)
+        )
+    else:  # a line holds too few terms for their sum to overflow
+        fits_int = dtype.bytes < 4 and all(arg.held is not U32 for arg in bare)
     inner = _ring(terms, name, bare, dtype if fits_int else U64 if dtype.bytes == 8 else U32)
     return Term(Cast(terms.spell(dtype), inner.expr), dtype, unwrapped=inner)

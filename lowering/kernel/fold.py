@@ -9,6 +9,7 @@ from ikun.model.ir.scalars import BOOL, F64, I64, Number, Scalar
 CONSTANT = Rule("constant result", "An op whose result is known becomes that number.")
 OPERAND = Rule("gives an operand back", "A copy, `x + 0`, `x * 1` and the like are replaced by `x`.")
 DIRECT = Rule("convert directly", "A value need not be widened before it is converted again.")
+JOINED = Rule("join constants", "`i + 64 - 1` is `i + 63`, on offsets.")
 ALWAYS_ONE = Rule("always one", "A template constant that is 1 in every entry point becomes that number.")
 KNOWN_BRANCH = Rule("known branch", "An `if` on a constant is replaced by the arm that it takes.")
 SHORT_LOOP = Rule("short loop", "A loop of no rounds is dropped, and one of a single round becomes its body.")
@@ -27,6 +28,7 @@ class _Folder:
         self.known: dict[Value, Number] = {}
         self.replaced: dict[Value, Value] = {}
         self.widened: dict[Value, Value] = {}
+        self.offsets: dict[Value, tuple[Value, int]] = {}
         self.initial: dict[Value, Value] = {}
         self.assignable = {operand for op in kernel.body.walk() if op.name != "load" for operand in op.operands}
 
@@ -44,6 +46,8 @@ class _Folder:
             if op.name == "cast" and (source := self.widened.get(op.operands[0])):
                 before, op = op, substituted(op, {op.operands[0]: source})
                 self.log.fired(DIRECT, op.origins, before, op)
+            if op.name in ("add", "sub") and op.results[0].type in (INDEX, SMALL) and op.operands[1] in self.known:
+                op = self.offset(op, ops)
             rule, outcome = self.outcome(op)
             if isinstance(outcome, Value):
                 self.log.fired(rule, op.origins, op)
@@ -55,6 +59,23 @@ class _Folder:
             if op.name == "const":
                 self.known[op.results[0]] = op.attr
             ops.append(op)
+
+    def offset(self, op: Op, ops: list[Op]) -> Op:
+        """`op`, which adds or subtracts a constant, joined with a nameless one before it."""
+        base, amount = self.offsets.get(op.operands[0], (op.operands[0], 0))
+        amount += int(self.known[op.operands[1]]) * (1 if op.name == "add" else -1)
+        if abs(amount) > SMALL.highest:
+            return op
+        if not op.results[0].name:
+            self.offsets[op.results[0]] = base, amount
+        if base is op.operands[0]:
+            return op
+        size = Value(SMALL)
+        self.known[size] = abs(amount)
+        ops.append(Op("const", (), (size,), abs(amount)))
+        joined = Op("add" if amount > 0 else "sub", (base, size), op.results, origins=op.origins)
+        self.log.fired(JOINED, op.origins, op, joined)
+        return joined
 
     def outcome(self, op: Op) -> tuple[Rule, Value | Number | None]:
         if op.name == "constant" and all(entry.constants[op.attr] == 1 for entry in self.entries):

@@ -63,6 +63,11 @@ def check(name, before, after, *rules):
             "store %y, %i, %a",
             "gives an operand back",
         ),
+        (
+            "%c: small = const [64]; %1: index = add %n, %c; %j: index = sub %1, %one",
+            "%c: small = const [64]; %1: index = add %n, %c; %2: small = const [63]; %j: index = add %n, %2",
+            "join constants",
+        ),
         ("%b: f32 = copy %a; store %y, %i, %b", "store %y, %i, %a", "gives an operand back"),
         (
             "%w: i64 = cast %n; %j: index = cast %w; store %y, %j, %a",
