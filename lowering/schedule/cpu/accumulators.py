@@ -1,26 +1,24 @@
-"""Folds a run of elements with an accumulator for each lane."""
+"""Folds a run of elements in a loop that vectorises, so that each lane has an accumulator of its own."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
-from ikun.lowering.kernel.builder import Operand, scalar_of
-from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.folding import Folds, Values
+from ikun.lowering.kernel.builder import KernelBuilder, Operand, scalar_of
+from ikun.lowering.kernel.ir import SMALL, Value
+from ikun.lowering.schedule.folding import Folds, Part, Values
 from ikun.model.ir.node import MONOIDS, Node
-from ikun.model.ir.scalars import F32, F64, I32, I64
+from ikun.model.ir.scalars import BOOL, F32, F64, I32, I64, U8
 
 if TYPE_CHECKING:
     from ikun.lowering.schedule.cpu.task import Task
 
 Element = Callable[[Sequence[Node]], Values]
 
-_CHUNK = 4096  # a float sum starts again after so many elements, so that no addend is lost in a large total
-_LANES = 32
-_TILES = range(1, 1 << 20)
+# A float sum starts again after a chunk, so that no addend is lost in a large total. An argmax keeps a chunk's keys.
+_CHUNK = 4096
 
 
 def fold_run(
@@ -37,83 +35,97 @@ def fold_run(
     `element` gives an element from what stands for the folds' own and for `also`. It may do more in that round, and
     define the nodes in `known`.
     """
-    element = element or (lambda roots: code.element(folds, roots))
-    roots, total = [*folds.elements, *also], folds.variables()
-    each = partial(code.each, folds.var, roots=roots, known=known)
-    with code.hoisted(folds.var, roots):
-        if not folds.commutative:
-            with code.k.loop("j", start, stop, unroll=code.unrolling(folds.nodes)) as at, code.scope({folds.var: at}):
-                folds.accumulate(total, element(roots))
-        elif all(node.attr in MONOIDS for node in folds.nodes):
-            _in_vectors(code, folds, total, start, stop, each, element)
+    k, roots, total = code.k, [*folds.elements, *also], folds.variables()
+    element = element or (lambda nodes: code.element(folds, nodes))
+    if not folds.commutative:
+        with (
+            code.hoisted(folds.var, roots),
+            k.loop("j", start, stop, unroll=code.unrolling(folds.nodes)) as at,
+            code.scope({folds.var: at}),
+        ):
+            folds.accumulate(total, element(roots))
+        return folds.load(total)
+    # Where each node's value is among the parts: an argmax is followed by its position.
+    monoids = [str(node.attr) for node in folds.nodes]
+    places = [at + sum(monoid not in MONOIDS for monoid in monoids[:at]) for at in range(len(monoids))]
+    sums = [
+        monoid for monoid, at in zip(monoids, places) if folds.parts[at].dtype.is_float and monoid in ("add", "mul")
+    ]
+    finds_places, is_long = not MONOIDS.issuperset(monoids), (k.number(stop) or inf) > _CHUNK
+    chunked = is_long and ("add" in sums or finds_places)
+    chunk = code.job.wish("tiled", range(1, _CHUNK + 1)) or (_CHUNK if chunked else None)
+    with code.hoisted(folds.var, roots), code.tiles(start, stop, chunk) as (first, last):
+        neutral, room = folds.neutral(), chunk or int(k.number(stop) or 0)
+        running = [
+            _Running(k, monoid, folds.parts[at], neutral[at], room, None if chunk or finds_places else total[at])
+            for monoid, at in zip(monoids, places)
+        ]
+        if any(each.is_keyed for each in running):
+            k.comment("Floats are compared as integer keys in the same order, with NaN beyond all: that vectorises.")
+
+        def accumulate(counter: Value, nodes: Sequence[Node]) -> None:
+            values = element(nodes)
+            for each, at in zip(running, places):
+                each.add(values[at], k.prim("sub", counter, first))
+
+        code.each(folds.var, first, last, roots, accumulate, known=known, hint=code.hint("simd" if sums else None))
+        found = [value for each in running for value in each.result(first, last)]
+        if chunk or finds_places:
+            folds.accumulate(total, [k.cast(value, part.dtype) for value, part in zip(found, folds.parts)])
         else:
-            _in_arrays(code, folds, total, start, stop, each, element)
+            for each, variable, value in zip(running, total, found):
+                if each.is_keyed:
+                    k.store(variable, None, value)
     return folds.load(total)
 
 
-def _in_vectors(
-    code: Task, folds: Folds, total: Values, start: Operand, stop: Operand, each: Callable[..., None], element: Element
-) -> None:
-    """For the built-in monoids, whose lanes the compiler can keep in registers."""
-    k, monoids = code.k, [str(node.attr) for node in folds.nodes]
-    floats = [part.dtype.is_float for part in folds.parts]
-    keyed = [is_float and monoid in ("min", "max") for is_float, monoid in zip(floats, monoids)]
-    is_long = (k.number(stop) or _CHUNK + 1) > _CHUNK
-    chunk = code.job.wish("tiled", _TILES) or (_CHUNK if is_long and (True, "add") in zip(floats, monoids) else None)
+class _Running:
+    """One fold over a chunk, as a built-in monoid on a variable: compilers vectorise no other kind."""
 
-    def encoded(values: Values) -> Values:
-        return [_key(code, value, monoid) if key else value for value, monoid, key in zip(values, monoids, keyed)]
+    def __init__(
+        self, k: KernelBuilder, monoid: str, part: Part, neutral: Value, room: int, total: Value | None
+    ) -> None:
+        """`total` is a variable to use, if it will do."""
+        self._k, self._dtype, self._monoid = k, part.dtype, monoid.removeprefix("arg")
+        self._finds_place = monoid not in MONOIDS
+        self.is_keyed = part.dtype.is_float and self._monoid in ("min", "max")
+        start, name = self._encoded(neutral), f"{part.name}_{'key' if self.is_keyed else 'part'}"
+        self._variable = total if total and not self.is_keyed else k.variable(start, name)
+        self._keys = k.local(scalar_of(start), max(room, 1), f"{name}s") if self._finds_place else None
 
-    def accumulate(_: Value, nodes: Sequence[Node]) -> None:
-        for variable, monoid, value in zip(own, monoids, encoded(element(nodes))):
-            k.store(variable, None, k.prim(monoid, k.load(variable), value))
+    def add(self, value: Value, slot: Value) -> None:
+        k, key = self._k, self._encoded(value)
+        k.store(self._variable, None, k.prim(self._monoid, k.load(self._variable), key))
+        if self._keys:
+            k.store(self._keys, slot, key)
 
-    with code.tiles(start, stop, chunk) as (first, last):
-        if any(keyed):
-            k.comment("Floats are compared as integer keys in the same order, with NaN beyond all: that vectorises.")
-        names = [f"{part.name}_key" if key else f"{part.name}_part" for part, key in zip(folds.parts, keyed)]
-        own = list(map(k.variable, encoded(folds.neutral()), names)) if chunk or any(keyed) else total
-        reorders = any(is_float and not key for is_float, key in zip(floats, keyed))
-        each(first, last, body=accumulate, hint=code.hint("simd" if reorders else None))
-        if own is not total:
-            found = [_unkeyed(code, value) if key else value for value, key in zip(map(k.load, own), keyed)]
-            folds.accumulate(total, found) if chunk else folds.store(total, None, found)
+    def result(self, first: Operand, last: Operand) -> Values:
+        k = self._k
+        key = k.load(self._variable)
+        value = k.make("bitcast", self._dtype, self._flipped(key)) if self.is_keyed else key
+        if not self._keys:
+            return [value]
+        place, none = k.variable(k.const(_CHUNK), "first_best"), k.const(_CHUNK)
+        with k.loop("at", 0, k.cast(k.prim("sub", last, first), SMALL)) as at:
+            found = k.prim("select", k.prim("eq", k.load(self._keys, at), key), at, none)
+            k.store(place, None, k.prim("min", k.load(place), found))
+        return [value, k.add(first, k.load(place))]
 
+    def _encoded(self, value: Value) -> Value:
+        k, dtype = self._k, I64 if value.type is F64 else I32
+        if not self.is_keyed:
+            return k.cast(value, U8) if self._finds_place and value.type is BOOL else value
+        if k.number(value) in (inf, -inf):
+            infinity = 0x7FF << 52 if dtype is I64 else 0xFF << 23
+            return k.const(infinity if k.number(value) == inf else ~infinity, dtype)
+        # To an argmax the two zeros are equal, and this makes them one.
+        same = k.prim("add", value, k.const(0, F64 if dtype is I64 else F32)) if self._finds_place else value
+        beyond = k.const(dtype.highest if self._monoid == "max" else dtype.lowest, dtype)
+        key = self._flipped(k.make("bitcast", dtype, same))
+        return k.prim("select", k.prim("isnan", value), beyond, key, name="key")
 
-def _flipped(code: Task, bits: Value) -> Value:
-    """With the digits of negative numbers inverted. This is its own inverse."""
-    k, dtype = code.k, scalar_of(bits)
-    sign = k.prim("shr", bits, k.const(dtype.bits - 1, dtype))
-    return k.prim("bit_xor", bits, k.prim("bit_and", sign, k.const(dtype.highest, dtype)))
-
-
-def _key(code: Task, value: Value, monoid: str) -> Value:
-    k, dtype = code.k, I64 if value.type is F64 else I32
-    if k.number(value) in (inf, -inf):
-        infinity = 0x7FF << 52 if dtype is I64 else 0xFF << 23
-        return k.const(infinity if k.number(value) == inf else ~infinity, dtype)
-    beyond = k.const(dtype.highest if monoid == "max" else dtype.lowest, dtype)
-    return k.prim("select", k.prim("isnan", value), beyond, _flipped(code, k.make("bitcast", dtype, value)))
-
-
-def _unkeyed(code: Task, key: Value) -> Value:
-    return code.k.make("bitcast", F64 if key.type is I64 else F32, _flipped(code, key))
-
-
-def _in_arrays(
-    code: Task, folds: Folds, total: Values, start: Operand, stop: Operand, each: Callable[..., None], element: Element
-) -> None:
-    """For folds that carry a position, which compilers do not vectorise by themselves."""
-    k, width = code.k, code.job.wish("tiled", range(1, 1025)) or _LANES
-    lanes = folds.locals(width, "{}_of_lane")
-    with k.loop("v", 0, width) as lane:
-        folds.store(lanes, lane, folds.neutral())
-
-    def accumulate(lane: Value, nodes: Sequence[Node]) -> None:
-        folds.accumulate(lanes, element(nodes), lane)
-
-    with k.loop("j", start, stop, width) as first, code.scope():
-        count = k.prim("min", k.prim("sub", stop, first), width, name="count")
-        each(0, count, body=accumulate, name="v", base=first, hint=code.hint())
-    with k.loop("v", 0, k.prim("min", k.prim("sub", stop, start), width), unroll="scalar") as lane:
-        folds.accumulate(total, folds.load(lanes, lane), in_order=False)
+    def _flipped(self, bits: Value) -> Value:
+        """With the digits of negative numbers inverted. This is its own inverse."""
+        k, dtype = self._k, scalar_of(bits)
+        sign = k.prim("shr", bits, k.const(dtype.bits - 1, dtype))
+        return k.prim("bit_xor", bits, k.prim("bit_and", sign, k.const(dtype.highest, dtype)))

@@ -10,7 +10,7 @@ from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I64
 
 _TYPICAL_SIZE, _LARGEST = 1 << 12, 1 << 60
-_MOST_BOUNDS = 12
+_MOST_BOUNDS, _THIN = 12, 32
 
 
 class Interior(NamedTuple):
@@ -19,6 +19,7 @@ class Interior(NamedTuple):
     roots: list[Node]
     starts: list[Node]
     stops: list[Node]
+    is_most: bool  # what it leaves at each end is only a few rounds
 
 
 def interior_of(
@@ -31,7 +32,9 @@ def interior_of(
     if not finder.starts and not finder.stops:
         return None
     starts, stops = ([bound.build(code.host.b) for bound in bounds] for bounds in (finder.starts, finder.stops))
-    return Interior(simpler, starts, stops)
+    margins = [*finder.starts, *(stop - Polynomial.of(var.extent) for stop in finder.stops)]
+    is_most = all(atom.op == "var" for margin in margins for atom in margin.atoms)
+    return Interior(simpler, starts, stops, is_most and all(abs(margin.offset) <= _THIN for margin in margins))
 
 
 class _Finder:
@@ -65,14 +68,19 @@ class _Finder:
         if op in ("and", "or") and (known := [arg for arg in args if arg.op == "const"]):
             other = args[args[0] is known[0]]
             return other if known[0].attr == (op == "and") else None if other.fallible else known[0]
-        if op not in (*COMPARISONS, "min", "max", "mod") or args[0].dtype is not I64 or self.var not in node.free:
+        if (
+            op not in (*COMPARISONS, "min", "max", "mod", "remainder")
+            or args[0].dtype is not I64
+            or self.var not in node.free
+        ):
             return None
         ranges = self.code.ranges
         if any(max(-interval.low, interval.high) > _LARGEST for interval in map(ranges.interval, args)):
             return None
         left, right = map(ranges.form, args)
-        if op == "mod":
-            return args[0] if self._require(left, right - left - 1) else None
+        if op in ("mod", "remainder"):
+            wraps_once = right == Polynomial.of(self.var.extent)
+            return args[0] if wraps_once and self._require(left, right - left - 1) else None
         gap = right - left
         rising = self._typical(gap) >= 0
         if op in ("min", "max"):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.cpu.grid import Grid, looped_rank
-from ikun.lowering.schedule.cpu.lanes import in_lanes
+from ikun.lowering.schedule.cpu.interchange import interchanged
 from ikun.lowering.schedule.cpu.products import product
 from ikun.lowering.schedule.cpu.rows import rows
 from ikun.lowering.schedule.cpu.task import TILES, Task
@@ -33,7 +33,12 @@ def maps(job: Job, rank: int) -> None:
         rows(job, rank)
         return
     grid = Grid(job, looped_rank(shape))
-    if not (product(grid) or in_lanes(grid) or _transposed(grid) or _flat(grid)):
+    if not product(grid) and not interchanged(grid, lambda: _plain(grid)):
+        _plain(grid)
+
+
+def _plain(grid: Grid) -> None:
+    if not _transposed(grid) and not _flat(grid):
         _nested(grid)
 
 

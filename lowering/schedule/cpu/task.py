@@ -10,9 +10,10 @@ from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import View
 from ikun.lowering.schedule.cpu.accumulators import fold_run
-from ikun.lowering.schedule.cpu.interior import interior_of
+from ikun.lowering.schedule.cpu.interior import Interior, interior_of
+from ikun.lowering.schedule.cpu.work import is_brief
 from ikun.lowering.schedule.folding import Folds
-from ikun.lowering.schedule.forms import evaluated, is_loop
+from ikun.lowering.schedule.forms import evaluated, is_loop, within
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.slabs import Slabs
@@ -20,7 +21,7 @@ from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Fault, Node
-from ikun.model.ir.scalars import BOOL, I64, U32, Scalar
+from ikun.model.ir.scalars import BOOL, F64, I32, I64, U32, Scalar
 
 Body = Callable[[Value, Sequence[Node]], None]
 """Writes one round of a loop, given its counter and what stands for the loop's roots there."""
@@ -28,6 +29,7 @@ Body = Callable[[Value, Sequence[Node]], None]
 WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 _INTERLEAVED = (1, 2, 4, 8, 16)  # the factors by which Clang unrolls a loop of vectors
 TILES = range(1, 1 << 20)
+_DIVISIONS, _EXACT_IN_DOUBLE = ("div", "floordiv", "mod", "quotient", "remainder"), 1 << 52
 _INTERIOR = Rule("peel edges", "Away from the edges, clamps and range checks do nothing, so that loop has none.")
 
 
@@ -38,17 +40,39 @@ class Task(Sequential):
         self.slabs = Slabs(self.host, self.number)
         self.nesting = 0  # how many of `each`'s loops are open
         self._fault = k.variable(k.const(U32.highest, U32), "fault") if any(root.fallible for root in roots) else None
-        self._has_trap = self._has_slab = False
+        self._traps, self._has_slab = 0, False
 
     def trap(self, fault: Fault) -> None:
         """Notes the fault for the end of the task: a store to the status would keep the loop from vectorising."""
         if self._fault is None:
             super().trap(fault)
             return
-        k, self._has_trap = self.k, True
+        k, self._traps = self.k, self._traps + 1
         k.store(self._fault, None, k.prim("min", k.load(self._fault), k.const(self.host.fault_code(fault), U32)))
         if self.failed:
             k.store(self.failed, None, k.const(True, BOOL))
+
+    def _primitive(self, node: Node) -> Value:
+        """No processor divides vectors of integers, but doubles give the same results for all but the largest."""
+        if node.op not in _DIVISIONS or not node.dtype.is_integer or node.args[1].op == "const" or not self.nesting:
+            return super()._primitive(node)
+        dividends = self.ranges.interval(node.args[0])
+        if max(-dividends.low, dividends.high) >= _EXACT_IN_DOUBLE:
+            return super()._primitive(node)
+        k, (dividend, divisor) = self.k, map(self.value, node.args)
+        ratio = k.prim("truediv", k.cast(dividend, F64), k.cast(divisor, F64))
+        # Through a wider type, so that the one quotient that does not fit wraps.
+        wide = I32 if max(-dividends.low, dividends.high) <= I32.highest else I64
+        rounded = k.prim("floor", ratio) if node.op in ("floordiv", "mod") else ratio
+        result = k.cast(k.cast(rounded, wide), node.dtype)
+        if node.op in ("mod", "remainder"):
+            result = k.prim("sub", dividend, k.prim("mul", result, divisor))
+        zero = k.const(0, node.dtype)
+        return (
+            result
+            if node.op in ("quotient", "remainder")
+            else k.prim("select", k.prim("eq", divisor, zero), zero, result)
+        )
 
     def memory(self, dtype: Scalar, shape: Sequence[Node], name: str) -> View:
         self._has_slab |= not fits_locally(shape)
@@ -56,7 +80,7 @@ class Task(Sequential):
 
     def launch(self, comment: str, tasks: h.Expr) -> None:
         k = self.k
-        if self._fault and self._has_trap:
+        if self._fault and self._traps:
             with k.when(k.prim("ne", fault := k.load(self._fault), k.const(U32.highest, U32))):
                 k.do("atomic_store", k.pointer(self.host.status(), write=True), 0, fault)
         if self.slabs and self._has_slab:
@@ -86,6 +110,11 @@ class Task(Sequential):
 
     def length(self, var: Node) -> Value:
         return self.index(var.extent) if self.k.narrowing.extent_fits(var.extent) else self.value(var.extent)
+
+    def unrolling(self, loops: Sequence[Node]) -> int | None:
+        """A brief loop is written out, so that the one round it can vectorise."""
+        brief = all(is_brief(self.host, loop) for loop in loops)
+        return super().unrolling(loops) or (loops[0].args[0].extent.attr if brief else None) or None
 
     def hint(self, default: Unroll = None) -> Unroll:
         """The attribute of a loop over elements: the user's wishes, if they have any."""
@@ -134,33 +163,62 @@ class Task(Sequential):
 
         def round_at(counter: Value, nodes: Sequence[Node]) -> None:
             self.nesting += 1
-            with self.scope({var: k.add(base, counter, name="column")}):
+            with self.scope({var: k.add(base, counter, name="column")}), self._own_fault(nodes):
                 body(counter, nodes)
             self.nesting -= 1
 
-        def counters(bounds: Sequence[Node]) -> list[Value]:
-            return [self.raw(b) if k.number(base) == 0 else k.prim("sub", self.raw(b), base) for b in bounds]
+        def run(first: Operand, last: Operand, nodes: Sequence[Node]) -> None:
+            with k.loop(name, first, last, unroll=hint) as counter:
+                round_at(counter, nodes)
 
-        inner = interior_of(self, var, roots, varying, known)
-        if inner is None:
-            with k.loop(name, start, stop, unroll=hint) as counter:
-                round_at(counter, roots)
-            return
-        self.host.log.fired(_INTERIOR, k.origins)
-        low, high = k.add(start), k.add(stop)
+        traps = self._traps
+        if inner := interior_of(self, var, roots, varying, known):
+            self.host.log.fired(_INTERIOR, k.origins)
+            low, high = self._bounds(inner, start, stop, base)
+            run(low, high, inner.roots)
+            if inner.is_most:
+                k.comment("The edges, before that and after it.")
+                skipped = k.prim("sub", high, low, name="skipped")
+                with k.loop("edge", start, k.prim("sub", stop, skipped), unroll="scalar") as edge:
+                    beyond = k.add(edge, skipped)
+                    before = k.cast(edge, scalar_of(beyond))
+                    round_at(k.prim("select", k.prim("lt", edge, low), before, beyond, name=name), roots)
+            else:
+                for ends in [(start, low)] * bool(inner.starts) + [(high, stop)] * bool(inner.stops):
+                    run(*ends, roots)
+        else:
+            run(start, stop, roots)
+        if self.failed and self._fault and self._traps > traps:
+            k.store(self.failed, None, k.prim("ne", k.load(self._fault), k.const(U32.highest, U32)))
+
+    def _bounds(self, inner: Interior, start: Operand, stop: Operand, base: Operand) -> tuple[Value, Value]:
+        """The counters between which the interior lies."""
+        k = self.k
+
+        def counter(bound: Node) -> Value:
+            return self.raw(bound) if k.number(base) == 0 else k.prim("sub", self.raw(bound), base)
+
+        low = k.add(start)
         if inner.starts:
-            latest = reduce(partial(k.prim, "max"), counters(inner.starts))
+            latest = reduce(partial(k.prim, "max"), map(counter, inner.starts))
             low = k.prim("max", k.prim("min", latest, stop), start, name="inner_start")
-        high = k.prim("max", reduce(partial(k.prim, "min"), counters(inner.stops), high), low, name="inner_stop")
-        with k.loop(name, low, high, unroll=hint) as counter:
-            round_at(counter, inner.roots)
-        k.comment("The edges, before that and after it.")
-        skipped = k.prim("sub", high, low, name="skipped")
-        with k.loop("edge", start, k.prim("sub", stop, skipped), unroll="scalar") as edge:
-            beyond = k.add(edge, skipped)
-            round_at(
-                k.prim("select", k.prim("lt", edge, low), k.cast(edge, scalar_of(beyond)), beyond, name=name), roots
-            )
+        earliest = reduce(partial(k.prim, "min"), map(counter, inner.stops), k.add(stop))
+        return low, k.prim("max", earliest, low, name="inner_stop")
+
+    @contextmanager
+    def _own_fault(self, roots: Sequence[Node]) -> Iterator[None]:
+        """Gives a round a fault of its own. What the loop carries is then one plain minimum, which vectorises."""
+        k, outer, failed = self.k, self._fault, self.failed
+        nodes = within(self.placement, evaluated(self.placement, roots, self.has)) if failed else ()
+        if outer is None or any(node.op == "while" for node in nodes):
+            yield
+            return
+        traps, self.failed = self._traps, None
+        self._fault = own = k.variable(k.const(U32.highest, U32), "own_fault")
+        yield
+        self._fault, self.failed = outer, failed
+        if self._traps > traps:
+            k.store(outer, None, k.prim("min", k.load(outer), k.load(own)))
 
     @contextmanager
     def tiles(self, start: Operand, stop: Operand, size: int | None) -> Iterator[tuple[Operand, Operand]]:

@@ -1,7 +1,9 @@
 """How many tasks a kernel is worth. That depends on the sizes alone, so a fold has the same bits on every machine."""
 
 from collections.abc import Iterable, Sequence
+from math import inf
 
+from ikun.lowering.array.distribute import is_short
 from ikun.lowering.schedule.forms import evaluated, is_loop
 from ikun.lowering.schedule.host import Host
 from ikun.model.ir import host as h
@@ -13,7 +15,7 @@ ACCESS, MATHS_CALL, SCALAR_STEP = 6, 16, 48
 MOST_TASKS = 256
 _WORTH_THREADS = 1 << 22  # about twice what it takes to wake another thread
 _TASKS_EACH = 8  # small tasks let a thread that wakes late still take its share
-_UNKNOWN_ROUNDS = 32
+_UNKNOWN_ROUNDS, _MOST_WRITTEN_OUT = 32, 256
 _SLOW = (MATHS - {"floor", "ceil", "round"}) | {"pow", "div", "floordiv", "mod", "foreign"}
 
 
@@ -22,6 +24,17 @@ def weight(node: Node) -> int:
     if node.op in _SLOW:
         return MATHS_CALL
     return ACCESS if node.op == "index" and not node.shape else 1
+
+
+def is_brief(host: Host, loop: Node) -> bool:
+    """Whether the loop is so little work, with those in it, that it can be written out."""
+
+    def size(node: Node) -> float:
+        if not is_loop(node):
+            return weight(node) if node.op in _SLOW else 1
+        return node.args[0].extent.attr * sum(map(size, host.placement.body(node).inside)) if is_short(node) else inf
+
+    return size(loop) <= _MOST_WRITTEN_OUT
 
 
 def host_size(host: Host, extent: Node) -> h.Expr | None:

@@ -1,0 +1,171 @@
+"""Maps whose elements have long loops that read memory across them, or not at all: the loops go outside the lanes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ikun.lowering.array.rewrite import Renamer
+from ikun.lowering.kernel.ir import INDEX
+from ikun.lowering.schedule.coder import View
+from ikun.lowering.schedule.cpu.grid import Grid
+from ikun.lowering.schedule.cpu.lanes import Lanes
+from ikun.lowering.schedule.cpu.task import Task
+from ikun.lowering.schedule.cpu.work import host_size, is_brief
+from ikun.lowering.schedule.forms import is_loop, needs_memory, within
+from ikun.lowering.schedule.host import Host
+from ikun.lowering.schedule.offsets import flat_offset
+from ikun.lowering.schedule.tiles.axes import all_nodes, is_load, replaced
+from ikun.lowering.schedule.tiles.stager import name_of
+from ikun.lowering.trace import Rule
+from ikun.model.ir import host as h
+from ikun.model.ir.node import MONOIDS, Node, subscripts
+from ikun.model.ir.scalars import BOOL
+
+_INTERCHANGE = Rule("interchange", "Neighbouring elements run their loops in step, so that each is a lane of a vector.")
+_STREAMING, _CACHED, _DIVERGING = 1024, 128, 64  # lanes: long runs of memory; a few arrays; one lane holds up the rest
+_NARROWEST, _SHORTEST_PART = 8, 64
+_LONGEST_TURNED, _TURNED_BYTES = 128, 256 << 10  # a longer row fills the lanes by itself
+
+
+class _Unroller(Renamer):
+    """Writes out short folds, so that what their rounds load can be held like any other value."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host.b)
+        self._host = host
+
+    def keeps(self, node: Node) -> bool:
+        return not node.free or self._host.has(node)
+
+    def improve(self, node: Node) -> Node | None:
+        if node.op != "reduce" or node.attr not in MONOIDS or not is_brief(self._host, node):
+            return None
+        var, total, element = node.args
+        for at in range(var.extent.attr):
+            total = self.b.prim(node.attr, total, self._host.substitute(element, {var: self.b.const(at)}))
+        return total
+
+
+class _Access(NamedTuple):
+    """A load that moves with both a loop's variable and the column, and how far with each, if that is fixed."""
+
+    load: Node
+    var: Node
+    along: int | None
+    across: int | None
+    is_repeated: bool  # it is the same in every round of a loop further out
+
+
+def _accesses(host: Host, loops: Sequence[Node], column: Node) -> Iterator[_Access]:
+    placement = host.placement
+    for loop in within(placement, loops):
+        if loop.op in ("reduce", "fold") and not is_brief(host, loop):
+            var, own = loop.args[0], {column, *(free for outer in loops for free in outer.free)}
+            for load in within(placement, [loop]):
+                if is_load(host, load) and {var, column} <= load.free:
+                    array, indices = subscripts(load)
+                    offset = flat_offset(host.b, array, [_unclamped(index, column) for index in indices])
+                    along, across = (offset.split(each)[0].value or None for each in (var, column))
+                    yield _Access(load, var, along, across, loop not in loops and load.free <= own | {var})
+
+
+def _unclamped(index: Node, column: Node) -> Node:
+    while index.op in ("min", "max", "mod", "remainder") and column in index.free:
+        index = index.args[column not in index.args[0].free]
+    return index
+
+
+def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:
+    """Schedules the job if it has this shape. `otherwise` plans it for the sizes that lanes do not suit."""
+    host, job, column = grid.host, grid.job, grid.column
+    if any(map(needs_memory, grid.nodes)) or all(is_brief(host, node) for node in grid.nodes if is_loop(node)):
+        return False
+    elements = list(map(_Unroller(host), grid.elements))
+    code = Task(job, elements)
+    loops = Lanes(code, column, code.k.const(0), code.k.const(0), 0).loops(elements)
+    accesses = list(_accesses(host, loops, column))
+    turned = [each for each in accesses if each.across is None or abs(each.across) > len(grid.cells)]
+    streams = not turned and any(each.along not in (1, -1) for each in accesses)
+    narrow = column.extent.op == "const" and column.extent.attr < _NARROWEST
+    lengths = [host_size(host, each.var.extent) for each in turned]
+    can_turn = all(each.is_repeated and host.placement.safe(each.load) for each in turned) and None not in lengths
+    if not loops or not can_turn or (narrow and not streams):
+        return False
+    diverges = any(node.op == "while" for node in all_nodes(host, elements))
+    usual = _DIVERGING if diverges or turned else _STREAMING if streams else _CACHED
+    room = _TURNED_BYTES // _LONGEST_TURNED // max(sum(each.load.dtype.working.bytes for each in turned), 1)
+    if room < usual:
+        return False
+    width = job.wish("tiled", range(1, min(room, _STREAMING) + 1)) or usual
+    rounds = host_size(host, loops[0].args[0].extent) if all(loop.op == "reduce" for loop in loops) else None
+    alike = len({(loop.args[0].extent, loop.depth) for loop in loops if loop.op == "reduce"}) == 1
+
+    def write() -> None:
+        host.log.fired(_INTERCHANGE, job.origins)
+        parts: h.Expr = 1
+        if streams and alike and rounds is not None:
+            idle = h.call("floordiv", grid.tasks, h.largest(grid.tile_count({column: width}), 1))
+            parts = host.let("parts", h.largest(h.call("min", idle, h.call("floordiv", rounds, _SHORTEST_PART)), 1))
+        if parts == 1:
+            _whole_loops(grid, code, elements, turned, width)
+        else:
+            _split_folds(grid, code, elements, loops, width, parts)
+
+    host.either(h.every(*(h.call("le", length or 0, _LONGEST_TURNED) for length in lengths)), write, otherwise)
+    return True
+
+
+def _whole_loops(grid: Grid, code: Task, elements: Sequence[Node], turned: Sequence[_Access], width: int) -> None:
+    """The rows that `turned` reads are first copied, on their sides, to where the lanes are adjacent."""
+    k, b, column = code.k, grid.host.b, grid.column
+    slot, loads = b.prim("remainder", column, b.const(width)), {each.load: each.var for each in turned}
+    arrays = {load: b.state(load.dtype, (var.extent, b.const(width))) for load, var in loads.items()}
+    elements = replaced(b, elements, {load: b.index(arrays[load], var, slot) for load, var in loads.items()})
+    with grid.each_tile(code, {column: width}) as spans:
+        (left, count), views = spans[column], {}
+        for load, var in loads.items():
+            copy = k.local(load.dtype.working, _LONGEST_TURNED * width, f"{name_of(grid.host, load)}_turned")
+            views[arrays[load]] = View(copy, k.const(0))
+            with k.loop("v", 0, count) as lane, code.scope({column: k.add(left, lane)}), code.rounds(var) as at:
+                k.store(copy, k.add(k.mul(at, width), lane), code.value(load))
+        with code.scope(views):
+            lanes = Lanes(code, column, left, count, width)
+            if loads:
+                lanes.hold(slot, lambda lane: lane)
+            lanes.each(elements, lambda _, nodes: grid.store(code, nodes))
+    comment = f"Computes {grid.job.targets}: each task takes strips of {width} elements, whose loops run in step."
+    code.launch(comment, h.call("min", grid.tasks, grid.tile_count({column: width})))
+
+
+def _split_folds(
+    grid: Grid, code: Task, elements: Sequence[Node], nodes: Sequence[Node], width: int, parts: h.Expr
+) -> None:
+    """Where strips are too few to go round, each is folded in parts, and the last to finish folds those in order."""
+    k, column = code.k, grid.column
+    strips, count = grid.tile_count({column: width}), k.info(parts)
+    shared = h.call("select", h.call("lt", 1, parts), strips, 0)
+    with k.loop("item", *code.run(k.mul(k.info(strips, hint="strips"), count))) as item:
+        strip = k.prim("quotient", item, count, name="strip")
+        with grid.tile_at(code, strip, {column: width}) as spans:
+            lanes = Lanes(code, column, *spans[column], width)
+            folds = lanes.together(nodes)
+            part = k.prim("remainder", item, count, name="part")
+            totals = lanes.fold(folds, *code.run(k.cast(code.length(folds.var), INDEX), part, count))
+            finishes = k.variable(k.prim("eq", count, 1), "finishes")
+            with code.when(k.prim("gt", count, 1)):
+                partials = folds.pointers(folds.scratch(h.product(shared, parts, width), "partial_{}"), write=True)
+                with k.loop("v", 0, lanes.count) as slot:
+                    folds.store(partials, k.add(k.mul(item, width), slot), folds.load(totals, slot))
+                with code.when_last(count, shared, strip):
+                    k.store(finishes, None, k.const(True, BOOL))
+                    with k.loop("v", 0, lanes.count) as slot:
+                        folds.store(totals, slot, folds.neutral())
+                    with (
+                        k.loop("other", k.mul(strip, count), k.mul(k.add(strip, 1), count)) as other,
+                        k.loop("v", 0, lanes.count) as slot,
+                    ):
+                        folds.accumulate(totals, folds.load(partials, k.add(k.mul(other, width), slot)), slot)
+            with code.when(k.load(finishes)):
+                lanes.hold_folds(folds, totals)
+                lanes.each(elements, lambda _, roots: grid.store(code, roots))
+    comment = f"Computes {grid.job.targets}: each task folds some rounds for a strip of {width} elements."
+    code.launch(comment, h.call("min", grid.tasks, h.product(strips, parts)))
