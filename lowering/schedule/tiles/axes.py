@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
@@ -9,7 +10,7 @@ from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import Coder
 from ikun.lowering.schedule.domain import opened
 from ikun.lowering.schedule.forms import evaluated, within
-from ikun.lowering.schedule.frame import Frame, Job
+from ikun.lowering.schedule.frame import Job
 from ikun.lowering.schedule.host import Host
 from ikun.lowering.schedule.strip import Sink, Strip
 from ikun.model.ir import host as h
@@ -77,6 +78,12 @@ class Axes:
         self.elements = [opened(self.host, write.node, self.variables) for write in job.writes]
         self.nodes = all_nodes(self.host, self.elements)
 
+    def of(self, elements: list[Node]) -> "Axes":
+        """The same axes, with the elements put another way."""
+        other = copy(self)
+        other.elements, other.nodes = elements, all_nodes(self.host, elements)
+        return other
+
     @property
     def loads(self) -> list[Node]:
         return [node for node in self.nodes if is_load(self.host, node)]
@@ -141,38 +148,46 @@ def _tiles(code: Coder, var: Node, length: Operand, name: str) -> Value:
 class Output:
     """Computes and stores the job's elements, a strip of a row at a time."""
 
-    def __init__(self, code: Coder, axes: Axes, elements: Sequence[Node], width: int, given: Sequence[Node] = ()):
+    def __init__(
+        self,
+        code: Coder,
+        axes: Axes,
+        elements: Sequence[Node],
+        width: int,
+        given: Sequence[Node] = (),
+        windows: Collection[Node] = (),
+    ) -> None:
+        """The schedule defines the `given` nodes for each element. Past the end of an axis, `windows` hold junk."""
         self._code, self._axes, self._elements = code, axes, elements
         self.strip = Strip(code, axes.column, elements, given)
         self.strip.widen(width)
-        self._row: dict[Node, Value] = {}
-        self._is_packed = width > 1 and not any(write.target.field for write in axes.job.writes)
         if len(axes.variables) > 1:
             self.strip.require_whole()
+        self._row: dict[Node, Value] = {}
+        # Computing what is not stored beats a branch, before which the compiler would put off each element's loads.
+        packed = width > 1 and not any(write.target.field for write in axes.job.writes)
+        self._may_overrun = packed and bool(windows) and tolerates(all_nodes(code.host, elements), windows)
 
     @contextmanager
-    def row(self, var: Node, row: Value, junk: Collection[Node]) -> Iterator[Value | None]:
-        """Binds the next of a thread's rows, and yields what `write` must be given. Past the end, `junk` is wrong."""
+    def row(self, var: Node, row: Value) -> Iterator[Value | None]:
+        """Binds the next of a thread's rows, which may be past the end, and yields what `write` must be given."""
         code, k = self._code, self._code.k
-        row.name, length = "row", code.index(var.extent)
-        # A branch before each row would make the compiler put off that row's loads, and wait for them in turn.
-        harmless = self._is_packed and tolerates(all_nodes(code.host, self._elements), junk)
-        if not harmless:
+        row.name, length, self._row = "row", code.index(var.extent), {var: row}
+        if not self._may_overrun:
             k.leave_if(k.prim("ge", row, length))
-        self._row = {var: row}
-        with code.scope({var: k.prim("min", row, k.prim("sub", length, 1)) if harmless else row}):
-            yield k.prim("lt", row, length) if harmless else None
+        with code.scope({var: k.prim("min", row, k.prim("sub", length, 1)) if self._may_overrun else row}):
+            yield k.prim("lt", row, length) if self._may_overrun else None
 
     def write(self, first: Value, bind: Callable[[Value], None], inside: Value | None = None) -> None:
         """The strip from the column `first`. `bind(lane)` defines what the schedule has for each element."""
-        code, strip, writes = self._code, self.strip, self._axes.job.writes
-        k: Frame = code.k
+        code, k, strip, writes = self._code, self._code.k, self.strip, self._axes.job.writes
         whole = len(self._axes.variables) > 1 or strip.is_whole
         count = None if whole else k.prim("sub", code.index(strip.var.extent), first, name="remaining")
+        unchecked = whole or (self._may_overrun and not any(strip.var in each.free for each in self._elements))
         sink = Sink(strip, writes)
         with code.scope({strip.var: first, **self._row}):
             start = code.offset(writes[0].node, self._axes.variables)
-        with strip.lanes(first, strip.fetch(first, count=count), checked=not whole) as lane, code.scope():
+        with strip.lanes(first, strip.fetch(first, count=count), checked=not unchecked) as lane, code.scope():
             bind(lane)
             code.evaluate(self._elements)
             sink.put(start, lane, [code.raw(element) for element in self._elements])

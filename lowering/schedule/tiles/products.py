@@ -11,12 +11,15 @@ from ikun.lowering.schedule.folding import Folds
 from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, needs_memory
 from ikun.lowering.schedule.frame import Frame, Shape
 from ikun.lowering.schedule.maps import THREADS, widths
+from ikun.lowering.schedule.offsets import unflatten, volume
 from ikun.lowering.schedule.sequential import Sequential
-from ikun.lowering.schedule.tiles.axes import Axes, Output, all_nodes, is_load
+from ikun.lowering.schedule.tiles.axes import Axes, Output, all_nodes, is_load, replaced
 from ikun.lowering.schedule.tiles.stager import Put, Side, Stager, contiguous_loads, name_of
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
-from ikun.model.ir.node import Node
+from ikun.model.ir.builder import Builder
+from ikun.model.ir.monoids import neutral
+from ikun.model.ir.node import MONOIDS, Node
 
 _PRODUCT = Rule("tile product", "A block stages rows and columns in shared memory; a thread folds a square of results.")
 _SIDE = 16  # threads along each side of a block
@@ -71,10 +74,35 @@ def folds_of(axes: Axes) -> list[Node]:
     return loops if sure else []
 
 
+def _flattened(axes: Axes) -> Axes:
+    """`axes` with each fold of short folds as one, so that a convolution over channels is a product too."""
+    b, joined = axes.host.b, dict[Node, Node]()
+    for fold in evaluated(axes.host.placement, axes.elements, axes.host.has):
+        levels = [fold]
+        while _continues(b, fold, levels[-1]):
+            levels.append(levels[-1].args[2])
+        if len(levels) > 1:
+            b.origins = frozenset[str]().union(*(level.origins for level in levels))
+            variables = [level.args[0] for level in levels]
+            flat = b.var(volume(b, [var.extent for var in variables]))
+            indices = unflatten(b, flat, [var.extent for var in variables])
+            element = axes.host.substitute(levels[-1].args[2], dict(zip(variables, indices)))
+            joined[fold] = b.reduce(fold.attr, flat, fold.args[1], element)
+    return axes.of(replaced(b, axes.elements, joined)) if joined else axes
+
+
+def _continues(b: Builder, fold: Node, level: Node) -> bool:
+    """Whether the elements of `level` are short folds that `fold` could take into its own rounds."""
+    if fold.op != "reduce" or fold.attr not in MONOIDS or (inner := level.args[2]).op != "reduce":
+        return False
+    alike = inner.attr == fold.attr and inner.args[1] is neutral(b, fold.attr, inner.args[1])
+    return alike and is_short(inner) and inner.args[0].extent.attr > 0 and inner.args[0] is not level.args[0]
+
+
 def product(axes: Axes, otherwise: Callable[[], None]) -> bool:
     """Schedules the job if it has this shape. `otherwise` plans it for the sizes that tiles do not suit."""
     job, host = axes.job, axes.host
-    if len(axes.shape) < 2 or not (nodes := folds_of(axes)):
+    if len(axes.shape) < 2 or not (nodes := folds_of(axes := _flattened(axes))):
         return False
     code = Sequential(Frame(job, "_tiled"), axes.elements)
     folds = Folds(code, nodes)

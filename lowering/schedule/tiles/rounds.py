@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _ROUNDS = Rule("several rounds", "A warp keeps a tile and its halo in registers, for several rounds of the stencil.")
 _WIDTHS = (1, 2, 4)
-_MOST_WORDS = 150
+_MOST_WORDS = 160
 _WORK_FOR_A_WORD = 40  # operations that a device does in the time it takes to move four bytes
 
 

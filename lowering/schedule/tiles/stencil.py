@@ -74,7 +74,7 @@ def stencil(axes: Axes) -> bool:
             window = Registers(code, group, height, lanes, width)
             window.load(top, first)
             reads |= code.taps(window)
-        output = Output(code, axes, replaced(host.b, axes.elements, reads), width)
+        output = Output(code, axes, replaced(host.b, axes.elements, reads), width, windows=code.windows)
 
         def bind(lane: Value) -> None:
             code.define(code.column, lane)
@@ -84,7 +84,7 @@ def stencil(axes: Axes) -> bool:
         else:
             with (
                 k.loop("r", 0, height, unroll="full") as r,
-                output.row(taps.row, k.add(top, r), code.windows) as inside,
+                output.row(taps.row, k.add(top, r)) as inside,
                 code.scope({code.row: r}),
             ):
                 output.write(first, bind, inside)

@@ -10,8 +10,9 @@ from ikun.lowering.schedule.host import Host
 from ikun.model.ir.node import Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
 
-FARTHEST = 32
-LONGEST_UNROLLED = 2 * FARTHEST + 1
+FARTHEST = 64
+LONGEST_UNROLLED = FARTHEST + 1
+_DEEPEST = 8  # shifts of shifts along one axis
 
 
 class Border(Enum):
@@ -158,16 +159,18 @@ class Taps:
             return None
         return b.prim("min", b.prim("max", index, b.zero), (Polynomial.of(length) - 1).build(b))
 
-    def _tap(self, index: Node, var: Node, length: Node) -> Tap | None:
+    def _tap(self, index: Node, var: Node, length: Node, depth: int = 0) -> Tap | None:
         key = index, var, length
         if key not in self._taps:
             # Then the array is not empty, and has every element that a tile starts from.
             room = self._ranges.form(length) - self._ranges.form(var.extent)
-            covers = var in index.free and self._ranges.nonnegative(room, self._ranges.running(var))
+            covers = (
+                var in index.free and depth < _DEEPEST and self._ranges.nonnegative(room, self._ranges.running(var))
+            )
             # The check of a divisor, as in `(i + 1) % n`, passes wherever there is an element.
             while index.op == "if" and self._ranges.decide(index.args[0], self._ranges.running(var)):
                 index = index.args[1]
-            self._taps[key] = self._shifted(*self._unbordered(index, length), var, length) if covers else None
+            self._taps[key] = self._shifted(*self._unbordered(index, length), var, length, depth) if covers else None
         return self._taps[key]
 
     def _unbordered(self, index: Node, length: Node) -> tuple[Node, Border | None]:
@@ -186,10 +189,20 @@ class Taps:
             index, border = inner[0], Border.CLAMPED
         return index, border
 
-    def _shifted(self, index: Node, border: Border | None, var: Node, length: Node) -> Tap | None:
-        factor, rest = self._ranges.form(index).split(var)
+    def _shifted(self, index: Node, border: Border | None, var: Node, length: Node, depth: int) -> Tap | None:
+        form = self._ranges.form(index)
+        moving = max((atom for atom in form.atoms if var in atom.free), key=hash, default=var)
+        factor, rest = form.split(moving)
         if factor.value != 1:
             return None
+        if moving is not var:
+            # Two wraps are one, and so are two clamps that go the same way.
+            inner = self._tap(moving, var, length, depth + 1) if border else None
+            if not inner or inner.border is not border or rest.value is None:
+                return None
+            if border is Border.CLAMPED and min(inner.low * rest.value, inner.high * rest.value) < 0:
+                return None
+            rest += inner.shift
         shifts = [rest, rest - self._ranges.form(length)] if border is Border.WRAPPED else [rest]
         taps = []
         for shift in shifts:

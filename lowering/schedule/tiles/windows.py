@@ -1,7 +1,7 @@
 """The cells of an array that a tile reads, its halo included, kept in registers or in shared memory."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from ikun.lowering.kernel.builder import Operand, Unroll, element_of
 from ikun.lowering.kernel.ir import INDEX, Region, Value
@@ -12,6 +12,8 @@ from ikun.lowering.schedule.tiles.taps import FARTHEST, Border, Neighbourhood, R
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
+
+_SHORT_HALO = 2
 
 
 def moved(k: Frame, position: Operand, by: int, name: str = "") -> Value:
@@ -97,6 +99,10 @@ class Registers(Window):
         buffer = host.where(reads.array).buffer
         self.height, self._lanes = height + reads.rows.halo if reads.has_rows else 1, lanes
         self._whole = whole or width == 1 or len(reads.array.shape) > 1
+        # A long halo on a line is read in wide accesses too.
+        self._long = not self._whole and max(reads.columns[:2]) > _SHORT_HALO
+        if self._long:
+            reads.columns = Reach(*(side + -side % width for side in reads.columns[:2]), border=reads.columns.border)
         self.name = reads.array.label or buffer
         span = k.add(lanes, reads.columns.halo, name="span")
         cells = k.local(host.buffers[buffer].element, k.mul(self.height, span), f"{self.name}_cells")
@@ -125,14 +131,19 @@ class Registers(Window):
                 self.copy(k.add(cells, c), source, k.add(start, column))
 
         with self._rows(top, low) as (cells, start):
-            with k.when(None if self._whole else k.prim("le", k.add(first, lanes), length)) as at_end:
+            if self._whole:
                 k.do("load_pack", self.pointer, cells, source, k.add(start, first), lanes)
-                if not self._whole:
-                    with k.inside(at_end):
-                        one_by_one(cells, start, 0, lanes, low=False)
-            if sides and reach.before:
+            else:
+                begin, end = (-reach.before, k.add(lanes, reach.after)) if self._long else (0, lanes)
+                inside = k.prim("le", k.add(first, end), length)
+                with k.when(k.prim("and", k.prim("ge", first, -begin), inside) if begin else inside) as at_border:
+                    with k.loop("c", begin, end, lanes, unroll="full") if self._long else nullcontext(k.const(0)) as c:
+                        k.do("load_pack", self.pointer, k.add(cells, c), source, k.add(first, c), lanes)
+                    with k.inside(at_border):
+                        one_by_one(cells, start, begin, end, low=begin < 0)
+            if sides and reach.before and not self._long:
                 one_by_one(cells, start, -reach.before, 0, low=True)
-            if sides and reach.after:
+            if sides and reach.after and not self._long:
                 one_by_one(cells, start, lanes, k.add(lanes, reach.after), low=False)
         k.origins = origins
 
@@ -167,12 +178,14 @@ class Registers(Window):
                 yield self.cell(r, name="cell"), self._start([index or var for index in reads.indices])
 
     def _indices(self, start: Value, count: Operand, length: Value, reach: Reach, name: str) -> Value | None:
-        """Wrapped indices take branches, so they are found first: then nothing comes between the loads."""
+        """Consecutive wrapped indices, for the price of one division."""
         if reach.border is not Border.WRAPPED:
             return None
         k, indices = self.k, self.k.local(INDEX, count, name)
-        with k.loop("at", 0, count, unroll="full") as at:
-            k.store(indices, at, bounded(k, k.add(start, at, name="place"), length, reach.border))
+        k.store(indices, 0, k.prim("mod", k.cast(start, INDEX), length))
+        with k.loop("at", 1, count, unroll="full") as at:
+            following = k.add(k.load(indices, k.prim("sub", at, 1)), 1, name="next")
+            k.store(indices, at, k.prim("select", k.prim("lt", following, length), following, k.const(0, INDEX)))
         return indices
 
     def _start(self, indices: Sequence[Node]) -> Value:

@@ -29,6 +29,11 @@ CASES = {
         "tabulate(lambda i, j: sum(tabulate(lambda t: a[i, t] * b[t, j] if t <= i else 0.0, k)), m, n)", **MATRICES
     ),
     "looked up": graph(PAIRS.format("dot(r, c)", "b", "a[at % m]"), a="f32[m, k]", b="f32[n, k]", at="i64[m]"),
+    "convolution": graph(
+        "tabulate(lambda o, i, j: sum(tabulate(lambda t: sum(tabulate(lambda u: sum(tabulate("
+        "lambda v: c[o, t, u, v] * get_or(x, 0, t, i + u - 1, j + v - 1), 3)), 2)), k)), m, p, n)",
+        c="f32[m, k, 2, 3]", x="f32[k, p, n]",
+    ),
     "two folds": graph({"out": PLAIN, "any": PAIRS.format("any(r == c)", "transpose(b)", "a")}, **MATRICES),
     "in order": graph(
         PAIRS.format("reduce(lambda s, t: t if t != 0 else s, 9, r * c, associative=True)", "b", "a"),

@@ -46,6 +46,8 @@ CASES = {
 LINE_CASES = {
     "clamped": graph("shift(x, -3) - 2 * x + shift(x, 5)", x="f32[n]"),
     "wrapped": graph("roll(x, 1) ^ roll(x, -1)", x="u8[n]"),
+    "rolled twice": graph("a = roll(x, 2) - x\nroll(a, 1) * roll(a, -4)", x="i32[n]"),
+    "shifted twice": graph("a = shift(x, 2) - x\nshift(a, 1) * shift(a, -1) + a", x="i32[n]"),
     "filter": graph(
         "tabulate(lambda i: sum(tabulate(lambda t: k[t] * x[i + t], 19)), n)", x="f32[n + 18]", k="f32[19]"
     ),
