@@ -27,7 +27,7 @@ class Part(NamedTuple):
 class _Named:
     """A `reduce` or `prefix` by a built-in monoid."""
 
-    commutative = True
+    commutative, has_neutral = True, True
 
     def __init__(self, code: Coder, node: Node) -> None:
         self.code, self.k, self.node = code, code.k, node
@@ -44,6 +44,9 @@ class _Named:
 
     def combine(self, left: Values, right: Values, in_order: bool) -> Values:
         return [self.k.prim(self.node.attr, left[0], right[0])]
+
+    def start(self) -> Values:
+        return [self.k.cast(self.code.raw(self.inits[0]), self.parts[0].dtype)]
 
     def finish(self, total: Values) -> Values:
         if self.inits[0] is neutral(self.code.host.b, self.node.attr, self.inits[0]):
@@ -91,62 +94,85 @@ class _Extreme(_Named):
 
 
 class _Claimed:
-    """The user's associative function. It has no known neutral, so a last part says whether there is a value."""
+    """The user's associative function, for schedules that never need a neutral element: none is known."""
 
-    commutative = False
+    commutative, has_neutral = False, False
 
     def __init__(self, code: Coder, node: Node) -> None:
         self.code, self.k, self.node, self.loop = code, code.k, node, Loop.of(node)
         self.elements, self.inits = list(self.loop.elements), list(self.loop.inits)
         self.parts = [Part(state.dtype.working, state.label or "state") for state in self.loop.states]
-        self.parts.append(Part(BOOL, "started"))
 
     def neutral(self) -> Values:
         return [self.k.const(0, part.dtype) for part in self.parts]
 
     def element(self) -> Values:
-        return [*map(self.code.value, self.elements), self.k.const(True, BOOL)]
+        return list(map(self.code.value, self.elements))
+
+    def start(self) -> Values:
+        return list(map(self.code.value, self.inits))
 
     def combine(self, left: Values, right: Values, in_order: bool) -> Values:
-        k = self.k
-        flags = [flag for flag in (left[-1], right[-1]) if not k.number(flag)]
-        if not flags:
-            return [*self._apply(left, right), left[-1]]
-        with k.inside(Region()) as both:
-            both.yields = self._apply(left, right)
-        with k.inside(Region()) as one:
-            pairs = zip(left[:-1], right[:-1])
-            one.yields = [
-                k.prim("select", left[-1], a, b) if flags[1:] else b if left[-1] in flags else a for a, b in pairs
-            ]
-        names = [part.name for part in self.parts[:-1]]
-        results = k.branch(k.prim("and", *flags) if flags[1:] else flags[0], both, one, names)
-        return [*results, k.prim("or", *flags) if flags[1:] else k.const(True, BOOL)]
-
-    def _apply(self, left: Values, right: Values) -> Values:
         with self.code.scope(dict(zip(self.loop.states, left)) | dict(zip(self.loop.operands, right))):
             self.code.evaluate(self.loop.steps)
             return list(map(self.code.value, self.loop.steps))
 
     def finish(self, total: Values) -> Values:
-        return self.combine([*map(self.code.value, self.inits), self.k.const(True, BOOL)], total, True)[:-1]
+        return self.combine(self.start(), total, True)[: len(self.inits)]
+
+
+class _Flagged(_Claimed):
+    """The same with a last part that says whether there is a value, so that having none is the neutral element."""
+
+    has_neutral = True
+
+    def __init__(self, code: Coder, node: Node) -> None:
+        super().__init__(code, node)
+        self.parts.append(Part(BOOL, "started"))
+
+    def element(self) -> Values:
+        return [*super().element(), self.k.const(True, BOOL)]
+
+    def start(self) -> Values:
+        return [*super().start(), self.k.const(True, BOOL)]
+
+    def combine(self, left: Values, right: Values, in_order: bool) -> Values:
+        k = self.k
+        flags = [flag for flag in (left[-1], right[-1]) if not k.number(flag)]
+        if not flags:
+            return [*super().combine(left, right, in_order), left[-1]]
+        with k.inside(Region()) as both:
+            both.yields = super().combine(left, right, in_order)
+        with k.inside(Region()) as one:
+            sure = right if left[-1] in flags else left
+            one.yields = (
+                [k.prim("select", left[-1], a, b) for a, b in zip(left[:-1], right)] if flags[1:] else sure[:-1]
+            )
+        names = [f"next_{part.name}" for part in self.parts[:-1]]
+        results = k.branch(k.prim("and", *flags) if flags[1:] else flags[0], both, one, names)
+        return [*results, k.prim("or", *flags) if flags[1:] else k.const(True, BOOL)]
 
 
 class Folds:
     """Folds or scans of one extent, carried side by side as one list of values."""
 
-    def __init__(self, code: Coder, nodes: Sequence[Node], var: Node | None = None) -> None:
+    def __init__(self, code: Coder, nodes: Sequence[Node], var: Node | None = None, by_position: bool = False) -> None:
+        """`by_position`: the schedule knows which values exist, and throws away what it makes of the others."""
         self.code, self.k, self.nodes = code, code.k, nodes
         self.var = var or max((node.args[0] for node in nodes), key=lambda var: var.level)
         self.extent = self.var.extent
-        self._monoids = [_monoid(code, code.host.rebound(node, self.var)) for node in nodes]
+        self._monoids = [_monoid(code, code.host.rebound(node, self.var), by_position) for node in nodes]
         self.parts = [part for monoid in self._monoids for part in monoid.parts]
         self.elements = [element for monoid in self._monoids for element in monoid.elements]
         self._built_in = all(type(monoid) is _Named for monoid in self._monoids)
+        self.has_neutral = all(monoid.has_neutral for monoid in self._monoids)
         self.commutative = all(monoid.commutative for monoid in self._monoids)
 
     def neutral(self) -> Values:
         return [value for monoid in self._monoids for value in monoid.neutral()]
+
+    def start(self) -> Values:
+        return [value for monoid in self._monoids for value in monoid.start()]
 
     def element(self) -> Values:
         """The element at the present binding of `var`."""
@@ -194,6 +220,14 @@ class Folds:
         self, pointers: Values, values: Values, offset: Operand | None = None, in_order: bool = True
     ) -> None:
         self.store(pointers, offset, self.combine(self.load(pointers, offset), values, in_order))
+
+    def extend(self, variables: Values, values: Values, is_first: Value) -> None:
+        """Accumulates into variables that hold nothing yet if `is_first`."""
+        with self.code.when(None if self.has_neutral else self.k.prim("not", is_first)) as otherwise:
+            self.accumulate(variables, values)
+            if not self.has_neutral:
+                with self.k.inside(otherwise):
+                    self.store(variables, None, values)
 
     def select(self, cond: Value, then: Values, otherwise: Values) -> Values:
         return [self.k.prim("select", cond, a, b) for a, b in zip(then, otherwise)]
@@ -258,17 +292,13 @@ class Folds:
             with k.loop("warp", 1, k.prim("quotient", lanes, WARP)) as warp:
                 self.accumulate(total, self.load(partials, warp), in_order=False)
 
-    def scan_warp(self, values: Values, lane: Value) -> tuple[Values, Values]:
-        """The fold of `values` over the earlier lanes of the warp, and over all of them."""
+    def scan_warp(self, running: Values, lane: Value) -> None:
+        """Turns each lane's variables into the fold of those of the lanes up to it."""
         k = self.k
-        running = self.variables(values, "running_{}")
         with k.doubling("step", WARP) as step:
             earlier = self.shuffle("shuffle_up", self.load(running), step)
             with self.code.when(k.prim("ge", lane, step)):
                 self.store(running, None, self.combine(earlier, self.load(running), in_order=True))
-        inclusive = self.load(running)
-        before = self.select(k.prim("gt", lane, 0), self.shuffle("shuffle_up", inclusive, 1), self.neutral())
-        return before, self.shuffle("shuffle", inclusive, WARP - 1)
 
 
 def _label(code: Coder, node: Node) -> str:
@@ -280,7 +310,8 @@ def _fills_warp(lanes: float | None) -> bool:
     return lanes is not None and lanes >= WARP
 
 
-def _monoid(code: Coder, node: Node) -> _Named | _Claimed:
+def _monoid(code: Coder, node: Node, by_position: bool) -> _Named | _Claimed:
     if node.op in ("fold", "scan"):
-        return _Claimed(code, node)
+        harmless = by_position and all(map(code.placement.safe, Loop.of(node).steps))
+        return _Claimed(code, node) if harmless else _Flagged(code, node)
     return _Extreme(code, node) if node.attr in ("argmax", "argmin") else _Named(code, node)

@@ -54,6 +54,7 @@ class Shape:
     constants: Mapping[str, int] = field(default_factory=dict)
     when: h.Expr = 1
     suffix: str = ""
+    blocks: int = 0  # that must fit a multiprocessor
 
     @property
     def width(self) -> int:
@@ -111,7 +112,7 @@ class Frame(KernelBuilder):
             )
             name = host.kernel_names.fresh(kernel + shape.suffix + suffix)
             grid, block = ((*sizes, 1, 1) for sizes in (shape.grid, shape.block))
-            entries.append(Entry(name, index, shape.constants, shape.threads, ""))
+            entries.append(Entry(name, index, shape.constants, shape.threads, "", shape.blocks))
             variants.append(Variant(name, when, (grid[0], grid[1], grid[2]), (block[0], block[1], block[2])))
         self.body.arguments = sorted(self._pointers.values(), key=lambda p: (_is_written(p), p.name))
         info = (

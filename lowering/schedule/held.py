@@ -7,9 +7,10 @@ from ikun.lowering.placement import Need
 from ikun.lowering.plan import Record
 from ikun.lowering.schedule.coder import Coder
 from ikun.lowering.schedule.forms import evaluated, is_loop
-from ikun.model.ir.node import Node, subscripts
+from ikun.model.ir.node import COMPARISONS, Node, subscripts
 
 _NAMES = {"exp": "exp", "sub": "difference", "add": "sum", "mul": "product", "index": "element"}
+_NAMES |= dict.fromkeys(COMPARISONS, "keep")
 
 
 class Held:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ikun.lowering.array.fuse import unfiltered
 from ikun.lowering.kernel.builder import Operand
-from ikun.lowering.kernel.ir import INDEX, Region, Value
+from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
 from ikun.lowering.plan import Zero
 from ikun.lowering.schedule.domain import Domain, opened
 from ikun.lowering.schedule.folding import Folds, Values
@@ -44,7 +44,7 @@ class _Tile:
     def __init__(self, job: Job, scan: Scan, suffix: str = "", writes: bool = True, most_chunks: int = 8) -> None:
         self.job, self.scan, self.k = job, scan, Frame(job, suffix)
         self.code = code = Sequential(self.k, [scan.node, *scan.elements])
-        self.folds = Folds(code, [scan.node], scan.var)
+        self.folds = Folds(code, [scan.node], scan.var, by_position=True)
         self._strip = Strip(code, scan.var, self.folds.elements)
         later = [scan.keep] if scan.keep else self.folds.elements
         self._later = [*later, *scan.elements] if writes else []
@@ -78,27 +78,32 @@ class _Tile:
             with self._chunks(start) as (_, first, slot):
                 strip.fetch(first, packs, slot, k.prim("sub", self.count, first))
         self._before, total = folds.locals(k.constant("CHUNKS"), "{}_before"), folds.variables(name="{}_in_warp")
+        # Past the end a scan may make anything of zeros, but a filter must not count them.
+        self._fills_past_end = not self.scan.keep and strip.reads_only_packs and not self.scan.node.fallible
         with self._chunks(start) as (chunk, first, slot):
             own = folds.variables(name="own_{}")
-            with strip.lanes(first, packs, slot, checked=True) as place:
-                folds.accumulate(own, folds.element())
+            with strip.lanes(first, packs, slot, checked=not self._fills_past_end) as place:
+                folds.extend(own, folds.element(), k.prim("eq", strip.lane, 0))
                 self._held.keep(place)
-            earlier, all_lanes = folds.scan_warp(folds.load(own), self.lane)
-            folds.store(self._before, chunk, folds.combine(folds.load(total), earlier, in_order=True))
-            folds.accumulate(total, all_lanes)
+            folds.scan_warp(own, self.lane)
+            folds.store(self._before, chunk, folds.shuffle("shuffle_up", folds.load(own), 1))
+            folds.extend(total, folds.shuffle("shuffle", folds.load(own), WARP - 1), k.prim("eq", chunk, 0))
         return total
 
     def write(self, start: Value, carry: Values, row: Operand = 0) -> None:
-        """Writes the run's results, given the fold of all before it."""
+        """Writes the run's results. The variables `carry` have the fold of all before it, and then of it too."""
         k, code, folds, scan = self.k, self.code, self.folds, self.scan
         self._held.plan([], [], {})
         strip = Strip(code, scan.var, self._later, [*self._held.arrays, *scan.reads])
         strip.widen(self.width)
         with self._chunks(start) as (chunk, first, slot):
             left = k.prim("sub", self.count, first, name="left")
-            running = folds.variables(folds.combine(carry, folds.load(self._before, chunk), in_order=True))
+            running = folds.variables(folds.load(carry), "running_{}")
+            with code.when(k.prim("gt", self.lane, 0)):
+                folds.accumulate(running, folds.load(self._before, chunk))
             sink, offset = None if scan.keep else Sink(strip, self.job.writes), k.add(k.mul(row, self.count), first)
-            with strip.lanes(first, strip.fetch(first, count=left), checked=True) as lane:
+            harmless = sink and sink.is_packed and strip.reads_only_packs and self._fills_past_end
+            with strip.lanes(first, strip.fetch(first, count=left), checked=not harmless) as lane:
                 self._held.recall(k.add(slot, lane))
                 if scan.keep:
                     with code.when(code.value(scan.keep)):
@@ -106,36 +111,37 @@ class _Tile:
                         k.store(running[0], None, k.add(position, 1))
                 elif sink:
                     folds.accumulate(running, folds.element())
-                    (results,) = folds.finish(folds.load(running))
                     for read, which in scan.reads.items():
-                        code.define(read, results[which])
+                        code.define(read, k.load(running[which]))
                     code.evaluate(scan.elements)
                     sink.put(offset, lane, [code.raw(element) for element in scan.elements])
             if sink:
                 sink.flush(offset, left)
+            folds.store(carry, None, folds.shuffle("shuffle", folds.load(running), WARP - 1))
 
-    def read_block(self, tile: Value) -> tuple[Value, Values, Values]:
-        """Scans a block's runs: where this warp's starts, the fold of the earlier warps, and that of them all."""
+    def read_block(self, tile: Value) -> tuple[Value, Values]:
+        """Scans a block's runs. Gives where this warp's starts, and the fold of them all."""
         k, folds = self.k, self.folds
         start = k.mul(k.add(k.mul(tile, _WARPS), self.warp), self.length, name="start")
-        total, totals = self.read(start), folds.shared(_WARPS, "{}_of_warp")
+        total, self._totals = self.read(start), folds.shared(_WARPS, "{}_by_warp")
         with k.when(k.prim("eq", self.lane, 0)):
-            folds.store(totals, self.warp, folds.load(total))
+            folds.store(self._totals, self.warp, folds.load(total))
         k.do("barrier")
-        earlier, block = folds.variables(name="{}_earlier"), folds.variables(name="{}_in_block")
-        with k.loop("w", 0, _WARPS, unroll="full") as warp:
-            with k.when(k.prim("eq", warp, self.warp)):
-                folds.store(earlier, None, folds.load(block))
-            folds.accumulate(block, folds.load(totals, warp))
-        return start, folds.load(earlier), folds.load(block)
+        block = folds.variables(folds.load(self._totals, 0), "{}_in_tile")
+        with k.loop("w", 1, _WARPS, unroll="full") as warp:
+            folds.accumulate(block, folds.load(self._totals, warp))
+        return start, folds.load(block)
 
-    def write_block(self, tile: Value, start: Value, carry: Values, earlier: Values, block: Values) -> None:
-        k = self.k
-        self.write(start, self.folds.combine(carry, earlier, in_order=True))
+    def write_block(self, tile: Value, start: Value, before: Values) -> None:
+        k, folds = self.k, self.folds
+        carry = folds.variables(before, "{}_carry")
+        with k.loop("w", 0, self.warp) as warp:
+            folds.accumulate(carry, folds.load(self._totals, warp))
+        self.write(start, carry)
         if self.scan.kept:
             last = k.prim("eq", tile, k.prim("sub", k.place("grid_size"), 1))
-            with k.when(k.prim("and", last, k.prim("eq", k.place("thread_index"), 0))):
-                k.store(k.pointer(self.scan.kept, write=True), 0, k.add(carry[0], block[0]))
+            with k.when(k.prim("and", last, k.prim("eq", k.place("thread_index"), THREADS - 1))):
+                k.store(k.pointer(self.scan.kept, write=True), 0, k.load(carry[0]))
 
     def blocks(self) -> h.Expr:
         # A filter of nothing must still write its count.
@@ -165,7 +171,7 @@ def _single_pass(job: Job, scan: Scan) -> None:
     k.do("barrier")
     number = k.cast(k.load(ticket, 0), INDEX)
     number.name = "tile"
-    start, earlier, block = tile.read_block(number)
+    start, block = tile.read_block(number)
     own, running = (folds.pointers(folds.scratch(blocks, name), write=True) for name in ("tile_{}", "{}_so_far"))
 
     def publish(pointers: Values, values: Values, state: int) -> None:
@@ -176,29 +182,31 @@ def _single_pass(job: Job, scan: Scan) -> None:
 
     carried = folds.shared(1, "{}_carried")
     with tile.code.when(k.prim("eq", tile.warp, 0)):
-        publish(own, block, _OWN_TOTAL)
-        carry = _look_back(tile, number, flags, own, running)
-        publish(running, folds.combine(carry, block, in_order=True), _RUNNING_TOTAL)
+        before = folds.variables(folds.start(), "{}_before_tile")
+        with tile.code.when(k.prim("gt", number, 0)):
+            publish(own, block, _OWN_TOTAL)
+            _look_back(tile, number, flags, own, running, before)
+        publish(running, folds.combine(folds.load(before), block, in_order=True), _RUNNING_TOTAL)
         with k.when(k.prim("eq", tile.lane, 0)):
-            folds.store(carried, 0, carry)
+            folds.store(carried, 0, folds.load(before))
     k.do("barrier")
-    tile.write_block(number, start, folds.load(carried, 0), earlier, block)
+    tile.write_block(number, start, folds.load(carried, 0))
     k.launch(
         f"Computes {job.targets} in one pass: each block scans a tile, and looks back for the rest.",
         tile.shapes(blocks),
     )
 
 
-def _look_back(tile: _Tile, number: Value, flags: Value, own: Values, running: Values) -> Values:
-    """The fold of all earlier tiles: a warp adds their totals, 32 at a time, back to one with a running total."""
+def _look_back(tile: _Tile, number: Value, flags: Value, own: Values, running: Values, before: Values) -> None:
+    """Sets the variables `before` to the fold of all earlier tiles. The first tile only ever has a running total."""
     k, folds = tile.k, tile.folds
-    k.comment("Add up the tiles before this one, back to the nearest that knows its running total.")
-    carry, end = folds.variables(name="{}_carry"), k.variable(number, "window_end")
+    k.comment("Add up the tiles before this one, 32 at a time, back to the nearest that knows its running total.")
+    end = k.variable(number, "window_end")
     with k.inside(Region()) as more:
         more.yields = [k.prim("gt", k.load(end), 0)]
     with k.inside(Region()) as window, tile.code.scope():
         other = k.add(k.prim("sub", k.load(end), WARP), tile.lane, name="other_tile")
-        state, total = k.variable(k.const(_PENDING, U32), "state"), folds.variables(name="other_{}")
+        state, total = k.variable(k.const(_PENDING, U32), "state"), folds.variables(name="seen_{}")
         with k.when(k.prim("ge", other, 0)):
             with k.inside(Region()) as waiting:
                 waiting.yields = [k.prim("eq", k.load(state), k.const(_PENDING, U32))]
@@ -211,14 +219,21 @@ def _look_back(tile: _Tile, number: Value, flags: Value, own: Values, running: V
                 with k.inside(otherwise):
                     folds.store(total, None, folds.load_fresh(own, other))
         complete = k.make("ballot", U32, k.prim("eq", k.load(state), k.const(_RUNNING_TOTAL, U32)), name="complete")
-        with k.when(k.prim("gt", k.prim("shr", complete, k.cast(tile.lane, U32)), k.const(1, U32))):
-            folds.store(total, None, folds.neutral())
-        folds.across_lanes(total, tile.lane, WARP)
-        folds.store(carry, None, folds.combine(folds.load(total), folds.load(carry), in_order=True))
+        with k.doubling("step", WARP) as step:
+            later = folds.shuffle("shuffle_down", folds.load(total), step)
+            with tile.code.when(k.prim("lt", k.add(tile.lane, step), WARP)):
+                folds.accumulate(total, later)
+        beyond = k.prim("gt", k.prim("shr", complete, k.cast(tile.lane, U32)), k.const(1, U32))
+        nearest = k.cast(k.prim("popcount", k.make("ballot", U32, beyond)), SMALL)
+        nearest.name = "nearest"
+        window_total = folds.shuffle("shuffle", folds.load(total), nearest)
+        with tile.code.when(k.prim("lt", k.load(end), number)) as otherwise:
+            folds.store(before, None, folds.combine(window_total, folds.load(before), in_order=True))
+            with k.inside(otherwise):
+                folds.store(before, None, window_total)
         found = k.prim("ne", complete, k.const(0, U32))
         k.store(end, None, k.prim("select", found, k.const(0, INDEX), k.prim("sub", k.load(end), WARP)))
     k.repeat(more, window)
-    return folds.load(carry)
 
 
 def _three_passes(job: Job, scan: Scan) -> None:
@@ -226,29 +241,35 @@ def _three_passes(job: Job, scan: Scan) -> None:
     tile = _Tile(job, scan, "_totals", writes=False)
     k, folds, blocks = tile.k, tile.folds, tile.blocks()
     totals = folds.scratch(blocks, "tile_{}")
-    *_, block = tile.read_block(k.cast(k.place("block_index"), INDEX))
+    _, block = tile.read_block(k.cast(k.place("block_index"), INDEX))
     with k.when(k.prim("eq", k.place("thread_index"), 0)):
         folds.store(folds.pointers(totals, write=True), k.place("block_index"), block)
     k.launch(f"The first step to {job.targets}: each block folds a tile.", tile.shapes(blocks))
 
     k = Frame(job, "_offsets")
-    folds = Folds(Sequential(k, [scan.node]), [scan.node], scan.var)
+    folds = Folds(Sequential(k, [scan.node]), [scan.node], scan.var, by_position=True)
     lane, count, pointers = k.place("thread_index"), k.info(blocks, hint="tiles"), folds.pointers(totals, write=True)
-    carry = folds.variables(name="{}_carry")
+    carry = folds.variables(folds.start(), "{}_carry")
     with k.loop("start", 0, count, WARP) as start:
         at, own = k.add(start, lane, name="tile"), folds.variables(name="own_{}")
         with k.when(k.prim("lt", at, count)):
             folds.store(own, None, folds.load(pointers, at))
-        earlier, all_lanes = folds.scan_warp(folds.load(own), lane)
-        with folds.code.when(k.prim("lt", at, count)):
-            folds.store(pointers, at, folds.combine(folds.load(carry), earlier, in_order=True))
-        folds.accumulate(carry, all_lanes)
+        folds.scan_warp(own, lane)
+        earlier, before = (
+            folds.shuffle("shuffle_up", folds.load(own), 1),
+            folds.variables(folds.load(carry), "{}_before"),
+        )
+        with folds.code.when(k.prim("gt", lane, 0)):
+            folds.accumulate(before, earlier)
+        with k.when(k.prim("lt", at, count)):
+            folds.store(pointers, at, folds.load(before))
+        folds.accumulate(carry, folds.shuffle("shuffle", folds.load(own), WARP - 1))
     k.launch("One warp turns each tile's total into the fold of the tiles before it.", [Shape([1], [WARP], WARP)])
 
     tile = _Tile(job, scan)
     number = tile.k.cast(tile.k.place("block_index"), INDEX)
-    start, earlier, block = tile.read_block(number)
-    tile.write_block(number, start, tile.folds.load(tile.folds.pointers(totals), number), earlier, block)
+    start, _ = tile.read_block(number)
+    tile.write_block(number, start, tile.folds.load(tile.folds.pointers(totals), number))
     tile.k.launch(f"Computes {job.targets}: each block scans a tile from its offset.", tile.shapes(blocks))
 
 
@@ -286,9 +307,8 @@ def row_scans(job: Job, domain: Domain, scan: Scan) -> None:
     row = k.add(k.mul(k.cast(k.place("block_index"), INDEX), _WARPS), tile.warp, name="row")
     k.leave_if(k.prim("ge", row, code.index(domain.var.extent)))
     with code.scope({domain.var: row}):
-        carry = folds.variables(name="{}_carry")
+        carry = folds.variables(folds.start(), "{}_carry")
         with k.loop("start", 0, k.cast(tile.count, INDEX), tile.length) as start, code.scope():
-            total = tile.read(start)
-            tile.write(start, folds.load(carry), row)
-            folds.accumulate(carry, folds.load(total))
+            tile.read(start)
+            tile.write(start, carry, row)
     k.launch(f"Computes {job.targets}: a warp scans each row.", tile.shapes(h.ceil_div(domain.count, _WARPS)))

@@ -1,11 +1,14 @@
 """Each parallel shape gets its schedule, is right at awkward sizes, and compiles to the intended machine code."""
 
+from dataclasses import replace
+
 import pytest
 
 import ikun
 from ikun.model.ir import host
-from tests.lowering.tiles.kit import Ptx, agrees, graph, trace
-from tests.model.graphs import put, text, under
+from ikun.runtime import load
+from tests.lowering.tiles.kit import Ptx, agrees, graph, inputs_of, trace
+from tests.model.graphs import put, same, text, under
 
 TYPES = {"x": "f32[n]", "y": "f32[n]", "k": "i32[n]", "b": "u8[n]", "a": "f32[r, c]", "h": "f16[r, c]", "g": "f16[c]"}
 TYPES |= {"bytes": "u8[r, c]", "query": "u8[c]"}
@@ -124,3 +127,15 @@ def test_whole_array_schedules_at_awkward_sizes(body):
 )
 def test_matrix_schedules_at_awkward_sizes(body):
     agrees(subject(body), *({"n": 0, "r": r, "c": c} for r, c in ((1, 1), (37, 48), (600, 3), (1, 33000))))
+
+
+def test_a_scan_looks_back_past_tiles_that_have_only_their_own_total():
+    """The simulator runs blocks in turn, so each would find its neighbour finished: here only every 41st says so."""
+    then = "lambda l, r: (l[0] * r[0], l[1] * r[0] + r[1])"
+    states = subject(f"map(lambda s: s[1], scan({then}, (3, 5), zip(k * 2 + 1, k), associative=True))")
+    compiled = ikun.compile(states, "cuda")
+    finished = "relaxed_store(&tile_states[tile], 2u);"
+    assert compiled.source.count(finished) == 1
+    slow = replace(compiled, source=compiled.source.replace(finished, f"if (tile % 41 == 0) {finished}"))
+    given = inputs_of(states, n=350_001, r=0, c=0)
+    same(load(slow, "cuda-sim")(k=given["k"])["out"], ikun.build(states, on="reference")(k=given["k"])["out"])
