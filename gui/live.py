@@ -10,15 +10,12 @@ from PySide6.QtGui import QGuiApplication
 
 from ikun.gui.document import Document, Step
 from ikun.gui.worker import Worker
-from ikun.model.editing.edit import DRAWING_KEYS, with_inlined
 from ikun.model.errors import Diagnostic, Severity
-from ikun.model.graph import Node
 from ikun.model.ir.node import Foreign
 from ikun.runtime.worker.jobs import Analysis, Build, Code, Compile, Describe
 from ikun.runtime.worker.wire import Failure
 
 _SAMPLE_KEYS = frozenset({"sample", "samples"})
-_NOT_CODE = DRAWING_KEYS | _SAMPLE_KEYS | {"preview", "description"}
 
 
 @dataclass
@@ -71,11 +68,6 @@ class Live(QObject):
     @property
     def build(self) -> Build:
         return Build(self.target, self.results.skip)
-
-    @property
-    def selected(self) -> frozenset[str]:
-        """The selected nodes, with the numbers that are typed into their ports."""
-        return frozenset(with_inlined(self.document.graph, self.document.selection))
 
     @property
     def targets(self) -> list[str]:
@@ -147,11 +139,10 @@ class Live(QObject):
             (signal.connect if connected else signal.disconnect)(slot)
 
     def _edited(self, step: Step) -> None:
-        alters_code = step.alters_meaning and _alters_code(step)
-        alters_values = alters_code or (step.alters_meaning and _alters_samples(step))
+        alters_values = step.alters_code or (step.alters_meaning and _alters_samples(step))
         for worker in self._mirrors:
-            worker.note(step.nodes, alters_code, alters_values)
-        if alters_code:
+            worker.note(step.nodes, step.alters_code, alters_values)
+        if step.alters_code:
             self._recompile()
             self.edited.emit()
         if alters_values:
@@ -208,18 +199,6 @@ class Live(QObject):
 
 def _names_a_file(stored: Mapping[str, Any]) -> bool:
     return stored["kind"] in ("Import", "CrossLangCall") or "'path':" in repr(stored["data"].get("sample"))
-
-
-def _alters_code(step: Step) -> bool:
-    def essence(node: Node | None) -> object:
-        return node and (node.kind, node.inputs, _code_keys(node.data))
-
-    changed = (essence(node) != essence(step.nodes_before[id]) for id, node in step.nodes.items())
-    return _code_keys(step.data) != _code_keys(step.data_before) or any(changed)
-
-
-def _code_keys(data: Mapping[str, Any]) -> str:
-    return repr({key: value for key, value in data.items() if key not in _NOT_CODE})
 
 
 def _alters_samples(step: Step) -> bool:

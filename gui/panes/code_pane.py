@@ -8,7 +8,7 @@ from ikun.gui.live import Live
 from ikun.gui.panes.code_view import CodeView
 from ikun.gui.panes.diagram_view import DiagramView
 from ikun.gui.panes.find_bar import FindBar
-from ikun.gui.panes.linking import Linked
+from ikun.gui.panes.linking import Linked, light_selection
 from ikun.gui.panes.ptx_view import PtxView
 from ikun.gui.panes.widgets import Banner, Elided, Pane, action, button, column, holding, label, row
 from ikun.lowering.explain.diagram import Diagram
@@ -40,7 +40,7 @@ class Source(QWidget):
             self.view.show_listing(code.source if code else Listing(), code.runs if code and is_edit else None)
             if code and not is_edit:
                 self.view.scroll_to(code.first_kernel)
-            self.view.light_nodes(live.selected)
+            light_selection(live.document, self.view)
         is_behind = live.is_paused and self.target not in live.results.current
         if is_behind:
             self.banner.say("Paused: the graph has changed since this code.", "yellow", ("Resume", self._resume))

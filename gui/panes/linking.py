@@ -1,12 +1,14 @@
 """Ties views to the canvas: selected nodes light their lines and boxes, and a click on those selects the nodes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 
 from PySide6.QtCore import QObject
 
+from ikun.gui.document import Document
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import CodeView
 from ikun.gui.panes.diagram_view import DiagramView
+from ikun.model.editing.edit import with_inlined
 
 
 class Linked(QObject):
@@ -30,8 +32,29 @@ class Linked(QObject):
         self._live.document.reveal(nodes)
 
     def _light(self) -> None:
-        selected = self._live.selected
+        document = self._live.document
         for code, follows in self._codes.items():
-            code.light_nodes(selected, reveal=follows)
+            light_selection(document, code, reveal=follows)
         for diagram in self._diagrams:
-            diagram.select(selected)
+            diagram.select(frozenset(with_inlined(document.graph, document.selection)))
+
+
+def light_selection(document: Document, view: CodeView, reveal: bool = False) -> None:
+    nodes = set(with_inlined(document.graph, document.selection))
+    if nodes:
+        lines = zip(view.listing.lines, view.listing.origins)
+        present = set[str]().union(*{origins for text, origins in lines if not text.startswith("//")})
+        # A Lambda, a context or a constant may have no line of its own: its neighbours stand in for it.
+        dag = document.graph.dag
+        nodes = (
+            nodes & present or _nearest(nodes, present, dag.predecessors) or _nearest(nodes, present, dag.successors)
+        )
+    view.light_nodes(nodes, reveal)
+
+
+def _nearest(start: set[str], wanted: set[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
+    seen, edge = set(start), start
+    while edge and not edge & wanted:
+        edge = {neighbour for node in edge for neighbour in neighbours(node)} - seen
+        seen |= edge
+    return edge & wanted

@@ -11,7 +11,7 @@ from ikun.gui.panes.code_view import CodeView
 from ikun.gui.panes.cost_chart import CostChart
 from ikun.gui.panes.diagram_view import DiagramView
 from ikun.gui.panes.find_bar import FindBar
-from ikun.gui.panes.linking import Linked
+from ikun.gui.panes.linking import Linked, light_selection
 from ikun.gui.panes.rules_view import RulesView
 from ikun.gui.panes.timeline import PassList, Scrubber
 from ikun.gui.panes.widgets import Banner, Elided, Pane, action, button, column, holding, label, row
@@ -140,7 +140,7 @@ class LoweringPane(Pane):
 
     def _show_text(self, text: Listing, position: int) -> None:
         self.text.show_listing(text)
-        self.text.light_nodes(self.live.selected)
+        light_selection(self.live.document, self.text)
         if position != self._text_position:
             self.text.reveal({line for line, mark in enumerate(text.marks) if mark != " "})
         self._text_position = position

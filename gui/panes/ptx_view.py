@@ -5,6 +5,7 @@ from PySide6.QtWidgets import QComboBox, QWidget
 
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import CodeView
+from ikun.gui.panes.linking import light_selection
 from ikun.gui.panes.widgets import Banner, Elided, Table, column, row
 from ikun.gui.theme import theme
 from ikun.lowering.explain.listing import Listing
@@ -50,7 +51,7 @@ class PtxView(QWidget):
         self.view.show_listing(ptx.listing)
         if is_first:
             self.view.scroll_to(next((at for at, line in enumerate(ptx.listing.lines) if ".entry" in line), 0))
-        self.view.light_nodes(self._live.selected)
+        light_selection(self._live.document, self.view)
         self.view.set_stale(False)
         if self.architecture.count() < len(ptx.architectures):
             chosen = self.architecture.currentText()

@@ -34,6 +34,13 @@ def test_linking_both_ways_holds_through_fusion_inlining_and_formulas(studio):
         assert studio.document.selection & {"exp", "formula"} == {id}
 
 
+def test_a_node_with_no_line_of_its_own_lights_those_of_its_neighbours(studio):
+    body = node("Map", fn("v", op("exp", sym("v")), id="lambda"), op("tanh", sym("x")))
+    studio.open(program_graph(body, x="f32[n]"))
+    studio.document.select(["lambda"])
+    assert "expf(" in lit_text(studio.panes.code.source.view)
+
+
 def test_changed_lines_flash_and_the_same_lines_stay_in_view(studio):
     studio.open()
     view = studio.panes.code.source.view
