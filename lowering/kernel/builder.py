@@ -32,6 +32,7 @@ class KernelBuilder:
         self.origins: frozenset[str] = frozenset()
         self._start = 0
         self._once: dict[Any, Value] = {}
+        self._makers: dict[Value, Op] = {}
         self._numbers: dict[Value, Number] = {}
 
     def do(self, op: str, *operands: Operand, attr: Any = None) -> None:
@@ -39,8 +40,21 @@ class KernelBuilder:
 
     def make(self, op: str, type: Scalar | Pointer, *operands: Operand, attr: Any = None, name: str = "") -> Value:
         result = Value(type, name)
-        self.region.ops.append(Op(op, self._values(operands), (result,), attr, (), self.origins))
+        self._makers[result] = Op(op, self._values(operands), (result,), attr, (), self.origins)
+        self.region.ops.append(self._makers[result])
         return result
+
+    def credit(self, value: Value) -> Value:
+        """Notes that the op that made `value` also does the work now at hand."""
+        if value in self._makers:
+            self._makers[value].origins |= self.origins
+        return value
+
+    @contextmanager
+    def also_for(self, origins: frozenset[str]) -> Iterator[None]:
+        outer, self.origins = self.origins, self.origins | origins
+        yield
+        self.origins = outer
 
     def once(self, op: str, type: Scalar, attr: Any, name: str = "") -> Value:
         """A value with no operands, made at the top of the kernel."""

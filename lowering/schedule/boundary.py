@@ -86,6 +86,7 @@ def _compute_outputs(host: Host, given: dict[str, list[Stored]]) -> Iterator[Res
         else:
             stored = list(_declare(host, output, "output").values())
         targets[output.name] = own or stored
+        host.exports |= {where.buffer: output.node for where in stored}
         writes += map(Write, output.fields.values(), stored)
     planner.store(writes)
     if copies:

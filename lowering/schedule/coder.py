@@ -238,7 +238,7 @@ class Coder(ABC):
     def _primitive(self, node: Node) -> Value:
         k, op, args = self.k, node.op, node.args
         if op == "cast":
-            return k.cast(k.cast(self.raw(args[0]), node.dtype), node.dtype.working)
+            return k.credit(k.cast(k.cast(self.raw(args[0]), node.dtype), node.dtype.working))
         if op == "bitcast":
             bits = k.make("bitcast", node.dtype, k.cast(self.value(args[0]), args[0].dtype))
             return k.cast(bits, node.dtype.working)

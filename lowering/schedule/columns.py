@@ -99,7 +99,7 @@ def _fold_down_block(strip: Strip, folds: Folds, totals: Values) -> None:
     k, y, across = strip.k, strip.k.place("thread_index", 1), strip.k.place("block_size")
     k.comment("Fold down the block, in order.")
     shared = folds.shared(THREADS * strip.width, "shared_{}")
-    thread = k.add(k.mul(y, across), k.place("thread_index"), name="thread")
+    thread = k.add(k.mul(y, across), k.place("thread_index"), name="slot")
     with k.doubling("step", k.place("block_size", 1), unroll=None) as step:
         turn = k.prim("bit_and", y, k.prim("sub", k.mul(step, 2), 1), name="turn")
         with k.when(k.prim("eq", turn, step)), strip.each_lane() as lane:

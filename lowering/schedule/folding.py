@@ -160,7 +160,7 @@ class Folds:
         """`by_position`: the schedule knows which values exist, and throws away what it makes of the others."""
         self.code, self.k, self.nodes = code, code.k, nodes
         self.var = var or max((node.args[0] for node in nodes), key=lambda var: var.level)
-        self.extent = self.var.extent
+        self.extent, self.origins = self.var.extent, frozenset[str]().union(*(node.origins for node in nodes))
         self._monoids = [_monoid(code, code.host.rebound(node, self.var), by_position) for node in nodes]
         self.parts = [part for monoid in self._monoids for part in monoid.parts]
         self.elements = [element for monoid in self._monoids for element in monoid.elements]
@@ -219,7 +219,8 @@ class Folds:
     def accumulate(
         self, pointers: Values, values: Values, offset: Operand | None = None, in_order: bool = True
     ) -> None:
-        self.store(pointers, offset, self.combine(self.load(pointers, offset), values, in_order))
+        with self.k.also_for(self.origins):
+            self.store(pointers, offset, self.combine(self.load(pointers, offset), values, in_order))
 
     def extend(self, variables: Values, values: Values, is_first: Value) -> None:
         """Accumulates into variables that hold nothing yet if `is_first`."""

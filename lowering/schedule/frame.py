@@ -118,6 +118,10 @@ class Frame(KernelBuilder):
         info = (
             Record("Info", tuple((name, dtype) for (_, dtype), name in self._fields.items())) if self._fields else None
         )
+        exports = {pointer: {host.exports[name]} for name, pointer in self._pointers.items() if name in host.exports}
+        for op in self.body.walk():
+            if op.name in ("store", "store_pack", "atomic"):
+                op.origins = op.origins.union(*(exports.get(operand, ()) for operand in op.operands))
         origins = self.job.origins.union(*(op.origins for op in self.body.walk()))
         host.kernels.append(Kernel(kernel, comment, self.body, info, entries, host.place, origins))
         buffers = tuple(pointer.name for pointer in self.body.arguments)

@@ -71,6 +71,7 @@ class Host:
         self.scopes = [Scope()]
         self.inputs: dict[tuple[str, tuple[str, ...]], Stored] = {}
         self.buffers: dict[str, Buffer] = {}
+        self.exports: dict[str, str] = {}  # the Export node of each output buffer
         self.counts: dict[str, h.Expr] = {}
         self.kernels: list[Kernel] = []
         self.faults: list[Fault] = []

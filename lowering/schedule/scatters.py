@@ -14,6 +14,7 @@ from ikun.lowering.schedule.frame import Frame, Job, Shape, Write
 from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.strip import Strip, choose_width
+from ikun.lowering.schedule.whole_fold import stride_over
 from ikun.lowering.target import WARP
 from ikun.model.ir import host as h
 from ikun.model.ir.monoids import neutral_value
@@ -41,19 +42,12 @@ class _Updates:
         self.dtype = element_of(self.target.pointer)
         self.combine = {"and": "bit_and", "or": "bit_or"}.get(update.combine, update.combine)
         self.k.narrowing.extent_fits(self.var.extent)
-        self._roots = [valid, host.b.guard(valid, value), *(host.b.guard(valid, index) for index in at)]
+        self.roots = [valid, host.b.guard(valid, value), *(host.b.guard(valid, index) for index in at)]
 
-    def strip(self, wide: bool) -> Strip:
-        strip = Strip(self.code, self.var, self._roots)
-        strip.widen(choose_width(self.k.job, [strip]) if wide else 1)
-        return strip
-
-    def apply(self, strip: Strip, first: Value, make: Callable[[Value, Value], object]) -> None:
-        """Calls `make(offset, value)` for each valid update of the strip."""
-        code, update = self.code, self.update
-        left = None if strip.is_whole else self.k.prim("sub", code.index(self.var.extent), first, name="left")
-        with strip.lanes(first, strip.fetch(first, count=left), checked=bool(left)), code.valid(update):
-            make(code.offset(update.base, update.indices), code.value(update.value))
+    def apply(self, make: Callable[[Value, Value], object]) -> None:
+        """Calls `make(offset, value)` if the update at the present binding of `var` is valid."""
+        with self.code.valid(self.update):
+            make(self.code.offset(self.update.base, self.update.indices), self.code.value(self.update.value))
 
     def atomic(self, pointer: Value, offset: Value, value: Value) -> None:
         self.k.make("atomic", self.dtype, pointer, offset, self.k.cast(value, self.dtype), attr=self.combine)
@@ -117,7 +111,8 @@ def _direct(job: Job, node: Node) -> None:
             updates.code.combine_into(target, offset, value, update.combine)
 
     # One update for each thread keeps a row's updates adjacent, which the memory system merges.
-    updates.apply(updates.strip(wide=False), first, make)
+    with updates.code.scope({updates.var: first}):
+        updates.apply(make)
     threads = THREADS if update.vars else 1
     k.launch(
         f"Updates {job.targets}: one update for each thread.",
@@ -139,12 +134,18 @@ def _private(job: Job, node: Node, room: int) -> None:
     with k.loop("slot", thread, k.mul(bins, copies), THREADS) as slot:
         k.store(private, slot, nothing)
     k.do("barrier")
-    strip, own = updates.strip(wide=True), k.prim("bit_and", thread, k.prim("sub", copies, 1), name="own_copy")
-    stride = k.mul(k.place("grid_size"), THREADS, strip.lanes_count)
-    with k.loop(
-        "i", k.mul(k.global_thread(), strip.lanes_count), updates.code.index(updates.var.extent), stride
-    ) as first:
-        updates.apply(strip, first, lambda at, value: updates.atomic(private, k.add(k.mul(at, copies), own), value))
+    strip = Strip(updates.code, updates.var, updates.roots)
+    strip.widen(choose_width(job, [strip]))
+    own = k.prim("bit_and", thread, k.prim("sub", copies, 1), name="own_copy")
+
+    def update(_: Value) -> None:
+        updates.apply(lambda at, value: updates.atomic(private, k.add(k.mul(at, copies), own), value))
+
+    def update_strip(first: Value) -> None:
+        with strip.lanes(first, strip.fetch(first)):
+            update(first)
+
+    stride_over(strip, False, job.wish("unrolled", range(1, 65)) or 2, update_strip, update)
     k.do("barrier")
     with k.loop("bin", thread, bins, THREADS) as at:
         total = k.variable(nothing, "total")

@@ -87,36 +87,46 @@ def whole_fold(job: Job, nodes: Sequence[Node]) -> None:
     k.launch(f"Computes {job.targets}: one block folds the parts, in order.", [Shape([1], [THREADS], THREADS)])
 
 
+def stride_over(
+    strip: Strip,
+    in_order: bool,
+    unroll: int | None,
+    each_strip: Callable[[Value], None],
+    each_left: Callable[[Value], None],
+) -> None:
+    """Shares the strips among the whole grid. The few elements that fill no strip are given one at a time."""
+    k, code, width = strip.k, strip.code, strip.lanes_count
+    count = code.index(strip.var.extent)
+    k.narrowing.extent_fits(strip.var.extent)
+    worker, workers = k.global_thread("worker"), k.mul(k.place("grid_size"), k.place("block_size"), name="workers")
+    whole = count if strip.is_whole else k.prim("sub", count, k.prim("remainder", count, width), name="whole")
+    with share(k, "i", whole, worker, workers, width, in_order=in_order, unroll=unroll) as first:
+        each_strip(first)
+    if not strip.is_whole:
+        k.comment("The last thread takes the elements that do not fill a vector.")
+        is_last = k.prim("eq", worker, k.prim("sub", workers, 1))
+        with k.when(is_last), k.loop("i", whole, count) as at, code.scope({strip.var: at}):
+            each_left(at)
+
+
 def _fold_share(
     code: Sequential, strip: Strip, folds: Folds, total: Values, beside: Mapping[Write, Node], unroll: int | None
 ) -> None:
-    k = code.k
-    count = code.index(folds.extent)
-    k.narrowing.extent_fits(folds.extent)
-    worker, workers = k.global_thread("worker"), k.mul(k.place("grid_size"), k.place("block_size"), name="workers")
-    whole = (
-        count if strip.is_whole else k.prim("sub", count, k.prim("remainder", count, strip.lanes_count), name="whole")
-    )
-    with share(
-        k, "i", whole, worker, workers, strip.lanes_count, in_order=not folds.commutative, unroll=unroll
-    ) as first:
-        if beside:
-            sink = Sink(strip, list(beside))
-            with strip.lanes(first, strip.fetch(first)) as lane:
-                folds.accumulate(total, folds.element())
-                sink.put(first, lane, list(map(code.raw, beside.values())))
-            sink.flush(first)
-        else:
+    def each_strip(first: Value) -> None:
+        if not beside:
             strip.fold(folds, total, first, strip.fetch(first))
-    if not strip.is_whole:
-        k.comment("The last thread takes the elements that do not fill a vector.")
-        with (
-            k.when(k.prim("eq", worker, k.prim("sub", workers, 1))),
-            k.loop("i", whole, count) as at,
-            code.scope({folds.var: at}),
-        ):
+            return
+        sink = Sink(strip, list(beside))
+        with strip.lanes(first, strip.fetch(first)) as lane:
             folds.accumulate(total, folds.element())
-            code.write_all(list(beside), list(beside.values()), at)
+            sink.put(first, lane, list(map(code.raw, beside.values())))
+        sink.flush(first)
+
+    def each_left(at: Value) -> None:
+        folds.accumulate(total, folds.element())
+        code.write_all(list(beside), list(beside.values()), at)
+
+    stride_over(strip, not folds.commutative, unroll, each_strip, each_left)
 
 
 def _leave_unless_last(folds: Folds, partials: Values, total: Values) -> None:
