@@ -1,9 +1,12 @@
 """Finds the parallel work in folds and scans, and drops the states that nothing reads."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from math import prod
 
 from ikun.lowering.array.fuse import FUSION, varying
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules
+from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
@@ -13,7 +16,7 @@ from ikun.model.ir.program import Program
 
 PARALLEL = Rules()
 _DEAD_STATE = Rule("dead state", "A loop no longer carries a value that nothing reads.")
-_DEEPEST_STEP = 16
+_DEEPEST_STEP, _MOST_UNPACKED = 16, 16
 
 
 def _as_operator(b: Builder, step: Node) -> tuple[str, Node, Node] | None:
@@ -122,6 +125,39 @@ def _fold_each_column(rw: Rewriter, node: Node) -> Node | None:
         return apart
     del rw.log.firings[fired:]
     return None
+
+
+@PARALLEL.on("part", "unpack small state")
+def _unpack_small_state(rw: Rewriter, node: Node) -> Node | None:
+    """An associative function of small arrays is one of their elements, which threads can exchange."""
+    b, whole = rw.b, node.args[0]
+    loop = Loop.of(whole)
+    shapes = [state.shape for state in loop.states]
+    if not loop.var or not loop.operands or not any(shapes) or not all(map(fits_locally, shapes)):
+        return None
+    if not 0 < sum(prod(size.attr for size in shape) for shape in shapes) <= _MOST_UNPACKED or any(
+        b.zero in s for s in shapes
+    ):
+        return None
+    fused = Rewriter(b, [*FUSION, *CONSTANTS], Log(rw.log.target))
+
+    def rows(value: Node, like: Node) -> list[Node]:
+        return [fused(b.index(value, b.const(at))) for at in range(like.shape[0].attr)] if like.shape else [value]
+
+    def unpacked(values: Iterable[Node]) -> tuple[Node, ...]:
+        return tuple(row for value, state in zip(values, loop.states) for row in rows(value, state))
+
+    variables = {
+        var: [b.state(var.dtype, var.shape[1:]) for _ in rows(var, var)] for var in loop.states + loop.operands
+    }
+    packed = {var: b.stack(parts) if var.shape else parts[0] for var, parts in variables.items()}
+    states, operands = (tuple(part for var in side for part in variables[var]) for side in (loop.states, loop.operands))
+    steps = unpacked(fused(rw.substitute(step, packed)) for step in loop.steps)
+    b.origins = whole.origins
+    results = b.loop(whole.op, Loop(loop.var, states, unpacked(loop.inits), steps, operands, unpacked(loop.elements)))
+    state, row = loop.states[node.attr], [b.var(loop.var.extent)] if whole.op == "scan" else []
+    parts = [b.index(results[states.index(part)], *row) for part in variables[state]]
+    return fused(b.tabulate(row, b.stack(parts) if state.shape else parts[0]))
 
 
 def _carries_much(loop: Node) -> bool:

@@ -109,7 +109,7 @@ def _warn(host: Host) -> None:
             continue
         loop = Loop.of(node)
         if loop.operands:
-            why, mend = "its states are arrays whose elements depend on one another", "Carry a tuple of scalars."
+            why, mend = "it carries large arrays whose elements depend on one another", "Carry at most 16 values."
         elif any(loop.var in step.free for step in loop.steps):
             why, mend = "its function is not known to be associative", 'If it is, set "associative".'
         else:

@@ -15,6 +15,7 @@ TYPES |= {"bytes": "u8[r, c]", "query": "u8[c]"}
 LARGE = {"n": 1 << 26, "r": 16384, "c": 4096}
 SOFTMAX = "map(lambda row: exp(row - amax(row)) / sum(exp(row - amax(row))), a)"
 LAST = "lambda l, r: r if r != 0 else l"
+PRODUCT = "lambda l, r: sum(l[:, :, None] * r, 1)"
 HISTOGRAM = under("Atomic", put(text("full(256, 0)[b]"), 1, combine="add"))
 TUNED = {
     "map": "2.5 * x + y",
@@ -104,6 +105,7 @@ def test_blocks_split_a_fold_only_when_results_are_few(body, few, many):
             "last": f"reduce({LAST}, 9.0, x, associative=True)",
         },
         {"running": f"scan({LAST}, 9, k, associative=True)"},
+        {"chain": f"scan({PRODUCT}, [[1, 0], [2, 1]], k[:, None, None] + [[0, 1], [1, 0]], associative=True)"},
         {"kept": "f16(filter(lambda v: v > 1, k))", "sums": "scan(max, 0, k) - k"},
         {"counts": HISTOGRAM, "narrow": under("Atomic", put(text("full(n + 5, u8(250))[b]"), 3, combine="add"))},
     ],
