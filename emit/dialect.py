@@ -94,7 +94,7 @@ CUDA = Dialect(
         },
     },
     inline="__device__ __forceinline__",
-    entry=('extern "C" __global__ void __launch_bounds__({threads}) ',),
+    entry=('extern "C" __global__ void __launch_bounds__({threads}{blocks}) ',),
     info="const {}",
     info_reference="const {}&",
     spaces={"device": "", "shared": "", "local": ""},

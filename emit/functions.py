@@ -47,7 +47,8 @@ def functions(
     shared: Block = [declared for declared, _ in body.shared]
 
     def entry_point(entry: Entry, block: Block) -> tuple[Entry, Function]:
-        head = [part.format(threads=entry.threads) for part in dialect.entry]
+        blocks = f", {entry.blocks}" if entry.blocks else ""
+        head = [part.format(threads=entry.threads, blocks=blocks) for part in dialect.entry]
         return entry, Function(origins, [*head[:-1], head[-1] + entry.name], outer, block)
 
     if len(entries) == 1:

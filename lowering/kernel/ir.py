@@ -63,6 +63,7 @@ class Entry:
     constants: Mapping[str, int]
     threads: int
     comment: str  # when to launch it, and with what grid
+    blocks: int = 0  # if set, registers are rationed so that this many blocks fit a multiprocessor
 
 
 @dataclass(eq=False)

@@ -118,7 +118,9 @@ class _Reader:
         self.expect(r"\{")
         while self.accept("entry"):
             entry, index, threads = self.expect(r"\w+", "a name"), self.scalar(), self.json(int)
-            entries.append(Entry(entry, index, self.json(dict), threads, self.json(str)))
+            constants, words = self.json(dict), self.json(str)
+            blocks = self.json(int) if self.accept("blocks") else 0
+            entries.append(Entry(entry, index, constants, threads, words, blocks))
         body = self.region()
         self.expect(r"\}")
         return Kernel(name, comment, body, info, entries, place, origins)

@@ -52,6 +52,7 @@ class Writer:
         lines = [Line(head, kernel.origins)]
         for entry in kernel.entries:
             rest = f"{_json(dict(entry.constants))} {_json(entry.comment)}"
+            rest += f" blocks {entry.blocks}" if entry.blocks else ""
             lines.append(Line(f"  entry {entry.name} {entry.index} {entry.threads} {rest}"))
         lines.append(Line(f"  {self._opening(kernel.body)}"))
         return [*lines, *self._inside(kernel.body, "    ", kernel.origins), Line("  }"), Line("}")]

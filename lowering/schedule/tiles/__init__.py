@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ikun.lowering.array.distribute import is_short
 from ikun.lowering.schedule.frame import Job
 from ikun.lowering.schedule.tiles.axes import Axes, all_nodes, is_load
+from ikun.lowering.schedule.tiles.folded_products import folded_product
 from ikun.lowering.schedule.tiles.products import product
 from ikun.lowering.schedule.tiles.records import is_interleaved, records
 from ikun.lowering.schedule.tiles.stencil import stencil
@@ -20,7 +21,7 @@ def schedule_tiled(job: Job, plain: Callable[[], None]) -> None:
     shape = job.writes[0].node.shape
     if all(node.shape == shape and len(nest(node)[0]) == len(shape) for node, _ in job.writes):
         axes = Axes(job)
-        if stencil(axes) or product(axes, plain) or transposed(axes, plain):
+        if stencil(axes) or product(axes, plain) or folded_product(axes, plain) or transposed(axes, plain):
             return
     if not records(job):
         plain()

@@ -78,9 +78,11 @@ class Axes:
         self.elements = [opened(self.host, write.node, self.variables) for write in job.writes]
         self.nodes = all_nodes(self.host, self.elements)
 
-    def of(self, elements: list[Node]) -> "Axes":
-        """The same axes, with the elements put another way."""
+    def of(self, elements: list[Node], *more: Node) -> "Axes":
+        """Other elements over these axes, and over those of the variables `more`."""
         other = copy(self)
+        other.variables = [*self.variables, *more]
+        other.shape, other.column = tuple(var.extent for var in other.variables), other.variables[-1]
         other.elements, other.nodes = elements, all_nodes(self.host, elements)
         return other
 

@@ -1,7 +1,7 @@
 """Has a block's threads compute a tile of values together, reading memory along the axis where it is contiguous."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from ikun.lowering.kernel.builder import Operand
@@ -49,38 +49,42 @@ class Stager:
         """`each` is how many of the tile's elements there are for each of the `threads`."""
         self._code, self._k, self._operands = code, code.k, operands
         self._along, self._across, self._threads, self._each = along, across, threads, each
+        self._name = f"{name_of(code.host, operands[0])}_"
         self._strip = strip = Strip(code, along.var, operands)
         strip.widen(width)
         strip.require_whole()
         self._packs = strip.declare(self._k.prim("quotient", each, strip.lanes_count, name="strips"))
 
-    def fetch(self, corner: Mapping[Node, Value]) -> None:
+    def slots(self) -> AbstractContextManager[Value]:
+        """A loop over this thread's strips. Its counter says where each one's loads are kept."""
+        return self._k.loop("slot", 0, self._each, self._strip.lanes_count, unroll="full")
+
+    def fetch(self, corner: Mapping[Node, Value], slot: Value) -> None:
         """Starts the loads for the tile at `corner`, which gives the first index along each axis."""
-        with self._strips(corner) as (slot, first, _):
+        with self._placed(corner, slot) as (first, _):
             self._strip.fetch(first, self._packs, slot)
 
-    def commit(self, corner: Mapping[Node, Value], put: Put) -> None:
+    def commit(self, corner: Mapping[Node, Value], slot: Value, put: Put) -> None:
         """Calls `put` with the place in the tile of each element's strip, its own place, and its operands."""
         code, strip = self._code, self._strip
-        with self._strips(corner) as (slot, first, place), strip.lanes(first, self._packs, slot):
+        with self._placed(corner, slot) as (first, place), strip.lanes(first, self._packs, slot):
             code.evaluate(self._operands)
             own = {**place, strip.var: self._k.add(place[strip.var], strip.lane)}
             put(place, own, [code.value(operand) for operand in self._operands])
 
     @contextmanager
-    def _strips(self, corner: Mapping[Node, Value]) -> Iterator[tuple[Value, Value, dict[Node, Value]]]:
-        """For each of this thread's strips: where its loads are kept, its first index, and its place in the tile."""
+    def _placed(self, corner: Mapping[Node, Value], slot: Value) -> Iterator[tuple[Value, dict[Node, Value]]]:
+        """A strip's first index, and its place in the tile."""
         code, k, lanes = self._code, self._k, self._strip.lanes_count
         along, across = self._along.var, self._across.var
-        with k.loop("slot", 0, self._each, lanes, unroll="full") as slot:
-            at = k.add(k.mul(slot, self._threads), k.mul(k.place("thread_index"), lanes), name="at")
-            place = {
-                along: k.prim("remainder", at, self._along.length, name="along"),
-                across: k.prim("quotient", at, self._along.length, name="across"),
-            }
-            first, line = (
-                k.prim("min", k.add(corner[var], place[var]), k.prim("sub", code.index(var.extent), last), name=name)
-                for var, last, name in ((along, lanes, "first"), (across, 1, "line"))
-            )
-            with code.scope({across: line}):
-                yield slot, first, place
+        at = k.add(k.mul(slot, self._threads), k.mul(k.place("thread_index"), lanes), name="at")
+        place = {
+            along: k.prim("remainder", at, self._along.length, name=f"{self._name}along"),
+            across: k.prim("quotient", at, self._along.length, name=f"{self._name}across"),
+        }
+        first, line = (
+            k.prim("min", k.add(corner[var], place[var]), k.prim("sub", code.index(var.extent), last), name=name)
+            for var, last, name in ((along, lanes, f"{self._name}first"), (across, 1, f"{self._name}line"))
+        )
+        with code.scope({across: line}):
+            yield first, place

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ikun.lowering.array.distribute import is_short
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.placement import Need
-from ikun.lowering.schedule.forms import evaluated, is_loop, needs_memory
+from ikun.lowering.schedule.forms import evaluated, is_loop
 from ikun.lowering.schedule.frame import Frame, Shape
 from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.strip import Strip, choose_width
 from ikun.lowering.schedule.tiles.axes import WIDTHS, Axes, Output, can_grant, is_load
+from ikun.lowering.schedule.tiles.products import is_long
 from ikun.lowering.schedule.tiles.stager import Side, Stager, name_of, runs_along
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
@@ -51,7 +51,7 @@ def turned_operands(axes: Axes, row: Node) -> list[Node]:
 def transposed(axes: Axes, otherwise: Callable[[], None]) -> bool:
     """Schedules the job if it has this shape. `otherwise` plans it for the sizes that tiles do not suit."""
     job, host = axes.job, axes.host
-    if any((is_loop(node) and not is_short(node)) or needs_memory(node) for node in axes.nodes):
+    if any(map(is_long, axes.nodes)):
         return False
     choices = [(row, turned_operands(axes, row)) for row in axes.variables[:-1]]
     row, operands = max(choices, key=lambda choice: len(choice[1]), default=(axes.column, []))
@@ -96,13 +96,15 @@ def _write(axes: Axes, row: Node, operands: Sequence[Node], rows: int, columns: 
 
     with axes.tile(code, row, rows, columns) as (top, left):
         stager = Stager(code, operands, Side(row, rows), Side(column, columns), width, threads, each)
-        stager.fetch({row: top, column: left})
+        with stager.slots() as slot:
+            stager.fetch({row: top, column: left}, slot)
         k.comment("A spare element in each line keeps a column of the tile out of a single bank.")
-        stager.commit({row: top, column: left}, put)
+        with stager.slots() as slot:
+            stager.commit({row: top, column: left}, slot, put)
         k.do("barrier")
         output = Output(code, axes, axes.elements, width, operands)
         lanes = output.strip.lanes_count
-        with k.loop("slot", 0, each, lanes, unroll="full") as slot:
+        with stager.slots() as slot:
             at = k.add(k.mul(slot, threads), k.mul(k.place("thread_index"), lanes), name="at")
             r, c = k.prim("quotient", at, columns, name="r"), k.prim("remainder", at, columns, name="c")
             current, first = k.add(top, r, name="row"), k.add(left, c, name="column")

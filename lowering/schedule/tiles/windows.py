@@ -102,7 +102,8 @@ class Registers(Window):
         # A long halo on a line is read in wide accesses too.
         self._long = not self._whole and max(reads.columns[:2]) > _SHORT_HALO
         if self._long:
-            reads.columns = Reach(*(side + -side % width for side in reads.columns[:2]), border=reads.columns.border)
+            before, after = (side + -side % width for side in reads.columns[:2])
+            reads.columns = Reach(before, after, reads.columns.border)
         self.name = reads.array.label or buffer
         span = k.add(lanes, reads.columns.halo, name="span")
         cells = k.local(host.buffers[buffer].element, k.mul(self.height, span), f"{self.name}_cells")

@@ -14,6 +14,7 @@ MATRICES = {"a": "f32[m, k]", "b": "f32[k, n]"}
 CASES = {
     "plain": graph(PLAIN, **MATRICES),
     "both transposed": graph(PAIRS.format("dot(r, c)", "b", "transpose(a)"), a="i32[k, m]", b="i32[n, k]"),
+    "gram": graph(PAIRS.format("dot(r, c)", "transpose(a)", "transpose(a)"), a="f32[k, n]"),
     "layer": graph(
         f"f16(max({PAIRS.format('dot(f32(r), f32(c) * scale)', 'b', 'a')} + bias, 0) + f32(skip))",
         a="f16[m, k]", b="bf16[n, k]", scale="f32[k]", bias="f32[n]", skip="f16[m, n]",
@@ -77,8 +78,9 @@ def test_the_variant_follows_the_sizes():
     assert not any("tiled" in chosen(*skinny) for skinny in ((2, 4096, 4096), (4096, 4096, 1), (32, 1 << 20, 32)))
 
 
-def test_the_loop_is_nearly_all_arithmetic():
-    ptx = Ptx(CASES["plain"], m=4096, k=4096, n=4096)
+@pytest.mark.parametrize("name", ["plain", "gram"])
+def test_the_loop_is_nearly_all_arithmetic(name):
+    ptx = Ptx(CASES[name], m=4096, k=4096, n=4096)
     loop = ptx.loop
     assert ptx.count(r"fma\.rn\.f32", loop) == 8 * 64
     assert ptx.wide("ld.shared", loop) == ptx.count("ld.shared", loop) == 8 * 4

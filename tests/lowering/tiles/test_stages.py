@@ -47,7 +47,7 @@ def test_one_launch_with_the_tile_and_its_halo_in_shared_memory():
     assert (ptx.resources.shared, ptx.local_bytes) == ((32 + 2 + 1) * 64 * 4, 0)
 
 
-@pytest.mark.parametrize("last", ["transpose(a)", "shift(a, 1, 0) + roll(a, 1, 0)", "shift(a, 40, 1)"])
+@pytest.mark.parametrize("last", ["transpose(a)", "shift(a, 1, 0) + roll(a, 1, 0)", "shift(a, 99, 1)"])
 def test_a_stage_that_has_no_tile_says_so(last):
     subject = staged("f32[h, w]", CROSS, last)
     assert "stage on chip" not in rules(subject)

@@ -1,0 +1,75 @@
+"""A fold along each row of a product, such as each point's nearest centre. The product is never stored."""
+
+from collections.abc import Callable
+
+from ikun.lowering.schedule.folding import Folds
+from ikun.lowering.schedule.forms import evaluated
+from ikun.lowering.schedule.frame import Frame, Shape
+from ikun.lowering.schedule.maps import THREADS, widths
+from ikun.lowering.schedule.sequential import Sequential
+from ikun.lowering.schedule.tiles.axes import Axes, Output
+from ikun.lowering.schedule.tiles.products import NARROWEST, folds_of, is_long, operands_of, side_by_side
+from ikun.lowering.schedule.tiles.squares import SIDE, Square, tiles_for
+from ikun.lowering.trace import Rule
+from ikun.model.ir import host as h
+
+_FOLDED = Rule("fold product", "A block takes the squares of a product along its rows in turn, and folds each at once.")
+_TILE = 64
+_FEWEST_ROWS = 32 * _TILE  # a block takes whole rows, so fewer leave the device idle
+
+
+def folded_product(axes: Axes, otherwise: Callable[[], None]) -> bool:
+    """Schedules the job if it has this shape. `otherwise` plans it for the sizes that tiles do not suit."""
+    job, host = axes.job, axes.host
+    nodes = side_by_side(axes, list(filter(is_long, evaluated(host.placement, axes.elements, host.has)))[::-1])
+    if not nodes or len(nodes) == sum(map(is_long, axes.nodes)) or job.wishes:
+        return False
+    code = Sequential(Frame(job, "_tiled"), axes.elements)
+    outer = Folds(code, nodes, host.b.var(nodes[0].args[0].extent))
+    whole = axes.of(outer.elements, outer.var)
+    if not outer.commutative or not (inner := folds_of(whole)):
+        return False
+    folds = Folds(code, inner)
+    operands = operands_of(whole, folds, axes.column)
+    if not operands or not tiles_for(folds, operands.of_rows + operands.of_columns):
+        return False
+    suits = h.every(
+        h.call("le", _FEWEST_ROWS, host.count(axes.shape)),
+        *(h.call("le", NARROWEST, axes.size(var)) for var in (axes.column, outer.var)),
+        h.call("lt", 0, host.size(folds.extent)),
+    )
+    sides = {axes.column: operands.of_rows, outer.var: operands.of_columns}
+    host.either(suits, lambda: _write(axes, outer, Square(folds, sides, [_TILE])), otherwise)
+    return True
+
+
+def _write(axes: Axes, outer: Folds, square: Square) -> None:
+    code, k, job = square.code, square.k, axes.job
+    axes.host.log.fired(_FOLDED, job.origins)
+    k.narrowing.extent_fits(outer.extent)
+    rows, columns = (code.index(var.extent) for var in (square.row, square.column))
+    with axes.tile(code, None, 1, _TILE) as (_, top):
+        top.name, results = "top", outer.locals(square.each)
+        with k.loop("r", 0, square.each, unroll="full") as r:
+            outer.store(results, r, outer.neutral())
+        with k.loop("left", 0, columns, _TILE) as left:
+            totals = square.fold(top, left)
+            with k.loop("r", 0, square.each, unroll="full") as r, k.loop("c", 0, square.each, unroll="full") as c:
+                row, column = square.index(square.row, r, "row"), square.index(square.column, c, "column")
+                inside = k.prim("and", k.prim("lt", row, rows), k.prim("lt", column, columns))
+                with code.when(inside), code.scope({square.row: row, square.column: column}):
+                    square.define(totals, r, c)
+                    outer.accumulate(results, outer.element(), r)
+            k.do("barrier")
+        k.comment(f"The {SIDE} threads that share a row fold their parts.")
+        lane = k.prim("remainder", k.place("thread_index"), SIDE, name="lane")
+        output = Output(code, axes, axes.elements, 1, outer.nodes)
+        with k.loop("r", 0, square.each, unroll="full") as r:
+            total = outer.variables(outer.load(results, r), "row_{}")
+            outer.across_lanes(total, lane, SIDE)
+            row = square.index(square.row, r, "row")
+            with code.when(k.prim("and", k.prim("eq", lane, 0), k.prim("lt", row, rows))):
+                output.write(row, lambda _: outer.define(outer.load(total)))
+    grid = [h.product(axes.bands(None, 1), h.ceil_div(axes.size(axes.column), _TILE))]
+    comment = f"Computes {job.targets}: a block takes {_TILE} rows, and folds them a square at a time."
+    k.launch(comment, [Shape(grid, [THREADS], THREADS, {"WIDTH": width}) for width in widths(square.width)])
