@@ -11,6 +11,8 @@ from ikun.gui import exporting, files
 from ikun.gui.canvas import choosing, operations
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.document import Document
+from ikun.gui.formula_editor import FormulaEditor
+from ikun.gui.page import Page
 from ikun.gui.theme import MODES
 
 if TYPE_CHECKING:
@@ -62,6 +64,13 @@ def _node(title: str, keys: str, run: Callable[..., object], kind: str | None = 
     return _canvas(title, keys, run, **bound)._replace(when=when)
 
 
+def _step_history(window: Window, page: Page, step: int) -> None:
+    if page.canvas.editors.widget or isinstance(window.focusWidget(), FormulaEditor):
+        window.finish_typing()
+    stack = page.document.undo_stack
+    stack.setIndex(stack.index() + step)
+
+
 def _theme(mode: str) -> Command:
     return _window(f"{mode.capitalize()} Theme", "", lambda window: window.use_theme(mode))
 
@@ -99,8 +108,8 @@ MENUS = [
         _window("Quit", "Ctrl+Q", lambda window: window.close()),
     ]),
     Menu("&Edit", [
-        _page("Undo", "Ctrl+Z", lambda window, page: page.document.undo_stack.undo(), "undo-2"),
-        _page("Redo", "Ctrl+Shift+Z Ctrl+Y", lambda window, page: page.document.undo_stack.redo(), "redo-2"),
+        _page("Undo", "Ctrl+Z", _step_history, "undo-2", step=-1),
+        _page("Redo", "Ctrl+Shift+Z Ctrl+Y", _step_history, "redo-2", step=1),
         None,
         _selection("Cut", "Ctrl+X", operations.cut),
         _selection("Copy", "Ctrl+C", operations.copy, "copy"),

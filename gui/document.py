@@ -17,6 +17,8 @@ from ikun.model.errors import Diagnostic, Fix, GraphError
 from ikun.model.graph import Changes, Graph, Node
 from ikun.model.kinds import Sort
 
+_NOT_CODE = DRAWING_KEYS | {"sample", "samples", "preview", "description"}
+
 
 @dataclass(frozen=True)
 class Step:
@@ -37,17 +39,22 @@ class Step:
     @cached_property
     def alters_meaning(self) -> bool:
         """False when the step changed only how the graph is drawn."""
-        return _essence(self.data) != _essence(self.data_before) or any(
-            _meaning(node) != _meaning(self.nodes_before[id]) for id, node in self.nodes.items()
-        )
+        return self._alters_beyond(DRAWING_KEYS)
 
+    @cached_property
+    def alters_code(self) -> bool:
+        """False when the step changed at most the drawing, the samples and the previews."""
+        return self.alters_meaning and self._alters_beyond(_NOT_CODE)
 
-def _essence(data: Mapping[str, Any]) -> str:
-    return repr({key: value for key, value in data.items() if key not in DRAWING_KEYS})  # repr tells 0.0 from -0.0
+    def _alters_beyond(self, ignored: frozenset[str]) -> bool:
+        def essence(data: Mapping[str, Any]) -> str:
+            return repr({key: data[key] for key in sorted(data) if key not in ignored})  # repr tells 0.0 from -0.0
 
+        def meaning(node: Node | None) -> object:
+            return node and (node.kind, node.inputs, essence(node.data))
 
-def _meaning(node: Node | None) -> object:
-    return node and (node.kind, node.inputs, _essence(node.data))
+        changed = (meaning(node) != meaning(self.nodes_before[id]) for id, node in self.nodes.items())
+        return essence(self.data) != essence(self.data_before) or any(changed)
 
 
 class Document(QObject):
@@ -121,14 +128,14 @@ class Document(QObject):
             edit.apply(changes)
 
     def mend(self, fix: Fix) -> None:
-        """A mend holds whole nodes as the compiler saw them, so it keeps today's places and needs today's meaning."""
+        """A mend holds whole nodes as the compiler saw them, so it needs the same code, and keeps the newer places."""
         if not self.is_analysis_current:
             self.refused.emit("The graph has changed since this mend was offered")
             return
         changes = dict(fix.changes)
         for id, node in changes.items():
             if node and id in self.graph and not node.data.get("inline"):
-                changes[id] = node.with_data(**{key: self.graph[id].data.get(key) for key in DRAWING_KEYS - {"inline"}})
+                changes[id] = node.with_data(**{key: self.graph[id].data.get(key) for key in _NOT_CODE - {"inline"}})
         self.apply(fix.title, changes)
 
     def select(self, ids: Iterable[str], frames: Iterable[int] = ()) -> None:
@@ -181,7 +188,7 @@ class Document(QObject):
         }
         if len(frame_counts) > 1 or self.trail != old_trail:
             self.selected_frames = frozenset()
-        self.is_analysis_current &= not step.alters_meaning
+        self.is_analysis_current &= not step.alters_code
         if self.trail != old_trail:
             self.level_changed.emit()
         self.edited.emit(step)

@@ -14,7 +14,7 @@ from ikun.gui.files import GRAPH_FILTER, choose_new_file, usual_folder
 from ikun.gui.page import Page
 from ikun.gui.picker import Choice, Picker
 from ikun.gui.picture import save_picture
-from ikun.gui.widgets import ask
+from ikun.gui.widgets import ask, confirm
 from ikun.model.errors import GraphError, RunError
 from ikun.model.file import load, write_atomically
 
@@ -85,10 +85,7 @@ def export_bundle(window: Window, page: Page, kind: str, with_backward: bool = F
             written = write_bundle(bundle, Path(folder))
         except WouldOverwrite as error:
             names = "\n".join(str(path) for path in error.paths)
-            if (
-                ask(window, "Replace files that this export did not write?", "Replace", "Cancel", more=names)
-                != "Replace"
-            ):
+            if not confirm(window, "Replace files that this export did not write?", "Replace", names):
                 return
             written = write_bundle(bundle, Path(folder), force=True)
         window.statusBar().showMessage(f"Exported {len(written)} files to {folder}", 6000)

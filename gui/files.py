@@ -12,7 +12,7 @@ from ikun.gui import recovery
 from ikun.gui.page import Page, fingerprint
 from ikun.gui.start import EXAMPLES
 from ikun.gui.state import recent_files, remember_file
-from ikun.gui.widgets import ask
+from ikun.gui.widgets import ask, confirm
 from ikun.model.errors import GraphError
 from ikun.model.file import SUFFIX, load, save
 
@@ -34,22 +34,26 @@ def _page_of(window: Window, path: Path) -> Page | None:
     )
 
 
-def open_path(window: Window, path: Path) -> Page | None:
-    """An example, or a file in another format, opens as an unsaved copy. A file that cannot be read changes nothing."""
-    if page := _page_of(window, path):
-        window.show_page(page)
-        return page
+def _read(path: Path) -> Page:
+    """An example, or a file in another program's format, becomes an unsaved copy."""
     on_disk = fingerprint(path)  # before reading, so that a change in between is noticed
-    try:
-        graph = load(path)
-    except GraphError as error:
-        ask(window, f"Cannot open {path.name}", more=str(error))
-        return None
+    graph = load(path)
     if graph.converted or path.resolve().parent == EXAMPLES.resolve():
         graph.path, on_disk = None, ""
     else:
         remember_file(path.absolute())
-    return window.add_page(Page(graph, on_disk))
+    return Page(graph, on_disk)
+
+
+def open_path(window: Window, path: Path) -> None:
+    """A file that cannot be read changes nothing."""
+    if page := _page_of(window, path):
+        window.show_page(page)
+        return
+    try:
+        window.add_page(_read(path))
+    except GraphError as error:
+        ask(window, f"Cannot open {path.name}", more=str(error))
 
 
 def open_chosen(window: Window) -> None:
@@ -61,18 +65,12 @@ def reload(window: Window, page: Page) -> None:
     document = page.document
     if document.path is None:
         return
-    if (
-        document.is_modified
-        and ask(window, f"Drop your changes to {document.title} and reload it?", "Reload", "Cancel") != "Reload"
-    ):
+    if document.is_modified and not confirm(window, f"Drop your changes to {document.title} and reload it?", "Reload"):
         return
-    on_disk = fingerprint(document.path)
     try:
-        graph = load(document.path)
+        window.replace_page(page, _read(document.path))
     except GraphError as error:
         page.warn_of_change(f"was changed, and cannot be read: {error}", can_reload=False)
-    else:
-        window.replace_page(page, Page(graph, on_disk))
 
 
 def save_page(window: Window, page: Page) -> bool:
@@ -98,9 +96,7 @@ def choose_new_file(window: Window, title: str, name: str, filter: str, suffixes
     if not chosen or chosen.lower().endswith(suffixes):
         return Path(chosen).absolute() if chosen else None
     path = Path(chosen + suffixes[0]).absolute()  # the dialog asked about the name without it
-    is_free = (
-        not os.path.lexists(path) or ask(window, f"{path.name} exists. Replace it?", "Replace", "Cancel") == "Replace"
-    )
+    is_free = not os.path.lexists(path) or confirm(window, f"{path.name} exists. Replace it?", "Replace")
     return path if is_free else None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from PySide6.QtCore import QEvent, QModelIndex, QObject, QPersistentModelIndex, QPoint, QSize, Qt
-from PySide6.QtGui import QColor, QFocusEvent, QKeyEvent, QPainter
+from PySide6.QtGui import QColor, QFocusEvent, QKeyEvent, QMouseEvent, QPainter
 from PySide6.QtWidgets import (
     QFrame,
     QGraphicsDropShadowEffect,
@@ -93,7 +93,7 @@ class Picker(QFrame):
         column.setContentsMargins(8, 8, 8, 6)
         for widget in (self.field, self.list, self._help):
             column.addWidget(widget)
-        self._help.setVisible(any(choice.help for choice in choices))
+        self._has_help = any(choice.help for choice in choices)
         column.setSizeConstraint(QVBoxLayout.SizeConstraint.SetNoConstraint)
         self.setObjectName("popup")
         self.setGraphicsEffect(
@@ -108,6 +108,7 @@ class Picker(QFrame):
             max(0, min(corner.y(), window.height() - self.height() - 4)),
         )
         self.field.installEventFilter(self)
+        window.windowHandle().installEventFilter(self)  # it sees every click
         self.field.textChanged.connect(self._filter)
         self.list.currentRowChanged.connect(self._explain)
         self.list.itemClicked.connect(self._accept)
@@ -135,6 +136,7 @@ class Picker(QFrame):
             item = QListWidgetItem(icon(choice.style[1], choice.style[0]), title, self.list)
             item.setData(Qt.ItemDataRole.UserRole, choice.detail)
             item.setSizeHint(QSize(0, _ROW_HEIGHT))
+        self._help.setVisible(self._has_help or not self.shown)
         self.list.setFixedHeight(_ROW_HEIGHT * min(_ROWS_IN_VIEW, len(self.shown)))
         self.resize(self.width(), self.minimumSizeHint().height())
         self.list.setCurrentRow(0)
@@ -151,6 +153,7 @@ class Picker(QFrame):
 
     def dismiss(self) -> None:
         self.field.removeEventFilter(self)
+        self.window().windowHandle().removeEventFilter(self)
         if self.field.hasFocus():
             self._owner.setFocus()
         self.hide()
@@ -158,7 +161,14 @@ class Picker(QFrame):
 
     @guarded
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
-        if isinstance(event, QFocusEvent) and event.lostFocus():
+        if watched is not self.field:
+            if (
+                isinstance(event, QMouseEvent)
+                and event.isBeginEvent()
+                and not self.geometry().contains(event.position().toPoint())
+            ):
+                self.dismiss()
+        elif isinstance(event, QFocusEvent) and event.lostFocus():
             if event.reason() not in (Qt.FocusReason.ActiveWindowFocusReason, Qt.FocusReason.PopupFocusReason):
                 self.dismiss()
         elif event.type() == QEvent.Type.ShortcutOverride:

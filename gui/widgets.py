@@ -54,15 +54,22 @@ def tool_button(icon_name: str, tip: str, action: Callable[[], object]) -> QTool
     return button
 
 
-def ask(parent: QWidget | None, text: str, *answers: str, more: str = "", details: str = "") -> str:
-    """Shows a message and returns the answer. The first answer is the default, and Esc gives the last."""
+def confirm(parent: QWidget, question: str, deed: str, more: str = "") -> bool:
+    """Asks before something that would lose work."""
+    return ask(parent, question, deed, "Cancel", more=more, is_risky=True) == deed
+
+
+def ask(
+    parent: QWidget | None, text: str, *answers: str, more: str = "", details: str = "", is_risky: bool = False
+) -> str:
+    """Shows a message and returns the answer. Enter gives the first, unless that `is_risky`; Esc gives the last."""
     box = QMessageBox(QMessageBox.Icon.NoIcon, "IKun Studio", "", parent=parent)
     box.setTextFormat(Qt.TextFormat.RichText)
     box.setText(f"<p><b>{as_html(text)}</b></p><p>{as_html(more)}</p>")
     box.setDetailedText(details)
     answers = answers or ("OK",)
     buttons = [box.addButton(answer, QMessageBox.ButtonRole.ActionRole) for answer in answers]
-    box.setDefaultButton(buttons[0])
+    box.setDefaultButton(buttons[-1 if is_risky else 0])
     box.setEscapeButton(buttons[-1])
     box.exec()
     answer = next((answer for answer, button in zip(answers, buttons) if button is box.clickedButton()), answers[-1])

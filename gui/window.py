@@ -80,7 +80,7 @@ class Window(QMainWindow):
         self.tabs.addTab(icon("house"), "Start")
         for side in QTabBar.ButtonPosition:
             self.tabs.setTabButton(0, side, None)
-        tools, export = QToolBar(iconSize=QSize(16, 16)), QToolButton(text="Export", icon=icon("download", "accent"))
+        tools, export = QToolBar(iconSize=QSize(16, 16)), QToolButton(text=" Export", icon=icon("download", "accent"))
         for title in _TOOLS:
             tools.addAction(self.menus.actions[title]) if title else tools.addSeparator()
         export.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
@@ -215,7 +215,7 @@ class Window(QMainWindow):
         look = (
             ("circle-alert", "red") if errors else ("triangle-alert", "yellow") if others else ("circle-check", "green")
         )
-        self._problem_count.setText(", ".join(parts) or "No problems")
+        self._problem_count.setText(" " + (", ".join(parts) or "No problems"))
         self._problem_count.setIcon(icon(*look))
         self.docks.docks["Problems"].setWindowTitle(f"Problems ({errors + others:,})" if parts else "Problems")
 

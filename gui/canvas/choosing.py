@@ -28,7 +28,7 @@ def _pick(canvas: Canvas, prompt: str, choices: list[Choice], when_none: str) ->
 def find(canvas: Canvas) -> None:
     """Searches titles, kinds, ids, settings and comments, in groups too, and the frames in view."""
     document, graph, faces, choices = canvas.document, canvas.document.graph, Faces(canvas.document.graph), []
-    for node in graph.nodes():
+    for node in sorted(graph.nodes(), key=lambda node: node.id not in canvas.sheet.boxes):
         if not is_inline(graph, node):
             face = canvas.sheet.boxes[node.id].face if node.id in canvas.sheet.boxes else faces.of(node)
             texts = " ".join(filter(None, [*(row.text for row in face.rows), text_of(node, "comment")]))

@@ -51,6 +51,12 @@ class Editors(QObject):
         """Renames an input, an output, a group or a Module, changes an operator, and labels any other node."""
         id, key = box.id, NAMED_BY.get(box.node.kind, "label")
         module = Definitions(self._document.graph).group_of(box.node)
+        if (
+            (level := self._document.level)
+            and key == "name"
+            and id in (level, *self._document.graph[level].sources("items")[:1])
+        ):
+            module = level
         text = text_of(self._document.graph[module], "name") if module else text_of(box.node, key)
 
         def store(edit: Edit, text: str) -> None:
@@ -63,7 +69,8 @@ class Editors(QObject):
 
         line = QLineEdit(text, placeholderText=key)
         if box.node.kind == "Extension":
-            line.setCompleter(QCompleter(sorted(OPERATORS), line))
+            line.setCompleter(completer := QCompleter(sorted(OPERATORS), line))
+            completer.activated.connect(self.finish, Qt.ConnectionType.QueuedConnection)
         self._open(line, QRectF(box.rect.left + 22, box.rect.top + 2, box.face.width - 25, HEADER - 4), "Rename", store)
         self._go_on = partial(self._step, id, -1)
 

@@ -100,7 +100,9 @@ def paint_node(painter: QPainter, look: Look, detailed: bool = True) -> None:
             draw_socket(painter, 0, row.middle, sort, row.source is not None, 0.75 if row.role is Role.SPARE else 1)
         elif row.port:
             draw_socket(painter, 0, row.middle, row.port.accepts, False, 0.75)
-    if look.sort != Sort.EXPORT or face.badge != "output":
+    if look.sort == Sort.EXPORT:  # only a Module takes it
+        draw_socket(painter, face.width, face.output, look.sort, False, 0.6)
+    else:
         draw_socket(painter, face.width, face.output, look.sort)
     if severity:
         _paint_badge(painter, QPointF(face.width - 3, 1), severity)

@@ -21,6 +21,7 @@ from ikun.gui.document import Document, Step
 from ikun.gui.theme import theme, ui_font
 from ikun.gui.widgets import guarded
 from ikun.model.editing.edit import REACH, Level, Rect, around
+from ikun.model.errors import Severity
 from ikun.model.layout import Point
 
 LEAST_ZOOM, MOST_ZOOM = 0.004, 3.0
@@ -41,6 +42,7 @@ class GraphView(QGraphicsView):
         self._views: dict[Level, tuple[Point, float]] = {}  # where each level was left
         self._keeps_all_in_view = True  # until the user chooses a view
         self._is_jumping = True
+        self._coloured_by: object = None  # what the overview last took from the compiler
         QPixmapCache.setCacheLimit(max(QPixmapCache.cacheLimit(), 100 * 1024))
         self.setScene(scene)
         self.setInteractive(False)
@@ -205,8 +207,13 @@ class GraphView(QGraphicsView):
         self.viewport().update()
 
     def _follow_analysis(self) -> None:
-        self.overview.invalidate()
-        self._follow_selection()
+        faulty = {problem.node for problem in self.document.diagnostics if problem.severity is Severity.ERROR}
+        if self._coloured_by != (self.document.sorts, faulty):
+            self._coloured_by = self.document.sorts, faulty
+            self.overview.invalidate()
+            self._follow_selection()
+        else:
+            self.stage.refresh(geometry=False)
 
     def _follow_theme(self) -> None:
         self.stage.clear()
@@ -222,7 +229,8 @@ class GraphView(QGraphicsView):
     @guarded
     def drawBackground(self, painter: QPainter, rect: QRectF | QRect) -> None:
         area = plain_rect(QRectF(rect))
-        painter.fillRect(rect, theme.colours.canvas)
+        painter.setRenderHint(QPainter.RenderHint.Antialiasing, False)
+        painter.fillRect(qrect(area.grown(2 / self.zoom)), theme.colours.canvas)  # a scaled screen has part pixels
         if self.is_detailed:
             backdrop.paint_grid(painter, area, self.zoom)
             backdrop.paint_areas(painter, self.sheet, area, self.document.selected_frames)

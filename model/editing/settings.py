@@ -142,6 +142,9 @@ def _scopes(graph: Graph) -> Scopes:
 def _readers(scopes: Scopes, owner: str, name: str) -> list[Node]:
     """The nodes that read a Lambda's parameter."""
     body = scopes.upstream(owner, lambda id: name in scopes.free[id])
+    if sum(name in names for names in scopes.binds.values()) == 1:  # then a Symbol that is not wired yet means it too
+        used = {source for sources in scopes.sources.values() for source in sources}
+        body |= {id for id, node in scopes.nodes.items() if node.kind == "Symbol" and id not in used}
     return [scopes.nodes[id] for id in sorted(body) if name in names_read(scopes.nodes[id])]
 
 

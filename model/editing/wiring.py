@@ -1,7 +1,9 @@
 """Making, moving and cutting wires, and deleting nodes."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import partial
 
 from ikun.model.editing import frames
 from ikun.model.editing.arrange import give_way, keep_clear, make_room, place_unplaced
@@ -11,6 +13,7 @@ from ikun.model.editing.edit import (
     at,
     drawn_in,
     find,
+    ids_of_kind,
     is_inline,
     level_of,
     parameters,
@@ -22,6 +25,7 @@ from ikun.model.editing.edit import (
 )  # fmt: skip
 from ikun.model.editing.faces import Faces, Row
 from ikun.model.editing.settings import literal
+from ikun.model.editing.zones import is_name
 from ikun.model.errors import GraphError
 from ikun.model.graph import Graph, Node, Wire
 from ikun.model.kinds import KINDS, Port, Sort
@@ -102,13 +106,23 @@ def _grow_function(edit: Edit, mapping: Node) -> None:
             taken = {text_of(node, "name") for node in graph.nodes() if node.kind == "Symbol"}
             name = next((each for each in "uvwpqst" if each not in taken and each not in names), None)
             name = name or unused_name("v", [*taken, *names])
-            symbols = [n for n in graph.nodes() if n.kind == "Symbol" and n.data.get("name") == names[-1]]
-            x, y = position(function) or (0, 0)
-            places = [point for point in map(position, symbols) if point] or [(x - 160, y)]
-            symbol = Node(graph.fresh_id(name), "Symbol", {"name": name}).with_data(group=edit.level)
-            symbol = at(symbol, *min(places, key=lambda point: abs(point[0] - x) + abs(point[1] - y)))
-            edit.put(symbol, function.with_data(params=[*names, name]))
-            keep_clear(edit, [symbol.id])
+            edit.put(function.with_data(params=[*names, name]))
+
+
+def _add_parameter_symbols(edit: Edit) -> None:
+    """A parameter that a Lambda has gained gets a Symbol, under those of its other parameters."""
+    graph = edit.graph
+    for old in [old for old in edit.before.values() if old and old.kind == "Lambda" and old.id in graph]:
+        function = graph[old.id]
+        for name in (name for name in parameters(function) if name not in parameters(old)):
+            symbols = [node for node in map(graph.__getitem__, ids_of_kind(graph, "Symbol")) if is_name(node)]
+            if not any(node.id in edit.before and node.data.get("name") == name for node in symbols):
+                x, y = position(function) or (0, 0)
+                siblings = (position(node) for node in symbols if node.data.get("name") in parameters(old))
+                place = min(filter(None, siblings), key=partial(math.dist, (x, y)), default=(x - 160, y))
+                symbol = Node(graph.fresh_id(name), "Symbol", {"name": name}).with_data(group=edit.level)
+                edit.put(at(symbol, *place))
+                keep_clear(edit, [symbol.id])
 
 
 def disconnect(edit: Edit, wires: Iterable[Wire]) -> None:
@@ -238,6 +252,7 @@ def set_reroutes(edit: Edit, wire: Wire, points: list[Point]) -> None:
 def settle(edit: Edit) -> None:
     """Ends an edit: drops typed-in values and reroutes that lost their wire, and places what has no place."""
     graph = edit.graph
+    _add_parameter_symbols(edit)
     loosened, stale = set[str](), []
     for id, old in edit.before.items():
         node = find(graph, id)

@@ -9,6 +9,7 @@ from ikun.model.editing.edit import Rect, parameters, position, text_of
 from ikun.model.graph import Graph, Node
 
 Variable = str | tuple[str]  # a name, or the id of a Reg
+_MOST_NESTED = 24  # zones that overlap more deeply than this, on average, would explain nothing and cost much
 _NONE: frozenset[Variable] = frozenset()
 
 
@@ -78,7 +79,11 @@ def find_zones(shown: Mapping[str, Node], graph: Graph) -> list[Zone]:
     typed_in = (graph[id] for id in sorted(wired) if graph.dag.nodes[id]["data"].get("inline"))
     nodes = {**shown, **{node.id: node for node in typed_in}}  # a name typed into a port reads its scope too
     scopes = Scopes(nodes)
-    members = {owner: scopes.body(owner) for owner in scopes.binds}
+    members, budget = {}, _MOST_NESTED * len(nodes)
+    for owner in scopes.binds:
+        members[owner] = scopes.body(owner)
+        if (budget := budget - len(members[owner])) < 0:
+            return []
     _adopt_unwired_parameters(scopes, members)
     for id, node in nodes.items():
         if node.kind == "WithContext":
@@ -143,12 +148,7 @@ def _title(nodes: Mapping[str, Node], owner: Node) -> str:
 def nested_zones(zones: list[Zone]) -> dict[str, list[str]]:
     """For each zone's owner, the owners of the zones inside it."""
     order = {zone.owner: number for number, zone in enumerate(zones)}
-    return {
-        zone.owner: [
-            id for id in zone.members if order.get(id, number) < number and zones[order[id]].members <= zone.members
-        ]
-        for number, zone in enumerate(zones)
-    }
+    return {zone.owner: [id for id in zone.members if order.get(id, n) < n] for n, zone in enumerate(zones)}
 
 
 def title_area(zone: Zone, area: Rect) -> Rect:

@@ -197,7 +197,8 @@ class User:
         QApplication.processEvents()
 
     def _keyboard(self):
-        return (QApplication.activePopupWidget() or self.window).windowHandle()
+        self._typed_into = QApplication.activePopupWidget() or self.window  # its handle is valid while this is held
+        return self._typed_into.windowHandle()
 
     def keys(self, *shortcuts):
         for shortcut in shortcuts:

@@ -4,11 +4,21 @@ import json
 
 import numpy as np
 import pytest
-from PySide6.QtCore import QPoint, QPointF, Qt
-from PySide6.QtGui import QDragEnterEvent, QDragMoveEvent, QDropEvent, QNativeGestureEvent, QPointingDevice, QWheelEvent
+from PySide6.QtCore import QEvent, QPoint, QPointF, Qt
+from PySide6.QtGui import (
+    QDragEnterEvent,
+    QDragMoveEvent,
+    QDropEvent,
+    QHelpEvent,
+    QNativeGestureEvent,
+    QPointingDevice,
+    QWheelEvent,
+)
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QApplication, QDialog, QTextBrowser
+from PySide6.QtWidgets import QApplication, QDialog, QTextBrowser, QToolTip
 
+from ikun.gui import files
+from ikun.model.file import save
 from tests.gui.driver import CTRL, LEFT, MIDDLE, PLAIN, RIGHT, SHIFT, assert_canvas_matches_model, chain, value_of
 
 EMPTY = (600, 280)
@@ -469,3 +479,44 @@ def test_neighbours_give_way_to_a_node_that_grows(user):
     user.enter("an_operator_with_a_very_long_name")
     boxes = user.canvas.sheet.boxes
     assert boxes["exp"].rect.right > 440 and boxes["exp"].rect.right < boxes["sub"].rect.left and user.steps == 1
+
+
+def test_a_click_elsewhere_closes_the_search(user):
+    user.keys("Tab")
+    user.click_on(user.window.statusBar())
+    assert user.picker is None and user.canvas.hasFocus()
+
+
+def test_a_new_parameter_gets_a_symbol_that_follows_its_name(user):
+    user.open_example("saxpy")
+    for names in ("u, v, w", "u, v, third"):
+        user.click(user.field("lambda", "params"))
+        user.enter(names)
+    assert user.only("third") in user.canvas.sheet.zones()[0][0].members and len(user.graph) == 11
+
+
+def test_the_group_of_another_file_is_in_the_search(user, tmp_path):
+    user.document.select(["exp", "sub"])
+    user.keys("Ctrl+G")
+    save(user.graph, tmp_path / "tools.ikun.json")
+    save(chain(), path := tmp_path / "mine.ikun.json")
+    files.open_path(user.window, path)
+    user.document.select(["x"])
+    user.keys("A")
+    user.enter("tools group")
+    user.keys("Return")
+    user.enter("1")
+    user.keys("A")
+    user.enter("less =")
+    np.testing.assert_allclose(value_of(user.graph, x=X, y=Y)["less"], np.exp(X) - 1, rtol=1e-6)
+
+
+def test_hovering_shows_the_type_and_the_value(user):
+    user.wait_for_compiler()
+    pixel = user.canvas.to_pixel(user.header("exp")).toPoint()
+    QApplication.sendEvent(
+        user.canvas.viewport(), QHelpEvent(QEvent.Type.ToolTip, pixel, user.canvas.mapToGlobal(pixel))
+    )
+    user.wait_until(lambda: user.document.value_texts.get("exp"))
+    assert "f32[n]" in QToolTip.text() and "mean" in QToolTip.text()
+    QToolTip.hideText()
