@@ -1,8 +1,9 @@
 """Rules for choices, calls, what can stop a run, and the nodes that change no value."""
 
 from tests.conformance.generator.core import formula, rule
+from tests.conformance.generator.scalars import index_arithmetic
 from tests.conformance.generator.terms import SMALL, STAND_IN, Term, Type
-from tests.model.graphs import inside, node, op, reg, seq, sym, text, under, when
+from tests.model.graphs import inside, loop, node, op, put, reg, seq, sym, text, under, when
 
 
 def _condition(g, depth, scope):
@@ -35,6 +36,10 @@ def _fallible(g, depth, scope):
         trap = node("Trap", "stopped")
         draft = g.pick([when(ok, a.draft, trap), seq(when(ok, seq(), trap), a.draft)])
         return Term(draft, a.type, a.bound), ok
+    indices = [term for term in scope.bound if term.below]
+    if indices and g.chance(0.7):
+        a, i = g.minor(Type(g.scalar(), (g.pick(indices).below,)), depth, scope), index_arithmetic(g, indices)
+        return formula("a[i]", a.type.row, a.bound, a=a, i=i), text("0 <= i < len(a)", a=a.draft, i=i)
     a = g.minor(g.some_array(depth, scope, element=g.scalar()), depth, scope)
     if kind == "extreme":
         return formula("amax(a)", a.type.row, a.bound, a=a), text("len(a) > 0", a=a.draft)
@@ -68,7 +73,11 @@ def _using(g, term, type, depth, scope):
 def guarded(g, type, depth, scope):
     term, ok = _fallible(g, depth - 1, scope)
     then, otherwise = _using(g, term, type, depth, scope), g.minor(type, depth, scope)
-    return Term(when(ok, then.draft, otherwise.draft), type, max(then.bound, otherwise.bound))
+    draft, state, once = when(ok, then.draft, otherwise.draft), reg(otherwise.draft), op("i32", ok)
+    if g.chance(0.4):  # a loop that has no round guards as well
+        step = g.function([g.parameter(type), g.parameter(Type("i64"))], then)
+        draft = g.pick([loop(once, put(state, then.draft)), node("Reduce", step, otherwise.draft, op("iota", once))])
+    return Term(draft, type, max(then.bound, otherwise.bound))
 
 
 @rule(12)

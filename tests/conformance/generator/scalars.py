@@ -108,3 +108,30 @@ def length(g, type, depth, scope):
 def table(g, type, depth, scope):
     entries = node("Meta", text(f"{type.element}(iota(8) * iota(8) % 9)"))
     return formula("entries[i & 7]", type, entries=entries, i=g.value(type.of(g.integer()), depth, scope))
+
+
+_INDEX_SUMS = ["a + b", "a - b", "a - b - 1", "a * b", "min(a, b)", "max(a, b)", "a // max(b, 1)", "a % max(b, 1)"]
+_INDEX_SUMS += ["a if a < b else b - 1", "a if a != b else 0", "a & b", "(a + b) // 2", "abs(a - b)", "div(a - b, 3)"]
+_INDEX_STEPS = ["a + 1", "a - 1", "2 * a", "a // 2", "a % 4", "-a", "a >> 1", "i64(i8(a))", "i64(u32(a))", "a ^ 1"]
+
+
+def index_arithmetic(g, indices, depth=2):
+    """An i64 that is made of loop indices and their sizes, which is what range analysis reasons about."""
+    if not depth or g.chance(0.2):
+        index = g.pick(indices)
+        return g.pick([index.draft, index.draft, op("i64", index.below.draft)])
+    if g.chance(0.4):
+        return text(g.pick(_INDEX_STEPS), a=index_arithmetic(g, indices, depth - 1))
+    return text(g.pick(_INDEX_SUMS), **{port: index_arithmetic(g, indices, depth - 1) for port in "ab"})
+
+
+@rule(8, lambda type: type.is_plain and not type.shape)
+def of_indices(g, type, depth, scope):
+    indices = [term for term in scope.bound if term.below]
+    if not indices:
+        return None
+    a, b = (index_arithmetic(g, indices, g.pick([1, 2, 3])) for _ in range(2))
+    if type.element == "bool" or g.chance(0.3):
+        return g.converted(Term(op(g.pick(["lt", "le", "eq", "ne"]), a, b), Type("bool")), type.element)
+    array = g.minor(type.rows(g.pick(indices).below), depth, scope)
+    return formula("get_or(x, 3, i)", type, max(array.bound, 3), x=array, i=a)
