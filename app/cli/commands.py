@@ -145,6 +145,27 @@ def bench(
 
 
 @app.command()
+def tune(
+    file: File,
+    on: Annotated[Literal["cpu", "cuda", "metal"] | None, typer.Option(help="By default, the fastest here.")] = None,
+    inputs: Inputs = None,
+    size: Sizes = None,
+    budget: Annotated[float, typer.Option(min=0.1, max=86400, metavar="SECONDS", help="How long to search.")] = 20,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="Save the tuned graph there.")] = None,
+    in_place: Annotated[bool, typer.Option("--in-place", help="Save the tuned graph over FILE.")] = False,
+    trust: Trust = False,
+) -> None:
+    """Try schedules, and offer the fastest as nodes."""
+    from ikun.cli import tuning
+
+    if output and in_place:
+        raise typer.BadParameter("give this or --in-place, not both", param_hint="-o")
+    if budget != budget:
+        raise typer.BadParameter("nan is not a time", param_hint="--budget")
+    tuning.run(file, on, inputs, size or [], budget, output, in_place, trust)
+
+
+@app.command()
 def draw(
     file: File,
     output: Annotated[Path, typer.Option("-o", "--output", help="A .svg or .png file.")],

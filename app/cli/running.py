@@ -70,6 +70,10 @@ def bench(file: Path, on: str | None, inputs: Path | None, sizes: Sequence[str],
 def _inputs(graph: Graph, kernel: Kernel, path: Path | None) -> dict[str, Any]:
     if path is None:
         return Samples(graph).arguments(one.name for one in kernel.signature.inputs)
+    return read_inputs(path)
+
+
+def read_inputs(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return {name: _as_given(np.asarray(archive[name])) for name in archive.files}

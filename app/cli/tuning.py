@@ -1,0 +1,63 @@
+"""`ikun tune`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from ikun.cli import files
+from ikun.cli.running import read_inputs
+from ikun.cli.terminal import complain, say, table
+from ikun.lowering.explain.units import in_seconds
+from ikun.model.errors import GraphError
+from ikun.model.file import dumps, load
+from ikun.runtime.tune import Tuning, changes, tune
+
+
+def run(
+    file: Path,
+    on: str | None,
+    inputs: Path | None,
+    sizes: Sequence[str],
+    budget: float,
+    output: Path | None,
+    in_place: bool,
+    trust: bool,
+) -> None:
+    original, graph = load(file), files.load_with_sizes(file, sizes)
+    as_read, console = dumps(original), Console(stderr=True)
+    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("checking and timing the graph as it is", total=1)
+
+        def show(state: Tuning) -> None:
+            bar.update(task, completed=state.done, description=f"{len(state.trials)} tried, {state.speedup:.2f}x")
+
+        tuning = tune(graph, on, read_inputs(inputs) if inputs else None, budget, trust, show)
+    complain(f"left out {', '.join(map(str, each.choices))}: {each.fault}" for each in tuning.trials if each.fault)
+    say(table(_summary(tuning)))
+    if not tuning.best.choices:
+        say(["", "Nothing beat the graph as it is, so nothing was written."])
+        return
+    say(["", *map(str, tuning.best.choices), ""])
+    if not output and not in_place:
+        say(["Nothing was written. Add these nodes in the editor, or run again with -o NEW.ikun.json or --in-place."])
+        return
+    original.apply(changes(original, tuning.best.choices))
+    if not output and dumps(load(file)) != as_read:
+        raise GraphError(f"{file} was edited during the search, so it is not overwritten")
+    files.write(output or file, dumps(original).encode("utf-8", "backslashreplace"), file if output else None, inputs)
+    say([f"Wrote {output or file}."])
+
+
+def _summary(tuning: Tuning) -> list[tuple[str, str]]:
+    rows = [
+        ("device", tuning.device),
+        ("tried", f"{len(tuning.trials)} schedules"),
+        ("checked against", tuning.checked),
+        ("as it is", in_seconds(tuning.untuned)),
+    ]
+    if tuning.best.choices and tuning.best.seconds:
+        rows.append(("tuned", f"{in_seconds(tuning.best.seconds)}, {tuning.speedup:.2f} times as fast"))
+    return rows

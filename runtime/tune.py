@@ -1,0 +1,239 @@
+"""Tries schedules on a device, and offers the fastest as ordinary Tiled, Unrolled and Vectorized nodes."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import networkx as nx
+
+from ikun.emit import Compiled, compile_program
+from ikun.model.elaborate import elaborate
+from ikun.model.errors import GraphError, RunError
+from ikun.model.evaluate import OutOfBudget, evaluate
+from ikun.model.graph import Graph, Node
+from ikun.model.kinds import KINDS, Sort
+from ikun.model.sample_data import Samples
+from ikun.model.samples import with_size
+from ikun.runtime.building import load, refuse_foreign_code, unused_inputs
+from ikun.runtime.compare import compare, parts
+from ikun.runtime.devices import Device, best_device, device_named
+from ikun.runtime.devices.reference import call_foreign
+from ikun.runtime.kernel import PlanKernel
+from ikun.runtime.timing import time_kernel
+
+Values = Mapping[str, Any]
+
+SETTINGS = {
+    "Vectorized": (8, 4, 16, 2, 1),
+    "Unrolled": (2, 4, 8, 1),
+    "Tiled": (128, 512, 64, 256, 1024, 32, 2048, 4096),
+}
+WORTHWHILE = 0.97  # a schedule must take less than this share of the time: a smaller gain may be noise
+_TIMING_SECONDS, _REMATCHES = 0.05, 3
+_INTERPRETED_A_SECOND = 2e7  # elements, for each second of the budget
+_SMALL_SIZE = 131
+_NO_SITE = frozenset({"Symbol", "Reg", "StateUpdate", "Seq", "Return", "WithConstraint"})
+
+
+class Choice(NamedTuple):
+    node: str  # the graph node whose loop it is for
+    kind: str
+    setting: int
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.setting} on {self.node}"
+
+
+class Trial(NamedTuple):
+    choices: tuple[Choice, ...]
+    seconds: float | None  # of a call
+    fault: str = ""  # why it has no time
+
+
+@dataclass
+class Tuning:
+    """The state of a search, during it and after it."""
+
+    device: str
+    untuned: float  # the seconds of a call, as the graph is
+    best: Trial
+    checked: str  # what each result is compared with
+    trials: list[Trial] = field(default_factory=list)
+    done: float = 0.0  # the share of the search that is over, by its budget or by its trials
+
+    @property
+    def speedup(self) -> float:
+        return self.untuned / (self.best.seconds or self.untuned)
+
+
+def changes(graph: Graph, choices: Sequence[Choice]) -> dict[str, Node | None]:
+    """What `Graph.apply` takes to make those choices. A schedule node that is already there gets the new setting."""
+    edited, changed = graph.copy(), dict[str, Node | None]()
+    for site, kind, setting in choices:
+        name, chain = KINDS[kind].settings[0].name, _with_schedules(edited, site)
+        if present := next((edited[id] for id in chain if edited[id].kind in (kind, f"{kind}Map")), None):
+            step = {present.id: present.with_data(**{name: setting})}
+        else:
+            new = Node(edited.fresh_id(kind.lower()), kind, {name: setting}, {"x": chain[-1]})
+            users = (edited[wire.target] for wire in edited.uses(chain[-1]))
+            step = {new.id: new, **{user.id: user.with_sources({chain[-1]: new.id}) for user in users}}
+        edited.apply(step)
+        changed |= step
+    return changed
+
+
+def _with_schedules(graph: Graph, site: str) -> list[str]:
+    """`site`, and the run of schedule nodes that its value passes through."""
+    chain = [site]
+    while len(uses := graph.uses(chain[-1])) == 1 and graph[uses[0].target].kind in SETTINGS:
+        chain.append(uses[0].target)
+    return chain
+
+
+def tune(
+    graph: Graph,
+    on: str | None = None,
+    inputs: Values | None = None,
+    budget: float = 20.0,
+    trusted: bool = False,
+    progress: Callable[[Tuning], object] | None = None,
+) -> Tuning:
+    """Changes one setting at a time, the slowest kernel's first, and keeps each that is faster. `graph` is not changed.
+
+    `inputs` are NumPy arrays and numbers, by default the graph's samples. No trial starts after `budget` seconds.
+    `progress` is called after each trial, and may raise to stop the search.
+    """
+    started, device = perf_counter(), best_device() if on is None else device_named(on)
+    if not device.is_fast:
+        raise RunError(f"times on {device.name!r} say nothing of a schedule: tune on cpu, cuda or metal")
+    search = _Search(graph, device, inputs, trusted, budget)
+    tuning, candidates = search.tuning, list(search.candidates())
+    for number, choice in enumerate(candidates, 1):
+        if perf_counter() - started > budget:
+            break
+        kept = (other for other in tuning.best.choices if other[:2] != choice[:2])
+        search.attempt((*kept, choice))
+        tuning.done = min(max(number / len(candidates), (perf_counter() - started) / budget), 1)
+        if progress:
+            progress(tuning)
+    tuning.done = 1
+    return tuning
+
+
+class _Search:
+    def __init__(self, graph: Graph, device: Device, inputs: Values | None, trusted: bool, budget: float) -> None:
+        self.graph, self.device, self.elaboration = graph, device, elaborate(graph)
+        program = self.elaboration.checked()
+        if not trusted:
+            refuse_foreign_code(program)
+        compiled = self._compiled(graph)
+        self.sources, self.warnings = {compiled.source}, set(compiled.diagnostics)
+        self.untuned = self.fastest = self._loaded(compiled)
+        names = [each.name for each in self.untuned.signature.inputs]
+        self.inputs = Samples(graph).arguments(names) if inputs is None else inputs
+        self.answers = [(self.inputs, _call(self.untuned, self.inputs))]
+        checked = self._ask_interpreter(names, int(budget * _INTERPRETED_A_SECOND))
+        self.timing = time_kernel(self.untuned, self.inputs, _TIMING_SECONDS)
+        self.tuning = Tuning(device.name, self.timing.seconds, Trial((), self.timing.seconds), checked)
+
+    def _compiled(self, graph: Graph) -> Compiled:
+        return compile_program(elaborate(graph).checked(), self.device.target or "cpu")
+
+    def _loaded(self, compiled: Compiled) -> PlanKernel:
+        kernel = load(compiled, self.device.name)
+        kernel.unused_inputs = unused_inputs(self.graph)
+        return kernel
+
+    def _ask_interpreter(self, names: Sequence[str], elements: int) -> str:
+        """Adds its answer to those that a trial must give, and says in words what those then are."""
+        program, inputs = self.elaboration.checked(), self.inputs
+        try:
+            answer, checked = evaluate(program, inputs, call_foreign, elements), "the interpreter"
+        except OutOfBudget:
+            checked = "the interpreter at small sizes, and the untuned kernel at these"
+            try:
+                inputs = _small_samples(self.graph).arguments(names)
+                answer = evaluate(program, inputs, call_foreign, elements)
+            except (OutOfBudget, GraphError, RunError):
+                return "the untuned kernel, as the interpreter could not answer within the budget"
+        if fault := _difference(_call(self.untuned, inputs), answer):
+            return f"the untuned kernel, which itself differs from the interpreter: {fault}"
+        self.answers = [*(self.answers if inputs is not self.inputs else []), (inputs, answer)]
+        return checked
+
+    def candidates(self) -> Iterator[Choice]:
+        """For each kernel, the choices for the last node that it computes; failing any, those for the outputs."""
+        graph, sorts = self.graph, self.elaboration.sorts
+        place = {id: at for at, id in enumerate(nx.topological_sort(graph.dag))}
+        launches = sorted(self.untuned.plan.launches, key=lambda each: -self.timing.launches.get(each.name, (0, 0))[1])
+        sites: dict[str, None] = {}
+        for launch in (each for each in launches if each.name in self.timing.launches):
+            values = [
+                id
+                for id in launch.origins
+                if id in graph
+                and sorts.get(id, Sort.NOTHING) & Sort.DATA
+                and graph[id].kind not in {*_NO_SITE, *SETTINGS}
+            ]
+            sites |= dict.fromkeys(sorted(values, key=place.__getitem__)[-1:])
+        outputs = (graph[each.node] for each in self.elaboration.checked().outputs)
+        sites = sites or dict.fromkeys(filter(None, (body for export in outputs for body in export.sources("body"))))
+        return (Choice(site, kind, setting) for site in sites for kind in SETTINGS for setting in SETTINGS[kind])
+
+    def attempt(self, choices: tuple[Choice, ...]) -> None:
+        """Records a trial, unless the compiler cannot grant the choices or gives the same code as for others."""
+        edited = self.graph.copy()
+        edited.apply(changes(edited, choices))
+        try:
+            compiled = self._compiled(edited)
+        except GraphError:
+            return
+        if compiled.source in self.sources or not self.warnings.issuperset(compiled.diagnostics):
+            return
+        self.sources.add(compiled.source)
+        try:
+            kernel = self._loaded(compiled)
+            fault = next(filter(None, (_difference(_call(kernel, given), want) for given, want in self.answers)), "")
+        except (GraphError, RunError) as error:
+            fault = str(error)
+        trial = Trial(choices, None if fault else self._seconds(kernel), fault)
+        self.tuning.trials.append(trial)
+        if trial.seconds and trial.seconds < WORTHWHILE * (self.tuning.best.seconds or 0):
+            self._rematch(choices, kernel)
+
+    def _seconds(self, kernel: PlanKernel) -> float:
+        return time_kernel(kernel, self.inputs, _TIMING_SECONDS).seconds
+
+    def _rematch(self, choices: tuple[Choice, ...], kernel: PlanKernel) -> None:
+        """The machine's load drifts, so a challenger is timed again, by turns with the leader and the untuned kernel."""
+        rivals = dict.fromkeys([self.untuned, self.fastest, kernel])
+        rounds = [list(map(self._seconds, rivals)) for _ in range(_REMATCHES)]
+        least = dict(zip(rivals, map(min, zip(*rounds))))
+        if least[kernel] < WORTHWHILE * min(least[self.fastest], least[self.untuned]):
+            self.fastest, self.tuning.best = kernel, Trial(choices, least[kernel])
+        else:
+            self.tuning.best = self.tuning.best._replace(seconds=least[self.fastest])
+        self.tuning.untuned = least[self.untuned]
+
+
+def _call(kernel: PlanKernel, inputs: Values) -> Values:
+    owned = {each.name: copy.deepcopy(inputs.get(each.name)) for each in kernel.signature.inputs if each.owned}
+    return kernel(**{**inputs, **owned})
+
+
+def _small_samples(graph: Graph) -> Samples:
+    small = graph.copy()
+    for name, size in Samples(graph).sizes.items():
+        small.data["samples"] = with_size(small, name, min(size, _SMALL_SIZE))
+    return Samples(small)
+
+
+def _difference(got: Values, want: Values) -> str:
+    """Why the outputs `got` are not those in `want`, or nothing."""
+    for output in want:
+        for (name, ours), (_, theirs) in zip(parts(output, got[output]), parts(output, want[output])):
+            if not (comparison := compare(ours, theirs)).agrees:
+                return f"{name}: {comparison.message}"
+    return ""
