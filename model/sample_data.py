@@ -18,6 +18,7 @@ from ikun.model.samples import Field, Input, Path, Recipe, inputs_of, sizes_of
 from ikun.model.types import Size, Type
 
 MOST_ELEMENTS, _MOST_KEPT = 1 << 28, 1 << 22
+_IMAGE_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")  # for some others Pillow starts a program
 
 
 class Samples:
@@ -169,7 +170,7 @@ def _image(file: pathlib.Path, field: Field) -> Array:
     first = len(field.sizes) == 3 and field.sizes[0] in modes and field.sizes[2] not in modes
     channel = {"r": 0, "g": 1, "b": 2, "a": 3}.get(field.path[-1]) if field.path else None
     mode = modes.get(field.sizes[0 if first else 2], "RGB") if len(field.sizes) == 3 else "L"
-    with Image.open(file) as image:
+    with Image.open(file, formats=_IMAGE_FORMATS) as image:
         pixels = np.asarray(ImageOps.exif_transpose(image).convert(mode if channel is None else "RGBA"))
     pixels = pixels if channel is None else pixels[..., channel]
     if len(field.sizes) == 3:

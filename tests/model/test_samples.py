@@ -98,6 +98,7 @@ def test_a_picture_is_read_as_the_type_asks(tmp_path):
         ("f32[n]", {"fill": "file", "path": "missing.npy"}, "no such file"),
         ("f32[n]", {"fill": "file", "path": "objects.npy"}, "pickle"),
         ("f32[n]", {"fill": "file", "path": "cut.png"}, "cannot be read"),
+        ("f32[h, w]", {"fill": "file", "path": "program.eps"}, "cannot identify"),
         ("f32[n]", {"fill": "file", "path": "two.npz"}, "only 'a', 'b'"),
         ("i32[n]", {"fill": "file", "path": "two.npz", "key": "a"}, "do not fit i32"),
         ("f32[n, m]", {"fill": "file", "path": "two.npz", "key": "a"}, "does not fit"),
@@ -106,6 +107,7 @@ def test_a_picture_is_read_as_the_type_asks(tmp_path):
 def test_a_bad_sample_names_its_input_and_the_cause(tmp_path, type, how, cause):
     np.save(tmp_path / "objects.npy", np.array([{}]))
     np.savez(tmp_path / "two.npz", a=np.array([0.5]), b=np.ones(1))
+    Image.new("L", (2, 2)).save(tmp_path / "program.eps")
     (tmp_path / "cut.png").write_bytes(b"\x89PNG")
     with pytest.raises(ikun.GraphError, match=cause) as caught:
         sample(type, folder=tmp_path, **how)
