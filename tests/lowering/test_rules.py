@@ -36,7 +36,7 @@ CASES = {
     "join filters": "filter(lambda v: v < 3, filter(lambda v: v > 0, x))",
     "associative fold": "reduce(lambda t, v: (t[0] + v * v, max(t[1], v)), (0.0, -inf), x)",
     "fold each column": "reduce(lambda acc, row: acc * 0.5 + row, 0.0, a)",
-    "unpack small state": "scan(lambda l, r: sum(l[:, :, None] * r, 1), [[1, 0], [0, 1]], reshape(k[:16], 4, 2, 2), associative=True)",
+    "unpack small state": "scan(lambda l, r: l[0] * r + l[1] * [0, 1], [1, 0], k[:, None] + [0, 1], associative=True)",
     "dead state": op("get_index", loop(3, put(first, op("mul", first, first)), put(second, op("sub", 1, second))), 0),
     "note wish": node("Vectorized", text("x * 2"), width=2),
     "proved comparison": "tabulate(lambda i: x[n - 1 - i], n)",
