@@ -13,10 +13,11 @@ from tests.conformance.edges import EDGES
 from tests.conformance.generator.check import COMPILED
 from tests.conformance.kernels import KERNELS
 from tests.conformance.kinds import KINDS, REFUSED
+from tests.conformance.promises import PROMISES
 from tests.conformance.workloads import WORKLOADS
-from tests.model.graphs import export, graph_of
+from tests.model.graphs import export, graph_of, sym, text
 
-CASES = [*WORKLOADS, *KINDS, *EDGES, *KERNELS]
+CASES = [*WORKLOADS, *KINDS, *EDGES, *PROMISES, *KERNELS]
 
 
 def each(cases):
@@ -69,3 +70,11 @@ def test_is_right_without_each_optional_pass(case):
         if step.optional and lowerings[device].lowering.stages[place].changed:
             compiled = compile_program(program, DEVICES[device].target, [step.name], verify=True)
             case.verify(load(compiled, device), most_runs=2)
+
+
+def test_counts_past_31_bits():
+    """Nothing so long is stored, and only the cpu device gets through it in time."""
+    if reason := DEVICES["cpu"].lacks():
+        pytest.skip(reason)
+    graph = graph_of(export("out", text("sum(iota(count) & 3)", count=sym("count", "i64"))))
+    assert ikun.build(graph, on="cpu")(count=2**31 + 4)["out"] == (2**29 + 1) * 6
