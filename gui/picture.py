@@ -1,5 +1,6 @@
 """A graph as a picture: SVG, PNG, or a thumbnail."""
 
+import re
 from pathlib import Path
 
 from PySide6.QtCore import QBuffer, QIODevice, QRectF, QSize, QSizeF, Qt
@@ -19,6 +20,7 @@ from ikun.model.errors import GraphError
 from ikun.model.file import write_atomically
 from ikun.model.graph import Graph
 
+_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")  # Qt writes them all the same
 _PNG_SCALE, _MOST_PIXELS, _LONGEST_SIDE = 2.0, 40e6, 16_000
 
 
@@ -83,16 +85,18 @@ def save_picture(sheet: Sheet, path: Path) -> None:
         generator.setSize(extent.toSize())
         generator.setViewBox(QRectF(0, 0, extent.width(), extent.height()))
         _paint(generator, extent.toSize(), sheet, 1.0)
+        content = _NOT_XML.sub("", bytes(buffer.data().data()).decode(errors="replace")).encode()
     elif path.suffix.lower() == ".png":
         fitting = (_MOST_PIXELS / (extent.width() * extent.height())) ** 0.5
         scale = min(_PNG_SCALE, fitting, _LONGEST_SIDE / max(extent.width(), extent.height()))
         image = QImage((extent * scale).toSize().expandedTo(QSize(1, 1)), QImage.Format.Format_RGB32)
         _paint(image, image.size(), sheet, scale)
         QImageWriter(buffer, b"png").write(image)
+        content = bytes(buffer.data().data())
     else:
         raise GraphError(f"cannot draw to {path}: the name must end in .svg or .png")
     try:
-        write_atomically(path, bytes(buffer.data().data()))
+        write_atomically(path, content)
     except OSError as error:
         raise GraphError(f"cannot write {path}: {error.strerror or error}") from None
 

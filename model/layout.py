@@ -4,6 +4,7 @@ Columns come from the longest path, the order in each from barycentre sweeps, an
 with its neighbours. A cluster is laid out alone and then placed as one box, so that no stranger lands inside it.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ Edge = tuple[str, str]
 COLUMN_GAP, ROW_GAP, LANE_GAP = 44.0, 22.0, 12.0
 CLUSTER_MARGIN, CLUSTER_TITLE = 14.0, 16.0
 _LANE_BUDGET = 4000  # beyond this many cells, long arrows get no lane of their own
+_LONGEST_UNWRAPPED = 8000
 _LANE_ANCHOR = 34.0  # a lane runs level with the point this far below a box's top
 
 
@@ -73,8 +75,12 @@ def layout(
     edges: Iterable[Edge],
     clusters: Iterable[Cluster] = (),
     column_gap: float = COLUMN_GAP,
+    wrap: bool = False,
 ) -> Layout:
-    """Place the boxes of `sizes`. List the `edges` (source, target) into one box in the order of its ports."""
+    """Place the boxes of `sizes`. List the `edges` (source, target) into one box in the order of its ports.
+
+    With `wrap`, a very long or very tall result is cut into strips that lie side by side, as lines do on a page.
+    """
     cells = {name: _Cell(*size, order=order) for order, (name, size) in enumerate(sizes.items())}
     groups = _nest(cells, clusters)
     arrows: dict[_Cell | None, list[_Arrow]] = defaultdict(list)
@@ -89,15 +95,20 @@ def layout(
                 inner = group
 
     lanes: dict[Edge, list[_Cell]] = {}
+
+    def place(siblings: list[_Cell], between: list[_Arrow]) -> tuple[float, float]:
+        extent = _arrange(siblings, between, lanes, column_gap)
+        return _wrap(siblings, *extent) if wrap and max(extent) > max(_LONGEST_UNWRAPPED, 6 * min(extent)) else extent
+
     for group, cluster in groups.items():
-        width, height = _arrange(group.children, arrows[group], lanes, column_gap)
+        width, height = place(group.children, arrows[group])
         for child in {*group.children, *group.entrances.values()}:
             child.x += CLUSTER_MARGIN
             child.y += CLUSTER_MARGIN + cluster.title_height
         group.width = max(width + 2 * CLUSTER_MARGIN, cluster.least_width)
         group.height = height + 2 * CLUSTER_MARGIN + cluster.title_height
     top = sorted((cell for cell in (*cells.values(), *groups) if cell.parent is None), key=lambda cell: cell.order)
-    _arrange(top, arrows[None], lanes, column_gap)
+    place(top, arrows[None])
     for group in reversed(groups):
         for child in group.children:
             child.x += group.x
@@ -106,6 +117,21 @@ def layout(
         {name: (round(cell.x), round(cell.y)) for name, cell in cells.items()},
         {edge: [(round(x), round(c.y)) for c in lane for x in (c.x, c.x + c.width)] for edge, lane in lanes.items()},
     )
+
+
+def _wrap(cells: list[_Cell], width: float, height: float) -> tuple[float, float]:
+    """Cuts the longer side, only where no cell lies across the cut. Returns the new extent."""
+    is_wide = width > height
+    pitch = min(width, height) + 4 * COLUMN_GAP
+    length = math.sqrt(max(width, height) * pitch * (1.6 if is_wide else 0.6))
+    start, reach, strip = 0.0, 0.0, 0
+    for cell in sorted(cells, key=lambda cell: cell.x if is_wide else cell.y):
+        along, extent = (cell.x, cell.width) if is_wide else (cell.y, cell.height)
+        if along >= reach and along - start > length:
+            start, strip = along, strip + 1
+        reach = max(reach, along + extent)
+        cell.x, cell.y = (along - start, cell.y + strip * pitch) if is_wide else (cell.x + strip * pitch, along - start)
+    return max(cell.x + cell.width for cell in cells), max(cell.y + cell.height for cell in cells)
 
 
 def _ancestry(cell: _Cell) -> list[_Cell]:

@@ -223,7 +223,10 @@ class GraphView(QGraphicsView):
         """Shows boxes moved, while the document still has them where they were."""
         self.sheet.shift(boxes, inner, outer, dx, dy)
         self.stage.shift(boxes, inner, outer, dx, dy)
-        self.overview.shift(boxes, inner + outer)
+        if self.is_detailed:
+            self.overview.invalidate()
+        else:
+            self.overview.shift(boxes, inner + outer)
         self.viewport().update()
 
     @guarded

@@ -44,7 +44,7 @@ def lay_out(edit: Edit, ids: Collection[str], framed: Iterable[tuple[frames.Fram
     clusters = [Cluster(zone.members) for zone in zones]
     clusters += [Cluster(inside, frames.heading_height(f.text, w), w) for (f, inside), w in zip(framed, widths)]
     edges = [(row.source, id) for id, face in faces.items() for row in face.rows if row.source in nodes]
-    placed = layout({id: (face.width, face.height) for id, face in faces.items()}, edges, clusters)
+    placed = layout({id: (face.width, face.height) for id, face in faces.items()}, edges, clusters, wrap=True)
 
     old, new = list(filter(None, map(position, nodes.values()))), placed.positions.values()
     dx, dy = (min((p[axis] for p in old), default=0) - min(p[axis] for p in new) for axis in (0, 1))
@@ -162,10 +162,10 @@ def make_room(edit: Edit, id: str, still: Collection[str] = ()) -> None:
     lefts = (maker.rect(graph[each]).left for each in graph.dag.successors(id))
     users = [left for left in lefts if still or left > rect.left - 2 * COLUMN_GAP]  # a wire may run backwards by choice
     if users and (lack := rect.right + push + COLUMN_GAP - min(users)) > COLUMN_GAP / 4:
-        _slide_right(edit, id, min(users), lack, still)
+        _slide_right(edit, id, min(users), lack, [id, *still])
 
 
-def _slide_right(edit: Edit, id: str, edge: float, distance: float, still: Collection[str] = ()) -> None:
+def _slide_right(edit: Edit, id: str, edge: float, distance: float, still: Collection[str]) -> None:
     """From `edge` on, all that is level with the node's part of the graph moves. The frames that span it grow."""
     graph, places = edit.graph, places_at(edit.graph, edit.level)
     linked, waiting = {id}, [id]
@@ -173,10 +173,13 @@ def _slide_right(edit: Edit, id: str, edge: float, distance: float, still: Colle
         current = waiting.pop()
         waiting += (more := {*graph.dag.predecessors(current), *graph.dag.successors(current)} - linked)
         linked |= more
-    maker, by_height = Faces(graph), sorted(linked & places.keys(), key=lambda each: places[each][1])
+    maker, by_height = (
+        Faces(graph),
+        sorted((linked & places.keys()).difference(still) | {id}, key=lambda each: places[each][1]),
+    )
     band = around(maker.rect(graph[each]) for each in (by_height[0], *by_height[-8:])).grown(3 * ROW_GAP)
     beyond = {each for each, (x, y) in places.items() if x >= edge and band.top < y < band.bottom}
-    move(edit, beyond.difference([id], still), distance, 0)
+    move(edit, beyond.difference(still), distance, 0)
     for frame in frames.frames_at(graph, edit.level):
         left, top, right, bottom = frame.rect
         if right > edge and top < band.bottom and band.top < bottom:
@@ -185,7 +188,7 @@ def _slide_right(edit: Edit, id: str, edge: float, distance: float, still: Colle
 
 
 def give_way(edit: Edit, id: str) -> None:
-    """After a node has grown: what it now covers moves right or down, whichever is shorter."""
+    """After a node has grown: what it now covers moves further right or further down."""
     graph, maker = edit.graph, Faces(edit.graph)
     rect = maker.rect(graph[id])
     places = places_at(graph, edit.level).items()
@@ -193,8 +196,8 @@ def give_way(edit: Edit, id: str) -> None:
     for other in sorted(set(near) - {id}):
         covered = maker.rect(graph[other])
         if rect._replace(right=rect.right + ROW_GAP).meets(covered):
-            if covered.left > rect.left and rect.right - covered.left < rect.bottom - covered.top:
-                _slide_right(edit, id, covered.left, rect.right + COLUMN_GAP - covered.left)
+            if covered.left - rect.left > max(0, covered.top - rect.top):
+                _slide_right(edit, id, covered.left, rect.right + COLUMN_GAP - covered.left, [id])
             elif covered.top > rect.top:
                 keep_clear(edit, [other])
 
@@ -233,9 +236,18 @@ def _bring_near(edit: Edit, ids: set[str], level: Level) -> None:
     graph, maker = edit.graph, Faces(edit.graph)
     block, dx, dy = around(maker.rect(graph[id]) for id in ids), 0.0, 0.0
     others = places_at(graph, level).keys() - ids
-    if users := [maker.rect(graph[user]) for id in ids for user in graph.dag.successors(id) if user in others]:
+    users = [maker.rect(graph[each]) for id in ids for each in graph.dag.successors(id) if each in others]
+    sources = [maker.rect(graph[each]) for id in ids for each in graph.dag.predecessors(id) if each in others]
+    if users:
         dx, dy = min(users).left - COLUMN_GAP - block.right, min(users).top - block.top
-    elif sources := [maker.rect(graph[each]) for id in ids for each in graph.dag.predecessors(id) if each in others]:
+        lack = max(
+            (rect.right + COLUMN_GAP - block.left - dx for rect in sources if rect.right < min(users).left), default=0
+        )
+        if lack > 0 and level == edit.level:  # they stand in a wire that is too short for them
+            user = next(each for id in sorted(ids) for each in graph.dag.successors(id) if each in others)
+            _slide_right(edit, user, min(users).left, lack, ids)
+            dx += lack
+    elif sources:
         dx, dy = max(sources).right + COLUMN_GAP - block.left, max(sources).top - block.top
     block = block.moved(dx, dy)
     move(edit, ids, dx, dy + free_shift([block], _rects_in_line(graph, level, block, ids)))

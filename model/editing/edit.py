@@ -9,7 +9,7 @@ from ikun.model.layout import Point
 Level = str | None  # what the canvas shows: the inside of a group's Module, by its id, or the top
 REACH = 2_000_000  # the canvas ends this far from its origin
 # Keys that change how a graph is drawn and nothing else.
-DRAWING_KEYS = frozenset({"pos", "comment", "inline", "collapsed", "group", "reroutes", "frames", "view"})
+DRAWING_KEYS = frozenset({"pos", "comment", "inline", "collapsed", "group", "reroutes", "frames"})
 
 
 class Edit:

@@ -149,3 +149,15 @@ def test_a_formula_expands_and_collapses_and_keeps_its_value(user, formula):
     assert value_of(user.graph, x=np.float32([0, 0.75]))["out"].tolist() == [1, 1.25]
     user.keys("Shift+E")
     assert len(user.graph) == 3 and value_of(user.graph, x=np.float32([0, 0.75]))["out"].tolist() == [1, 1.25]
+
+
+def test_the_missing_atomic_constraint_is_added_from_the_keyboard_and_stands_in_the_wire(user):
+    user.open_example("histogram")
+    user.document.select(["with_atomic", "atomic"])
+    user.keys("Ctrl+Del", "Ctrl+Shift+A", "L")
+    user.wait_for_compiler()
+    user.document.apply("Sample", {"x": user.graph["x"].with_data(sample={"fill": "ramp"})})
+    user.keys("N", "Ctrl+.", "Return")
+    user.wait_for_compiler()
+    assert not user.document.diagnostics and user.only("AtomicConstraint")
+    assert all(cable.source.rect.right < cable.target.rect.left for cable in user.canvas.sheet.cables)

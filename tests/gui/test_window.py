@@ -111,7 +111,7 @@ def test_typing_in_the_inspector_is_kept_when_another_node_is_clicked(user):
 
 
 def test_odd_values_in_a_file_are_drawn_and_stay_text(user, tmp_path):
-    odd = [None, True, "<b>", 1e400, [], [1, "a"], {"x": [[1]]}, [1e30, 0]]
+    odd = [None, True, "<b>\0\x1b", 1e400, [], [1, "a"], {"x": [[1]]}, [1e30, 0]]
     keys = ["pos", "label", "comment", "group", "reroutes", "inline", "name", "type", "params", "text", "value"]
     kinds = ["Symbol", "Lambda", "Formula", "Extension", "Module", "Constant", "Import"]
     nodes = [

@@ -33,10 +33,11 @@ def test_a_cluster_that_closes_a_cycle_is_still_laid_out():
     assert len(set(places.values())) == 3
 
 
-def test_a_long_chain_needs_no_recursion():
+def test_a_long_chain_is_wrapped_with_no_recursion():
     nodes = [Node(str(n), "Extension", {"name": "abs"}, {"args": (str(n - 1),)} if n else {}) for n in range(3000)]
     graph = laid_out(Graph([*nodes, Node("f", "Lambda", {"params": ["v"]}, {"body": "2999"})]))
-    assert position(graph["2999"])[0] > position(graph["2998"])[0]
+    places = {position(node) for node in nodes_at(graph, None)}
+    assert len(places) == 3000 and max(map(max, places)) < 20_000
 
 
 def test_zones_nest_and_leave_out_what_does_not_vary():
