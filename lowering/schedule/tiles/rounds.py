@@ -104,14 +104,15 @@ def _layout(axes: Axes, fields: _Fields) -> _Layout | None:
         return None
     width = int(vector.setting or 1) if vector else min(best_width(axes, groups), _WIDTHS[-1])
     # More rounds gain nothing once the arithmetic takes longer than the memory.
-    worthwhile = [rounds for rounds in (8, 4, 2) if work * rounds // 2 <= _WORK_FOR_A_WORD * moved_words]
+    choices = (4, 2) if fields.rows.halo else (8, 4, 2)
+    worthwhile = [rounds for rounds in choices if work * rounds // 2 <= _WORK_FOR_A_WORD * moved_words]
     for rounds in [int(wish.setting or 1)] if wish else worthwhile:
         for height in (12, 8) if fields.rows.halo else (min(len(axes.shape), 2),):
             computed = height + (rounds - 1) * fields.rows.halo
             words = sum(cell_words(group, computed, width) for group in groups)
             # At least half of the tile must be of use, even where a lane has one column.
             lean = rounds * fields.columns.halo <= WARP // 2 and (wish or rounds * fields.rows.halo <= height)
-            if lean and words <= _MOST_WORDS and (wish or rounds < 8 or not fields.rows.halo):
+            if lean and words <= _MOST_WORDS:
                 job.wish("unrolled", [rounds])
                 job.wish("vectorized", [width])
                 return _Layout(rounds, height, width)
@@ -147,9 +148,8 @@ class _Rounds:
             if fields.columns.border is Border.WRAPPED:
                 self.first = bounded(k, self.column, length, Border.WRAPPED, name="first")
             else:
-                self.first = k.prim(
-                    "min", k.prim("max", self.column, 0), k.prim("sub", length, self.lanes), name="first"
-                )
+                last = k.prim("sub", length, self.lanes)
+                self.first = k.prim("min", k.prim("max", self.column, 0), last, name="first")
             self.top = moved(k, top, -self.lead, name="start")
             windows, taps = [], dict[Node, Node]()
             for group in [*fields.states, *fields.constants]:
@@ -213,14 +213,8 @@ class _Rounds:
         for far in range(1, reach.before + 1):
             apart = k.prim("quotient", k.add(lanes, far - 1), lanes) if far > 1 else k.const(1)
             source = k.prim("sub", k.mul(apart, lanes), far)
-            fill(
-                "shuffle_up",
-                moved(k, line, -far),
-                moved(k, line, 1 - far),
-                apart,
-                source,
-                k.prim("ge", self.column, far),
-            )
+            cell, nearer = (moved(k, line, by) for by in (-far, 1 - far))
+            fill("shuffle_up", cell, nearer, apart, source, k.prim("ge", self.column, far))
         for far in range(reach.after):
             apart = k.add(k.prim("quotient", far, lanes), 1) if far else k.const(1)
             inside = k.prim("lt", k.add(self.column, lanes, far), self.code.index(self.axes.column.extent))

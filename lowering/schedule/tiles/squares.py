@@ -6,7 +6,7 @@ from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.maps import THREADS
-from ikun.lowering.schedule.tiles.stager import Put, Side, Stager, contiguous_loads, name_of
+from ikun.lowering.schedule.tiles.stager import Side, Stager, Tiles, contiguous_loads, name_of
 from ikun.model.ir.node import Node
 
 SIDE = 16  # threads along each side of a block
@@ -104,30 +104,24 @@ class Square:
         with stagers[self.row].slots() as slot:
             fetch(k.const(0, INDEX), slot)
         with k.loop("start", 0, rounds, self.depth) as start:
+
+            def in_fold(place: Mapping[Node, Value]) -> Value:
+                return k.prim("lt", k.add(start, place[var]), rounds)
+
             k.comment("The two halves of each tile take turns, so one barrier for each step is enough.")
-            half = k.mul(k.prim("bit_and", k.prim("quotient", start, self.depth), 1), self.room, name="turn")
+            half = k.prim("bit_and", start, self.depth, name="turn")
             with stagers[self.row].slots() as slot:
                 for side, stager in stagers.items():
-                    stager.commit({**self.corner, var: start}, slot, self._put(side, start, half))
+                    pointers = [self.shared[part] for part in self.operands[side]]
+                    tiles = Tiles(pointers, var, side, self.stride, half, aligned=True)
+                    stager.commit({**self.corner, var: start}, slot, tiles, in_fold if self.pads else None)
                 k.comment("The next tiles load while these are folded.")
                 fetch(k.add(start, self.depth), slot)
             k.do("barrier")
             unroll = k.job.wish("unrolled", range(1, 65)) or ("full" if self.pads else 2)
             count = self.depth if self.pads else k.prim("min", k.prim("sub", rounds, start), self.depth, name="count")
             with k.loop("k", 0, count, unroll=unroll) as step, self.code.scope({var: k.add(start, step)}):
-                self._step(totals, k.add(half, k.mul(step, self.stride)))
-
-    def _put(self, side: Node, start: Value, half: Value) -> Put:
-        k, var = self.k, self.folds.var
-
-        def put(strip: Mapping[Node, Value], place: Mapping[Node, Value], values: list[Value]) -> None:
-            for part, value in zip(self.operands[side], values):
-                if self.pads:
-                    inside = k.prim("lt", k.add(start, strip[var]), self.code.index(var.extent))
-                    value = k.prim("select", inside, value, k.const(0, part.dtype.working))
-                k.store(self.shared[part], k.add(half, k.mul(place[var], self.stride), place[side]), value)
-
-        return put
+                self._step(totals, k.mul(k.add(half, step), self.stride))
 
     def _step(self, totals: Values, line: Value) -> None:
         """Folds one round into each of the thread's results."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from ikun.lowering.kernel.builder import Operand
+from ikun.lowering.kernel.builder import Operand, element_of, scalar_of
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.coder import Coder
 from ikun.lowering.schedule.host import Host
@@ -13,7 +13,18 @@ from ikun.lowering.schedule.strip import Strip
 from ikun.lowering.schedule.tiles.axes import all_nodes, is_load
 from ikun.model.ir.node import Node, subscripts
 
-Put = Callable[[Mapping[Node, Value], Mapping[Node, Value], list[Value]], None]
+Valid = Callable[[Mapping[Node, Value]], Value]
+
+
+class Tiles(NamedTuple):
+    """An array in shared memory for each operand: lines along `right` that are `stride` apart."""
+
+    pointers: Sequence[Value]
+    down: Node
+    right: Node
+    stride: Operand
+    first_line: Operand = 0
+    aligned: bool = False  # every line is, for a strip
 
 
 class Side(NamedTuple):
@@ -64,13 +75,30 @@ class Stager:
         with self._placed(corner, slot) as (first, _):
             self._strip.fetch(first, self._packs, slot)
 
-    def commit(self, corner: Mapping[Node, Value], slot: Value, put: Put) -> None:
-        """Calls `put` with the place in the tile of each element's strip, its own place, and its operands."""
-        code, strip = self._code, self._strip
-        with self._placed(corner, slot) as (first, place), strip.lanes(first, self._packs, slot):
-            code.evaluate(self._operands)
-            own = {**place, strip.var: self._k.add(place[strip.var], strip.lane)}
-            put(place, own, [code.value(operand) for operand in self._operands])
+    def commit(self, corner: Mapping[Node, Value], slot: Value, tiles: Tiles, valid: Valid | None = None) -> None:
+        """Stores the operands of a strip whose loads were fetched; zeros, where its place is not `valid`."""
+        code, k, strip = self._code, self._k, self._strip
+        with self._placed(corner, slot) as (first, place):
+            line = k.add(tiles.first_line, place[tiles.down])
+            start = k.add(k.mul(line, tiles.stride), place[tiles.right], name=f"{self._name}at")
+            inside = valid(place) if valid else None
+            # A strip that lies along a line of the tile goes there in one access.
+            packs = tiles.aligned and strip.var is tiles.right and strip.width > 1
+            targets = [
+                k.local(element_of(pointer), strip.lanes_count, f"{self._name}strip") if packs else pointer
+                for pointer in tiles.pointers
+            ]
+            with strip.lanes(first, self._packs, slot):
+                code.evaluate(self._operands)
+                step = k.mul(strip.lane, tiles.stride if strip.var is tiles.down else 1)
+                for target, operand in zip(targets, self._operands):
+                    value = code.value(operand)
+                    value = k.prim("select", inside, value, k.const(0, scalar_of(value))) if inside else value
+                    k.store(target, step if packs else k.add(start, step), value)
+            for target, pointer in zip(targets, tiles.pointers if packs else ()):
+                # NVRTC splits the access unless it can see for itself that the offset is a multiple of the width.
+                whole = k.mul(k.prim("quotient", start, strip.lanes_count), strip.lanes_count)
+                k.do("store_pack", target, 0, pointer, whole, strip.lanes_count)
 
     @contextmanager
     def _placed(self, corner: Mapping[Node, Value], slot: Value) -> Iterator[tuple[Value, dict[Node, Value]]]:

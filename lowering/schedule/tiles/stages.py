@@ -50,27 +50,18 @@ class _Stage:
 def stages_on_chip(planner: Planner, write: Write) -> bool:
     """Plans one launch for a map and the stages under it, if each is read only at its users' neighbours, and fits."""
     host, node = planner.host, write.node
+    if not host.target.gpu or not node.shape:
+        return False
     while node.op == "mark" or (node.op == "guard" and not node.args[0].depth):
         if node.op == "guard":
             planner.assure(node.args[0])
         node = node.args[-1]
-    work = planner.pending([node])
-    marks = sorted((each for each in work if each.op == "mark"), key=hash)
-    maps = [node, *(mark.args[0] for mark in marks)]
-    needs = evaluated(host.placement, [node], host.is_settled)
-    if not host.target.gpu or not any(mark.attr.kind == "stage" for mark in marks) or set(work) != {*marks, *maps}:
-        return False
-    if not all(len(nest(each)[0]) == len(node.shape) and each.shape[:-2] == node.shape[:-2] for each in maps):
-        return False
-    if not all(
-        mark.attr.kind in ("stage", "stored") and (needs[mark] > Need.MAYBE or host.placement.safe(mark))
-        for mark in marks
-    ):
+    if not (marks := _stages_under(planner, node)):
         return False
     with planner.job([planner.allocated(Write(node, write.target))], []) as job:
         # Their reads then count as loads. No such buffer comes to be: each read is replaced by one of a tile.
         host.scopes[-1].stored |= {mark: Stored(host.buffer_names.fresh("stage")) for mark in marks}
-        axes = Axes(job._replace(origins=frozenset[str]().union(*(each.origins for each in [*marks, *maps]))))
+        axes = Axes(job._replace(origins=node.origins.union(*(mark.origins for mark in marks))))
         output = _Stage("", node.dtype, axes.variables, axes.elements[0])
         stages = {mark: _opened(axes, mark) for mark in marks}
         if job.wishes or not _find_halos(host, stages, output):
@@ -82,6 +73,19 @@ def stages_on_chip(planner: Planner, write: Write) -> bool:
                 _write(axes, stages, output, height, width)
                 return True
     return False
+
+
+def _stages_under(planner: Planner, node: Node) -> list[Node]:
+    """In order, if one is a Pipe, all are maps of the rank of `node`, and there is no other work."""
+    host, work = planner.host, planner.pending([node])
+    marks = sorted((each for each in work if each.op == "mark" and each.attr.kind in ("stage", "stored")), key=hash)
+    maps = [node, *(mark.args[0] for mark in marks)]
+    if not any(mark.attr.kind == "stage" for mark in marks) or set(work) != {*marks, *maps}:
+        return []
+    needs = evaluated(host.placement, [node], host.is_settled)
+    needed = all(needs[mark] > Need.MAYBE or host.placement.safe(mark) for mark in marks)
+    ranks = {rank for each in maps for rank in (len(each.shape), len(nest(each)[0]))}
+    return marks if needed and len(ranks) == len({each.shape[:-2] for each in maps}) == 1 else []
 
 
 def _opened(axes: Axes, mark: Node) -> _Stage:
@@ -102,22 +106,15 @@ def _find_halos(host: Host, stages: dict[Node, _Stage], output: _Stage) -> bool:
             return False
         for group in user.reads:
             stage = stages[group.array]
-            stage.rows, stage.columns = (
-                needed.join(Reach(around.before + reach.before, around.after + reach.after))
-                for needed, around, reach in (
-                    (stage.rows, user.rows, group.rows),
-                    (stage.columns, user.columns, group.columns),
-                )
-            )
+            stage.rows = stage.rows.join(user.rows.then(group.rows))
+            stage.columns = stage.columns.join(user.columns.then(group.columns))
     groups = [group for user in [output, *stages.values()] for group in user.reads]
     rows, columns = widest(group.rows for group in groups), widest(group.columns for group in groups)
     if not rows or not columns:
         return False
     for stage in stages.values():
-        stage.rows, stage.columns = (
-            stage.rows._replace(border=rows.border),
-            stage.columns._replace(border=columns.border),
-        )
+        stage.rows = stage.rows._replace(border=rows.border)
+        stage.columns = stage.columns._replace(border=columns.border)
         for reach, var, other in zip((columns, rows), stage.variables[::-1], output.variables[::-1]):
             if reach.border is Border.WRAPPED and var.extent is not other.extent:
                 return False
@@ -145,19 +142,11 @@ def _write(axes: Axes, stages: dict[Node, _Stage], output: _Stage, height: int, 
             k.comment(f"Stage {stage.name}: the tile, and the halo that is read of it.")
             element, span = tapped(stage), width + stage.columns.halo
             with k.loop("at", k.place("thread_index"), stage.cells(height, width), THREADS) as at:
-                place = _place(
-                    code,
-                    code.column,
-                    stage.variables[-1],
-                    left,
-                    k.prim("remainder", at, span) if row else at,
-                    stage.columns,
-                    "column",
-                )
+                c = k.prim("remainder", at, span) if row else at
+                place = _place(code, code.column, stage.variables[-1], left, c, stage.columns, "column")
                 if row:
-                    place |= _place(
-                        code, code.row, stage.variables[-2], top, k.prim("quotient", at, span), stage.rows, "row"
-                    )
+                    r = k.prim("quotient", at, span)
+                    place |= _place(code, code.row, stage.variables[-2], top, r, stage.rows, "row")
                 with code.scope(place):
                     k.store(tiles[mark], at, code.value(element))
             k.do("barrier")

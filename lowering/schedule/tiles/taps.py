@@ -56,6 +56,10 @@ class Reach(NamedTuple):
     def join(self, other: "Reach") -> "Reach":
         return Reach(max(self.before, other.before), max(self.after, other.after), self.border or other.border)
 
+    def then(self, other: "Reach") -> "Reach":
+        """How far the taps `other` go from the ends of this."""
+        return Reach(self.before + other.before, self.after + other.after)
+
     def including(self, tap: Tap) -> "Reach":
         return self.join(Reach(-tap.low, tap.high, tap.border))
 
@@ -102,12 +106,12 @@ def is_unrollable(var: Node) -> bool:
 
 
 def unrolled_work(nodes: Iterable[Node], variables: Sequence[Node]) -> int:
-    """The operations for one element, once its short loops are unrolled."""
-    return sum(
-        prod(var.extent.attr for var in node.free.difference(variables) if is_unrollable(var))
-        for node in nodes
-        if node.dtype.is_float or node.op == "index" or node.dtype.bytes < 8
-    )
+    """The loads for one element and the operations on them, once its loops are unrolled. `nodes` are in order."""
+    data: set[Node] = set()
+    for node in nodes:
+        if node.op == "index" or not data.isdisjoint(node.args):
+            data.add(node)
+    return sum(prod(var.extent.attr for var in node.free.difference(variables) if is_unrollable(var)) for node in data)
 
 
 class Taps:

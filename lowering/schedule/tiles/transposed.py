@@ -1,6 +1,6 @@
 """A map that reads along another axis than it writes: a tile in shared memory turns the corner."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.placement import Need
@@ -11,7 +11,7 @@ from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.strip import Strip, choose_width
 from ikun.lowering.schedule.tiles.axes import WIDTHS, Axes, Output, can_grant, is_load
 from ikun.lowering.schedule.tiles.products import is_long
-from ikun.lowering.schedule.tiles.stager import Side, Stager, name_of, runs_along
+from ikun.lowering.schedule.tiles.stager import Side, Stager, Tiles, name_of, runs_along
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Node
@@ -90,17 +90,13 @@ def _write(axes: Axes, row: Node, operands: Sequence[Node], rows: int, columns: 
     each = rows * columns // threads
     shared = [k.shared(part.dtype.working, columns * line, f"{name_of(host, part)}_tile") for part in operands]
 
-    def put(_: Mapping[Node, Value], place: Mapping[Node, Value], values: list[Value]) -> None:
-        for pointer, value in zip(shared, values):
-            k.store(pointer, k.add(k.mul(place[column], line), place[row]), value)
-
     with axes.tile(code, row, rows, columns) as (top, left):
         stager = Stager(code, operands, Side(row, rows), Side(column, columns), width, threads, each)
         with stager.slots() as slot:
             stager.fetch({row: top, column: left}, slot)
         k.comment("A spare element in each line keeps a column of the tile out of a single bank.")
         with stager.slots() as slot:
-            stager.commit({row: top, column: left}, slot, put)
+            stager.commit({row: top, column: left}, slot, Tiles(shared, column, row, line))
         k.do("barrier")
         output = Output(code, axes, axes.elements, width, operands)
         lanes = output.strip.lanes_count

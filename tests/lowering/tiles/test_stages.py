@@ -41,6 +41,11 @@ def test_results(name):
     agrees(CASES[name], *SIZES)
 
 
+def test_a_fold_of_a_staged_fold_is_left_to_one_block():
+    total = node("Pipe", text("sum(x)"), "total")
+    agrees(graph(inside("Spatial", text("amax(x - s)", s=total)), x="i32[n]"), {"n": 70}, devices=["cuda-sim"])
+
+
 def test_one_launch_with_the_tile_and_its_halo_in_shared_memory():
     assert len(trace(CASES["separable"], h=512, w=512)) == 1
     ptx = Ptx(CASES["separable"], h=512, w=512)

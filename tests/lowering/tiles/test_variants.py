@@ -1,0 +1,45 @@
+"""Each schedule with 64-bit indices, and with each optional pass left out."""
+
+import pytest
+
+from ikun.emit import compile_program
+from ikun.lowering.pipeline import PASSES
+from ikun.lowering.schedule import narrow
+from ikun.model.elaborate import elaborate
+from tests.lowering.tiles import (
+    test_folded_products,
+    test_products,
+    test_records,
+    test_rounds,
+    test_stages,
+    test_stencil,
+    test_transposed,
+)
+from tests.lowering.tiles.kit import agrees, trace
+
+SIZES = {"h": 19, "w": 36, "m": 18, "k": 5, "n": 20, "steps": 5}
+CASES = {
+    "stencil": (test_stencil.CASES["both borders"], SIZES),
+    "rounds": (test_rounds.CASES["with a source"], SIZES),
+    "product": (test_products.CASES["triangle"], SIZES),
+    "folded product": (test_folded_products.CASES["nearest"], SIZES | {"m": 2048}),
+    "transposed": (test_transposed.CASES["fused"], SIZES),
+    "records": (test_records.CASES["records"], SIZES),
+    "stages": (test_stages.CASES["wrapped"], SIZES),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_64_bit_indices(name, monkeypatch):
+    monkeypatch.setattr(narrow, "_LIMIT", 1)
+    subject, sizes = CASES[name]
+    assert all(entry.endswith("_i64") for entry in trace(subject, **sizes))
+    agrees(subject, sizes)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernels_are_well_formed_without_any_one_pass(name):
+    program = elaborate(CASES[name][0]).checked()
+    for step in PASSES:
+        if step.optional:
+            compile_program(program, "cuda", [step.name], verify=True)
