@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -47,14 +48,38 @@ def loads(text: str | bytes) -> Graph:
     if len(text) > MAX_BYTES:
         raise GraphError(f"the file is larger than the limit of {MAX_BYTES >> 20} MB")
     try:
-        return from_json(json.loads(text, parse_constant=_NON_FINITE.get))
+        return from_json(json.loads(text, parse_constant=_NON_FINITE.get, object_pairs_hook=_object))
     except json.JSONDecodeError as error:
-        cause = "it ends too early" if error.pos >= len(error.doc.rstrip()) else error.msg.removesuffix(" at")
-        raise GraphError(f"not valid JSON at line {error.lineno}, column {error.colno}: {cause}") from None
+        raise GraphError(f"not valid JSON at line {error.lineno}, column {error.colno}: {_cause(error)}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise GraphError(f"line {line} is not {error.encoding.upper()} text. Save the file as UTF-8") from None
     except RecursionError:
         raise GraphError("the JSON is nested too deeply") from None
     except ValueError as error:
         raise GraphError(f"not valid JSON text: {error}") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two values for one key, JSON readers silently keep the last. A merge can leave both."""
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        id = members.get("id")
+        message = f"an object has the key {_encode(key[:60])} twice"
+        raise _fault(id, message) if isinstance(id, str) else GraphError(message)
+    return members
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not after:
+        return "it ends too early" if before else "it is empty"
+    if after.startswith("<<<<<<<"):
+        return "a merge conflict is not resolved"
+    if before.endswith(",") and after[0] in "]}":
+        return f"the comma before this {after[0]} must go"
+    return error.msg.removesuffix(" at")
 
 
 def from_json(document: object) -> Graph:

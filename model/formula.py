@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ikun.model.ir.trampoline import Deep, run
 from ikun.model.operators import OPERATORS
 from ikun.model.operators.scalar import MAX_LITERAL_BITS
+from ikun.model.types import MAX_RANK
 
 MAX_LENGTH = 64 << 10
 PRIVATE = "\0"  # ends the parameters of a lambda in the text, so that they capture no wire from outside it
@@ -225,8 +226,11 @@ class _Reader:
                 return self._operator(at, "member", (yield self._value(record)), self._constant(at, self._spelt(name)))
             case ast.Subscript(value=array, slice=index):
                 items = index.elts if isinstance(index, ast.Tuple) else [index]
-                if len(items) > 32:
+                if len(items) > MAX_RANK:
                     raise self._refuse(at, "too many indices")
+                places = [place for place, item in enumerate(items) if _is_index(item)]
+                if places and places[-1] - places[0] >= len(places):
+                    return (yield from self._scattered_subscript(at, (yield self._value(array)), items, places))
                 return (yield from self._subscript(at, (yield self._value(array)), items))
             case ast.Lambda():
                 return (yield from self._lambda(at))
@@ -324,16 +328,35 @@ class _Reader:
         if isinstance(first, ast.Slice) and not (first.lower or first.upper or first.step):
             return (yield from self._subscript(at, array, items[1:], axis + 1))
         if axis:
-            name = f"row{len(self.parts)}{PRIVATE}{PRIVATE}"
-            body = yield self._subscript(at, self._add(at, "Symbol", {"name": name}), items, axis - 1)
-            return self._add(at, "Map", {}, f=self._add(at, "Lambda", {"params": [name]}, body=body), x=(array,))
+            row = self._row(at)
+            return self._over_rows(at, array, row, (yield self._subscript(at, row, items, axis - 1)))
         if isinstance(first, ast.Slice):
             return (yield from self._subscript(at, (yield self._slice(at, array, first)), items[1:], 1))
         count = next((place for place, item in enumerate(items) if not _is_index(item)), len(items))
-        if any(map(_is_index, items[count:])):
-            raise self._refuse(at, "indices must stand next to each other", "Write x[i][:, j] for x[i, :, j].")
         array = yield self._subscript(at, array, items[count:], count)
         return self._operator(at, "get_index", array, *(yield self._values(items[:count])))
+
+    def _scattered_subscript(self, at: ast.expr, array: int, items: Sequence[ast.expr], places: list[int]) -> Deep[int]:
+        """`x[i, :, j]`. As in NumPy, the axes of index arrays that stand apart come first in the result."""
+        array = yield self._subscript(at, array, [ast.Slice() if _is_index(item) else item for item in items])
+        for goal, place in enumerate(places):
+            for axis in reversed(range(goal, place)):
+                array = self._swapped(at, array, axis)
+        return self._operator(at, "get_index", array, *(yield self._values([items[place] for place in places])))
+
+    def _swapped(self, at: ast.expr, array: int, axis: int) -> int:
+        """With `axis` and the next exchanged. `permute` would need the rank, which is not known yet."""
+        if not axis:
+            return self._operator(at, "transpose", array)
+        row = self._row(at)
+        return self._over_rows(at, array, row, self._swapped(at, row, axis - 1))
+
+    def _row(self, at: ast.expr) -> int:
+        return self._add(at, "Symbol", {"name": f"row{len(self.parts)}{PRIVATE}{PRIVATE}"})
+
+    def _over_rows(self, at: ast.expr, array: int, row: int, body: int) -> int:
+        function = self._add(at, "Lambda", {"params": [self.parts[row].data["name"]]}, body=body)
+        return self._add(at, "Map", {}, f=function, x=(array,))
 
     def _slice(self, at: ast.expr, array: int, bounds: ast.Slice) -> Deep[int]:
         if bounds.lower or bounds.upper:

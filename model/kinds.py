@@ -109,7 +109,6 @@ GRAPH_KEYS = {
     "description": "What the graph computes.",
     "frames": "Comment frames on the canvas.",
     "samples": "Sample sizes and other settings that the sample inputs share.",
-    "view": "What the editor shows on opening.",
 }
 
 EFFECTS = ("Pure", "ReadOnly", "WriteOnly", "ReadWrite", "Panic", "Diverge")

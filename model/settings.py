@@ -1,6 +1,7 @@
 """Checks one node against its kind: its settings, its keys and its ports."""
 
 import math
+import re
 from typing import Any
 
 from ikun.model.errors import GraphError, Severity, did_you_mean
@@ -23,6 +24,7 @@ _WANTED = {
     Form.TYPE: 'a type, such as "f32[n]"',
 }
 MAX_COUNT = 1 << 16
+_NOT_IN_NAMES = re.compile("[\0\ud800-\udfff]")  # JSON can hold half a surrogate pair, and no other file can
 OTHER_NAMES = {
     "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow", "==": "eq",
     "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "&": "bit_and", "|": "bit_or", "^": "bit_xor",
@@ -76,7 +78,7 @@ def _port_findings(node: Node, kind: Kind) -> list[Refusal]:
 
 
 def _is_name(value: object) -> bool:
-    return isinstance(value, str) and value != "" and "\0" not in value
+    return isinstance(value, str) and value != "" and not _NOT_IN_NAMES.search(value)
 
 
 def _read(setting: Setting, value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The elaborator: from a graph to array IR, its diagnostics, and the type of every node."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ikun.model.collector import paused_collector
@@ -17,7 +17,7 @@ from ikun.model.ir.builder import Builder
 from ikun.model.ir.program import Program
 from ikun.model.ir.trampoline import run
 from ikun.model.kinds import GRAPH_KEYS, KINDS, Sort
-from ikun.model.site import Trace
+from ikun.model.site import Refusal, Trace
 from ikun.model.values import NOTHING, POISON, Absent, Exit, Function, Text, Value, Wish, describe, shape_of
 
 __all__ = ["Elaboration", "elaborate"]
@@ -84,7 +84,10 @@ def _sort(value: Value) -> Sort:
 @paused_collector()
 def elaborate(graph: Graph) -> Elaboration:
     """Never raises for a fault of the graph: see `Elaboration.checked`."""
-    linker, b = Linker(graph), Builder()
+    try:
+        linker, b = Linker(graph), Builder()
+    except Refusal as refusal:
+        return replace(elaborate(Graph()), diagnostics=(Diagnostic(None, Severity.ERROR, refusal.message),))
     root = linker.root
     exports = [term for node in root.exports() if (term := root.terms[node.id])]
     wired = linker.reached(exports)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ikun.model.elaborate.imports import find_file, read_library
 from ikun.model.errors import Severity
-from ikun.model.formula import FREE, PRIVATE, Formula, FormulaError, parse
+from ikun.model.formula import FREE, MAX_LENGTH, PRIVATE, Formula, FormulaError, parse
 from ikun.model.graph import Graph, Node
 from ikun.model.ir.trampoline import Deep, run
 from ikun.model.kinds import KINDS
@@ -17,7 +19,7 @@ from ikun.model.operators import OPERATORS
 from ikun.model.settings import read_settings, unknown
 from ikun.model.site import Refusal
 
-MAX_TERMS = 300_000
+MAX_WORDS = 500_000
 _NO_NAMES: frozenset[Any] = frozenset()
 _LEAVES = {"Symbol", "Constant", "FloatConstant", "BooleanConstant", "StringConstant"}
 
@@ -59,6 +61,7 @@ class Unit:
 
     def __post_init__(self) -> None:
         self.nodes = {node.id: node for node in self.graph.nodes()}
+        _check_words(self.nodes.values())
         self.params, self.modules = set(), {}
         for node in self.nodes.values():
             if node.kind == "Lambda" and isinstance(params := node.data.get("params"), list | tuple):
@@ -72,6 +75,14 @@ class Unit:
         listed = dict.fromkeys(id for module in modules or every for id in module.sources("items") if id is not None)
         ids = listed if modules else (id for id in self.nodes if id not in listed)
         return [node for id in ids if (node := self.nodes[id]).kind == "Export" and node.data.get("bypass") is not True]
+
+
+def _check_words(nodes: Iterable[Node]) -> None:
+    """Bounds what a file's formulas expand to, before any time goes into parsing them."""
+    texts = (node.data.get("text") for node in nodes if node.kind == "Formula")
+    whole = " ".join(text for text in texts if isinstance(text, str) and len(text) <= MAX_LENGTH)
+    if len(whole) > MAX_WORDS and next(islice(re.finditer(r"\w+|\S", whole), MAX_WORDS, None), None):
+        raise Refusal(f"the file's formulas have more than the limit of {MAX_WORDS:,} words and signs")
 
 
 def updates(body: Term | None) -> Iterator[Term | None]:
@@ -159,8 +170,6 @@ class Linker:
         self, unit: Unit, node: Node, text: str, wired: dict[str, tuple[Term | None, ...]], findings: list[Refusal]
     ) -> Term:
         try:
-            if len(self.terms) > MAX_TERMS:
-                raise FormulaError(f"with its formulas expanded, the graph is past the limit of {MAX_TERMS:,} nodes")
             formula = parse(text)
         except FormulaError as error:
             return self._add(

@@ -57,7 +57,6 @@ FORMULAS = {
     "sum(x, dim=0)": r"no argument 'dim'.*sum\(x, \[axis\]\)",
     "map(neg)": r"map\(f, x\)",
     "reduce(add, 0, x, associative=c)": "True or False",
-    "a[0, :, 1]": "next to each other",
     "a[..., 0]": "only None",
     "x[::s]": "step",
     "x" + " " * 70000: "64 KB",
@@ -375,7 +374,7 @@ def test_an_unknown_key_of_the_file_is_a_warning():
 def test_all_faults_are_reported_together_and_each_once():
     first, second = op("add", x, j, id="first"), text("exp(j) + gain", id="second")
     hidden = fn("e", op("add", e, op("sqrt", j, id="hidden")))
-    found = refused(op("tuple", op("neg", first), node("Map", hidden, first), second), "", **TYPES)
+    found = refused(op("tuple", op("neg", first), node("Map", hidden, first), second), "gain", **TYPES)
     assert sorted(fault.node for fault in found) == ["first", "hidden", "second", "second"]
 
 

@@ -77,7 +77,7 @@ def test_a_lone_surrogate_survives_saving(tmp_path):
     ("text", "pattern"),
     [
         (SCALE[:150], r"line 6, column \d+"),
-        ("", "ends too early"),
+        ("", "it is empty"),
         (b"\xff\xfe\xfd", "JSON"),
         ("[" * 100_000, "nested too deeply"),
         (document(extra=json.loads("[" * 80 + "]" * 80)), "nested too deeply"),
