@@ -10,7 +10,7 @@ from ikun.emit import c_text
 from ikun.emit.dialect import CPU, CUDA, METAL, Dialect
 from ikun.emit.helpers import Helpers, words
 from ikun.emit.terms import Term, Terms
-from ikun.emit.tree import Call, Cast
+from ikun.emit.tree import Call, Cast, Expr
 from ikun.lowering.kernel.ir import Kernel, Op
 from ikun.model.errors import Diagnostic, GraphError, Severity, did_you_mean
 from ikun.model.ir.node import Foreign
@@ -165,8 +165,11 @@ class ForeignCode:
         result, file = op.results[0].type, self._files[op.attr.source]
         assert isinstance(result, Scalar)
         types = [operand.type for operand in op.operands if isinstance(operand.type, Scalar)]
-        call = Call(file.spelling(op.attr.function), tuple(terms.exact(*pair).expr for pair in zip(args, types)))
+        # C has no 16-bit floats, so they go in and out as floats.
+        widened = (terms.exact(terms.cast(arg, dtype, dtype.working), dtype.working) for arg, dtype in zip(args, types))
+        call: Expr = Call(file.spelling(op.attr.function), tuple(arg.expr for arg in widened))
         declared = file.functions.get(op.attr.function)
         returned = declared.words[: declared.words.index(declared.name)] if declared else []
-        as_the_node_says = [word for word in returned if word not in ("static", "inline")] == [terms.spell(result)]
-        return Term(call if as_the_node_says else Cast(terms.spell(result), call), result)
+        if [word for word in returned if word not in ("static", "inline")] != [terms.spell(result.working)]:
+            call = Cast(terms.spell(result.working), call)
+        return terms.cast(Term(call, result.working), result.working, result)

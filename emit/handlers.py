@@ -7,7 +7,7 @@ from ikun.emit.inlining import Cargo
 from ikun.emit.memory import pointer_type
 from ikun.emit.primitives import primitive
 from ikun.emit.terms import Term
-from ikun.emit.tree import Assign, Declare, Evaluate, Literal, Var
+from ikun.emit.tree import Assign, Binary, Declare, Evaluate, Literal, Var
 from ikun.lowering.kernel.builder import scalar_of
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op
 from ikun.lowering.kernel.ops import GEOMETRY, SHUFFLES
@@ -16,6 +16,7 @@ from ikun.model.ir.scalars import BOOL, I32, U32, Scalar
 
 # How much of a line an operator is likely to need beside its operands. Conditions break well over lines.
 _BESIDE = {"and": -30, "or": -30} | dict.fromkeys(["add", "sub", "mul", "truediv", "select", "cast"], 30)
+_EAGER = {"and": "&", "or": "|"}
 _STATIC = frozenset({"add", "sub", "mul", "quotient", "remainder", "shr", "bit_and", "copy"})
 
 
@@ -37,9 +38,13 @@ def _primitive(body: Body, op: Op) -> None:
             if (cargo := values.cargo(operand)) and cargo.ordered:
                 values.declare(operand)
     unsigned = any(operand in body.unsigned and values.cargo(operand) for operand in op.operands)
+    last = values.cargo(op.operands[-1])
+    reads_an_array = last and not last.reads <= body.accesses.variables
     args, cargo = body.take(op, _BESIDE.get(op.name, 42))
     if op.name == "copy":
         term = args[0]
+    elif op.name in _EAGER and reads_an_array:  # compilers keep the branch of a && or || that guards a load
+        term = Term(Binary(_EAGER[op.name], args[0].expr, args[1].expr), I32)
     else:
         term = primitive(body.terms, op.name, args, [scalar_of(operand) for operand in op.operands], scalar_of(result))
     if op.name in _STATIC and result.type is SMALL and values.static.issuperset(op.operands):

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 LONGEST = 40
 
-_RESERVED = frozenset(
+_WORDS = (
     # C and C++
     """alignas alignof and and_eq asm auto bitand bitor break case catch class co_await co_return co_yield compl complex
     concept const const_cast consteval constexpr constinit continue contract_assert decltype default delete do
@@ -23,8 +23,9 @@ _RESERVED = frozenset(
     # Metal and its ancestor OpenCL
     """addrspace_cast as_type constant device fast fragment generic global kernel local mem_flags metal object_data pipe
     precise quad ray_data read_only read_write thread threadgroup threadgroup_imageblock vec_step vertex write_only
-    """.split()
+    """
 )
+_RESERVED = frozenset(_WORDS.split())
 _TYPE = r"(packed_|atomic_)?(bool|u?char|u?short|u?int|u?long|half|b?float|double)(\d+(x\d)?)?|(i|u|f|bf)(8|16|32|64)"
 _RISKY = re.compile(rf"{_TYPE}|\w+_t|(cl|memory_order)_\w+")
 # Macros are open-ended, and nearly all have capitals. Of the single capitals, only these are taken.

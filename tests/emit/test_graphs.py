@@ -193,3 +193,11 @@ def test_the_same_graph_gives_the_same_bytes(monkeypatch):
 def test_a_check_says_what_it_reports(tmp_path):
     source = ikun.compile(graph(tmp_path, {"a": "i32[n]", "b": "i32[n]"}, {"out": "p0 // p1"}), "cuda").source
     assert re.search(r"relaxed_store\(status, 1u\);  // .*zero", source)
+
+
+@pytest.mark.parametrize("device", [*DEVICES, "reference"])
+def test_half_floats_go_to_and_from_c_by_value(device, tmp_path):
+    call = {"id": "call", "kind": "CrossLangCall", "language": "c", "module_path": "", "function_name": "sqrtf"}
+    made = graph(tmp_path, {"x": "f16[n]"}, {"out": "call"}, call | {"type": "bf16", "inputs": {"args": ["p0"]}})
+    out = ikun.build(made, on=device, trusted=True)(x=np.float16([4, 2]))["out"]
+    assert out.astype(float).tolist() == [2, 1.4140625]

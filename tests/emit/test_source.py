@@ -53,6 +53,11 @@ def body(bench, ops):
             %6: f32 = if %3 {; %7: f32 = exp %a; yield %7; } {; yield %a; }; store %y, %i, %6""",
             ["y[i] = i < n && x[i] < a ? expf(a) : a;"],
         ),
+        (
+            """%2: bool = lt %i, %n; %3: f32 = load %x, %0; %4: bool = lt %3, %a
+            %5: bool = or %2, %4; if %5 {; return; } {; }""",
+            ["if ((i < n) | (x[0] < a)) return;"],
+        ),
         ("%2: bool = lt %i, %n; %3: bool = not %2; if %3 {; return; } {; }", ["if (i >= n) return;"]),
         ("%2: bool = lt %a, %a; %3: bool = not %2; if %3 {; return; } {; }", ["if (!(a < a)) return;"]),
         (
