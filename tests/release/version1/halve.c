@@ -1,0 +1,1 @@
+float halve(float v) { return v / 2; }
