@@ -34,7 +34,7 @@ WORTHWHILE = 0.97  # a schedule must take less than this share of the time: a sm
 _TIMING_SECONDS, _REMATCHES = 0.05, 3
 _INTERPRETED_A_SECOND = 2e7  # elements, for each second of the budget
 _SMALL_SIZE = 131
-_NO_SITE = frozenset({"Symbol", "Reg", "StateUpdate", "Seq", "Return", "WithConstraint"})
+_NO_SITE = frozenset({"Reg", "StateUpdate", "Seq", "Return", "WithConstraint"})
 
 
 class Choice(NamedTuple):
@@ -170,14 +170,9 @@ class _Search:
         launches = sorted(self.untuned.plan.launches, key=lambda each: -self.timing.launches.get(each.name, (0, 0))[1])
         sites: dict[str, None] = {}
         for launch in (each for each in launches if each.name in self.timing.launches):
-            values = [
-                id
-                for id in launch.origins
-                if id in graph
-                and sorts.get(id, Sort.NOTHING) & Sort.DATA
-                and graph[id].kind not in {*_NO_SITE, *SETTINGS}
-            ]
-            sites |= dict.fromkeys(sorted(values, key=place.__getitem__)[-1:])
+            values = (id for id in launch.origins if id in graph and sorts.get(id, Sort.NOTHING) & Sort.DATA)
+            computed = (id for id in values if graph[id].ports and graph[id].kind not in {*_NO_SITE, *SETTINGS})
+            sites |= dict.fromkeys(sorted(computed, key=place.__getitem__)[-1:])
         outputs = (graph[each.node] for each in self.elaboration.checked().outputs)
         sites = sites or dict.fromkeys(filter(None, (body for export in outputs for body in export.sources("body"))))
         return (Choice(site, kind, setting) for site in sites for kind in SETTINGS for setting in SETTINGS[kind])
@@ -207,7 +202,7 @@ class _Search:
         return time_kernel(kernel, self.inputs, _TIMING_SECONDS).seconds
 
     def _rematch(self, choices: tuple[Choice, ...], kernel: PlanKernel) -> None:
-        """The machine's load drifts, so a challenger is timed again, by turns with the leader and the untuned kernel."""
+        """The machine's load drifts, so a challenger is timed again by turns with the leader and the untuned kernel."""
         rivals = dict.fromkeys([self.untuned, self.fastest, kernel])
         rounds = [list(map(self._seconds, rivals)) for _ in range(_REMATCHES)]
         least = dict(zip(rivals, map(min, zip(*rounds))))

@@ -302,3 +302,114 @@ def matmul(a, b):
             for j in range(b.shape[1]):
                 out[i, j] += a[i, k] * b[k, j]
     return out
+
+
+@parallel
+def layer_norm(x, gain, bias):
+    out = np.empty_like(x)
+    for i in prange(len(x)):
+        mean, squares = f32(0), f32(0)
+        for j in range(len(gain)):
+            mean += x[i, j]
+        mean /= f32(len(gain))
+        for j in range(len(gain)):
+            squares += (x[i, j] - mean) ** 2
+        scale = f32(1 / np.sqrt(squares / len(gain) + 1e-5))
+        for j in range(len(gain)):
+            out[i, j] = (x[i, j] - mean) * scale * gain[j] + bias[j]
+    return out
+
+
+@parallel
+def column_logsumexp(x):
+    highest, totals = x[0].copy(), np.zeros(x.shape[1], f32)
+    for part in prange(PARTS):
+        for i in range(len(x)):
+            for j in range(*run_of(part, x.shape[1])):
+                highest[j] = max(highest[j], x[i, j])
+        for i in range(len(x)):
+            for j in range(*run_of(part, x.shape[1])):
+                totals[j] += np.exp(x[i, j] - highest[j])
+    return highest + np.log(totals)
+
+
+@parallel
+def swiglu(x):
+    half = x.shape[1] // 2
+    out = np.empty((len(x), half), f32)
+    for i in prange(len(x)):
+        for j in range(half):
+            out[i, j] = x[i, j] / (f32(1) + np.exp(-x[i, j])) * x[i, half + j]
+    return out
+
+
+@parallel
+def variance(x):
+    total, squares = 0.0, 0.0
+    for i in prange(len(x)):
+        total += x[i]
+    for i in prange(len(x)):
+        squares += (x[i] - total / len(x)) ** 2
+    return squares / len(x)
+
+
+@parallel
+def row_cumsum(x):
+    out = np.empty_like(x)
+    for i in prange(len(x)):
+        total = f32(0)
+        for j in range(x.shape[1]):
+            total += x[i, j]
+            out[i, j] = total
+    return out
+
+
+@parallel
+def greyscale(picture):
+    out = np.empty(picture.shape[:2], f32)
+    for i in prange(len(out)):
+        line = picture[i].ravel()
+        for j in range(out.shape[1]):
+            out[i, j] = f32(0.299) * line[3 * j] + f32(0.587) * line[3 * j + 1] + f32(0.114) * line[3 * j + 2]
+    return out
+
+
+@parallel
+def fir_filter(x, taps):
+    out = np.zeros(len(x) - len(taps) + 1, f32)
+    for block in prange((len(out) + 1023) // 1024):
+        own = out[block * 1024 :][:1024]
+        for k in range(len(taps)):
+            window = x[block * 1024 + k :]
+            for j in range(len(own)):
+                own[j] += taps[k] * window[j]
+    return out
+
+
+@parallel
+def lookup(table, keys, x):
+    out = np.empty_like(x)
+    for i in prange(len(x)):
+        out[i] = table[keys[i]] * x[i]
+    return out
+
+
+@parallel
+def segment_sum(keys, x, start):
+    sums = np.zeros((PARTS, len(start)), f32)
+    for part in prange(PARTS):
+        for i in range(*run_of(part, len(x))):
+            sums[part, keys[i]] += x[i]
+    return start + sums.sum(0)
+
+
+@parallel
+def city_block(a, b):
+    out = np.empty((len(a), len(b)), f32)
+    for i in prange(len(a)):
+        for j in range(len(b)):
+            total = f32(0)
+            for k in range(a.shape[1]):
+                total += abs(a[i, k] - b[j, k])
+            out[i, j] = total
+    return out

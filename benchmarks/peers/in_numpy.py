@@ -113,3 +113,44 @@ def nearest_centre(points, centres):
     blocks = np.array_split(points, max(len(points) // 512, 1))
     gaps = (block[:, None] - centres for block in blocks)
     return np.concatenate([np.einsum("nkd,nkd->nk", gap, gap).argmin(1) for gap in gaps])
+
+
+def layer_norm(x, gain, bias):
+    centred = x - x.mean(1, keepdims=True)
+    centred /= np.sqrt(np.vecdot(centred, centred)[:, None] / x.shape[1] + 1e-5)
+    return centred * gain + bias
+
+
+def column_logsumexp(x):
+    highest = x.max(0)
+    return highest + np.log(np.exp(x - highest).sum(0))
+
+
+def swiglu(x):
+    gate, value = np.split(x, 2, 1)
+    return gate / (1 + np.exp(-gate)) * value
+
+
+variance, fir_filter = np.var, np.correlate
+
+
+def row_cumsum(x):
+    return x.cumsum(1)
+
+
+def greyscale(picture):
+    return picture.astype(f32) @ f32([0.299, 0.587, 0.114])
+
+
+def lookup(table, keys, x):
+    return table.take(keys) * x
+
+
+def segment_sum(keys, x, start):
+    sums = start.copy()
+    np.add.at(sums, keys, x)
+    return sums
+
+
+def city_block(a, b):
+    return np.array([abs(row - b).sum(1) for row in a])

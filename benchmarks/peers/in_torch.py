@@ -9,7 +9,7 @@ from torch.nn import functional
 from peers import portable
 
 # Eagerly these need gigabytes, or cannot run; compiled, those are the same library call or are compiled already.
-ONLY_COMPILED = {"recurrence", "nbody", "nearest_centre"}
+ONLY_COMPILED = {"recurrence", "nbody", "nearest_centre", "fir_filter", "city_block"}
 ONLY_EAGER = {"histogram", "mandelbrot", "matmul"}
 
 dot, matmul, nearest_centre = torch.dot, torch.matmul, portable.nearest_centre
@@ -90,6 +90,48 @@ def mandelbrot(re, im, limit):
 
 def udot_scores(vectors, query):
     return (vectors.int() * query.int()).sum(1, dtype=torch.int32)
+
+
+def layer_norm(x, gain, bias):
+    return functional.layer_norm(x, gain.shape, gain, bias)
+
+
+def column_logsumexp(x):
+    return torch.logsumexp(x, 0)
+
+
+def swiglu(x):
+    gate, value = x.chunk(2, 1)
+    return functional.silu(gate) * value
+
+
+def variance(x):
+    return x.var(correction=0)
+
+
+def row_cumsum(x):
+    return torch.cumsum(x, 1)
+
+
+def greyscale(picture):
+    red, green, blue = picture.float().unbind(2)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
+
+
+def fir_filter(x, taps):
+    return (x.unfold(0, len(taps), 1) * taps).sum(1)
+
+
+def lookup(table, keys, x):
+    return table[keys] * x
+
+
+def segment_sum(keys, x, start):
+    return start.index_add(0, keys, x)
+
+
+def city_block(a, b):
+    return (a[:, None] - b).abs().sum(2)
 
 
 def warm_up(x):

@@ -21,7 +21,7 @@ from ikun.model.ir.node import MONOIDS, Node, subscripts
 from ikun.model.ir.scalars import BOOL
 
 _INTERCHANGE = Rule("interchange", "Neighbouring elements run their loops in step, so that each is a lane of a vector.")
-_STREAMING, _CACHED, _DIVERGING = 1024, 128, 64  # lanes: long runs of memory; a few arrays; one lane holds up the rest
+_STREAMING, _CACHED, _IN_REGISTERS = 1024, 128, 64  # lanes, for long runs of memory, for windows, and for no loads
 _NARROWEST, _SHORTEST_PART = 8, 64
 _LONGEST_TURNED, _TURNED_BYTES = 128, 256 << 10  # a longer row fills the lanes by itself
 
@@ -90,8 +90,8 @@ def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:
     can_turn = all(each.is_repeated and host.placement.safe(each.load) for each in turned) and None not in lengths
     if not loops or not can_turn or (narrow and not streams):
         return False
-    diverges = any(node.op == "while" for node in all_nodes(host, elements))
-    usual = _DIVERGING if diverges or turned else _STREAMING if streams else _CACHED
+    padded = len(turned) == len(accesses) and not any(node.op == "foreign" for node in all_nodes(host, elements))
+    usual = _STREAMING if streams else _IN_REGISTERS if padded else _CACHED
     room = _TURNED_BYTES // _LONGEST_TURNED // max(sum(each.load.dtype.working.bytes for each in turned), 1)
     if room < usual:
         return False
@@ -106,7 +106,7 @@ def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:
             idle = h.call("floordiv", grid.tasks, h.largest(grid.tile_count({column: width}), 1))
             parts = host.let("parts", h.largest(h.call("min", idle, h.call("floordiv", rounds, _SHORTEST_PART)), 1))
         if parts == 1:
-            _whole_loops(grid, code, elements, turned, width)
+            _whole_loops(grid, code, elements, turned, width, padded)
         else:
             _split_folds(grid, code, elements, loops, width, parts)
 
@@ -114,24 +114,25 @@ def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:
     return True
 
 
-def _whole_loops(grid: Grid, code: Task, elements: Sequence[Node], turned: Sequence[_Access], width: int) -> None:
+def _whole_loops(
+    grid: Grid, code: Task, elements: Sequence[Node], turned: Sequence[_Access], width: int, padded: bool
+) -> None:
     """The rows that `turned` reads are first copied, on their sides, to where the lanes are adjacent."""
     k, b, column = code.k, grid.host.b, grid.column
     slot, loads = b.prim("remainder", column, b.const(width)), {each.load: each.var for each in turned}
     arrays = {load: b.state(load.dtype, (var.extent, b.const(width))) for load, var in loads.items()}
     elements = replaced(b, elements, {load: b.index(arrays[load], var, slot) for load, var in loads.items()})
     with grid.each_tile(code, {column: width}) as spans:
-        (left, count), views = spans[column], {}
+        lanes, views = Lanes(code, column, *spans[column], width, padded), {}
         for load, var in loads.items():
             copy = k.local(load.dtype.working, _LONGEST_TURNED * width, f"{name_of(grid.host, load)}_turned")
             views[arrays[load]] = View(copy, k.const(0))
-            with k.loop("v", 0, count) as lane, code.scope({column: k.add(left, lane)}), code.rounds(var) as at:
+            with k.loop("v", 0, lanes.count) as lane, code.scope({column: lanes.column(lane)}), code.rounds(var) as at:
                 k.store(copy, k.add(k.mul(at, width), lane), code.value(load))
         with code.scope(views):
-            lanes = Lanes(code, column, left, count, width)
             if loads:
                 lanes.hold(slot, lambda lane: lane)
-            lanes.each(elements, lambda _, nodes: grid.store(code, nodes))
+            lanes.each(elements, lambda _, nodes: grid.store(code, nodes), is_final=True)
     comment = f"Computes {grid.job.targets}: each task takes strips of {width} elements, whose loops run in step."
     code.launch(comment, h.call("min", grid.tasks, grid.tile_count({column: width})))
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from ikun.lowering.kernel.builder import Operand
-from ikun.lowering.kernel.ir import Region, Value
+from ikun.lowering.kernel.ir import SMALL, Region, Value
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import Result
 from ikun.lowering.schedule.cpu.task import Body, Task
@@ -14,7 +14,6 @@ from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.forms import evaluated, is_loop, needs_memory, within
 from ikun.lowering.schedule.tiles.stager import name_of
 from ikun.model.ir.node import Loop, Node
-from ikun.model.ir.scalars import BOOL
 
 _MOST_HELD = 32
 
@@ -22,36 +21,37 @@ _MOST_HELD = 32
 class Lanes:
     """A strip of a row. What each element carries through a loop is in an array, with a slot for each lane."""
 
-    def __init__(self, code: Task, var: Node, first: Value, count: Value, width: int) -> None:
+    def __init__(self, code: Task, var: Node, first: Value, count: Value, width: int, padded: bool = False) -> None:
+        """If `padded`, lanes past `count` repeat the last: loops of a fixed length keep arrays in registers."""
         self.code, self.k, self.host = code, code.k, code.host
-        self.var, self.first, self.count, self.width = var, first, count, width
+        self.var, self.first, self.width, self._padded = var, first, width, padded
+        self._filled_lanes, self.count = count, code.k.const(width) if padded else count
         self._states: dict[Node, Value] = {}
         self._held: dict[Node, Callable[[Value], None]] = {}  # each defines its node for a lane
 
-    def each(self, roots: Sequence[Node], body: Body) -> None:
-        """Runs the loops under `roots` for all lanes, and then `body` for each lane."""
-        code = self.code
+    def column(self, slot: Value) -> Value:
+        """Where a lane's element is in the row."""
+        k = self.k
+        slot = k.prim("min", slot, k.prim("sub", self._filled_lanes, 1)) if self._padded else slot
+        return k.add(self.first, slot, name="column")
+
+    def each(self, roots: Sequence[Node], body: Body, is_final: bool = False) -> None:
+        """Runs the loops under `roots` for all lanes, and then `body` for each; if `is_final`, not for the padding."""
+        code, padded = self.code, self._padded and not is_final
         self._run_loops(roots)
 
         def lane(slot: Value, nodes: Sequence[Node]) -> None:
-            with code.scope({state: self.k.load(array, slot) for state, array in self._states.items()}):
+            states = {state: self.k.load(array, slot) for state, array in self._states.items()}
+            with code.scope(states | ({self.var: self.column(slot)} if padded else {})):
                 for recall in self._held.values():
                     recall(slot)
                 body(slot, nodes)
 
-        varying = [*self._states]
+        var, count = (self.host.b.var(self.var.extent), self.count) if padded else (self.var, self._filled_lanes)
+        varying, hint = [*self._states], code.hint()
         with code.hoisted(self.var, roots, varying):
             code.each(
-                self.var,
-                0,
-                self.count,
-                roots,
-                lane,
-                name="v",
-                base=self.first,
-                varying=varying,
-                known=self._held,
-                hint=code.hint(),
+                var, 0, count, roots, lane, name="v", base=self.first, varying=varying, known=self._held, hint=hint
             )
 
     def _varies(self, node: Node) -> bool:
@@ -98,7 +98,7 @@ class Lanes:
     def fold(self, folds: Folds, start: Operand, stop: Operand) -> Values:
         """Arrays with each lane's fold of those rounds."""
         code, totals = self.code, self.neutrals(folds)
-        with self.rounds(folds.var, folds.elements, start, stop):
+        with self.rounds(folds.var, folds.nodes, start, stop):
             self.each(folds.elements, lambda slot, roots: folds.accumulate(totals, code.element(folds, roots), slot))
         return totals
 
@@ -113,16 +113,10 @@ class Lanes:
         self._held[folds.nodes[0]] = lambda slot: folds.define(folds.load(totals, slot))
 
     @contextmanager
-    def rounds(self, var: Node, roots: Sequence[Node], start: Operand, stop: Operand) -> Iterator[None]:
-        """A loop round all the lanes. Its body will evaluate `roots`."""
+    def rounds(self, var: Node, loops: Sequence[Node], start: Operand, stop: Operand) -> Iterator[None]:
+        """A loop round all the lanes, whose body does the work of `loops`."""
         code, k = self.code, self.k
-        loops = [self.host.b.tabulate([var], root) for root in roots]
-        with (
-            self._invariants(loops, k.prim("lt", start, stop)),
-            k.loop("k", start, stop) as at,
-            code.scope({var: at}),
-            self._forgetting(),
-        ):
+        with self._invariants(loops, k.prim("lt", start, stop)), k.loop("k", start, stop) as at, code.scope({var: at}):
             yield
 
     @contextmanager
@@ -139,7 +133,7 @@ class Lanes:
             node
             for loop in loops
             for node, need in reversed(placement.body(loop).captured.items())
-            if (need is Need.ALWAYS or placement.safe(node)) and node.free.isdisjoint(self._states.keys() - {node})
+            if need is Need.ALWAYS or placement.safe(node)
             if any(is_loop(each) or each.op == "index" for each in evaluated(placement, [node], self._known))
         ]
         own = [node for node in dict.fromkeys(captured) if self._varies(node) and not node.shape][:_MOST_HELD]
@@ -202,13 +196,7 @@ class Lanes:
         var = self.host.b.var(node.args[0].extent) if node.op == "fold" else None
         loop, arrays = self.start(node, var)
         if var:
-            length = code.length(var)
-            with (
-                self._invariants([node], k.prim("gt", length, 0)),
-                k.loop("k", 0, length) as at,
-                code.scope({var: at}),
-                self._forgetting(),
-            ):
+            with self.rounds(var, [node], 0, code.length(var)):
                 self.step(loop, arrays)
         else:
             with self._invariants([node], None):
@@ -220,23 +208,22 @@ class Lanes:
         assert loop.condition
         condition, k.has_while = loop.condition, True
         condition.label = condition.label or "live"
-        going = k.variable(k.const(True, BOOL), "any_live")
+        going = k.variable(k.const(1), "live_lanes")  # a count, since compilers vectorise that more surely than an `or`
 
         def advance(slot: Value, _: Sequence[Node]) -> None:
-            live = code.value(condition)
-            k.store(going, None, k.prim("or", k.load(going), live))
             if all(map(code.placement.safe, loop.steps)):
                 select = partial(self.host.b.prim, "select", condition)
                 self._store(arrays, slot, list(map(select, loop.steps, loop.states)))
-                return
-            with code.when(live):
-                self._store(arrays, slot, loop.steps)
+            else:
+                with code.when(code.value(condition)):
+                    self._store(arrays, slot, loop.steps)
+            k.store(going, None, k.add(k.load(going), k.cast(code.value(condition), SMALL)))
 
         with k.inside(Region()) as test:
-            failed = code.failed and k.load(code.failed)
-            test.yields = [k.prim("and", k.load(going), k.prim("not", failed)) if failed else k.load(going)]
+            some = k.prim("gt", k.load(going), 0)
+            test.yields = [k.prim("and", some, k.prim("not", k.load(code.failed))) if code.failed else some]
         with k.inside(Region()) as body, code.scope(), self._forgetting():
-            k.store(going, None, k.const(False, BOOL))
+            k.store(going, None, k.const(0))
             self._states |= zip(loop.states, arrays)
             self.each([condition], advance)
         k.repeat(test, body)

@@ -184,8 +184,10 @@ class Task(Sequential):
                     before = k.cast(edge, scalar_of(beyond))
                     round_at(k.prim("select", k.prim("lt", edge, low), before, beyond, name=name), roots)
             else:
-                for ends in [(start, low)] * bool(inner.starts) + [(high, stop)] * bool(inner.stops):
-                    run(*ends, roots)
+                if inner.starts:
+                    run(start, low, roots)
+                if inner.stops:
+                    run(high, stop, roots)
         else:
             run(start, stop, roots)
         if self.failed and self._fault and self._traps > traps:
