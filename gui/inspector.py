@@ -215,6 +215,7 @@ class _Page(QWidget):
         if setting.form == Form.FORMULA:
             editor = self.fields[setting.name] = FormulaEditor(self.document, id)
             editor.setFixedHeight(84)
+            editor.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
             self._form.addRow(editor)
         elif setting.form == Form.BOOLEAN:
             box = QCheckBox()

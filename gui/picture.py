@@ -13,7 +13,7 @@ from ikun.gui.canvas.node_painter import look_of, paint_node
 from ikun.gui.canvas.sheet import Sheet
 from ikun.gui.canvas.style import ZONE_COLOURS, cable_path, cable_pen, node_style, qrect
 from ikun.gui.document import Document
-from ikun.gui.theme import DARK, LIGHT, mix, theme, translucent
+from ikun.gui.theme import DARK, LIGHT, mix, theme, translucent, ui_font
 from ikun.model.editing.edit import Rect
 from ikun.model.editing.faces import HEADER
 from ikun.model.errors import GraphError
@@ -81,11 +81,15 @@ def save_picture(sheet: Sheet, path: Path) -> None:
     if path.suffix.lower() == ".svg":
         generator = QSvgGenerator()
         generator.setOutputDevice(buffer)
+        generator.setTitle(sheet.document.graph.name)
+        generator.setDescription("An IKun graph")
         generator.setResolution(96)
         generator.setSize(extent.toSize())
         generator.setViewBox(QRectF(0, 0, extent.width(), extent.height()))
         _paint(generator, extent.toSize(), sheet, 1.0)
-        content = _NOT_XML.sub("", bytes(buffer.data().data()).decode(errors="replace")).encode()
+        text = _NOT_XML.sub("", bytes(buffer.data().data()).decode(errors="replace"))
+        family = ui_font().family()  # a viewer elsewhere may lack it
+        content = text.replace(f'font-family="{family}"', f'font-family="{family}, DejaVu Sans, sans-serif"').encode()
     elif path.suffix.lower() == ".png":
         fitting = (_MOST_PIXELS / (extent.width() * extent.height())) ** 0.5
         scale = min(_PNG_SCALE, fitting, _LONGEST_SIDE / max(extent.width(), extent.height()))

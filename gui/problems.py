@@ -2,8 +2,17 @@
 
 from functools import partial
 
-from PySide6.QtCore import Qt, Signal
-from PySide6.QtWidgets import QHBoxLayout, QHeaderView, QPushButton, QTreeWidget, QTreeWidgetItem, QWidget
+from PySide6.QtCore import QModelIndex, QPersistentModelIndex, QRect, QSize, Qt, Signal
+from PySide6.QtWidgets import (
+    QHBoxLayout,
+    QHeaderView,
+    QPushButton,
+    QStyledItemDelegate,
+    QStyleOptionViewItem,
+    QTreeWidget,
+    QTreeWidgetItem,
+    QWidget,
+)
 
 from ikun.gui.document import Document
 from ikun.gui.help import problem_text
@@ -26,10 +35,22 @@ def by_severity(document: Document) -> list[Diagnostic]:
 
 
 def mend_button(document: Document, fix: Fix) -> QPushButton:
-    button = QPushButton(icon("wand-sparkles", "accent"), without_mnemonics(fix.title))
+    button = QPushButton(icon("wand-sparkles", "accent"), " " + without_mnemonics(fix.title[:40]))
     button.setToolTip(as_html(fix.title))
     button.clicked.connect(partial(document.mend, fix), Qt.ConnectionType.QueuedConnection)
     return button
+
+
+class _Wrapping(QStyledItemDelegate):
+    """Makes a row as tall as its wrapped message."""
+
+    def sizeHint(self, option: QStyleOptionViewItem, index: QModelIndex | QPersistentModelIndex) -> QSize:
+        tree = self.parent()
+        assert isinstance(tree, QTreeWidget)
+        room = QRect(0, 0, max(60, tree.columnWidth(index.column()) - 14), 0)
+        return QSize(
+            60, option.fontMetrics.boundingRect(room, Qt.TextFlag.TextWordWrap, index.data() or "").height() + 10
+        )
 
 
 class Problems(QTreeWidget):
@@ -43,6 +64,10 @@ class Problems(QTreeWidget):
         self.setHeaderHidden(True)
         self.setRootIsDecorated(False)
         self.setWordWrap(True)
+        self.setItemDelegateForColumn(1, _Wrapping(self))
+        self.setIconSize(QSize(14, 14))
+        self.setViewportMargins(6, 2, 0, 0)
+        self.setVerticalScrollMode(QTreeWidget.ScrollMode.ScrollPerPixel)
         self.setAccessibleName("Problems")
         self.header().setStretchLastSection(False)
         self.header().setSectionResizeMode(QHeaderView.ResizeMode.ResizeToContents)
@@ -79,7 +104,7 @@ class Problems(QTreeWidget):
     def _add(self, document: Document, problem: Diagnostic) -> None:
         graph, id = document.graph, problem.node
         title = Faces(graph).of(graph[drawn_in(graph, id)]).title if id is not None and id in graph else "Graph"
-        item = QTreeWidgetItem(self, [title[:24] + "  ", problem_text(problem)])
+        item = QTreeWidgetItem(self, [title[:24] + "  ", problem_text(problem)[:400]])
         item.setIcon(0, icon(*SEVERITY_ICONS[problem.severity]))
         item.setToolTip(1, as_html(problem_text(problem)))
         item.setData(0, Qt.ItemDataRole.UserRole, id)

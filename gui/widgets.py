@@ -65,7 +65,7 @@ def ask(
     """Shows a message and returns the answer. Enter gives the first, unless that `is_risky`; Esc gives the last."""
     box = QMessageBox(QMessageBox.Icon.NoIcon, "IKun Studio", "", parent=parent)
     box.setTextFormat(Qt.TextFormat.RichText)
-    box.setText(f"<p><b>{as_html(text)}</b></p><p>{as_html(more)}</p>")
+    box.setText(f"<p><b>{as_html(text)}</b></p>" + f"<p>{as_html(more[:2000])}</p>" * bool(more))
     box.setDetailedText(details)
     answers = answers or ("OK",)
     buttons = [box.addButton(answer, QMessageBox.ButtonRole.ActionRole) for answer in answers]

@@ -67,6 +67,7 @@ class Canvas(GraphView):
         self.setAccessibleName("Canvas")
         self.viewport().setMouseTracking(True)
         document.refused.connect(self.say)
+        document.meaning_changed.connect(self.message.hide)
         document.value_found.connect(self._explain_again)
         document.about_to_change.connect(self.cancel_gesture)
 

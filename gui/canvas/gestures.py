@@ -130,24 +130,27 @@ class Move(Gesture):
         if any(cable.source.id in self._ids for cable in self._outer):
             self._loose = None
         self._under: Cable | None = None
+        self._offset = (0, 0)
 
-    def _shift(self, dx: float, dy: float) -> None:
-        moving = {frame.index for frame in self._frames}
-        self.sheet.frames = [
-            replace(f, rect=f.rect.moved(dx, dy)) if f.index in moving else f for f in self.sheet.frames
-        ]
+    def _show_at(self, offset: tuple[int, int]) -> None:
+        """Whole steps, so that going back leaves no trace."""
+        dx, dy, self._offset = offset[0] - self._offset[0], offset[1] - self._offset[1], offset
+        if moving := {frame.index for frame in self._frames}:
+            self.sheet.frames = [
+                replace(f, rect=f.rect.moved(dx, dy)) if f.index in moving else f for f in self.sheet.frames
+            ]
         self.canvas.shift(self._boxes, self._inner, self._outer, dx, dy)
 
     def drag(self, previous: Point) -> None:
-        self._shift(self.point[0] - previous[0], self.point[1] - previous[1])
+        self._show_at((round(self.point[0] - self.start[0]), round(self.point[1] - self.start[1])))
         if self._loose:
             self._under = self.canvas.cable_for(self._loose, self.point, self._inner + self._outer)
 
     def cancel(self) -> None:
-        self._shift(self.start[0] - self.point[0], self.start[1] - self.point[1])
+        self._show_at((0, 0))
 
     def drop(self) -> None:
-        dx, dy = round(self.point[0] - self.start[0]), round(self.point[1] - self.start[1])
+        dx, dy = self._offset
         self.cancel()
         with self.document.edit("Insert Node" if self._under else "Move") as edit:
             move(edit, self._ids, dx, dy)

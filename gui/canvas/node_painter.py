@@ -80,7 +80,7 @@ def paint_node(painter: QPainter, look: Look, detailed: bool = True) -> None:
         painter.drawRoundedRect(shadow, _RADIUS + spread, _RADIUS + spread)
     painter.setBrush(colours.raised)
     painter.drawRoundedRect(body, _RADIUS, _RADIUS)
-    painter.setOpacity(0.4 if look.bypassed else 1.0)
+    painter.setOpacity(0.55 if look.bypassed else 1.0)
     _paint_header(painter, look)
     for row in face.rows if detailed and not face.collapsed else ():
         _paint_row(painter, look, row)

@@ -21,7 +21,7 @@ from ikun.model.editing.edit import (
     text_of,
     with_reroutes,
 )  # fmt: skip
-from ikun.model.editing.faces import WIDEST, Faces
+from ikun.model.editing.faces import HEADER, LEAST_WIDTH, WIDEST, Faces
 from ikun.model.editing.routing import Router
 from ikun.model.editing.settings import LITERALS
 from ikun.model.editing.zones import find_zones, title_area
@@ -145,10 +145,11 @@ def keep_clear(edit: Edit, ids: Collection[str], step: int = 1, margin: float = 
 
 
 def _rects_in_line(graph: Graph, level: Level, block: Rect, but: Collection[str]) -> list[Rect]:
-    """The boxes that may be above or below a block, found without making the face of every node."""
+    """The boxes and the frames' texts that may be above or below a block, found without making every face."""
     maker, but, left = Faces(graph), set(but), block.left - WIDEST
     places = places_at(graph, level).items()
-    return [maker.rect(graph[id]) for id, (x, _) in places if left < x < block.right + ROW_GAP and id not in but]
+    boxes = [maker.rect(graph[id]) for id, (x, _) in places if left < x < block.right + ROW_GAP and id not in but]
+    return boxes + [frames.text_area(frame) for frame in frames.frames_at(graph, level)]
 
 
 def make_room(edit: Edit, id: str, still: Collection[str] = ()) -> None:
@@ -188,7 +189,7 @@ def _slide_right(edit: Edit, id: str, edge: float, distance: float, still: Colle
 
 
 def give_way(edit: Edit, id: str) -> None:
-    """After a node has grown: what it now covers moves further right or further down."""
+    """After a node has grown: what it now covers moves further right or further down, and its frame grows too."""
     graph, maker = edit.graph, Faces(edit.graph)
     rect = maker.rect(graph[id])
     places = places_at(graph, edit.level).items()
@@ -200,6 +201,10 @@ def give_way(edit: Edit, id: str) -> None:
                 _slide_right(edit, id, covered.left, rect.right + COLUMN_GAP - covered.left, [id])
             elif covered.top > rect.top:
                 keep_clear(edit, [other])
+    core = Rect(rect.left, rect.top, rect.left + LEAST_WIDTH, rect.top + 2 * HEADER)
+    for frame in frames.frames_at(graph, edit.level):
+        if frame.rect.holds(core) and not frame.rect.holds(rect):
+            frames.put_frame(edit, replace(frame, rect=around([frame.rect, rect.grown(CLUSTER_MARGIN)])))
 
 
 def inline_literals(edit: Edit, nodes: Iterable[Node]) -> set[str]:

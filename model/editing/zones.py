@@ -98,7 +98,7 @@ def find_zones(shown: Mapping[str, Node], graph: Graph) -> list[Zone]:
 
 
 def _complete(scopes: Scopes, members: dict[str, set[str]]) -> None:
-    """A zone also takes in the zones that end in it, and what is computed from constants for it alone."""
+    """A zone also takes in the zones that end in it, and the constants and functions that serve it alone."""
     users: dict[str, list[str]] = {id: [] for id in scopes.order}
     constant: set[str] = set()
     for id in scopes.order:
@@ -106,12 +106,13 @@ def _complete(scopes: Scopes, members: dict[str, set[str]]) -> None:
             users[source].append(id)
         if scopes.nodes[id].kind != "Symbol" and not scopes.free[id] and constant.issuperset(scopes.sources[id]):
             constant.add(id)
+    movable = constant | {id for id in scopes.binds if scopes.nodes[id].kind == "Lambda"}
     for owner in filter(members.__contains__, scopes.order):
         inside = members[owner]
         waiting = list(inside)
         while waiting:
             id = waiting.pop()
-            more = {source for source in scopes.sources[id] if source in constant and inside.issuperset(users[source])}
+            more = {source for source in scopes.sources[id] if source in movable and inside.issuperset(users[source])}
             more = more.union(members.get(id, ())) - inside
             inside |= more
             waiting += more
