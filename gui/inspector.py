@@ -15,7 +15,7 @@ from PySide6.QtWidgets import (
     QScrollArea,
     QSizePolicy,
     QWidget,
-)  # fmt: skip
+)
 
 from ikun.gui.document import Document
 from ikun.gui.formula_editor import FormulaEditor

@@ -15,7 +15,7 @@ from PySide6.QtWidgets import (
     QStyleOptionViewItem,
     QVBoxLayout,
     QWidget,
-)  # fmt: skip
+)
 
 from ikun.gui.icons import icon
 from ikun.gui.theme import theme, ui_font

@@ -16,7 +16,7 @@ from PySide6.QtWidgets import (
     QToolButton,
     QVBoxLayout,
     QWidget,
-)  # fmt: skip
+)
 
 from ikun.gui import files, help
 from ikun.gui.canvas import adding

@@ -15,7 +15,7 @@ from PySide6.QtGui import (
     QKeyEvent,
     QMouseEvent,
     QPainter,
-)  # fmt: skip
+)
 from PySide6.QtWidgets import QToolTip, QWidget
 
 from ikun.gui.canvas import adding, gestures

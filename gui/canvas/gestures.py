@@ -157,7 +157,7 @@ class Move(Gesture):
             for frame in self._frames:
                 put_frame(edit, replace(frame, rect=frame.rect.moved(dx, dy)))
             if self._under and self._loose:
-                wiring.insert(edit, self._loose.id, [self._under.wire], self.document.sort_of(self._under.source.node))
+                wiring.insert(edit, self._loose.id, self._under.wire, self.document.sort_of(self._under.source.node))
 
     def paint(self, painter: QPainter) -> None:
         if self._under:

@@ -9,7 +9,7 @@ from PySide6.QtGui import (
     QResizeEvent,
     QTransform,
     QWheelEvent,
-)  # fmt: skip
+)
 from PySide6.QtWidgets import QGraphicsScene, QGraphicsView, QWidget
 
 from ikun.gui.canvas import backdrop

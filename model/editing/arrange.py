@@ -20,7 +20,7 @@ from ikun.model.editing.edit import (
     reroutes,
     text_of,
     with_reroutes,
-)  # fmt: skip
+)
 from ikun.model.editing.faces import HEADER, LEAST_WIDTH, WIDEST, Faces
 from ikun.model.editing.routing import Router
 from ikun.model.editing.settings import LITERALS

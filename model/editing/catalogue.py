@@ -130,7 +130,7 @@ def built_in() -> tuple[Entry, ...]:
     )
     help = "A new array in which values are combined into the elements at the given indices, which may collide."
     entries.append(Entry("Scatter", Family.ARRAY, help, scatter, "index1", "histogram atomic"))
-    families = list(Family)
+    families = [Family.INTERFACE, Family.ARRAY, Family.OPERATOR, *Family]  # the most used first
     return (
         *sorted(entries, key=lambda entry: families.index(Family(entry.section))),
         *map(_operator, OPERATORS.values()),

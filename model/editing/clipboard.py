@@ -21,7 +21,7 @@ from ikun.model.editing.edit import (
     unused_name,
     with_inlined,
     with_reroutes,
-)  # fmt: skip
+)
 from ikun.model.graph import Graph, Node
 from ikun.model.layout import Point
 

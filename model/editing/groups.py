@@ -1,6 +1,6 @@
 """Groups: a selection becomes a function in a Module, called through an Import; and back."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import networkx as nx
 
@@ -9,6 +9,7 @@ from ikun.model.editing.arrange import keep_clear, make_room
 from ikun.model.editing.definitions import Definitions, called_import
 from ikun.model.editing.edit import (
     Edit,
+    Level,
     around,
     at,
     ids_of_kind,
@@ -18,14 +19,14 @@ from ikun.model.editing.edit import (
     text_of,
     unused_name,
     with_inlined,
-)  # fmt: skip
+)
 from ikun.model.editing.faces import Faces
 from ikun.model.editing.settings import set_setting
 from ikun.model.editing.zones import Scopes, is_name, names_read
 from ikun.model.errors import GraphError
 from ikun.model.graph import Graph, Node, Wire
 from ikun.model.kinds import KINDS, Sort
-from ikun.model.layout import COLUMN_GAP
+from ikun.model.layout import COLUMN_GAP, Point
 from ikun.model.operators import OPERATORS
 
 
@@ -92,6 +93,27 @@ def _results(graph: Graph, scopes: Scopes, inside: set[str]) -> list[str]:
     return sorted(results, key=lambda id: ((position(graph[id]) or (0, 0))[::-1], id))
 
 
+def _names_from_outside(everything: dict[str, Node], nodes: dict[str, Node], results: list[str]) -> list[str]:
+    """The parameters, inputs and sizes that `nodes` read by name. A Module captures nothing, so they are passed in."""
+    inner = Scopes(nodes, (name for node in nodes.values() for name in names_read(node)))
+    declared = {name for node in everything.values() for name in parameters(node)}
+    declared |= {text_of(node, "name") for node in everything.values() if node.kind == "Symbol" and not is_name(node)}
+    free = {name for id in results for name in inner.free[id] if isinstance(name, str)}
+    return sorted(name for name in free if name in declared or name not in OPERATORS)
+
+
+def _adder(edit: Edit, level: Level) -> Callable[..., str]:
+    def add(kind: str, place: Point | None, data: dict[str, object], **ports: str | list[str]) -> str:
+        """A node with no place goes inside its port."""
+        node = Node(edit.graph.fresh_id(kind), kind, data)
+        for port, wired in ports.items():
+            node = node.with_input(port, wired)
+        edit.put(at(node, *place).with_data(group=level) if place else node.with_data(inline=True))
+        return node.id
+
+    return add
+
+
 def group(edit: Edit, ids: Collection[str]) -> str:
     """Returns the node that calls the new group."""
     graph = edit.graph
@@ -104,56 +126,39 @@ def group(edit: Edit, ids: Collection[str]) -> str:
     nodes = {id: node for id, node in everything.items() if id in inside}
     shown = [node for node in nodes.values() if not is_inline(graph, node)]
     area = around(map(Faces(graph).rect, shown))
-    name = unused_name("group", Definitions(graph).modules)
+    imported_names = (text_of(graph[id], "module") for id in ids_of_kind(graph, "Import"))
+    name, module = unused_name("group", [*Definitions(graph).modules, *imported_names]), graph.fresh_id("module")
+    add_inside, add_outside = _adder(edit, module), _adder(edit, edit.level)
 
-    def add(
-        kind: str,
-        place: tuple[float, float] | None,
-        level: str | None,
-        data: dict[str, object],
-        **ports: str | list[str],
-    ) -> str:
-        node = Node(graph.fresh_id(kind), kind, data)
-        for port, wired in ports.items():
-            node = node.with_input(port, wired)
-        edit.put(at(node, *place).with_data(group=level) if place else node.with_data(inline=True))
-        return node.id
-
-    # A Module captures nothing, so the names that the nodes read from around them become parameters too.
-    inner = Scopes(nodes, (each for node in nodes.values() for each in names_read(node)))
-    declared = {each for node in everything.values() for each in parameters(node)}
-    declared |= {text_of(node, "name") for node in everything.values() if node.kind == "Symbol" and not is_name(node)}
-    free = sorted({each for id in results for each in inner.free[id] if isinstance(each, str)})
-    free = [each for each in free if each in declared or each not in OPERATORS]
+    free = _names_from_outside(everything, nodes, results)
     taken = {*free, *(each for node in nodes.values() for each in parameters(node))}
-    entering = {w.source: w for node in nodes.values() for w in node.wires() if w.source not in inside}
-    module = graph.fresh_id("module")
+    entering = {w.source: None for node in nodes.values() for w in node.wires() if w.source not in inside}
     arguments, symbols = dict[str, str](), dict[str, str]()
     for row, source in enumerate(sorted(entering, key=lambda id: (position(graph[id]) or (0, 0))[::-1])):
         wish = text_of(graph[source], "name") if graph[source].kind == "Symbol" else ""
         parameter = unused_name(wish or next((each for each in "abcdefgh" if each not in taken), "a"), taken)
         taken.add(parameter)
         arguments[parameter] = source
-        symbols[source] = add("Symbol", (area.left - 170, area.top + 68 * row), module, {"name": parameter})
-    arguments |= {each: add("Symbol", None, None, {"name": each}) for each in free}
+        symbols[source] = add_inside("Symbol", (area.left - 170, area.top + 68 * row), {"name": parameter})
+    arguments |= {each: add_outside("Symbol", None, {"name": each}) for each in free}
 
     leaving = {id: [wire.target for wire in graph.uses(id) if wire.target not in inside] for id in results}
     edit.put(*(node.with_sources(symbols).with_data(group=module) for node in shown))
     right, body = area.right + COLUMN_GAP, results[0]
     if len(results) > 1:
-        body, right = add("Extension", (right, area.top), module, {"name": "tuple"}, args=results), right + 156
-    function = add("Lambda", (right, area.top), module, {"params": list(arguments)}, body=body)
-    export = add("Export", (right + 230, area.top), module, {"name": name}, body=function)
+        body, right = add_inside("Extension", (right, area.top), {"name": "tuple"}, args=results), right + 156
+    function = add_inside("Lambda", (right, area.top), {"params": list(arguments)}, body=body)
+    export = add_inside("Export", (right + 230, area.top), {"name": name}, body=function)
     edit.put(at(Node(module, "Module", {"name": name, "group": module}, {"items": (export,)}), right + 410, area.top))
 
-    imported = add("Import", None, None, {"module": name, "symbol": name})
-    call = add("Apply", (area.left, area.top), edit.level, {}, func=imported, args=list(arguments.values()))
+    imported = add_outside("Import", None, {"module": name, "symbol": name})
+    call = add_outside("Apply", (area.left, area.top), {}, func=imported, args=list(arguments.values()))
     for number, id in enumerate(results):
         value = call
         if len(results) > 1:
-            index = add("Constant", None, None, {"value": number})
+            index = add_outside("Constant", None, {"value": number})
             place = (area.left + 190, area.top + 120 * number)
-            value = add("Extension", place, edit.level, {"name": "get_index"}, args=[call, index])
+            value = add_outside("Extension", place, {"name": "get_index"}, args=[call, index])
         edit.put(*(graph[user].with_sources({id: value}) for user in leaving[id]))
     make_room(edit, call)
     return call
@@ -177,6 +182,8 @@ def ungroup(edit: Edit, id: str) -> list[str]:
     function = next((graph[each] for body in bodies for each in body if each), None)
     if function is None or function.kind != "Lambda" or not any(function.wires()):
         raise GraphError("Select a group whose Lambda has a body")
+    if call.data.get("bypass"):
+        raise GraphError("Cannot ungroup a call that is bypassed")
     arguments = dict(zip(parameters(function), call.sources("args")))
     ids = nx.ancestors(graph.dag, function.id)
     scopes = Scopes({node.id: node for node in graph.nodes()})

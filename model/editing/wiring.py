@@ -22,7 +22,7 @@ from ikun.model.editing.edit import (
     text_of,
     unused_name,
     with_reroutes,
-)  # fmt: skip
+)
 from ikun.model.editing.faces import Faces, Row
 from ikun.model.editing.settings import literal
 from ikun.model.editing.zones import is_name
@@ -202,17 +202,15 @@ def best_row(graph: Graph, node: Node, source: Node, sort: Sort) -> Row | None:
     )  # fmt: skip
 
 
-def insert(edit: Edit, id: str, wires: Collection[Wire], sort: Sort, entry: str | None = None) -> None:
-    """Sends wires that share a source through a node, which they enter at `entry` if that is another."""
-    graph, source = edit.graph, next(iter(wires)).source
-    entry = entry or id
-    if source not in graph.dag.predecessors(entry):
-        row = best_row(graph, graph[entry], graph[source], sort)
+def insert(edit: Edit, id: str, wire: Wire, sort: Sort) -> None:
+    """Sends a wire, which carries `sort`, through a node."""
+    graph = edit.graph
+    if wire.source not in graph.dag.predecessors(id):
+        row = best_row(graph, graph[id], graph[wire.source], sort)
         if row is None or row.port is None:
-            raise GraphError(f"{graph[entry].title} has no free port that takes {describe(sort)}")
-        connect(edit, Wire(source, entry, row.port.name, row.position))
-    for wire in wires:
-        connect(edit, wire._replace(source=id))
+            raise GraphError(f"{graph[id].title} has no free port that takes {describe(sort)}")
+        connect(edit, Wire(wire.source, id, row.port.name, row.position))
+    connect(edit, wire._replace(source=id))
     make_room(edit, id)
 
 
