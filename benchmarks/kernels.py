@@ -210,7 +210,7 @@ def cuda_targets(workloads: Sequence[Workload], options: argparse.Namespace, fai
         yield Target(f"{name}, against its best peer", lead(times, GPU_PEERS), 0.75 if name == "matmul" else 0.9, 1)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["*"])
     parser.add_argument("--on", choices=["cpu", "cuda"], help="by default, each of them that is here")
@@ -238,9 +238,10 @@ def main() -> None:
     for title, ratio, must, aim in targets:
         verdict = "meets the aim" if ratio >= aim else "holds" if ratio >= must else "MISSED"
         print(f"{title:<55}{ratio:6.2f}x   must {must}x, aim {aim}x: {verdict}")
-    if failed or (options.check and not all(target.ratio >= target.must for target in targets)):
-        sys.exit(f"Failed: {', '.join(failed)}" if failed else 1)
+    if failed:
+        note(f"Failed: {', '.join(failed)}")
+    return int(bool(failed) or (options.check and not all(target.ratio >= target.must for target in targets)))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

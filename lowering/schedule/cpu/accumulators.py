@@ -19,6 +19,7 @@ Element = Callable[[Sequence[Node]], Values]
 
 # A float sum starts again after a chunk, so that no addend is lost in a large total. An argmax keeps a chunk's keys.
 _CHUNK = 4096
+_ON_BITS = {"and": "bit_and", "or": "bit_or"}  # `||` and `&&` are branches
 
 
 def fold_run(
@@ -74,7 +75,7 @@ def fold_run(
             folds.accumulate(total, [k.cast(value, part.dtype) for value, part in zip(found, folds.parts)])
         else:
             for each, variable, value in zip(running, total, found):
-                if each.is_keyed:
+                if each.is_apart:
                     k.store(variable, None, value)
     return folds.load(total)
 
@@ -86,11 +87,12 @@ class _Running:
         self, k: KernelBuilder, monoid: str, part: Part, neutral: Value, room: int, total: Value | None
     ) -> None:
         """`total` is a variable to use, if it will do."""
-        self._k, self._dtype, self._monoid = k, part.dtype, monoid.removeprefix("arg")
+        self._k, self._dtype, self._monoid = k, part.dtype, _ON_BITS.get(monoid, monoid.removeprefix("arg"))
         self._finds_place = monoid not in MONOIDS
         self.is_keyed = part.dtype.is_float and self._monoid in ("min", "max")
         start, name = self._encoded(neutral), f"{part.name}_{'key' if self.is_keyed else 'part'}"
-        self._variable = total if total and not self.is_keyed else k.variable(start, name)
+        self._variable = total if total and scalar_of(start) is part.dtype else k.variable(start, name)
+        self.is_apart = self._variable is not total
         self._keys = k.local(scalar_of(start), max(room, 1), f"{name}s") if self._finds_place else None
 
     def add(self, value: Value, slot: Value) -> None:
@@ -114,7 +116,7 @@ class _Running:
     def _encoded(self, value: Value) -> Value:
         k, dtype = self._k, I64 if value.type is F64 else I32
         if not self.is_keyed:
-            return k.cast(value, U8) if self._finds_place and value.type is BOOL else value
+            return k.cast(value, U8) if value.type is BOOL else value
         if k.number(value) in (inf, -inf):
             infinity = 0x7FF << 52 if dtype is I64 else 0xFF << 23
             return k.const(infinity if k.number(value) == inf else ~infinity, dtype)

@@ -165,7 +165,7 @@ FORMS = {
     ),
     "scan": form("scan(max, -3, x - y) * y", LENGTHS, x="i32[n]", y="i32[n]"),
     "claimed scan": form(
-        f"scan({AFFINE}, (3, 1), zip(x | 1, y), associative=True)", LENGTHS, "", False, x="i32[n]", y="i32[n]"
+        f"unzip(scan({AFFINE}, (3, 1), zip(x | 1, y), associative=True))[1]", LENGTHS, "", False, x="i32[n]", y="i32[n]"
     ),
     "column scans": form("scan(add, 1, x) * x", PICTURES, x="i32[h, w]"),
     "filter": form(
