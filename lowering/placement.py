@@ -37,6 +37,8 @@ def outside(node: Node) -> Sequence[Node]:
             return (array, *indices)
         case "mark" if node.attr.kind in CONTEXTS:
             return ()  # what is inside is evaluated there, and so not here
+        case "if" if _checks_divisor(node):
+            return (node.args[0], node.args[1].args[0])
         case "if" | "guard":
             return node.args[:1]
         case "tabulate" | "positions":
@@ -86,6 +88,12 @@ def _behind(ok: Node) -> Need:
     # A check with no variables may be all that makes an array outside the loop safe to compute.
     only_checks = all(check.free and (check.op == "force" or _traps(check)) for check in checks(ok))
     return Need.UNLESS_STOPPED if only_checks else Need.MAYBE
+
+
+def _checks_divisor(choice: Node) -> bool:
+    """Whether this is a checked division. Its dividend does not wait for the check, so chains of them do not nest."""
+    cond, then, otherwise = choice.args
+    return otherwise.op == "trap" and then.op in ("div", "floordiv", "mod") and cond.args[:1] == then.args[1:]
 
 
 def _traps(choice: Node) -> bool:

@@ -17,6 +17,7 @@ from ikun.model.ir.program import Program
 FUSION = Rules()
 # What computing a map again at each of its uses may cost in all, for one element.
 _MOST_LOADS, _MOST_OPERATIONS = 50, 400
+_MOST_PASSES = 12
 LONGEST_CHOICE = 8
 
 
@@ -160,6 +161,8 @@ class _Fuser(Rewriter):
     def _why_store(self, old: Node, array: Node) -> str | None:
         if array.depth > 1 and not array.free and old in self._read and self._has_nested_folds(array):
             return "each element is a fold of folds, which are best kept apart from those that read it"
+        if array.depth >= _MOST_PASSES and not array.free and old in self._read and _passes(array) >= _MOST_PASSES:
+            return "many passes have each added to it, and every later one would do all that again"
         if not (uses := self._shifted[old]):
             return None
         loads, operations, loops = _cost(array)
@@ -189,6 +192,11 @@ def varying(root: Node) -> list[Node]:
                 seen.add(arg)
                 found.append(arg)
     return found
+
+
+def _passes(array: Node) -> int:
+    """How many folds, scans and stages, one after another, an element takes something from."""
+    return len({arg.depth for node in varying(array) for arg in node.args if arg.depth})
 
 
 def _cost(array: Node) -> tuple[int, int, bool]:

@@ -16,6 +16,7 @@ from ikun.model.ir.node import COMPARISONS, PRIMITIVES, Fault, Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I32, I64, U32
 
+_LONGEST_NESTED_CHAIN = 12
 _DEEPEST_NESTING = 60  # C compilers stop at a few times this many brackets
 
 
@@ -225,12 +226,27 @@ class Coder(ABC):
         test = self.value(cond)
         if (known := k.number(test)) is not None:
             return self.raw(arms[not known])
+        if len(chain := _else_ifs(node)) > _LONGEST_NESTED_CHAIN:
+            return self._first_that_holds(chain)
         evaluate = self._wide_index if k.narrowing.fits(node) else self.value
         regions = Region(), Region()
         for region, arm, holds in zip(regions, arms, (True, False)):
             with self.arm(region, cond, holds):
                 region.yields = [evaluate(arm)]
         return k.branch(test, *regions)[0]
+
+    def _first_that_holds(self, chain: Sequence[Node]) -> Value:
+        """A long run of choices, each in the other arm of the last, as statements that follow one another."""
+        k = self.k
+        result = k.variable(k.const(0, chain[0].dtype.working), chain[0].label or "chosen")
+        undecided = k.variable(k.const(True, BOOL), "undecided")
+        for choice in chain:
+            with self.when(k.load(undecided)), self.when(self.value(choice.args[0])):
+                k.store(result, None, self.value(choice.args[1]))
+                k.store(undecided, None, k.const(False, BOOL))
+        with self.when(k.load(undecided)):
+            k.store(result, None, self.value(chain[-1].args[2]))
+        return k.load(result)
 
     def _wide_index(self, node: Node) -> Value:
         return self.k.cast(self.index(node), INDEX)
@@ -262,3 +278,11 @@ class Coder(ABC):
         if node.op == "cast" and node.dtype is I64 and node.args[0].dtype.is_integer:
             return I32.lowest <= node.args[0].dtype.lowest and node.args[0].dtype.highest <= I32.highest
         return self.k.narrowing.fits(node)
+
+
+def _else_ifs(node: Node) -> list[Node]:
+    chain = []
+    while node.op == "if":
+        chain.append(node)
+        node = node.args[2]
+    return chain

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from ikun.lowering.schedule.planner import Planner
 
 
+_ROUNDS_BETWEEN_REPORTS = 1024  # so that a long Repeat ends soon after a fault
+
+
 def is_for_host(planner: Planner, node: Node) -> bool:
     """Whether a round has enough parallel work to be worth a launch; if not, one thread runs the whole loop."""
     loop = Loop.of(node)
@@ -87,6 +90,8 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> No
             _count_on(host, counters, steps)
             if loop.var:
                 body.append(Let(turn, h.call("add", turn, rounds or 1)))
+                if host.unreported:
+                    host.either(h.divides(_ROUNDS_BETWEEN_REPORTS, turn), host.report, lambda: None)
             else:
                 host.report()
     if loop.var and not passed_on:

@@ -50,7 +50,7 @@ class Planner:
         return stored
 
     def new_buffer(self, node: Node, dtype: Scalar | None = None) -> Stored:
-        hint = self.stage_names.get(node) or node.label or _HINTS.get(node.op, "items" if node.shape else "value")
+        hint = self.stage_names.get(node) or node.label or _HINTS.get(node.op, "stored" if node.shape else "value")
         return Stored(
             self.host.declare(hint, dtype or (node.dtype if node in self.stage_names else node.dtype.working))
         )
@@ -149,10 +149,13 @@ class Planner:
                     continue
                 if not any(work not in but for work in self.pending([node])):
                     continue
+                safe = host.placement.safe(node)
                 # An empty loop over an array's own length means an empty array, which cannot fail.
-                sizes = [host.expr(var.extent, is_size=True) for var in variables if var.extent not in node.shape]
-                cond = host.unless_given(*(h.call("lt", 0, size) for size in sizes if size is not None))
-                late[node] = loop, 1 if host.placement.safe(node) else cond if need > Need.MAYBE else None
+                extents = [
+                    var.extent for var in variables if var.extent not in node.shape and var.extent.free <= loop.free
+                ]
+                cond = host.unless_given(*(h.call("lt", 0, self.size(extent)) for extent in extents if not safe))
+                late[node] = loop, cond if safe or need > Need.MAYBE else None
         return late
 
     def _if_needed(self, node: Node, loop: Node, cond: h.Expr | None) -> None:

@@ -65,7 +65,7 @@ class Rows(Sequential):
         self._partials: Partials | None = None
         self.nodes = evaluated(self.placement, self.domain.elements, self.has)
         self.folds = sorted(filter(is_long_fold, self.nodes), key=lambda node: node.depth)
-        self.stages = [node for node in self.nodes if node.op == "mark" and node.shape]
+        self.stages = [node for node in self.nodes if node.op == "mark" and node.shape and mode is Mode.STAGED]
         self.outputs: dict[tuple[Node, ...], list[tuple[Write, Node]]] = {}
         for write, row in zip(job.writes, self.domain.elements):
             element = opened(self.host, row, self.columns(row.shape)[1])

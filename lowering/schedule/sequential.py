@@ -27,12 +27,16 @@ def updates_in_place(state: Node, step: Node) -> bool:
     return step.op == "scatter" and not step.bound and step.args[0] is state
 
 
+def is_unbounded(host: Host, loop: Node) -> bool:
+    """Whether the rounds of `loop` may be far more than any array has elements."""
+    return loop.op == "while" or (loop.op == "fold" and not host.placement.ranges.interval(loop.args[0].extent).length)
+
+
 def may_not_end(host: Host, roots: Sequence[Node]) -> bool:
-    """Whether a while loop here could run on the zeros that a trap leaves."""
+    """Whether such a loop here could go on after a trap."""
     fallible = [root for root in roots if root.fallible]
-    return {"while", "trap"} <= {
-        node.op for node in within(host.placement, evaluated(host.placement, fallible, host.has))
-    }
+    nodes = list(within(host.placement, evaluated(host.placement, fallible, host.has)))
+    return any(node.op == "trap" for node in nodes) and any(is_unbounded(host, node) for node in nodes)
 
 
 class Sequential(Coder):
@@ -56,6 +60,17 @@ class Sequential(Coder):
         with self.k.loop(name, start, stop, step, unroll) as counter, self.scope({var: counter}):
             yield counter
         self._open_loops -= 1
+
+    @contextmanager
+    def _rounds_until(self, var: Node, failed: Value) -> Iterator[Value]:
+        k, count = self.k, self.value(var.extent)
+        turn = k.variable(k.const(0, I64), "round")
+        with k.inside(Region()) as test:
+            test.yields = [k.prim("and", k.prim("lt", k.load(turn), count), k.prim("not", k.load(failed)))]
+        with k.inside(Region()) as body, self.scope({var: (at := k.load(turn))}):
+            yield at
+            k.store(turn, None, k.prim("add", at, k.const(1, I64)))
+        k.repeat(test, body)
 
     @contextmanager
     def invariants(self, loops: Sequence[Node]) -> Iterator[None]:
@@ -265,7 +280,11 @@ class Sequential(Coder):
 
         k.origins = node.origins
         if loop.var:
-            with self.invariants([node]), self.rounds(loop.var, unroll=self.unrolling([node])) as at:
+            stops = self.failed if is_unbounded(self.host, node) else None
+            rounds = (
+                self._rounds_until(loop.var, stops) if stops else self.rounds(loop.var, unroll=self.unrolling([node]))
+            )
+            with self.invariants([node]), rounds as at:
                 self.evaluate(loop.elements)
                 with self.scope(current() | {var: self.result(e) for var, e in zip(loop.operands, loop.elements)}):
                     self._step(loop, homes)
