@@ -115,8 +115,7 @@ class Lanes:
     @contextmanager
     def rounds(self, var: Node, loops: Sequence[Node], start: Operand, stop: Operand) -> Iterator[None]:
         """A loop round all the lanes, whose body does the work of `loops`."""
-        code, k = self.code, self.k
-        with self._invariants(loops, k.prim("lt", start, stop)), k.loop("k", start, stop) as at, code.scope({var: at}):
+        with self._invariants(loops, self.k.prim("lt", start, stop)), self.code.in_order(var, loops, start, stop):
             yield
 
     @contextmanager

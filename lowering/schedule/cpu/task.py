@@ -15,7 +15,7 @@ from ikun.lowering.schedule.cpu.work import is_brief
 from ikun.lowering.schedule.folding import Folds
 from ikun.lowering.schedule.forms import evaluated, is_loop, within
 from ikun.lowering.schedule.frame import Frame, Job, Shape
-from ikun.lowering.schedule.sequential import Sequential
+from ikun.lowering.schedule.sequential import Sequential, is_unbounded
 from ikun.lowering.schedule.slabs import Slabs
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Rule
@@ -110,6 +110,16 @@ class Task(Sequential):
 
     def length(self, var: Node) -> Value:
         return self.index(var.extent) if self.k.narrowing.extent_fits(var.extent) else self.value(var.extent)
+
+    @contextmanager
+    def in_order(self, var: Node, loops: Sequence[Node], start: Operand, stop: Operand) -> Iterator[None]:
+        """The rounds of `loops`, with `var` bound. If they could be as good as endless, a fault ends them."""
+        if self.failed and any(is_unbounded(self.host, loop) for loop in loops):
+            with self._rounds_until(var, self.failed):
+                yield
+            return
+        with self.k.loop("k", start, stop) as at, self.scope({var: at}):
+            yield
 
     def unrolling(self, loops: Sequence[Node]) -> int | None:
         """A brief loop is written out, so that the one round it can vectorise."""
@@ -212,7 +222,7 @@ class Task(Sequential):
         """Gives a round a fault of its own. What the loop carries is then one plain minimum, which vectorises."""
         k, outer, failed = self.k, self._fault, self.failed
         nodes = within(self.placement, evaluated(self.placement, roots, self.has)) if failed else ()
-        if outer is None or any(node.op == "while" for node in nodes):
+        if outer is None or any(is_unbounded(self.host, node) for node in nodes):
             yield
             return
         traps, self.failed = self._traps, None

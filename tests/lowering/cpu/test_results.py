@@ -6,6 +6,7 @@ import pytest
 from ikun import RunError, build
 from tests.lowering.cpu.forms import FORMS, follow_links, over
 from tests.lowering.tiles.kit import agrees, graph, rules
+from tests.model.graphs import fn, loop, node, op, put, reg, sym, when
 
 pytestmark = pytest.mark.usefixtures("many_tasks")
 
@@ -70,6 +71,15 @@ def test_a_fault_in_any_lane_stops_the_run(place):
 def test_lanes_leave_a_loop_after_a_fault():
     with pytest.raises(RunError, match="range"):
         build(graph(follow_links(), x="i32[n]"), on="cpu")(x=np.int32([0, 1, 9]))
+
+
+def test_lanes_leave_a_counted_loop_after_a_fault():
+    total = reg(0)
+    grown = when(op("gt", total, sym("v")), node("Trap", "too large"), op("add", total, 1))
+    subject = graph(node("Map", fn("v", loop(sym("count"), put(total, grown))), sym("x")), x="i32[n]", count="i64")
+    assert "interchange" in rules(subject, "cpu")
+    with pytest.raises(RunError, match="too large"):
+        build(subject, on="cpu")(x=np.int32([5, 1 << 30]), count=1 << 60)
 
 
 def test_an_empty_loop_makes_no_check():
