@@ -195,7 +195,7 @@ class CodeView(QPlainTextEdit):
         if marks and marks[line] != " ":
             yield translucent(colours.green if marks[line] == "+" else colours.red, 0.15)
         if line in self.lit:
-            yield translucent(colours.accent, 0.17)
+            yield translucent(colours.accent, 0.17 if colours.dark else 0.11)
         if line in self.flashing and self._flash.state() == QVariantAnimation.State.Running:
             yield translucent(colours.yellow, 0.3 * self._flash.currentValue())
 

@@ -26,7 +26,7 @@ class Panes(QObject):
         self.stop = action(parent, "Stop", "square", self._stop, "Escape")
 
         commands = {
-            "Run": [self.run.run],
+            "Run": [self.run.run, self.run.tune],
             "": [self.stop, code.pause, code.copy],
             "Lowering": [
                 lowering.back,

@@ -1,5 +1,6 @@
-"""Runs the graph on a device of this machine, against the interpreter."""
+"""Runs the graph on a device of this machine, against the interpreter, and tunes it there."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -9,10 +10,11 @@ from PySide6.QtWidgets import QComboBox, QPushButton, QSplitter, QTreeWidgetItem
 
 from ikun.gui.icons import icon
 from ikun.gui.live import Live
+from ikun.gui.panes.tuning import TuningView
 from ikun.gui.panes.widgets import Banner, Elided, Pane, Table, action, column, holding, label, row
 from ikun.gui.theme import theme
 from ikun.lowering.explain.units import in_bytes, in_seconds
-from ikun.runtime.worker.jobs import DeviceInfo, ListDevices, Report, Run, Speed
+from ikun.runtime.worker.jobs import DeviceInfo, ListDevices, Report, Run, Speed, Tune, Tuned
 from ikun.runtime.worker.wire import Failure
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 _NODES = Qt.ItemDataRole.UserRole
 _VERDICT_ICONS = {True: ("circle-check", "green"), False: ("circle-alert", "red"), None: ("equal", "muted")}
-_SMALL_BYTES = 32 << 20
+_SMALL_BYTES, _TUNING_SECONDS = 32 << 20, 20.0
 
 
 class RunPane(Pane):
@@ -37,6 +39,10 @@ class RunPane(Pane):
         self.note = label(muted=True, wrap=True)
         self.run = action(self, "Run", "play", self._run, "Ctrl+Return")
         self.run.setShortcuts([self.run.shortcut(), QKeySequence("Ctrl+Enter")])
+        self.tune = action(self, "Tune", "gauge", self._tune)
+        self.tuning = TuningView(live)
+        self.tune_button = QPushButton("Tune", toolTip="Look for a faster schedule on this device, at the sample sizes")
+        self._task: Callable[[], None] = self._run
 
         self.button.setProperty("primary", True)
         self.note.setMargin(8)
@@ -45,11 +51,12 @@ class RunPane(Pane):
         self._below = QSplitter(childrenCollapsible=False)
         self._below.addWidget(holding(left := column(self.times, self.note)))
         left.setStretchFactor(self.note, 1)
-        bar = row(self.devices, self.button, self.status, margins=(6, 4), gap=8)
-        self.setLayout(whole := column(bar, self.banner, self.outcomes, self._below))
+        bar = row(self.devices, self.button, self.tune_button, self.status, margins=(6, 4), gap=8)
+        self.setLayout(whole := column(bar, self.tuning, self.banner, self.outcomes, self._below))
         whole.setStretchFactor(self._below, 1)
 
         self.button.clicked.connect(lambda: self.stop() if self.is_running else self._run())
+        self.tune_button.clicked.connect(self.tune.trigger)
         self.devices.activated.connect(self._reset)
         for table in (self.outcomes, self.times):
             table.itemClicked.connect(self._reveal)
@@ -87,7 +94,7 @@ class RunPane(Pane):
         self.is_running = False
         self._reset()
         if was_asked_to_run:
-            self._run()
+            self._task()
 
     def _reset(self) -> None:
         self.stop()
@@ -97,51 +104,84 @@ class RunPane(Pane):
         self.note.setText("Runs the graph on its sample inputs, and compares each output with the interpreter's.")
         if device and device.lacks:
             self.banner.say(f"This machine cannot use {device.name}: {device.lacks}", "yellow")
-        self.button.setEnabled(not (device and device.lacks))
+        self._set_running(False)
         self.outdate()
 
     def _clear(self) -> None:
         self.report = None
         self.banner.say("")
         self.note.clear()
+        self.tuning.clear()
         for table in (self.outcomes, self.times):
             table.clear()
             table.hide()
         self._draw_roofline()
 
     def _set_running(self, running: bool) -> None:
-        self.is_running = running
+        device, self.is_running = self.device, running
         self.button.setText("Stop" if running else "Run")
+        self.button.setEnabled(not (device and device.lacks))
+        self.tune.setEnabled(not running and (device is None or (device.is_fast and not device.lacks)))
+        self.tune_button.setEnabled(self.tune.isEnabled())
 
-    def _run(self) -> None:
-        device, results = self.device, self.live.results
+    def _begin(self, task: Callable[[], None]) -> DeviceInfo | None:
+        """The device to do `task` on. If the devices are not yet known, `task` is called again once they are."""
+        device, self._task = self.device, task
         if device and device.lacks:
-            return
+            return None
         self._clear()
         self._set_running(True)
         self._has_changed = False
         self.status.set_text("Starting…", "muted")
-        if device is None:
-            self.refresh()
-        else:
-            job = Run(device.name, results.skip, results.trusted)
+        self.refresh()
+        return device
+
+    def _run(self) -> None:
+        if self.live.runner.has(Tune):
+            self.stop()
+        if device := self._begin(self._run):
+            job = Run(device.name, self.live.results.skip, self.live.results.trusted)
             self.live.runner.ask(job, self._show, self._fail, lambda doing: self.status.set_text(f"{doing}…"))
+
+    def _tune(self) -> None:
+        if device := self._begin(self._tune):
+            self.tuning.begin()
+            self.note.setText(
+                "Each schedule is compiled, checked and timed. Other work on the device upsets the times."
+            )
+            job = Tune(device.name, _TUNING_SECONDS, self.live.results.trusted)
+            self.live.runner.ask(job, self._tuned, self._fail, self._tuning_advanced)
+
+    def _tuning_advanced(self, tuned: Tuned) -> None:
+        self.tuning.advance(tuned)
+        self.status.set_text(self.tuning.status)
+
+    def _tuned(self, tuned: Tuned) -> None:
+        self._set_running(False)
+        self._tuning_advanced(tuned)
+        self.tuning.conclude()
 
     def stop(self) -> None:
         if self.is_running:
             self._set_running(False)
             self.live.runner.stop()
             self.status.set_text("Stopped", "muted")
+            self.tuning.conclude()
 
     def _graph_changed(self) -> None:
         self._has_changed = True
-        if self.report is not None:
+        if self.live.runner.has(Tune) or self.tuning.tuned:
+            self.stop()
+            self.tuning.clear()
+            self.status.set_text("The graph or its samples have changed: tune again", "yellow")
+        elif self.report is not None:
             self.status.set_text("The graph or its samples have changed since this run", "yellow")
 
     def _fail(self, failure: Failure) -> None:
         self._set_running(False)
+        self.tuning.conclude()
         self.status.set_text("" if failure.untrusted else "Failed", "red")
-        self.banner.report(self.live, failure, then=self._run)
+        self.banner.report(self.live, failure, then=self._task)
         if "\n" in failure.message:
             self.note.setText(failure.message.partition("\n")[2][:2000])
         if failure.node is not None:

@@ -128,7 +128,8 @@ def _describe(job: jobs.Describe, session: Session) -> str:
 def _list_devices(job: jobs.ListDevices, session: Session) -> object:
     from ikun.runtime.devices import DEVICES, best_device
 
-    return [jobs.DeviceInfo(each.name, each.summary, each.lacks()) for each in DEVICES.values()], best_device().name
+    devices = [jobs.DeviceInfo(each.name, each.summary, each.lacks(), each.is_fast) for each in DEVICES.values()]
+    return devices, best_device().name
 
 
 @answer.register
@@ -137,6 +138,21 @@ def _run(job: jobs.Run, session: Session) -> object:
 
     session.require_trust(job.trusted)
     return run(session, job.device, job.skip)
+
+
+@answer.register
+def _tune(job: jobs.Tune, session: Session) -> jobs.Tuned:
+    from ikun.runtime.tune import Tuning, changes, tune
+
+    def so_far(tuning: Tuning) -> jobs.Tuned:
+        choices, times = tuning.best.choices, (tuning.untuned, tuning.untuned / tuning.speedup)
+        plain = [(each.node, each.kind, each.setting) for each in choices]
+        return jobs.Tuned(
+            tuning.done, len(tuning.trials), *times, plain, changes(session.graph, choices), tuning.checked
+        )
+
+    session.require_trust(job.trusted)
+    return so_far(tune(session.graph, job.device, None, job.seconds, True, lambda state: session.report(so_far(state))))
 
 
 @answer.register

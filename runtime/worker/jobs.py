@@ -10,6 +10,7 @@ from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.stages import Example, Summary
 from ikun.lowering.trace import Rule
 from ikun.model.errors import Diagnostic
+from ikun.model.graph import Changes
 from ikun.model.ir.node import Foreign
 from ikun.model.kinds import Sort
 from ikun.runtime.worker.wire import Failure, Job
@@ -150,6 +151,7 @@ class DeviceInfo(NamedTuple):
     name: str
     summary: str
     lacks: str | None
+    is_fast: bool  # whether its times say anything about a kernel
 
 
 @dataclass(frozen=True)
@@ -192,6 +194,27 @@ class Run(Job[Report]):
 
     device: str
     skip: frozenset[str]
+    trusted: frozenset[Foreign]
+
+
+class Tuned(NamedTuple):
+    """The best schedule so far. It has no `choices` if none has beaten the compiler's own."""
+
+    done: float  # from 0 to 1
+    trials: int
+    untuned: float  # the seconds of a call
+    best: float
+    choices: Sequence[tuple[str, str, int]]  # the node, the kind of schedule node, and its setting
+    changes: Changes
+    checked: str
+
+
+@dataclass(frozen=True)
+class Tune(Job[Tuned]):
+    """Its progress is a `Tuned` after each trial."""
+
+    device: str
+    seconds: float
     trusted: frozenset[Foreign]
 
 

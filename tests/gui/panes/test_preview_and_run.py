@@ -6,7 +6,9 @@ from PySide6.QtWidgets import QFileDialog
 
 from ikun.model.file import loads
 from ikun.model.sample_data import Samples
+from ikun.runtime.tune import Choice, changes
 from ikun.runtime.worker import present
+from ikun.runtime.worker.jobs import Tuned
 from tests.examples import example
 from tests.model.graphs import export, f32, fn, graph_of, loop, node, op, program_graph, put, reg, sym, text
 
@@ -190,6 +192,35 @@ def test_a_run_on_the_cpu_times_each_kernel_and_plots_it(studio):
     assert [(kernel.seconds > 0, kernel.cost.bytes) for kernel in speed.kernels] == [(True, 8000)] * 2
     assert pane.times.topLevelItem(0).text(0) == "first" and pane.roofline.isVisible()
     assert speed.bytes_per_second > 0 and speed.operations_per_second > 0
+
+
+def test_tuning_shows_its_progress_and_needs_a_real_device(studio):
+    studio.open(pane="Run")
+    pane = studio.panes.run
+    choose(studio, pane.devices, "cuda-sim")
+    assert not pane.tune_button.isEnabled()
+    choose(studio, pane.devices, "cpu")
+    studio.user.click_on(pane.tune_button)
+    studio.user.wait_until(lambda: pane.tuning.bar.value() > 0)
+    studio.user.keys("Escape")
+    assert pane.tuning.tuned.untuned > 0 and not pane.tuning.banner.isHidden() and not pane.is_running
+    studio.change("sin", name="cos")
+    assert pane.tuning.banner.isHidden() and "tune again" in pane.status.text
+
+
+def test_a_tuned_schedule_is_applied_as_one_step_that_keeps_later_moves(studio):
+    studio.open(pane="Run")
+    view, choices = studio.panes.run.tuning, [Choice("add", "Unrolled", 4)]
+    view.advance(Tuned(1, 3, 2e-3, 1e-3, choices, changes(studio.document.graph, choices), "the interpreter"))
+    view.conclude()
+    assert view.banner.label.text().startswith("Unrolled 4 on add: 2.00 times as fast")
+    studio.change("out", pos=[900, 500])
+    studio.user.click_on(view.banner.button)
+    studio.settle()
+    (added,) = studio.document.selection
+    graph = studio.document.graph
+    assert (graph[added].kind, graph["out"].inputs["body"], graph["out"].data["pos"]) == ("Unrolled", added, [900, 500])
+    assert studio.user.steps == 2 and not studio.live.results.failures
 
 
 def test_a_device_that_is_missing_says_what_it_needs(studio):
