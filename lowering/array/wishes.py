@@ -35,6 +35,8 @@ def _note_wish(rw: Rewriter, node: Node) -> Node | None:
     elif mark.kind in ("cpu", "gpu"):
         return None if rw.uses_host else value
     elif mark.kind in BARRIERS:
+        if mark.kind == "stage" and node.free and value.op not in ("var", "state"):
+            value.label = str(mark.setting)
         return None
     if mark.kind in _SCHEDULES:
         credit(value.args[0] if value.op == "part" else value, frozenset([mark.node]))

@@ -59,8 +59,7 @@ class Batch:
         self.waiting: set[Node] = set()  # left to a user, which may take it into its own kernel
         self.final_maps: list[Node] = []  # nothing else here needs them, so they wait for their siblings
         for node, target in self.writes:
-            if self.host.buffers[target.buffer].place == self.host.place:
-                self.wanted[node].append(target)
+            self.wanted[node].append(target)
         for node in reversed(self.order):
             for arg, _ in self.host.placement.uses(node) if node.op != "part" else ():
                 self.users[whole_of(arg)].add(node)
@@ -99,7 +98,7 @@ class Batch:
                 self._compute(node)
         self._maps([node for node in self.final_maps if not host.has(node)])
         rest = self._unwritten(self.writes)
-        scalars = [write for write in rest if self._is_scalar_here(write) and not host.stored(write.node)]
+        scalars = [write for write in rest if not write.node.shape and not host.stored(write.node)]
         if scalars:
             self.planner.in_one_thread(scalars, [write.node for write in scalars])
         for write in rest:
@@ -115,9 +114,6 @@ class Batch:
 
     def _unwritten(self, writes: Sequence[Write]) -> list[Write]:
         return [write for write in writes if write.target not in self.written]
-
-    def _is_scalar_here(self, write: Write) -> bool:
-        return not write.node.shape and write.target in self.wanted[write.node]
 
     def _can_wait(self, node: Node) -> bool:
         users, body = self.users[node], self.host.placement.body
@@ -247,7 +243,7 @@ class Batch:
         planner.size(extent)
         maps = self._maps_beside(folds) if host.target.gpu else []
         rest = [write for write in self._unwritten(self.writes) if write.node not in maps]
-        finishes = not more_work and not self.nodes and all(map(self._is_scalar_here, rest))
+        finishes = not more_work and not self.nodes and not any(write.node.shape for write in rest)
         finishes = finishes and set(planner.pending([write.node for write in rest])) <= set(folds)
         results = [result for fold in folds for result in results_of(host.b, fold)]
         writes = rest if finishes else [write for result in results for write in self._writes_for(result)]

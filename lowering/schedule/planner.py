@@ -12,12 +12,7 @@ from ikun.lowering.schedule.batch import SIBLINGS, Batch
 from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps
 from ikun.lowering.schedule.crossed import crosses, rows_and_columns
 from ikun.lowering.schedule.demand import demand
-from ikun.lowering.schedule.forms import (
-    evaluated,
-    is_loop,
-    is_work,
-    within,
-)
+from ikun.lowering.schedule.forms import evaluated, is_loop, is_work, within
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import one_by_one
@@ -42,18 +37,18 @@ class Planner:
         """Does all the work under `nodes` that must come before a kernel can use them."""
         Batch(self, [], nodes).run()
 
-    def materialise(self, node: Node, dtype: Scalar | None = None) -> Stored:
+    def materialise(self, node: Node) -> Stored:
         if (stored := self.host.stored(node)) is None:
-            stored = self.new_buffer(node, dtype)
+            stored = self.new_buffer(node)
             self.store([Write(node, stored)])
             self.host.scopes[-1].stored[node] = stored
         return stored
 
     def new_buffer(self, node: Node, dtype: Scalar | None = None) -> Stored:
+        """Scratch memory holds halves as floats, but for a Pipe, which the user sees."""
         hint = self.stage_names.get(node) or node.label or _HINTS.get(node.op, "stored" if node.shape else "value")
-        return Stored(
-            self.host.declare(hint, dtype or (node.dtype if node in self.stage_names else node.dtype.working))
-        )
+        usual = node.dtype if node in self.stage_names else node.dtype.working
+        return Stored(self.host.declare(hint, dtype or usual))
 
     def allocated(self, write: Write) -> Write:
         if write.target.buffer not in self.host.counts:
@@ -88,10 +83,10 @@ class Planner:
             if host.number(check) == 1 or check.op == "const":
                 continue
             if check.op == "trap":
-                host.steps.append(Require(_negated(path), check.attr))
+                host.steps.append(Require(h.call("not", path), check.attr))
             elif check.op == "if" and (cond := host.expr(check.args[0], is_size=True)) is not None:
                 self.assure(check.args[1], h.every(path, cond))
-                self.assure(check.args[2], h.every(path, _negated(cond)))
+                self.assure(check.args[2], h.every(path, h.call("not", cond)))
             else:
                 host.either(path, partial(self._run_check, check), lambda: None)
             if path == 1:
@@ -145,9 +140,7 @@ class Planner:
         for loop in filter(is_loop, nodes):
             variables = nest(loop)[0] or [var for var in loop.args[: loop.bound] if var.op == "var"]
             for node, need in host.placement.body(loop).captured.items():
-                if node in but or node in late or not (node.depth or node.shape or host.expr(node) is None):
-                    continue
-                if not any(work not in but for work in self.pending([node])):
+                if node in but or node in late or all(work in but for work in self.pending([node])):
                     continue
                 safe = host.placement.safe(node)
                 # An empty loop over an array's own length means an empty array, which cannot fail.
@@ -192,9 +185,6 @@ class Planner:
         if source and not source.field and host.buffers[source.buffer].element is host.buffers[target.buffer].element:
             size = h.product(host.count(write.node.shape), host.buffers[target.buffer].element.bytes)
             host.steps.append(Copy(target.buffer, source.buffer, size))
-        elif host.buffers[target.buffer].place != host.place:
-            self.materialise(write.node, write.node.dtype)
-            self.copy(write)
         elif write.node.shape:
             self.maps([Write(as_map(host, write.node), target)])
         else:
@@ -209,9 +199,8 @@ class Planner:
                 groups[form_of(host, write.node)].append(write)
             for form in [form for form in groups if form.kind is Kind.ELEMENTWISE]:
                 folding = (group for other, group in groups.items() if other.kind in (Kind.ROWS, Kind.COLUMNS))
-                if others := next(
-                    (group for group in folding if any(w.node.shape == form.extents for w in group)), None
-                ):
+                beside = (group for group in folding if any(write.node.shape == form.extents for write in group))
+                if others := next(beside, None):
                     others += groups.pop(form)
             for across, down in product(list(groups), repeat=2):
                 if across in groups and down in groups and crosses(host, across, groups[across], down, groups[down]):
@@ -240,11 +229,3 @@ class Planner:
     def in_one_thread(self, writes: Sequence[Write], nodes: Sequence[Node]) -> None:
         with self.job(list(map(self.allocated, writes)), nodes) as job:
             one_by_one(job, 0)
-
-
-def _negated(condition: h.Expr) -> h.Expr:
-    return (
-        condition.args[0]
-        if isinstance(condition, h.Call) and condition.operation == "not"
-        else h.call("not", condition)
-    )

@@ -70,6 +70,8 @@ def call(operation: str, *args: Expr) -> Expr:
             return 0
         case "or", (_, 1) | (1, _):
             return 1
+        case "not", (Call("not", (kept,)),):
+            return kept
         case "select", (int(cond), then, otherwise):
             return then if cond else otherwise
         case "min" | "max" | "and" | "or", (first, second) if first == second:

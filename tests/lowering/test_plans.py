@@ -68,6 +68,20 @@ def test_a_resource_context_releases_its_scratch_at_its_end():
     assert not reuses(lambda body: inside("Resource", body))
 
 
+def test_a_clone_copies_nothing_and_a_dropped_buffer_is_used_again():
+    first = node("Pipe", text("x * 2"), "first")
+    scoped = node("LifeCycle", first, node("ResourceDrop", first))
+    second = node("Pipe", op("add", scoped, node("ResourceClone", scoped)), "second")
+    made = plan_of(op("sin", node("Pipe", op("cos", second), "third")), **X)
+    assert (scratch(made), len(made.launches)) == (["first", "second"], 4)
+    assert not any(isinstance(step, plan.Copy) for step in made.steps)
+
+
+def test_a_pipe_of_one_value_in_a_map_names_it():
+    body = node("Lambda", op("sin", node("Pipe", text("v * 2"), "doubled")), params=["v"])
+    assert "float doubled" in ikun.compile(graph(node("Map", body, sym("x")), **X), "cuda").source
+
+
 def test_a_cpu_context_runs_on_the_host_between_copies():
     body = op("sin", inside("Cpu", op("cos", inside("Gpu", text("x * 2")))))
     assert [launch.place for launch in plan_of(body, **X).launches] == ["device", "host", "device"]
