@@ -16,7 +16,7 @@ class Need(IntEnum):
     """How surely a node is evaluated when its user is (in a loop: when there is a round)."""
 
     MAYBE = 0
-    UNLESS_STOPPED = 1  # unless a check fails first, or an inner loop is empty
+    UNLESS_STOPPED = 1  # behind a check: if it is not evaluated, the run fails anyway
     ALWAYS = 2
 
 
@@ -152,9 +152,8 @@ class Placement:
                     continue
                 body.inside[node] = need
                 for arg, arg_need in self.uses(node):
-                    # An inner loop may have no round.
-                    inner = node.bound and arg not in outside(node) and not self._has_round(node)
-                    sweep.add(arg, min(need, arg_need, Need.UNLESS_STOPPED if inner else Need.ALWAYS))
+                    skipped = node.bound and not nested and arg not in outside(node) and not self._has_round(node)
+                    sweep.add(arg, Need.MAYBE if skipped else min(need, arg_need))
             self._bodies[loop] = body
         return self._bodies[loop]
 

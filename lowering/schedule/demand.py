@@ -1,53 +1,72 @@
-"""Whether a kernel will need a value that it uses only in some arm.
+"""Whether a kernel will need a value that it uses only in some arm, or in a loop that may have no round.
 
 An array that may fail must not be computed unless it is needed, and is too costly for each thread to compute for
-itself. So a first kernel finds out whether any thread will ask for it.
+itself. Often the host can tell from the sizes; if not, a first kernel finds out whether any thread will ask for it.
 """
 
-from functools import reduce
+from collections.abc import Iterable
+from functools import partial, reduce
 
-from ikun.lowering.placement import outside, repeated
+from ikun.lowering.placement import Need, Placement, outside, repeated
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node, walk
 
 
-def demand(b: Builder, loop: Node, value: Node) -> Node | None:
-    """A bool that says whether evaluating `loop` evaluates `value`; None if only running it can tell."""
-    needs: dict[Node, Node | None] = {value: b.true}
+class _Demand:
+    """For each node, a bool that says whether evaluating it evaluates the value; None if only running it can tell."""
 
-    def any_of(parts: list[Node | None]) -> Node | None:
-        if b.true in parts:
+    def __init__(self, b: Builder, placement: Placement, value: Node) -> None:
+        self._b, self._placement = b, placement
+        self.found: dict[Node, Node | None] = {value: b.true}
+
+    def any_of(self, nodes: Iterable[Node]) -> Node | None:
+        b = self._b
+        parts = [part for node in nodes if (part := self.found.get(node, b.false)) is not b.false]
+        known = [part for part in dict.fromkeys(parts) if part is not None]
+        if b.true in known:
             return b.true
-        known = [part for part in parts if part is not None]
-        wanted = [part for part in dict.fromkeys(known) if part is not b.false]
-        return reduce(lambda x, y: b.prim("or", x, y), wanted or [b.false]) if len(known) == len(parts) else None
+        return None if None in parts else reduce(partial(b.prim, "or"), known or [b.false])
 
-    def of(node: Node) -> Node | None:
-        first = any_of([needs[arg] for arg in outside(node)]) if node.op != "mark" else needs[node.args[0]]
-        later = [
-            needs[arg]
-            for arg in (repeated(node) if node.bound else node.args[1:] if node.op in ("if", "guard") else ())
-        ]
-        if first is b.true or all(part is b.false for part in later):
+    def of(self, node: Node) -> Node | None:
+        b = self._b
+        first = self.any_of(node.args if node.op == "mark" else outside(node))
+        is_loop = node.bound or node.op == "scatter"
+        later = self._in_rounds(node) if is_loop else self._in_arms(node) if node.op in ("if", "guard") else b.false
+        if first is b.true or later is b.false:
             return first
-        if first is not b.false or None in later or node.op in ("fold", "scan", "while"):
-            return None
-        then, otherwise = [part for part in (*later, b.false) if part][:2]
-        if node.op in ("if", "guard"):
-            return b.choose(node.args[0], then, otherwise)
-        found = then
-        if node.op == "scatter":
-            valid = node.args[node.bound + 1]
-            update = any_of([needs[arg] for arg in node.args[node.bound + 2 :]])
-            if needs[valid] is not b.false or update is None:
-                return needs[valid] if needs[valid] is b.true else None
-            found = b.choose(valid, update, b.false)
-        for var in reversed(node.args[: node.bound]):
-            found = b.reduce("or", var, b.false, found)
+        # What decides the rest must not itself need the value.
+        return later if first is b.false else None
+
+    def _in_arms(self, node: Node) -> Node | None:
+        b, arms = self._b, node.args[1:]
+        then, otherwise = self.any_of(arms[:1]), self.any_of(arms[1:])
+        if then is None or otherwise is None or then is otherwise:
+            return then and otherwise
+        either, needs = self.any_of(arms), dict(self._placement.uses(node))
+        if either and not either.free and needs[arms[0]] > Need.MAYBE:
+            return either  # if it is not needed, the run fails anyway
+        return b.choose(node.args[0], then, otherwise)
+
+    def _in_rounds(self, loop: Node) -> Node | None:
+        b, parts = self._b, repeated(loop)
+        sure = self.any_of(part for part, need in parts.items() if need > Need.MAYBE)
+        found = sure if sure is b.true else self.any_of(parts)
+        if found is not sure and found is not None:
+            if loop.op != "scatter" or sure is not b.false:
+                return None
+            found = b.choose(loop.args[loop.bound + 1], found, b.false)
+        for var in reversed(loop.args[: loop.bound]):
+            if found is None or found is b.false or (var.op == "state" and var in found.free):
+                return found if found is b.false else None
+            if var.op == "var":
+                some = b.prim("gt", var.extent, b.zero)
+                found = b.reduce("or", var, b.false, found) if var in found.free else b.choose(some, found, b.false)
         return found
 
-    b.origins = loop.origins
-    for node in walk([loop]):
-        if node not in needs:
-            needs[node] = of(node) if node.serial > value.serial else b.false
-    return needs[loop]
+
+def demand(b: Builder, placement: Placement, loop: Node, value: Node) -> Node | None:
+    """A bool that says whether evaluating `loop` evaluates `value`; None if only running it can tell."""
+    b.origins, needs = loop.origins, _Demand(b, placement, value)
+    for node in walk([loop], lambda node: node.serial > value.serial):
+        needs.found[node] = needs.of(node)
+    return needs.found[loop]

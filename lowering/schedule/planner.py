@@ -143,18 +143,18 @@ class Planner:
                 if node in but or node in late or all(work in but for work in self.pending([node])):
                     continue
                 safe = host.placement.safe(node)
-                # An empty loop over an array's own length means an empty array, which cannot fail.
-                extents = [
-                    var.extent for var in variables if var.extent not in node.shape and var.extent.free <= loop.free
-                ]
-                cond = host.unless_given(*(h.call("lt", 0, self.size(extent)) for extent in extents if not safe))
-                late[node] = loop, cond if safe or need > Need.MAYBE else None
+                extents = [var.extent for var in variables if var.extent not in _ends_with(node)]
+                regular = all(extent.free <= loop.free for extent in extents)
+                cond = host.unless_given(
+                    *(h.call("lt", 0, self.size(extent)) for extent in extents if regular and not safe)
+                )
+                late[node] = loop, cond if safe or (regular and need > Need.MAYBE) else None
         return late
 
     def _if_needed(self, node: Node, loop: Node, cond: h.Expr | None) -> None:
         host = self.host
         if cond is None:
-            if (needed := demand(host.b, loop, node)) is None:
+            if (needed := demand(host.b, host.placement, loop, node)) is None:
                 return
             cond = self.number(needed)
         stored: list[Stored] = []
@@ -229,3 +229,12 @@ class Planner:
     def in_one_thread(self, writes: Sequence[Write], nodes: Sequence[Node]) -> None:
         with self.job(list(map(self.allocated, writes)), nodes) as job:
             one_by_one(job, 0)
+
+
+def _ends_with(array: Node) -> list[Node]:
+    """Sizes that, at 0, leave `array` nothing to evaluate, so that it cannot fail."""
+    while array.op == "mark":
+        array = array.args[0]
+    if array.op == "prefix" and not array.args[1].fallible:
+        return [array.args[0].extent]
+    return [var.extent for var in nest(array)[0]]
