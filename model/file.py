@@ -4,9 +4,10 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
+from functools import partial
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ def loads(text: str | bytes) -> Graph:
     if len(text) > MAX_BYTES:
         raise GraphError(f"the file is larger than the limit of {MAX_BYTES >> 20} MB")
     try:
-        return from_json(json.loads(text, parse_constant=_NON_FINITE.get, object_pairs_hook=_object))
+        return from_json(json.loads(text, parse_constant=_NON_FINITE.get, object_pairs_hook=partial(_object, count(1))))
     except json.JSONDecodeError as error:
         raise GraphError(f"not valid JSON at line {error.lineno}, column {error.colno}: {_cause(error)}") from None
     except UnicodeDecodeError as error:
@@ -60,10 +61,11 @@ def loads(text: str | bytes) -> Graph:
         raise GraphError(f"not valid JSON text: {error}") from None
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of two values for one key, JSON readers silently keep the last. A merge can leave both."""
+def _object(nodes: Iterator[int], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
-    if len(members) < len(pairs):
+    if "kind" in members and "id" in members:
+        _check_count(next(nodes))  # now, since the rest of a large file would take seconds to parse
+    if len(members) < len(pairs):  # a merge can leave both values, and JSON readers silently keep the last
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         id = members.get("id")
         message = f"an object has the key {_encode(key[:60])} twice"
@@ -96,8 +98,7 @@ def from_json(document: object) -> Graph:
         raise GraphError(f"the file has format version {version}; this IKun Studio reads version {VERSION}: update it")
     if not isinstance(entries, list):
         raise GraphError('"nodes" must be a list')
-    if len(entries) > MAX_NODES:
-        raise GraphError(f"the graph has {len(entries):,} nodes, more than the limit of {MAX_NODES:,}")
+    _check_count(len(entries))
     _check_nesting(document)
     nodes: dict[str, Node] = {}
     for number, entry in enumerate(entries):
@@ -106,6 +107,11 @@ def from_json(document: object) -> Graph:
             first = list(nodes).index(node.id)
             raise _fault(node.id, f"duplicate id: nodes[{first}] and nodes[{number}] both have it")
     return Graph(nodes.values(), {k: v for k, v in document.items() if k not in ("format", "version", "nodes")})
+
+
+def _check_count(nodes: int) -> None:
+    if nodes > MAX_NODES:
+        raise GraphError(f"the graph has more than the limit of {MAX_NODES:,} nodes")
 
 
 def _check_nesting(document: dict[str, Any]) -> None:

@@ -128,6 +128,8 @@ def _declares(term: Term) -> bool:
 def _over_budget(graph: Graph, visitor: Visitor, error: OverBudget, severity: Severity) -> Diagnostic:
     message = f"inlining the functions goes past the limit (the budget) of {visitor.allowance:,} nodes"
     mend = "Use a Repeat or a Reduce in place of nested calls; a function that calls itself never ends."
+    if error.args[1] > 3:
+        mend = "Start the Regs of these nested Repeats with typed values, such as f32(0) or i64(0)."
     return Diagnostic(error.args[0], severity, message, mend=mend, title=graph[error.args[0]].title)
 
 

@@ -17,8 +17,10 @@ from ikun.model.values import (
     Leaf,
     Literal,
     Struct,
+    Untyped,
     Value,
     is_data,
+    leaves,
     scalar_of,
     with_leaves,
 )
@@ -75,6 +77,8 @@ def _repeat(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Valu
     conditions: list[Node] = []
 
     def step(inner: Site, old: Value) -> Deep[Value]:
+        if any(isinstance(leaf, Untyped) for leaf in leaves(old)):
+            visitor.inferred_loops.add(term)
         olds = old.items if len(regs) > 1 and isinstance(old, Struct) else (old,)
         inside = scope._replace(bindings={**scope.bindings, **dict(zip(regs, olds))})
         for reg, value in zip(regs, olds):
@@ -98,7 +102,7 @@ def _repeat(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Valu
     outer, visitor.open_regs = visitor.open_regs, visitor.open_regs | dict.fromkeys(regs, term)
     try:
         start, what = (struct(starts), "the Regs") if len(regs) > 1 else (starts[0], "the Reg")
-        found = yield from carried(site, start, step, what, var)
+        found = yield from carried(site, start, step, what, var, tries_defaults=term not in visitor.inferred_loops)
     finally:
         visitor.open_regs = outer
     if var is None:

@@ -41,7 +41,7 @@ def rule(*kinds: str) -> Callable[[AnyRule], AnyRule]:
 
 
 class OverBudget(Exception):
-    """Inlining has gone past its budget, at the node `args[0]`."""
+    """Inlining has gone past its budget, at the node `args[0]`, inside `args[1]` Repeats."""
 
 
 class Visitor:
@@ -52,6 +52,8 @@ class Visitor:
         self.suggestions_left = 100  # each searches all names
         self.open_calls: Counter[Term] = Counter()
         self.open_regs: dict[Term, Term] = {}  # with the Repeat, now being visited, that updates each
+        # Repeats whose literal starts once needed other types. Trying the defaults again would multiply by depth.
+        self.inferred_loops: set[Term] = set()
         self.compiling = True  # False for nodes that no output needs: they leave no mark on the program
         self._traces: dict[tuple[Any, ...], Trace] = {}
 
@@ -89,7 +91,7 @@ class Visitor:
         """The site of a new visit. A term from another file is answered for by the node that brought it in."""
         self.visits_left -= 1
         if self.visits_left < 0:
-            raise OverBudget(site.trace.node)
+            raise OverBudget(site.trace.node, len(set(self.open_regs.values())))
         if term.unit.module:
             trace, title, origins = Trace(term, scope, site.trace.node), site.title, self.b.origins
         else:

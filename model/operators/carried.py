@@ -29,14 +29,17 @@ class Start(NamedTuple):
     value: Node
 
 
-def carried(site: Site, start: Value, step: Step, what: str, var: Node | None = None) -> Deep[Carried]:
+def carried(
+    site: Site, start: Value, step: Step, what: str, var: Node | None = None, tries_defaults: bool = True
+) -> Deep[Carried]:
     """Elaborates a round. `what` names the carried value in messages, and `var` is the loop's index."""
     if not is_data(start):
         raise unfit(start, f"the start of {what} must be a number, an array, a tuple or a record")
     if not all(isinstance(leaf, Node) for leaf in leaves(start)):
         # Most literals end up with their default types, and then one pass is enough.
-        found: Carried | None = yield from attempt(site, lambda trial: _round(trial, start, step, what, var))
-        if found:
+        if tries_defaults and (
+            found := (yield from attempt(site, lambda trial: _round(trial, start, step, what, var)))
+        ):
             return found
         start = yield from _inferred(site, start, step, var)
     return (yield from _round(site, start, step, what, var))
@@ -110,7 +113,9 @@ def _inferred(site: Site, start: Value, step: Step, var: Node | None) -> Deep[Va
             if len(shape) > len(probe.shape) and all(v.level < made_later for n in shape for v in n.free):
                 current[place] = broadcast_leaf(site, current[place], shape, "the start and the next value")
         is_settled = all(leaf is old_leaf for leaf, old_leaf in zip(current, before))
-        if is_settled or (len(current) == 1 and isinstance(current[0], Node) and isinstance(nexts[0], Node)):
+        is_known = all(isinstance(leaf, Node) and isinstance(new, Leaf) for leaf, new in zip(current, nexts))
+        kept_shapes = all(leaf.shape == old_leaf.shape for leaf, old_leaf in zip(current, before))
+        if is_settled or (is_known and (kept_shapes or len(current) == 1)):
             return with_leaves(start, current)
 
 

@@ -78,7 +78,7 @@ def test_a_lone_surrogate_survives_saving(tmp_path):
     [
         (SCALE[:150], r"line 6, column \d+"),
         ("", "it is empty"),
-        (b"\xff\xfe\xfd", "JSON"),
+        (b"\xff\xfe\xfd", "line 1 is not UTF-16"),
         ("[" * 100_000, "nested too deeply"),
         (document(extra=json.loads("[" * 80 + "]" * 80)), "nested too deeply"),
         ("[]", "not an IKun graph"),
@@ -104,7 +104,7 @@ def test_limits(monkeypatch, tmp_path):
     monkeypatch.setattr(file, "MAX_NODES", 3)
     with pytest.raises(GraphError, match="would not open again"):
         save(graph, tmp_path / "a")
-    with pytest.raises(GraphError, match="4 nodes, more than the limit of 3"):
+    with pytest.raises(GraphError, match="more than the limit of 3 nodes"):
         loads(SCALE)
     with pytest.raises(GraphError, match="64 MB"):
         loads(b" " * (file.MAX_BYTES + 1))

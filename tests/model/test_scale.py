@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ikun.model.elaborate import elaborate
-from ikun.model.errors import RunError
+from ikun.model.elaborate import elaborate, terms
+from ikun.model.errors import GraphError, RunError
 from ikun.model.evaluate import core, evaluate, sequential
 from tests.model.graphs import (
     f32,
@@ -16,6 +16,7 @@ from tests.model.graphs import (
     op,
     program_graph,
     put,
+    refused,
     reg,
     run,
     same,
@@ -117,3 +118,22 @@ def test_plain_folds_are_not_run_round_by_round():
 def test_an_array_too_large_for_memory_is_a_run_error(formula):
     with pytest.raises(RunError, match="not enough memory"):
         evaluate(elaborate(program_graph(formula)).checked(), {})
+
+
+def test_seven_nested_loops_infer_their_literal_starts_within_the_budget():
+    def level(depth, outer):
+        i, total = reg(0), reg(0)
+        index = text("outer * n + i", outer=outer, i=i)
+        term = level(depth - 1, index) if depth > 1 else text("x[index % n]", index=index)
+        rounds = loop(text("i < n", i=i), put(i, op("add", i, 1)), put(total, op("add", total, term)))
+        return op("get_index", rounds, 1)
+
+    same(run(level(7, 0), x=f32([1, 2])), f32(3 * 2**6))
+    refused(level(12, 0), "nested Repeats with typed values", x="f32[n]")
+
+
+def test_too_many_formulas_are_refused_unparsed(monkeypatch):
+    monkeypatch.setattr(terms, "MAX_WORDS", 8)
+    monkeypatch.setattr(terms, "parse", None)
+    with pytest.raises(GraphError, match="limit of 8 words and signs"):
+        elaborate(program_graph(chain(LINKS["formula"], 3, sym("j")), j=J)).checked()
