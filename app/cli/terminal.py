@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 def _inert(line: str) -> str:
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], line)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda found: repr(found[0])[1:-1], line)
 
 
 def say(lines: Iterable[str]) -> None:

@@ -13,6 +13,7 @@ from ikun.emit import Compiled
 from ikun.emit.bundles import mlx_kernels, torch_operator
 from ikun.emit.bundles.subject import Subject, described, plain
 from ikun.emit.host.python import Names, PlanPrinter, unfit_for_device_arrays
+from ikun.lowering.memory import PLAN_MEMORY
 from ikun.lowering.plan import Plan
 from ikun.model.ir.scalars import BF16
 
@@ -139,7 +140,8 @@ def mlx(subject: Subject) -> dict[str, str]:
         tuple(replace(one, owned=False) for one in side) for side in (subject.program.inputs, subject.program.outputs)
     )
     subject.program = replace(subject.program, inputs=inputs, outputs=outputs)
-    compiled = subject.compiled("metal")
+    # MLX recycles memory itself, and a buffer that the plan used again would look like an update in place.
+    compiled = subject.compiled("metal", skip=[PLAN_MEMORY.name])
     plan = _checked(subject, compiled)
     updates = mlx_kernels.in_place_updates(plan)
     # One threadgroup can first copy the old values into its new array. Several would race.

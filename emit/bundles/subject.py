@@ -1,6 +1,7 @@
 """The graph that is being exported, and what every kind of bundle asks of it."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jinja2
@@ -36,8 +37,8 @@ class Subject:
     def refusal(self, reason: str) -> GraphError:
         return GraphError(f"This graph cannot be exported as {self.kind}: {reason}.")
 
-    def compiled(self, target: str) -> Compiled:
-        return compile_program(self.program, target)
+    def compiled(self, target: str, skip: Collection[str] = ()) -> Compiled:
+        return compile_program(self.program, target, skip)
 
     def metal_if_it_can(self) -> Compiled | None:
         try:

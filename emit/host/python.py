@@ -56,6 +56,7 @@ class Names:
             while name in self.taken:
                 self._uses[plain] += 1
                 name = f"{plain.rstrip('_')}_{self._uses[plain] + 1}"
+                name += "_" * self._spell(name).endswith("_")  # M_PI_2 is a macro too
             self.taken.add(name)
             self._given[thing] = name
         return self._given[thing]
