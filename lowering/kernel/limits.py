@@ -31,18 +31,21 @@ def _check(kernel: Kernel, target: Target) -> None:
         node = min(origins or kernel.origins, default=None)
         return GraphError(Diagnostic(node, Severity.ERROR, message, target.name, mend))
 
-    shared = 0
     for op in kernel.body.walk():
         for value in op.results:
             if not target.doubles and _holds_doubles(value):
                 raise refusal(op.origins, f"{target.title} has no f64", "Use f32, or a CpuContext.")
-            if op.name == "shared" and isinstance(value.type, Pointer):
-                shared += -(-op.attr * value.type.element.bytes // VECTOR_BYTES) * VECTOR_BYTES
-                if shared > target.shared_bytes:
-                    message = f"this needs more than the {target.shared_bytes} bytes that a block can share"
-                    raise refusal(op.origins, message, "Use a smaller tile.")
+    if target.gpu and shared_bytes(kernel.body) > target.shared_bytes:
+        message = f"this needs more than the {target.shared_bytes} bytes that a block can share"
+        raise refusal(kernel.origins, message, "Use a smaller tile.")
     if any(entry.threads > MOST_THREADS for entry in kernel.entries):
         raise refusal(kernel.origins, f"a block has at most {MOST_THREADS} threads", "Use a smaller tile.")
+
+
+def shared_bytes(body: Region) -> int:
+    arrays = ((op.attr, op.results[0].type) for op in body.walk() if op.name == "shared")
+    sizes = (count * type.element.bytes for count, type in arrays if isinstance(type, Pointer))
+    return sum(-(-size // VECTOR_BYTES) * VECTOR_BYTES for size in sizes)
 
 
 def _holds_doubles(value: Value) -> bool:

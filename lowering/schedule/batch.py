@@ -38,6 +38,7 @@ from ikun.model.ir.scalars import I64
 if TYPE_CHECKING:
     from ikun.lowering.schedule.planner import Planner
 
+_MOST_SIBLINGS = 32  # folds in one kernel: each takes registers and shared memory
 SIBLINGS = Rule("fuse siblings", "Maps or folds over one range share a kernel, and read their inputs once.")
 _EPILOGUE = Rule("fuse into fold", "What is computed from a fold's result is computed by the block that finishes it.")
 _ROW_CHAIN = Rule("fuse row passes", "Maps that read a stored fold only in its own row join that fold's kernel.")
@@ -236,7 +237,7 @@ class Batch:
             if more_work and node.depth > first.depth:
                 break
             alike = is_parallel_fold(node) and node.depth == first.depth and node.args[0].extent is extent
-            if alike and not host.is_settled(node) and not self._can_wait(node):
+            if alike and not host.is_settled(node) and not self._can_wait(node) and len(folds) < _MOST_SIBLINGS:
                 folds.append(node)
             elif is_work(node) or node.op in ("guard", "trap"):
                 more_work = True

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from ikun.lowering.kernel.builder import KernelBuilder
 from ikun.lowering.kernel.ir import INDEX, Entry, Kernel, Pointer, Value
+from ikun.lowering.kernel.limits import shared_bytes
 from ikun.lowering.kernel.names import stem
 from ikun.lowering.plan import Launch, Record, Variant
-from ikun.lowering.schedule.host import Host, Names, Stored
+from ikun.lowering.schedule.host import Host, Names, Stored, UnfitError
 from ikun.lowering.schedule.narrow import Narrowing
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Mark, MarkKind, Node
@@ -102,6 +103,8 @@ class Frame(KernelBuilder):
     def launch(self, comment: str, shapes: Sequence[Shape]) -> None:
         """Ends the kernel. The first of `shapes` that applies is launched; the last must always apply."""
         host, options = self.host, self._options(shapes)
+        if host.target.gpu and shared_bytes(self.body) > host.target.shared_bytes:
+            raise UnfitError
         kernel = host.kernel_names.fresh(self._name)
         entries: list[Entry] = []
         variants: list[Variant] = []

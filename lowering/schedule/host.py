@@ -25,8 +25,8 @@ _ON_HOST = _SAME_ON_HOST | _DIVISIONS.keys() | {"add", "sub", "mul", "neg", "gt"
 _LARGEST_EXPRESSION = 64
 
 
-class NoScratchError(Exception):
-    """A thread needs a large array of its own, under a schedule that has none to give."""
+class UnfitError(Exception):
+    """A schedule cannot take its job: a thread needs a large array of its own, or a block too much shared memory."""
 
 
 class Stored(NamedTuple):
@@ -149,7 +149,7 @@ class Host:
         return renamed
 
     def attempt(self, schedule: Callable[[], object]) -> bool:
-        """Runs `schedule`. If its threads turn out to need scratch memory, undoes it and says so."""
+        """Runs `schedule`. If it turns out not to fit the job, undoes it and says so."""
         steps, scopes, kernels = self.steps, list(self.scopes), list(self.kernels)
         done, fired, inner = (
             len(steps),
@@ -159,7 +159,7 @@ class Host:
         counts, unreported, granted = dict(self.counts), set(self.unreported), set(self.granted)
         try:
             schedule()
-        except NoScratchError:
+        except UnfitError:
             del steps[done:], self.log.firings[fired:]
             vars(scopes[-1]).update(inner)
             self.steps, self.scopes, self.kernels = steps, scopes, kernels

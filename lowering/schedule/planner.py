@@ -116,7 +116,8 @@ class Planner:
         late = self._late(nodes, but)
         self.compute([node for node, (_, cond) in late.items() if cond == 1])
         with host.scope():
-            for node, (loop, cond) in late.items():
+            # Finding out whether one is needed may take the others, so those come first.
+            for node, (loop, cond) in sorted(late.items(), key=lambda item: item[1][1] is None):
                 if cond != 1 and self.pending([node]):
                     self._if_needed(node, loop, cond)
             origins = frozenset[str]().union(*(node.origins for node in nodes))

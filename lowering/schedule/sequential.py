@@ -13,7 +13,7 @@ from ikun.lowering.schedule.coder import Coder, Result, View
 from ikun.lowering.schedule.folding import Folds
 from ikun.lowering.schedule.forms import evaluated, is_loop, needs_memory, streamed_scan, within
 from ikun.lowering.schedule.frame import Frame, Write
-from ikun.lowering.schedule.host import Host, NoScratchError
+from ikun.lowering.schedule.host import Host, UnfitError
 from ikun.lowering.schedule.slabs import Slabs
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.node import Loop, Node, Scatter
@@ -104,7 +104,7 @@ class Sequential(Coder):
         if fits_locally(shape):
             return View(self.k.local(dtype.working, max(prod(size.attr for size in shape), 1), name), self.k.const(0))
         if not self.slabs:
-            raise NoScratchError
+            raise UnfitError
         return self.slabs.take(self, dtype.working, shape, name)
 
     def compute_in_memory(self, node: Node) -> Result:

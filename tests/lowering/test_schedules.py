@@ -84,6 +84,14 @@ def test_the_64_bit_variants_are_right(monkeypatch):
     agrees(wide, {"n": 5000, "r": 40, "c": 50})
 
 
+@pytest.mark.parametrize("fold", ["sum(x + {})", "sum(a + {})"])
+def test_more_folds_than_shared_memory_has_room_for(fold):
+    many = subject(
+        "\n".join([*(f"t{k} = {fold.format(k)}" for k in range(140)), " + ".join(f"t{k}" for k in range(140))])
+    )
+    agrees(many, {"n": 70, "r": 40, "c": 3}, devices=["metal-sim"])
+
+
 def test_a_row_too_long_for_registers_is_streamed():
     assert "held" not in trace(subject(SOFTMAX), r=9, c=100_000)[0]
 
