@@ -52,9 +52,11 @@ def fold_run(
     sums = [
         monoid for monoid, at in zip(monoids, places) if folds.parts[at].dtype.is_float and monoid in ("add", "mul")
     ]
-    finds_places, is_long = not MONOIDS.issuperset(monoids), (k.number(stop) or inf) > _CHUNK
+    finds_places = sum(monoid not in MONOIDS for monoid in monoids)
+    longest = max(_CHUNK >> (finds_places // 2).bit_length(), 1)  # the keys of many must still fit the stack
+    is_long = (k.number(stop) or inf) > longest
     chunked = is_long and ("add" in sums or finds_places)
-    chunk = code.job.wish("tiled", range(1, _CHUNK + 1)) or (_CHUNK if chunked else None)
+    chunk = code.job.wish("tiled", range(1, longest + 1)) or (longest if chunked else None)
     with code.hoisted(folds.var, roots), code.tiles(start, stop, chunk) as (first, last):
         neutral, room = folds.neutral(), chunk or int(k.number(stop) or 0)
         running = [

@@ -23,7 +23,8 @@ from ikun.model.ir.scalars import BOOL
 _INTERCHANGE = Rule("interchange", "Neighbouring elements run their loops in step, so that each is a lane of a vector.")
 _STREAMING, _CACHED, _IN_REGISTERS = 1024, 128, 64  # lanes, for long runs of memory, for windows, and for no loads
 _NARROWEST, _SHORTEST_PART = 8, 64
-_LONGEST_TURNED, _TURNED_BYTES = 128, 256 << 10  # a longer row fills the lanes by itself
+_LONGEST_TURNED = 128  # a longer row fills the lanes by itself
+_STACK_BYTES = 256 << 10
 
 
 class _Unroller(Renamer):
@@ -92,9 +93,12 @@ def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:
         return False
     padded = len(turned) == len(accesses) and not any(node.op == "foreign" for node in all_nodes(host, elements))
     usual = _STREAMING if streams else _IN_REGISTERS if padded else _CACHED
-    room = _TURNED_BYTES // _LONGEST_TURNED // max(sum(each.load.dtype.working.bytes for each in turned), 1)
+    room = _STACK_BYTES // max(_LONGEST_TURNED * sum(each.load.dtype.working.bytes for each in turned), 1)
     if room < usual:
         return False
+    carried = sum(node.bound for node in all_nodes(host, elements))  # about how many arrays the lanes have
+    room = min(room, max(_STACK_BYTES // 8 >> carried.bit_length(), _NARROWEST))
+    usual = min(usual, room)
     width = job.wish("tiled", range(1, min(room, _STREAMING) + 1)) or usual
     rounds = host_size(host, loops[0].args[0].extent) if all(loop.op == "reduce" for loop in loops) else None
     alike = len({(loop.args[0].extent, loop.depth) for loop in loops if loop.op == "reduce"}) == 1
