@@ -37,7 +37,8 @@ def _check(kernel: Kernel, target: Target) -> None:
                 raise refusal(op.origins, f"{target.title} has no f64", "Use f32, or a CpuContext.")
     if target.gpu and shared_bytes(kernel.body) > target.shared_bytes:
         message = f"this needs more than the {target.shared_bytes} bytes that a block can share"
-        raise refusal(kernel.origins, message, "Use a smaller tile.")
+        arrays = (op.origins for op in kernel.body.walk() if op.name == "shared")
+        raise refusal(frozenset[str]().union(*arrays), message, "Use a smaller tile.")
     if any(entry.threads > MOST_THREADS for entry in kernel.entries):
         raise refusal(kernel.origins, f"a block has at most {MOST_THREADS} threads", "Use a smaller tile.")
 

@@ -232,7 +232,7 @@ class Batch:
     def _folds(self, at: int) -> bool:
         """Computes the fold at that place in the order, and its siblings. Says whether that finished the batch."""
         host, planner, first = self.host, self.planner, self.order[at]
-        extent, folds, more_work = first.args[0].extent, [], False
+        extent, folds, more_work = first.args[0].extent, list[Node](), False
         for node in self.order[at:]:
             if more_work and node.depth > first.depth:
                 break

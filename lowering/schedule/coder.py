@@ -55,6 +55,8 @@ class Coder(ABC):
         """An integer that is known to be a valid subscript or size."""
         if node.op == "cast" and node.args[0].dtype.is_integer and self.find(node) is None and node.dtype is I64:
             node = node.args[0]
+        if node.op == "mul" and self.find(node) is None and all(map(self.k.narrowing.fits, node.args)):
+            return self.k.mul(*map(self._wide_index, node.args))
         value = self.raw(node)
         return value if value.type is SMALL else self.k.cast(value, INDEX)
 

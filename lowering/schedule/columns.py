@@ -38,6 +38,7 @@ def columns(job: Job) -> None:
     first = k.mul(k.global_thread(), strip.lanes_count)
     first.name = "i"
     live = k.prim("lt", first, code.index(domain.var.extent), name="live")
+    strip.divide_once(first)
     totals = _fold_share(strip, folds, first, live)
     _fold_down_block(strip, folds, totals)
     k.leave_if(k.prim("or", k.prim("gt", k.place("thread_index", 1), 0), k.prim("not", live)))

@@ -50,6 +50,7 @@ class Strip:
         self.width, self.lanes_count = 1, self.k.const(1)
         self.lane = self.k.const(0)  # within `lanes`: which element of the strip it is
         self._divisors: list[Node] = []
+        self._divided: dict[Value, dict[Node, Value]] = {}
 
     @property
     def buffers(self) -> list[str]:
@@ -129,8 +130,14 @@ class Strip:
         k.origins = origins
         return packs
 
+    def divide_once(self, first: Value) -> None:
+        """Does here the divisions that the loops to come would each do."""
+        self._divided[first] = self.shared_quotients(first)
+
     def shared_quotients(self, first: Value) -> dict[Node, Value]:
         """The divisions of the variable at the start of the strip."""
+        if first in self._divided:
+            return self._divided[first]
         nodes = [
             self.host.b.prim(op, self.var, divisor) for divisor in self._divisors for op in ("quotient", "remainder")
         ]
