@@ -113,7 +113,7 @@ class Square:
             with stagers[self.row].slots() as slot:
                 for side, stager in stagers.items():
                     pointers = [self.shared[part] for part in self.operands[side]]
-                    tiles = Tiles(pointers, var, side, self.stride, half, aligned=True)
+                    tiles = Tiles(pointers, var, side, self.stride, half)
                     stager.commit({**self.corner, var: start}, slot, tiles, in_fold if self.pads else None)
                 k.comment("The next tiles load while these are folded.")
                 fetch(k.add(start, self.depth), slot)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from ikun.lowering.kernel.builder import Operand, element_of, scalar_of
+from ikun.lowering.kernel.builder import Operand, scalar_of
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.coder import Coder
 from ikun.lowering.schedule.host import Host
@@ -24,7 +24,6 @@ class Tiles(NamedTuple):
     right: Node
     stride: Operand
     first_line: Operand = 0
-    aligned: bool = False  # every line is, for a strip
 
 
 class Side(NamedTuple):
@@ -82,23 +81,15 @@ class Stager:
             line = k.add(tiles.first_line, place[tiles.down])
             start = k.add(k.mul(line, tiles.stride), place[tiles.right], name=f"{self._name}at")
             inside = valid(place) if valid else None
-            # A strip that lies along a line of the tile goes there in one access.
-            packs = tiles.aligned and strip.var is tiles.right and strip.width > 1
-            targets = [
-                k.local(element_of(pointer), strip.lanes_count, f"{self._name}strip") if packs else pointer
-                for pointer in tiles.pointers
-            ]
+            # One element at a time: a wide store needs adjacent registers, which makes a product spill.
             with strip.lanes(first, self._packs, slot):
                 code.evaluate(self._operands)
-                step = k.mul(strip.lane, tiles.stride if strip.var is tiles.down else 1)
-                for target, operand in zip(targets, self._operands):
+                at = k.add(start, k.mul(strip.lane, tiles.stride if strip.var is tiles.down else 1))
+                for pointer, operand in zip(tiles.pointers, self._operands):
                     value = code.value(operand)
-                    value = k.prim("select", inside, value, k.const(0, scalar_of(value))) if inside else value
-                    k.store(target, step if packs else k.add(start, step), value)
-            for target, pointer in zip(targets, tiles.pointers if packs else ()):
-                # NVRTC splits the access unless it can see for itself that the offset is a multiple of the width.
-                whole = k.mul(k.prim("quotient", start, strip.lanes_count), strip.lanes_count)
-                k.do("store_pack", target, 0, pointer, whole, strip.lanes_count)
+                    if inside:
+                        value = k.prim("select", inside, value, k.const(0, scalar_of(value)))
+                    k.store(pointer, at, value)
 
     @contextmanager
     def _placed(self, corner: Mapping[Node, Value], slot: Value) -> Iterator[tuple[Value, dict[Node, Value]]]:

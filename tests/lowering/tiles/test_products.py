@@ -85,7 +85,6 @@ def test_the_loop_is_nearly_all_arithmetic(name):
     assert ptx.count(r"fma\.rn\.f32", loop) == 8 * 64
     assert ptx.wide("ld.shared", loop) == ptx.count("ld.shared", loop) == 8 * 4
     assert ptx.wide("ld.global", loop) == ptx.count("ld.global", loop) == 2
-    assert ptx.wide("st.shared", loop) >= 1
     assert (ptx.count("bar", loop), ptx.count("bra|div|rem", loop)) == (1, 0)
     assert ptx.local_bytes == 0
     assert ptx.resources.registers <= 128  # two blocks for each multiprocessor
