@@ -1,7 +1,4 @@
-"""Checks many random graphs, each in a process of its own, and prints the smallest form of each new fault.
-
-python -m tests.conformance.generator --count 5000
-"""
+"""Checks many random graphs, each in a process of its own, and prints the smallest form of each new fault."""
 
 import argparse
 import faulthandler
@@ -14,6 +11,7 @@ from typing import NamedTuple
 
 from ikun.runtime import DEVICES
 from tests.conformance.generator.check import COMPILED, Difference
+from tests.conformance.generator.core import RULES
 from tests.conformance.generator.example import Example
 
 
@@ -70,7 +68,7 @@ def smallest(example, fault, seconds, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", type=int, nargs="*", help="check just these")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=200)
@@ -78,11 +76,13 @@ def main():
     parser.add_argument("--run-every", type=int, default=1, metavar="N", help="only emit the code of the others")
     parser.add_argument("--shrink", type=int, default=2, metavar="N", help="shrink the first N faults of each kind")
     parser.add_argument("--seconds", type=float, default=20, help="the most processor time for one graph")
+    rules = [make.__name__ for _, _, make in RULES]
+    parser.add_argument("--favour", nargs="+", default=(), choices=rules, metavar="RULE", help=", ".join(rules))
     given = parser.parse_args()
     counts, faults, start = Counter(), Counter(), time.monotonic()
     Example(Random(0)).check(devices=given.on, run=False)  # so that every child finds the compiler imported
     for seed in given.seeds or range(given.first, given.first + given.count):
-        example = Example(Random(seed))
+        example = Example(Random(seed), given.favour)
         options = {"devices": given.on, "run": seed % given.run_every == 0}
         found = isolated(example, given.seconds, **options)
         counts["graphs"] += 1

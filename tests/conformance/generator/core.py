@@ -39,6 +39,7 @@ class Generator:
         self.random, self.serial = random, count()
         self.inputs: dict[str, Term] = {}
         self.symbols: list[Draft] = []
+        self.anchors: dict[Draft, Draft] = {}  # for each size's name, an input that binds it
         self.made: list[Made] = []
         self.hazards: dict[Draft, Draft] = {}  # what may stop the run, and the same with a stand-in for the failure
         self.named: dict[str, Size] = {}
@@ -90,6 +91,7 @@ class Generator:
         if name not in self.named:
             size = self.named[name] = Size(sym(name), LONGEST[name], name)
             self.input(Type(self.scalar(), (size,)))
+            self.anchors[size.draft] = self.symbols[-1]
         return self.named[name]
 
     def input(self, type, ownership=None):

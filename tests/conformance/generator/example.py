@@ -21,13 +21,16 @@ LENGTHS = [
 
 
 class Example:
-    def __init__(self, random):
+    def __init__(self, random, favoured=()):
+        """`favoured` names rules to use far more than the others."""
         g = self.generator = Generator(random)
         scope, self.outputs, type = Scope(), [], None
         depth = g.pick([2, 3, 3, 4])
         if is_regular := g.chance(0.45):
             g.weights = [weight * (40 if make in PATTERNS else 1) for weight, (_, _, make) in zip(g.weights, RULES)]
             depth = g.pick([1, 1, 2])
+        g.weights = [40 if make.__name__ in favoured else weight for weight, (_, _, make) in zip(g.weights, RULES)]
+        g.may_stop |= "hazard" in favoured
         for number in range(g.pick([1, 1, 1, 2, 3])):
             name, rank = f"y{number}", g.pick([1, 1, 2, 2, 2, 3, *([2] if is_regular else [0, 0, 1])])
             if type is None or g.chance(0.5):
@@ -77,7 +80,9 @@ class Example:
 
     def __str__(self):
         """Python that makes the graph, with the helpers of tests.model.graphs."""
-        order = reached(self.outputs)
+        used = reached(self.outputs)
+        roots = [*self.outputs, *(anchor for size, anchor in self.generator.anchors.items() if size in used)]
+        order = reached(roots)
         uses = Counter(source for draft in order for source in _sources(draft))
         lines, spelt = [], {}
 
@@ -94,7 +99,7 @@ class Example:
             elif draft.kind != "Symbol" and (uses[draft] > 1 or len(spelt[draft]) > 100) and "(" in spelt[draft]:
                 lines.append(f"t{len(lines)} = {spelt[draft]}")
                 spelt[draft] = f"t{len(lines) - 1}"
-        return "\n".join([*lines, f"graph = graph_of({', '.join(spelt[output] for output in self.outputs)})"])
+        return "\n".join([*lines, f"graph = graph_of({', '.join(spelt[root] for root in roots)})"])
 
 
 def _call(draft, spell):
