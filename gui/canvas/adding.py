@@ -76,3 +76,4 @@ def add(canvas: Canvas, entry: Entry, place: Place) -> None:
             keep_clear(edit, new)
     document.reveal(new)
     document.select([added])
+    canvas.show_all_if_it_fits()

@@ -1,7 +1,7 @@
 """Paints one node, on the canvas or into a picture."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from PySide6.QtCore import QPointF, QRectF, Qt
@@ -134,11 +134,19 @@ def _paint_header(painter: QPainter, look: Look) -> None:
         _write(painter, area, face.badge, ui_font(10), mix(tint, colours.text, 0.25), _RIGHT)
 
 
+def _wordings(type: str) -> Iterator[str]:
+    """A type, ever shorter: without its fields' types, its parameters, then the ends of its names."""
+    yield type
+    yield (type := re.sub(r": \w+", "", type))
+    yield (type := type.replace(", ", ","))
+    yield (type := re.sub(r".*-> ", "→ ", type))
+    for kept in (6, 5, 4, 3, 2):
+        yield re.sub(rf"\b(\w{{{kept}}})\w{{2,}}(?=[],}} ])", r"\1…", type)
+
+
 def _fitted_type(text: str, room: float) -> tuple[str, QFont]:
-    """A long type loses its fields' types, then its parameters, then its middle. The tooltip has all of it."""
-    text = text[:400]
-    terse = re.sub(r": \w+", "", text)
-    for wording in (text, terse, terse.replace(", ", ","), re.sub(r".*-> ", "→ ", terse).replace(", ", ",")):
+    """The tooltip has all of it."""
+    for wording in _wordings(text[:400]):
         for font in (code_font(11), code_font(10)):
             if QFontMetricsF(font).horizontalAdvance(wording) <= room:
                 return wording, font

@@ -122,6 +122,13 @@ class GraphView(QGraphicsView):
         else:
             self.frame_all()
 
+    def show_all_if_it_fits(self) -> None:
+        """Pans, when that is enough to bring the whole of a small graph into view."""
+        if len(self.sheet.boxes) <= FEW_NODES and (bounds := self.sheet.bounds()):
+            wanted, visible = qrect(bounds.grown(10)), qrect(self.visible_rect())
+            if wanted.width() < visible.width() and wanted.height() < visible.height():
+                self.ensureVisible(wanted, 0, 0)
+
     def reveal_selection(self) -> None:
         """Changes the view as little as will show the selection."""
         if rect := self.sheet.bounds(self.document.selection):

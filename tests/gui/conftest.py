@@ -4,7 +4,7 @@ from PySide6.QtWidgets import QApplication, QDialog
 
 from ikun.gui.theme import theme
 from ikun.gui.window import Window
-from tests.gui.driver import User
+from tests.gui.driver import User, assert_canvas_matches_model, chain
 
 
 @pytest.fixture(scope="module")
@@ -41,3 +41,19 @@ def user(shared_window, qtbot, qtlog, tmp_path, monkeypatch):
     user.leave()
     assert not user.answers, "a question that the test expected was never asked"
     assert not [record.message for record in qtlog.records if "QPainter" in record.message]
+
+
+@pytest.fixture
+def open_chain(user):
+    """A small graph is open. Afterwards, whatever the test did must undo and redo exactly."""
+    user.open(chain())
+    page, before = user.window.page, user.text
+    yield
+    user.window.show_page(page)
+    assert_canvas_matches_model(user.canvas)
+    after, steps = user.text, user.steps
+    user.document.undo_stack.setIndex(0)
+    assert user.text == before
+    assert_canvas_matches_model(user.canvas)
+    user.document.undo_stack.setIndex(steps)
+    assert user.text == after

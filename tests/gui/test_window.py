@@ -4,6 +4,7 @@ from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QImage
 from PySide6.QtWidgets import QApplication
 
@@ -72,6 +73,16 @@ def test_the_theme_changes_what_is_drawn(user):
         image = user.canvas.grab().toImage()
         inside = user.canvas.to_pixel((490, 72)).toPoint()
         assert theme.colours is colours and image.pixelColor(inside) == colours.raised
+
+
+def test_the_theme_follows_the_system(user, monkeypatch):
+    hints = QApplication.styleHints()
+    user.command("System Theme")
+    monkeypatch.setattr(hints, "colorScheme", lambda: Qt.ColorScheme.Light)
+    hints.colorSchemeChanged.emit(Qt.ColorScheme.Light)
+    assert theme.colours is LIGHT
+    user.command("Dark Theme")
+    assert theme.colours is DARK
 
 
 @pytest.mark.parametrize("colours", [DARK, LIGHT])
