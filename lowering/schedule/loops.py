@@ -42,7 +42,7 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> No
     steps = {state: host.substitute(step, operands) for state, step in zip(loop.states, loop.steps)}
     counters = {} if node.op == "scan" else _counters(host, loop, steps)
     # A fold accumulates in the working type; a Repeat may keep its arrays as small as their own.
-    is_repeat = not any(loop.var in step.free for step in steps.values())
+    is_repeat = node.op != "scan" and not any(loop.var in step.free for step in steps.values())
     homes: dict[Node, Stored] = {}
     since = len(host.steps)
     for state, init, target in zip(loop.states, loop.inits, wanted):

@@ -1,6 +1,6 @@
 """A job's elements with a variable for each axis, and how a grid of tiles covers them."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 
@@ -110,8 +110,7 @@ class Axes:
         The grid has one axis, since the others are short. If `stacked`, each row of threads has a tile of its own.
         """
         k = code.k
-        for var in self.variables:
-            k.narrowing.extent_fits(var.extent)
+        measure(code, self.variables)
         number = k.cast(k.place("block_index"), INDEX)
         if len(self.variables) == 1:
             if stacked:
@@ -138,6 +137,13 @@ class Axes:
         top = found.pop(row) if row else k.const(0)
         with code.scope(found):
             yield top, left
+
+
+def measure(code: Coder, variables: Iterable[Node]) -> None:
+    """Evaluates their extents now, so that every later loop of the schedule can see them."""
+    for var in variables:
+        code.k.narrowing.extent_fits(var.extent)
+        code.index(var.extent)
 
 
 def _tiles(code: Coder, var: Node, length: Operand, name: str) -> Value:

@@ -46,7 +46,6 @@ def folded_product(axes: Axes, otherwise: Callable[[], None]) -> bool:
 def _write(axes: Axes, outer: Folds, square: Square) -> None:
     code, k, job = square.code, square.k, axes.job
     axes.host.log.fired(_FOLDED, job.origins)
-    k.narrowing.extent_fits(outer.extent)
     rows, columns = (code.index(var.extent) for var in (square.row, square.column))
     with axes.tile(code, None, 1, _TILE) as (_, top):
         top.name, results = "top", outer.locals(square.each)

@@ -6,6 +6,7 @@ from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.maps import THREADS
+from ikun.lowering.schedule.tiles.axes import measure
 from ikun.lowering.schedule.tiles.stager import Side, Stager, Tiles, contiguous_loads, name_of
 from ikun.model.ir.node import Node
 
@@ -41,6 +42,7 @@ class Square:
         self.code = code = folds.code
         self.k, self.folds, self.operands, self.tiles = code.k, folds, operands, tiles
         self.row, self.column = operands
+        measure(code, [*operands, folds.var])
         self.corner: dict[Node, Value] = {}
         self.run, self.room = min(4, tiles[-1] // SIDE), _room(tiles[-1])
         k = self.k
@@ -76,7 +78,6 @@ class Square:
         """For each value that the folds carry, an array of the thread's results in the square at that corner."""
         k, folds = self.k, self.folds
         self.corner = {self.row: top, self.column: left}
-        k.narrowing.extent_fits(folds.extent)
         totals = folds.locals(k.mul(self.each, self.each))
         with k.loop("at", 0, k.mul(self.each, self.each), unroll="full") as at:
             folds.store(totals, at, folds.neutral())
@@ -109,7 +110,7 @@ class Square:
                 return k.prim("lt", k.add(start, place[var]), rounds)
 
             k.comment("The two halves of each tile take turns, so one barrier for each step is enough.")
-            half = k.prim("bit_and", start, self.depth, name="turn")
+            half = k.mul(k.prim("bit_and", k.prim("quotient", start, self.depth), 1), self.room, name="turn")
             with stagers[self.row].slots() as slot:
                 for side, stager in stagers.items():
                     pointers = [self.shared[part] for part in self.operands[side]]
@@ -121,7 +122,7 @@ class Square:
             unroll = k.job.wish("unrolled", range(1, 65)) or ("full" if self.pads else 2)
             count = self.depth if self.pads else k.prim("min", k.prim("sub", rounds, start), self.depth, name="count")
             with k.loop("k", 0, count, unroll=unroll) as step, self.code.scope({var: k.add(start, step)}):
-                self._step(totals, k.mul(k.add(half, step), self.stride))
+                self._step(totals, k.add(half, k.mul(step, self.stride)))
 
     def _step(self, totals: Values, line: Value) -> None:
         """Folds one round into each of the thread's results."""

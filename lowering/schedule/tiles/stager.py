@@ -17,13 +17,13 @@ Valid = Callable[[Mapping[Node, Value]], Value]
 
 
 class Tiles(NamedTuple):
-    """An array in shared memory for each operand: lines along `right` that are `stride` apart."""
+    """An array in shared memory for each operand: from `start`, lines along `right` that are `stride` apart."""
 
     pointers: Sequence[Value]
     down: Node
     right: Node
     stride: Operand
-    first_line: Operand = 0
+    start: Operand = 0
 
 
 class Side(NamedTuple):
@@ -78,10 +78,9 @@ class Stager:
         """Stores the operands of a strip whose loads were fetched; zeros, where its place is not `valid`."""
         code, k, strip = self._code, self._k, self._strip
         with self._placed(corner, slot) as (first, place):
-            line = k.add(tiles.first_line, place[tiles.down])
-            start = k.add(k.mul(line, tiles.stride), place[tiles.right], name=f"{self._name}at")
+            line = k.add(tiles.start, k.mul(place[tiles.down], tiles.stride))
+            start = k.add(line, place[tiles.right], name=f"{self._name}at")
             inside = valid(place) if valid else None
-            # One element at a time: a wide store needs adjacent registers, which makes a product spill.
             with strip.lanes(first, self._packs, slot):
                 code.evaluate(self._operands)
                 at = k.add(start, k.mul(strip.lane, tiles.stride if strip.var is tiles.down else 1))

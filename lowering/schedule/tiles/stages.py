@@ -13,7 +13,7 @@ from ikun.lowering.schedule.forms import evaluated
 from ikun.lowering.schedule.frame import Frame, Shape, Write
 from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import THREADS
-from ikun.lowering.schedule.tiles.axes import Axes, Output, all_nodes, is_load, replaced
+from ikun.lowering.schedule.tiles.axes import Axes, Output, all_nodes, is_load, measure, replaced
 from ikun.lowering.schedule.tiles.stencil import is_unrolled
 from ikun.lowering.schedule.tiles.taps import Border, Neighbourhood, Reach, Taps, widest
 from ikun.lowering.schedule.tiles.windows import Tapping, Window, bounded, moved
@@ -138,6 +138,7 @@ def _write(axes: Axes, stages: dict[Node, _Stage], output: _Stage, height: int, 
     with axes.tile(code, row, height, width) as (top, left):
         for mark, stage in stages.items():
             k.origins = mark.origins
+            measure(code, stage.variables)
             tiles[mark] = k.shared(stage.dtype, stage.cells(height, width), stage.name)
             k.comment(f"Stage {stage.name}: the tile, and the halo that is read of it.")
             element, span = tapped(stage), width + stage.columns.halo

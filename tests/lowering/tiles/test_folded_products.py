@@ -6,7 +6,7 @@ POINTS = {"a": "f32[m, k]", "b": "f32[n, k]"}
 DISTANCES = "map(lambda c: sum((p - c) ** 2), b)"
 CASES = {
     "nearest": graph(f"map(lambda p: argmin({DISTANCES}), a)", **POINTS),
-    "how far": graph(f"map(lambda p, s: sqrt(amin({DISTANCES})) + s, a, start)", start="f32[m]", **POINTS),
+    "how far": graph(f"map(lambda p, s: sqrt(amin({DISTANCES}) / f32(k)) + s, a, start)", start="f32[m]", **POINTS),
     "two layers": graph(
         "map(lambda p: dot(max(map(lambda c: dot(p, c), transpose(b)) + bias, 0), v), a)",
         a="i32[m, k]", b="i32[k, n]", bias="i32[n]", v="i32[n]",

@@ -87,3 +87,7 @@ def test_unrolled_sets_the_rounds_for_each_launch():
     assert warnings(subject) == []
     assert len(trace(subject, h=64, w=64, steps=9)) == 3
     agrees(subject, *SIZES, devices=["cuda-sim"])
+
+
+def test_a_scan_that_ignores_its_elements_keeps_every_round():
+    agrees(graph("scan(lambda u, _: shift(u, 1) + 1, x, y)", x="f16[w]", y="f32[h]"), {"h": 5, "w": 8})
