@@ -1,11 +1,12 @@
 """Finds the parallel work in folds and scans, and drops the states that nothing reads."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import prod
 
+from ikun.lowering.array.distribute import is_short
 from ikun.lowering.array.fuse import FUSION, varying
-from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules
+from ikun.lowering.array.rewrite import Renamer, Rewrite, Rewriter, Rules
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log, Rule
@@ -17,6 +18,17 @@ from ikun.model.ir.program import Program
 PARALLEL = Rules()
 _DEAD_STATE = Rule("dead state", "A loop no longer carries a value that nothing reads.")
 _DEEPEST_STEP, _MOST_UNPACKED = 16, 16
+
+
+class _Local(Rewriter):
+    """Rewrites what a rule has just built, and not the whole program upstream of it."""
+
+    def __init__(self, outer: Rewriter, rules: Sequence[Rewrite]) -> None:
+        super().__init__(outer.b, rules, Log(outer.log.target))
+        self._first_new = len(outer.b)
+
+    def keeps(self, node: Node) -> bool:
+        return node.serial < self._first_new and not node.free and node.op != "index"
 
 
 def _as_operator(b: Builder, step: Node) -> tuple[str, Node, Node] | None:
@@ -90,7 +102,7 @@ def _fold_each_column(rw: Rewriter, node: Node) -> Node | None:
     shape = loop.states[node.attr].shape
     if not loop.var or not shape:
         return None
-    column, fused = b.var(shape[0]), Rewriter(b, FUSION, Log(rw.log.target))
+    column, fused = b.var(shape[0]), _Local(rw, FUSION)
 
     def narrowed(value: Node) -> Node:
         return fused(b.index(value, column)) if value.shape else value
@@ -98,8 +110,11 @@ def _fold_each_column(rw: Rewriter, node: Node) -> Node | None:
     arrays = [var for var in loop.states + loop.operands if var.shape]
     if any(var.shape[0] is not shape[0] for var in arrays):
         return None
+    shared = (each for step in loop.steps if not step.shape for each in varying(step))
+    if any(each.bound and not is_short(each) for each in shared):
+        return None  # every column would run that loop for itself
     steps = list(map(narrowed, loop.steps))
-    for user in walk(steps):
+    for user in walk(steps, lambda each: bool(each.free)):
         used = [arg for arg in user.args[user.bound :] if arg in arrays]
         # Within a loop that binds the same variable the name means another array, but refusing is always safe.
         if used and (user.op != "index" or user.args[1] is not column):
@@ -139,7 +154,7 @@ def _unpack_small_state(rw: Rewriter, node: Node) -> Node | None:
         b.zero in s for s in shapes
     ):
         return None
-    fused = Rewriter(b, [*FUSION, *CONSTANTS], Log(rw.log.target))
+    fused = _Local(rw, [*FUSION, *CONSTANTS])
 
     def rows(value: Node, like: Node) -> list[Node]:
         return [fused(b.index(value, b.const(at))) for at in range(like.shape[0].attr)] if like.shape else [value]

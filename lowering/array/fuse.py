@@ -17,7 +17,7 @@ from ikun.model.ir.program import Program
 FUSION = Rules()
 # What computing a map again at each of its uses may cost in all, for one element.
 _MOST_LOADS, _MOST_OPERATIONS = 50, 400
-_MOST_PASSES = 12
+_MOST_PASSES, _MOST_CHOICES = 12, 32
 LONGEST_CHOICE = 8
 
 
@@ -65,6 +65,16 @@ def _open_rows(rw: Rewriter, node: Node) -> Node | None:
         return None
     column = rw.b.var(body.shape[0])
     return rw.b.tabulate([var, column], rw.b.index(body, column))
+
+
+@FUSION.on("if", "open choices")
+def _open_choices(rw: Rewriter, node: Node) -> Node | None:
+    """Choices between choices between maps are one map, and not a kernel for every outcome."""
+    cond, *arms = node.args
+    if not node.shape or node.fallible or all(arm.op != "if" for arm in arms) or node.depth > cond.depth:
+        return None
+    row = rw.b.var(node.shape[0])
+    return rw.b.tabulate([row], rw.b.choose(cond, *(rw.b.index(arm, row) for arm in arms)))
 
 
 def unfiltered(substitute: Renamer, var: Node, roots: Sequence[Node]) -> tuple[Node, Node, list[Node]] | None:
@@ -142,7 +152,7 @@ class _Fuser(Rewriter):
         while array.op == "guard":
             array = subscripts(array.args[1])[0]
         self._read.add(array)
-        if at.op not in ("var", "const"):
+        if at.op != "const" and not (at.op == "var" and at.extent is node.args[0].shape[0]):
             self._shifted[array] += 1
             if any(part.op == "index" for part in varying(at)):
                 self._gathered.add(array)
@@ -168,6 +178,8 @@ class _Fuser(Rewriter):
         loads, operations, loops = _cost(array)
         if loops and (uses > 1 or old in self._gathered):
             return "each element is a loop, which every reader would run again"
+        if sum(node.op == "if" for node in varying(array)) > _MOST_CHOICES:
+            return "its choices are already nested deeply"
         if uses * operations > _MOST_OPERATIONS or (uses > 1 and uses * loads > _MOST_LOADS):
             return "each element is much work, which every neighbour would do again"
         return None

@@ -217,6 +217,10 @@ class Batch:
 
     def _branch(self, node: Node) -> None:
         planner, (cond, then, otherwise) = self.planner, node.args
+        if otherwise.op == "trap" and not node.shape:  # a check: what it guards stays at hand for later kernels
+            planner.assure(self.host.b.check(cond, otherwise.attr))
+            planner.compute([then])
+            return
         write = planner.allocated(self._writes_for(node)[0])
         if self._is_chosen_on_device(node):
             planner.compute([then, otherwise])
@@ -343,8 +347,13 @@ class Batch:
     def _in_order(self, node: Node) -> None:
         host, planner = self.host, self.planner
         results = results_of(host.b, node)
-        if node.op in ("fold", "scan", "while") and loops.is_for_host(planner, node):
-            wanted = [next(iter(self.wanted[result]), None) for result in results]
+        for_host = node.op in ("fold", "scan", "while") and loops.is_for_host(planner, node)
+        wanted = [next(iter(self.wanted[result]), None) for result in results]
+        if for_host and cpu.may_be_one_task(planner, node):
+            writes = [write for result in results for write in self._writes_for(result)]
+            cpu.by_size(planner, node, writes, lambda: loops.on_host(planner, node, wanted))
+            self._done(writes)
+        elif for_host:
             loops.on_host(planner, node, wanted)
         else:
             writes = [write for result in results for write in self._writes_for(result)]

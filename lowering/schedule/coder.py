@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
+from ikun.lowering.array.distribute import is_short
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
 from ikun.lowering.schedule.forms import is_parallel_fold
 from ikun.lowering.schedule.frame import Frame
@@ -35,6 +36,7 @@ Result = Value | View | tuple["Value | View", ...]
 class _Scope:
     binds: frozenset[Node]
     facts: list[Polynomial]
+    region: Region  # where it began
     results: dict[Node, Result] = field(default_factory=dict)
 
 
@@ -45,7 +47,7 @@ class Coder(ABC):
         self.k, self.host = frame, frame.host
         self.placement, self.ranges = frame.host.placement, frame.host.placement.ranges
         self.failed: Value | None = None  # set where a trap must also end this thread's while loops
-        self._scopes = [_Scope(frozenset(), [])]
+        self._scopes = [_Scope(frozenset(), [], frame.body)]
 
     def value(self, node: Node) -> Value:
         """A scalar in its working type."""
@@ -84,15 +86,34 @@ class Coder(ABC):
             return
         origins = self.k.origins
         order = self.placement.here(pending, self.has)
-        for folds, nodes in groupby(order, lambda node: node.depth if is_parallel_fold(node) else 0):
+        homes = {node: home for node in order if (home := self.home_of(node)) is not None}
+        for folds, nodes in groupby(order, lambda node: is_parallel_fold(node) and node not in homes and node.depth):
             if folds:
                 self._fold_siblings([node for node in nodes if not self.has(node)])
                 continue
             for node in nodes:
                 if not self.has(node):
                     self.k.origins = node.origins or origins
-                    self.define(node, self._compute(node))
+                    self.define(node, self.on_first_need(node, homes[node]) if node in homes else self._compute(node))
         self.k.origins = origins
+
+    def home_of(self, node: Node) -> int | None:
+        """For a long loop that a loop round it repeats unchanged, but that may fail: the scope that it belongs to."""
+        if not node.bound or is_short(node) or len(self._scopes) == 1:
+            return None
+        binding = (at for at, scope in enumerate(self._scopes) if not scope.binds.isdisjoint(node.free))
+        home = max(binding, default=0)
+        repeated = any(scope.binds for scope in self._scopes[home + 1 :])
+        return home if repeated and not self.placement.safe(node) else None
+
+    @contextmanager
+    def back_in(self, home: int) -> Iterator[None]:
+        """The block's code goes into an enclosing scope, ahead of the loop or choice that is open there."""
+        scopes = self._scopes
+        self._scopes = scopes[: home + 1]
+        with self.k.inside(scopes[home].region), self.scope():
+            yield
+        self._scopes = scopes
 
     def find(self, node: Node) -> Result | None:
         for scope in reversed(self._scopes):
@@ -124,7 +145,7 @@ class Coder(ABC):
             raise self.host.refusal(node, "Choices and loops are nested too deeply here", "Put a Pipe between them.")
         kept = [fact for fact in self._scopes[-1].facts if all(binds.isdisjoint(atom.free) for atom in fact.atoms)]
         running = [fact for var in binds if var.op == "var" for fact in self.ranges.running(var)]
-        self._scopes.append(_Scope(binds, [*kept, *facts, *running][-16:], dict(bindings)))
+        self._scopes.append(_Scope(binds, [*kept, *facts, *running][-16:], self.k.region, dict(bindings)))
         yield
         self._scopes.pop()
 
@@ -161,6 +182,10 @@ class Coder(ABC):
     @abstractmethod
     def fold_together(self, folds: Sequence[Node]) -> None:
         """Defines parallel folds of one extent, none of which needs another."""
+
+    @abstractmethod
+    def on_first_need(self, node: Node, home: int) -> Result:
+        """The result of a loop, which is run only the first time that the scope `home` asks for it."""
 
     @abstractmethod
     def compute_in_memory(self, node: Node) -> Result:

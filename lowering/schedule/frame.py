@@ -1,5 +1,6 @@
 """One kernel as it is being written: its parameters, the conditions that it relies on, and then its launch."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -95,6 +96,15 @@ class Frame(KernelBuilder):
     def needs_alignment(self, buffer: str) -> None:
         if self.host.buffers[buffer].role == "input" and self.host.place == "device":
             self.aligned.append(h.Aligned(buffer))
+
+    def note_filled(self, writes: Sequence[Write]) -> list[str]:
+        """Gives the buffers of which `writes` cover every field."""
+        whole = []
+        for buffer, fields in Counter(write.target.buffer for write in writes).items():
+            element = self.host.buffers[buffer].element
+            whole += [buffer] * (fields == (len(element.fields) if isinstance(element, Record) else 1))
+        self.filled.update(buffer for buffer in whole if self.host.buffers[buffer].role != "input")
+        return whole
 
     def global_thread(self, name: str = "") -> Value:
         block = self.cast(self.place("block_index"), INDEX)

@@ -51,7 +51,7 @@ class Partials:
         with code.when(k.prim("and", live, k.prim("eq", lane, 0))), code.scope({domain.var: element}):
             folds.define(folds.load(total))
             code.write_all(job.writes, domain.elements, element)
-        k.filled.update(write.target.buffer for write in job.writes if not write.target.field)
+        k.note_filled(job.writes)
         width = job.host.let(
             "lanes", h.call("min", h.call("ceil_pow2", h.ceil_div(self._splits, _PARTS_FOR_EACH_LANE)), WARP)
         )

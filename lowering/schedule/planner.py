@@ -8,6 +8,7 @@ from itertools import product
 
 from ikun.lowering.placement import Need, checks
 from ikun.lowering.plan import Allocate, Copy, Let, Read, Require, flatten
+from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.batch import SIBLINGS, Batch
 from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps
 from ikun.lowering.schedule.crossed import crosses, rows_and_columns
@@ -229,7 +230,7 @@ class Planner:
 
     def in_one_thread(self, writes: Sequence[Write], nodes: Sequence[Node]) -> None:
         with self.job(list(map(self.allocated, writes)), nodes) as job:
-            one_by_one(job, 0)
+            one_by_one(job, 0) if self.host.target.gpu else cpu.in_one_task(job)
 
 
 def _ends_with(array: Node) -> list[Node]:

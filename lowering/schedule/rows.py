@@ -203,6 +203,9 @@ class Rows(Sequential):
                 self._partials.store(self.index(self.domain.var), folds.load(total))
             k.do("return")
 
+    def home_of(self, node: Node) -> int | None:
+        return None if self._cooperating else super().home_of(node)
+
     def compute_in_memory(self, node: Node) -> Result:
         mark = next((stage.attr for stage in self.stages if stage.args[0] is node), None)
         if not (self._cooperating and mark):

@@ -9,9 +9,18 @@ from ikun.lowering.array.distribute import SHORT_LOOP
 from ikun.lowering.kernel.builder import Operand, Unroll
 from ikun.lowering.kernel.ir import INDEX, Region, Value
 from ikun.lowering.placement import Need
+from ikun.lowering.ranges import counted
 from ikun.lowering.schedule.coder import Coder, Result, View
 from ikun.lowering.schedule.folding import Folds
-from ikun.lowering.schedule.forms import evaluated, is_loop, needs_memory, streamed_scan, within
+from ikun.lowering.schedule.forms import (
+    evaluated,
+    is_loop,
+    is_parallel_fold,
+    needs_memory,
+    results_of,
+    streamed_scan,
+    within,
+)
 from ikun.lowering.schedule.frame import Frame, Write
 from ikun.lowering.schedule.host import Host, UnfitError
 from ikun.lowering.schedule.slabs import Slabs
@@ -37,6 +46,10 @@ def may_not_end(host: Host, roots: Sequence[Node]) -> bool:
     fallible = [root for root in roots if root.fallible]
     nodes = list(within(host.placement, evaluated(host.placement, fallible, host.has)))
     return any(node.op == "trap" for node in nodes) and any(is_unbounded(host, node) for node in nodes)
+
+
+def _at_most(size: Node) -> Node:
+    return var.extent if (var := counted(size)) else size
 
 
 class Sequential(Coder):
@@ -106,6 +119,33 @@ class Sequential(Coder):
         if not self.slabs:
             raise UnfitError
         return self.slabs.take(self, dtype.working, shape, name)
+
+    def on_first_need(self, node: Node, home: int) -> Result:
+        k, parts = self.k, results_of(self.host.b, node)
+        if not all(self.placement.safe(_at_most(size)) for part in parts for size in part.shape):
+            return self._now(node)
+        with self.back_in(home):
+            pending = k.variable(k.const(True, BOOL), "pending")
+            homes = [self._room_for(part) for part in parts]
+        with self.when(k.load(pending)):
+            self.define(node, self._now(node))
+            for part, kept in zip(parts, homes):
+                self.write(part, kept) if isinstance(kept, View) else k.store(kept, None, self.raw(part))
+            k.store(pending, None, k.const(False, BOOL))
+        results = tuple(kept if isinstance(kept, View) else k.load(kept) for kept in homes)
+        return results[0] if parts == [node] else results
+
+    def _now(self, node: Node) -> Result:
+        if not is_parallel_fold(node):
+            return self.compute_in_memory(node)
+        self.fold_together([node])
+        return self.result(node)
+
+    def _room_for(self, node: Node) -> Value | View:
+        name = node.label or "kept"
+        if not node.shape:
+            return self.k.variable(self.k.const(0, node.dtype.working), name)
+        return self.memory(node.dtype, list(map(_at_most, node.shape)), name)
 
     def compute_in_memory(self, node: Node) -> Result:
         if node.op in ("fold", "while"):

@@ -7,7 +7,6 @@ from math import gcd
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.placement import Need
-from ikun.lowering.plan import Record
 from ikun.lowering.schedule.coder import Coder
 from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.forms import evaluated, is_loop, within
@@ -237,14 +236,10 @@ class Sink:
         self._strip, self._k, self._writes = strip, strip.k, writes
         self._packs: dict[str, Value] = {}
         for write in writes:
-            buffer = write.target.buffer
-            element = strip.host.buffers[buffer].element
-            fields = len(element.fields) if isinstance(element, Record) else 1
-            whole = sum(other.target.buffer == buffer for other in writes) == fields
             strip.k.narrowing.addresses(write.node.shape)
-            if whole and strip.host.buffers[buffer].role != "input":
-                strip.k.filled.add(buffer)
-            if strip.width > 1 and whole and buffer not in self._packs:
+        for buffer in strip.k.note_filled(writes):
+            if strip.width > 1:
+                element = strip.host.buffers[buffer].element
                 self._packs[buffer] = strip.k.local(element, strip.lanes_count, f"{buffer}_result")
                 strip.k.needs_alignment(buffer)
 

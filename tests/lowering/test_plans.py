@@ -180,6 +180,20 @@ def test_a_thread_that_lacks_room_has_the_launch_redone():
     agrees(subject, {"n": 9})
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        "map(lambda v: v / amax(row[k % 5]) if v > 0 else 0.0, row)",
+        "scan(add, 0, row[k % 5]) if row[0] >= 0 else f32(k)",
+        "map(lambda i: get_or(filter(lambda v: v > 0, row[k % 5]), 0, i), iota(n))",
+    ],
+)
+def test_a_loop_that_may_fail_runs_on_its_first_need_and_not_again(row):
+    subject = graph(f"map(lambda row: {row}, a)", k="i32[n]", **MATRIX)
+    assert "if (pending" in ikun.compile(subject, "cuda").source
+    agrees(subject, {"r": 9, "c": 70, "n": 70}, devices=["cuda-sim", "cpu"])
+
+
 def test_a_while_loop_ends_after_a_fault():
     at = reg(1)
     body = loop(op("ne", at, 7), put(at, op("get_index", sym("k"), at)))

@@ -32,6 +32,7 @@ CASES = {
     "fuse map": "exp(x) + x",
     "fuse choice": "(x if s > 0 else -x) * 2",
     "open rows": "a[n - 1 - iota(n)]",
+    "open choices": "(x if s > 0 else -x) if s > 2 else x * 2",
     "fuse filter": "sum(filter(lambda v: v > 0, x))",
     "join filters": "filter(lambda v: v < 3, filter(lambda v: v > 0, x))",
     "associative fold": "reduce(lambda t, v: (t[0] + v * v, max(t[1], v)), (0.0, -inf), x)",
