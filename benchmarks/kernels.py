@@ -180,7 +180,7 @@ def cuda_targets(workloads: Sequence[Workload], options: argparse.Namespace, fai
         row(
             workload.name,
             [*cells, f"{lead(times, GPU_PEERS):.2f}x", *([workload.bespoke] if large else cold)],
-            not large,
+            0 if large else 1,
         )
         if not large and "compile" in first:
             starts.append(lead(first, ["compile"]))

@@ -12,7 +12,7 @@ from ikun.lowering.schedule.cpu.task import TILES, Task
 from ikun.lowering.schedule.cpu.work import ACCESS, MATHS_CALL, host_size, tasks_for, times, weight, work
 from ikun.lowering.schedule.domain import Domain, opened
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, streamed_scan
+from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.held import worth_keeping
 from ikun.lowering.trace import Rule
@@ -83,9 +83,7 @@ class _Rows(Task):
         """Stores `rows`, one for each of `writes`. Maps over one extent share a loop."""
         groups: dict[Node | None, list[tuple[Write, Node]]] = defaultdict(list)
         for write, node in zip(writes, rows):
-            is_map = node.op == "tabulate" and not self.has(node)
-            plain = is_map and not streamed_scan(self.placement, node.args[1:], node.args[0], self.has)
-            groups[node.shape[0] if plain else None].append((write, node))
+            groups[node.shape[0] if self.is_plain_map(node) else None].append((write, node))
         if rest := groups.pop(None, None):
             self.write_all([write for write, _ in rest], [node for _, node in rest], row)
         for extent, group in groups.items():

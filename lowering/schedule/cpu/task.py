@@ -12,8 +12,9 @@ from ikun.lowering.schedule.coder import View
 from ikun.lowering.schedule.cpu.accumulators import fold_run
 from ikun.lowering.schedule.cpu.interior import Interior, interior_of
 from ikun.lowering.schedule.cpu.work import is_brief
+from ikun.lowering.schedule.domain import opened
 from ikun.lowering.schedule.folding import Folds
-from ikun.lowering.schedule.forms import evaluated, is_loop, within
+from ikun.lowering.schedule.forms import evaluated, is_loop, streamed_scan, within
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.sequential import Sequential, is_unbounded
 from ikun.lowering.schedule.slabs import Slabs
@@ -182,7 +183,8 @@ class Task(Sequential):
                 round_at(counter, nodes)
 
         traps = self._traps
-        if inner := interior_of(self, var, roots, varying, known):
+        innermost = not any(root.shape for root in roots)
+        if innermost and (inner := interior_of(self, var, roots, varying, known)):
             self.host.log.fired(_INTERIOR, k.origins)
             low, high = self._bounds(inner, start, stop, base)
             run(low, high, inner.roots)
@@ -248,6 +250,24 @@ class Task(Sequential):
             if element is not root:
                 self.define(element, self.raw(root))
         return folds.element()
+
+    def write(self, node: Node, target: View, row: Operand = 0) -> None:
+        if not self.is_plain_map(node):
+            super().write(node, target, row)
+            return
+        k, var = self.k, self.host.b.var(node.shape[0])
+        element = opened(self.host, node, [var])
+
+        def write_at(_: Value, roots: Sequence[Node]) -> None:
+            self.write(roots[0], target, k.add(k.mul(row, self.index(var.extent)), self.index(var)))
+
+        with self.hoisted(var, [element]):
+            self.each(var, 0, self.length(var), [element], write_at, hint=None if element.shape else self.hint())
+
+    def is_plain_map(self, node: Node) -> bool:
+        """Whether `node` is a map whose elements can be computed in any order."""
+        is_map = node.op == "tabulate" and not self.has(node)
+        return is_map and not streamed_scan(self.placement, node.args[1:], node.args[0], self.has)
 
     def fold_together(self, folds: Sequence[Node]) -> None:
         if is_short(folds[0]):

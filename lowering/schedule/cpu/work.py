@@ -7,13 +7,14 @@ from ikun.lowering.array.distribute import is_short
 from ikun.lowering.schedule.forms import evaluated, is_loop
 from ikun.lowering.schedule.host import Host
 from ikun.model.ir import host as h
-from ikun.model.ir.node import MATHS, Node
+from ikun.model.ir.node import MATHS, Loop, Node
 from ikun.model.ir.polynomial import Polynomial
 
 # The unit of work is one lane of one vector instruction, about 15 ps.
 ACCESS, MATHS_CALL, SCALAR_STEP = 6, 16, 48
 MOST_TASKS = 256
 _WORTH_THREADS = 1 << 22  # about twice what it takes to wake another thread
+_WORTH_A_LAUNCH = 1 << 20
 _TASKS_EACH = 8  # small tasks let a thread that wakes late still take its share
 _UNKNOWN_ROUNDS, _MOST_WRITTEN_OUT = 32, 256
 _SLOW = (MATHS - {"floor", "ceil", "round"}) | {"pow", "div", "floordiv", "mod", "foreign"}
@@ -70,12 +71,24 @@ def work(host: Host, roots: Sequence[Node]) -> Polynomial:
     return total(evaluated(host.placement, roots, host.has))
 
 
+def round_is_small(host: Host, loop: Node) -> h.Expr:
+    """Whether a round of `loop` is no more work than a few launches are."""
+    parts = Loop.of(loop)
+    each = work(host, [*parts.steps, *parts.elements, *([parts.condition] if parts.condition else [])])
+    return h.call("eq", _multiples(host, each, _WORTH_A_LAUNCH), 0)
+
+
 def tasks_for(host: Host, total: Polynomial) -> h.Expr:
     """One task, which runs on the caller's thread, until there is enough work to share."""
+    return h.clamp(h.product(_multiples(host, total, _WORTH_THREADS), _TASKS_EACH), 1, MOST_TASKS)
+
+
+def _multiples(host: Host, total: Polynomial, unit: int) -> h.Expr:
+    """About how often `unit` goes into `total`, by its leading terms."""
     leading = [atoms for atoms in total.terms if not any(set(atoms) < set(other) for other in total.terms)]
     shares = []
     for atoms in leading:
         factor, count = total.terms[atoms], h.product(*map(host.size, atoms))
-        many = h.product(count, factor // _WORTH_THREADS)
-        shares.append(many if factor > _WORTH_THREADS else h.call("floordiv", count, _WORTH_THREADS // factor))
-    return h.clamp(h.product(h.joined("add", 0, *shares), _TASKS_EACH), 1, MOST_TASKS)
+        many = h.product(count, factor // unit)
+        shares.append(many if factor > unit else h.call("floordiv", count, unit // factor))
+    return h.joined("add", 0, *shares)

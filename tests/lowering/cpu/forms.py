@@ -50,6 +50,14 @@ def nested_repeats():
     return mapped("v", sym("rounds"), put(outer, stirred), put(total, op("add", total, outer)), result=1)
 
 
+def smoothing():
+    """Small rounds are one task's, and large ones launches."""
+    u, rounds = reg(sym("x")), reg(0)
+    smoothed = put(u, text("(roll(u, 1, 0) + shift(u, 1, 1) + amax(u[0])) % 97", u=u))
+    both = loop(text("rounds < limit", rounds=rounds), smoothed, put(rounds, op("add", rounds, 1)))
+    return text("both[0] + both[1]", both=both)
+
+
 LENGTHS = over("n", 0, 1, 17, 4097, 20011)
 SOME = LENGTHS[1:]
 PICTURES = over("h w", (0, 3), (3, 0), (1, 1), (2, 3), (65, 129), (1, 5003), (1031, 2), (9, 1030))
@@ -162,6 +170,9 @@ FORMS = {
         x="f16[m, k]",
         y="f16[n, k]",
         bias="f32[n]",
+    ),
+    "array repeat": form(
+        smoothing(), over("h w limit", (1, 1, 2), (5, 7, 0), (9, 70, 5), (300, 301, 3)), x="i32[h, w]", limit="i32"
     ),
     "scan": form("scan(max, -3, x - y) * y", LENGTHS, x="i32[n]", y="i32[n]"),
     "claimed scan": form(

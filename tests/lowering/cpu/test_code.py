@@ -9,7 +9,7 @@ from ikun.lowering import plan
 from ikun.model.ir import host
 from ikun.runtime import toolchain
 from tests.lowering.cpu.forms import FORMS
-from tests.lowering.tiles.kit import agrees, graph, warnings
+from tests.lowering.tiles.kit import agrees, graph, trace, warnings
 from tests.model.graphs import node, text
 
 
@@ -58,6 +58,12 @@ def test_costly_elements_are_shared_out_sooner():
     cheap, costly = (graph(body, x="f32[n]") for body in ("x + 1", "map(lambda v: sum(sin(x * v)), x)"))
     assert tasks(cheap, n=2000) == [1]
     assert tasks(costly, n=2000)[0] > 8
+
+
+def test_small_rounds_of_a_repeat_take_no_launches():
+    subject = FORMS["array repeat"].graph
+    assert len(trace(subject, target="cpu", h=20, w=20, limit=50)) < 5
+    assert len(trace(subject, target="cpu", h=2000, w=2000, limit=50)) > 50
 
 
 def test_no_shape_starves_the_threads():
