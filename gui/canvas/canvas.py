@@ -16,7 +16,7 @@ from PySide6.QtGui import (
     QMouseEvent,
     QPainter,
 )
-from PySide6.QtWidgets import QToolTip, QWidget
+from PySide6.QtWidgets import QApplication, QToolTip, QWidget
 
 from ikun.gui.canvas import adding, gestures
 from ikun.gui.canvas.editors import Editors, is_editable
@@ -194,6 +194,10 @@ class Canvas(GraphView):
             plain = Qt.CursorShape.IBeamCursor if self._field_under(hit, point) else Qt.CursorShape.ArrowCursor
             self.viewport().setCursor(_CURSORS.get(hit.part, plain))
 
+    def leaveEvent(self, event: QEvent) -> None:
+        if not self.gesture and not QApplication.activePopupWidget():  # a context menu acts where it was opened
+            self._pixel = None
+
     def _scroll_past_edge(self) -> None:
         if self.gesture and self.gesture.has_begun and (pixel := self._pixel) is not None:
             beyond = [
@@ -297,6 +301,8 @@ class Canvas(GraphView):
             self._space_is_down = True
             self.viewport().setCursor(Qt.CursorShape.OpenHandCursor)
         elif event.key() == Qt.Key.Key_Escape:
+            if not self.gesture:
+                self.document.select(())
             self.cancel_gesture()
         else:
             event.ignore()

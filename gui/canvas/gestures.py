@@ -207,8 +207,10 @@ class MoveReroute(Gesture):
         self._show(self._bends)
 
     def drop(self) -> None:
+        bends = self._cable.bends
+        self.cancel()
         with self.document.edit("Move Reroute") as edit:
-            wiring.set_reroutes(edit, self._cable.wire, self._cable.bends)
+            wiring.set_reroutes(edit, self._cable.wire, bends)
 
 
 class ResizeFrame(Gesture):
@@ -230,5 +232,7 @@ class ResizeFrame(Gesture):
         self._show(self._frame)
 
     def drop(self) -> None:
+        resized = self._resized
+        self.cancel()
         with self.document.edit("Resize Frame") as edit:
-            put_frame(edit, self._resized)
+            put_frame(edit, resized)

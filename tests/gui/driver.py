@@ -163,6 +163,9 @@ class User:
         return self.canvas.viewport().mapTo(self.window, pixel)
 
     def hover(self, place):
+        QTest.mouseMove(
+            self.window.windowHandle(), self.pixel(place) + QPoint(1, 0)
+        )  # Qt drops a move to the same pixel
         QTest.mouseMove(self.window.windowHandle(), self.pixel(place))
 
     def press(self, place, button=LEFT, modifiers=PLAIN):

@@ -8,10 +8,10 @@ from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
+from PySide6.QtGui import QGuiApplication
 
 from ikun.gui.canvas import adding, operations
 from ikun.gui.canvas.canvas import Canvas
@@ -46,6 +46,7 @@ class Editing(RuleBasedStateMachine):
 
     @initialize(path=st.sampled_from(example_paths()))
     def open(self, path):
+        QGuiApplication.clipboard().clear()
         self.document = Document(load(path))
         self.canvas = Canvas(self.document)
         self.canvas.resize(500, 300)
@@ -76,9 +77,10 @@ class Editing(RuleBasedStateMachine):
         entries = [each for each in catalogue.entries(self.document.graph) if len(each.nodes) > 1 or entry % 2]
         adding.add(self.canvas, pick(entries, entry // 2), place)
 
-    @precondition(lambda self: self.ports())
     @rule(source=PICK, port=PICK, cable=st.none() | PICK)
     def wire(self, source, port, cable):
+        if not self.ports():
+            return
         box, row = pick(self.ports(), port)
         with self.document.edit("Wire") as edit:
             if cable is not None and self.cables():
@@ -87,9 +89,10 @@ class Editing(RuleBasedStateMachine):
             else:
                 wiring.connect(edit, Wire(pick(self.boxes(), source).id, box.id, row.port.name, row.position))
 
-    @precondition(lambda self: self.cables())
     @rule(cable=PICK, cutting=st.booleans())
     def cut_or_reroute(self, cable, cutting):
+        if not self.cables():
+            return
         wire = pick(self.cables(), cable).wire
         with self.document.edit("Wire") as edit:
             wiring.disconnect(edit, [wire]) if cutting else wiring.set_reroutes(edit, wire, [(cable, 5)])

@@ -29,6 +29,8 @@ def test_search_adds_the_best_fuzzy_match_under_the_pointer(user, opening):
 def test_escape_closes_the_search_and_gives_the_keys_back(user):
     user.keys("Tab", "Escape", "Ctrl+A")
     assert (user.picker, user.steps, len(user.document.selection)) == (None, 0, 6)
+    user.keys("Escape")
+    assert not user.document.selection
 
 
 @pytest.mark.parametrize(
