@@ -48,7 +48,7 @@ class Lanes:
                 body(slot, nodes)
 
         var, count = (self.host.b.var(self.var.extent), self.count) if padded else (self.var, self._filled_lanes)
-        varying, hint = [*self._states], code.hint()
+        varying, hint = [self.var, *self._states], code.hint()
         with code.hoisted(self.var, roots, varying):
             code.each(
                 var, 0, count, roots, lane, name="v", base=self.first, varying=varying, known=self._held, hint=hint

@@ -40,6 +40,7 @@ class Task(Sequential):
         self.job, self.number = job, k.cast(k.place("block_index"), INDEX)
         self.slabs = Slabs(self.host, self.number)
         self.nesting = 0  # how many of `each`'s loops are open
+        self._lanes: set[Node] = set()  # the variables that differ between the lanes of the innermost
         self._fault = k.variable(k.const(U32.highest, U32), "fault") if any(root.fallible for root in roots) else None
         self._traps, self._has_slab = 0, False
 
@@ -55,10 +56,10 @@ class Task(Sequential):
 
     def _primitive(self, node: Node) -> Value:
         """No processor divides vectors of integers, but doubles give the same results for all but the largest."""
-        if node.op not in _DIVISIONS or not node.dtype.is_integer or node.args[1].op == "const" or not self.nesting:
+        if node.op not in _DIVISIONS or not node.dtype.is_integer or node.args[1].op == "const":
             return super()._primitive(node)
         dividends = self.ranges.interval(node.args[0])
-        if max(-dividends.low, dividends.high) >= _EXACT_IN_DOUBLE:
+        if node.free.isdisjoint(self._lanes) or max(-dividends.low, dividends.high) >= _EXACT_IN_DOUBLE:
             return super()._primitive(node)
         k, (dividend, divisor) = self.k, map(self.value, node.args)
         ratio = k.prim("truediv", k.cast(dividend, F64), k.cast(divisor, F64))
@@ -170,25 +171,25 @@ class Task(Sequential):
 
         `body` binds the states in `varying`, and defines the nodes in `known`.
         """
-        k = self.k
+        k, innermost = self.k, not any(root.shape for root in roots)
 
         def round_at(counter: Value, nodes: Sequence[Node]) -> None:
             self.nesting += 1
+            outer, self._lanes = self._lanes, {var, *varying} if innermost else set()
             with self.scope({var: k.add(base, counter, name="column")}), self._own_fault(nodes):
                 body(counter, nodes)
-            self.nesting -= 1
+            self.nesting, self._lanes = self.nesting - 1, outer
 
-        def run(first: Operand, last: Operand, nodes: Sequence[Node]) -> None:
-            with k.loop(name, first, last, unroll=hint) as counter:
+        def run(first: Operand, last: Operand, nodes: Sequence[Node], is_thin: bool = False) -> None:
+            with k.loop(name, first, last, unroll="scalar" if is_thin else hint) as counter:
                 round_at(counter, nodes)
 
         traps = self._traps
-        innermost = not any(root.shape for root in roots)
         if innermost and (inner := interior_of(self, var, roots, varying, known)):
             self.host.log.fired(_INTERIOR, k.origins)
             low, high = self._bounds(inner, start, stop, base)
             run(low, high, inner.roots)
-            if inner.is_most:
+            if inner.is_most and inner.starts and inner.stops:
                 k.comment("The edges, before that and after it.")
                 skipped = k.prim("sub", high, low, name="skipped")
                 with k.loop("edge", start, k.prim("sub", stop, skipped), unroll="scalar") as edge:
@@ -197,9 +198,9 @@ class Task(Sequential):
                     round_at(k.prim("select", k.prim("lt", edge, low), before, beyond, name=name), roots)
             else:
                 if inner.starts:
-                    run(start, low, roots)
+                    run(start, low, roots, inner.is_most)
                 if inner.stops:
-                    run(high, stop, roots)
+                    run(high, stop, roots, inner.is_most)
         else:
             run(start, stop, roots)
         if self.failed and self._fault and self._traps > traps:

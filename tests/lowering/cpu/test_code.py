@@ -40,7 +40,7 @@ def test_the_loop_that_does_the_work_vectorises(name):
     meant = re.sub(
         r"(?ms)^( +)#pragma clang loop vectorize\(disable\).*?^\1}", lambda m: "\n" * m[0].count("\n"), source
     )
-    reads = {at: text for at, text in enumerate(meant.splitlines(), 1) if re.search(r"=.*\w\[.*\]", text)}
+    reads = {at: text for at, text in enumerate(meant.splitlines(), 1) if re.search(r"[=+(].*\w\[.*\]", text)}
     reads = {at: text for at, text in reads.items() if "partial_" not in text}
     depth = {at: len(text) - len(text.lstrip()) for at, text in reads.items()}
     assert any(depth[at] >= max(depth.values()) - 4 for at in packed & reads.keys())
