@@ -31,7 +31,8 @@ def column_scans(job: Job, axis: int) -> None:
     (column, indices), along = flat_indices(host, others), host.b.var(array.shape[axis])
     indices.insert(axis, along)
     element = opened(host, array, indices)
-    found = streamed_scan(host.placement, [element], along, host.has)
+    # `scanned_axis` has judged it safe to run, which is harder to prove once the other axes are flattened.
+    found = streamed_scan(host.placement, [element], along, host.has, is_safe=True)
     assert found
     scan, reads = found
     k = Frame(job)

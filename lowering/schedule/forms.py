@@ -88,7 +88,7 @@ def within(placement: Placement, nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def streamed_scan(
-    placement: Placement, elements: Sequence[Node], var: Node, known: Known
+    placement: Placement, elements: Sequence[Node], var: Node, known: Known, is_safe: bool = False
 ) -> tuple[Node, dict[Node, int]] | None:
     """If `elements` read one scan, and only at `var`: that scan, and which of its results each read takes."""
     nodes = evaluated(placement, elements, lambda node: known(node) or var not in node.free)
@@ -106,6 +106,6 @@ def streamed_scan(
     inside = within(placement, [*others, *placement.body(scan).inside])
     if scan in others or var in scan.free or any(map(needs_memory, inside)):
         return None
-    if not any(nodes[read] is Need.ALWAYS for read in reads) and not placement.safe(scan):
+    if not any(nodes[read] is Need.ALWAYS for read in reads) and not (is_safe or placement.safe(scan)):
         return None
     return scan, {read: array.attr if array.op == "part" else 0 for read, array in reads.items()}

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import product
 
 from ikun.lowering.placement import Need, checks
-from ikun.lowering.plan import Allocate, Copy, Let, Read, Require, flatten
+from ikun.lowering.plan import Allocate, Branch, Copy, Let, Read, Require, Zero, flatten
 from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.batch import SIBLINGS, Batch
 from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps
@@ -115,12 +115,12 @@ class Planner:
         """Readies what a kernel for the loops `nodes` will read, other than `but`."""
         host = self.host
         late = self._late(nodes, but)
-        self.compute([node for node, (_, cond) in late.items() if cond == 1])
+        self.compute([node for node, needs in late.items() if 1 in needs.values()])
         with host.scope():
             # Finding out whether one is needed may take the others, so those come first.
-            for node, (loop, cond) in sorted(late.items(), key=lambda item: item[1][1] is None):
-                if cond != 1 and self.pending([node]):
-                    self._if_needed(node, loop, cond)
+            for node, needs in sorted(late.items(), key=lambda item: None in item[1].values()):
+                if self.pending([node]) and (cond := self._is_needed(node, needs)) is not None:
+                    self._compute_if(cond, node)
             origins = frozenset[str]().union(*(node.origins for node in nodes))
             reached = origins
             if host.program.wishes:
@@ -136,31 +136,33 @@ class Planner:
         final = any(host.buffers[write.target.buffer].role != "scratch" for write in writes)
         return host.program.name if final else f"{host.program.name}_{writes[0].target.buffer}"
 
-    def _late(self, nodes: Sequence[Node], but: Sequence[Node]) -> dict[Node, tuple[Node, h.Expr | None]]:
-        """What loops capture but might fail, so is not yet computed; with the loop, and when it surely needs it."""
-        host, late = self.host, {}
+    def _late(self, nodes: Sequence[Node], but: Sequence[Node]) -> dict[Node, dict[Node, h.Expr | None]]:
+        """What loops capture but is not yet computed. For each such loop: when it needs that, if sizes alone tell."""
+        late: dict[Node, dict[Node, h.Expr | None]] = defaultdict(dict)
         for loop in filter(is_loop, nodes):
-            variables = nest(loop)[0] or [var for var in loop.args[: loop.bound] if var.op == "var"]
-            for node, need in host.placement.body(loop).captured.items():
-                if node in but or node in late or all(work in but for work in self.pending([node])):
-                    continue
-                safe = host.placement.safe(node)
-                extents = [var.extent for var in variables if var.extent not in _ends_with(node)]
-                regular = all(extent.free <= loop.free for extent in extents)
-                cond = host.unless_given(
-                    *(h.call("lt", 0, self.size(extent)) for extent in extents if regular and not safe)
-                )
-                late[node] = loop, cond if safe or (regular and need > Need.MAYBE) else None
+            for node, need in self.host.placement.body(loop).captured.items():
+                if node not in but and any(work not in but for work in self.pending([node])):
+                    late[node][loop] = 1 if self.host.placement.safe(node) else self._has_rounds(loop, node, need)
         return late
 
-    def _if_needed(self, node: Node, loop: Node, cond: h.Expr | None) -> None:
-        host = self.host
-        if cond is None:
-            if (needed := demand(host.b, host.placement, loop, node)) is None:
-                return
-            cond = self.number(needed)
-        stored: list[Stored] = []
-        sizes: dict[Node, h.Expr] = {}
+    def _has_rounds(self, loop: Node, node: Node, need: Need) -> h.Expr | None:
+        variables = nest(loop)[0] or [var for var in loop.args[: loop.bound] if var.op == "var"]
+        extents = [var.extent for var in variables if var.extent not in _ends_with(node)]
+        if need is Need.MAYBE or not all(extent.free <= loop.free for extent in extents):
+            return None
+        return self.host.unless_given(*(h.call("lt", 0, self.size(extent)) for extent in extents))
+
+    def _is_needed(self, node: Node, needs: Mapping[Node, h.Expr | None]) -> h.Expr | None:
+        """Whether any of those loops needs `node`; None if that shows only as they run, and so is left to them."""
+        host, conditions = self.host, [cond for cond in needs.values() if cond is not None]
+        asked = [demand(host.b, host.placement, loop, node) for loop, cond in needs.items() if cond is None]
+        known = [needed for needed in asked if needed]
+        return h.joined("or", 0, *conditions, *map(self.number, known)) if len(known) == len(asked) else None
+
+    def _compute_if(self, cond: h.Expr, node: Node) -> None:
+        """Where `node` is not needed it is zeros, since a thread may load it before it knows that."""
+        host, stored, sizes = self.host, list[Stored](), dict[Node, h.Expr]()
+        lengths = [host.size(size) if host.expr(size, is_size=True) is not None else 0 for size in node.shape]
 
         def compute() -> None:
             where = self.materialise(node)
@@ -169,10 +171,10 @@ class Planner:
 
         with host.aside() as steps:
             host.either(cond, compute, lambda: None)
-        # The kernel takes the buffer and its sizes even when no thread will look at them.
-        for step in flatten(steps):
+        for step in flatten(steps) if cond != 1 else ():
             if isinstance(step, Allocate) and step.buffer == stored[0].buffer:
-                host.steps.append(Allocate(step.buffer, 0))
+                unneeded = Allocate(step.buffer, h.product(*lengths)), Zero(step.buffer)
+                host.steps += [Allocate(step.buffer, 0), Branch(h.call("not", cond), unneeded)]
             elif isinstance(step, Read) and sizes:
                 host.steps.append(Let(step.variable, 0))
         host.steps += steps
