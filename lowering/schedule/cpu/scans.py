@@ -146,7 +146,7 @@ def column_scans(job: Job, axis: int) -> None:
     """Scans along any axis but the last. Neighbouring scans are the lanes of a vector."""
     host, grid = job.host, Grid(job, len(job.writes[0].node.shape))
     along, column = grid.variables[axis], grid.column
-    found = streamed_scan(host.placement, grid.elements, along, host.has)
+    found = streamed_scan(host.placement, grid.elements, along, host.has, is_safe=True)
     assert found
     scan, reads = found
     if scan.op == "scan" and any(state.shape for state in Loop.of(scan).states):
