@@ -79,6 +79,8 @@ def _cause(error: json.JSONDecodeError) -> str:
         return "it ends too early" if before else "it is empty"
     if after.startswith("<<<<<<<"):
         return "a merge conflict is not resolved"
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
     if before.endswith(",") and after[0] in "]}":
         return f"the comma before this {after[0]} must go"
     return error.msg.removesuffix(" at")
@@ -93,7 +95,7 @@ def from_json(document: object) -> Graph:
         raise GraphError(f'not an IKun graph: it lacks "format": "{FORMAT}"')
     version, entries = document.get("version"), document.get("nodes")
     if isinstance(version, bool) or not isinstance(version, int | float) or version < VERSION:
-        raise GraphError(f'"version" must be {VERSION}')
+        raise GraphError(f'"version" must be {VERSION}, as a number')
     if version > VERSION:
         raise GraphError(f"the file has format version {version}; this IKun Studio reads version {VERSION}: update it")
     if not isinstance(entries, list):

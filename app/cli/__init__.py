@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(list(arguments), prog_name="ikun")
     except (GraphError, RunError) as error:
-        complain(f"error: {line}" if not line.startswith(" ") else line for line in str(error).split("\n"))
+        complain(f"error: {fault}" for fault in (error.diagnostics if isinstance(error, GraphError) else [error]))
         sys.exit(1)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ikun.emit import Compiled
 from ikun.emit.bundles import mlx_kernels, torch_operator
 from ikun.emit.bundles.subject import Subject, described, plain
-from ikun.emit.host.python import Names, PlanPrinter, unfit_for_device_arrays
+from ikun.emit.host.python import Names, PlanPrinter, define, unfit_for_device_arrays
 from ikun.lowering.memory import PLAN_MEMORY
 from ikun.lowering.plan import Plan
 from ikun.model.ir.scalars import BF16
@@ -64,6 +64,7 @@ def _checked(subject: Subject, compiled: Compiled) -> Plan:
         raise subject.refusal("part of it runs in a CpuContext, which only the source and cmake bundles take")
     if reason := unfit_for_device_arrays(plan):
         raise subject.refusal(reason)
+    define(PlanPrinter(plan).module())  # refuses now what Python would refuse on import
     return plan
 
 

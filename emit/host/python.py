@@ -116,7 +116,8 @@ def define(source: str) -> dict[str, Any]:
     try:
         code = compile(source, "<launch plan>", "exec")
     except (SyntaxError, RecursionError, MemoryError):
-        raise GraphError("Repeats and Choices over whole arrays are nested too deeply.") from None
+        limits = "20 Repeats, or about 95 Repeats and Choices"
+        raise GraphError(f"loops and branches over whole arrays are nested past the limit of {limits}") from None
     namespace = {**vars(checks), "RunError": RunError}
     exec(code, namespace)
     return namespace

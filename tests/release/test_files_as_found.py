@@ -59,6 +59,7 @@ UNREADABLE = {
     "empty": (b"", "empty"),
     "trailing comma": (changed('"m"}}\n', '"m"}},\n'), "line 1[01], .*comma"),
     "merge conflict": (changed('    {"id": "two"', '<<<<<<< HEAD\n    {"id": "two"'), "line 7, column 1.*merge"),
+    "comment": (b"// mine\n" + CLEAN.encode(), "line 1, column 1: JSON has no comments"),
     "Latin-1": (CLEAN.encode("latin-1", "replace"), "line 4.*UTF-8"),
     "a picture": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "line 1.*UTF-8"),
     "other JSON": (b'{"cells": []}', "not an IKun graph"),
