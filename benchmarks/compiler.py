@@ -12,12 +12,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import NamedTuple
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 
-from PySide6.QtCore import QAbstractEventDispatcher, QEventLoop, QTimer
 from PySide6.QtWidgets import QApplication, QWidget
 
 from ikun.gui import files
@@ -30,7 +29,7 @@ from ikun.model.graph import Graph, Node
 from ikun.model.samples import with_size
 
 ROUNDS = 5
-_PATIENCE = 60
+_PATIENCE, _POLL_SECONDS = 60, 0.0005
 
 
 class Figure(NamedTuple):
@@ -48,31 +47,22 @@ class Bench:
         self.window.show()
         self.panes = self.window.docks.panes
         self.live = self.panes.live
-        self.holds: list[float] = []  # how long the UI thread worked each time that it woke
-        self._woke: float | None = None
-        self._alarm = QTimer(interval=100)
-        self._alarm.start()
-        dispatcher = QAbstractEventDispatcher.instance()
-        dispatcher.awake.connect(self._wake)
-        dispatcher.aboutToBlock.connect(self._sleep)
+        self.holds: list[float] = []  # how long each turn of the event loop took
 
-    def _wake(self) -> None:
-        self._sleep()
-        self._woke = perf_counter()
-
-    def _sleep(self) -> None:
-        if self._woke is not None:
-            self.holds.append(1000 * (perf_counter() - self._woke))
-        self._woke = None
+    def turn(self) -> None:
+        start = perf_counter()
+        QApplication.processEvents()
+        self.holds.append(1000 * (perf_counter() - start))
 
     def wait(self, is_done: Callable[[], bool]) -> None:
+        """Polls, so that a turn's time is all work and no waiting."""
         deadline = perf_counter() + _PATIENCE
         while not is_done():
             if perf_counter() > deadline:
                 raise TimeoutError(self.live.results.failures)
-            QApplication.processEvents(QEventLoop.ProcessEventsFlag.WaitForMoreEvents)
-        QApplication.processEvents()  # the repaint
-        self._sleep()
+            sleep(_POLL_SECONDS)
+            self.turn()
+        self.turn()  # the repaint
 
     def settle(self, seconds: float = 0.05) -> None:
         until = perf_counter() + seconds
