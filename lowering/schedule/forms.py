@@ -1,6 +1,7 @@
 """Questions that the planner and the schedules ask of a fused form."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import inf
 
 from ikun.lowering.array.distribute import is_short
 from ikun.lowering.placement import Need, Placement, Sweep
@@ -8,6 +9,7 @@ from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Loop, Node
 
 Known = Callable[[Node], bool]
+_MOST_UNROLLED = 64
 
 
 def is_parallel_fold(node: Node) -> bool:
@@ -25,6 +27,17 @@ def _is_associative(node: Node) -> bool:
 
 def is_long_fold(node: Node) -> bool:
     return is_parallel_fold(node) and not is_short(node)
+
+
+def is_straight(placement: Placement, loop: Node) -> bool:
+    """Whether `loop`, with the loops in it, is little enough to unroll in full."""
+
+    def rounds(outer: Node) -> float:
+        inner = (rounds(node) for node in placement.body(outer).inside if is_loop(node))
+        extent = outer.args[0].extent if outer.op not in ("while", "scatter") else None
+        return extent.attr * max(inner, default=1) if extent and extent.op == "const" else inf
+
+    return rounds(loop) <= _MOST_UNROLLED
 
 
 def is_loop(node: Node) -> bool:

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from math import gcd
 
-from ikun.lowering.array.distribute import is_short
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.domain import Domain
-from ikun.lowering.schedule.forms import evaluated, is_loop
+from ikun.lowering.schedule.forms import evaluated, is_loop, is_straight
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.slabs import Slabs
@@ -35,7 +34,8 @@ def elementwise(job: Job) -> None:
         strip = Strip(code, domain.var, [ok, *elements])
     else:
         ok = None
-    serial = any(is_loop(node) and not is_short(node) for node in evaluated(code.placement, elements, code.has))
+    loops = filter(is_loop, evaluated(code.placement, elements, code.has))
+    serial = not all(is_straight(code.placement, loop) for loop in loops)
     width = 1 if serial and "vectorized" not in job.wishes else choose_width(job, [strip], job.writes)
     tile, rounds = job.wish("tiled", range(1, 1024 * width + 1)), None if serial else job.wish("unrolled", range(1, 65))
     width = gcd(width, tile or width)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from math import prod
 
-from ikun.lowering.array.distribute import SHORT_LOOP
+from ikun.lowering.array.distribute import SHORT_LOOP, is_short
 from ikun.lowering.kernel.builder import Operand, Unroll
 from ikun.lowering.kernel.ir import INDEX, Region, Value
 from ikun.lowering.placement import Need
@@ -16,6 +16,7 @@ from ikun.lowering.schedule.forms import (
     evaluated,
     is_loop,
     is_parallel_fold,
+    is_straight,
     needs_memory,
     results_of,
     streamed_scan,
@@ -102,9 +103,10 @@ class Sequential(Coder):
 
     def unrolling(self, loops: Sequence[Node]) -> int | None:
         mark = self.k.job.wishes.get("unrolled")
-        return (
-            self.k.job.wish("unrolled", range(1, 65)) if mark and any(mark.node in n.origins for n in loops) else None
-        )
+        if mark and any(mark.node in loop.origins for loop in loops):
+            return self.k.job.wish("unrolled", range(1, 65))
+        # Unrolling short loops within short loops multiplies out, and the compiler then takes seconds and spills.
+        return 1 if self.host.target.gpu and is_short(loops[0]) and not is_straight(self.placement, loops[0]) else None
 
     def fold_together(self, folds: Sequence[Node]) -> None:
         together = Folds(self, folds)

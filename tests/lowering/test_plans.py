@@ -9,7 +9,7 @@ from ikun.lowering.pipeline import PASSES, lower
 from ikun.lowering.trace import Pass
 from ikun.lowering.verify import MalformedError
 from ikun.model.elaborate import elaborate
-from tests.lowering.tiles.kit import agrees, graph, trace, warnings
+from tests.lowering.kit import agrees, graph, trace, warnings
 from tests.model.graphs import inside, loop, node, op, put, reg, sym, text, under, when
 
 X, MATRIX = {"x": "f32[n]"}, {"a": "f32[r, c]"}

@@ -8,7 +8,7 @@ from ikun.model.elaborate import elaborate
 from ikun.model.evaluate import evaluate
 from ikun.model.ir.node import walk
 from ikun.model.ir.program import Program
-from tests.lowering.tiles.kit import graph, inputs_of
+from tests.lowering.kit import graph, inputs_of
 from tests.model.graphs import inside, loop, node, op, put, reg, same, sym, text, under
 
 TYPES = {"x": "f32[n]", "k": "i32[n]", "b": "u8[n]", "a": "f32[n, m]", "w": "f32[m, m]", "s": "i32"}

@@ -7,7 +7,7 @@ import pytest
 import ikun
 from ikun.model.ir import host
 from ikun.runtime import load
-from tests.lowering.tiles.kit import Ptx, agrees, graph, inputs_of, trace
+from tests.lowering.kit import Ptx, agrees, graph, inputs_of, trace
 from tests.model.graphs import put, same, text, under
 
 TYPES = {"x": "f32[n]", "y": "f32[n]", "k": "i32[n]", "b": "u8[n]", "a": "f32[r, c]", "h": "f16[r, c]", "g": "f16[c]"}

@@ -9,7 +9,7 @@ from ikun.lowering import plan
 from ikun.model.ir import host
 from ikun.runtime import toolchain
 from tests.lowering.cpu.forms import FORMS
-from tests.lowering.tiles.kit import agrees, graph, trace, warnings
+from tests.lowering.kit import agrees, graph, trace, warnings
 from tests.model.graphs import node, text
 
 

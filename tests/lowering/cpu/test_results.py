@@ -5,7 +5,7 @@ import pytest
 
 from ikun import RunError, build
 from tests.lowering.cpu.forms import FORMS, follow_links, over
-from tests.lowering.tiles.kit import agrees, graph, rules
+from tests.lowering.kit import agrees, graph, rules
 from tests.model.graphs import fn, loop, node, op, put, reg, sym, when
 
 pytestmark = pytest.mark.usefixtures("many_tasks")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.lowering.tiles.kit import Ptx, agrees, graph, rules, trace
+from tests.lowering.kit import Ptx, agrees, graph, rules, trace
 
 POINTS = {"a": "f32[m, k]", "b": "f32[n, k]"}
 DISTANCES = "map(lambda c: sum((p - c) ** 2), b)"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.lowering.tiles.kit import Ptx, agrees, graph, rules, trace, warnings
+from tests.lowering.kit import Ptx, agrees, graph, rules, trace, warnings
 from tests.model.graphs import node, text
 
 SIZES = [

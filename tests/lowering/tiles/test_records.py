@@ -1,6 +1,6 @@
 import pytest
 
-from tests.lowering.tiles.kit import Ptx, agrees, graph, rules
+from tests.lowering.kit import Ptx, agrees, graph, rules
 from tests.model.graphs import sym, text, under
 
 SIZES = [{"n": n, "m": 3} for n in (0, 1, 5, 256, 2051)]

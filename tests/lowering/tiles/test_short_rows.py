@@ -1,6 +1,6 @@
 import pytest
 
-from tests.lowering.tiles.kit import Ptx, agrees, graph
+from tests.lowering.kit import Ptx, agrees, graph
 
 NEAREST = "map(lambda p: argmin(map(lambda c: sum((p - c) ** 2), centres)), points)"
 

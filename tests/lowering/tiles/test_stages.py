@@ -1,6 +1,6 @@
 import pytest
 
-from tests.lowering.tiles.kit import Ptx, agrees, graph, rules, trace, warnings
+from tests.lowering.kit import Ptx, agrees, graph, rules, trace, warnings
 from tests.model.graphs import inside, node, sym, text
 
 SIZES = [{"h": h, "w": w, "n": h * w, "p": 2} for h, w in ((0, 3), (1, 1), (2, 7), (35, 67), (64, 64))]

@@ -2,7 +2,7 @@ import pytest
 
 from ikun.model.errors import RunError
 from ikun.runtime import build
-from tests.lowering.tiles.kit import Ptx, agrees, graph, inputs_of, rules, trace, warnings
+from tests.lowering.kit import Ptx, agrees, graph, inputs_of, rules, trace, warnings
 from tests.model.graphs import node, sym, text, under
 
 IMAGES = [{"h": h, "w": w, "p": 3} for h, w in ((0, 4), (3, 0), (1, 1), (2, 4), (9, 7), (35, 136), (8, 33))]

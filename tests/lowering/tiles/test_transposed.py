@@ -1,6 +1,6 @@
 import pytest
 
-from tests.lowering.tiles.kit import Ptx, agrees, graph, rules, trace, warnings
+from tests.lowering.kit import Ptx, agrees, graph, rules, trace, warnings
 from tests.model.graphs import node, text
 
 SIZES = [{"h": h, "w": w, "p": 2} for h, w in ((0, 20), (3, 70), (16, 16), (80, 144), (67, 35))]

@@ -9,6 +9,7 @@ from ikun.lowering.pipeline import PASSES
 from ikun.lowering.schedule import narrow
 from ikun.model.elaborate import elaborate
 from ikun.model.graph import Graph
+from tests.lowering.kit import agrees, rules, trace
 from tests.lowering.tiles import (
     test_folded_products,
     test_products,
@@ -18,7 +19,6 @@ from tests.lowering.tiles import (
     test_stencil,
     test_transposed,
 )
-from tests.lowering.tiles.kit import agrees, rules, trace
 
 SIZES = {"h": 19, "w": 36, "m": 18, "k": 5, "n": 20, "steps": 5}
 CASES = {
