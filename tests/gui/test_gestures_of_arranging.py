@@ -260,11 +260,17 @@ def test_the_group_of_another_file_is_in_the_search(user, tmp_path):
 
 
 def test_hovering_shows_the_type_and_the_value(user):
+    def rest_on_exp():
+        pixel = user.canvas.to_pixel(user.header("exp")).toPoint()
+        event = QHelpEvent(QEvent.Type.ToolTip, pixel, user.canvas.mapToGlobal(pixel))
+        QApplication.sendEvent(user.canvas.viewport(), event)
+
     user.wait_for_compiler()
-    pixel = user.canvas.to_pixel(user.header("exp")).toPoint()
-    QApplication.sendEvent(
-        user.canvas.viewport(), QHelpEvent(QEvent.Type.ToolTip, pixel, user.canvas.mapToGlobal(pixel))
-    )
+    rest_on_exp()
     user.wait_until(lambda: user.document.value_texts.get("exp"))
+    rest_on_exp()  # on a busy machine, the first tooltip may have timed out
     assert "f32[n]" in QToolTip.text() and "mean" in QToolTip.text()
+    user.document.value_texts["exp"] = "newer"
+    user.document.value_found.emit("exp")
+    assert "newer" in QToolTip.text()
     QToolTip.hideText()
