@@ -28,7 +28,7 @@ from contenders import OURS, Contender, as_arrays, on_cpu, on_cuda, ours  # noqa
 from others import OTHERS  # noqa: E402
 from workloads import WORKLOADS, Workload  # noqa: E402
 
-Times = Mapping[str, float]
+Times, Clock = Mapping[str, float], Callable[[], float]
 GPU_PEERS = ("PyTorch", "compile", "JAX", "CuPy")
 _ROUND_SECONDS, _SETTLE_SECONDS = 0.03, 0.15
 
@@ -89,24 +89,26 @@ class Race:
         if len(self.calls) < 2:
             raise WrongResult("no peer gives the same result")
 
-    def times(self, rounds: int, pick: Callable[[list[float]], float], settle: float = 0) -> Times:
+    def times(
+        self, rounds: int, pick: Callable[[list[float]], float], settle: float = 0, clock: Clock = time.perf_counter
+    ) -> Times:
         """The contenders take turns, so that a busy spell falls on all. `settle` lets spinning threads go to sleep."""
         found: dict[str, list[float]] = {contender.name: [] for contender in self.calls}
         for _ in range(rounds):
             for contender, call in self.calls.items():
                 time.sleep(settle)
-                once = _seconds(call, contender.wait, 1)
+                once = _seconds(call, contender.wait, 1, clock)
                 calls = min(int(_ROUND_SECONDS / once), 1000)
-                found[contender.name].append(_seconds(call, contender.wait, calls) if calls else once)
+                found[contender.name].append(_seconds(call, contender.wait, calls, clock) if calls else once)
         return {name: pick(each) for name, each in found.items()}
 
 
-def _seconds(call: Callable[[], Any], wait: Callable[[Any], object], calls: int) -> float:
-    start = time.perf_counter()
+def _seconds(call: Callable[[], Any], wait: Callable[[Any], object], calls: int, clock: Clock) -> float:
+    start = clock()
     for _ in range(calls - 1):
         call()
     wait(call())
-    return (time.perf_counter() - start) / calls
+    return max(clock() - start, 1e-9) / calls
 
 
 def note(text: str) -> None:
@@ -153,7 +155,8 @@ def checked_race(workload: Workload, sizes: Mapping[str, int], contenders: Calla
 def cpu_targets(workloads: Sequence[Workload], options: argparse.Namespace, failed: list[str]) -> Iterator[Target]:
     def measure(workload: Workload) -> Times:
         race = checked_race(workload, workload.small if options.small else workload.cpu, on_cpu)
-        times = race.times(options.rounds, min, _SETTLE_SECONDS)
+        clock = time.process_time if options.processor_time else time.perf_counter
+        times = race.times(options.rounds, min, 0 if options.processor_time else _SETTLE_SECONDS, clock)
         cells = [times.get(name, np.nan) * (1e6 if options.small else 1e3) for name in (OURS, "NumPy", "Numba")]
         row(workload.name, [*cells, f"{lead(times, ['NumPy']):.1f}x", f"{lead(times, ['Numba']):.1f}x"], 1)
         return times
@@ -218,6 +221,7 @@ def main() -> int:
     parser.add_argument("--others", action="store_true", help="a second set, of kernels unlike the first twenty")
     parser.add_argument("--small", action="store_true", help="only the small sizes, which show the cost of a call")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--processor-time", action="store_true", help="for a busy machine; pin the run to one core")
     parser.add_argument("--rehearse", action="store_true", help="try the CUDA half with no GPU; the times mean nothing")
     options = parser.parse_args()
     workloads = [w for w in (OTHERS if options.others else WORKLOADS) if any(fnmatch(w.name, n) for n in options.names)]
