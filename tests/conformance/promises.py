@@ -49,6 +49,13 @@ on_integers("while_over_arrays_fails", walked, ([0, 1], [1, 7], RANGE), ([0, 1],
 count = reg(0)
 endless = loop(True, put(count, when(op("gt", count, v), node("Trap", 'it\'s "over" \\ %s {x}'), op("add", count, 1))))
 on_integers("only_a_trap_ends_the_loop", for_each(endless), ([4, 9], Stops(r'it\'s "over" \\ %s \{x}')), ([], []))
+stepped = when(op("gt", count, v), node("Trap", "over"), text("count * 3 + 1", count=count))
+on_integers(
+    "trap_ends_a_long_repeat",
+    for_each(loop(text("i64(v) << 40"), put(count, stepped))),
+    ([4], Stops("over")),
+    ([0], [0]),
+)
 for context in ("Cpu", "Async", "Spatial"):
     on_integers(
         f"error_in_{context.lower()}_context",
@@ -96,6 +103,17 @@ def index_arithmetic_past_32_bits(rng, n):
     k, i = rng.integers(9, size=n, dtype=i32), np.arange(n)
     return {"k": k}, i * 2654435761 % 1000003 + i**3 // 7 + k[i * 2654435761 % n]
 
+
+# A long chain of checks or of choices is not a deep nest
+followed, branches = k, v
+for step in range(70):
+    followed = text("k[(at + 1) % 3]", k=k, at=followed)
+    branches = when(op("eq", v, step), text(f"k[{step % 3}] + {step}", k=k), branches)
+on_integers("chain_of_gathers", followed, ([0, 1, 2], [1, 2, 0]), ([0, 1], RANGE))
+on_integers("chain_of_choices", for_each(branches), ([0, 67, 99], [0, 134, 99]), ([0, 2], RANGE))
+
+_ROOT = node("CrossLangCall", sym("x", "f16[n]"), language="c", module_path="", function_name="sqrtf", type="f32")
+PROMISES.add("foreign_call_on_halves", _ROOT, ({"x": f16([4, 9])}, f32([2, 3])))
 
 # An Owned output has the value that it would have had anyway
 a, b = (under("Ownership", sym(name, "f32[n]"), ownership="Owned") for name in "ab")
