@@ -74,9 +74,11 @@ def _unit(kernels: Sequence[Kernel], dialect: Dialect, plan: Plan | None, namesp
     contracts, meanings = launches(plan, dialect), errors(plan)
     declared = 0
     code = Text()
+    users: dict[object, list[list[str]]] = {}
     for kernel in kernels:
-        if kernel.info:
-            sharing = [each.name.split("_") for each in kernels if each.info == kernel.info]
+        users.setdefault(kernel.info, []).append(kernel.name.split("_"))
+    for kernel in kernels:
+        if kernel.info and (sharing := users.pop(kernel.info, None)):
             common = takewhile(lambda parts: len(set(parts)) == 1, zip(*sharing))
             structs.name(kernel.info, "_".join(parts[0] for parts in common) or kernel.name)
         made = functions(kernel, dialect, helpers, structs, foreign, meanings)
