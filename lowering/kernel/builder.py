@@ -30,6 +30,7 @@ class KernelBuilder:
     def __init__(self) -> None:
         self.body = self.region = Region()
         self.origins: frozenset[str] = frozenset()
+        self.open_regions = [self.body]
         self._start = 0
         self._once: dict[Any, Value] = {}
         self._makers: dict[Value, Op] = {}
@@ -135,7 +136,9 @@ class KernelBuilder:
     @contextmanager
     def inside(self, region: Region) -> Iterator[Region]:
         outer, origins, self.region = self.region, self.origins, region
+        self.open_regions.append(region)
         yield region
+        self.open_regions.pop()
         self.region, self.origins = outer, origins
 
     def branch(self, cond: Value, then: Region, otherwise: Region, names: Sequence[str] = ()) -> list[Value]:

@@ -38,6 +38,7 @@ class _Scope:
     facts: list[Polynomial]
     region: Region  # where it began
     results: dict[Node, Result] = field(default_factory=dict)
+    inner: dict[Node, Region] = field(default_factory=dict)  # results made in a region within this scope's own
 
 
 class Coder(ABC):
@@ -76,7 +77,7 @@ class Coder(ABC):
         self.evaluate([node])
         result = self.find(node)
         if result is None:
-            result = self._scopes[-1].results[node] = self._given(node)
+            self._remember(node, result := self._given(node))
         return result
 
     def evaluate(self, roots: Iterable[Node]) -> None:
@@ -117,7 +118,7 @@ class Coder(ABC):
 
     def find(self, node: Node) -> Result | None:
         for scope in reversed(self._scopes):
-            if node in scope.results:
+            if node in scope.results and (node not in scope.inner or scope.inner[node] in self.k.open_regions):
                 return scope.results[node]
             if not scope.binds.isdisjoint(node.free):
                 break
@@ -133,7 +134,15 @@ class Coder(ABC):
     def define(self, node: Node, result: Result) -> None:
         if isinstance(result, Value) and not result.name and self.k.number(result) is None:
             result.name = node.label
-        self._scopes[-1].results[node] = result
+        self._remember(node, result)
+
+    def _remember(self, node: Node, result: Result) -> None:
+        scope = self._scopes[-1]
+        scope.results[node] = result
+        if self.k.region is not scope.region:
+            scope.inner[node] = self.k.region
+        elif scope.inner:
+            scope.inner.pop(node, None)
 
     @contextmanager
     def scope(self, bindings: Mapping[Node, Result] | None = None, facts: Iterable[Polynomial] = ()) -> Iterator[None]:

@@ -58,7 +58,7 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> No
     turn, count = host.variable("round"), planner.size(loop.var.extent) if loop.var else 0
     results = dict(zip(loop.states, results_of(host.b, node)))
     history = {
-        s: planner.allocated(Write(array, planner.new_buffer(array))).target
+        s: planner.allocated(Write(array, planner.new_buffer(array, array.dtype.working))).target
         for s, array in results.items()
         if node.op == "scan"
     }

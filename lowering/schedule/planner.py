@@ -7,19 +7,19 @@ from functools import partial
 from itertools import product
 
 from ikun.lowering.placement import Need, checks
-from ikun.lowering.plan import Allocate, Branch, Copy, Let, Read, Require, Zero, flatten
+from ikun.lowering.plan import Allocate, Branch, Copy, Require, Zero, flatten
 from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.batch import SIBLINGS, Batch
 from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps
 from ikun.lowering.schedule.crossed import crosses, rows_and_columns
 from ikun.lowering.schedule.demand import demand
-from ikun.lowering.schedule.forms import evaluated, is_loop, is_work, within
+from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, is_work, within
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import one_by_one
 from ikun.lowering.schedule.unstage import as_map
 from ikun.model.ir import host as h
-from ikun.model.ir.node import Node, nest
+from ikun.model.ir.node import Node, nest, walk
 from ikun.model.ir.scalars import Scalar
 
 _HINTS = {"reduce": "total", "prefix": "scanned", "positions": "positions", "scatter": "updated", "part": "state"}
@@ -116,11 +116,10 @@ class Planner:
         host = self.host
         late = self._late(nodes, but)
         self.compute([node for node, needs in late.items() if 1 in needs.values()])
-        with host.scope():
-            # Finding out whether one is needed may take the others, so those come first.
-            for node, needs in sorted(late.items(), key=lambda item: None in item[1].values()):
-                if self.pending([node]) and (cond := self._is_needed(node, needs)) is not None:
-                    self._compute_if(cond, node)
+        with host.scope() as scope:
+            scope.stored |= self._compute_as_needed(
+                {node: needs for node, needs in late.items() if self.pending([node])}
+            )
             origins = frozenset[str]().union(*(node.origins for node in nodes))
             reached = origins
             if host.program.wishes:
@@ -159,27 +158,30 @@ class Planner:
         known = [needed for needed in asked if needed]
         return h.joined("or", 0, *conditions, *map(self.number, known)) if len(known) == len(asked) else None
 
-    def _compute_if(self, cond: h.Expr, node: Node) -> None:
+    def _compute_as_needed(self, late: Mapping[Node, Mapping[Node, h.Expr | None]]) -> dict[Node, Stored]:
+        """Each result is right only where its own loops need it, so nothing else may take it for the node's value."""
+        conditions = {node: self._is_needed(node, needs) for node, needs in late.items()}
+        left_to_threads = set(walk(node for node, cond in conditions.items() if cond is None))
+        wanted = {node: cond for node, cond in conditions.items() if cond is not None and node not in left_to_threads}
+        return {node: where for node, cond in wanted.items() for where in self._compute_if(cond, node)}
+
+    def _compute_if(self, cond: h.Expr, node: Node) -> list[Stored]:
         """Where `node` is not needed it is zeros, since a thread may load it before it knows that."""
-        host, stored, sizes = self.host, list[Stored](), dict[Node, h.Expr]()
+        host, stored = self.host, list[Stored]()
         lengths = [host.size(size) if host.expr(size, is_size=True) is not None else 0 for size in node.shape]
 
         def compute() -> None:
             where = self.materialise(node)
             stored.append(where._replace(buffer=host.resident(where.buffer)))
-            sizes.update({size: self.size(size) for size in node.shape if size.depth})
 
         with host.aside() as steps:
             host.either(cond, compute, lambda: None)
-        for step in flatten(steps) if cond != 1 else ():
-            if isinstance(step, Allocate) and step.buffer == stored[0].buffer:
-                unneeded = Allocate(step.buffer, h.product(*lengths)), Zero(step.buffer)
-                host.steps += [Allocate(step.buffer, 0), Branch(h.call("not", cond), unneeded)]
-            elif isinstance(step, Read) and sizes:
-                host.steps.append(Let(step.variable, 0))
+        buffers = {step.buffer for step in flatten(steps) if isinstance(step, Allocate)}
+        for buffer in (where.buffer for where in stored if cond != 1 and where.buffer in buffers):
+            unneeded = Allocate(buffer, h.product(*lengths)), Zero(buffer)
+            host.steps += [Allocate(buffer, 0), Branch(h.call("not", cond), unneeded)]
         host.steps += steps
-        host.scopes[-1].stored.update(zip([node], stored))
-        host.scopes[-1].numbers |= sizes
+        return stored
 
     def copy(self, write: Write) -> None:
         """Copies an array that the host has, or that is cheap to compute, to its target."""
@@ -202,6 +204,8 @@ class Planner:
             for write in writes:
                 groups[form_of(host, write.node)].append(write)
             for form in [form for form in groups if form.kind is Kind.ELEMENTWISE]:
+                if any(map(is_long_fold, within(host.placement, [write.node for write in groups[form]]))):
+                    continue
                 folding = (group for other, group in groups.items() if other.kind in (Kind.ROWS, Kind.COLUMNS))
                 beside = (group for group in folding if any(write.node.shape == form.extents for write in group))
                 if others := next(beside, None):

@@ -273,10 +273,14 @@ class Rows(Sequential):
                 action(first, k.mul(chunk, width))
 
     def launch(self, variants: Sequence[Variant], comment: str) -> None:
+        count = self.domain.count
+        if () not in self.outputs and not all(map(self.placement.safe, self.domain.elements)):
+            # Empty rows need none of their folds, so those must not get to fail.
+            count = h.call("select", h.call("lt", 0, h.largest(*map(self.host.count, self.outputs))), count, 0)
         blocks = {lanes: self.block(lanes) for lanes in dict.fromkeys(variant.lanes for variant in variants)}
         threads, shapes = _SMALL_BLOCK if self.mode is Mode.WARP else MOST_LANES, []
         for lanes, width, chunks, when, suffix in variants:
-            grid = [h.ceil_div(self.domain.count, blocks[lanes][1]), self.splits]
+            grid = [h.ceil_div(count, blocks[lanes][1]), self.splits]
             shapes.append(Shape(grid, blocks[lanes], threads, {"WIDTH": width, "CHUNKS": chunks}, when, suffix))
         self.k.launch(f"Computes {self.job.targets}: {comment}.", shapes)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from math import prod
 
 from ikun.lowering.array.distribute import SHORT_LOOP, is_short
@@ -26,7 +26,7 @@ from ikun.lowering.schedule.frame import Frame, Write
 from ikun.lowering.schedule.host import Host, UnfitError
 from ikun.lowering.schedule.slabs import Slabs
 from ikun.lowering.target import fits_locally
-from ikun.model.ir.node import Loop, Node, Scatter
+from ikun.model.ir.node import Loop, Node, Scatter, nest
 from ikun.model.ir.scalars import BOOL, I64, Scalar
 
 _COUNTERS = "jklmpq"
@@ -95,10 +95,12 @@ class Sequential(Coder):
         costly = [
             node for node in captured if any(n.bound or n.shape for n in evaluated(self.placement, [node], self.has))
         ]
-        extents = [var.extent for var in loops[0].args[: loops[0].bound] if var.op == "var"] if costly else []
-        some = self.k.prim("gt", self.value(extents[0]), self.k.const(0, I64)) if extents else None
-        with self.when(some):
-            self.evaluate(costly if len(extents) < 2 else [])
+        variables = nest(loops[0])[0] or [var for var in loops[0].args[: loops[0].bound] if var.op == "var"]
+        if not all(var.extent.free <= loops[0].free for var in variables):
+            costly = []
+        rounds = [self.k.prim("gt", self.value(var.extent), self.k.const(0, I64)) for var in variables if costly]
+        with self.when(reduce(partial(self.k.prim, "and"), rounds) if rounds else None):
+            self.evaluate(costly)
             yield
 
     def unrolling(self, loops: Sequence[Node]) -> int | None:

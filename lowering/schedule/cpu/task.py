@@ -145,7 +145,9 @@ class Task(Sequential):
         captured = {}
         for root in roots:
             for node, need in placement.body(b.tabulate([var], root)).captured.items():
-                if node.free.isdisjoint(varying) and (need is Need.ALWAYS or placement.safe(node)):
+                # A map inside this one may have no element, and then needs nothing.
+                sure = need is Need.ALWAYS and root.op != "tabulate"
+                if node.free.isdisjoint(varying) and (sure or placement.safe(node)):
                     captured[node] = evaluated(placement, [node], self.has)
         costly = [node for node, inner in captured.items() if any(n.op == "index" or is_loop(n) for n in inner)]
         sure = all(map(placement.safe, costly))
