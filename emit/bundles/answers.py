@@ -50,7 +50,7 @@ def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> C
     reason = "the sample inputs are too large"
     for longest, most in ATTEMPTS:
         try:
-            samples = Samples(graph)
+            samples = Samples(_without_sample_files(graph))
             samples.sizes |= {
                 name: min(size, longest) for name, size in samples.sizes.items() if name not in samples.fixed_by
             }
@@ -74,6 +74,16 @@ def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> C
                 1.0 if is_racy else 0.02 if is_chaotic else 0.0,
             )
     raise NoAnswers(reason)
+
+
+def _without_sample_files(graph: Graph) -> Graph:
+    """A bundle is for passing on, so the user's own data must not end up in it."""
+
+    def reads_file(sample: object) -> bool:
+        return isinstance(sample, dict) and (sample.get("fill") == "file" or any(map(reads_file, sample.values())))
+
+    nodes = (node.with_data(sample=None) if reads_file(node.data.get("sample")) else node for node in graph.nodes())
+    return Graph(nodes, graph.data, graph.path)
 
 
 def _evaluated(

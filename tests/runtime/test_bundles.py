@@ -259,3 +259,12 @@ def test_a_failed_export_leaves_the_folder_as_it_was(tmp_path, monkeypatch, fold
     with pytest.raises(GraphError, match="No space"):
         write_bundle(Bundle({"a.cu": "new", "b.cu": "new", "c.cu": "new"}, []), tmp_path / folder)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_sample_file_is_not_copied_into_a_bundle(tmp_path):
+    np.save(tmp_path / "private.npy", np.float32([123456, 654321]))
+    subject = graph({"x": "f32[n]"}, {"y": "x + 1"})
+    subject.apply({"inx": subject["inx"].with_data(sample={"fill": "file", "path": str(tmp_path / "private.npy")})})
+    files = render_bundle(subject, "cupy").files
+    assert any('"values"' in text for text in files.values())
+    assert not any("123456" in text for text in files.values())
