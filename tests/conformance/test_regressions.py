@@ -6,13 +6,33 @@ import pytest
 
 import ikun
 from ikun.runtime import DEVICES
-from tests.conformance.generator.check import COMPILED, check
+from tests.conformance.generator.check import COMPILED, check, inputs_for
 
-FILES = sorted(Path(__file__).with_name("regressions").glob("*.ikun.json"))
+FOLDER = Path(__file__).with_name("regressions")
+STOPS = "failing_scan_beside_another_output"
+NAMES = sorted({path.name.partition(".")[0] for path in FOLDER.glob("*.ikun.json")} - {STOPS})
 TRIALS = [({"n": 5, "m": 4, "k": 2}, 53685), ({"n": 64, "m": 33, "k": 4}, 8978), ({"n": 0, "m": 2, "k": 1}, 51167)]
+# What some faults need in order to show.
+OPTIONS = {
+    "column_folds_in_an_arm": {"trials": [({"n": 2, "m": 32}, 50761)]},
+    "column_folds_of_two_lengths": {"trials": [({"n": 8}, 39314)]},
+    "scatter_in_an_arm_in_a_repeat": {"trials": [({"m": 0}, 57200)]},
+    "filter_under_two_repeats": {
+        "trials": [({"n": 48, "m": 2, "k": 132}, 3855)],
+        "target": "metal",
+        "skip": ["distribute", "parallelise", "plan-memory", "prove-ranges", "select-instructions"],
+    },
+}
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name.partition(".")[0])
-def test_agrees_with_the_interpreter(path):
+@pytest.mark.parametrize("name", NAMES)
+def test_agrees_with_the_interpreter(name):
     devices = [device for device in (*COMPILED, "cuda", "metal") if not DEVICES[device].lacks()]
-    assert check(ikun.load(path), TRIALS, devices=devices)["trials"] >= 2  # one may be too long to interpret
+    options = {"trials": TRIALS, "devices": devices} | OPTIONS.get(name, {})
+    assert check(ikun.load(FOLDER / f"{name}.ikun.json"), **options)["trials"]
+
+
+def test_reports_a_failure_that_one_of_two_outputs_needs(device):
+    graph = ikun.load(FOLDER / f"{STOPS}.ikun.json")
+    with pytest.raises(ikun.RunError, match="an index is out of range"):
+        ikun.build(graph, on=device)(**inputs_for(graph, {"m": 32}, 35272))
