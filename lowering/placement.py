@@ -152,13 +152,15 @@ class Placement:
                     continue
                 body.inside[node] = need
                 for arg, arg_need in self.uses(node):
-                    skipped = node.bound and not nested and arg not in outside(node) and not self._has_round(node)
+                    skipped = not nested and self.may_skip(node, arg)
                     sweep.add(arg, Need.MAYBE if skipped else min(need, arg_need))
             self._bodies[loop] = body
         return self._bodies[loop]
 
-    def _has_round(self, loop: Node) -> bool:
-        return all(self.ranges.at_least(var.extent, 1) for var in loop.args[: loop.bound] if var.op == "var")
+    def may_skip(self, loop: Node, arg: Node) -> bool:
+        """Whether `arg` is only for the rounds of `loop`, and there may be none."""
+        extents = (var.extent for var in loop.args[: loop.bound] if var.op == "var")
+        return bool(loop.bound) and arg not in outside(loop) and not all(self.ranges.at_least(n, 1) for n in extents)
 
     def here(self, roots: Iterable[Node], known: Callable[[Node], bool]) -> list[Node]:
         """The nodes to evaluate in the present scope to get `roots`, in order. Arms and loop bodies do the rest.

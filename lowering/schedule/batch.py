@@ -249,7 +249,7 @@ class Batch:
         maps = self._maps_beside(folds) if host.target.gpu else []
         rest = [write for write in self._unwritten(self.writes) if write.node not in maps]
         finishes = not more_work and not self.nodes and not any(write.node.shape for write in rest)
-        finishes = finishes and set(planner.pending([write.node for write in rest])) <= set(folds)
+        finishes = finishes and not planner.pending([write.node for write in rest], given=folds)
         results = [result for fold in folds for result in results_of(host.b, fold)]
         writes = rest if finishes else [write for result in results for write in self._writes_for(result)]
         origins = frozenset[str]().union(*(node.origins for node in folds + maps))
@@ -316,6 +316,8 @@ class Batch:
         host, planner = self.host, self.planner
         writes = [write for node in maps for write in self._writes_for(node)]
         length, counts = planner.size(source.args[0].extent), source.args[2:] if source.op == "positions" else ()
+        if counts and any(node.shape[0] is not counts[0] for node in maps):
+            return False
         with planner.job(writes, [source, *maps], but=[source, *results_of(host.b, source), *counts]) as job:
             scan = (filter_of if counts else scan_of)(host, [write.node for write in writes])
             if scan is None:

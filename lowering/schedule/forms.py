@@ -84,7 +84,9 @@ def evaluated(placement: Placement, roots: Iterable[Node], known: Known) -> dict
         if node.op != "const" and not known(node):
             found[node] = need = max(needs)
             for arg, arg_need in placement.uses(node):
-                sweep.add(arg, min(need, arg_need))
+                # The schedules see to it that nothing is evaluated for an empty map.
+                skipped = node.bound and node.op != "tabulate" and placement.may_skip(node, arg)
+                sweep.add(arg, Need.MAYBE if skipped else min(need, arg_need))
     return found
 
 

@@ -106,9 +106,10 @@ class Planner:
             self.materialise(check)
             self.host.report()
 
-    def pending(self, nodes: Sequence[Node]) -> list[Node]:
-        """The work under `nodes` that is not yet done."""
-        return list(filter(is_work, evaluated(self.host.placement, nodes, self.host.is_settled)))
+    def pending(self, nodes: Sequence[Node], given: Sequence[Node] = ()) -> list[Node]:
+        """The work under `nodes` that is not yet done, other than `given` and what is under those."""
+        host = self.host
+        return list(filter(is_work, evaluated(host.placement, nodes, lambda n: n in given or host.is_settled(n))))
 
     @contextmanager
     def job(self, writes: Sequence[Write], nodes: Sequence[Node], but: Sequence[Node] = ()) -> Iterator[Job]:

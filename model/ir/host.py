@@ -72,8 +72,6 @@ def call(operation: str, *args: Expr) -> Expr:
             return 1
         case "not", (Call("not", (kept,)),):
             return kept
-        case "select", (Call("lt" | "le" | "eq" | "ne" | "and" | "or" | "not") as cond, 1, 0):
-            return cond
         case "select", (int(known), then, otherwise):
             return then if known else otherwise
         case "min" | "max" | "and" | "or", (first, second) if first == second:

@@ -16,6 +16,8 @@ TRIALS = [({"n": 5, "m": 4, "k": 2}, 53685), ({"n": 64, "m": 33, "k": 4}, 8978),
 OPTIONS = {
     "column_folds_in_an_arm": {"trials": [({"n": 2, "m": 32}, 50761)]},
     "column_folds_of_two_lengths": {"trials": [({"n": 8}, 39314)]},
+    "map_of_one_filter_reads_another": {"trials": [({"n": 1023, "m": 31}, 24317)]},
+    "fold_in_a_repeat_of_no_rounds": {"trials": [({"n": 33, "m": 31}, 4787)]},
     "scatter_in_an_arm_in_a_repeat": {"trials": [({"m": 0}, 57200)]},
     "filter_under_two_repeats": {
         "trials": [({"n": 48, "m": 2, "k": 132}, 3855)],
