@@ -7,6 +7,7 @@ itself. Often the host can tell from the sizes; if not, a first kernel finds out
 from collections.abc import Iterable
 from functools import partial, reduce
 
+from ikun.lowering.array.rewrite import replace
 from ikun.lowering.placement import Need, Placement, outside, repeated
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node, walk
@@ -34,8 +35,9 @@ class _Demand:
         later = self._in_rounds(node) if is_loop else self._in_arms(node) if node.op in ("if", "guard") else b.false
         if first is b.true or later is b.false:
             return first
-        # What decides the rest must not itself need the value.
-        return later if first is b.false else None
+        if first is None or later is None:
+            return None
+        return later if first is b.false else b.choose(first, b.true, later)
 
     def _in_arms(self, node: Node) -> Node | None:
         b, arms = self._b, node.args[1:]
@@ -69,4 +71,9 @@ def demand(b: Builder, placement: Placement, loop: Node, value: Node) -> Node | 
     b.origins, needs = loop.origins, _Demand(b, placement, value)
     for node in walk([loop], lambda node: node.serial > value.serial):
         needs.found[node] = needs.of(node)
-    return needs.found[loop]
+    needed = needs.found[loop]
+    if needed is None or value not in walk([needed], lambda node: node.serial >= value.serial):
+        return needed
+    # A condition may use the value, but is evaluated only once it is known not to reach it: zeros can stand in.
+    zeros = b.tabulate([b.var(size) for size in value.shape], b.const(0, value.dtype))
+    return replace(b, [needed], {value: zeros})[0] if all(map(placement.safe, value.shape)) else None

@@ -175,6 +175,15 @@ def test_an_array_that_may_fail_is_computed_only_if_some_element_needs_it():
         kernel(k=np.int32([1, 0]), picks=np.int32([1]))
 
 
+def test_a_failing_array_that_a_condition_reads_is_not_computed_by_every_thread():
+    picked = "(lambda v: sums[0] if v > 20 else v)(sums[at] if at >= 0 else -1)"
+    subject = graph(f"sums = scan(add, 0, 12 // k)\nmap(lambda at: {picked}, picks)", k="i32[n]", picks="i32[m]")
+    assert "takes rows in turn" not in ikun.compile(subject, "cuda").source
+    kernel = ikun.build(subject, on="cuda-sim")
+    assert kernel(k=np.int32([1, 0]), picks=np.int32([-1]))["out"].tolist() == [-1]
+    assert kernel(k=np.int32([1, 4, 1]), picks=np.int32([-1, 1, 2]))["out"].tolist() == [-1, 15, 12]
+
+
 def test_a_thread_that_lacks_room_has_the_launch_redone():
     subject = graph("map(lambda v: sum(roll(scan(add, 0, iota(v * v * 40)), 1, 0) % 3), k)", k="i32[n]")
     agrees(subject, {"n": 9})
