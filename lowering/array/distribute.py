@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ikun.lowering.array.rewrite import Renamer
 from ikun.lowering.placement import Need, Placement
 from ikun.lowering.trace import Log, Rule
-from ikun.model.ir.node import Mark, Node, nest, subscripts, walk
+from ikun.model.ir.node import Mark, Node, nest, subscripts, walk, whole_of
 from ikun.model.ir.program import Program
 
 _REPEATED = Rule("store repeated loop", "A loop that is the same in many rounds of another runs once, before it.")
@@ -53,7 +53,7 @@ def _scan_under(node: Node) -> Node | None:
     """The scan, if `node` reads one that depends on a loop variable, at the variable of another."""
     if node.op != "index" or node.shape or node.args[1].op != "var" or node.args[1] in node.args[0].free:
         return None
-    array = node.args[0].args[0] if node.args[0].op == "part" else node.args[0]
+    array = whole_of(node.args[0])
     is_scan = array.op in ("prefix", "scan") and array.args[0].extent is node.args[1].extent
     return array if is_scan and array.free else None
 
@@ -65,7 +65,7 @@ def _is_candidate(node: Node) -> bool:
         return node.attr.kind == "stored" and not any(size.free for size in node.shape)
     if node.shape:
         return node.op in ("part", "prefix", "scatter") and not any(size.free for size in node.shape)
-    return (_is_long_fold(node.args[0] if node.op == "part" else node) and node.op != "fold") or bool(_scan_under(node))
+    return (_is_long_fold(whole_of(node)) and node.op != "fold") or bool(_scan_under(node))
 
 
 class _Distributor(Renamer):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ikun.lowering.array.rewrite import Rewriter, Rules
 from ikun.lowering.trace import Log
 from ikun.model.ir.builder import credit
-from ikun.model.ir.node import BARRIERS, CONTEXTS, Mark, Node, walk
+from ikun.model.ir.node import BARRIERS, CONTEXTS, Mark, Node, walk, whole_of
 from ikun.model.ir.program import Program
 
 WISHES = Rules()
@@ -39,7 +39,7 @@ def _note_wish(rw: Rewriter, node: Node) -> Node | None:
             value.label = str(mark.setting)
         return None
     if mark.kind in _SCHEDULES:
-        credit(value.args[0] if value.op == "part" else value, frozenset([mark.node]))
+        credit(whole_of(value), frozenset([mark.node]))
     return value
 
 

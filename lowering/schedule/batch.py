@@ -19,7 +19,6 @@ from ikun.lowering.schedule.forms import (
     is_parallel_scan,
     is_work,
     results_of,
-    whole_of,
 )
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Stored
@@ -32,7 +31,7 @@ from ikun.lowering.schedule.unstage import as_map
 from ikun.lowering.schedule.whole_fold import whole_fold
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
-from ikun.model.ir.node import CONTEXTS, Node
+from ikun.model.ir.node import CONTEXTS, Node, whole_of
 from ikun.model.ir.scalars import I64
 
 if TYPE_CHECKING:

@@ -101,7 +101,7 @@ def form_of(host: Host, array: Node) -> Form:
             return Form(Kind.ROWS, extents)
         sure = all(nodes[fold] is Need.ALWAYS or placement.safe(fold) for fold in folds)
         alike = len({(fold.args[0].extent, fold.depth) for fold in folds}) == 1
-        if sure and alike and _on_host(host, folds[0].args[0].extent):
+        if sure and alike and host.knows(folds[0].args[0].extent):
             return Form(Kind.COLUMNS, extents, (folds[0].args[0].extent,))
     return Form(Kind.ELEMENTWISE, extents)
 
@@ -115,10 +115,6 @@ def _innards(host: Host, array: Node) -> list[Node]:
     return found
 
 
-def _on_host(host: Host, size: Node) -> bool:
-    return all(map(host.has, size.free)) and host.expr(size, is_size=True) is not None
-
-
 def _can_stage(host: Host, stages: Sequence[Node], nodes: dict[Node, Need], scratch: Sequence[Node]) -> bool:
     """Whether the block can fill each of `stages` together, and needs no other memory."""
     maps = [stage.args[0] for stage in stages]
@@ -128,9 +124,7 @@ def _can_stage(host: Host, stages: Sequence[Node], nodes: dict[Node, Need], scra
         for node in nodes
         if node in stages or is_long_fold(node)
     )
-    whole = all(
-        len(nest(each)[0]) == len(each.shape) and all(_on_host(host, size) for size in each.shape) for each in maps
-    )
+    whole = all(len(nest(each)[0]) == len(each.shape) and all(host.knows(size) for size in each.shape) for each in maps)
     plain = not any(node.op in ("fold", "while") for node in nodes)
     return sure and whole and plain and set(scratch) <= {*stages, *inner}
 

@@ -6,7 +6,7 @@ from math import inf
 from ikun.lowering.array.distribute import is_short
 from ikun.lowering.placement import Need, Placement, Sweep
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import Loop, Node
+from ikun.model.ir.node import Loop, Node, nest, whole_of
 
 Known = Callable[[Node], bool]
 _MOST_UNROLLED = 64
@@ -40,6 +40,11 @@ def is_straight(placement: Placement, loop: Node) -> bool:
     return rounds(loop) <= _MOST_UNROLLED
 
 
+def round_variables(loop: Node) -> list[Node]:
+    """The indices of a loop's rounds; for a map, with those of the maps directly inside it."""
+    return nest(loop)[0] or [var for var in loop.args[: loop.bound] if var.op == "var"]
+
+
 def is_loop(node: Node) -> bool:
     return node.bound > 0 or node.op == "scatter"
 
@@ -60,10 +65,6 @@ def unguarded(node: Node) -> Node:
     while node.op == "guard":
         node = node.args[1]
     return node
-
-
-def whole_of(node: Node) -> Node:
-    return node.args[0] if node.op == "part" else node
 
 
 def results_of(b: Builder, node: Node) -> list[Node]:

@@ -267,6 +267,10 @@ class Host:
 
         return bottom_up(node, results, operands, compute)
 
+    def knows(self, size: Node) -> bool:
+        """Whether the host can compute `size`: it needs no thread's variable, and nothing still on the device."""
+        return all(map(self.has, size.free)) and self.expr(size, is_size=True) is not None
+
     def size(self, node: Node) -> h.Expr:
         """A size that the planner has already brought to the host."""
         size = self.expr(node, is_size=True)

@@ -13,7 +13,7 @@ from ikun.lowering.schedule.batch import SIBLINGS, Batch
 from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps
 from ikun.lowering.schedule.crossed import crosses, rows_and_columns
 from ikun.lowering.schedule.demand import demand
-from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, is_work, within
+from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, is_work, round_variables, within
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import one_by_one
@@ -146,7 +146,7 @@ class Planner:
         return late
 
     def _has_rounds(self, loop: Node, node: Node, need: Need) -> h.Expr | None:
-        variables = nest(loop)[0] or [var for var in loop.args[: loop.bound] if var.op == "var"]
+        variables = round_variables(loop)
         extents = [var.extent for var in variables if var.extent not in _ends_with(node)]
         if need is Need.MAYBE or not all(extent.free <= loop.free for extent in extents):
             return None

@@ -86,8 +86,7 @@ class Rows(Sequential):
         return Folds(self, folds, self.columns((folds[0].args[0].extent,))[0])
 
     def length(self, var: Node) -> h.Expr | None:
-        own = any(not self.host.has(free) for free in var.extent.free)
-        return None if own or self.host.expr(var.extent, is_size=True) is None else self.host.size(var.extent)
+        return self.host.size(var.extent) if self.host.knows(var.extent) else None
 
     def registers(self) -> int:
         """How many values for each element would stay in registers; 0 if the row is not worth holding."""

@@ -19,6 +19,7 @@ from ikun.lowering.schedule.forms import (
     is_straight,
     needs_memory,
     results_of,
+    round_variables,
     streamed_scan,
     within,
 )
@@ -26,7 +27,7 @@ from ikun.lowering.schedule.frame import Frame, Write
 from ikun.lowering.schedule.host import Host, UnfitError
 from ikun.lowering.schedule.slabs import Slabs
 from ikun.lowering.target import fits_locally
-from ikun.model.ir.node import Loop, Node, Scatter, nest
+from ikun.model.ir.node import Loop, Node, Scatter
 from ikun.model.ir.scalars import BOOL, I64, Scalar
 
 _COUNTERS = "jklmpq"
@@ -95,7 +96,7 @@ class Sequential(Coder):
         costly = [
             node for node in captured if any(n.bound or n.shape for n in evaluated(self.placement, [node], self.has))
         ]
-        variables = nest(loops[0])[0] or [var for var in loops[0].args[: loops[0].bound] if var.op == "var"]
+        variables = round_variables(loops[0])
         if not all(var.extent.free <= loops[0].free for var in variables):
             costly = []
         rounds = [self.k.prim("gt", self.value(var.extent), self.k.const(0, I64)) for var in variables if costly]

@@ -242,3 +242,8 @@ def nest(node: Node) -> tuple[list[Node], Node]:
         var, node = node.args
         variables.append(var)
     return variables, node
+
+
+def whole_of(node: Node) -> Node:
+    """The loop of which `node` is a `part`; any other node is its own whole."""
+    return node.args[0] if node.op == "part" else node

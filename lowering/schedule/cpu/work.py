@@ -39,7 +39,7 @@ def is_brief(host: Host, loop: Node) -> bool:
 
 
 def host_size(host: Host, extent: Node) -> h.Expr | None:
-    known = all(map(host.has, extent.free)) and host.expr(extent, is_size=True) is not None
+    known = host.knows(extent)
     return host.size(extent) if known else None
 
 

@@ -68,7 +68,7 @@ def side_by_side(axes: Axes, loops: list[Node]) -> list[Node]:
     if not loops or not all(map(is_long_fold, loops)) or len({(fold.args[0].extent, fold.depth) for fold in loops}) > 1:
         return []
     extent, needs = loops[0].args[0].extent, evaluated(host.placement, axes.elements, host.has)
-    if not all(map(host.has, extent.free)) or host.expr(extent, is_size=True) is None:
+    if not host.knows(extent):
         return []
     sure = all(fold in needs and (needs[fold] is Need.ALWAYS or host.placement.safe(fold)) for fold in loops)
     return loops if sure else []
