@@ -9,7 +9,7 @@ from ikun.gui.inspector import Inspector
 from ikun.gui.palette import Palette
 from ikun.gui.panes.panes import Panes
 from ikun.gui.problems import Problems
-from ikun.gui.widgets import guarded, plain_label, tool_button
+from ikun.gui.widgets import guarded, label, tool_button
 
 _LEFT, _BOTTOM = Qt.DockWidgetArea.LeftDockWidgetArea, Qt.DockWidgetArea.BottomDockWidgetArea
 _SIDE_WIDTH = 216
@@ -19,7 +19,7 @@ _LAYOUT_VERSION = 1  # raise it when the docks change, so that an old saved layo
 class _TitleBar(QWidget):
     def __init__(self, dock: QDockWidget) -> None:
         super().__init__(dock)
-        title, close = plain_label(dock.windowTitle(), muted=True), tool_button("x", "Close this pane", dock.close)
+        title, close = label(dock.windowTitle(), muted=True), tool_button("x", "Close this pane", dock.close)
         close.setIconSize(QSize(12, 12))
         close.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         dock.windowTitleChanged.connect(title.setText)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QFileDialog
 
+from ikun.gui.dialogs import ask, confirm
 from ikun.gui.files import GRAPH_FILTER, choose_new_file, usual_folder
 from ikun.gui.page import Page
 from ikun.gui.picker import Choice, Picker
 from ikun.gui.picture import save_picture
-from ikun.gui.widgets import ask, confirm
 from ikun.model.errors import GraphError, RunError
 from ikun.model.file import load, write_atomically
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from PySide6.QtWidgets import QFileDialog
 
 from ikun.gui import recovery
+from ikun.gui.dialogs import ask, confirm
 from ikun.gui.page import Page, fingerprint
 from ikun.gui.start import EXAMPLES
 from ikun.gui.state import recent_files, remember_file
-from ikun.gui.widgets import ask, confirm
 from ikun.model.errors import GraphError
 from ikun.model.file import SUFFIX, load, save
 
@@ -114,10 +114,10 @@ def _write(window: Window, page: Page, path: Path) -> bool:
     try:
         save(document.graph, path)
     except GraphError as error:
-        more = f"{error}\nThe file on disk is as it was, and your work is still open."
-        return ask(window, f"Cannot save {path.name}", "Save As…", "Cancel", more=more) != "Cancel" and save_page_as(
-            window, page
-        )
+        cause = str(error).removeprefix("cannot save ")
+        more = f"{cause}\nThe file on disk is as it was, and your work is still open."
+        answer = ask(window, f"Cannot save {path.name}", "Save As…", "Cancel", more=more)
+        return answer != "Cancel" and save_page_as(window, page)
     document.graph.path = path
     document.undo_stack.setClean()
     document.saved.emit()
@@ -152,7 +152,7 @@ def offer_recovery(window: Window) -> None:
                 else:
                     window.remove_page(same)
             page = window.add_page(Page(graph, on_disk))
-            page.recovery.slot = slot
+            page.recovery.slots.append(slot)
             page.document.undo_stack.resetClean()
             page.check_disk()
         elif answer == "Discard":

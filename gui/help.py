@@ -2,11 +2,11 @@
 
 from html import escape
 
-from PySide6.QtWidgets import QDialog, QTextBrowser, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QDialog, QTextBrowser, QWidget
 
 from ikun.gui.document import Document
 from ikun.gui.theme import theme
-from ikun.gui.widgets import as_html
+from ikun.gui.widgets import as_html, column
 from ikun.model.editing.definitions import Definitions, called_import
 from ikun.model.editing.edit import text_of
 from ikun.model.editing.faces import Face, Row
@@ -82,9 +82,7 @@ def show_page(parent: QWidget, title: str, html: str) -> None:
     dialog, browser = QDialog(parent, windowTitle=title), QTextBrowser()
     browser.document().setDocumentMargin(16)
     browser.setHtml(html)
-    column = QVBoxLayout(dialog)
-    column.setContentsMargins(0, 0, 0, 0)
-    column.addWidget(browser)
+    dialog.setLayout(column(browser))
     browser.document().setTextWidth(540)
     dialog.resize(560, min(620, round(browser.document().size().height()) + 16))
     dialog.finished.connect(dialog.deleteLater)

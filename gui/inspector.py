@@ -17,12 +17,13 @@ from PySide6.QtWidgets import (
     QWidget,
 )
 
+from ikun.gui.canvas.editors import Store
 from ikun.gui.document import Document
 from ikun.gui.formula_editor import FormulaEditor
 from ikun.gui.help import problem_text, summary
 from ikun.gui.problems import mend_button
 from ikun.gui.theme import code_font, theme, ui_font
-from ikun.gui.widgets import as_html, plain_label, tool_button
+from ikun.gui.widgets import as_html, label, tool_button
 from ikun.model.editing import frames, wiring
 from ikun.model.editing.edit import Edit
 from ikun.model.editing.faces import Faces, Role, Row, takes_text
@@ -30,7 +31,6 @@ from ikun.model.editing.settings import read_setting, set_setting, setting_text
 from ikun.model.graph import Node, Wire
 from ikun.model.kinds import KINDS, NODE_KEYS, Form, Setting
 
-Store = Callable[[Edit, str], object]
 _LABEL, _COMMENT = (Setting(name, Form.TEXT, "", NODE_KEYS[name], optional=True) for name in ("label", "comment"))
 _ORDER = Setting("order", Form.INTEGER, None, NODE_KEYS["order"], optional=True)
 
@@ -70,15 +70,10 @@ class Inspector(QScrollArea):
 
 
 def _caption(text: str) -> QLabel:
-    label = plain_label(muted=True)
-    label.setWordWrap(False)
-    label.setFixedWidth(70)
-    label.setText(
-        label.fontMetrics().elidedText(
-            text.removesuffix("_name").removeprefix("module_"), Qt.TextElideMode.ElideRight, 70
-        )
-    )
-    return label
+    caption, text = label(muted=True), text.removesuffix("_name").removeprefix("module_")
+    caption.setFixedWidth(70)
+    caption.setText(caption.fontMetrics().elidedText(text, Qt.TextElideMode.ElideRight, caption.width()))
+    return caption
 
 
 def _subject(document: Document) -> tuple[object, ...]:
@@ -115,16 +110,16 @@ class _Page(QWidget):
             refresh()
 
     def _text(self, read: Callable[[], str], muted: bool = False) -> QLabel:
-        label = plain_label(muted=muted)
-        label.setMinimumWidth(1)
+        shown = label(muted=muted, wrap=True)
+        shown.setMinimumWidth(1)
 
         def refresh() -> None:
-            label.setText(read()[:600])
-            self._form.setRowVisible(label, bool(label.text()))
+            shown.setText(read()[:600])
+            self._form.setRowVisible(shown, bool(shown.text()))
 
         self._refreshers.append(refresh)
-        self._form.addRow(label)
-        return label
+        self._form.addRow(shown)
+        return shown
 
     def _store(self, title: str, store: Store, text: str) -> None:
         if self.subject == _subject(self.document) or str(self.subject[0]) in self.document.graph:
@@ -157,7 +152,7 @@ class _Page(QWidget):
 
     def _add(self, caption: str, widget: QWidget, help: str = "") -> None:
         widget.setAccessibleName(caption)
-        widget.setToolTip(as_html(help) if help else "")
+        widget.setToolTip(as_html(help))
         self.fields[caption] = widget
         self._form.addRow(_caption(caption), widget)
 
@@ -246,9 +241,9 @@ class _Page(QWidget):
 
     def _list_problems(self, id: str, form: QFormLayout) -> None:
         for problem in self.document.problems_on(id)[:4]:
-            form.addRow(label := plain_label(problem_text(problem)[:600]))
-            label.setMinimumWidth(1)
-            label.setStyleSheet(f"color: {theme.colours.of_severity(problem.severity).name()}")
+            form.addRow(message := label(problem_text(problem)[:600], wrap=True))
+            message.setMinimumWidth(1)
+            message.setStyleSheet(f"color: {theme.colours.of_severity(problem.severity).name()}")
             for fix in problem.fixes:
                 form.addRow(button := mend_button(self.document, fix))
                 button.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)

@@ -12,10 +12,10 @@ from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QApplication
 
 from ikun.gui import files
+from ikun.gui.dialogs import ask
 from ikun.gui.start import EXAMPLES
 from ikun.gui.state import recent_files, settings
 from ikun.gui.theme import theme
-from ikun.gui.widgets import ask
 from ikun.gui.window import Window
 from ikun.model.file import SUFFIX
 
@@ -25,14 +25,13 @@ def run(path: Path | None) -> int:
     window = open_window(path)
     report_exceptions(window)
 
-    def stop(number: int, _frame: object) -> None:
+    def stop(number: int) -> None:
         """Ctrl+C in the terminal, or a shutdown: unsaved work is offered at the next start."""
-        for page in window.pages:
-            page.recovery.write()
+        _copy_unsaved_work(window)
         application.exit(128 + number)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a handler may run in the middle of an edit, so it only asks
+        signal.signal(number, lambda number, _: QTimer.singleShot(0, window, partial(stop, number)))
     heartbeat = QTimer(window, interval=250)  # Python handles signals only while it runs
     heartbeat.timeout.connect(lambda: None)
     heartbeat.start()
@@ -56,13 +55,17 @@ def open_window(path: Path | None) -> Window:
     return window
 
 
+def _copy_unsaved_work(window: Window) -> None:
+    for page in window.pages:
+        page.recovery.write()
+
+
 def report_exceptions(window: Window) -> None:
     """An exception in a slot or a paint is shown once, after the unsaved work has been copied. The editor goes on."""
     seen: set[str] = set()
 
     def show(summary: str, report: str) -> None:
-        for page in window.pages:
-            page.recovery.write()
+        _copy_unsaved_work(window)
         more = f"{summary}\nYour graphs are still open, and can be saved. The details would help to mend it."
         ask(window, "IKun Studio met a fault of its own.", more=more, details=report)
 
@@ -72,8 +75,7 @@ def report_exceptions(window: Window) -> None:
         if place not in seen:
             seen.add(place)
             print(report, file=sys.stderr)
-            QTimer.singleShot(
-                0, window, partial(show, f"{kind.__name__}: {error!s:.300}", report)
-            )  # not inside a paint
+            summary = f"{kind.__name__}: {error!s:.300}"
+            QTimer.singleShot(0, window, partial(show, summary, report))  # not inside a paint
 
     sys.excepthook = hook

@@ -1,17 +1,19 @@
 """One tab of the window: a document's canvas, its breadcrumbs, and its file."""
 
 import hashlib
+import os
 from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import QFileSystemWatcher, Qt, QTimer, Signal
-from PySide6.QtWidgets import QFrame, QHBoxLayout, QPushButton, QToolButton, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QToolButton, QWidget
 
+from ikun.gui.banner import Banner
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.document import Document
 from ikun.gui.icons import icon
-from ikun.gui.recovery import RecoveryCopy
-from ikun.gui.widgets import plain_label, without_mnemonics
+from ikun.gui.recovery import RecoveryCopy, Work
+from ikun.gui.widgets import column, holding, row, without_mnemonics
 from ikun.model.editing.edit import text_of
 from ikun.model.graph import Graph
 
@@ -37,36 +39,27 @@ class Page(QWidget):
         self.document = Document(graph, self)
         self.canvas = Canvas(self.document)
         self.on_disk = on_disk
-        self.recovery = RecoveryCopy(self.document, lambda: self.on_disk)
-        self.crumbs, self.banner, self._notice = QWidget(), QFrame(), plain_label()
-        QHBoxLayout(self.crumbs).setContentsMargins(6, 2, 6, 2)
-        self.reload_button, self.keep_button = QPushButton("Reload"), QPushButton("Keep Mine")
-        self.reload_button.clicked.connect(self.reload_requested, Qt.ConnectionType.QueuedConnection)
-        self.keep_button.clicked.connect(self._keep_mine)
-        self.banner.setObjectName("banner")
-        row = QHBoxLayout(self.banner)
-        row.setContentsMargins(10, 4, 6, 4)
-        row.addWidget(self._notice, 1)
-        row.addWidget(self.reload_button)
-        row.addWidget(self.keep_button)
-        column = QVBoxLayout(self)
-        column.setContentsMargins(0, 0, 0, 0)
-        column.setSpacing(0)
-        for widget in (self.banner, self.crumbs, self.canvas):
-            column.addWidget(widget)
-        self.banner.hide()
+        self.recovery = RecoveryCopy(self, self._unsaved_work)
+        self.banner, self.recovery_banner = Banner(), Banner()
+        self._crumb_row = row(margins=(6, 2), gap=6)
+        self.crumbs = holding(self._crumb_row)
         self.crumbs.hide()
+        self.setLayout(column(self.recovery_banner, self.banner, self.crumbs, self.canvas))
         self.setFocusProxy(self.canvas)
 
         self._watcher = QFileSystemWatcher(self)
         self._settling = QTimer(self, singleShot=True, interval=200)  # another program may be half way through writing
         self._settling.timeout.connect(self.check_disk)
         self._watcher.fileChanged.connect(self.check_soon)
+        self._watcher.directoryChanged.connect(self.check_soon)
         self.document.level_changed.connect(self._show_crumbs)
         self.document.meaning_changed.connect(self._show_crumbs)
         self.document.meaning_changed.connect(self.title_changed)
         self.document.undo_stack.cleanChanged.connect(self.title_changed)
         self.document.saved.connect(self._follow_save)
+        for signal in (self.document.edited, self.document.undo_stack.cleanChanged, self.canvas.editors.typed):
+            signal.connect(self.recovery.write_soon)
+        self.recovery.tried.connect(self._show_recovery_fault)
         self._watch()
 
     def retire(self) -> None:
@@ -76,11 +69,18 @@ class Page(QWidget):
         self.document.undo_stack.blockSignals(True)
         self.deleteLater()
 
+    def _unsaved_work(self) -> Work | None:
+        if (draft := self.canvas.editors.draft()) is not None:
+            return Work(draft, self.on_disk)
+        return Work(self.document.graph, self.on_disk) if self.document.is_modified else None
+
+    def _show_recovery_fault(self, cause: str) -> None:
+        self.recovery_banner.say(cause and f"No recovery copy can be written, so save often: {cause}", "red")
+
     def _show_crumbs(self) -> None:
-        document, row = self.document, self.crumbs.layout()
-        assert isinstance(row, QHBoxLayout)
+        document, crumbs = self.document, self._crumb_row
         self.crumbs.setVisible(bool(document.trail))
-        while item := row.takeAt(0):
+        while item := crumbs.takeAt(0):
             if old := item.widget():
                 old.hide()
                 old.deleteLater()
@@ -90,21 +90,22 @@ class Page(QWidget):
             button.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
             button.setFocusPolicy(Qt.FocusPolicy.NoFocus)
             button.clicked.connect(partial(self._go_up_to, depth))
-            row.addWidget(button)
-        row.addStretch()
+            crumbs.addWidget(button)
+        crumbs.addStretch()
 
     def _go_up_to(self, depth: int) -> None:
         self.document.go_to(self.document.trail[:depth])
 
     def _watch(self) -> None:
         """An atomic save replaces the file, and with it what was being watched."""
-        if watched := self._watcher.files():
+        if watched := self._watcher.files() + self._watcher.directories():
             self._watcher.removePaths(watched)
-        if self.document.path and self.on_disk:
-            self._watcher.addPath(str(self.document.path))
+        if (path := self.document.path) and not self._watcher.addPath(str(path)):
+            self._watcher.addPath(os.path.dirname(os.path.realpath(path)))  # it is gone, and may come back
 
     def _follow_save(self) -> None:
         self.on_disk = fingerprint(self.document.path)
+        self.recovery.discard()
         self.banner.hide()
         self._watch()
         self.title_changed.emit()
@@ -130,9 +131,8 @@ class Page(QWidget):
             )
 
     def warn_of_change(self, what: str, can_reload: bool) -> None:
-        self._notice.setText(f"{self.document.title} {what}")
-        self.reload_button.setVisible(can_reload)
-        self.banner.show()
+        reload = ("Reload", self.reload_requested.emit) if can_reload else None
+        self.banner.say(f"{self.document.title} {what}", "yellow", reload, ("Keep Mine", self._keep_mine))
         if not can_reload:
             self.document.undo_stack.resetClean()  # this is now the only copy
 

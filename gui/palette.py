@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from PySide6.QtCore import QMimeData, QSize, Qt, Signal
-from PySide6.QtWidgets import QLineEdit, QMenu, QTreeWidget, QTreeWidgetItem, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QLineEdit, QMenu, QTreeWidget, QTreeWidgetItem, QWidget
 
 from ikun.gui.canvas.style import entry_style
 from ikun.gui.document import Document, Step
 from ikun.gui.icons import icon
 from ikun.gui.picker import closeness
-from ikun.gui.widgets import as_html
+from ikun.gui.widgets import as_html, column, row
 from ikun.model.editing import catalogue, wiring
 from ikun.model.editing.catalogue import Entry
 from ikun.model.editing.definitions import Definitions
@@ -59,12 +59,7 @@ class Palette(QWidget):
         self.tree.itemClicked.connect(lambda item: item.setExpanded(not item.isExpanded()))
         self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)
         self.tree.customContextMenuRequested.connect(self._offer_group_menu)
-        column, top = QVBoxLayout(self), QVBoxLayout()
-        column.setContentsMargins(0, 0, 0, 0)
-        top.setContentsMargins(8, 0, 8, 0)
-        top.addWidget(self.filter)
-        column.addLayout(top)
-        column.addWidget(self.tree)
+        self.setLayout(column(row(self.filter, margins=(8, 0)), self.tree, gap=6))
         self.setFocusProxy(self.filter)
 
     def watch(self, document: Document | None) -> None:

@@ -19,7 +19,7 @@ from PySide6.QtWidgets import (
 
 from ikun.gui.icons import icon
 from ikun.gui.theme import theme, ui_font
-from ikun.gui.widgets import guarded, plain_label
+from ikun.gui.widgets import guarded, label
 
 _MOST_SHOWN, _ROW_HEIGHT, _ROWS_IN_VIEW = 200, 24, 10
 _STEPS: dict[int, int] = {Qt.Key.Key_Down: 1, Qt.Key.Key_Up: -1, Qt.Key.Key_PageDown: 8, Qt.Key.Key_PageUp: -8}
@@ -80,7 +80,11 @@ class Picker(QFrame):
         super().__init__(window := owner.window())
         self._owner, self._choices, self._typed = owner, choices, typed
         self.shown: list[Choice] = []
-        self.field, self.list, self._help = QLineEdit(placeholderText=prompt), QListWidget(), plain_label(muted=True)
+        self.field, self.list, self._help = (
+            QLineEdit(placeholderText=prompt),
+            QListWidget(),
+            label(muted=True, wrap=True),
+        )
         self.list.setItemDelegate(_WithDetail(self.list))
         self.list.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self.list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)

@@ -4,20 +4,18 @@ from functools import partial
 
 from PySide6.QtCore import QModelIndex, QPersistentModelIndex, QRect, QSize, Qt, Signal
 from PySide6.QtWidgets import (
-    QHBoxLayout,
     QHeaderView,
     QPushButton,
     QStyledItemDelegate,
     QStyleOptionViewItem,
     QTreeWidget,
     QTreeWidgetItem,
-    QWidget,
 )
 
 from ikun.gui.document import Document
 from ikun.gui.help import problem_text
 from ikun.gui.icons import icon
-from ikun.gui.widgets import as_html, without_mnemonics
+from ikun.gui.widgets import as_html, holding, row, without_mnemonics
 from ikun.model.editing.edit import drawn_in
 from ikun.model.editing.faces import Faces
 from ikun.model.errors import Diagnostic, Fix, Severity
@@ -109,10 +107,7 @@ class Problems(QTreeWidget):
         item.setToolTip(1, as_html(problem_text(problem)))
         item.setData(0, Qt.ItemDataRole.UserRole, id)
         if problem.fixes:
-            row = QHBoxLayout(holder := QWidget())
-            row.setContentsMargins(4, 1, 4, 1)
-            row.addWidget(mend_button(document, problem.fixes[0]))
-            self.setItemWidget(item, 2, holder)
+            self.setItemWidget(item, 2, holding(row(mend_button(document, problem.fixes[0]), margins=(4, 1))))
 
     def _jump(self, item: QTreeWidgetItem) -> None:
         if self._document and (id := item.data(0, Qt.ItemDataRole.UserRole)) is not None:

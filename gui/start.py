@@ -5,7 +5,6 @@ from pathlib import Path
 from PySide6.QtCore import QModelIndex, QPersistentModelIndex, QRect, QRectF, QSize, Qt, QTimer, Signal
 from PySide6.QtGui import QImage, QPainter, QPainterPath, QPen, QShowEvent
 from PySide6.QtWidgets import (
-    QHBoxLayout,
     QLabel,
     QListWidget,
     QListWidgetItem,
@@ -13,7 +12,6 @@ from PySide6.QtWidgets import (
     QStyle,
     QStyledItemDelegate,
     QStyleOptionViewItem,
-    QVBoxLayout,
     QWidget,
 )
 
@@ -23,21 +21,12 @@ from ikun.gui.icons import application_icon, icon
 from ikun.gui.picture import thumbnail
 from ikun.gui.state import recent_files
 from ikun.gui.theme import ASSETS, theme, ui_font
-from ikun.gui.widgets import as_html, guarded, plain_label
+from ikun.gui.widgets import as_html, column, guarded, holding, label, row
 from ikun.model.file import SUFFIX, load
 
 EXAMPLES = ASSETS / "examples"
-_FIRST = (
-    "saxpy",
-    "softmax",
-    "dot",
-    "bias_gelu",
-    "add_rmsnorm",
-    "mandelbrot",
-    "blur",
-    "attention",
-    "matmul",
-)  # a good order to read
+# A good order to read them in.
+_FIRST = ("saxpy", "softmax", "dot", "bias_gelu", "add_rmsnorm", "mandelbrot", "blur", "attention", "matmul")
 _CARD, _THUMBNAIL = QSize(258, 198), QSize(246, 110)
 _PATH, _DESCRIPTION, _IMAGE = (Qt.ItemDataRole.UserRole + offset for offset in range(3))
 
@@ -83,9 +72,9 @@ class _Cards(QStyledItemDelegate):
 
 
 def _heading(text: str, pixels: int = 13) -> QLabel:
-    label = plain_label(text)
-    label.setFont(ui_font(pixels, bold=True))
-    return label
+    heading = label(text)
+    heading.setFont(ui_font(pixels, bold=True))
+    return heading
 
 
 class StartPage(QWidget):
@@ -109,7 +98,7 @@ class StartPage(QWidget):
             listing.viewport().setCursor(Qt.CursorShape.PointingHandCursor)
             listing.itemClicked.connect(self._open)
             listing.itemActivated.connect(self._open)
-        self._none_recent = plain_label("Graphs that you save or open appear here.", muted=True)
+        self._none_recent = label("Graphs that you save or open appear here.", muted=True, wrap=True)
         self._undrawn: list[QListWidgetItem] = []
         self._drawer = QTimer(self, interval=0)  # one thumbnail at a time, so that the page responds at once
         self._drawer.timeout.connect(self._draw_next)
@@ -123,31 +112,12 @@ class StartPage(QWidget):
         new.setProperty("primary", True)
         new.clicked.connect(self.new_requested)
         open.clicked.connect(self.open_requested)
-        side = QVBoxLayout(holder := QWidget())
-        holder.setFixedWidth(220)
-        side.setContentsMargins(0, 0, 0, 0)
-        motto = plain_label("Wire a kernel, watch it lower, and export CUDA or Metal.", muted=True)
-        for widget in (
-            logo,
-            _heading("IKun Studio", 22),
-            motto,
-            None,
-            new,
-            open,
-            None,
-            _heading("Recent"),
-            self._none_recent,
-        ):
-            side.addWidget(widget) if widget else side.addSpacing(14)
-        side.addWidget(self.recent)
-        examples = QVBoxLayout()
-        examples.addWidget(_heading("Examples"))
-        examples.addWidget(self.gallery)
-        row = QHBoxLayout(self)
-        row.setContentsMargins(32, 24, 8, 0)
-        row.addWidget(holder)
-        row.addSpacing(30)
-        row.addLayout(examples)
+        motto = label("Wire a kernel, watch it lower, and export CUDA or Metal.", muted=True, wrap=True)
+        name, recent = column(logo, _heading("IKun Studio", 22), motto, gap=6), (self._none_recent, self.recent)
+        side = holding(column(name, column(new, open, gap=6), column(_heading("Recent"), *recent, gap=6), gap=20))
+        side.setFixedWidth(220)
+        self.setLayout(whole := row(side, column(_heading("Examples"), self.gallery, gap=6), gap=36))
+        whole.setContentsMargins(32, 24, 8, 0)
 
     @guarded
     def showEvent(self, event: QShowEvent) -> None:
@@ -164,7 +134,7 @@ class StartPage(QWidget):
         self._drawer.start()
 
     def _forget_thumbnails(self) -> None:
-        self._undrawn = [self.gallery.item(row) for row in range(self.gallery.count())]
+        self._undrawn = [self.gallery.item(at) for at in range(self.gallery.count())]
         self._drawer.start()
 
     def _draw_next(self) -> None:

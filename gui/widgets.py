@@ -6,10 +6,24 @@ from functools import wraps
 from html import escape
 from typing import ParamSpec, TypeVar, cast
 
-from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QLabel, QMessageBox, QToolButton, QWidget
+from PySide6.QtCore import QSize, Qt
+from PySide6.QtGui import QAction, QIcon, QPainter, QPaintEvent
+from PySide6.QtWidgets import (
+    QBoxLayout,
+    QHBoxLayout,
+    QHeaderView,
+    QLabel,
+    QLayout,
+    QSizePolicy,
+    QToolButton,
+    QTreeWidget,
+    QTreeWidgetItem,
+    QVBoxLayout,
+    QWidget,
+)
 
 from ikun.gui.icons import icon
+from ikun.gui.theme import theme
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -29,49 +43,126 @@ def guarded(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Re
     return guard
 
 
-def plain_label(text: str = "", muted: bool = False) -> QLabel:
-    label = QLabel(textFormat=Qt.TextFormat.PlainText, wordWrap=True)
-    label.setText(text)
-    label.setProperty("muted", muted)
-    return label
+def label(text: str = "", muted: bool = False, wrap: bool = False) -> QLabel:
+    made = QLabel(textFormat=Qt.TextFormat.PlainText, wordWrap=wrap)
+    made.setText(text)
+    made.setProperty("muted", muted)
+    return made
 
 
 def as_html(text: str) -> str:
     """For tooltips, which would otherwise guess whether text is markup."""
-    return "<span>" + escape(text).replace("\n", "<br>") + "</span>"
+    return "<span>" + escape(text).replace("\n", "<br>") + "</span>" if text else ""
 
 
 def without_mnemonics(text: str) -> str:
     return text.replace("&", "&&")
 
 
-def tool_button(icon_name: str, tip: str, action: Callable[[], object]) -> QToolButton:
-    button = QToolButton()
-    button.setIcon(icon(icon_name))
-    button.setToolTip(tip)
-    button.setAccessibleName(tip)
-    button.clicked.connect(lambda: action())
-    return button
+def _filled(box: QBoxLayout, items: tuple[QWidget | QLayout | None, ...], margins: tuple[int, int], gap: int) -> None:
+    box.setContentsMargins(*margins, *margins)
+    box.setSpacing(gap)
+    for item in items:
+        if item is None:
+            box.addStretch(1)
+        elif isinstance(item, QWidget):
+            box.addWidget(item)
+        else:
+            box.addLayout(item)
 
 
-def confirm(parent: QWidget, question: str, deed: str, more: str = "") -> bool:
-    """Asks before something that would lose work."""
-    return ask(parent, question, deed, "Cancel", more=more, is_risky=True) == deed
+def row(*items: QWidget | QLayout | None, margins: tuple[int, int] = (4, 2), gap: int = 2) -> QHBoxLayout:
+    """None is a stretch."""
+    _filled(box := QHBoxLayout(), items, margins, gap)
+    return box
 
 
-def ask(
-    parent: QWidget | None, text: str, *answers: str, more: str = "", details: str = "", is_risky: bool = False
-) -> str:
-    """Shows a message and returns the answer. Enter gives the first, unless that `is_risky`; Esc gives the last."""
-    box = QMessageBox(QMessageBox.Icon.NoIcon, "IKun Studio", "", parent=parent)
-    box.setTextFormat(Qt.TextFormat.RichText)
-    box.setText(f"<p><b>{as_html(text)}</b></p>" + f"<p>{as_html(more[:2000])}</p>" * bool(more))
-    box.setDetailedText(details)
-    answers = answers or ("OK",)
-    buttons = [box.addButton(answer, QMessageBox.ButtonRole.ActionRole) for answer in answers]
-    box.setDefaultButton(buttons[-1 if is_risky else 0])
-    box.setEscapeButton(buttons[-1])
-    box.exec()
-    answer = next((answer for answer, button in zip(answers, buttons) if button is box.clickedButton()), answers[-1])
-    box.deleteLater()
-    return answer
+def column(*items: QWidget | QLayout | None, margins: tuple[int, int] = (0, 0), gap: int = 0) -> QVBoxLayout:
+    _filled(box := QVBoxLayout(), items, margins, gap)
+    return box
+
+
+def holding(layout: QLayout) -> QWidget:
+    widget = QWidget()
+    widget.setLayout(layout)
+    return widget
+
+
+def action(
+    parent: QWidget, title: str, symbol: str, slot: Callable[[], object], keys: str = "", checkable: bool = False
+) -> QAction:
+    made = QAction(icon(symbol) if symbol else QIcon(), title, parent, checkable=checkable)
+    made.setShortcut(keys)
+    shown_keys = made.shortcut().toString(made.shortcut().SequenceFormat.NativeText)
+    made.setToolTip(f"{title} ({shown_keys})" if keys else title)
+    (made.toggled if checkable else made.triggered).connect(lambda _=False: slot())
+    return made
+
+
+def button(of: QAction) -> QToolButton:
+    made = QToolButton(iconSize=QSize(15, 15))
+    made.setDefaultAction(of)
+    made.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+    return made
+
+
+def tool_button(symbol: str, title: str, slot: Callable[[], object]) -> QToolButton:
+    """For a command that is in no menu."""
+    made = QToolButton(icon=icon(symbol), iconSize=QSize(15, 15), toolTip=title, accessibleName=title)
+    made.clicked.connect(lambda: slot())
+    return made
+
+
+class Elided(QWidget):
+    """One line of text that gives way when there is no room, and then shows whole as a tooltip."""
+
+    def __init__(self, colour: str = "muted") -> None:
+        super().__init__()
+        self.text, self._colour = "", colour
+        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
+
+    def set_text(self, text: str, colour: str | None = None) -> None:
+        self.text, self._colour = text, colour or self._colour
+        self.setToolTip(as_html(text))
+        self.update()
+
+    def sizeHint(self) -> QSize:
+        return QSize(40, self.fontMetrics().height() + 2)
+
+    @guarded
+    def paintEvent(self, event: QPaintEvent) -> None:
+        with QPainter(self) as painter:
+            painter.setPen(theme.colours.named(self._colour))
+            text = self.fontMetrics().elidedText(self.text, Qt.TextElideMode.ElideRight, self.width())
+            painter.drawText(self.rect(), Qt.AlignmentFlag.AlignVCenter, text)
+
+
+class Table(QTreeWidget):
+    """A few plain rows, and no taller than they are. The column `wide` takes the spare room."""
+
+    def __init__(self, titles: list[str], most_rows: int, wide: int = 0) -> None:
+        super().__init__()
+        self._most_rows = most_rows
+        self.setHeaderLabels(titles)
+        self.setRootIsDecorated(False)
+        self.setStyleSheet("QTreeView::item { padding: 2px 4px; }")
+        self.setUniformRowHeights(True)
+        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Maximum)
+        self.header().setStretchLastSection(False)
+        self.header().setSectionResizeMode(QHeaderView.ResizeMode.ResizeToContents)
+        self.header().setSectionResizeMode(wide, QHeaderView.ResizeMode.Stretch)
+
+    def add_row(self, texts: list[str]) -> QTreeWidgetItem:
+        item = QTreeWidgetItem(self, texts)
+        for number, text in enumerate(texts):
+            item.setToolTip(number, as_html(text))
+        self.updateGeometry()
+        return item
+
+    def sizeHint(self) -> QSize:
+        rows = min(self.topLevelItemCount(), self._most_rows)
+        return QSize(200, self.header().sizeHint().height() + rows * max(self.sizeHintForRow(0), 0) + 4)
+
+    def minimumSizeHint(self) -> QSize:
+        return QSize(80, min(self.sizeHint().height(), 44))

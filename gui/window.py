@@ -14,13 +14,13 @@ from PySide6.QtWidgets import (
     QTabBar,
     QToolBar,
     QToolButton,
-    QVBoxLayout,
     QWidget,
 )
 
 from ikun.gui import files, help
 from ikun.gui.canvas import adding
 from ikun.gui.commands import POINTER_GESTURES
+from ikun.gui.dialogs import ask
 from ikun.gui.docks import Docks
 from ikun.gui.icons import application_icon, icon
 from ikun.gui.menus import Menus, keys_of
@@ -29,7 +29,8 @@ from ikun.gui.picker import Choice, Picker
 from ikun.gui.start import StartPage
 from ikun.gui.state import recent_files, settings
 from ikun.gui.theme import MODES, theme
-from ikun.gui.widgets import as_html, ask, guarded, plain_label, without_mnemonics
+from ikun.gui.widgets import Elided, as_html, column, guarded, holding, label, row, without_mnemonics
+from ikun.lowering.explain.units import counted_if_any, joined
 from ikun.model.editing.catalogue import Entry
 from ikun.model.graph import Graph
 
@@ -49,8 +50,8 @@ class Window(QMainWindow):
         self.tabs, self.start = QTabBar(), StartPage()
         self._canvases, self._body = QStackedWidget(), QStackedWidget()
         self.docks, self.menus = Docks(self._canvases), Menus(self)
-        self._problem_count, self._zoom = QToolButton(), plain_label(muted=True)
-        self._hint = plain_label(muted=True)
+        self._problem_count, self._zoom = QToolButton(), label(muted=True)
+        self._hint = Elided()
         self.setWindowIcon(application_icon())
         self.setAcceptDrops(True)
         self._lay_out()
@@ -87,28 +88,22 @@ class Window(QMainWindow):
         export.setPopupMode(QToolButton.ToolButtonPopupMode.InstantPopup)
         export.setMenu(self.menus.menus["Export"])
         tools.addWidget(export)
-        row = QHBoxLayout(strip := QWidget(objectName="strip"))
-        row.setContentsMargins(4, 0, 4, 1)
-        row.addWidget(self.tabs, 1, Qt.AlignmentFlag.AlignBottom)
-        row.addWidget(tools)
+        top = QHBoxLayout(strip := QWidget(objectName="strip"))
+        top.setContentsMargins(4, 0, 4, 1)
+        top.addWidget(self.tabs, 1, Qt.AlignmentFlag.AlignBottom)
+        top.addWidget(tools)
         self._body.addWidget(self.docks)
         self._body.addWidget(self.start)
-        column = QVBoxLayout(centre := QWidget())
-        column.setContentsMargins(0, 0, 0, 0)
-        column.setSpacing(0)
-        column.addWidget(strip)
-        column.addWidget(self._body, 1)
-        self.setCentralWidget(centre)
+        self.setCentralWidget(holding(whole := column(strip, self._body)))
+        whole.setStretchFactor(self._body, 1)
 
         status = self.statusBar()
-        self._hint.setWordWrap(False)
-        self._hint.setIndent(8)
         self._zoom.setFixedWidth(44)
         self._problem_count.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
         self._problem_count.setIconSize(QSize(13, 13))
         self._problem_count.setStyleSheet("padding: 0 4px;")
         status.setSizeGripEnabled(False)
-        status.addWidget(self._hint, 1)
+        status.addWidget(holding(row(self._hint, margins=(8, 0))), 1)
         status.addPermanentWidget(self._problem_count)
         status.addPermanentWidget(self._zoom)
 
@@ -140,7 +135,6 @@ class Window(QMainWindow):
         page.document.selection_changed.connect(self._show_hint)
         page.title_changed.connect(self._show_titles)
         page.reload_requested.connect(partial(files.reload, self, page))
-        page.recovery.failed.connect(page.canvas.say)
         self.tabs.insertTab(place + 1, "")
         self.show_page(page)
         return page
@@ -201,23 +195,21 @@ class Window(QMainWindow):
         """The keys that are most useful now."""
         if self.page:
             titles = _HINTS[min(2, len(self.page.document.selection))]
-            self._hint.setText("  ·  ".join(f"{t.rstrip('…')}: {keys_of(self.menus.actions[t])}" for t in titles))
+            self._hint.set_text("  ·  ".join(f"{t.rstrip('…')}: {keys_of(self.menus.actions[t])}" for t in titles))
         else:
-            self._hint.clear()
+            self._hint.set_text("")
 
     def _show_zoom(self) -> None:
         self._zoom.setText(f"{self.page.canvas.zoom:.0%}" if self.page else "")
 
     def _count_problems(self, errors: int, others: int) -> None:
-        parts = [
-            f"{count:,} {noun}{'s' * (count > 1)}" for count, noun in ((errors, "error"), (others, "remark")) if count
-        ]
+        counts = joined(", ", counted_if_any(errors, "error"), counted_if_any(others, "remark"))
         look = (
             ("circle-alert", "red") if errors else ("triangle-alert", "yellow") if others else ("circle-check", "green")
         )
-        self._problem_count.setText(" " + (", ".join(parts) or "No problems"))
+        self._problem_count.setText(" " + (counts or "No problems"))
         self._problem_count.setIcon(icon(*look))
-        self.docks.docks["Problems"].setWindowTitle(f"Problems ({errors + others:,})" if parts else "Problems")
+        self.docks.docks["Problems"].setWindowTitle(f"Problems ({errors + others:,})" if counts else "Problems")
 
     # Commands that concern the whole window
 

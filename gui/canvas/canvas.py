@@ -27,7 +27,7 @@ from ikun.gui.canvas.wire_drag import DragFromOutput, DragFromPort
 from ikun.gui.document import Document
 from ikun.gui.help import tooltip
 from ikun.gui.palette import dragged_entry
-from ikun.gui.widgets import guarded, plain_label
+from ikun.gui.widgets import guarded, label
 from ikun.model.editing import wiring
 from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.frames import Frame
@@ -56,7 +56,7 @@ class Canvas(GraphView):
         self._drop_target: Cable | None = None
         self._scroller = QTimer(self, interval=16)
         self._scroller.timeout.connect(self._scroll_past_edge)
-        self.message = plain_label()
+        self.message = label(wrap=True)
         self.message.setParent(self)
         self.message.setObjectName("message")
         self.message.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)

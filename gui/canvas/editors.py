@@ -1,10 +1,11 @@
 """Typing on the canvas. An editor lies over its field only while it is in use: nodes hold no widgets."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from PySide6.QtCore import QEvent, QObject, QRect, QRectF, Qt
+from PySide6.QtCore import QEvent, QObject, QRect, QRectF, Qt, Signal
 from PySide6.QtGui import QFocusEvent, QKeyEvent
 from PySide6.QtWidgets import QCompleter, QLineEdit, QMenu, QPlainTextEdit, QWidget
 
@@ -21,10 +22,13 @@ from ikun.model.editing.edit import Edit, text_of
 from ikun.model.editing.faces import HEADER, NAMED_BY, Role, Row, takes_text
 from ikun.model.editing.frames import Frame, put_frame
 from ikun.model.editing.settings import set_setting, type_setting
-from ikun.model.editing.wiring import type_into_port
+from ikun.model.editing.wiring import settle, type_into_port
+from ikun.model.errors import GraphError
+from ikun.model.graph import Graph
 from ikun.model.kinds import Form
 from ikun.model.operators import OPERATORS
 
+Store = Callable[[Edit, str], object]
 _LEGIBLE_ZOOM = 0.9  # an editor is never smaller than at this zoom
 
 
@@ -35,12 +39,15 @@ def is_editable(row: Row) -> bool:
 class Editors(QObject):
     """Enter or a click elsewhere keeps what was typed, Esc drops it, and Tab goes on to the node's next field."""
 
+    typed = Signal()  # `draft` has changed
+
     def __init__(self, view: GraphView) -> None:
         super().__init__(view)
         self._view, self._document = view, view.document
         self.widget: QLineEdit | QPlainTextEdit | None = None
         self._area = QRectF()
-        self._store: Callable[[str], object] | None = None
+        self._store: Store | None = None
+        self._title = ""  # of the undo step
         self._go_on: Callable[[int], object] | None = None
         self._text = ""
         view.view_changed.connect(self._place)
@@ -130,21 +137,11 @@ class Editors(QObject):
                 self.edit_row(box, row)
 
     def _open(
-        self,
-        widget: QLineEdit | QPlainTextEdit,
-        area: QRectF,
-        title: str = "",
-        store: Callable[[Edit, str], object] | None = None,
+        self, widget: QLineEdit | QPlainTextEdit, area: QRectF, title: str = "", store: Store | None = None
     ) -> None:
         self.finish()
         self._view.ensureVisible(area, 10, 10)
-
-        def store_as_edit(text: str) -> None:
-            with self._document.edit(title) as edit:
-                if store:
-                    store(edit, text)
-
-        self.widget, self._area, self._store, self._go_on = widget, area, store_as_edit, None
+        self.widget, self._area, self._title, self._store, self._go_on = widget, area, title, store, None
         self._text = self._typed()
         widget.setParent(self._view)
         widget.setStyleSheet("padding: 0 2px;")
@@ -152,6 +149,7 @@ class Editors(QObject):
         widget.textChanged.connect(self._place)
         if store:
             widget.installEventFilter(self)
+            widget.textChanged.connect(self.typed)
         self._place()
         widget.show()
         widget.setFocus()
@@ -184,7 +182,17 @@ class Editors(QObject):
             text, store = self._typed(), self._store
             self._drop()
             if text != self._text:
-                store(text)
+                with self._document.edit(self._title) as edit:
+                    store(edit, text)
+
+    def draft(self) -> Graph | None:
+        """A copy of the graph with what is being typed, if that would change it."""
+        if self.widget and self._store and self._typed() != self._text:
+            with suppress(GraphError):
+                self._store(edit := Edit(self._document.graph.copy(), self._document.level), self._typed())
+                settle(edit)
+                return edit.graph
+        return None
 
     def _drop(self) -> None:
         widget, self.widget = self.widget, None
@@ -194,6 +202,7 @@ class Editors(QObject):
                 self._view.setFocus()
             widget.hide()
             widget.deleteLater()
+            self.typed.emit()
 
     @guarded
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:

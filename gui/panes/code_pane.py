@@ -4,13 +4,15 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QMenu, QSplitter, QTabBar, QToolButton, QWidget
 
+from ikun.gui.banner import Banner
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import CodeView
 from ikun.gui.panes.diagram_view import DiagramView
 from ikun.gui.panes.find_bar import FindBar
 from ikun.gui.panes.linking import Linked, light_selection
+from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.ptx_view import PtxView
-from ikun.gui.panes.widgets import Banner, Elided, Pane, action, button, column, holding, label, row
+from ikun.gui.widgets import Elided, action, button, column, holding, label, row
 from ikun.lowering.explain.diagram import Diagram
 from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.units import counted

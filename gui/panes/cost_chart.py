@@ -7,9 +7,8 @@ from PySide6.QtCore import QRectF, Qt, Signal
 from PySide6.QtGui import QMouseEvent, QPainter, QPaintEvent
 from PySide6.QtWidgets import QWidget
 
-from ikun.gui.panes.widgets import tooltip
 from ikun.gui.theme import mix, theme, ui_font
-from ikun.gui.widgets import guarded
+from ikun.gui.widgets import as_html, guarded
 from ikun.lowering.explain.cost import Cost
 from ikun.lowering.explain.stages import Summary
 from ikun.lowering.explain.units import in_bytes, in_count
@@ -109,7 +108,7 @@ class CostChart(QWidget):
         self.mouseMoveEvent(event)
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
-        self.setToolTip(tooltip(self._caption))
+        self.setToolTip(as_html(self._caption))
         for position, (step, cost) in enumerate(zip(self._steps, self.costs)):
             if self._slot(position).contains(event.position()):
                 figures = (f"{measure.title}: {measure.text(measure.of(cost))}" for measure in MEASURES)

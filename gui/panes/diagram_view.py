@@ -7,9 +7,8 @@ from PySide6.QtCore import QEasingCurve, QPointF, QRectF, QSize, Qt, QVariantAni
 from PySide6.QtGui import QMouseEvent, QPainter, QPainterPath, QPaintEvent, QPen, QTransform, QWheelEvent
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
-from ikun.gui.panes.widgets import tooltip
 from ikun.gui.theme import code_font, mix, theme, translucent, ui_font
-from ikun.gui.widgets import guarded
+from ikun.gui.widgets import as_html, guarded
 from ikun.lowering.explain.diagram import GROUP_MARGIN, GROUP_TITLE, LETTER_WIDTH, LINE_HEIGHT, PADDING, Box, Diagram
 
 _KIND_COLOURS = {
@@ -198,7 +197,7 @@ class DiagramView(QWidget):
         if self._pressed is None:
             box = self._box_at(event.position())
             self.setCursor(Qt.CursorShape.PointingHandCursor if box else Qt.CursorShape.OpenHandCursor)
-            self.setToolTip(tooltip(f"{box.title}\n{box.detail}\n{box.mark}".strip()) if box else "")
+            self.setToolTip(as_html(f"{box.title}\n{box.detail}\n{box.mark}".strip()) if box else "")
         elif self._has_dragged or (event.position() - self._pressed).manhattanLength() > 4:
             self._pan(event.position() - self._pressed)
             self._pressed, self._has_dragged = event.position(), True

@@ -7,8 +7,8 @@ from PySide6.QtGui import QKeyEvent, QTextCursor
 from PySide6.QtWidgets import QLineEdit, QTextEdit, QWidget
 
 from ikun.gui.panes.code_view import CodeView
-from ikun.gui.panes.widgets import action, button, label, row
 from ikun.gui.theme import theme, translucent
+from ikun.gui.widgets import label, row, tool_button
 
 _MOST_MATCHES = 2000
 
@@ -22,10 +22,9 @@ class FindBar(QWidget):
         self.field = QLineEdit(placeholderText="Find")
         self.count = label(muted=True)
         self.field.textChanged.connect(lambda: self.search(jump=True))
-        previous = action(self, "Previous match", "chevron-up", lambda: self.step(-1))
-        following = action(self, "Next match", "chevron-down", lambda: self.step(1))
-        closing = action(self, "Close", "x", self.dismiss)
-        self.setLayout(row(self.field, self.count, *map(button, (previous, following, closing)), gap=4))
+        previous = tool_button("chevron-up", "Previous match", lambda: self.step(-1))
+        following = tool_button("chevron-down", "Next match", lambda: self.step(1))
+        self.setLayout(row(self.field, self.count, previous, following, tool_button("x", "Close", self.dismiss), gap=4))
         self.hide()
 
     def open(self) -> None:

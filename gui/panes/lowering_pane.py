@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from PySide6.QtCore import QSignalBlocker, Qt, QTimer
 from PySide6.QtWidgets import QLineEdit, QSplitter, QStackedWidget, QTabBar
 
+from ikun.gui.banner import Banner
 from ikun.gui.icons import icon
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import CodeView
@@ -12,10 +13,11 @@ from ikun.gui.panes.cost_chart import CostChart
 from ikun.gui.panes.diagram_view import DiagramView
 from ikun.gui.panes.find_bar import FindBar
 from ikun.gui.panes.linking import Linked, light_selection
+from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.rules_view import RulesView
 from ikun.gui.panes.timeline import PassList, Scrubber
-from ikun.gui.panes.widgets import Banner, Elided, Pane, action, button, column, holding, label, row
 from ikun.gui.theme import theme, ui_font
+from ikun.gui.widgets import Elided, action, button, column, holding, label, row
 from ikun.lowering.explain.diagram import Diagram
 from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.stages import Summary

@@ -12,7 +12,7 @@ from ikun.gui.panes.code_pane import CodePane
 from ikun.gui.panes.lowering_pane import LoweringPane
 from ikun.gui.panes.preview_pane import PreviewPane
 from ikun.gui.panes.run_pane import RunPane
-from ikun.gui.panes.widgets import action
+from ikun.gui.widgets import action
 
 
 class Panes(QObject):

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QTextBrowser
 
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import coloured_words
-from ikun.gui.panes.widgets import node_title
+from ikun.gui.panes.pane import node_title
 from ikun.gui.theme import code_font, mix, theme
 from ikun.lowering.explain.stages import Example, Summary
 from ikun.lowering.trace import Rule

@@ -13,9 +13,11 @@ from PySide6.QtCore import QSignalBlocker, Qt
 from PySide6.QtGui import QWheelEvent
 from PySide6.QtWidgets import QCheckBox, QComboBox, QFileDialog, QGridLayout, QLayout, QLineEdit, QScrollArea, QSlider
 
+from ikun.gui.banner import Banner
 from ikun.gui.live import Live
-from ikun.gui.panes.widgets import Banner, Elided, Pane, action, button, column, holding, label, row, tooltip
+from ikun.gui.panes.pane import Pane
 from ikun.gui.theme import ui_font
+from ikun.gui.widgets import Elided, as_html, column, holding, label, row, tool_button
 from ikun.model.errors import GraphError
 from ikun.model.ir.scalars import BOOL, I64
 from ikun.model.samples import FILLS, Field, Input, Recipe, inputs_of, sizes_of, with_size
@@ -186,7 +188,7 @@ class SamplePanel(Pane):
         title = Elided("text")
         title.setFont(ui_font(12, bold=True))
         title.set_text(_title(name, field))
-        title.setToolTip(tooltip(f"{_title(name, field)}: {Type(field.dtype, field.sizes)}"))
+        title.setToolTip(as_html(f"{_title(name, field)}: {Type(field.dtype, field.sizes)}"))
         return row(title, control, margins=(0, 0), gap=4)
 
     def _scalar(self, name: str, field: Field) -> QLayout:
@@ -246,8 +248,8 @@ class SamplePanel(Pane):
             path, key = (self._entry(name, field, setting) for setting in FILLS[fill].settings)
             key.setPlaceholderText("Array in an .npz")
             self._updates.append(lambda: key.setVisible(path.text().lower().endswith(".npz")))
-            browse = action(path, "Choose a file", "folder-open", lambda: self._browse(name, field))
-            return column(heading, row(path, button(browse), margins=(0, 0)), key, gap=3)
+            browse = tool_button("folder-open", "Choose a file", lambda: self._browse(name, field))
+            return column(heading, row(path, browse, margins=(0, 0)), key, gap=3)
         entries = [(_SHORT_TITLES.get(each, each), self._entry(name, field, each)) for each in FILLS[fill].settings]
         return column(heading, _pairs(entries), gap=3)
 

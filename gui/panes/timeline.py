@@ -7,9 +7,8 @@ from PySide6.QtGui import QKeyEvent, QMouseEvent, QPainter, QPaintEvent, QPen
 from PySide6.QtWidgets import QAbstractSlider, QListWidget, QSizePolicy, QStyledItemDelegate, QStyleOptionViewItem
 
 from ikun.gui.icons import draw_icon
-from ikun.gui.panes.widgets import tooltip
 from ikun.gui.theme import mix, theme, ui_font
-from ikun.gui.widgets import guarded
+from ikun.gui.widgets import as_html, guarded
 from ikun.lowering.explain.stages import Summary
 from ikun.lowering.explain.units import in_seconds
 from ikun.runtime.stepcheck import Verdict
@@ -91,7 +90,7 @@ class PassList(QListWidget):
         for position, step in enumerate(steps):
             switch = "\nThe box, or Space, switches it off and on." if step.optional else ""
             self.item(position).setToolTip(
-                tooltip(f"{step.summary}\n{step.effect}, {in_seconds(step.seconds)}{switch}")
+                as_html(f"{step.summary}\n{step.effect}, {in_seconds(step.seconds)}{switch}")
             )
         self.viewport().update()
 

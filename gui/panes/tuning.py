@@ -2,8 +2,10 @@
 
 from PySide6.QtWidgets import QProgressBar, QWidget
 
+from ikun.gui.banner import Banner
 from ikun.gui.live import Live
-from ikun.gui.panes.widgets import Banner, column, node_title
+from ikun.gui.panes.pane import node_title
+from ikun.gui.widgets import column
 from ikun.lowering.explain.units import counted, in_seconds
 from ikun.model.editing.edit import DRAWING_KEYS
 from ikun.runtime.worker.jobs import Tuned

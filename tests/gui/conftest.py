@@ -24,6 +24,7 @@ def shared_window(qapp):
 def user(shared_window, qtbot, qtlog, tmp_path, monkeypatch):
     """pytest-qt fails the test on an exception in a slot or a paint."""
     monkeypatch.setenv("IKUN_STATE", str(tmp_path / "state"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # recovery copies may go there
     shared_window.activateWindow()
     assert QTest.qWaitForWindowActive(shared_window)
     user = User(shared_window)

@@ -1,9 +1,9 @@
 """Saving, closing, recovery, files that change on disk, and faults of the editor itself."""
 
-import errno
-import os
+import resource
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 from PySide6.QtWidgets import QFileDialog
@@ -74,17 +74,69 @@ def test_a_name_that_gains_its_suffix_replaces_nothing_unasked(user, path, tmp_p
     assert other.read_text() == "precious"
 
 
-def test_a_full_disk_leaves_the_old_file_and_the_work(user, path, monkeypatch):
-    def full(_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+@contextmanager
+def files_limited_to(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
+
+def test_a_save_that_runs_out_of_room_leaves_the_old_file_and_the_work(user, path):
     before = path.read_bytes()
-    monkeypatch.setattr(os, "fsync", full)
     user.answers += ["Save", "Cancel"]
-    user.keys("Ctrl+W")
-    assert "No space left" in user.asked[1] and path.read_bytes() == before and user.document.is_modified
+    with files_limited_to(300):
+        user.keys("Ctrl+W")
+    assert "too large" in user.asked[1] and path.read_bytes() == before and user.document.is_modified
+    assert not list(path.parent.glob(".*"))
+
+
+def test_work_with_no_recovery_copy_is_flagged_until_it_has_one(user, path):
+    page = user.window.page
+    with files_limited_to(300):
+        page.recovery.write()
+    user.keys("Ctrl+A", "M")
+    assert page.recovery_banner.isVisible()
+    user.wait_until(page.recovery_banner.isHidden)
+    assert dumps(load(page.recovery.slots[0].copy)) == user.text
+
+
+def test_work_is_recovered_though_the_editors_own_folder_cannot_be_written(user, path):
+    own, spare = recovery.folders()
+    own.write_text("in the way")
+    page, text = user.window.page, user.text
+    page.recovery.write()
+    assert page.recovery_banner.isHidden() and spare.stat().st_mode & 0o077 == 0
+    page.recovery.slots.pop().lock.unlock()  # as if the editor had died
+    user.window.remove_page(page)
+    user.answers.append("Recover")
+    files.offer_recovery(user.window)
+    assert user.text == text and user.document.path == path
+    own.unlink()
     user.window.page.recovery.write()
-    assert "No recovery copy" in user.canvas.message.text()
+    assert not list(spare.iterdir()) and dumps(load(*own.glob("*.json"))) == text
+
+
+def test_the_recovery_copy_has_what_is_still_being_typed(user, path):
+    user.keys("Ctrl+S", "C")
+    user.keys("Return", "Ctrl+S", "F2")
+    user.write("Half a thought")
+    copy = user.window.page.recovery.slots[0].copy
+    user.wait_until(copy.exists)
+    assert load(copy).data["frames"][0]["text"] == "Half a thought" and not user.document.is_modified
+    user.keys("Esc")
+    user.wait_until(lambda: not copy.exists())
+
+
+def test_saving_keeps_a_link_and_the_permissions(user, tmp_path):
+    save(chain(), real := tmp_path / "real.ikun.json")
+    real.chmod(0o640)
+    (link := tmp_path / "link.ikun.json").symlink_to(real)
+    files.open_path(user.window, link)
+    user.keys("Ctrl+A", "Del", "Ctrl+S")
+    assert link.is_symlink() and not len(load(real)) and real.stat().st_mode & 0o777 == 0o640
 
 
 def test_a_change_on_disk_is_loaded_when_nothing_would_be_lost(user, tmp_path):
@@ -102,7 +154,7 @@ def test_a_change_on_disk_never_replaces_edits_or_is_overwritten_unasked(user, p
     user.keys("Ctrl+S")
     assert "neg" not in user.graph and load(path).name == "theirs"
     user.answers.append("Reload")
-    user.click_on(user.window.page.reload_button)
+    user.click_on(user.window.page.banner.button)
     assert user.graph.name == "theirs" and not user.document.is_modified
 
 
@@ -114,12 +166,20 @@ def test_a_file_that_vanishes_counts_as_unsaved(user, path):
     assert "neg" not in load(path)
 
 
+def test_a_file_that_comes_back_is_noticed(user, path):
+    banner = user.window.page.banner
+    path.unlink()
+    user.wait_until(lambda: "no longer" in banner.label.text())
+    changed_elsewhere(path)
+    user.wait_until(lambda: "was changed" in banner.label.text())
+
+
 def test_the_recovery_copy_goes_with_a_save_and_is_not_offered_while_its_editor_runs(user, path):
     copy = user.window.page.recovery
     copy.write()
-    assert dumps(load(copy.slot.copy)) == user.text and not list(recovery.abandoned())
+    assert dumps(load(copy.slots[0].copy)) == user.text and not list(recovery.abandoned())
     user.keys("Ctrl+S")
-    assert not list(copy.slot.copy.parent.iterdir())
+    assert not list(copy.slots[0].copy.parent.iterdir())
 
 
 def test_an_editor_killed_in_mid_edit_gives_the_work_back(user, tmp_path):
@@ -134,7 +194,7 @@ application = QApplication([])
 window = main.open_window(main.Path({str(path)!r}))
 document, count = window.page.document, itertools.count()
 def edit():
-    if window.page.recovery.slot.copy.exists():
+    if window.page.recovery.slots[0].copy.exists():
         os.kill(os.getpid(), 9)
     document.apply("Label", {{"x": document.graph["x"].with_data(label=f"edit {{next(count)}}")}})
 timer = QTimer(interval=100, timeout=edit)
@@ -164,4 +224,4 @@ def test_an_unexpected_exception_shows_a_report_and_keeps_the_document(user, pat
     user.keys("Ctrl+A", "Del", "Del")
     user.wait_until(lambda: user.asked)
     assert len(user.asked) == 1 and "&lt;planted&gt;" in user.asked[0] and "Traceback" in capsys.readouterr().err
-    assert user.text == before == dumps(load(user.window.page.recovery.slot.copy))
+    assert user.text == before == dumps(load(user.window.page.recovery.slots[0].copy))

@@ -1,0 +1,65 @@
+"""What the panes have in common."""
+
+from collections.abc import Callable
+
+from PySide6.QtCore import Qt, QTimer
+from PySide6.QtGui import QKeySequence, QShortcut, QShowEvent
+from PySide6.QtWidgets import QDockWidget, QWidget
+
+from ikun.gui.live import Live
+from ikun.model.graph import Graph
+
+
+class Pane(QWidget):
+    """Does its work only while it can be seen."""
+
+    def __init__(self, live: Live) -> None:
+        super().__init__()
+        self.live = live
+        self._is_outdated = True
+        self._dock: QDockWidget | None = None
+
+    def claim(self, keys: str, slot: Callable[[], object]) -> None:
+        """Those keys do that while the focus is in this pane."""
+        QShortcut(QKeySequence(keys), self, slot).setContext(Qt.ShortcutContext.WidgetWithChildrenShortcut)
+
+    @property
+    def is_in_view(self) -> bool:
+        # A dock behind another's tab still counts as visible, but stands outside its window.
+        return self.isVisible() and (
+            self._dock is None or self._dock.isFloating() or self._dock.geometry().right() >= 0
+        )
+
+    def refresh(self) -> None:
+        raise NotImplementedError
+
+    def outdate(self) -> None:
+        self._is_outdated = True
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self._is_outdated and self.is_in_view:
+            self._is_outdated = False
+            self.refresh()
+
+    def _catch_up_soon(self) -> None:
+        QTimer.singleShot(0, self, self._catch_up)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        parent = self.parentWidget()
+        while parent is not None and not isinstance(parent, QDockWidget):
+            parent = parent.parentWidget()
+        if parent is not None and parent is not self._dock:
+            self._dock = parent
+            parent.visibilityChanged.connect(self._catch_up_soon)
+        self._catch_up_soon()
+
+
+def node_title(graph: Graph, id: str) -> str:
+    """What the user would call a node."""
+    if id not in graph:
+        return id
+    node = graph[id]
+    names = (node.data.get(key) for key in ("label", "name", "text", "value"))
+    name = " ".join(str(next((name for name in names if name is not None), node.kind)).split())
+    return name if len(name) <= 24 else f"{name[:23]}…"
