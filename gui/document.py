@@ -1,11 +1,11 @@
 """An open graph: its undo history, what is selected, and what the compiler last said of it."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from PySide6.QtCore import QObject, Signal
 from PySide6.QtGui import QUndoCommand, QUndoStack
@@ -17,6 +17,7 @@ from ikun.model.errors import Diagnostic, Fix, GraphError
 from ikun.model.graph import Changes, Graph, Node
 from ikun.model.kinds import Sort
 
+Made = TypeVar("Made")
 _NOT_CODE = DRAWING_KEYS | {"sample", "samples", "preview", "description"}
 
 
@@ -127,16 +128,26 @@ class Document(QObject):
         with self.edit(title, merge) as edit:
             edit.apply(changes)
 
+    def make(self, title: str, change: Callable[[Edit], Made]) -> Made | None:
+        """An edit that has a result. None if it is refused."""
+        made = None
+        with self.edit(title) as edit:
+            made = change(edit)
+        return made
+
     def mend(self, fix: Fix) -> None:
-        """A mend holds whole nodes as the compiler saw them, so it needs the same code, and keeps the newer places."""
-        if not self.is_analysis_current:
+        if self.is_analysis_current:
+            self.adopt(fix.title, fix.changes)
+        else:
             self.refused.emit("The graph has changed since this mend was offered")
-            return
-        changes = dict(fix.changes)
+
+    def adopt(self, title: str, proposed: Changes) -> None:
+        """Takes whole nodes as a worker saw them, and keeps the places and samples that they have had since."""
+        changes = dict(proposed)
         for id, node in changes.items():
             if node and id in self.graph and not node.data.get("inline"):
                 changes[id] = node.with_data(**{key: self.graph[id].data.get(key) for key in _NOT_CODE - {"inline"}})
-        self.apply(fix.title, changes)
+        self.apply(title, changes)
 
     def select(self, ids: Iterable[str], frames: Iterable[int] = ()) -> None:
         ids, frames = frozenset(id for id in ids if id in self.graph), frozenset(frames)

@@ -1,4 +1,4 @@
-"""File > Export: a kernel's source, a bundle, or a picture. The compiler is imported only when it is asked for."""
+"""File > Export: a kernel's source, a bundle, or a picture. The worker compiles; the files are written here."""
 
 from __future__ import annotations
 
@@ -8,49 +8,83 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from PySide6.QtWidgets import QFileDialog
+from PySide6.QtCore import QEventLoop, Qt, QTimer
+from PySide6.QtWidgets import QFileDialog, QProgressDialog
 
 from ikun.gui.dialogs import ask, confirm
 from ikun.gui.files import GRAPH_FILTER, choose_new_file, usual_folder
 from ikun.gui.page import Page
 from ikun.gui.picker import Choice, Picker
 from ikun.gui.picture import save_picture
-from ikun.model.errors import GraphError, RunError
-from ikun.model.file import load, write_atomically
+from ikun.model.errors import GraphError
+from ikun.model.file import write_atomically
+from ikun.runtime.worker.jobs import ExportBundle, ExportSource
+from ikun.runtime.worker.wire import Failure, Job, Result
 
 if TYPE_CHECKING:
     from ikun.gui.window import Window
 
 SOURCES = {"cuda": ("CUDA", ".cu"), "metal": ("Metal", ".metal"), "cpu": ("C++", ".cpp")}
+_QUICK_MS = 400  # an export that takes longer shows a dialog
+
+
+def _refuse(window: Window, why: str) -> None:
+    ask(window, "Cannot export", more="\n".join(why.splitlines()[:8]))
 
 
 @contextmanager
-def _reporting(window: Window, page: Page) -> Iterator[None]:
+def _reporting(window: Window) -> Iterator[None]:
     window.finish_typing()
     try:
         yield
-    except (GraphError, RunError, OSError) as error:
-        if isinstance(error, GraphError) and (ids := [each.node for each in error.diagnostics if each.node]):
-            page.document.reveal(ids[:1])
-        ask(window, "Cannot export", more="\n".join(str(error).splitlines()[:8]))
+    except (GraphError, OSError) as error:
+        _refuse(window, str(error))
+
+
+def _compiled(window: Window, page: Page, job: Job[Result]) -> Result | None:
+    """Waits for the worker, while the window paints but takes no edit. None if it fails or is cancelled."""
+    compiler, answers = window.docks.panes.live.compiler, list[Result | Failure]()
+    dialog, pause = QProgressDialog("Compiling…", "Cancel", 0, 0, window), QEventLoop()
+    dialog.setWindowTitle("Export")
+    dialog.setWindowModality(Qt.WindowModality.ApplicationModal)
+
+    def end_if_answered() -> None:
+        if not compiler.has(type(job)):
+            pause.quit()
+            dialog.accept()
+
+    compiler.ask(job, answers.append, answers.append)
+    compiler.busy_changed.connect(end_if_answered)
+    QTimer.singleShot(_QUICK_MS, pause, pause.quit)
+    pause.exec(QEventLoop.ProcessEventsFlag.ExcludeUserInputEvents)
+    if compiler.has(type(job)):
+        dialog.exec()
+    compiler.busy_changed.disconnect(end_if_answered)
+    compiler.cancel(type(job))
+    dialog.reset()  # or it would show itself after a while
+    dialog.deleteLater()
+    if not isinstance(answer := next(iter(answers), None), Failure):
+        return answer
+    if answer.node is not None:
+        page.document.reveal([answer.node])
+    _refuse(window, answer.message)
+    return None
 
 
 def export_source(window: Window, page: Page, target: str) -> None:
-    from ikun.emit import compile
-
-    language, suffix = SOURCES[target]
-    with _reporting(window, page):
-        source, name = compile(page.document.graph, target).source, page.document.graph.name
+    (language, suffix), name = SOURCES[target], page.document.graph.name
+    with _reporting(window):
+        if (source := _compiled(window, page, ExportSource(target))) is None:
+            return
         if path := choose_new_file(window, f"Export {language}", name, f"{language} (*{suffix})", (suffix,)):
-            write_atomically(path, source.encode())
+            write_atomically(path, source.encode(errors="replace"))
             window.statusBar().showMessage(f"Exported {path}", 6000)
 
 
 def export_picture(window: Window, page: Page, suffix: str) -> None:
-    with _reporting(window, page):
-        if path := choose_new_file(
-            window, "Export Picture", page.document.graph.name, f"Pictures (*{suffix})", (suffix,)
-        ):
+    with _reporting(window):
+        name = page.document.graph.name
+        if path := choose_new_file(window, "Export Picture", name, f"Pictures (*{suffix})", (suffix,)):
             save_picture(page.canvas.sheet, path)
             window.statusBar().showMessage(f"Exported {path}", 6000)
 
@@ -70,15 +104,17 @@ def choose_bundle(window: Window, page: Page) -> None:
 
 
 def export_bundle(window: Window, page: Page, kind: str, with_backward: bool = False) -> None:
-    from ikun.emit.bundles import WouldOverwrite, render_bundle, write_bundle
+    from ikun.emit.bundles import WouldOverwrite, write_bundle
 
-    with _reporting(window, page):
+    with _reporting(window):
         start, backward = str(usual_folder(window)), None
         if with_backward:
-            if not (name := QFileDialog.getOpenFileName(window, "The Backward Graph", start, GRAPH_FILTER)[0]):
+            backward = QFileDialog.getOpenFileName(window, "The Backward Graph", start, GRAPH_FILTER)[0]
+            if not backward:
                 return
-            backward = load(name)
-        bundle = render_bundle(page.document.graph, kind, backward)
+        job = ExportBundle(kind, backward, window.docks.panes.live.results.trusted)
+        if (bundle := _compiled(window, page, job)) is None:
+            return
         if not (folder := QFileDialog.getExistingDirectory(window, "Export into Folder", start)):
             return
         try:

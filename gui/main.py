@@ -1,6 +1,7 @@
 """Starts the editor, and keeps it going when it has a fault of its own."""
 
 import gc
+import os
 import signal
 import sys
 import traceback
@@ -8,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from types import TracebackType
 
-from PySide6.QtCore import QTimer
+from PySide6.QtCore import QMessageLogContext, QTimer, QtMsgType, qInstallMessageHandler
 from PySide6.QtWidgets import QApplication
 
 from ikun.gui import files
@@ -19,9 +20,11 @@ from ikun.gui.theme import theme
 from ikun.gui.window import Window
 from ikun.model.file import SUFFIX
 
+_SCREEN_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")
+
 
 def run(path: Path | None) -> int:
-    application = QApplication.instance() or QApplication(["ikun"])
+    application = QApplication.instance() or _start_qt()
     window = open_window(path)
     report_exceptions(window)
 
@@ -36,6 +39,26 @@ def run(path: Path | None) -> int:
     heartbeat.timeout.connect(lambda: None)
     heartbeat.start()
     return application.exec()
+
+
+def _start_qt() -> QApplication:
+    """Where it reaches no screen, Qt would abort, and blame its own installation."""
+    warnings: list[str] = []
+
+    def hear(kind: QtMsgType, _: QMessageLogContext, text: str) -> None:
+        warnings.append(text)
+        if kind == QtMsgType.QtFatalMsg:
+            given = [f"{name}={os.environ[name]}" for name in _SCREEN_VARIABLES if os.environ.get(name)]
+            cause = warnings[0].strip().partition("\n")[0]
+            print(f"error: the editor cannot reach a screen with {', '.join(given)}: {cause}", file=sys.stderr)
+            os._exit(1)
+
+    qInstallMessageHandler(hear)
+    application = QApplication(["ikun"])
+    qInstallMessageHandler(None)
+    for text in warnings:
+        print(text, file=sys.stderr)
+    return application
 
 
 def open_window(path: Path | None) -> Window:

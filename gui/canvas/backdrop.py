@@ -3,9 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from functools import lru_cache
 
 from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
-from PySide6.QtGui import QColor, QPainter, QPen, QPolygonF
+from PySide6.QtGui import QColor, QPainter, QPainterPath, QPen, QPolygonF
 
 from ikun.gui.canvas.node_painter import worst
 from ikun.gui.canvas.sheet import Box, Cable, Sheet
@@ -19,6 +20,7 @@ from ikun.model.kinds import Sort
 from ikun.model.layout import CLUSTER_MARGIN
 
 _GRID = 24
+_GAP, _MOST_GAPS = 13, 40  # between a zone and a node that is not in it
 _LEFT = Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter
 
 
@@ -35,11 +37,22 @@ def paint_grid(painter: QPainter, area: Rect, zoom: float) -> None:
         column.translate(pitch, 0)
 
 
-def _paint_area(painter: QPainter, rect: QRectF, fill: QColor, edge: QPen) -> None:
+def _paint_area(painter: QPainter, outline: QPainterPath, fill: QColor, edge: QPen) -> None:
     painter.setRenderHint(QPainter.RenderHint.Antialiasing)
     painter.setPen(edge)
     painter.setBrush(fill)
-    painter.drawRoundedRect(rect, 10, 10)
+    painter.drawPath(outline)
+
+
+@lru_cache(maxsize=256)
+def _outline(rect: Rect, outsiders: tuple[Rect, ...] = ()) -> QPainterPath:
+    """It goes round the nodes that stand in the rectangle and do not belong to it."""
+    outline, gaps = QPainterPath(), QPainterPath()
+    outline.addRoundedRect(qrect(rect), 10, 10)
+    gaps.setFillRule(Qt.FillRule.WindingFill)
+    for each in outsiders:
+        gaps.addRoundedRect(qrect(each.grown(_GAP)), _GAP, _GAP)
+    return outline.subtracted(gaps) if outsiders else outline
 
 
 def paint_areas(painter: QPainter, sheet: Sheet, area: Rect, selected: Collection[int] = ()) -> None:
@@ -47,11 +60,13 @@ def paint_areas(painter: QPainter, sheet: Sheet, area: Rect, selected: Collectio
     area = area.grown(2)
     found: list[tuple[Frame | Zone, Rect]] = [(frame, frame.rect) for frame in sheet.frames if frame.rect.meets(area)]
     found += [(zone, rect) for zone, rect in sheet.zones() if rect.meets(area)]
+    wired = [box for box in sheet.boxes_in(area.grown(2 * _GAP)) if box.cables_in or box.cables_out] if found else []
     for each, rect in sorted(found, key=lambda pair: pair[1].left - pair[1].right):
         if isinstance(each, Frame):
             _paint_frame(painter, each, each.index in selected)
         else:
-            _paint_zone(painter, each, qrect(rect))
+            outsiders = tuple(box.rect for box in wired if box.id not in each.members and box.rect.meets(rect))
+            _paint_zone(painter, each, qrect(rect), _outline(rect, outsiders[:_MOST_GAPS]))
 
 
 def _paint_frame(painter: QPainter, frame: Frame, is_selected: bool) -> None:
@@ -59,7 +74,8 @@ def _paint_frame(painter: QPainter, frame: Frame, is_selected: bool) -> None:
     tint = colours.named(frame.colour)
     edge = QPen(colours.accent, 2) if is_selected else QPen(translucent(tint, 0.3), 1)
     is_plain = frame.colour == "grey" and not colours.dark
-    _paint_area(painter, rect, translucent(colours.raised, 0.5) if is_plain else translucent(tint, 0.055), edge)
+    fill = translucent(colours.raised, 0.5) if is_plain else translucent(tint, 0.055)
+    _paint_area(painter, _outline(frame.rect), fill, edge)
     corner = rect.bottomRight() - QPointF(5, 5)
     for reach in (3, 7):
         painter.drawLine(corner - QPointF(reach, 0), corner - QPointF(0, reach))
@@ -74,9 +90,9 @@ def _paint_frame(painter: QPainter, frame: Frame, is_selected: bool) -> None:
     painter.drawText(inside.adjusted(0, TITLE_HEIGHT - 6, 0, 0), Qt.TextFlag.TextWordWrap, comment)
 
 
-def _paint_zone(painter: QPainter, zone: Zone, rect: QRectF) -> None:
+def _paint_zone(painter: QPainter, zone: Zone, rect: QRectF, outline: QPainterPath) -> None:
     tint = theme.colours.named(ZONE_COLOURS[zone.kind])
-    _paint_area(painter, rect, translucent(tint, 0.06), QPen(translucent(tint, 0.42), 1))
+    _paint_area(painter, outline, translucent(tint, 0.06), QPen(translucent(tint, 0.42), 1))
     painter.setFont(ui_font(11, bold=True))
     painter.setPen(tint)
     painter.drawText(QRectF(rect.left() + CLUSTER_MARGIN, rect.top() + 5, rect.width() - 20, 18), _LEFT, zone.title)

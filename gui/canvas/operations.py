@@ -76,9 +76,9 @@ def paste(canvas: Canvas) -> None:
     except GraphError as error:
         canvas.say(f"The clipboard holds no nodes: {error}")
         return
-    with document.edit("Paste") as edit:
-        renamed, added = clipboard.paste(edit, fragment, canvas.pointer())
-    document.select(filter(canvas.sheet.boxes.__contains__, renamed.values()), added)
+    if pasted := document.make("Paste", lambda edit: clipboard.paste(edit, fragment, canvas.pointer())):
+        renamed, added = pasted
+        document.select(filter(canvas.sheet.boxes.__contains__, renamed.values()), added)
 
 
 def duplicate(canvas: Canvas) -> None:
@@ -86,10 +86,10 @@ def duplicate(canvas: Canvas) -> None:
     if rects := [canvas.sheet.boxes[id].rect for id in ids] + [frame.rect for frame in held]:
         area = around(rects)
         drop = arrange.free_shift([area], [area, *(box.rect for box in canvas.sheet.boxes.values())])
-        with canvas.document.edit("Duplicate") as edit:
-            copies = clipboard.duplicate(edit, ids, [frame.index for frame in held], (area.left, area.top + drop))
-        canvas.document.select(*copies)
-        canvas.reveal_selection()
+        indices, corner = [frame.index for frame in held], (area.left, area.top + drop)
+        if copies := canvas.document.make("Duplicate", lambda edit: clipboard.duplicate(edit, ids, indices, corner)):
+            canvas.document.select(*copies)
+            canvas.reveal_selection()
 
 
 def select_all(canvas: Canvas) -> None:
@@ -173,10 +173,7 @@ def leave_group(canvas: Canvas) -> None:
 
 def _transform(canvas: Canvas, title: str, change: Callable[[Edit], list[str]]) -> None:
     """Makes an edit, and selects the nodes that it returns."""
-    made: list[str] = []
-    with canvas.document.edit(title) as edit:
-        made = change(edit)
-    if made:
+    if made := canvas.document.make(title, change):
         canvas.document.reveal(made)
 
 

@@ -43,6 +43,7 @@ class LoweringPane(Pane):
         self._views = QStackedWidget()
         self._opened_rules: frozenset[str] = frozenset()
         self._text_position = -1
+        self._checked_build = live.build
         self._has_costs = self._is_checking = False
         self._player = QTimer(self, interval=_PLAY_MS)
 
@@ -73,7 +74,8 @@ class LoweringPane(Pane):
         live.compiled.connect(self._take_steps)
         live.document_changed.connect(self._take_steps)
         live.values_changed.connect(self._samples_changed)
-        for signal in (live.settings_changed, live.values_changed, live.document_changed):
+        live.settings_changed.connect(self._settings_changed)
+        for signal in (live.values_changed, live.document_changed):
             signal.connect(self._forget_check)
         self._take_steps()
 
@@ -255,7 +257,12 @@ class LoweringPane(Pane):
         self._is_checking = False
         self.banner.report(self.live, failure, "The steps cannot be checked: ", then=self._check)
 
+    def _settings_changed(self) -> None:
+        if self.live.build != self._checked_build:
+            self._forget_check()
+
     def _forget_check(self) -> None:
+        self._checked_build = self.live.build
         self.stop_check()
         self.banner.say("")
         self.passes.verdicts.clear()

@@ -208,7 +208,7 @@ class PreviewPane(Pane):
             self._say(shown)
             return
         self.shown = shown
-        self.banner.say("")
+        self.banner.say("In the first round. For the last, select the Repeat or the fold." * shown.is_first_round)
         self.facts.set_text(f"{shown.facts} · only the start is listed" if shown.data.get("is_cut") else shown.facts)
         self.flaws.setText(shown.flaws)
         self.flaws.setStyleSheet(f"color: {theme.colours.named('red' if 'NaN' in shown.flaws else 'orange').name()}")

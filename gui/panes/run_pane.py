@@ -81,7 +81,7 @@ class RunPane(Pane):
         return self._devices[self.devices.currentIndex()] if self._devices else None
 
     def refresh(self) -> None:
-        if not self._devices:
+        if not self._devices and not self.live.runner.has(ListDevices):
             self.live.runner.ask(ListDevices(), self._take_devices, self._fail)
 
     def _take_devices(self, found: tuple[list[DeviceInfo], str]) -> None:

@@ -7,7 +7,6 @@ from ikun.gui.live import Live
 from ikun.gui.panes.pane import node_title
 from ikun.gui.widgets import column
 from ikun.lowering.explain.units import counted, in_seconds
-from ikun.model.editing.edit import DRAWING_KEYS
 from ikun.runtime.worker.jobs import Tuned
 
 _NOTCHES = 100
@@ -55,12 +54,8 @@ class TuningView(QWidget):
 
     def _apply(self) -> None:
         assert self.tuned is not None
-        document, changes = self._live.document, dict(self.tuned.changes)
-        for id, node in changes.items():
-            if node and id in document.graph:  # it may have been moved since
-                now = document.graph[id].data
-                changes[id] = node.with_data(**{key: now.get(key) for key in (*DRAWING_KEYS, "preview")})
+        document, changes = self._live.document, self.tuned.changes
         added = changes.keys() - set(document.graph)
         self.clear()
-        document.apply("Apply the tuned schedule", changes)
+        document.adopt("Apply the tuned schedule", changes)
         document.reveal(added or changes)

@@ -3,11 +3,13 @@
 from functools import singledispatch
 from typing import Any
 
+from ikun.emit import compile
 from ikun.lowering import explain
 from ikun.lowering.explain.listing import NO_ORIGINS, Listing, runs
 from ikun.lowering.explain.plan_graph import plan_graph
 from ikun.lowering.explain.stage_graph import stage_graph
 from ikun.model.errors import Diagnostic, GraphError, Severity
+from ikun.model.file import load
 from ikun.model.operators.folds import Claim
 from ikun.runtime.worker import jobs
 from ikun.runtime.worker.session import Session, failure_of
@@ -74,6 +76,20 @@ def _plan_graph(job: jobs.PlanGraph, session: Session) -> object:
     from ikun.model.sample_data import Samples
 
     return plan_graph(session.shown(job.build).lowering.result, Samples(session.graph).variables)
+
+
+@answer.register
+def _export_source(job: jobs.ExportSource, session: Session) -> str:
+    return compile(session.graph, job.target).source
+
+
+@answer.register
+def _export_bundle(job: jobs.ExportBundle, session: Session) -> object:
+    from ikun.emit.bundles import render_bundle
+    from ikun.runtime.devices.reference import call_foreign
+
+    foreign = call_foreign if session.foreign_calls() <= job.trusted else None
+    return render_bundle(session.graph, job.kind, load(job.backward) if job.backward else None, foreign)
 
 
 @answer.register

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ikun.lowering.explain.cost import Cost
 from ikun.lowering.explain.diagram import Diagram
@@ -14,6 +14,9 @@ from ikun.model.graph import Changes
 from ikun.model.ir.node import Foreign
 from ikun.model.kinds import Sort
 from ikun.runtime.worker.wire import Failure, Job
+
+if TYPE_CHECKING:
+    from ikun.emit.bundles import Bundle  # noqa: F401
 
 Runs = Sequence[tuple[range, range, bool]]  # as `listing.runs` gives them
 
@@ -81,6 +84,20 @@ class PlanGraph(Job[Diagram]):
     build: Build
 
 
+@dataclass(frozen=True)
+class ExportSource(Job[str]):
+    """With every pass, whichever the panes have switched off."""
+
+    target: str
+
+
+@dataclass(frozen=True)
+class ExportBundle(Job["Bundle"]):
+    kind: str
+    backward: str | None  # the path of the gradient's graph
+    trusted: frozenset[Foreign]
+
+
 class Ptx(NamedTuple):
     listing: Listing
     source_lines: Sequence[int | None]  # for each line of the listing
@@ -127,6 +144,7 @@ class Shown:
     axes: Sequence[int]  # the lengths of the leading axes that the view does not draw
     facts: str
     flaws: str  # how many NaNs and infinities it has
+    is_first_round: bool  # it changes from round to round of a Repeat or a fold
     data: dict[str, Any]
 
 

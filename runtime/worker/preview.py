@@ -40,9 +40,11 @@ def preview(session: Session, node: str, selection: Selection) -> Shown | Failur
         return f"{present.type_text(whole)} is empty."
     indices = tuple(min(index, length - 1) for index, length in zip([*selection.indices, *[0] * len(axes)], axes))
     spread = present.describe(whole) if whole.ndim else ""
-    facts = joined(" · ", present.type_text(whole), spread, "in the first round" if is_first_round else "")
+    facts = joined(" · ", present.type_text(whole), spread)
     data = present.present(view, whole[(*indices, ...)])
-    return Shown(node, view, views, field, list(fields), elements, axes, facts, present.flaws(whole), data)
+    return Shown(
+        node, view, views, field, list(fields), elements, axes, facts, present.flaws(whole), is_first_round, data
+    )
 
 
 def describe(session: Session, node: str) -> str:

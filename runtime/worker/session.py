@@ -67,13 +67,17 @@ class Session:
         """That which the editor shows, though the graph may have changed since."""
         return self._last_good.get(build.target) or self.build(build)
 
-    def require_trust(self, trusted: frozenset[Foreign]) -> None:
-        """One foreign call anywhere in the graph, wired to an output or not, keeps all of it from running."""
+    def foreign_calls(self) -> frozenset[Foreign]:
+        """Those anywhere in the graph, wired to an output or not."""
         elaboration = self.elaboration
         values = [leaf for trace in elaboration.traces for leaf in (*leaves(trace.value), trace.ok)]
         values += elaboration.program.roots if elaboration.program else ()
         nodes = walk(value for value in values if isinstance(value, Node) and value.fallible)
-        if calls := frozenset(node.attr for node in nodes if node.op == "foreign") - trusted:
+        return frozenset(node.attr for node in nodes if node.op == "foreign")
+
+    def require_trust(self, trusted: frozenset[Foreign]) -> None:
+        """One call that is not trusted keeps all of the graph from running."""
+        if calls := self.foreign_calls() - trusted:
             raise Untrusted(calls)
 
 

@@ -177,3 +177,12 @@ def test_a_missing_library_is_named_with_its_package(command, monkeypatch):
     status, _, err = command("g.json")
     assert status == 1
     assert err.endswith("sudo apt install libxcb-cursor0\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is a screen named")
+def test_a_screen_that_is_not_there_is_named(monkeypatch):
+    monkeypatch.setenv("QT_QPA_PLATFORM", "xcb")
+    monkeypatch.setenv("DISPLAY", "nowhere")
+    start = "from ikun.gui.main import run; run(None)"
+    done = subprocess.run([sys.executable, "-P", "-c", start], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and done.stderr.startswith("error: the editor cannot reach a screen with DISPLAY=nowh")

@@ -15,6 +15,7 @@ from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QDialog, QTextBrowser, QToolTip
 
 from ikun.gui import files
+from ikun.gui.theme import theme
 from ikun.model.file import save
 from tests.gui.driver import LEFT, MIDDLE, PLAIN, RIGHT, SHIFT, chain, value_of
 
@@ -234,6 +235,22 @@ def test_a_zone_is_dragged_by_its_title(user):
     before, ((zone, rect),) = {id: box.rect for id, box in user.canvas.sheet.boxes.items()}, user.canvas.sheet.zones()
     user.drag((rect.left + 30, rect.top + 14), (rect.left + 30, rect.top + 54))
     assert {id for id, box in user.canvas.sheet.boxes.items() if box.rect != before[id]} == zone.members
+
+
+def test_a_zone_goes_round_a_node_that_is_not_in_it(user):
+    user.open_example("host_and_device")
+    sheet, canvas = user.canvas.sheet, user.canvas
+    zone, rect = next((zone, rect) for zone, rect in sheet.zones() if zone.kind == "WithContext")
+    outsider = next(box for box in sheet.boxes.values() if box.node.kind == "Export")
+    user.document.apply("Move", {outsider.id: outsider.node.with_data(pos=[rect.right - 60, rect.top + 30])})
+    canvas.look_at((rect.right, rect.top), 1.0)
+    picture = canvas.grab().toImage()
+
+    def is_tinted(x, y):
+        return all(picture.pixelColor(canvas.to_pixel((x + d, y)).toPoint()) != theme.colours.canvas for d in (0, 1))
+
+    assert outsider.id not in zone.members
+    assert is_tinted(rect.right - 30, rect.top + 8) and not is_tinted(rect.right - 30, rect.top + 23)
 
 
 def test_neighbours_give_way_to_a_node_that_grows(user):

@@ -1,10 +1,14 @@
 """From an empty document to exported code that runs."""
 
+import os
+import signal
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from PySide6.QtWidgets import QFileDialog
+from PySide6.QtCore import QTimer
+from PySide6.QtWidgets import QApplication, QFileDialog, QProgressDialog, QPushButton
 
 import ikun
 from ikun import runtime
@@ -89,6 +93,28 @@ def test_exporting_a_faulty_graph_says_why_and_selects_the_node(user):
     user.open(graph)
     user.command("Export CUDA")
     assert "i32" in user.asked[0] and user.document.selection == {"sub"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it holds the worker with a signal")
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_slow_export_keeps_the_window_alive_and_can_be_cancelled(user, tmp_path, monkeypatch, is_cancelled):
+    user.open(chain())
+    user.wait_for_compiler()
+    monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(tmp_path / "k.cu"), ""))
+    worker = user.window.docks.panes.live.compiler.process.processId()
+
+    def answer():
+        if isinstance(dialog := QApplication.activeModalWidget(), QProgressDialog):
+            timer.stop()
+            os.kill(worker, signal.SIGCONT)
+            if is_cancelled:
+                dialog.findChild(QPushButton).click()
+
+    timer = QTimer(interval=20, timeout=answer)
+    timer.start()
+    os.kill(worker, signal.SIGSTOP)
+    user.command("Export CUDA")
+    assert not timer.isActive() and (tmp_path / "k.cu").exists() != is_cancelled
 
 
 def test_a_problem_shows_on_its_node_jumps_to_it_and_is_mended_with_a_click(user):

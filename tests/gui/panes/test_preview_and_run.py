@@ -282,3 +282,14 @@ def test_foreign_code_runs_nothing_until_it_is_trusted_and_other_code_asks_again
     call = next(each for each in studio.document.graph.nodes() if each.kind == "CrossLangCall")
     studio.change(call.id, function_name="asinh")
     assert preview.shown is None and "asinh" in preview.banner.label.text()
+
+
+def test_a_value_inside_a_repeat_says_that_it_is_of_the_first_round(studio):
+    state = reg(sym("a"))
+    halving = loop(text("s > 1", s=state), put(state, text("s / 2", s=state, id="half")), id="loop")
+    studio.open(sampled(halving, a=("f32", {"value": 8})), "Preview")
+    pane = studio.panes.preview
+    for id, value, has_notice in (("half", "4", True), ("loop", "1", False)):
+        studio.document.select([id])
+        studio.settle()
+        assert (pane.number.text(), "first round" in pane.banner.label.text()) == (value, has_notice)
