@@ -77,7 +77,8 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:
     """The candidate that `word` is most likely a misspelling of."""
     allowed = 1 + len(word) // 5
     letters = set(word.casefold())
-    near = (name for name in islice(candidates, 500) if abs(len(name) - len(word)) <= allowed and 1 < len(name) < 60)
+    near = (name for name in islice(candidates, 500) if abs(len(name) - len(word)) <= allowed and len(name) < 60)
+    near = (name for name in near if len(word) > 2 or name[:1].casefold() == word[:1].casefold())
     near = (name for name in near if len(letters.symmetric_difference(name.casefold())) <= 2 * allowed)
     ranked = [(_edits(word.casefold(), name.casefold()), not name.startswith(word[:2]), name) for name in near]
     best = min((rank for rank in ranked if rank[2] != word), default=None)

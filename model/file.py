@@ -1,6 +1,8 @@
 """Reads and writes `*.ikun.json`: one node a line, in a stable order, with all that is not understood kept."""
 
+import contextlib
 import json
+import math
 import os
 import shutil
 from collections import Counter
@@ -23,7 +25,6 @@ MAX_BYTES = 64 << 20
 MAX_NODES = 100_000
 MAX_NESTING = 64
 
-_NON_FINITE = {"NaN": "nan", "Infinity": "inf", "-Infinity": "-inf"}
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -49,7 +50,8 @@ def loads(text: str | bytes) -> Graph:
     if len(text) > MAX_BYTES:
         raise GraphError(f"the file is larger than the limit of {MAX_BYTES >> 20} MB")
     try:
-        return from_json(json.loads(text, parse_constant=_NON_FINITE.get, object_pairs_hook=partial(_object, count(1))))
+        members = partial(_object, count(1))
+        return from_json(json.loads(text, parse_float=_float, parse_constant=_float, object_pairs_hook=members))
     except json.JSONDecodeError as error:
         raise GraphError(f"not valid JSON at line {error.lineno}, column {error.colno}: {_cause(error)}") from None
     except UnicodeDecodeError as error:
@@ -59,6 +61,12 @@ def loads(text: str | bytes) -> Graph:
         raise GraphError("the JSON is nested too deeply") from None
     except ValueError as error:
         raise GraphError(f"not valid JSON text: {error}") from None
+
+
+def _float(text: str) -> float | str:
+    """What JSON lacks is kept as a file spells it, so that `NaN` or `1e999` is saved back as valid JSON."""
+    number = float(text)
+    return number if math.isfinite(number) else str(number)
 
 
 def _object(nodes: Iterator[int], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -202,7 +210,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """Replaces a file in one step, keeping its permissions and any symbolic link to it."""
+    """Replaces a file in one step, keeping its permissions, its group and any symbolic link to it."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():  # a pipe or a terminal is written to, not replaced
         target.write_bytes(content)
@@ -213,10 +221,18 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     try:
         with draft.open("xb") as file:
             if target.exists():
-                shutil.copymode(target, draft)
+                _copy_access(target, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    status = old.stat()
+    for owner in (-1, status.st_uid) if hasattr(os, "chown") else ():
+        with contextlib.suppress(OSError):  # a member of the group may keep the group, and only root the owner
+            os.chown(new, owner, status.st_gid)
+    shutil.copymode(old, new)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ikun.model.errors import Severity
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Fault, Loop, Mark, MarkKind, Node
-from ikun.model.values import NEVER, POISON, Absent, Exit, Value, map_leaves, mention
+from ikun.model.values import NEVER, NOTHING, POISON, Absent, Exit, Value, map_leaves, mention
 
 READS, WRITES, PANICS, DIVERGES, FOREIGN, FAILED = (1 << bit for bit in range(6))
 
@@ -64,6 +64,8 @@ def unfit(value: Value, wanted: str, mend: str | None = None, *remedies: Remedy,
     if isinstance(value, Exit):
         mend = "A Return stands last in a Lambda, or as an arm of a Choice that is a Seq's item; never in a Repeat."
         return Refusal("a Return cannot stand here", mend, port=port)
+    if value is NOTHING:
+        mend = "An empty Seq, a Choice with one as an arm, and a ResourceDrop can only be steps in a Seq."
     return Refusal(f"{wanted}, but it is {mention(value)}", mend, *remedies, port=port)
 
 
@@ -130,22 +132,22 @@ class Site:
             return
         self.ok = ok if ok.op == "guard" and ok.args[0] is known else self.b.guard(known, ok)
 
-    def require(self, cond: Node, cause: str) -> None:
+    def require(self, cond: Node, cause: str, mend: str | None = None) -> None:
         """Stops the run unless `cond` holds."""
         if cond is not self.b.true:
-            self._warn_if_certain(cond, cause)
+            self._warn_if_certain(cond, cause, mend)
             self.after(self.b.check(cond, self.fault(cause)))
 
-    def checked(self, cond: Node, value: Node, cause: str) -> Node:
+    def checked(self, cond: Node, value: Node, cause: str, mend: str | None = None) -> Node:
         """The scalar `value` if `cond` holds; else the run stops."""
         if cond is self.b.true:
             return value
-        self._warn_if_certain(cond, cause)
+        self._warn_if_certain(cond, cause, mend)
         return self.b.choose(cond, value, self.b.trap(self.fault(cause), value.dtype))
 
-    def _warn_if_certain(self, cond: Node, cause: str) -> None:
+    def _warn_if_certain(self, cond: Node, cause: str, mend: str | None) -> None:
         if cond is self.b.false:
-            self.warn(f"this stops the run whenever it is evaluated: {cause}")
+            self.warn(f"this stops the run whenever it is evaluated: {cause}", mend)
 
     def all(self, *conditions: Node) -> Node:
         result = self.b.true

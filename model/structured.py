@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ikun.model.errors import RunError
 from ikun.model.primitives import Array
 
 Fields = Mapping[tuple[str, ...], Array]
@@ -14,6 +15,14 @@ def field_of(array: Array, path: Sequence[str]) -> Array:
     for name in path:
         array = array[name]
     return array
+
+
+def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An array with no elements, whose other axes may still be longer than NumPy allows."""
+    try:
+        return np.zeros(shape, dtype)
+    except ValueError:
+        raise RunError(f"NumPy cannot hold an array of the shape {tuple(shape)}") from None
 
 
 def assemble(fields: Fields, rank: int) -> Array:

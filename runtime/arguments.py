@@ -104,9 +104,15 @@ def _has_layout(value: Any, fields: Sequence[Array], dtype: np.dtype[Any]) -> bo
 def from_buffers(buffers: Sequence[Array], shapes: Sequence[Sequence[int]], element: Scalar | Record) -> list[Array]:
     """An output's fields, as views of the start of its flat buffers."""
     if isinstance(element, Record):
-        records = buffers[0].view(record_dtype(element))[: math.prod(shapes[0])].reshape(shapes[0])
+        records = shaped(buffers[0].view(record_dtype(element)), shapes[0])
         return [records[name] for name in records.dtype.names or ()]
-    return [buffer[: math.prod(shape)].reshape(shape) for buffer, shape in zip(buffers, shapes)]
+    return list(map(shaped, buffers, shapes))
+
+
+def shaped(buffer: Array, shape: Sequence[int]) -> Array:
+    """The start of a flat buffer."""
+    count = math.prod(shape)
+    return buffer[:count].reshape(shape) if count else structured.empty(shape, buffer.dtype)
 
 
 def packed_dtype(parameter: Parameter, element: Scalar | Record) -> np.dtype[Any] | None:

@@ -1,7 +1,6 @@
 """A built graph: what `ikun.build` gives."""
 
 import contextlib
-import math
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -109,7 +108,7 @@ class PlanKernel(Kernel):
     ) -> Any:
         output, first = result.parameter, self.plan.buffers[result.buffers[0]]
         if first.role != "input" and (packed := self._packed[output.name]) is not None:
-            return _compact(buffers[0].view(packed)[: math.prod(shapes[0])].reshape(shapes[0]))
+            return _compact(arguments.shaped(buffers[0].view(packed), shapes[0]))
         parts = arguments.from_buffers(buffers, shapes, first.element)
         if first.role != "input":
             return _compact(arguments.assemble(output, parts))

@@ -22,7 +22,10 @@ from ikun.model.values import NOTHING, POISON, Absent, Exit, Function, Text, Val
 
 __all__ = ["Elaboration", "elaborate"]
 
-_NO_OUTPUT = "the graph has no output", "Add an Export, and wire a value to it."
+_NO_OUTPUT = Diagnostic(None, Severity.ERROR, "the graph has no output", mend="Add an Export, and wire a value to it.")
+_NO_OUTPUT_BUT_FUNCTIONS = replace(
+    _NO_OUTPUT, mend="An Export of a function, or in a Module, is only a definition: export a Map or an Apply of it."
+)
 
 
 @dataclass(eq=False)
@@ -39,7 +42,7 @@ class Elaboration:
         """The program, or a GraphError with every error."""
         if self.program is None:
             errors = [found for found in self.diagnostics if found.severity is Severity.ERROR]
-            raise GraphError(errors or [Diagnostic(None, Severity.ERROR, _NO_OUTPUT[0], mend=_NO_OUTPUT[1])])
+            raise GraphError(errors or [_NO_OUTPUT_BUT_FUNCTIONS])
         return self.program
 
     @cached_property
@@ -106,8 +109,8 @@ def elaborate(graph: Graph) -> Elaboration:
     b.origins = frozenset()
     found += diagnostics(graph, interface.traces)
     if not interface.outputs:
-        severity = Severity.NOTE if interface.definitions or root.modules else Severity.ERROR
-        found.append(Diagnostic(None, severity, _NO_OUTPUT[0], mend=_NO_OUTPUT[1]))
+        is_library = interface.definitions or root.modules
+        found.append(replace(_NO_OUTPUT_BUT_FUNCTIONS, severity=Severity.NOTE) if is_library else _NO_OUTPUT)
     traces = list(interface.traces)
     try:
         traces += _sweep(visitor, linker, interface.traces)

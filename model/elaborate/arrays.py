@@ -1,21 +1,20 @@
 """The rules for Map, Filter, Reduce and scatters."""
 
-from collections.abc import Callable
-
 from ikun.model.elaborate.control import condition
 from ikun.model.elaborate.loops import update_of_reg
 from ikun.model.elaborate.terms import Term
 from ikun.model.elaborate.visitor import Scope, Visitor, rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Loop, Node, Scatter
-from ikun.model.ir.scalars import BOOL, U32, Scalar
+from ikun.model.ir.scalars import BOOL, U32
 from ikun.model.ir.trampoline import Deep
 from ikun.model.operators.arrays import element, function, tabulated
 from ikun.model.operators.checked import on_type, primitive
+from ikun.model.operators.elements import loop_vars, map_elements, read
 from ikun.model.operators.folds import fold
 from ikun.model.operators.literals import meet, settle, zip_leaves
 from ikun.model.operators.scalar import ANY, BITS, NUMBERS, check_domain
-from ikun.model.operators.sizes import agree, array_shape, broadcast, broadcast_to, loop_vars, read
+from ikun.model.operators.sizes import agree, array_shape, broadcast, broadcast_to
 from ikun.model.operators.structure import OUT_OF_RANGE, index_arrays, places, spread
 from ikun.model.site import READS, WRITES, Constrain, Refusal, Site, unfit
 from ikun.model.values import POISON, Value, is_data, leaves, map_leaves
@@ -105,17 +104,9 @@ def _apply(b: Builder, update: Scatter) -> Node:
     if update.combine != "ne":
         return b.scatter(update)
     # Exclusive or of bools is no monoid of the IR: it is done on integers.
-    return _converted(b, b.scatter(_in_type(b, update, U32)._replace(combine="bit_xor")), lambda bit: b.cast(bit, BOOL))
-
-
-def _in_type(b: Builder, update: Scatter, scalar: Scalar) -> Scatter:
-    base = _converted(b, update.base, lambda old: b.cast(old, scalar))
-    return update._replace(base=base, value=b.cast(update.value, scalar))
-
-
-def _converted(b: Builder, array: Node, convert: Callable[[Node], Node]) -> Node:
-    indices = loop_vars(b, array.shape, [array])
-    return b.tabulate(indices, convert(b.index(array, *indices)))
+    base, value = map_elements(b, update.base, lambda old: b.cast(old, U32)), b.cast(update.value, U32)
+    bits = b.scatter(update._replace(base=base, value=value, combine="bit_xor"))
+    return map_elements(b, bits, lambda bit: b.cast(bit, BOOL))
 
 
 def _checked_sums(site: Site, update: Scatter) -> Node:

@@ -8,8 +8,9 @@ from ikun.model.ir.node import MarkKind, Node
 from ikun.model.ir.scalars import BOOL
 from ikun.model.ir.trampoline import Deep
 from ikun.model.operators.choice import pick
+from ikun.model.operators.elements import loop_vars, stretched, stretched_value
 from ikun.model.operators.literals import settle, typed, zip_leaves
-from ikun.model.operators.sizes import broadcast, loop_vars, stretched, stretched_value
+from ikun.model.operators.sizes import broadcast
 from ikun.model.operators.structure import rearranged
 from ikun.model.site import PANICS, Abandoned, Refusal, Site, unfit
 from ikun.model.values import (
@@ -50,6 +51,8 @@ def _choice(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Valu
         arms.append(((yield visitor.port(term, port, scope, branch)), branch))
     cond = condition(site, test, "the condition", "cond")
     if cond.shape:
+        if any(isinstance(value, Exit) for value, _ in arms):
+            raise Refusal("an array as the condition cannot choose whether to Return", "Fold it with any or all.")
         return _select(site, cond, arms[0][0], arms[1][0])
     return choose(site, cond, *arms)
 
@@ -57,6 +60,9 @@ def _choice(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Valu
 def _select(site: Site, cond: Node, then: Value, otherwise: Value) -> Value:
     if not isinstance(then, Struct) and not isinstance(otherwise, Struct):
         return pick(site, cond, then, otherwise)
+    if not shape_of(then) and not shape_of(otherwise) and cond.shape in map(shape_of, leaves(then) + leaves(otherwise)):
+        # `(a, b) if a < b else (b, a)` is a pair of arrays, and not an array with such a pair in each place.
+        return zip_leaves([then, otherwise], lambda pair: pick(site, cond, *pair), "the arms")
     b, shape = site.b, broadcast(site, [cond, then, otherwise], "the Choice's ports")
     arms = [settle(site, arm) if shape_of(arm) else arm for arm in (then, otherwise)]
     at = loop_vars(b, shape, [cond, *(leaf for arm in arms for leaf in leaves(arm) if isinstance(leaf, Node))])
@@ -136,7 +142,12 @@ def returned(site: Site, result: Value) -> Value:
         return result
     if result.rest is NOTHING:
         raise Refusal("the function gives no value unless it reaches its Return", "End its Seq with a value.")
-    return _merge(site, result.cond, result.value, result.rest)
+    try:
+        return _merge(site, result.cond, result.value, result.rest)
+    except Refusal as refusal:
+        raise Refusal(
+            f"the function's Returns and its last value must agree: {refusal.message}", refusal.mend
+        ) from None
 
 
 @rule("Return")

@@ -17,6 +17,11 @@ from ikun.model.site import Refusal, Site, unfit
 from ikun.model.values import NOTHING, POISON, Derived, Exit, Function, Literal, Text, Value, Wish, describe, leaves
 
 MAX_NESTED_CALLS = 500
+_HABITS = {
+    **dict.fromkeys(["np", "numpy", "jnp", "math", "torch", "tl"], "Call an operator by its name alone, as in exp(x)."),
+    "where": "Write `a if condition else b`.",
+    "pi": "Write 3.141592653589793.",
+}
 
 
 class InputUse(NamedTuple):
@@ -68,7 +73,9 @@ def _unknown_name(visitor: Visitor, term: Term, scope: Scope, name: str) -> Refu
         known += [*OPERATORS, *(COMBINATORS if term.part is not None else ()), *term.node.inputs, *term.unit.params]
         known += [] if term.unit.module else [*visitor.inputs.declarations, *visitor.inputs.givers]
     refusal = unknown("unknown name", name, "name", known)
-    if name in term.unit.params:
+    if name in _HABITS and term.part is not None:
+        refusal.mend, refusal.remedies = _HABITS[name], ()
+    elif name in term.unit.params:
         refusal.mend = "It is a Lambda's parameter, but is used outside that Lambda. An input needs a type."
         refusal.remedies = ()
     else:

@@ -1,6 +1,7 @@
 """The rules for contexts, constraints, schedules, resources, Meta and foreign calls: none changes a value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ikun.model.elaborate.arrays import map_rule
@@ -15,8 +16,9 @@ from ikun.model.ir.node import Foreign, MarkKind, Node
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.trampoline import Deep
 from ikun.model.kinds import KINDS, Sort
+from ikun.model.operators.elements import resized
 from ikun.model.operators.literals import settle_leaf, typed, zip_leaves
-from ikun.model.operators.sizes import agree, differ, elementwise, integer, normal, resized
+from ikun.model.operators.sizes import agree, differ, elementwise, integer, normal
 from ikun.model.site import DIVERGES, FAILED, FOREIGN, PANICS, READS, WRITES, Deed, Refusal, Site, Trace, unfit
 from ikun.model.types import Type
 from ikun.model.values import (
@@ -75,8 +77,31 @@ def _on_results(site: Site, value: Value, change: Callable[[Site, Value], Value]
     def call(caller: Site, args: Sequence[Value]) -> Deep[Value]:
         result = yield value.call(caller, args)
         inner = caller.on_behalf_of(site)
-        result = _on_results(inner, result, change)
+        with _answering_for(site):
+            result = _on_results(inner, result, change)
         caller.adopt(inner)
+        return result
+
+    return Derived(call)
+
+
+@contextmanager
+def _answering_for(site: Site) -> Iterator[None]:
+    """A refusal during a call lands on the caller, so it must say which node round the function it comes from."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise Refusal(f"in {site.title} '{site.trace.node}': {refusal.message}", refusal.mend) from None
+
+
+def _with_safety(function: Function, safe: bool) -> Function:
+    """A context round a function says whether it is checked, wherever it is called."""
+
+    def call(caller: Site, args: Sequence[Value]) -> Deep[Value]:
+        inner = caller.branch()
+        inner.safe = safe
+        result: Value = yield function.call(inner, args)
+        caller.after(inner.ok)
         return result
 
     return Derived(call)
@@ -114,6 +139,8 @@ def _with_context(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Dee
         return (yield from _meta(visitor, site, term, inside))
     body: Value = yield visitor.port(term, "body", inside, site)
     _wished(context, "context")
+    if isinstance(body, Function):
+        body = _with_safety(body, inside.safe)
     if kind == "SafeContext":
         return body
     return _on_results(site, body, lambda site, value: _wished_for(site, value, _CONTEXT_MARKS[kind]))
@@ -208,7 +235,8 @@ def _with_effect(site: Site, traces: Sequence[Trace], body: Value, effect: str) 
             result = yield body.call(inner, args)
         finally:
             caller.adopt(inner)
-        return _with_effect(caller, [inner.trace], result, effect)
+        with _answering_for(site):
+            return _with_effect(caller, [inner.trace], result, effect)
 
     return Derived(call)
 

@@ -29,7 +29,7 @@ from ikun.model.ir.node import MATHS, PRIMITIVES, Foreign, Node, walk
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.trampoline import Deep, run
 from ikun.model.primitives import Array, meaning, store, stored_dtype, working_dtype
-from ikun.model.structured import field_of
+from ikun.model.structured import empty, field_of
 
 ForeignCall = Callable[[Foreign, Scalar, list[Array]], Array]
 """Runs a CrossLangCall with that result type on 1-D arrays of one length, all in their stored forms."""
@@ -95,7 +95,7 @@ class Evaluator:
         except MemoryError:
             raise RunError("there is not enough memory for an array of that size") from None
         if 0 in shape:  # an empty array's other axes are not kept track of
-            return np.zeros(shape, array.dtype)
+            return empty(shape, array.dtype)
         return array if array.shape == shape else array[tuple(map(slice, shape))]
 
     def assume(self, node: Node, array: Array) -> None:

@@ -8,6 +8,7 @@ from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64
 from ikun.model.ir.trampoline import Deep
+from ikun.model.operators.elements import loop_vars, read, resized
 from ikun.model.operators.literals import carry, integers, settle, zip_leaves
 from ikun.model.operators.sizes import (
     agree,
@@ -15,15 +16,12 @@ from ikun.model.operators.sizes import (
     at_most,
     axis_number,
     integer,
-    loop_vars,
     normal,
-    read,
-    resized,
     same_shape,
     size,
     widened,
 )
-from ikun.model.operators.structure import rearranged, struct
+from ikun.model.operators.structure import NOT_FROM_THE_END, rearranged, struct
 from ikun.model.operators.table import operator
 from ikun.model.site import Refusal, Site, unfit
 from ikun.model.types import MAX_RANK
@@ -193,7 +191,7 @@ def _slice(site: Site, x: Value, start: Value, stop: Value) -> Value:
     ideal = _unwrapped(b, integers(site, stop, "the stop")) - _unwrapped(b, integers(site, start, "the start"))
     if len(ideal.atoms) < len(Polynomial.of(count).atoms) and all(abs(n) < 1 << 62 for n in ideal.terms.values()):
         valid, count = site.all(valid, b.prim("eq", count, ideal.build(b))), ideal.build(b)
-    site.require(valid, "the slice is out of range: it needs 0 <= start <= stop <= length")
+    site.require(valid, "the slice is out of range: it needs 0 <= start <= stop <= length", NOT_FROM_THE_END)
     count = b.zero if count.op == "const" and count.attr < 0 else count
     return _viewed(site, x, 1, (count,), lambda at: at if first is b.zero else [b.prim("add", first, at[0])], first)
 

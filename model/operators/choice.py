@@ -1,8 +1,9 @@
 """Choosing between two leaves."""
 
 from ikun.model.ir.node import Node
+from ikun.model.operators.elements import loop_vars, read, resized
 from ikun.model.operators.literals import carry
-from ikun.model.operators.sizes import differ, elementwise, loop_vars, read, resized
+from ikun.model.operators.sizes import differ, elementwise
 from ikun.model.site import Refusal, Site
 from ikun.model.values import Leaf, Literal, Untyped, Value, describe, shape_of
 

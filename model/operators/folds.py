@@ -11,16 +11,17 @@ from ikun.model.ir.trampoline import Deep
 from ikun.model.operators.arrays import element, function, permuted
 from ikun.model.operators.carried import Carried, Start, attempt, broadcast_leaf, carried
 from ikun.model.operators.checked import finite, on_type, primitive
+from ikun.model.operators.elements import loop_vars, read
 from ikun.model.operators.literals import carry, meet, settle, settle_leaf, zip_leaves
 from ikun.model.operators.scalar import ANY, BITS, BOOLS, FLOATS, NUMBERS, Domain, check_domain
-from ikun.model.operators.sizes import agree, array_shape, axis_number, loop_vars, read
+from ikun.model.operators.sizes import agree, array_shape, axis_number
 from ikun.model.operators.structure import spread
 from ikun.model.operators.table import operator
 from ikun.model.site import Refusal, Site, unfit
 from ikun.model.values import Leaf, Literal, Struct, Value, describe, is_data, leaves, shape_of, with_leaves
 
 _MONOID_DOMAINS = {"add": NUMBERS, "mul": NUMBERS, "min": ANY, "max": ANY, "and": BOOLS, "or": BOOLS}
-_UNSIGNED = Domain("unsigned integers", ("unsigned",))
+_UNSIGNED = Domain("unsigned integers", ("unsigned",), "u32")
 
 
 class Claim(NamedTuple):

@@ -7,6 +7,7 @@ from typing import cast
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import BF16, BOOL, F16, F32, F64, I32, I64, U64, Number, Scalar
 from ikun.model.ir.trampoline import Deep, run
+from ikun.model.operators.elements import map_elements
 from ikun.model.site import CastOperand, Refusal, Site, unfit
 from ikun.model.values import (
     NEVER,
@@ -86,7 +87,9 @@ def _make(site: Site, value: Literal | Untyped, scalar: Scalar) -> Deep[Node]:
         for operand in value.operands:
             operands.append((yield _make(site, operand, working)))
         node = value.build(working, operands)
-        value.made[scalar] = node if node.dtype is scalar else site.b.cast(node, scalar)
+        if node.dtype is not scalar:
+            node = map_elements(site.b, node, lambda element: site.b.cast(element, scalar))
+        value.made[scalar] = node
     return value.made[scalar]
 
 
@@ -219,4 +222,6 @@ def integers(site: Site, value: Value, what: str) -> Node:
         return settle_leaf(site, value)
     is_mask = isinstance(value, Leaf) and scalar_of(value) is BOOL and value.shape
     mend = "A Filter keeps elements by a condition." if is_mask else "Cast it with i32() or i64()."
-    raise unfit(value, f"{what} must be an integer", mend if isinstance(value, Leaf) else None)
+    if not isinstance(value, Leaf):
+        mend = "Give its parts as separate arguments." if isinstance(value, Struct) and not value.rank else ""
+    raise unfit(value, f"{what} must be an integer", mend or None)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from ikun.model.ir.node import COMPARISONS, Node
 from ikun.model.ir.scalars import BOOL, F64, SCALARS, U8, Number, Scalar
 from ikun.model.operators.checked import converted, primitive
-from ikun.model.operators.choice import pick
+from ikun.model.operators.choice import MAX_EXACT_ARMS, pick
 from ikun.model.operators.literals import carry, meet, rounded, settle_leaf, typed
-from ikun.model.operators.sizes import elementwise
+from ikun.model.operators.sizes import broadcast, elementwise
 from ikun.model.operators.table import operator
 from ikun.model.site import CastOperand, Refusal, Respell, Site, unfit
 from ikun.model.types import scalar_named
@@ -22,14 +22,15 @@ SMALL_POWER = 16
 
 
 class Domain(NamedTuple):
-    """The scalar types that an operator takes."""
+    """The scalar types that an operator takes, and the one to suggest in place of another."""
 
     text: str
     families: tuple[str, ...]
+    suggested: str = "i32"
 
 
 NUMBERS = Domain("numbers", ("signed", "unsigned", "float"))
-FLOATS = Domain("floats", ("float",))
+FLOATS = Domain("floats", ("float",), "f32")
 INTEGERS = Domain("integers", ("signed", "unsigned"))
 BITS = Domain("integers or bools", ("signed", "unsigned", "bool"))
 BOOLS = Domain("bools", ("bool",))
@@ -42,25 +43,43 @@ def check_domain(name: str, domain: Domain, operands: Sequence[Node]) -> None:
     scalar = operands[0].dtype
     if scalar.family in domain.families:
         return
-    message = f"{name} needs {domain.text}, but is given {describe(operands[0])}"
+    message = (
+        f"{'/ (truediv)' if name == 'truediv' else name} needs {domain.text}, but is given {describe(operands[0])}"
+    )
     if name == "truediv" and scalar.is_integer:
         mend = "On integers use // (floordiv), or cast both with f32()."
-        raise Refusal(f"/ ({message})", mend, Respell("name", "truediv", "floordiv"))
+        raise Refusal(message, mend, Respell("name", "truediv", "floordiv"))
     if domain is BOOLS:
         raise Refusal(message, "Compare it, as in x != 0.")
-    wanted = "f32" if domain is FLOATS else "i32"
-    raise Refusal(message, f"Cast it with {wanted}().", *[CastOperand(0, wanted)] * (len(operands) == 1))
+    casts = [CastOperand(0, domain.suggested)] * (len(operands) == 1)
+    raise Refusal(message, f"Cast it with {domain.suggested}().", *casts)
 
 
 def _on_literals(site: Site, args: Sequence[Value], again: Callable[..., Value]) -> Value | None:
-    """Distributes an operator over a Choice of literals, so that each outcome is computed exactly."""
-    others = [(place, arg) for place, arg in enumerate(args) if not isinstance(arg, Literal)]
-    if len(others) != 1 or not isinstance(tree := others[0][1], Untyped) or tree.cond is None:
+    """Distributes an operator over Choices of literals, so that each outcome is computed exactly."""
+    trees = _trees(args)
+    if not trees or math.prod(tree.arms for tree in trees) > MAX_EXACT_ARMS:
         return None
-    place = others[0][0]
-    outcomes = [again(site.trial(), *args[:place], arm, *args[place + 1 :]) for arm in tree.operands]
+    broadcast(site, args, "the operands")
+    cond = trees[0].cond
+    assert cond is not None
+    arms = [arg.operands if isinstance(arg, Untyped) and arg.cond is cond else (arg, arg) for arg in args]
+    outcomes = [again(site.trial(), *operands) for operands in zip(*arms)]
     # An outcome that is left to run time may stop the run, and a Choice on an array would evaluate it regardless.
-    return pick(site, tree.cond, *outcomes) if all(map(_is_known, outcomes)) else None
+    return pick(site, cond, *outcomes) if all(map(_is_known, outcomes)) else None
+
+
+def _trees(args: Sequence[Value]) -> list[Untyped]:
+    """The Choices of literals, if all else is a literal."""
+    trees = [arg for arg in args if isinstance(arg, Untyped) and arg.cond is not None]
+    return trees if all(arg in trees or isinstance(arg, Literal) for arg in args) else []
+
+
+def _is_small(value: Value) -> bool:
+    """Whether its outcomes are whole numbers so small that their sums and products are exact in `i32` and `f32`."""
+    if isinstance(value, Untyped):
+        return all(map(_is_small, value.operands))
+    return isinstance(value, Literal) and type(value.value) is int and abs(value.value) < 128
 
 
 def _is_known(outcome: Value) -> bool:
@@ -111,7 +130,9 @@ def _pointwise(
 
     @operator(group, signature, help)
     def build(site: Site, *args: Value) -> Value:
-        if not isinstance(args[0], Node):
+        # A count such as `(1 if a else 0) + (1 if b else 0)` is better left a sum than made a table.
+        is_tally = name not in ("pow", "shl") and len(_trees(args)) > 1 and all(map(_is_small, args))
+        if not isinstance(args[0], Node) and not is_tally:
             numbers = [arg.value for arg in args if isinstance(arg, Literal)]
             known = _folded(domain, exact, numbers) if len(numbers) == len(args) else _on_literals(site, args, build)
             if known is not None:

@@ -6,10 +6,10 @@ from ikun.model.ir.builder import Builder, Shape
 from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64, U64
+from ikun.model.operators.elements import loop_vars, resized, stretched
 from ikun.model.operators.literals import integers, whole_number
 from ikun.model.site import Refusal, Site, unfit
-from ikun.model.types import MAX_RANK
-from ikun.model.values import Value, describe, map_leaves, shape_of, size_text
+from ikun.model.values import Value, describe, shape_of, size_text
 
 
 def widened(b: Builder, integer: Node) -> Node:
@@ -98,7 +98,9 @@ def agree(site: Site, sizes: Iterable[Node], what: str, values: Sequence[Value] 
         if differ(kept, other):
             shown = f" ({', '.join(map(describe, values))})" if values else ""
             mend = "Give axes that are meant to be equal one name in the inputs' types, or slice one."
-            raise Refusal(f"the sizes of {what} differ: {texts}{shown}", mend)
+            raise Refusal(
+                f"the sizes of {what} differ: {texts}{shown}", None if kept.op == other.op == "const" else mend
+            )
         if (Polynomial.of(kept) - Polynomial.of(other)).terms:
             site.require(site.b.prim("eq", kept, other), f"the sizes of {what} differ, so their shapes do not match")
     return kept
@@ -120,36 +122,6 @@ def broadcast(site: Site, values: Sequence[Value], what: str) -> Shape:
     return tuple(agree(site, sizes or [one], what, values) for sizes in stretched)
 
 
-def loop_vars(b: Builder, shape: Shape, uses: Iterable[Node]) -> list[Node]:
-    """Indices for a loop whose body reads `uses` and nothing else. Equal loops get the same ones, and are shared."""
-    if len(shape) > MAX_RANK:
-        raise Refusal(f"an array would have more than {MAX_RANK} axes")
-    level = max((variable.level for node in (*shape, *uses) for variable in node.free), default=0)
-    return [b.var(extent, level + 1 + axis) for axis, extent in enumerate(shape)]
-
-
-def read(b: Builder, array: Node, indices: Iterable[Node]) -> Node:
-    """`array[indices]`. The read is credited to the array alone, as thousands of nodes may share it."""
-    outer, b.origins = b.origins, array.origins or b.origins
-    element = b.index(array, *indices)
-    b.origins = outer
-    return element
-
-
-def stretched(b: Builder, array: Node, indices: Sequence[Node], rank: int | None = None) -> Node:
-    """The element that broadcasting pairs with those indices. Only the first `rank` axes of `array` take part."""
-    shape = array.shape[:rank]
-    if not shape:
-        return array
-    return read(b, array, (b.zero if n is b.one else i for n, i in zip(shape, indices[len(indices) - len(shape) :])))
-
-
-def stretched_value(b: Builder, value: Value, indices: Sequence[Node]) -> Value:
-    """The same for a typed array of tuples or records, whose fields keep their own axes."""
-    rank = len(shape_of(value))
-    return map_leaves(value, lambda node: stretched(b, node, indices, rank), -rank) if rank else value
-
-
 def elementwise(site: Site, nodes: Sequence[Node], body: Callable[..., Node], what: str = "the operands") -> Node:
     """`body` on the broadcast elements of `nodes`."""
     shape = broadcast(site, nodes, what)
@@ -157,14 +129,6 @@ def elementwise(site: Site, nodes: Sequence[Node], body: Callable[..., Node], wh
         return body(*nodes)
     indices = loop_vars(site.b, shape, nodes)
     return site.b.tabulate(indices, body(*(stretched(site.b, node, indices) for node in nodes)))
-
-
-def resized(b: Builder, array: Node, shape: Shape) -> Node:
-    """`array` with that shape, to which it broadcasts, or which it has been checked to have."""
-    if array.shape == shape:
-        return array
-    indices = loop_vars(b, shape, [array])
-    return b.tabulate(indices, stretched(b, array, indices))
 
 
 def broadcast_to(site: Site, array: Node, shape: Shape, what: str) -> Node:

@@ -6,26 +6,17 @@ from functools import partial
 from ikun.model.errors import did_you_mean
 from ikun.model.ir.builder import Shape
 from ikun.model.ir.node import Node
+from ikun.model.operators.elements import loop_vars, read, resized, stretched
 from ikun.model.operators.literals import carry, integers, whole_number, zip_leaves
-from ikun.model.operators.sizes import (
-    array_shape,
-    broadcast,
-    broadcast_to,
-    in_range,
-    loop_vars,
-    read,
-    resized,
-    same_shape,
-    stretched,
-    widened,
-)
-from ikun.model.operators.table import operator
+from ikun.model.operators.sizes import array_shape, broadcast, broadcast_to, in_range, same_shape, widened
+from ikun.model.operators.table import OPERATORS, operator
 from ikun.model.site import READS, Refusal, Respell, Site, unfit
 from ikun.model.types import MAX_NESTING, MAX_RANK, tuple_names
 from ikun.model.values import NOTHING, Exit, Struct, Text, Value, describe, map_leaves, paths, shape_of
 
 MAX_FIELDS = 4096
 OUT_OF_RANGE = "an index is out of range"
+NOT_FROM_THE_END = "Positions run from 0, and never from the end: the last is len(x) - 1."
 
 
 def rearranged(site: Site, value: Value, build: Callable[[Site, Node], Node], axes: int = 0) -> Value:
@@ -69,7 +60,8 @@ def _field_name(name: Value) -> str:
 def _member(site: Site, record: Value, name: Value) -> Value:
     field = _field_name(name)
     if not isinstance(record, Struct):
-        mend = {"T": "Use transpose(x).", "shape": "Use len(x).", "size": "Use len(x)."}.get(field)
+        meant = {"T": "transpose", "shape": "len", "size": "len", "max": "amax", "min": "amin"}.get(field, field)
+        mend = f"Use {meant}(x)." if meant in OPERATORS else None
         raise unfit(record, f"to have a field '{field}' this must be a record", mend)
     if field not in record.names:
         near = did_you_mean(field, record.names)
@@ -150,9 +142,9 @@ def _gather(indices: list[Node], site: Site, array: Node) -> Node:
     found, valid = places(site, array.shape, indices, at)
     element = b.index(array, *found)
     if not element.shape:
-        return b.tabulate(at, site.checked(valid, element, OUT_OF_RANGE))
+        return b.tabulate(at, site.checked(valid, element, OUT_OF_RANGE, NOT_FROM_THE_END))
     inner = site.branch() if at else site
-    inner.require(valid, OUT_OF_RANGE)
+    inner.require(valid, OUT_OF_RANGE, NOT_FROM_THE_END)
     return b.tabulate(at, b.guard(inner.ok, element)) if at else element
 
 

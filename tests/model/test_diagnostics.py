@@ -70,6 +70,13 @@ FORMULAS = {
     "gain * x": "'gain'. Wire that port",
     "p.idd": "no field 'idd'. Did you mean 'id'",
     "a.T": "transpose",
+    "x.max()": r"Use amax\(x\)",
+    "np.exp(x)": "by its name alone",
+    "where(c, x, x)": "a if condition else b",
+    "X + 1": "Did you mean 'x'",
+    "qq + 1": "'qq'. Wire",
+    "full((2, 3), 0)": "separate arguments",
+    "(1000 if x > 0 else 2) * (1000 if y > 0 else 3)": "n and m",
     "x + j": r"f32\[n\] and i32\[n\].*f32\(",
     "x + y": "n and m",
     "x + x[1:]": "n and n - 1",
@@ -131,7 +138,7 @@ FORMULAS = {
     "sum(s)": "must be an array",
     "mean(j)": "needs floats",
     "dot(a, a)": "vectors",
-    "udot(j, j)": "unsigned",
+    "udot(j, j)": "unsigned.*u32",
     "iota(j)": "single integer",
     "transpose(x)": "at least 2 axes",
     "permute(a, 0, 0)": "each of the 2 axes",
@@ -223,6 +230,8 @@ NODES = [
     (loop(2, seq(put(reg(0), 1), node("Return", 1)), id="bad"), "Return cannot stand inside a Repeat"),
     (loop(2, put(reg(0), node("Return", 1), id="bad")), "a Return cannot stand here"),
     (op("neg", when(sym("c"), x, seq()), id="bad"), "no value"),
+    (node("Apply", fn("", when(text("x > 0"), node("Return", 1), 2, id="bad"))), "array as the condition"),
+    (bad("Apply", fn("", seq(when(sym("c"), node("Return", x), seq()), j))), "Returns and its last value"),
     (bad("Trap", 1), "must be a string"),
     (bad("Pipe", x, 1), "name must be a string"),
     (bad("Repeat", 2), "'body' is not wired"),
@@ -258,7 +267,7 @@ NODES = [
     (under("Type", sym("p"), type="{x: f32}[n]", id="bad"), "not {x: f32}"),
     (under("Type", 1.5, type="i32", id="bad"), "cannot become i32"),
     (under("Effect", text("x[0]", id="reads"), effect="Pure", id="bad"), "not Pure: node 'reads' indexes.*ReadOnly"),
-    (bad("Map", under("Effect", fn("e", text("x[e]")), effect="Pure"), j), "not Pure"),
+    (bad("Map", under("Effect", fn("e", text("x[e]")), effect="Pure", id="pure"), j), "'pure'.*not Pure"),
     (under("Effect", foreign(), effect="ReadOnly", id="bad"), "calls foreign code"),
     (under("Ownership", DOUBLED, ownership="Owned", id="bad"), "is for an input"),
     (
@@ -289,7 +298,7 @@ def test_node(body, pattern):
     ("roots", "pattern"),
     [
         ([], "no output"),
-        ([export("f", op("neg"))], "no output"),
+        ([export("f", op("neg"))], "no output.*only a definition"),
         ([export("y", 1), export("y", 2)], "two outputs named 'y'"),
         ([export("y", node("Return", 1))], "outside any Lambda"),
         (
@@ -355,6 +364,7 @@ def test_imported_file(tmp_path, definition, pattern):
         (node("Tiled", 1, size=2, id="odd"), [], "no effect"),
         (under("Atomic", x, id="odd"), [], "no scatter"),
         (text("x[-1]", id="odd"), [], "stops the run whenever"),
+        (text("x[:-1]", id="odd"), [], "len(x) - 1"),
     ],
 )
 def test_warning(body, others, pattern):
@@ -362,7 +372,7 @@ def test_warning(body, others, pattern):
     (found,) = result.diagnostics
     assert result.program is not None
     assert (found.node, found.severity) == ("odd", Severity.WARNING)
-    assert pattern in found.message
+    assert pattern in str(found)
 
 
 def test_an_unknown_key_of_the_file_is_a_warning():

@@ -162,3 +162,17 @@ def test_a_refused_edit_changes_nothing():
 
 def test_a_graph_pickles():
     assert dumps(pickle.loads(pickle.dumps(loads(SCALE)))) == SCALE
+
+
+@pytest.mark.parametrize("number", ["1e999", "-1E400", "Infinity", "NaN"])
+def test_a_number_that_no_float_holds_is_saved_as_valid_json(number):
+    saved = dumps(loads(SCALE.replace("[0, 120]", f"[0, {number}]")))
+    assert json.loads(saved, parse_constant=pytest.fail)["nodes"][1]["pos"] == [0, str(float(number))]
+
+
+@pytest.mark.skipif(os.name == "nt" or os.geteuid(), reason="only root can give a file away")
+def test_saving_keeps_the_owner_and_the_group(tmp_path):
+    (path := tmp_path / "shared").write_text("old")
+    os.chown(path, 1234, 5678)
+    save(loads(SCALE), path)
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)

@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ikun.lowering.verify import verify_stage
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError, RunError
 from ikun.model.evaluate import OutOfBudget, evaluate
@@ -35,6 +37,7 @@ def survives(graph, inputs=None):
     assert elaboration.types.keys() <= elaboration.sorts.keys()
     with contextlib.suppress(GraphError, RunError, OutOfBudget):
         program = elaboration.checked()
+        verify_stage(SimpleNamespace(name="elaborate", state=program))
         if inputs:
             evaluate(program, inputs, budget=5_000_000)
 

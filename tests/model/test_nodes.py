@@ -323,6 +323,14 @@ class TestSafeContext:
     def test_it_reaches_upstream_as_far_as_another_context(self):
         gives(inside("Safe", op("neg", inside("Gpu", text("a + a")))), i8(56), a=i8(100))
 
+    @pytest.mark.parametrize(
+        "function",
+        [op("neg"), text("lambda e: -e"), node("Closure", op("sub"), 0), node("Compose", op("neg"), op("copy"))],
+    )
+    def test_a_function_is_checked_as_its_own_context_says_wherever_it_is_called(self, function):
+        stops(node("Map", inside("Safe", function), sym("a")), "overflow", a=u8([0, 1]))
+        gives(inside("Safe", node("Map", inside("Gpu", function), sym("a"))), u8([0, 255]), a=u8([0, 1]))
+
     def test_a_node_inside_and_outside_is_checked_only_inside(self):
         twice = text("a + a")
         gives(when(text("a > 63"), twice, inside("Safe", twice)), i8(-56), a=i8(100))

@@ -155,3 +155,10 @@ def test_a_missing_device_says_what_it_needs():
     missing = next(name for name in ("metal", "cuda") if DEVICES[name].lacks())
     with pytest.raises(RunError, match=f"'{missing}' is not available: .+"):
         build(GRAPHS["fold"][0], on=missing)
+
+
+def test_an_empty_output_that_numpy_cannot_hold(device):
+    wide = build(graph({"k": "i64"}, {"y": "full(0, iota(k))"}), on=device)
+    assert wide(k=5)["y"].shape == (0, 5)
+    with pytest.raises(RunError, match="NumPy cannot hold"):
+        wide(k=2**62)
