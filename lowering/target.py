@@ -22,6 +22,7 @@ class Target:
     blocks_cooperate: bool = False  # a block may wait for another, and a fence orders their memory
     resident_blocks: int = 0  # how many blocks of 256 threads keep a large device busy
     shared_bytes: int = 0
+    launch_bytes: int = 64 << 10  # what one block moves in the time that a launch takes
 
 
 TARGETS = {

@@ -6,8 +6,9 @@ from ikun.lowering.array.rewrite import Rewriter, Rules
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.placement import checks
 from ikun.lowering.trace import Log
-from ikun.model.ir.node import COMPARISONS, CONTEXTS, PRIMITIVES, Node, walk
+from ikun.model.ir.node import COMPARISONS, CONTEXTS, PRIMITIVES, Loop, Node, walk
 from ikun.model.ir.program import Program
+from ikun.model.ir.scalars import U64
 
 RANGES, HOISTING = Rules(), Rules()
 
@@ -68,6 +69,18 @@ def _peel(rw: Rewriter, node: Node) -> tuple[list[Node], Node]:
     return (closed, rw.b.guard(_joined(rw, others), value)) if closed else ([], node)
 
 
+@HOISTING.on("if", "check on sizes")
+def _check_on_sizes(rw: Rewriter, node: Node) -> Node | None:
+    """This check is on sizes and integer inputs alone, so the host can make it."""
+    cond, then, otherwise = node.args
+    if otherwise.op != "trap" or cond.free or not then.free or cond.depth or cond.fallible:
+        return None
+    if not isinstance(rw, _Hoister) or otherwise.attr in rw.in_filters:
+        return None
+    on_host = not any(part.shape or part.dtype.is_float or part.dtype is U64 for part in walk([cond]))
+    return rw.b.guard(rw.b.check(cond, otherwise.attr), then) if on_host else None
+
+
 @HOISTING.on("guard", "join checks")
 def _join_checks(rw: Rewriter, node: Node) -> Node | None:
     """Checks in a row become one."""
@@ -79,12 +92,12 @@ def _join_checks(rw: Rewriter, node: Node) -> Node | None:
     return rw.b.guard(second if repeats else rw.b.guard(first, second), value)
 
 
-@HOISTING.on(PRIMITIVES | {"index", "mark", "if"}, "check first")
+@HOISTING.on(PRIMITIVES | {"index", "mark", "if", "reduce", "prefix"}, "check first")
 def _check_first(rw: Rewriter, node: Node) -> Node | None:
     """A check that is the same for every element moves out of the expression."""
     movable = node.fallible and not (node.op == "mark" and node.attr.kind in CONTEXTS)
-    strict = 1 if node.op == "if" else len(node.args)
-    peeled = [_peel(rw, arg) if at < strict else ([], arg) for at, arg in enumerate(node.args)] if movable else []
+    strict = [0] if node.op == "if" else [1] if node.bound else range(len(node.args))
+    peeled = [_peel(rw, arg) if at in strict else ([], arg) for at, arg in enumerate(node.args)] if movable else []
     oks = [ok for found, _ in peeled for ok in found]
     return rw.b.guard(_joined(rw, oks), rw.b.remake(node, [bare for _, bare in peeled])) if oks else None
 
@@ -98,15 +111,43 @@ def _check_once(rw: Rewriter, node: Node) -> Node | None:
     if not oks or any(not extent.free <= node.free for extent in extents):
         return None
     ok = _joined(rw, oks)
-    for extent in extents:
-        ok = b.choose(b.prim("gt", extent, b.zero), ok, b.true)
+    for var in node.args[: node.bound]:
+        ok = _if_any_round(rw, var, ok)
     return b.guard(ok, b.remake(node, args))
+
+
+@HOISTING.on("part", "check before the loop")
+def _check_before_loop(rw: Rewriter, node: Node) -> Node | None:
+    """A check on a loop's start is made before it, and so is one that every round repeats, if there is a round."""
+    b, whole = rw.b, node.args[0]
+    if not whole.fallible or not whole.free:
+        return None
+    loop, args, oks = Loop.of(whole), list(whole.args), list[Node]()
+    for at in range(whole.bound, len(args)):
+        is_start = at < whole.bound + len(loop.inits)
+        if is_start or loop.var:
+            found, args[at] = _peel(rw, args[at])
+            oks += found if is_start or not loop.var else [_if_any_round(rw, loop.var, ok) for ok in found]
+    return b.guard(_joined(rw, oks), b.part(b.remake(whole, args), node.attr)) if oks else None
+
+
+def _if_any_round(rw: Rewriter, var: Node, ok: Node) -> Node:
+    return rw.b.choose(rw.b.prim("gt", var.extent, rw.b.zero), ok, rw.b.true)
+
+
+class _Hoister(Rewriter):
+    def __init__(self, program: Program, log: Log) -> None:
+        super().__init__(program.builder, [*HOISTING, *CONSTANTS], log)
+        # A Filter counts as it goes only if it and its count have one condition. The host waits for that in any case.
+        conditions = [node.args[1] for node in walk(program.roots) if node.op == "positions"]
+        choices = (node for node in walk(conditions, lambda node: bool(node.free)) if node.op == "if")
+        self.in_filters = {choice.args[2].attr for choice in choices if choice.args[2].op == "trap"}
 
 
 def hoist_checks(program: Program, log: Log) -> Program:
     if not any(root.fallible for root in program.roots):
         return program
-    hoisted = Rewriter(program.builder, [*HOISTING, *CONSTANTS], log).program(program)
+    hoisted = _Hoister(program, log).program(program)
     for user in walk(hoisted.roots):
         for trap in (arg for arg in user.args if arg.op == "trap"):
             where = "for each element" if user.free else "once"

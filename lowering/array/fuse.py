@@ -4,19 +4,21 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from ikun.lowering.array.distribute import is_short
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
 from ikun.lowering.array.simplify import CONSTANTS
+from ikun.lowering.cost import Cost, is_element, operations
+from ikun.lowering.forms import is_short
 from ikun.lowering.placement import Placement
 from ikun.lowering.trace import Log
 from ikun.model.ir.builder import Builder, credit
 from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import MONOIDS, Loop, Mark, Node, nest, subscripts, walk
 from ikun.model.ir.program import Program
+from ikun.model.ir.scalars import I64
 
 FUSION = Rules()
-# What computing a map again at each of its uses may cost in all, for one element.
-_MOST_LOADS, _MOST_OPERATIONS = 50, 400
+_MOST_OPERATIONS = 400  # written out for one element, at all its uses together
+_NEIGHBOURS = 5  # about how many elements of a thread share what each computes again
 _MOST_PASSES, _MOST_CHOICES = 12, 32
 LONGEST_CHOICE = 8
 
@@ -175,12 +177,12 @@ class _Fuser(Rewriter):
             return "many passes have each added to it, and every later one would do all that again"
         if not (uses := self._shifted[old]):
             return None
-        loads, operations, loops = _cost(array)
-        if loops and (uses > 1 or old in self._gathered):
+        nodes = varying(nest(array)[1])
+        if any(node.bound and node.op != "tabulate" for node in nodes) and (uses > 1 or old in self._gathered):
             return "each element is a loop, which every reader would run again"
         if sum(node.op == "if" for node in varying(array)) > _MOST_CHOICES:
             return "its choices are already nested deeply"
-        if uses * operations > _MOST_OPERATIONS or (uses > 1 and uses * loads > _MOST_LOADS):
+        if uses * len(nodes) > _MOST_OPERATIONS or (uses > 1 and _is_cheaper_stored(array, nodes, uses)):
             return "each element is much work, which every neighbour would do again"
         return None
 
@@ -211,11 +213,10 @@ def _passes(array: Node) -> int:
     return len({arg.depth for node in varying(array) for arg in node.args if arg.depth})
 
 
-def _cost(array: Node) -> tuple[int, int, bool]:
-    """The loads and the operations in one element, and whether it has a loop."""
-    nodes = varying(nest(array)[1])
-    loads = sum(node.op == "index" and not node.shape for node in nodes)
-    return loads, len(nodes), any(node.bound and node.op != "tabulate" for node in nodes)
+def _is_cheaper_stored(array: Node, element: Sequence[Node], uses: int) -> bool:
+    """Whether writing an element and reading it back beats computing it for each of its `uses`."""
+    work = sum(operations(node) for node in element if is_element(node) or node.dtype is not I64)
+    return Cost(bytes=2 * max(array.dtype.bytes, 4)).time < Cost(operations=uses * work / _NEIGHBOURS).time
 
 
 def fuse(program: Program, log: Log) -> Program:

@@ -8,18 +8,19 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ikun.lowering.array.fuse import LONGEST_CHOICE
-from ikun.lowering.ranges import is_count
-from ikun.lowering.schedule import contexts, cpu, loops
-from ikun.lowering.schedule.choose import Kind, form_of
-from ikun.lowering.schedule.crossed import crosses
-from ikun.lowering.schedule.forms import (
+from ikun.lowering.forms import (
     inputs_of,
+    is_for_host,
     is_loop,
     is_parallel_fold,
     is_parallel_scan,
     is_work,
     results_of,
 )
+from ikun.lowering.ranges import is_count
+from ikun.lowering.schedule import contexts, cpu, loops
+from ikun.lowering.schedule.choose import Kind, form_of
+from ikun.lowering.schedule.crossed import crosses
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Stored
 from ikun.lowering.schedule.maps import one_by_one
@@ -125,7 +126,7 @@ class Batch:
                 return False
             if user.op == "scatter":
                 return runs_in_parallel(self.planner, user)
-            return user.op in ("fold", "scan", "while") and loops.is_for_host(self.planner, user)
+            return is_for_host(self.host.placement, user)
         if not all(user.op == "tabulate" for user in users):
             return False
         if node.op == "reduce":  # a filter counts as it goes
@@ -348,7 +349,7 @@ class Batch:
     def _in_order(self, node: Node) -> None:
         host, planner = self.host, self.planner
         results = results_of(host.b, node)
-        for_host = node.op in ("fold", "scan", "while") and loops.is_for_host(planner, node)
+        for_host = is_for_host(host.placement, node)
         wanted = [next(iter(self.wanted[result]), None) for result in results]
         if for_host and cpu.may_be_one_task(planner, node):
             writes = [write for result in results for write in self._writes_for(result)]

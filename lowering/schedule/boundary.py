@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ikun.lowering.array.distribute import is_short
+from ikun.lowering.forms import is_parallel_fold, is_parallel_scan, is_short
 from ikun.lowering.kernel.ir import Module
 from ikun.lowering.plan import Allocate, Copy, Plan, Record, Result, Role, Step, Zero
-from ikun.lowering.schedule.forms import is_parallel_fold, is_parallel_scan
 from ikun.lowering.schedule.frame import Write
 from ikun.lowering.schedule.host import Host, Names, Stored
 from ikun.lowering.schedule.in_place import can_overwrite

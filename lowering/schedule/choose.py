@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ikun.lowering.array.distribute import is_short
+from ikun.lowering.cost import access_bytes, is_element
+from ikun.lowering.forms import evaluated, is_long_fold, is_loop, is_parallel_scan, is_short, needs_memory, within
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.column_scans import column_scans, scanned_axis
 from ikun.lowering.schedule.columns import columns
 from ikun.lowering.schedule.domain import Domain, opened
-from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, is_parallel_scan, needs_memory, within
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Host
 from ikun.lowering.schedule.maps import elementwise, one_by_one
-from ikun.lowering.schedule.offsets import flat_offset
+from ikun.lowering.schedule.offsets import stride
 from ikun.lowering.schedule.rows import STAGE_ELEMENTS, rows
 from ikun.lowering.schedule.scans import row_scans, scan_of
 from ikun.lowering.schedule.sequential import may_not_end
@@ -22,10 +22,7 @@ from ikun.lowering.schedule.tiles import schedule_tiled
 from ikun.lowering.schedule.unstage import unstaged
 from ikun.lowering.target import fits_locally
 from ikun.model.ir import host as h
-from ikun.model.ir.node import Loop, Node, nest, subscripts
-from ikun.model.ir.polynomial import Polynomial
-
-_NEAR = 4  # elements
+from ikun.model.ir.node import Loop, Node, nest
 
 
 class Kind(Enum):
@@ -130,21 +127,14 @@ def _can_stage(host: Host, stages: Sequence[Node], nodes: dict[Node, Need], scra
 
 
 def _runs_along(host: Host, folds: Sequence[Node], last: Node) -> bool:
-    """Whether a fold's rounds, and not neighbouring results, read adjacent memory."""
-    along = across = 0
+    """Whether memory moves less if neighbouring threads take a fold's rounds, than if they take its results."""
+    moved = [0, 0]
     for fold in folds:
-        for load in within(host.placement, [fold]):
-            if load.op == "index" and not load.shape and {fold.args[0], last} <= load.free:
-                offset, in_last_axis = flat_offset(host.b, *subscripts(load)), load.args[1].free
-                along += fold.args[0] in in_last_axis and _is_near(offset, fold.args[0])
-                across += last in in_last_axis and _is_near(offset, last) and last in offset.atoms
-    return along > across
-
-
-def _is_near(offset: Polynomial, var: Node) -> bool:
-    """Whether the next value of `var` is read from the same stretch of memory."""
-    stride = offset.split(var)[0].value
-    return stride is not None and abs(stride) <= _NEAR
+        for load in filter(is_element, within(host.placement, [fold])):
+            if {fold.args[0], last} <= load.free:
+                for side, var in enumerate((fold.args[0], last)):
+                    moved[side] += access_bytes(load, stride(host.b, load, var))
+    return moved[0] < moved[1]
 
 
 def schedule_maps(job: Job, form: Form) -> None:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from ikun.lowering.array.distribute import is_short
+from ikun.lowering.forms import is_parallel_fold, is_short
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
-from ikun.lowering.schedule.forms import is_parallel_fold
 from ikun.lowering.schedule.frame import Frame
 from ikun.lowering.schedule.host import Stored
 from ikun.lowering.schedule.offsets import collapsed_offset

@@ -1,12 +1,15 @@
 """Scans along any axis but the last, where neighbouring scans are adjacent in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 
+from ikun.lowering import cost
+from ikun.lowering.forms import is_parallel_scan, streamed_scan, within
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.coder import View
 from ikun.lowering.schedule.domain import flat_indices, opened
-from ikun.lowering.schedule.folding import Folds
-from ikun.lowering.schedule.forms import is_parallel_scan, streamed_scan
+from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.host import Host
 from ikun.lowering.schedule.sequential import Sequential
@@ -24,57 +27,128 @@ def scanned_axis(host: Host, element: Node, variables: Sequence[Node]) -> int | 
     return next((axis for axis, scan in enumerate(found) if scan), None)
 
 
+class _Columns:
+    """One kernel over the scans of a job. Threads along x take a scan each."""
+
+    def __init__(self, job: Job, axis: int, suffix: str = "") -> None:
+        host, ((self._array, self._target),) = job.host, job.writes
+        others = [*self._array.shape[:axis], *self._array.shape[axis + 1 :]]
+        (self.column, self._indices), self.along = flat_indices(host, others), host.b.var(self._array.shape[axis])
+        self._indices.insert(axis, self.along)
+        self._element = opened(host, self._array, self._indices)
+        # `scanned_axis` has judged it safe to run, which is harder to prove once the other axes are flattened.
+        found = streamed_scan(host.placement, [self._element], self.along, host.has, is_safe=True)
+        assert found
+        self.scan, self._reads = found
+        self.k, self.count = Frame(job, suffix), host.count(others)
+        self.code = Sequential(self.k, [self._element])
+        self.columns, self.mine = self.code.index(self.column.extent), self.k.global_thread("column")
+        self.live = self.k.prim("lt", self.mine, self.columns, name="live")
+
+    def write(self, at: Value, states: Sequence[Value | View]) -> None:
+        code, result = self.code, self.code.stored(self._target, self._array.shape, write=True)
+        with code.scope({self.along: at, **{read: states[which] for read, which in self._reads.items()}}):
+            self.k.store(result.pointer, code.offset(self._array, self._indices), code.raw(self._element), result.field)
+
+    @contextmanager
+    def own_run(self) -> Iterator[Value]:
+        """Threads and blocks along y each have a run of the scan."""
+        k, length = self.k, self.code.index(self.along.extent)
+        runs = k.mul(k.place("grid_size", 1), k.place("block_size", 1))
+        with share(k, "i", length, self.run, runs, in_order=True, unroll=8) as at, self.code.scope({self.along: at}):
+            yield at
+
+    @cached_property
+    def run(self) -> Value:
+        k = self.k
+        first = k.mul(k.cast(k.place("block_index", 1), INDEX), k.place("block_size", 1))
+        return k.add(first, k.place("thread_index", 1), name="own_run")
+
+    def before_in_block(self, folds: Folds, own: Values) -> Values:
+        """Variables with the fold of the runs of the threads above this one, given the variables `own` of each."""
+        k, totals = self.k, folds.shared(_THREADS, "{}_of_run")
+        across, x, y = k.place("block_size"), k.place("thread_index"), k.place("thread_index", 1)
+        folds.store(totals, k.add(k.mul(y, across), x), folds.load(own))
+        k.do("barrier")
+        k.leave_if(k.prim("not", self.live))
+        before = folds.variables(name="{}_in_block")
+        with k.loop("earlier", 0, y) as run:
+            folds.accumulate(before, folds.load(totals, k.add(k.mul(run, across), x)))
+        return before
+
+    def place(self, line: Value) -> Value:
+        """Where this thread's scan has its value, in a buffer with one for each scan on each line."""
+        return self.k.add(self.k.mul(line, self.columns), self.mine)
+
+
 def column_scans(job: Job, axis: int) -> None:
-    """Threads along x take a scan each. Those along y split it: each folds a run, and then scans it from its start."""
-    host, ((array, target),) = job.host, job.writes
-    others = [*array.shape[:axis], *array.shape[axis + 1 :]]
-    (column, indices), along = flat_indices(host, others), host.b.var(array.shape[axis])
-    indices.insert(axis, along)
-    element = opened(host, array, indices)
-    # `scanned_axis` has judged it safe to run, which is harder to prove once the other axes are flattened.
-    found = streamed_scan(host.placement, [element], along, host.has, is_safe=True)
-    assert found
-    scan, reads = found
-    k = Frame(job)
-    code = Sequential(k, [element])
-    result = code.stored(target, array.shape, write=True)
-    count, columns = host.count(others), code.index(column.extent)
+    """Threads along y split a scan: each folds a run, and then scans it from its start.
 
-    def write(at: Value, states: Sequence[Value | View]) -> None:
-        with code.scope({along: at, **{read: states[which] for read, which in reads.items()}}):
-            k.store(result.pointer, code.offset(array, indices), code.raw(element), result.field)
-
-    mine = k.global_thread("column")
-    if not is_parallel_scan(scan):
-        k.leave_if(k.prim("ge", mine, columns))
-        with code.scope({column: mine}):
-            code.scan_each(scan, write)
-        shape = Shape([h.ceil_div(count, 2 * WARP)], [2 * WARP], 2 * WARP)
+    If the scans are so few that blocks split them too, an earlier launch folds the runs.
+    """
+    host, last = job.host, _Columns(job, axis)
+    k, code = last.k, last.code
+    if not is_parallel_scan(last.scan):
+        k.leave_if(k.prim("not", last.live))
+        with code.scope({last.column: last.mine}):
+            code.scan_each(last.scan, last.write)
+        shape = Shape([h.ceil_div(last.count, 2 * WARP)], [2 * WARP], 2 * WARP)
         k.launch(f"Computes {job.targets}: a thread runs each scan in order.", [shape])
         return
 
-    live, y, height = k.prim("lt", mine, columns, name="live"), k.place("thread_index", 1), k.place("block_size", 1)
-    with code.scope({column: mine}):
-        folds = Folds(code, [scan], along)
-        length, worker = code.index(along.extent), k.cast(y, INDEX)
-        own, totals = folds.variables(name="own_{}"), folds.shared(_THREADS, "{}_of_run")
-        with code.when(k.prim("and", live, k.prim("lt", y, k.prim("sub", height, 1)))):
-            with share(k, "i", length, worker, height, in_order=True, unroll=8) as at, code.scope({along: at}):
+    shape, run, y = _spread(job, last), last.run, k.place("thread_index", 1)
+    splits, height = shape.grid[1], shape.block[1]
+    with code.scope({last.column: last.mine}):
+        folds = Folds(code, [last.scan], last.along)
+        own, running = folds.variables(name="own_{}"), folds.variables(name="running_{}")
+        with code.when(last.live), code.when(k.prim("eq", k.place("grid_size", 1), 1)) as split:
+            with code.when(k.prim("lt", y, k.prim("sub", k.place("block_size", 1), 1))), last.own_run():
                 folds.accumulate(own, folds.element())
-            folds.store(totals, k.add(k.mul(y, k.place("block_size")), k.place("thread_index")), folds.load(own))
-        k.do("barrier")
-        k.leave_if(k.prim("not", live))
-        running = folds.variables(name="running_{}")
-        with k.loop("earlier", 0, y) as run:
-            folds.accumulate(
-                running, folds.load(totals, k.add(k.mul(run, k.place("block_size")), k.place("thread_index")))
-            )
-        with share(k, "i", length, worker, height, in_order=True, unroll=8) as at, code.scope({along: at}):
+            if splits != 1:
+                lines = h.call("select", h.call("lt", 1, splits), h.product(splits, last.count), 0)
+                of_runs = folds.scratch(h.product(lines, height), "run_{}")
+                of_blocks = folds.scratch(lines, "block_{}")
+                k.narrowing.counts_to(h.product(lines, height))
+                with k.inside(split):
+                    folds.store(own, None, folds.load(folds.pointers(of_runs), last.place(run)))
+                    with k.loop("block", 0, k.place("block_index", 1)) as block:
+                        folds.accumulate(running, folds.load(folds.pointers(of_blocks), last.place(block)))
+        folds.accumulate(running, folds.load(last.before_in_block(folds, own)))
+        with last.own_run() as at:
             folds.accumulate(running, folds.element())
-            write(at, folds.finish(folds.load(running))[0])
-    idle = h.ceil_div(host.target.resident_blocks * _THREADS // 4, h.largest(count, 1))
-    wanted = h.call("ceil_pow2", h.call("min", idle, h.ceil_div(host.size(along.extent), _SHORTEST_RUN)))
-    narrowest = h.call("min", h.call("ceil_pow2", count), WARP // 2)
-    across = host.let("block_width", h.largest(h.call("floordiv", _THREADS, wanted), narrowest))
-    shape = Shape([h.ceil_div(count, across)], [across, h.call("floordiv", _THREADS, across)], _THREADS)
+            last.write(at, folds.finish(folds.load(running))[0])
+    if splits != 1:
+        host.either(h.call("lt", 1, splits), lambda: _fold_runs(job, axis, shape, of_runs, of_blocks), lambda: None)
     k.launch(f"Computes {job.targets}: threads along x take a scan each, and those along y split it.", [shape])
+
+
+def _spread(job: Job, scans: _Columns) -> Shape:
+    host, length = job.host, job.host.size(scans.along.extent)
+    idle = h.ceil_div(host.target.resident_blocks * _THREADS // 4, h.largest(scans.count, 1))
+    wanted = h.call("ceil_pow2", h.call("min", idle, h.ceil_div(length, _SHORTEST_RUN)))
+    narrowest = h.call("min", h.call("ceil_pow2", scans.count), WARP // 2)
+    across = host.let("block_width", h.largest(h.call("floordiv", _THREADS, wanted), narrowest))
+    height, blocks = host.let("block_height", h.call("floordiv", _THREADS, across)), h.ceil_div(scans.count, across)
+    each_round = _THREADS * cost.cost_of(within(host.placement, [scans.scan]), scans.scan.args[0]).time
+    shortest = h.product(height, cost.shortest_share(host.target, each_round))
+    splits = 1 if host.one_launch else cost.splits(host.target, blocks, 2 * _THREADS, length, shortest)
+    return Shape([blocks, host.let("splits", splits)], [across, height], _THREADS)
+
+
+def _fold_runs(job: Job, axis: int, shape: Shape, of_runs: Sequence[str], of_blocks: Sequence[str]) -> None:
+    first = _Columns(job, axis, "_totals")
+    k, code, run = first.k, first.code, first.run
+    k.narrowing.counts_to(job.host.counts[of_runs[0]])
+    with code.scope({first.column: first.mine}):
+        folds = Folds(code, [first.scan], first.along)
+        own = folds.variables(name="own_{}")
+        with code.when(first.live), first.own_run():
+            folds.accumulate(own, folds.element())
+        total = first.before_in_block(folds, own)
+        folds.store(folds.pointers(of_runs, write=True), first.place(run), folds.load(own))
+        with code.when(k.prim("eq", k.place("thread_index", 1), k.prim("sub", k.place("block_size", 1), 1))):
+            folds.accumulate(total, folds.load(own))
+            folds.store(
+                folds.pointers(of_blocks, write=True), first.place(k.place("block_index", 1)), folds.load(total)
+            )
+    k.launch(f"The first step to {job.targets}: each thread folds a run, and each block its threads' runs.", [shape])

@@ -1,9 +1,10 @@
 """A fold for each element, where neighbouring elements read neighbouring or the same memory."""
 
+from ikun.lowering import cost
+from ikun.lowering.forms import evaluated, is_long_fold, is_loop, within
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.partials import Partials
@@ -13,7 +14,7 @@ from ikun.lowering.schedule.whole_fold import share
 from ikun.lowering.target import WARP
 from ikun.model.ir import host as h
 
-_SHORTEST_SHARE = 16  # rounds for each thread, below which splitting a fold costs more than it gains
+_FEWEST_ROUNDS = 4  # for each thread: as many loads as it keeps in flight
 _SHARED_BYTES = 16 << 10
 
 
@@ -32,7 +33,9 @@ def columns(job: Job) -> None:
     strip.widen(width)
     code.width = width
     strip.require_whole()
-    across, height, splits = _spread(job, domain.count, host.size(folds.extent), width)
+    each_round = THREADS * width * cost.cost_of(within(host.placement, strip.nodes), folds.var).time
+    shortest = max(cost.shortest_share(host.target, each_round), _FEWEST_ROUNDS)
+    across, height, splits = _spread(job, domain.count, host.size(folds.extent), width, shortest)
     partials = Partials(folds, domain, splits)
 
     first = k.mul(k.global_thread(), strip.lanes_count)
@@ -61,17 +64,16 @@ def columns(job: Job) -> None:
     partials.finish()
 
 
-def _spread(job: Job, count: h.Expr, rounds: h.Expr, width: int) -> tuple[h.Expr, h.Expr, h.Expr]:
+def _spread(job: Job, count: h.Expr, rounds: h.Expr, width: int, shortest: int) -> tuple[h.Expr, h.Expr, h.Expr]:
     """A block's width and height, and the blocks along y: what keeps the device busy, if the fold is long enough."""
     host, resident = job.host, job.host.target.resident_blocks
     strips = host.let("strips", h.largest(h.ceil_div(count, width), 1))
-    wanted = h.call("min", h.ceil_div(resident * THREADS, strips), h.ceil_div(rounds, _SHORTEST_SHARE))
+    wanted = h.call("min", h.ceil_div(resident * THREADS, strips), h.ceil_div(rounds, shortest))
     narrowest = h.call("min", h.call("ceil_pow2", strips), WARP)
     across = host.let("block_width", h.largest(h.call("floordiv", THREADS, h.call("ceil_pow2", wanted)), narrowest))
     height = host.let("block_height", h.call("floordiv", THREADS, across))
-    spare = h.call("floordiv", resident, h.ceil_div(strips, across))
-    long = h.call("floordiv", rounds, h.product(height, _SHORTEST_SHARE))
-    return across, height, 1 if host.one_launch else host.let("splits", h.largest(h.call("min", spare, long), 1))
+    splits = cost.splits(host.target, h.ceil_div(strips, across), THREADS, rounds, h.product(height, shortest))
+    return across, height, 1 if host.one_launch else host.let("splits", splits)
 
 
 def _fold_share(strip: Strip, folds: Folds, first: Value, live: Value) -> Values:

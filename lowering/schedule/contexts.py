@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ikun.lowering.forms import evaluated, is_parallel_fold, needs_memory, within
 from ikun.lowering.plan import Allocate, Branch, Launch, Release, Step, While
-from ikun.lowering.schedule.forms import evaluated, is_parallel_fold, needs_memory, within
 from ikun.lowering.schedule.frame import Write
 from ikun.lowering.schedule.host import Stored
 from ikun.lowering.schedule.rows import rows

@@ -6,12 +6,12 @@ A group of threads takes row after row. Each thread always has the same columns,
 from collections.abc import Callable, Mapping, Sequence
 
 from ikun.lowering.array.rewrite import replace
+from ikun.lowering.forms import evaluated, inputs_of, is_long_fold, within
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.choose import Form, Kind
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import evaluated, inputs_of, is_long_fold, within
 from ikun.lowering.schedule.frame import Job, Shape, Write
 from ikun.lowering.schedule.host import Host
 from ikun.lowering.schedule.partials import Partials

@@ -106,8 +106,9 @@ class Frame(KernelBuilder):
         self.filled.update(buffer for buffer in whole if self.host.buffers[buffer].role != "input")
         return whole
 
-    def global_thread(self, name: str = "") -> Value:
-        block = self.cast(self.place("block_index"), INDEX)
+    def global_thread(self, name: str = "", axis: int = 0) -> Value:
+        """This thread's number among those along x of all the blocks along `axis`."""
+        block = self.cast(self.place("block_index", axis), INDEX)
         return self.add(self.mul(block, self.place("block_size")), self.place("thread_index"), name=name)
 
     def launch(self, comment: str, shapes: Sequence[Shape]) -> None:

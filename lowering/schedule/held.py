@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from ikun.lowering.forms import evaluated, is_loop
 from ikun.lowering.kernel.ir import Pointer, Value
 from ikun.lowering.placement import Need
 from ikun.lowering.plan import Record
 from ikun.lowering.schedule.coder import Coder
-from ikun.lowering.schedule.forms import evaluated, is_loop
 from ikun.model.ir.node import COMPARISONS, Node, subscripts
 
 _NAMES = {"exp": "exp", "sub": "difference", "add": "sum", "mul": "product", "index": "element"}

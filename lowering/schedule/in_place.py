@@ -1,6 +1,6 @@
 """Whether an Owned output can be written straight over its input."""
 
-from ikun.lowering.schedule.forms import evaluated, is_loop, needs_memory, unguarded
+from ikun.lowering.forms import evaluated, is_loop, needs_memory, unguarded
 from ikun.lowering.schedule.host import Host
 from ikun.model.ir.node import Node, Scatter, nest, subscripts, walk
 from ikun.model.ir.program import Argument

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ikun.lowering.forms import results_of, unguarded
 from ikun.lowering.plan import Copy, Let, Step, Swap, While
-from ikun.lowering.schedule.forms import is_long_fold, results_of, unguarded, within
 from ikun.lowering.schedule.frame import Write
 from ikun.lowering.schedule.host import Host, Stored
-from ikun.lowering.schedule.sequential import updates_in_place
 from ikun.lowering.schedule.tiles.first_round import skip_first_copy
 from ikun.lowering.schedule.tiles.rounds import several_rounds
-from ikun.lowering.target import fits_locally
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Loop, Node
 from ikun.model.ir.scalars import Scalar
@@ -22,17 +20,6 @@ if TYPE_CHECKING:
 
 
 _ROUNDS_BETWEEN_REPORTS = 1024  # so that a long Repeat ends soon after a fault
-
-
-def is_for_host(planner: Planner, node: Node) -> bool:
-    """Whether a round has enough parallel work to be worth a launch; if not, one thread runs the whole loop."""
-    loop = Loop.of(node)
-    single = {state: step for state, step in zip(loop.states, loop.steps) if updates_in_place(state, step)}
-    inside = [each for each in within(planner.host.placement, [node]) if each is not node]
-    made = [each for each in inside if each.op not in ("index", "state") and each not in single.values()]
-    replaced = [state for state, step in zip(loop.states, loop.steps) if step is not state and state not in single]
-    large = not all(fits_locally(array.shape) for array in made + replaced)
-    return large or any(is_long_fold(each) or each.op == "mark" for each in inside)
 
 
 def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> None:

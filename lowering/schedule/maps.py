@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from math import gcd
 
+from ikun.lowering.forms import evaluated, is_loop, is_straight
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.domain import Domain
-from ikun.lowering.schedule.forms import evaluated, is_loop, is_straight
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.slabs import Slabs

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import Node
+from ikun.model.ir.node import Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
 
 
@@ -32,6 +32,19 @@ def _collapse(b: Builder, offset: Polynomial) -> Polynomial:
 
 def flat_offset(b: Builder, array: Node, indices: Sequence[Node]) -> Polynomial:
     return _collapse(b, _expanded(array, indices))
+
+
+def stride(b: Builder, load: Node, var: Node) -> int | None:
+    """About how many elements further `load` reads for the next value of `var`; None if that is not a number."""
+    array, indices = subscripts(load)
+    offsets = (flat_offset(b, array, at) for at in (indices, [_unclamped(index, var) for index in indices]))
+    return next(filter(None, (offset.split(var)[0].value for offset in offsets)), None if var in load.free else 0)
+
+
+def _unclamped(index: Node, var: Node) -> Node:
+    while index.op in ("min", "max", "mod", "remainder") and var in index.free:
+        index = index.args[var not in index.args[0].free]
+    return index
 
 
 def collapsed_offset(b: Builder, array: Node, indices: Sequence[Node]) -> Node | None:

@@ -1,5 +1,7 @@
 """For folds of each element that several blocks share: the blocks' parts, and the launch that finishes them."""
 
+from collections.abc import Sequence
+
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.folding import Folds, Values
@@ -9,6 +11,7 @@ from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.whole_fold import share
 from ikun.lowering.target import WARP
 from ikun.model.ir import host as h
+from ikun.model.ir.node import Node
 
 _PARTS_FOR_EACH_LANE = 8
 
@@ -16,8 +19,14 @@ _PARTS_FOR_EACH_LANE = 8
 class Partials:
     """`splits` blocks along y each fold a part. With only one, that block finishes the elements itself."""
 
-    def __init__(self, folds: Folds, domain: Domain, splits: h.Expr, always: bool = False) -> None:
-        """With `always`, even a single part goes through the second launch."""
+    def __init__(
+        self, folds: Folds, domain: Domain, splits: h.Expr, always: bool = False, nodes: Sequence[Node] = ()
+    ) -> None:
+        """With `always`, even a single part goes through the second launch.
+
+        `nodes` stand for the folds in the elements of `domain`, if their own do not.
+        """
+        self._nodes = nodes or folds.nodes
         self._folds, self._domain, self._splits = folds, domain, splits
         self._is_split = 1 if always else h.call("lt", 1, splits)
         count = h.call("select", self._is_split, h.product(splits, domain.count), 0)
@@ -36,7 +45,7 @@ class Partials:
         job, domain = self._domain.job, self._domain
         k = Frame(job, "_finish")
         code = Sequential(k, domain.elements)
-        folds, count = Folds(code, self._folds.nodes), code.index(domain.var.extent)
+        folds, count = Folds(code, self._nodes), code.index(domain.var.extent)
         lane, lanes = k.place("thread_index"), k.place("block_size")
         block = k.mul(k.cast(k.place("block_index"), INDEX), k.place("block_size", 1))
         element = k.add(block, k.place("thread_index", 1), name="i")

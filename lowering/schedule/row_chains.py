@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from ikun.lowering.array.rewrite import replace
+from ikun.lowering.forms import inputs_of
 from ikun.lowering.schedule.choose import Kind, form_of
 from ikun.lowering.schedule.domain import opened
-from ikun.lowering.schedule.forms import inputs_of
 from ikun.lowering.schedule.host import Host
 from ikun.model.ir.node import Node, nest
 

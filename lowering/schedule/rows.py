@@ -7,27 +7,28 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+from ikun.lowering import cost
+from ikun.lowering.forms import evaluated, is_long_fold, is_loop, within
 from ikun.lowering.kernel.builder import Operand, scalar_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import Result, View
 from ikun.lowering.schedule.domain import Domain, flat_indices, opened
-from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, within
+from ikun.lowering.schedule.folding import Folds
 from ikun.lowering.schedule.frame import Frame, Job, Shape, Write
 from ikun.lowering.schedule.held import Held, worth_keeping
-from ikun.lowering.schedule.maps import widths
-from ikun.lowering.schedule.partials import Partials
+from ikun.lowering.schedule.maps import elementwise, widths
+from ikun.lowering.schedule.offsets import stride
+from ikun.lowering.schedule.relay import Relay
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.strip import Packs, Sink, Strip, choose_width
 from ikun.lowering.schedule.whole_fold import share
 from ikun.lowering.target import WARP
 from ikun.model.ir import host as h
-from ikun.model.ir.node import Node
+from ikun.model.ir.node import Node, subscripts
 
 MOST_LANES, _SMALL_BLOCK = 512, 128
 _CHUNKS = 4  # vectors for each thread: enough loads in flight, and few enough registers
-_SHORTEST_SPLIT = 8  # vectors for each thread, below which a row is not split among blocks
 _MOST_HELD = 64  # registers of a thread that may hold its part of a row
 STAGE_ELEMENTS = 4096
 
@@ -61,8 +62,7 @@ class Rows(Sequential):
         self._cooperating = True
         self.held: Held | None = None
         self.width = 1
-        self.splits: h.Expr = 1  # how many blocks share a row
-        self._partials: Partials | None = None
+        self._relay: Relay | None = None
         self.nodes = evaluated(self.placement, self.domain.elements, self.has)
         self.folds = sorted(filter(is_long_fold, self.nodes), key=lambda node: node.depth)
         self.stages = [node for node in self.nodes if node.op == "mark" and node.shape and mode is Mode.STAGED]
@@ -152,7 +152,8 @@ class Rows(Sequential):
             self._write_row(shape, outputs, row) if shape else self._write_scalars(outputs, row)
 
     def _write_scalars(self, outputs: Sequence[tuple[Write, Node]], row: Value) -> None:
-        with self.when(self.k.prim("eq", self.lane, 0)):
+        k = self.k
+        with self.when(k.prim("eq", k.add(self.lane, k.place("block_index", 1) if self._relay else 0), 0)):
             self.write_all([write for write, _ in outputs], [element for _, element in outputs], row)
 
     def _write_row(self, shape: tuple[Node, ...], outputs: Sequence[tuple[Write, Node]], row: Value) -> None:
@@ -188,19 +189,16 @@ class Rows(Sequential):
                 together.accumulate(total, together.element())
                 self.held.keep(place)
 
-        with nullcontext() if self.held else self.invariants(folds):
-            self.sweep(together.var, together.elements, accumulate, in_order=not together.commutative)
-        together.across_block(total, self.lane, self.lanes)
-        if self.splits != 1:
-            self._leave_partials(together, total)
-        together.define(together.load(total))
+        def sweep() -> None:
+            with nullcontext() if self.held else self.invariants(folds):
+                self.sweep(together.var, together.elements, accumulate, in_order=not together.commutative)
 
-    def _leave_partials(self, folds: Folds, total: Values) -> None:
-        k, self._partials = self.k, Partials(folds, self.domain, self.splits)
-        with k.when(k.prim("gt", k.place("grid_size", 1), 1)):
-            with k.when(k.prim("eq", self.lane, 0)):
-                self._partials.store(self.index(self.domain.var), folds.load(total))
-            k.do("return")
+        if self._relay:
+            self._relay.fold(together, total, self.index(self.domain.var), sweep)
+        else:
+            sweep()
+            together.across_block(total, self.lane, self.lanes)
+        together.define(together.load(total))
 
     def home_of(self, node: Node) -> int | None:
         return None if self._cooperating else super().home_of(node)
@@ -241,7 +239,7 @@ class Rows(Sequential):
         else:
             unroll = self.job.wish("unrolled", range(1, 65)) or (_CHUNKS if len(strip.nodes) < 32 else None)
             lane, lanes = k.cast(self.lane, scalar_of(count)), self.lanes
-            if self.splits != 1:
+            if self._relay:
                 lane, lanes = (
                     k.add(k.mul(k.place("block_index", 1), lanes), lane),
                     k.mul(k.place("grid_size", 1), lanes),
@@ -279,8 +277,10 @@ class Rows(Sequential):
         blocks = {lanes: self.block(lanes) for lanes in dict.fromkeys(variant.lanes for variant in variants)}
         threads, shapes = _SMALL_BLOCK if self.mode is Mode.WARP else MOST_LANES, []
         for lanes, width, chunks, when, suffix in variants:
-            grid = [h.ceil_div(count, blocks[lanes][1]), self.splits]
-            shapes.append(Shape(grid, blocks[lanes], threads, {"WIDTH": width, "CHUNKS": chunks}, when, suffix))
+            grid = [h.ceil_div(count, blocks[lanes][1]), self._relay.splits if self._relay else 1]
+            constants = {"WIDTH": width, "CHUNKS": chunks}
+            # Unless it is told that one block will do, the compiler spills to fit more of them.
+            shapes.append(Shape(grid, blocks[lanes], threads, constants, when, suffix, blocks=int(bool(self._relay))))
         self.k.launch(f"Computes {self.job.targets}: {comment}.", shapes)
 
     def block(self, lanes: h.Expr) -> tuple[h.Expr, h.Expr]:
@@ -293,19 +293,27 @@ class Rows(Sequential):
     def launch_streamed(self) -> None:
         width, host = self.choose_width(), self.host
         longest = h.largest(*(self.length(var) or 1 for var, _ in self.passes)) if self.passes else 1
-        one_pass = len(self.passes) == 1 and set(self.outputs) == {()} and self.domain.rank == 1
-        if self.mode is Mode.STREAMED and one_pass and "tiled" not in self.job.wishes and not host.one_launch:
-            # A few long rows would leave most of the device idle.
-            idle = h.call("floordiv", host.target.resident_blocks // 2, h.largest(self.domain.count, 1))
-            long = h.call("floordiv", longest, MOST_LANES * width * _SHORTEST_SPLIT)
-            self.splits = 1 if 0 in (idle, long) else host.let("splits", h.largest(h.call("min", idle, long), 1))
+        if self.mode is Mode.STREAMED and self.folds and "tiled" not in self.job.wishes and not host.one_launch:
+            self._split(longest, width)
         self.generate(width)
         tile = self.job.wish("tiled", [width << power for power in range(10)]) if self.mode is Mode.STREAMED else None
         who = "the lanes of a warp" if self.mode is Mode.WARP else "the threads along x"
         lanes = tile // width if tile else lanes_for(longest, width)
-        self.launch([Variant(lanes, each) for each in widths(width)], f"{who} share a row, and stream it")
-        if self._partials:
-            self._partials.finish()
+        launch = partial(self.launch, [Variant(lanes, each) for each in widths(width)])
+        if self._relay:
+            self._relay.launch(partial(launch, f"{who} stream a row; blocks along y split it, a fold a launch"))
+        else:
+            launch(f"{who} share a row, and stream it")
+
+    def _split(self, longest: h.Expr, width: int) -> None:
+        """A few long rows would leave most of the device idle."""
+        target = self.host.target
+        passes = [cost.cost_of(within(self.placement, Strip(self, *each).nodes), each[0]) for each in self.passes]
+        time = sum(each.time for each in passes)
+        # With more than one block to a row, a block must have one row.
+        shortest = max(cost.shortest_share(target, time, len(passes) ** 2), MOST_LANES * width * _CHUNKS)
+        if (splits := cost.splits(target, self.domain.count, MOST_LANES, longest, shortest)) != 1:
+            self._relay = Relay(self.k, self.domain.count, self.host.let("splits", splits))
 
 
 def _is_given(var: Node, held: Sequence[Node], node: Node) -> bool:
@@ -318,24 +326,45 @@ def lanes_for(length: h.Expr, width: int) -> h.Expr:
     return h.clamp(h.call("ceil_pow2", h.ceil_div(length, width * _CHUNKS)), few, MOST_LANES)
 
 
+def _are_tiny(probe: Rows) -> h.Expr:
+    """Whether rows whose lengths come from data are so short on average that a thread for each reads them better."""
+    host, ragged = probe.host, [fold for fold in probe.folds if probe.length(fold.args[0]) is None]
+    if set(probe.outputs) != {()} or len(ragged) != len(probe.folds) or probe.job.wishes:
+        return 0
+    loads = [
+        load
+        for fold in ragged
+        for load in filter(cost.is_element, host.placement.body(fold).inside)
+        if host.has(subscripts(load)[0]) and stride(host.b, load, fold.args[0]) == 1
+    ]
+    sizes = (h.product(host.counts[host.where(subscripts(load)[0]).buffer], load.dtype.bytes) for load in loads)
+    return h.call("le", h.largest(*sizes), h.product(probe.domain.count, cost.SECTOR_BYTES)) if loads else 0
+
+
 def rows(job: Job, rank: int, staged: bool = False) -> None:
     """Schedules a job whose first `rank` axes pick a row."""
     host = job.host
     probe = Rows(job, rank, Mode.STAGED if staged else Mode.STREAMED)
     if not staged and not probe.is_uniform:
-        Rows(job, rank, Mode.WARP).launch_streamed()
+        host.either(_are_tiny(probe), lambda: elementwise(job), lambda: Rows(job, rank, Mode.WARP).launch_streamed())
         return
     registers, width = probe.registers(), probe.choose_width()
     # For each width, the vectors that a thread may hold.
-    options = [(width, chunks) for chunks in (_CHUNKS, 2 * _CHUNKS) if 0 < chunks * width * registers <= _MOST_HELD]
+    options = [
+        (width, chunks)
+        for chunks in (_CHUNKS, 2 * _CHUNKS, 4 * _CHUNKS)
+        if 0 < chunks * width * registers <= _MOST_HELD
+    ]
     if not options or "tiled" in job.wishes or "unrolled" in job.wishes:
         probe.launch_streamed()
         return
     held, length, (_, most) = Rows(job, rank, Mode.HELD), probe.length(probe.passes[0][0]) or 0, options[-1]
     held.generate(width)
-    lanes, longest = lanes_for(length, width), MOST_LANES * width * _CHUNKS
-    variants = [Variant(lanes, width, _CHUNKS, h.call("le", length, longest) if most > _CHUNKS else 1)]
-    variants += [Variant(lanes, width, most, 1, "_long")] * (most > _CHUNKS)
+    variants = [
+        Variant(lanes_for(length, width), width, chunks, h.call("le", length, MOST_LANES * width * chunks), suffix)
+        for (_, chunks), suffix in zip(options, ("", "_long", "_longest"))
+    ]
+    variants[-1] = variants[-1]._replace(when=1)
     fits = h.call("le", length, MOST_LANES * width * most)
     if width > 1:
         # Each load of one element takes a register of its own, so a thread holds fewer of them.

@@ -4,17 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ikun.lowering import cost
 from ikun.lowering.array.fuse import unfiltered
+from ikun.lowering.forms import is_parallel_scan, streamed_scan, within
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
 from ikun.lowering.plan import Zero
 from ikun.lowering.schedule.domain import Domain, opened
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import is_parallel_scan, streamed_scan
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.held import Held, worth_keeping
 from ikun.lowering.schedule.host import Host
 from ikun.lowering.schedule.maps import THREADS, widths
+from ikun.lowering.schedule.rows import lanes_for
 from ikun.lowering.schedule.sequential import Sequential, may_not_end
 from ikun.lowering.schedule.strip import Sink, Strip, choose_width
 from ikun.lowering.target import WARP
@@ -36,12 +38,17 @@ class Scan(NamedTuple):
     reads: Mapping[Node, int]  # the nodes in them that stand for the scan's results at `var`
     keep: Node | None = None  # for a filter: the scan counts this, and says where each kept element goes
     kept: str | None = None  # for a filter: the buffer for how many were kept
+    rows: Domain | None = None  # if each of those has a scan of its own
+
+    def tile_count(self, along: h.Expr) -> h.Expr:
+        return h.product(self.rows.count if self.rows else 1, along)
 
 
 class _Tile:
     """One warp's run of elements."""
 
-    def __init__(self, job: Job, scan: Scan, suffix: str = "", writes: bool = True, most_chunks: int = 8) -> None:
+    def __init__(self, job: Job, scan: Scan, suffix: str = "", writes: bool = True, by_group: bool = False) -> None:
+        """`by_group`: the threads along x take the place of the warp, and may be fewer."""
         self.job, self.scan, self.k = job, scan, Frame(job, suffix)
         self.code = code = Sequential(self.k, [scan.node, *scan.elements])
         self.folds = Folds(code, [scan.node], scan.var, by_position=True)
@@ -50,23 +57,36 @@ class _Tile:
         self._later = [*later, *scan.elements] if writes else []
         self.width = choose_width(job, [self._strip], () if scan.keep else job.writes)
         values = len(worth_keeping(code, scan.var, self.folds.elements, [*later, *scan.elements], ()))
-        self.chunks = max(1, min(most_chunks, _REGISTERS // (self.width * max(values, 1))))
+        self.chunks = max(1, min(2 if by_group else 8, _REGISTERS // (self.width * max(values, 1))))
         self._strip.widen(self.width)
+        if scan.rows:
+            self._strip.require_whole()
+            self.k.narrowing.extent_fits(scan.rows.var.extent)
         self.k.narrowing.extent_fits(scan.var.extent)
         self.count = code.index(scan.var.extent)
-        self.lane = self.k.prim("remainder", self.k.place("thread_index"), WARP, name="lane")
-        self.warp = self.k.prim("quotient", self.k.place("thread_index"), WARP, name="warp")
+        thread = self.k.place("thread_index")
+        self.lane = thread if by_group else self.k.prim("remainder", thread, WARP, name="lane")
+        self.warp = self.k.prim("quotient", thread, WARP, name="warp")
+        self.lanes = self.k.place("block_size") if by_group else self.k.const(WARP)
+        self._last_lane = self.k.const(WARP - 1)
+        if by_group:
+            end = self.k.mul(self.k.add(self.k.place("thread_index", 1), 1), self.lanes)
+            self._last_lane = self.k.prim("remainder", self.k.prim("sub", end, 1), WARP, name="last_lane")
         self.length = WARP * self.chunks * self.width
 
-    def shapes(self, blocks: h.Expr) -> list[Shape]:
+    def shapes(self, blocks: h.Expr, block: Sequence[h.Expr] = (THREADS,)) -> list[Shape]:
         elements = self.chunks * self.width
-        return [Shape([blocks], [THREADS], THREADS, {"WIDTH": w, "CHUNKS": elements // w}) for w in widths(self.width)]
+        return [Shape([blocks], block, THREADS, {"WIDTH": w, "CHUNKS": elements // w}) for w in widths(self.width)]
 
     @contextmanager
     def _chunks(self, start: Value) -> Iterator[tuple[Value, Value, Value]]:
         k, width = self.k, self._strip.lanes_count
         with k.loop("chunk", 0, k.constant("CHUNKS"), unroll="full") as chunk, self.code.scope():
-            yield chunk, k.add(start, k.mul(k.add(k.mul(chunk, WARP), self.lane), width), name="i"), k.mul(chunk, width)
+            yield (
+                chunk,
+                k.add(start, k.mul(k.add(k.mul(chunk, self.lanes), self.lane), width), name="i"),
+                k.mul(chunk, width),
+            )
 
     def read(self, start: Value) -> Values:
         """Scans the run from `start`, and gives the variables that hold its total."""
@@ -87,10 +107,10 @@ class _Tile:
                 self._held.keep(place)
             folds.scan_warp(own, self.lane)
             folds.store(self._before, chunk, folds.shuffle("shuffle_up", folds.load(own), 1))
-            folds.extend(total, folds.shuffle("shuffle", folds.load(own), WARP - 1), k.prim("eq", chunk, 0))
+            folds.extend(total, folds.shuffle("shuffle", folds.load(own), self._last_lane), k.prim("eq", chunk, 0))
         return total
 
-    def write(self, start: Value, carry: Values, row: Operand = 0) -> None:
+    def write(self, start: Value, carry: Values, row: Operand = 0, live: Value | None = None) -> None:
         """Writes the run's results. The variables `carry` have the fold of all before it, and then of it too."""
         k, code, folds, scan = self.k, self.code, self.folds, self.scan
         self._held.plan([], [], {})
@@ -103,21 +123,26 @@ class _Tile:
                 folds.accumulate(running, folds.load(self._before, chunk))
             sink, offset = None if scan.keep else Sink(strip, self.job.writes), k.add(k.mul(row, self.count), first)
             harmless = sink and sink.is_packed and strip.reads_only_packs and self._fills_past_end
-            with strip.lanes(first, strip.fetch(first, count=left), checked=not harmless) as lane:
-                self._held.recall(k.add(slot, lane))
-                if scan.keep:
-                    with code.when(code.value(scan.keep)):
-                        code.write_all(self.job.writes, scan.elements, position := k.load(running[0]))
-                        k.store(running[0], None, k.add(position, 1))
-                elif sink:
-                    folds.accumulate(running, folds.element())
-                    for read, which in scan.reads.items():
-                        code.define(read, k.load(running[which]))
-                    code.evaluate(scan.elements)
-                    sink.put(offset, lane, [code.raw(element) for element in scan.elements])
-            if sink:
-                sink.flush(offset, left)
-            folds.store(carry, None, folds.shuffle("shuffle", folds.load(running), WARP - 1))
+            with code.when(live):
+                with strip.lanes(first, strip.fetch(first, count=left), checked=not harmless) as lane:
+                    self._held.recall(k.add(slot, lane))
+                    self._write_element(running, sink, offset, lane)
+                if sink:
+                    sink.flush(offset, left)
+            folds.store(carry, None, folds.shuffle("shuffle", folds.load(running), self._last_lane))
+
+    def _write_element(self, running: Values, sink: Sink | None, offset: Value, lane: Value) -> None:
+        k, code, scan = self.k, self.code, self.scan
+        if scan.keep:
+            with code.when(code.value(scan.keep)):
+                code.write_all(self.job.writes, scan.elements, position := k.load(running[0]))
+                k.store(running[0], None, k.add(position, 1))
+        elif sink:
+            self.folds.accumulate(running, self.folds.element())
+            for read, which in scan.reads.items():
+                code.define(read, k.load(running[which]))
+            code.evaluate(scan.elements)
+            sink.put(offset, lane, [code.raw(element) for element in scan.elements])
 
     def read_block(self, tile: Value) -> tuple[Value, Values]:
         """Scans a block's runs. Gives where this warp's starts, and the fold of them all."""
@@ -132,21 +157,32 @@ class _Tile:
             folds.accumulate(block, folds.load(self._totals, warp))
         return start, folds.load(block)
 
-    def write_block(self, tile: Value, start: Value, before: Values) -> None:
+    def write_block(self, tile: Value, start: Value, before: Values, row: Operand) -> None:
         k, folds = self.k, self.folds
         carry = folds.variables(before, "{}_carry")
         with k.loop("w", 0, self.warp) as warp:
             folds.accumulate(carry, folds.load(self._totals, warp))
-        self.write(start, carry)
+        self.write(start, carry, row)
         if self.scan.kept:
             last = k.prim("eq", tile, k.prim("sub", k.place("grid_size"), 1))
             with k.when(k.prim("and", last, k.prim("eq", k.place("thread_index"), THREADS - 1))):
                 k.store(k.pointer(self.scan.kept, write=True), 0, k.load(carry[0]))
 
-    def blocks(self) -> h.Expr:
+    def tiles_along(self) -> h.Expr:
         # A filter of nothing must still write its count.
         host = self.job.host
         return host.let("tiles", h.largest(h.ceil_div(host.size(self.scan.var.extent), self.length * _WARPS), 1))
+
+    @contextmanager
+    def in_row(self, number: Value, along: h.Expr) -> Iterator[tuple[Operand, Value]]:
+        """The row of the tile with that number, which is bound, and the tile's place among the `along` of a row."""
+        k, rows = self.k, self.scan.rows
+        if not rows:
+            yield 0, number
+            return
+        row = k.prim("quotient", number, k.info(along), name="row")
+        with self.code.scope({rows.var: row}):
+            yield row, k.prim("remainder", number, k.info(along), name="tile_in_row")
 
 
 def whole_scan(job: Job, scan: Scan) -> None:
@@ -154,14 +190,15 @@ def whole_scan(job: Job, scan: Scan) -> None:
     if host.target.blocks_cooperate:
         _single_pass(job, scan)
     elif host.one_launch and not scan.keep:
-        row_scans(job, Domain(job, 0), scan)
+        _by_groups(job, Domain(job, 0), scan)
     else:
         _three_passes(job, scan)
 
 
 def _single_pass(job: Job, scan: Scan) -> None:
-    host, tile = job.host, _Tile(job, scan)
-    k, folds, blocks = tile.k, tile.folds, tile.blocks()
+    host, tile = job.host, _Tile(job, scan, "_tiled" if scan.rows else "")
+    k, folds, along = tile.k, tile.folds, tile.tiles_along()
+    blocks = scan.tile_count(along)
     states = host.scratch("tile_states", U32, h.call("add", blocks, 1))
     host.steps.append(Zero(states))
     flags, ticket = k.pointer(states, write=True), k.shared(U32, 1, "ticket")
@@ -171,7 +208,6 @@ def _single_pass(job: Job, scan: Scan) -> None:
     k.do("barrier")
     number = k.cast(k.load(ticket, 0), INDEX)
     number.name = "tile"
-    start, block = tile.read_block(number)
     own, running = (folds.pointers(folds.scratch(blocks, name), write=True) for name in ("tile_{}", "{}_so_far"))
 
     def publish(pointers: Values, values: Values, state: int) -> None:
@@ -180,17 +216,19 @@ def _single_pass(job: Job, scan: Scan) -> None:
             k.do("fence")
             k.do("atomic_store", flags, number, k.const(state, U32))
 
-    carried = folds.shared(1, "{}_carried")
-    with tile.code.when(k.prim("eq", tile.warp, 0)):
-        before = folds.variables(folds.start(), "{}_before_tile")
-        with tile.code.when(k.prim("gt", number, 0)):
-            publish(own, block, _OWN_TOTAL)
-            _look_back(tile, number, flags, own, running, before)
-        publish(running, folds.combine(folds.load(before), block, in_order=True), _RUNNING_TOTAL)
-        with k.when(k.prim("eq", tile.lane, 0)):
-            folds.store(carried, 0, folds.load(before))
-    k.do("barrier")
-    tile.write_block(number, start, folds.load(carried, 0))
+    with tile.in_row(number, along) as (row, place):
+        start, block = tile.read_block(place)
+        carried = folds.shared(1, "{}_carried")
+        with tile.code.when(k.prim("eq", tile.warp, 0)):
+            before = folds.variables(folds.start(), "{}_before_tile")
+            with tile.code.when(k.prim("gt", place, 0)):
+                publish(own, block, _OWN_TOTAL)
+                _look_back(tile, number, flags, own, running, before)
+            publish(running, folds.combine(folds.load(before), block, in_order=True), _RUNNING_TOTAL)
+            with k.when(k.prim("eq", tile.lane, 0)):
+                folds.store(carried, 0, folds.load(before))
+        k.do("barrier")
+        tile.write_block(place, start, folds.load(carried, 0), row)
     k.launch(
         f"Computes {job.targets} in one pass: each block scans a tile, and looks back for the rest.",
         tile.shapes(blocks),
@@ -198,7 +236,7 @@ def _single_pass(job: Job, scan: Scan) -> None:
 
 
 def _look_back(tile: _Tile, number: Value, flags: Value, own: Values, running: Values, before: Values) -> None:
-    """Sets the variables `before` to the fold of all earlier tiles. The first tile only ever has a running total."""
+    """Sets the variables `before` to the fold of all earlier tiles. A first tile only ever has a running total."""
     k, folds = tile.k, tile.folds
     k.comment("Add up the tiles before this one, 32 at a time, back to the nearest that knows its running total.")
     end = k.variable(number, "window_end")
@@ -239,38 +277,49 @@ def _look_back(tile: _Tile, number: Value, flags: Value, own: Values, running: V
 def _three_passes(job: Job, scan: Scan) -> None:
     """For targets on which a block cannot wait for another."""
     tile = _Tile(job, scan, "_totals", writes=False)
-    k, folds, blocks = tile.k, tile.folds, tile.blocks()
+    k, folds, along = tile.k, tile.folds, tile.tiles_along()
+    blocks = scan.tile_count(along)
     totals = folds.scratch(blocks, "tile_{}")
-    _, block = tile.read_block(k.cast(k.place("block_index"), INDEX))
+    with tile.in_row(k.cast(k.place("block_index"), INDEX), along) as (_, place):
+        _, block = tile.read_block(place)
     with k.when(k.prim("eq", k.place("thread_index"), 0)):
         folds.store(folds.pointers(totals, write=True), k.place("block_index"), block)
     k.launch(f"The first step to {job.targets}: each block folds a tile.", tile.shapes(blocks))
 
+    offsets = _offsets(job, scan, totals, along)
+    tile = _Tile(job, scan, "_tiled" if scan.rows else "")
+    number = tile.k.cast(tile.k.place("block_index"), INDEX)
+    with tile.in_row(number, along) as (row, place):
+        start, _ = tile.read_block(place)
+        tile.write_block(place, start, tile.folds.load(tile.folds.pointers(offsets), number), row)
+    tile.k.launch(f"Computes {job.targets}: each block scans a tile from its offset.", tile.shapes(blocks))
+
+
+def _offsets(job: Job, scan: Scan, totals: Sequence[str], along: h.Expr) -> list[str]:
+    """Buffers with the fold of all that comes before each tile."""
     k = Frame(job, "_offsets")
     folds = Folds(Sequential(k, [scan.node]), [scan.node], scan.var, by_position=True)
-    lane, count, pointers = k.place("thread_index"), k.info(blocks, hint="tiles"), folds.pointers(totals, write=True)
-    carry = folds.variables(folds.start(), "{}_carry")
-    with k.loop("start", 0, count, WARP) as start:
-        at, own = k.add(start, lane, name="tile"), folds.variables(name="own_{}")
-        with k.when(k.prim("lt", at, count)):
-            folds.store(own, None, folds.load(pointers, at))
-        folds.scan_warp(own, lane)
-        earlier, before = (
-            folds.shuffle("shuffle_up", folds.load(own), 1),
-            folds.variables(folds.load(carry), "{}_before"),
-        )
-        with folds.code.when(k.prim("gt", lane, 0)):
-            folds.accumulate(before, earlier)
-        with k.when(k.prim("lt", at, count)):
-            folds.store(pointers, at, folds.load(before))
-        folds.accumulate(carry, folds.shuffle("shuffle", folds.load(own), WARP - 1))
-    k.launch("One warp turns each tile's total into the fold of the tiles before it.", [Shape([1], [WARP], WARP)])
-
-    tile = _Tile(job, scan)
-    number = tile.k.cast(tile.k.place("block_index"), INDEX)
-    start, _ = tile.read_block(number)
-    tile.write_block(number, start, tile.folds.load(tile.folds.pointers(totals), number))
-    tile.k.launch(f"Computes {job.targets}: each block scans a tile from its offset.", tile.shapes(blocks))
+    offsets = folds.scratch(scan.tile_count(along), "{}_offsets")
+    lane, count = k.place("thread_index"), k.info(along, hint="tiles")
+    row = k.cast(k.place("block_index"), INDEX) if scan.rows else k.const(0)
+    with folds.code.scope({scan.rows.var: row} if scan.rows else {}):
+        carry = folds.variables(folds.start(), "{}_carry")
+        with k.loop("start", 0, count, WARP) as start:
+            inside, own = k.prim("lt", k.add(start, lane), count, name="inside"), folds.variables(name="own_{}")
+            at = k.add(k.mul(row, count), start, lane, name="tile")
+            with k.when(inside):
+                folds.store(own, None, folds.load(folds.pointers(totals), at))
+            folds.scan_warp(own, lane)
+            earlier = folds.shuffle("shuffle_up", folds.load(own), 1)
+            before = folds.variables(folds.load(carry), "{}_before")
+            with folds.code.when(k.prim("gt", lane, 0)):
+                folds.accumulate(before, earlier)
+            with k.when(inside):
+                folds.store(folds.pointers(offsets, write=True), at, folds.load(before))
+            folds.accumulate(carry, folds.shuffle("shuffle", folds.load(own), WARP - 1))
+    comment = "A warp turns each tile's total into the fold of the tiles before it."
+    k.launch(comment, [Shape([scan.tile_count(1)], [WARP], WARP)])
+    return offsets
 
 
 def scan_of(host: Host, rows: Sequence[Node]) -> Scan | None:
@@ -299,16 +348,30 @@ def filter_of(host: Host, vectors: Sequence[Node]) -> Scan | None:
 
 
 def row_scans(job: Job, domain: Domain, scan: Scan) -> None:
-    """A warp for each row, which carries the total from one run of it to the next."""
-    tile = _Tile(job, scan, most_chunks=2)
-    k, code, folds = tile.k, tile.code, tile.folds
-    if tile.width > 1:
-        k.aligned.append(h.divides(tile.width, job.host.size(scan.var.extent)))
-    row = k.add(k.mul(k.cast(k.place("block_index"), INDEX), _WARPS), tile.warp, name="row")
-    k.leave_if(k.prim("ge", row, code.index(domain.var.extent)))
+    """Rows that are too few to keep the device busy with a warp each are scanned in tiles, if they are long."""
+    host, scan = job.host, scan._replace(rows=domain)
+    each = cost.cost_of(within(host.placement, [scan.node]), scan.node.args[0]).time
+    shortest = cost.shortest_share(host.target, each * _WARPS)
+    split = h.call("lt", 1, cost.splits(host.target, domain.count, WARP, host.size(scan.var.extent), shortest))
+    in_tiles = 0 if host.one_launch else split
+    host.either(in_tiles, lambda: whole_scan(job, scan), lambda: _by_groups(job, domain, scan))
+
+
+def _by_groups(job: Job, domain: Domain, scan: Scan) -> None:
+    """Up to a warp of threads for each row, which carry the total from one run of it to the next."""
+    host, tile = job.host, _Tile(job, scan._replace(rows=domain), by_group=True)
+    k, code, folds, rows = tile.k, tile.code, tile.folds, tile.code.index(domain.var.extent)
+    block = k.mul(k.cast(k.place("block_index"), INDEX), k.place("block_size", 1))
+    slot = k.add(block, k.place("thread_index", 1), name="slot")
+    k.comment("Threads past the last row repeat it, since a shuffle needs the whole warp.")
+    live, row = k.prim("lt", slot, rows, name="live"), k.prim("min", slot, k.prim("sub", rows, 1), name="row")
     with code.scope({domain.var: row}):
         carry = folds.variables(folds.start(), "{}_carry")
-        with k.loop("start", 0, k.cast(tile.count, INDEX), tile.length) as start, code.scope():
+        run = k.mul(tile.lanes, tile.length // WARP)
+        with k.loop("start", 0, k.cast(tile.count, INDEX), run) as start, code.scope():
             tile.read(start)
-            tile.write(start, carry, row)
-    k.launch(f"Computes {job.targets}: a warp scans each row.", tile.shapes(h.ceil_div(domain.count, _WARPS)))
+            tile.write(start, carry, row, live)
+    lanes = host.let("lanes", h.call("min", lanes_for(host.size(scan.var.extent), tile.width), WARP))
+    height = host.let("rows_per_block", h.call("floordiv", THREADS, lanes))
+    comment = f"Computes {job.targets}: the threads along x scan a row."
+    k.launch(comment, tile.shapes(h.ceil_div(domain.count, height), [lanes, height]))

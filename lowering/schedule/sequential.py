@@ -5,24 +5,26 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from math import prod
 
-from ikun.lowering.array.distribute import SHORT_LOOP, is_short
+from ikun.lowering.forms import (
+    SHORT_LOOP,
+    evaluated,
+    is_loop,
+    is_parallel_fold,
+    is_short,
+    is_straight,
+    needs_memory,
+    results_of,
+    round_variables,
+    streamed_scan,
+    updates_in_place,
+    within,
+)
 from ikun.lowering.kernel.builder import Operand, Unroll
 from ikun.lowering.kernel.ir import INDEX, Region, Value
 from ikun.lowering.placement import Need
 from ikun.lowering.ranges import counted
 from ikun.lowering.schedule.coder import Coder, Result, View
 from ikun.lowering.schedule.folding import Folds
-from ikun.lowering.schedule.forms import (
-    evaluated,
-    is_loop,
-    is_parallel_fold,
-    is_straight,
-    needs_memory,
-    results_of,
-    round_variables,
-    streamed_scan,
-    within,
-)
 from ikun.lowering.schedule.frame import Frame, Write
 from ikun.lowering.schedule.host import Host, UnfitError
 from ikun.lowering.schedule.slabs import Slabs
@@ -31,11 +33,6 @@ from ikun.model.ir.node import Loop, Node, Scatter
 from ikun.model.ir.scalars import BOOL, I64, Scalar
 
 _COUNTERS = "jklmpq"
-
-
-def updates_in_place(state: Node, step: Node) -> bool:
-    """Whether `step` changes one element of `state`."""
-    return step.op == "scatter" and not step.bound and step.args[0] is state
 
 
 def is_unbounded(host: Host, loop: Node) -> bool:

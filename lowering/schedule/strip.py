@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import gcd
 
+from ikun.lowering.forms import evaluated, is_loop, within
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import Coder
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import evaluated, is_loop, within
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.offsets import flat_offset
 from ikun.lowering.target import VECTOR_BYTES

@@ -93,12 +93,16 @@ def stride_over(
     unroll: int | None,
     each_strip: Callable[[Value], None],
     each_left: Callable[[Value], None],
+    axis: int = 0,
 ) -> None:
-    """Shares the strips among the whole grid. The few elements that fill no strip are given one at a time."""
+    """Shares the strips among the blocks along `axis`. The few elements that fill no strip are given one at a time."""
     k, code, width = strip.k, strip.code, strip.lanes_count
     count = code.index(strip.var.extent)
     k.narrowing.extent_fits(strip.var.extent)
-    worker, workers = k.global_thread("worker"), k.mul(k.place("grid_size"), k.place("block_size"), name="workers")
+    worker, workers = (
+        k.global_thread("worker", axis),
+        k.mul(k.place("grid_size", axis), k.place("block_size"), name="workers"),
+    )
     whole = count if strip.is_whole else k.prim("sub", count, k.prim("remainder", count, width), name="whole")
     with share(k, "i", whole, worker, workers, width, in_order=in_order, unroll=unroll) as first:
         each_strip(first)

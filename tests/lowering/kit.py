@@ -1,6 +1,7 @@
 """Runs a graph on both simulators against the interpreter, and reads what the compilers made of it."""
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -25,11 +26,11 @@ def graph(outputs, **types):
     return graph_of(*exports, *(sym(name, type) for name, type in types.items() if type))
 
 
-def inputs_of(subject, seed=0, **sizes):
+def inputs_of(subject, seed=0, only=None, **sizes):
     """Small whole numbers, so that most results are exact in any order. A scalar input may be among `sizes`."""
     rng, given = np.random.default_rng(seed), {}
     for node in subject.nodes():
-        if node.kind != "Symbol" or "type" not in node.data:
+        if node.kind != "Symbol" or "type" not in node.data or (only and node.data["name"] not in only):
             continue
         name, (element, _, axes) = node.data["name"], node.data["type"].partition("[")
         shape = tuple(eval(axis, {}, sizes) for axis in axes.rstrip("]").split(",") if axis)
@@ -45,8 +46,7 @@ def agrees(subject, *all_sizes, devices=DEVICES):
     for device in devices:
         kernel = build(subject, on=device)
         for sizes in all_sizes:
-            given = inputs_of(subject, **sizes)
-            given = {argument.name: given[argument.name] for argument in program.inputs}
+            given = inputs_of(subject, only=[argument.name for argument in program.inputs], **sizes)
             wanted = evaluate(program, given)
             for output, got in kernel(**given).items():
                 for (name, part), (_, want) in zip(parts(output, got), parts(output, wanted[output])):
@@ -64,8 +64,18 @@ def warnings(subject, target="cuda"):
     return [found.message for found in compile(subject, target).lowering.diagnostics]
 
 
-def trace(subject, aligned=True, target="cuda", **sizes):
-    """What the host does for those sizes: the entry of each launch, and "copy" for each copy."""
+class Launched(NamedTuple):
+    entry: str
+    threads: int = 0
+    buffers: tuple = ()
+
+
+def trace(subject, **options):
+    return [each.entry for each in launches(subject, **options)]
+
+
+def launches(subject, aligned=True, target="cuda", **sizes):
+    """What the host does for those sizes: each launch, and a "copy" for each copy."""
 
     class Values(dict):
         def __missing__(self, key):
@@ -84,9 +94,11 @@ def trace(subject, aligned=True, target="cuda", **sizes):
                     while host.evaluate(step.condition, values):
                         run(step.body)
                 case plan.Copy():
-                    done.append("copy")
+                    done.append(Launched("copy"))
                 case plan.Launch():
-                    done.append(next(each.entry for each in step.variants if host.evaluate(each.when, values)))
+                    variant = next(each for each in step.variants if host.evaluate(each.when, values))
+                    threads = host.evaluate(host.product(*variant.grid, *variant.block), values)
+                    done.append(Launched(variant.entry, threads, step.buffers))
 
     run(compile(subject, target).lowering.result.plan.steps)
     return done

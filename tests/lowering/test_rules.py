@@ -9,7 +9,7 @@ from ikun.model.evaluate import evaluate
 from ikun.model.ir.node import walk
 from ikun.model.ir.program import Program
 from tests.lowering.kit import graph, inputs_of
-from tests.model.graphs import inside, loop, node, op, put, reg, same, sym, text, under
+from tests.model.graphs import fn, inside, loop, node, op, put, reg, same, sym, text, under
 
 TYPES = {"x": "f32[n]", "k": "i32[n]", "b": "u8[n]", "a": "f32[n, m]", "w": "f32[m, m]", "s": "i32"}
 first, second = reg(sym("s")), reg(0)
@@ -47,6 +47,9 @@ CASES = {
     "join checks": "map(lambda r: amax(r) + sum(w[s * 0][1:]), a)",
     "check first": "map(lambda r: r * sum(map(amax, w)), a)",
     "check once": "map(amax, a)",
+    "check on sizes": "map(lambda r: r[0] + r[2], a)",
+    "check before the loop": "map(lambda r: reduce(lambda t, v: t * r[1] - v, r[0], r), a)",
+    "join scatters": node("Map", fn("r", put(text("r[1]"), 0.0)), sym("a")),
     "store repeated loop": "a - mean(a)",
     "store shared loop": {"sums": "sum(a, 1)", "top": "reduce(sub, 0.0, sum(a, 1) * 2) + amax(sum(a, 1))"},
     "store inner loop": "map(lambda r: scan(add, 0.0, r) * sum(r), a)",

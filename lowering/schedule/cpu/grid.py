@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from itertools import product
 from math import prod
 
+from ikun.lowering.cost import ACCESS
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.cpu.task import Task
-from ikun.lowering.schedule.cpu.work import ACCESS, tasks_for, times, work
+from ikun.lowering.schedule.cpu.work import tasks_for, times, work
 from ikun.lowering.schedule.domain import opened
 from ikun.lowering.schedule.frame import Job
 from ikun.lowering.schedule.tiles.axes import Axes, all_nodes

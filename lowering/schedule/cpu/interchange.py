@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ikun.lowering.array.rewrite import Renamer
+from ikun.lowering.forms import is_loop, needs_memory, within
 from ikun.lowering.kernel.ir import INDEX
 from ikun.lowering.schedule.coder import View
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.lanes import Lanes
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import host_size, is_brief
-from ikun.lowering.schedule.forms import is_loop, needs_memory, within
 from ikun.lowering.schedule.host import Host
-from ikun.lowering.schedule.offsets import flat_offset
+from ikun.lowering.schedule.offsets import stride
 from ikun.lowering.schedule.tiles.axes import all_nodes, is_load, replaced
 from ikun.lowering.schedule.tiles.stager import name_of
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
-from ikun.model.ir.node import MONOIDS, Node, subscripts
+from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.scalars import BOOL
 
 _INTERCHANGE = Rule("interchange", "Neighbouring elements run their loops in step, so that each is a lane of a vector.")
@@ -63,16 +63,8 @@ def _accesses(host: Host, loops: Sequence[Node], column: Node) -> Iterator[_Acce
             var, own = loop.args[0], {column, *(free for outer in loops for free in outer.free)}
             for load in within(placement, [loop]):
                 if is_load(host, load) and {var, column} <= load.free:
-                    array, indices = subscripts(load)
-                    offset = flat_offset(host.b, array, [_unclamped(index, column) for index in indices])
-                    along, across = (offset.split(each)[0].value or None for each in (var, column))
+                    along, across = (stride(host.b, load, each) for each in (var, column))
                     yield _Access(load, var, along, across, loop not in loops and load.free <= own | {var})
-
-
-def _unclamped(index: Node, column: Node) -> Node:
-    while index.op in ("min", "max", "mod", "remainder") and column in index.free:
-        index = index.args[column not in index.args[0].free]
-    return index
 
 
 def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:

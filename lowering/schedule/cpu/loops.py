@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from ikun.lowering.forms import within
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import round_is_small
-from ikun.lowering.schedule.forms import within
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.model.ir.node import Node
 

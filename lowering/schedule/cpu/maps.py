@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ikun.lowering.forms import evaluated, is_long_fold, is_loop
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.cpu.grid import Grid, looped_rank
 from ikun.lowering.schedule.cpu.interchange import interchanged
@@ -9,7 +10,6 @@ from ikun.lowering.schedule.cpu.products import product
 from ikun.lowering.schedule.cpu.rows import rows
 from ikun.lowering.schedule.cpu.task import TILES, Task
 from ikun.lowering.schedule.domain import flat_indices
-from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop
 from ikun.lowering.schedule.frame import Job
 from ikun.lowering.schedule.offsets import flat_offset
 from ikun.lowering.schedule.tiles.axes import is_load

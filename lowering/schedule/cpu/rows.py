@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
+from ikun.lowering.cost import ACCESS, MATHS_CALL, operations
+from ikun.lowering.forms import evaluated, is_long_fold, is_loop
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.coder import View
 from ikun.lowering.schedule.cpu.accumulators import fold_run
 from ikun.lowering.schedule.cpu.task import TILES, Task
-from ikun.lowering.schedule.cpu.work import ACCESS, MATHS_CALL, host_size, tasks_for, times, weight, work
+from ikun.lowering.schedule.cpu.work import host_size, tasks_for, times, work
 from ikun.lowering.schedule.domain import Domain, opened
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.held import worth_keeping
 from ikun.lowering.trace import Rule
@@ -53,7 +54,7 @@ class _Rows(Task):
 
         def is_costly(node: Node) -> bool:
             inside = evaluated(self.placement, [node], lambda inner: var not in inner.free or inner in stored)
-            return any(is_loop(inner) or weight(inner) >= MATHS_CALL for inner in inside)
+            return any(is_loop(inner) or operations(inner) >= MATHS_CALL for inner in inside)
 
         return list(filter(is_costly, worth_keeping(self, var, folds.elements, later, stored)))
 

@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from ikun.lowering.cost import ACCESS
+from ikun.lowering.forms import evaluated, is_loop, streamed_scan
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.cpu.accumulators import fold_run
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.lanes import Lanes
 from ikun.lowering.schedule.cpu.rows import rows
 from ikun.lowering.schedule.cpu.task import Task
-from ikun.lowering.schedule.cpu.work import ACCESS, SCALAR_STEP, tasks_for, times, work
+from ikun.lowering.schedule.cpu.work import SCALAR_STEP, tasks_for, times, work
 from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.forms import evaluated, is_loop, streamed_scan
 from ikun.lowering.schedule.frame import Job
 from ikun.lowering.schedule.scans import Scan
 from ikun.lowering.schedule.tiles.axes import replaced

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 
-from ikun.lowering.array.distribute import is_short
+from ikun.lowering.forms import evaluated, is_loop, is_short, streamed_scan, within
 from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.placement import Need
@@ -14,7 +14,6 @@ from ikun.lowering.schedule.cpu.interior import Interior, interior_of
 from ikun.lowering.schedule.cpu.work import is_brief
 from ikun.lowering.schedule.domain import opened
 from ikun.lowering.schedule.folding import Folds
-from ikun.lowering.schedule.forms import evaluated, is_loop, streamed_scan, within
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.sequential import Sequential, is_unbounded
 from ikun.lowering.schedule.slabs import Slabs

@@ -3,28 +3,20 @@
 from collections.abc import Iterable, Sequence
 from math import inf
 
-from ikun.lowering.array.distribute import is_short
-from ikun.lowering.schedule.forms import evaluated, is_loop
+from ikun.lowering.cost import ACCESS, operations
+from ikun.lowering.forms import evaluated, is_loop, is_short
 from ikun.lowering.schedule.host import Host
 from ikun.model.ir import host as h
-from ikun.model.ir.node import MATHS, Loop, Node
+from ikun.model.ir.node import Loop, Node
 from ikun.model.ir.polynomial import Polynomial
 
-# The unit of work is one lane of one vector instruction, about 15 ps.
-ACCESS, MATHS_CALL, SCALAR_STEP = 6, 16, 48
+# The unit of work is an operation: one lane of one vector instruction, about 15 ps.
+SCALAR_STEP = 48
 MOST_TASKS = 256
 _WORTH_THREADS = 1 << 22  # about twice what it takes to wake another thread
 _WORTH_A_LAUNCH = 1 << 20
 _TASKS_EACH = 8  # small tasks let a thread that wakes late still take its share
 _UNKNOWN_ROUNDS, _MOST_WRITTEN_OUT = 32, 256
-_SLOW = (MATHS - {"floor", "ceil", "round"}) | {"pow", "div", "floordiv", "mod", "foreign"}
-
-
-def weight(node: Node) -> int:
-    """The work of `node` itself."""
-    if node.op in _SLOW:
-        return MATHS_CALL
-    return ACCESS if node.op == "index" and not node.shape else 1
 
 
 def is_brief(host: Host, loop: Node) -> bool:
@@ -32,7 +24,7 @@ def is_brief(host: Host, loop: Node) -> bool:
 
     def size(node: Node) -> float:
         if not is_loop(node):
-            return weight(node) if node.op in _SLOW else 1
+            return 1 if node.op == "index" else operations(node)
         return node.args[0].extent.attr * sum(map(size, host.placement.body(node).inside)) if is_short(node) else inf
 
     return size(loop) <= _MOST_WRITTEN_OUT
@@ -58,7 +50,7 @@ def work(host: Host, roots: Sequence[Node]) -> Polynomial:
 
     def total(nodes: Iterable[Node]) -> Polynomial:
         nodes = list(nodes)
-        return sum(map(whole_loop, filter(is_loop, nodes)), Polynomial.constant(sum(map(weight, nodes))))
+        return sum(map(whole_loop, filter(is_loop, nodes)), Polynomial.constant(sum(map(operations, nodes))))
 
     def whole_loop(loop: Node) -> Polynomial:
         if loop not in loops:

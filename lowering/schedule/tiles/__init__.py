@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ikun.lowering.array.distribute import is_short
+from ikun.lowering.forms import is_short
 from ikun.lowering.schedule.frame import Job
 from ikun.lowering.schedule.tiles.axes import Axes, all_nodes, is_load
 from ikun.lowering.schedule.tiles.folded_products import folded_product

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from copy import copy
 
+from ikun.lowering.forms import evaluated, within
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import Coder
 from ikun.lowering.schedule.domain import opened
-from ikun.lowering.schedule.forms import evaluated, within
 from ikun.lowering.schedule.frame import Job
 from ikun.lowering.schedule.host import Host
 from ikun.lowering.schedule.strip import Sink, Strip

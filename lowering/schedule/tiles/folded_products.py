@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from ikun.lowering.forms import evaluated
 from ikun.lowering.schedule.folding import Folds
-from ikun.lowering.schedule.forms import evaluated
 from ikun.lowering.schedule.frame import Frame, Shape
 from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.sequential import Sequential

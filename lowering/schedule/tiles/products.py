@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ikun.lowering.array.distribute import is_short
+from ikun.lowering import cost
+from ikun.lowering.forms import evaluated, is_long_fold, is_loop, is_short, needs_memory
 from ikun.lowering.placement import Need
-from ikun.lowering.schedule.folding import Folds
-from ikun.lowering.schedule.forms import evaluated, is_long_fold, is_loop, needs_memory
+from ikun.lowering.schedule.domain import Domain
+from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.frame import Frame, Shape
 from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.offsets import unflatten, volume
+from ikun.lowering.schedule.partials import Partials
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.tiles.axes import Axes, Output, all_nodes, is_load, replaced
 from ikun.lowering.schedule.tiles.squares import TILES, Square, tiles_for
@@ -21,7 +23,7 @@ from ikun.model.ir.node import MONOIDS, Node
 
 _PRODUCT = Rule("tile product", "A block stages rows and columns in shared memory; a thread folds a square of results.")
 NARROWEST = 16
-_FEW_TILES, _LONG_FOLD = 24, 512  # with so few tiles, a fold this long is better split
+_FEW_TILES, _LONG_FOLD = 24, 512  # with so few tiles, folds this long must be split
 
 
 class Operands(NamedTuple):
@@ -108,14 +110,16 @@ def product(axes: Axes, otherwise: Callable[[], None]) -> bool:
     operands = next(filter(None, (operands_of(axes, folds, row) for row in axes.variables[-2::-1])), None)
     if not operands or not (tiles := tiles_for(folds, operands.of_rows + operands.of_columns)):
         return False
+    can_split = len(nodes) == 1 and not host.one_launch and "tiled" not in job.wishes
     rows, columns, rounds = axes.size(operands.row), axes.size(axes.column), host.size(folds.extent)
     if wish := job.wish("tiled", [tile for tile in TILES if tile <= tiles[0]]):
         tiles, suits = [wish], h.call("lt", 0, rounds)
     else:
         busy = h.call("or", h.call("le", rounds, _LONG_FOLD), h.call("le", _FEW_TILES, _blocks(axes, operands.row, 64)))
-        suits = h.every(*(h.call("le", NARROWEST, size) for size in (rows, columns)), h.call("lt", 0, rounds), busy)
+        wide = h.every(*(h.call("le", NARROWEST, size) for size in (rows, columns)))
+        suits = h.every(wide, h.call("lt", 0, rounds), 1 if can_split else busy)
     sides = {operands.row: operands.of_rows, axes.column: operands.of_columns}
-    host.either(suits, lambda: _write(axes, Square(folds, sides, tiles)), otherwise)
+    host.either(suits, lambda: _write(axes, Square(folds, sides, tiles), can_split), otherwise)
     return True
 
 
@@ -123,11 +127,42 @@ def _blocks(axes: Axes, row: Node, tile: int) -> h.Expr:
     return h.product(axes.bands(row, tile), h.ceil_div(axes.size(axes.column), tile))
 
 
-def _write(axes: Axes, square: Square) -> None:
+def _splits(axes: Axes, square: Square) -> h.Expr:
+    """Among how many blocks the fold of each of the smallest squares is shared."""
+    host, folds, tile = axes.host, square.folds, square.tiles[-1]
+    parts = [part for side in square.operands.values() for part in side]
+    mixed = evaluated(host.placement, folds.elements, lambda node: node in parts or folds.var not in node.free)
+    each_round = cost.Cost(tile * sum(part.dtype.bytes for part in parts), tile * tile * max(len(mixed), 1))
+    shortest = cost.shortest_share(host.target, each_round.time)
+    # So many registers leave room for only a few blocks on a multiprocessor.
+    return cost.splits(host.target, _blocks(axes, square.row, tile), 4 * THREADS, host.size(folds.extent), shortest)
+
+
+def _leave_parts(axes: Axes, square: Square, totals: Values, splits: h.Expr) -> Partials:
+    code, k, domain = square.code, square.k, Domain(axes.job)
+    fold = next(filter(is_long_fold, evaluated(code.placement, domain.elements, code.has)))
+    partials = Partials(square.folds, domain, splits, nodes=[fold])
+    with k.when(k.prim("gt", k.place("grid_size", 1), 1)):
+        with k.loop("r", 0, square.each, unroll="full") as r, k.loop("c", 0, square.each, unroll="full") as c:
+            place = {
+                square.row: square.index(square.row, r, "row"),
+                axes.column: square.index(axes.column, c, "column"),
+            }
+            inside = (k.prim("lt", at, code.index(var.extent)) for var, at in place.items())
+            with code.when(k.prim("and", *inside)), code.scope(place):
+                values = square.folds.load(totals, k.add(k.mul(r, square.each), c))
+                partials.store(code.offset(axes.job.writes[0].node, axes.variables), values)
+        k.do("return")
+    return partials
+
+
+def _write(axes: Axes, square: Square, can_split: bool) -> None:
     code, k, job, tiles = square.code, square.k, axes.job, square.tiles
     axes.host.log.fired(_PRODUCT, job.origins)
+    splits = axes.host.let("splits", _splits(axes, square)) if can_split else 1
     with axes.tile(code, square.row, square.tile, square.tile) as (top, left):
-        totals = square.fold(top, left)
+        totals = square.fold(top, left, splits != 1)
+        partials = _leave_parts(axes, square, totals, splits) if splits != 1 else None
         output = Output(code, axes, axes.elements, square.width, square.folds.nodes)
         with k.loop("r", 0, square.each, unroll="full") as r:
             row = square.index(square.row, r, "row")
@@ -139,7 +174,7 @@ def _write(axes: Axes, square: Square) -> None:
     busy = h.call("le", axes.host.target.resident_blocks // 8, _blocks(axes, square.row, tiles[0]))
     shapes = [
         Shape(
-            [_blocks(axes, square.row, tile)],
+            [_blocks(axes, square.row, tile), splits],
             [THREADS],
             THREADS,
             {"TILE": tile, "WIDTH": width},
@@ -153,3 +188,5 @@ def _write(axes: Axes, square: Square) -> None:
     ]
     side = "TILE" if len(tiles) > 1 else tiles[0]
     k.launch(f"Computes {job.targets}: {side} by {side} for each block, from tiles in shared memory.", shapes)
+    if partials:
+        partials.finish()

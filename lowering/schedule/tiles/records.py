@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from math import gcd, prod
 
-from ikun.lowering.array.distribute import SHORT_LOOP, is_short
+from ikun.lowering.forms import SHORT_LOOP, is_loop, is_short, needs_memory
 from ikun.lowering.kernel.ir import INDEX, Pointer, Value
 from ikun.lowering.plan import Record
 from ikun.lowering.schedule.coder import View
 from ikun.lowering.schedule.domain import Domain
-from ikun.lowering.schedule.forms import is_loop, needs_memory
 from ikun.lowering.schedule.frame import Frame, Job, Shape
 from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import widths

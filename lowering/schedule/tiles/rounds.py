@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from ikun.lowering.cost import Cost
 from ikun.lowering.kernel.builder import Operand, element_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.frame import Frame, Shape, Write
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 _ROUNDS = Rule("several rounds", "A warp keeps a tile and its halo in registers, for several rounds of the stencil.")
 _WIDTHS = (1, 2, 4)
 _MOST_WORDS = 160
-_WORK_FOR_A_WORD = 40  # operations that a device does in the time it takes to move four bytes
 
 
 class _Layout(NamedTuple):
@@ -98,14 +98,14 @@ def _fields(axes: Axes, states: Sequence[Node]) -> _Fields | None:
 def _layout(axes: Axes, fields: _Fields) -> _Layout | None:
     job, groups = axes.job, [*fields.states, *fields.constants]
     work = unrolled_work(axes.nodes, axes.variables)
-    moved_words = sum(max(group.array.dtype.bytes // 4, 1) for group in [*groups, *fields.states])
+    traffic = sum(max(group.array.dtype.bytes, 4) for group in [*groups, *fields.states])
     wish, vector = job.wishes.get("unrolled"), job.wishes.get("vectorized")
     if not can_grant(job, {"unrolled": range(2, WARP // 2 + 1), "vectorized": _WIDTHS}):
         return None
     width = int(vector.setting or 1) if vector else min(best_width(axes, groups), _WIDTHS[-1])
     # More rounds gain nothing once the arithmetic takes longer than the memory.
     choices = (4, 2) if fields.rows.halo else (8, 4, 2)
-    worthwhile = [rounds for rounds in choices if work * rounds // 2 <= _WORK_FOR_A_WORD * moved_words]
+    worthwhile = [rounds for rounds in choices if Cost(traffic, work * rounds // 2).time == traffic]
     for rounds in [int(wish.setting or 1)] if wish else worthwhile:
         for height in (12, 8) if fields.rows.halo else (min(len(axes.shape), 2),):
             computed = height + (rounds - 1) * fields.rows.halo

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ikun.lowering.array.distribute import is_short
+from ikun.lowering.forms import is_short
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import Result, View

@@ -74,14 +74,17 @@ class Square:
     def _is_plain_product(self, element: Node) -> bool:
         return element.op == "mul" and all(arg in self.shared for arg in element.args)
 
-    def fold(self, top: Value, left: Value) -> Values:
-        """For each value that the folds carry, an array of the thread's results in the square at that corner."""
+    def fold(self, top: Value, left: Value, split: bool = False) -> Values:
+        """For each value that the folds carry, an array of the thread's results in the square at that corner.
+
+        If `split`, the blocks along y each fold a run of the rounds.
+        """
         k, folds = self.k, self.folds
         self.corner = {self.row: top, self.column: left}
         totals = folds.locals(k.mul(self.each, self.each))
         with k.loop("at", 0, k.mul(self.each, self.each), unroll="full") as at:
             folds.store(totals, at, folds.neutral())
-        self._fold(totals, {var: self._stager(var) for var in self.operands})
+        self._fold(totals, {var: self._stager(var) for var in self.operands}, split)
         return totals
 
     def define(self, totals: Values, row: Value, *column: Value) -> None:
@@ -94,17 +97,21 @@ class Square:
         along, across = sorted(sides, key=lambda side: -contiguous_loads(host, operands, side.var))
         return Stager(self.code, operands, along, across, self.width, THREADS, _STAGED)
 
-    def _fold(self, totals: Values, stagers: Mapping[Node, Stager]) -> None:
+    def _fold(self, totals: Values, stagers: Mapping[Node, Stager], split: bool) -> None:
         k, var = self.k, self.folds.var
-        rounds = self.code.index(var.extent)
+        first, rounds = k.const(0, INDEX), self.code.index(var.extent)
+        if split:
+            run = k.mul(k.ceil_div(rounds, k.mul(k.place("grid_size", 1), self.depth)), self.depth, name="run")
+            first = k.mul(k.place("block_index", 1), run, name="first")
+            rounds = k.prim("min", k.add(first, run), rounds, name="stop")
 
         def fetch(start: Value, slot: Value) -> None:
             for stager in stagers.values():
                 stager.fetch({**self.corner, var: start}, slot)
 
         with stagers[self.row].slots() as slot:
-            fetch(k.const(0, INDEX), slot)
-        with k.loop("start", 0, rounds, self.depth) as start:
+            fetch(first, slot)
+        with k.loop("start", first, rounds, self.depth) as start:
 
             def in_fold(place: Mapping[Node, Value]) -> Value:
                 return k.prim("lt", k.add(start, place[var]), rounds)

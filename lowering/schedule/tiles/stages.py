@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from ikun.lowering.forms import evaluated
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.domain import opened
-from ikun.lowering.schedule.forms import evaluated
 from ikun.lowering.schedule.frame import Frame, Shape, Write
 from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import THREADS

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ikun.lowering.forms import is_loop, needs_memory
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.forms import is_loop, needs_memory
 from ikun.lowering.schedule.frame import Frame, Shape
 from ikun.lowering.schedule.maps import widths
 from ikun.lowering.schedule.tiles.axes import WIDTHS, Axes, Output, can_grant, is_surely_stored, replaced

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from ikun.lowering.forms import evaluated, is_loop
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.placement import Need
-from ikun.lowering.schedule.forms import evaluated, is_loop
 from ikun.lowering.schedule.frame import Frame, Shape
 from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.sequential import Sequential

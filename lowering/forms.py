@@ -1,15 +1,21 @@
-"""Questions that the planner and the schedules ask of a fused form."""
+"""Questions that the passes and the schedules ask of a fused form."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
 
-from ikun.lowering.array.distribute import is_short
 from ikun.lowering.placement import Need, Placement, Sweep
+from ikun.lowering.target import fits_locally
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Loop, Node, nest, whole_of
 
 Known = Callable[[Node], bool]
-_MOST_UNROLLED = 64
+SHORT_LOOP, _MOST_UNROLLED = 16, 64
+
+
+def is_short(loop: Node) -> bool:
+    """Whether the loop is brief enough to be just an expression."""
+    extent = loop.args[0].extent if loop.op in ("reduce", "fold") else None
+    return extent is not None and extent.op == "const" and extent.attr <= SHORT_LOOP
 
 
 def is_parallel_fold(node: Node) -> bool:
@@ -59,6 +65,24 @@ def needs_memory(node: Node) -> bool:
 def is_work(node: Node) -> bool:
     """Whether `node` takes a kernel of its own. Other scalars are computed again by each kernel that uses them."""
     return node.op == "mark" or needs_memory(node) or (is_loop(node) and not is_short(node))
+
+
+def updates_in_place(state: Node, step: Node) -> bool:
+    """Whether `step` changes one element of `state`."""
+    return step.op == "scatter" and not step.bound and step.args[0] is state
+
+
+def is_for_host(placement: Placement, node: Node) -> bool:
+    """Whether a round has enough parallel work to be worth a launch; if not, one thread runs the whole loop."""
+    if node.op not in ("fold", "scan", "while"):
+        return False
+    loop = Loop.of(node)
+    single = {state: step for state, step in zip(loop.states, loop.steps) if updates_in_place(state, step)}
+    inside = [each for each in within(placement, [node]) if each is not node]
+    made = [each for each in inside if each.op not in ("index", "state") and each not in single.values()]
+    replaced = [state for state, step in zip(loop.states, loop.steps) if step is not state and state not in single]
+    large = not all(fits_locally(array.shape) for array in made + replaced)
+    return large or any(is_long_fold(each) or each.op == "mark" for each in inside)
 
 
 def unguarded(node: Node) -> Node:
@@ -112,9 +136,10 @@ def streamed_scan(
         node: node.args[0]
         for node in nodes
         if node.op == "index" and not node.shape and node.args[1] is var and not known(node.args[0])
+        if whole_of(node.args[0]).op in ("prefix", "scan")
     }
     scans = set(map(whole_of, reads.values()))
-    if len(scans) != 1 or (scan := scans.pop()).op not in ("prefix", "scan") or scan.args[0].extent is not var.extent:
+    if len(scans) != 1 or (scan := scans.pop()).args[0].extent is not var.extent:
         return None
     others = evaluated(
         placement, [*elements, *(arg for arg, _ in placement.uses(scan))], lambda node: known(node) or node in reads

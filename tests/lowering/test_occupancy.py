@@ -1,0 +1,120 @@
+"""No shape of an array leaves most of the device idle, or has a loop run again for each element that reads it."""
+
+import pytest
+
+import ikun
+from ikun.lowering.explain.plan_cost import PlanWalk
+from ikun.model.ir.host import Variable
+from tests.lowering.kit import DEVICES, agrees, graph, launches, trace
+from tests.model.graphs import fn, loop, node, put, reg, text, under
+
+TYPES = {"a": "f32[r, c]", "k": "i32[r, c]", "b": "u8[r, c]", "square": "f32[c, c]", "v": "f32[c]"}
+LAST = "lambda l, r: r if r != 0 else l"
+
+
+def subject(body):
+    return graph(body, **TYPES)
+
+
+def for_each_row(rows, target, value=1, combine="add"):
+    return node("Map", fn("row", under("Atomic", put(text(target), value, combine=combine))), text(rows))
+
+
+def repeated(count, start, step):
+    state = reg(text(start))
+    return loop(count, put(state, text(step, u=state)))
+
+
+SHAPES = {
+    "softmax": "e = exp(a - amax(a, 1)[:, None])\ne / sum(e, 1)[:, None]",
+    "three passes": {
+        "where": "argmax(abs(k - amin(k, 1)[:, None]), 1)",
+        "count": "sum(k * sum(k - amax(k, 1)[:, None], 1)[:, None], 1)",
+    },
+    "row folds in order": f"map(lambda row: row - reduce({LAST}, 9, row, associative=True), k)",
+    "column variance": "mean((a - mean(a)) ** 2)",
+    "row scans": "map(lambda row: scan(add, row[0], row) - row, k)",
+    "row scans in order": f"map(lambda row: scan({LAST}, 9, row, associative=True), k)",
+    "column scans": "scan(add, 1, k) * k",
+    "column scans in order": f"transpose(map(lambda column: scan({LAST}, 9, column, associative=True), transpose(k)))",
+    "row histograms": for_each_row("b", "full(256, 0)[row]"),
+}
+
+
+@pytest.mark.parametrize(("r", "c"), [(1 << 14, 1 << 12), (4, 1 << 24), (1 << 24, 4), (1 << 20, 64), (64, 1 << 20)])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("target", ["cuda", "metal"])
+def test_large_arrays_of_any_shape_fill_the_device(target, shape, r, c):
+    found = launches(subject(SHAPES[shape]), target=target, r=r, c=c)
+    reading = [each for each in found if {"a", "k", "b"} & set(each.buffers) and "offsets" not in each.entry]
+    assert min(each.threads for each in reading) >= 1 << 16
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_few_long_rows_and_few_long_columns(shape):
+    sizes = [{"r": 3, "c": 150_004}, {"r": 2, "c": 140_001}, {"r": 40_001, "c": 3}, {"r": 300, "c": 12}]
+    agrees(subject(SHAPES[shape]), *sizes, {"r": 1, "c": 1}, {"r": 33, "c": 70})
+
+
+def test_a_split_row_takes_a_launch_for_each_fold_and_one_to_write():
+    assert len(trace(subject(SHAPES["softmax"]), r=3, c=150_004)) == 3
+    assert len(trace(subject(SHAPES["softmax"]), r=3000, c=150_004)) == 1
+
+
+def test_a_group_of_lanes_scans_a_short_row():
+    (only,) = launches(subject(SHAPES["row scans"]), r=1 << 20, c=8)
+    assert only.threads == 2 << 20
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        for_each_row("k", "row[abs(row) % i32(c)]", text("row"), "max"),
+        node("Map", fn("row", put(text("row[c - 1]"), text("sum(row)"))), text("k")),
+        node("Map", fn("plane", for_each_row("plane", "full(5, i16(1))[abs(row)]")), text("k[:, None] * [[1], [-1]]")),
+    ],
+)
+def test_a_scatter_for_each_row_is_one_scatter(body):
+    assert "takes rows in turn" not in ikun.compile(subject(body), "cuda").source
+    agrees(subject(body), {"r": 5, "c": 3000}, {"r": 70, "c": 3}, {"r": 0, "c": 3})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        repeated(3, "a", "w = u - amax(u, 1)[:, None]\nw - amin(w)"),
+        repeated(2, "v", "w = map(lambda row: dot(row, u), square)\nw - amax(w)"),
+        "reduce(lambda u, row: (lambda w: w - amax(w))(sum(square * min(u, row), 1)), v, a[0:2])",
+        repeated(2, "a", "map(lambda row: scan(max, 0.0, row), u) - amin(u)"),
+    ],
+)
+def test_a_round_of_a_loop_runs_each_inner_loop_once(body):
+    size, rounds = 2048, subject(body)
+    for target in ("cuda", "cpu"):
+        lowered = ikun.compile(rounds, target).lowering.result
+        cost = PlanWalk(lowered, {Variable("r"): size, Variable("c"): size}).cost
+        assert cost.operations < 200 * size * size
+    assert max(each.threads for each in launches(rounds, r=size, c=size)) >= 1 << 16
+    agrees(rounds, {"r": 9, "c": 40}, {"r": 2, "c": 1}, devices=[*DEVICES, "cpu"])
+
+
+def test_a_product_with_few_results_splits_its_fold():
+    gram = subject("1 + sum(k[:, :, None] * k[:, None, :])")
+    tiled, _ = launches(gram, r=1 << 20, c=64)
+    assert "tiled" in tiled.entry and tiled.threads >= 1 << 15
+    assert len(trace(gram, r=3001, c=17)) == 2
+    agrees(gram, {"r": 3001, "c": 17}, {"r": 1000, "c": 68}, {"r": 3, "c": 20})
+
+
+def test_a_window_of_any_size_stores_nothing_between_its_folds():
+    window = "tabulate(lambda i, j: sum(sum(tabulate(lambda p, q: a[i + p, j + q], n, n))), r - n + 1, c - n + 1)"
+    sums = graph(window, a="f32[r, c]", n="i64")
+    assert len(trace(sums, r=4096, c=4096, n=5)) == 1
+    agrees(sums, {"r": 30, "c": 21, "n": 5})
+
+
+def test_tiny_ragged_rows_have_a_thread_each():
+    ragged = graph("tabulate(lambda i: sum(x[i * n // m:(i + 1) * n // m]), m)", x="i32[n]", m="i64")
+    threads = [launches(ragged, n=1 << 24, m=m)[0].threads // m for m in (1 << 22, 1 << 16)]
+    assert threads == [1, 32]
+    agrees(ragged, {"n": 500, "m": 130}, {"n": 5000, "m": 13})
