@@ -6,7 +6,7 @@ from math import inf
 from ikun.lowering.placement import Need, Placement, Sweep
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import Loop, Node, nest, whole_of
+from ikun.model.ir.node import Loop, Node, whole_of
 
 Known = Callable[[Node], bool]
 SHORT_LOOP, _MOST_UNROLLED = 16, 64
@@ -44,11 +44,6 @@ def is_straight(placement: Placement, loop: Node) -> bool:
         return extent.attr * max(inner, default=1) if extent and extent.op == "const" else inf
 
     return rounds(loop) <= _MOST_UNROLLED
-
-
-def round_variables(loop: Node) -> list[Node]:
-    """The indices of a loop's rounds; for a map, with those of the maps directly inside it."""
-    return nest(loop)[0] or [var for var in loop.args[: loop.bound] if var.op == "var"]
 
 
 def is_loop(node: Node) -> bool:

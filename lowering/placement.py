@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from typing import Generic, NamedTuple, TypeVar
 
 from ikun.lowering.ranges import Ranges
-from ikun.model.ir.node import CONTEXTS, Loop, Node, bottom_up, subscripts
+from ikun.model.ir.node import CONTEXTS, Loop, Node, bottom_up, nest, subscripts
 
 Tag = TypeVar("Tag")
 _DEEPEST_ARM = 6  # past this many nested arms, what is safe to evaluate is evaluated outside them
@@ -67,6 +67,11 @@ def repeated(loop: Node) -> dict[Node, Need]:
         valid, *update = loop.args[loop.bound + 1 :]
         return dict.fromkeys(update, _behind(valid)) | {valid: Need.ALWAYS}
     return {loop.args[2 if loop.op in ("reduce", "prefix") else 1]: Need.ALWAYS}
+
+
+def round_variables(loop: Node) -> list[Node]:
+    """The indices of a loop's rounds; for a map, with those of the maps directly inside it."""
+    return nest(loop)[0] or [var for var in loop.args[: loop.bound] if var.op == "var"]
 
 
 def checks(ok: Node) -> Iterator[Node]:
@@ -159,7 +164,7 @@ class Placement:
 
     def may_skip(self, loop: Node, arg: Node) -> bool:
         """Whether `arg` is only for the rounds of `loop`, and there may be none."""
-        extents = (var.extent for var in loop.args[: loop.bound] if var.op == "var")
+        extents = (var.extent for var in round_variables(loop))
         return bool(loop.bound) and arg not in outside(loop) and not all(self.ranges.at_least(n, 1) for n in extents)
 
     def here(self, roots: Iterable[Node], known: Callable[[Node], bool]) -> list[Node]:

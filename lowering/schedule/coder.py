@@ -1,7 +1,7 @@
 """Array IR to kernel IR, for one thread: scalars, choices and checks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -163,9 +163,17 @@ class Coder(ABC):
             yield
 
     @contextmanager
-    def when(self, cond: Value | None) -> Iterator[Region]:
-        with self.k.when(cond) as otherwise, self.scope():
-            yield otherwise
+    def when(self, cond: Value | None) -> Iterator[None]:
+        with self.k.when(cond), self.scope():
+            yield
+
+    def either(self, cond: Value | None, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+        """Writes both arms of a branch, neither of which sees what the other evaluates. With no `cond`, the first."""
+        with self.k.when(cond) as other, self.scope():
+            then()
+        if cond:
+            with self.k.inside(other), self.scope():
+                otherwise()
 
     def stored(self, where: Stored, shape: Sequence[Node], write: bool = False) -> View:
         self.k.narrowing.addresses(shape)

@@ -101,24 +101,27 @@ def column_scans(job: Job, axis: int) -> None:
     with code.scope({last.column: last.mine}):
         folds = Folds(code, [last.scan], last.along)
         own, running = folds.variables(name="own_{}"), folds.variables(name="running_{}")
-        with code.when(last.live), code.when(k.prim("eq", k.place("grid_size", 1), 1)) as split:
+        lines = h.call("select", h.call("lt", 1, splits), h.product(splits, last.count), 0)
+        of_runs = folds.scratch(h.product(lines, height), "run_{}") if splits != 1 else []
+        of_blocks = folds.scratch(lines, "block_{}") if splits != 1 else []
+        k.narrowing.counts_to(h.product(lines, height))
+
+        def fold_run() -> None:
             with code.when(k.prim("lt", y, k.prim("sub", k.place("block_size", 1), 1))), last.own_run():
                 folds.accumulate(own, folds.element())
-            if splits != 1:
-                lines = h.call("select", h.call("lt", 1, splits), h.product(splits, last.count), 0)
-                of_runs = folds.scratch(h.product(lines, height), "run_{}")
-                of_blocks = folds.scratch(lines, "block_{}")
-                k.narrowing.counts_to(h.product(lines, height))
-                with k.inside(split):
-                    folds.store(own, None, folds.load(folds.pointers(of_runs), last.place(run)))
-                    with k.loop("block", 0, k.place("block_index", 1)) as block:
-                        folds.accumulate(running, folds.load(folds.pointers(of_blocks), last.place(block)))
+
+        def load_runs() -> None:
+            folds.store(own, None, folds.load(folds.pointers(of_runs), last.place(run)))
+            with k.loop("block", 0, k.place("block_index", 1)) as block:
+                folds.accumulate(running, folds.load(folds.pointers(of_blocks), last.place(block)))
+
+        with code.when(last.live):
+            code.either(k.prim("eq", k.place("grid_size", 1), 1) if splits != 1 else None, fold_run, load_runs)
         folds.accumulate(running, folds.load(last.before_in_block(folds, own)))
         with last.own_run() as at:
             folds.accumulate(running, folds.element())
             last.write(at, folds.finish(folds.load(running))[0])
-    if splits != 1:
-        host.either(h.call("lt", 1, splits), lambda: _fold_runs(job, axis, shape, of_runs, of_blocks), lambda: None)
+    host.either(h.call("lt", 1, splits), lambda: _fold_runs(job, axis, shape, of_runs, of_blocks), lambda: None)
     k.launch(f"Computes {job.targets}: threads along x take a scan each, and those along y split it.", [shape])
 
 

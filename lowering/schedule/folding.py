@@ -224,11 +224,11 @@ class Folds:
 
     def extend(self, variables: Values, values: Values, is_first: Value) -> None:
         """Accumulates into variables that hold nothing yet if `is_first`."""
-        with self.code.when(None if self.has_neutral else self.k.prim("not", is_first)) as otherwise:
-            self.accumulate(variables, values)
-            if not self.has_neutral:
-                with self.k.inside(otherwise):
-                    self.store(variables, None, values)
+        self.code.either(
+            None if self.has_neutral else self.k.prim("not", is_first),
+            lambda: self.accumulate(variables, values),
+            lambda: self.store(variables, None, values),
+        )
 
     def select(self, cond: Value, then: Values, otherwise: Values) -> Values:
         return [self.k.prim("select", cond, a, b) for a, b in zip(then, otherwise)]

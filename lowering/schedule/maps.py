@@ -66,14 +66,18 @@ def _strip_of(job: Job, strip: Strip, thread: Value, elements: Sequence[Node], o
     sink = Sink(strip, job.writes)
     with code.scope({strip.var: first}):
         passed = code.value(ok) if ok else None
-    with code.when(passed) as failed:
+
+    def compute() -> None:
         packs = strip.fetch(first, count=count)
         with strip.lanes(first, packs, checked=bool(count) and not (strip.reads_only_packs and sink.is_packed)) as lane:
             code.evaluate(elements)
             sink.put(first, lane, [code.raw(element) for element in elements])
-        if ok:
-            with k.inside(failed), strip.lanes(first, {}) as lane:
-                sink.put(first, lane, [k.const(0, element.dtype.working) for element in elements])
+
+    def clear() -> None:
+        with strip.lanes(first, {}) as lane:
+            sink.put(first, lane, [k.const(0, element.dtype.working) for element in elements])
+
+    code.either(passed, compute, clear)
     sink.flush(first, count)
 
 

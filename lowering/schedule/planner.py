@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import product
 
-from ikun.lowering.forms import evaluated, is_long_fold, is_loop, is_work, round_variables, within
-from ikun.lowering.placement import Need, checks
+from ikun.lowering.forms import evaluated, is_long_fold, is_loop, is_work, within
+from ikun.lowering.placement import Need, checks, round_variables
 from ikun.lowering.plan import Allocate, Branch, Copy, Require, Zero, flatten
 from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.batch import SIBLINGS, Batch

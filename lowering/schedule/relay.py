@@ -41,12 +41,12 @@ class Relay:
                 for (_, after, first), value in zip(places, values()):
                     k.store(k.pointer(after, write=True), k.add(first, k.place("block_index", 1)), value)
 
-        with code.when(pending) as done:
-            sweep()
-            with k.inside(done):
-                with share(k, "part", splits, lane, lanes, in_order=not folds.commutative) as part:
-                    folds.accumulate(total, earlier(part), in_order=False)
-                leave(lambda: earlier(k.place("block_index", 1)))
+        def fold_parts() -> None:
+            with share(k, "part", splits, lane, lanes, in_order=not folds.commutative) as part:
+                folds.accumulate(total, earlier(part), in_order=False)
+            leave(lambda: earlier(k.place("block_index", 1)))
+
+        code.either(pending, sweep, fold_parts)
         folds.across_block(total, lane, lanes)
         with k.when(k.prim("and", pending, k.prim("gt", splits, 1))):
             leave(lambda: folds.load(total))

@@ -265,10 +265,11 @@ def _look_back(tile: _Tile, number: Value, flags: Value, own: Values, running: V
         nearest = k.cast(k.prim("popcount", k.make("ballot", U32, beyond)), SMALL)
         nearest.name = "nearest"
         window_total = folds.shuffle("shuffle", folds.load(total), nearest)
-        with tile.code.when(k.prim("lt", k.load(end), number)) as otherwise:
-            folds.store(before, None, folds.combine(window_total, folds.load(before), in_order=True))
-            with k.inside(otherwise):
-                folds.store(before, None, window_total)
+        tile.code.either(
+            k.prim("lt", k.load(end), number),
+            lambda: folds.store(before, None, folds.combine(window_total, folds.load(before), in_order=True)),
+            lambda: folds.store(before, None, window_total),
+        )
         found = k.prim("ne", complete, k.const(0, U32))
         k.store(end, None, k.prim("select", found, k.const(0, INDEX), k.prim("sub", k.load(end), WARP)))
     k.repeat(more, window)

@@ -14,14 +14,13 @@ from ikun.lowering.forms import (
     is_straight,
     needs_memory,
     results_of,
-    round_variables,
     streamed_scan,
     updates_in_place,
     within,
 )
 from ikun.lowering.kernel.builder import Operand, Unroll
 from ikun.lowering.kernel.ir import INDEX, Region, Value
-from ikun.lowering.placement import Need
+from ikun.lowering.placement import Need, round_variables
 from ikun.lowering.ranges import counted
 from ikun.lowering.schedule.coder import Coder, Result, View
 from ikun.lowering.schedule.folding import Folds

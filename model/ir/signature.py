@@ -103,5 +103,7 @@ def _size(node: Node) -> host.Expr:
         case "neg":
             return host.call("sub", 0, _size(node.args[0]))
         case "floordiv" | "quotient":
-            return host.call("floordiv", _size(node.args[0]), _nonzero(_size(node.args[1])))
+            dividend, divisor = map(_size, node.args)
+            by_zero = host.call("eq", divisor, 0)
+            return host.call("select", by_zero, 0, host.call("floordiv", dividend, _nonzero(divisor)))
     return host.call(node.op, *map(_size, node.args))
