@@ -130,10 +130,9 @@ class Document(QObject):
 
     def make(self, title: str, change: Callable[[Edit], Made]) -> Made | None:
         """An edit that has a result. None if it is refused."""
-        made = None
         with self.edit(title) as edit:
-            made = change(edit)
-        return made
+            return change(edit)
+        return None
 
     def mend(self, fix: Fix) -> None:
         if self.is_analysis_current:

@@ -112,39 +112,41 @@ class Overview:
 
     def __init__(self, sheet: Sheet) -> None:
         self._sheet = sheet
-        self._rects: dict[Box, QRectF] = {}
-        self._lines: dict[Cable, QLineF] = {}
-        self._rects_by_colour: dict[str, list[QRectF]] = {}
-        self._lines_by_sort: dict[Sort, list[QLineF]] = {}
-        self._is_stale = True
+        self.invalidate()
 
     def invalidate(self) -> None:
-        self._is_stale = True
+        """Each half is gathered when it is next drawn: the minimap of a large graph needs no lines."""
+        self._rects: dict[Box, QRectF] = {}
+        self._lines: dict[Cable, QLineF] = {}
+        self._rects_by_colour: dict[str, list[QRectF]] = defaultdict(list)
+        self._lines_by_sort: dict[Sort, list[QLineF]] = defaultdict(list)
 
     def shift(self, boxes: list[Box], cables: list[Cable]) -> None:
         """Follows a drag. The batches hold these very rectangles and lines."""
-        if not self._is_stale:
-            for box in boxes:
-                self._rects[box].moveTo(box.rect.left, box.rect.top)
-            for cable in cables:
-                self._lines[cable].setLine(*cable.points[0], *cable.points[-1])
+        for box in boxes if self._rects else ():
+            self._rects[box].moveTo(box.rect.left, box.rect.top)
+        for cable in cables if self._lines else ():
+            self._lines[cable].setLine(*cable.points[0], *cable.points[-1])
 
-    def _gather(self) -> None:
-        sheet, document = self._sheet, self._sheet.document
-        self._rects = {box: qrect(box.rect) for box in sheet.boxes.values()}
-        self._lines = {cable: QLineF(*cable.points[0], *cable.points[-1]) for cable in sheet.cables}
-        self._rects_by_colour, self._lines_by_sort = defaultdict(list), defaultdict(list)
+    def _gather_rects(self) -> None:
+        self._rects = {box: qrect(box.rect) for box in self._sheet.boxes.values()}
         for box, rect in self._rects.items():
-            problems = document.problems_on(box.id)
+            problems = self._sheet.document.problems_on(box.id)
             is_faulty = problems and worst(problems) == Severity.ERROR
             self._rects_by_colour["red" if is_faulty else node_style(box.node)[0]].append(rect)
+
+    def _gather_lines(self) -> None:
+        self._lines = {cable: QLineF(*cable.points[0], *cable.points[-1]) for cable in self._sheet.cables}
+        for box in self._sheet.boxes.values():
             if box.cables_out:
-                self._lines_by_sort[document.sort_of(box.node)] += [self._lines[cable] for cable in box.cables_out]
-        self._is_stale = False
+                lines = [self._lines[cable] for cable in box.cables_out]
+                self._lines_by_sort[self._sheet.document.sort_of(box.node)] += lines
 
     def paint(self, painter: QPainter, cables: bool = True) -> None:
-        if self._is_stale:
-            self._gather()
+        if not self._rects:
+            self._gather_rects()
+        if cables and not self._lines:
+            self._gather_lines()
         colours, boxes = theme.colours, self._sheet.boxes
         painter.setRenderHint(QPainter.RenderHint.Antialiasing, False)
         painter.setPen(QPen(colours.border, 0))

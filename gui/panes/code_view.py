@@ -33,7 +33,7 @@ _OTHER_LINE_BREAKS = re.compile("[\r\u2028\u2029\ufdd0\ufdd1]")  # Qt would star
 _PRESSES = (QEvent.Type.MouseButtonPress, QEvent.Type.MouseButtonDblClick)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def coloured_words(language: str, line: str, dark: bool) -> list[tuple[int, int, QColor]]:
     """The start, length and colour of each word that is not plain. `dark` only keeps the themes apart in the cache."""
     words = lexer_for(language).get_tokens_unprocessed(line[:_LONGEST_COLOURED] + "\n")
@@ -41,7 +41,7 @@ def coloured_words(language: str, line: str, dark: bool) -> list[tuple[int, int,
     return [each for each in found if each[2] is not theme.colours.text]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _formats(language: str, line: str, in_comment: bool, dark: bool) -> list[QTextLayout.FormatRange]:
     opening, ranges = "/*" if in_comment else "", []
     for start, length, colour in coloured_words(language, opening + line, dark):

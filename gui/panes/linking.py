@@ -33,17 +33,20 @@ class Linked(QObject):
 
     def _light(self) -> None:
         document = self._live.document
+        nodes = with_inlined(document.graph, document.selection)
         for code, follows in self._codes.items():
-            light_selection(document, code, reveal=follows)
+            _light_lines(document, code, nodes, reveal=follows)
         for diagram in self._diagrams:
-            diagram.select(frozenset(with_inlined(document.graph, document.selection)))
+            diagram.select(nodes)
 
 
-def light_selection(document: Document, view: CodeView, reveal: bool = False) -> None:
-    nodes = set(with_inlined(document.graph, document.selection))
-    if nodes:
-        lines = zip(view.listing.lines, view.listing.origins)
-        present = set[str]().union(*{origins for text, origins in lines if not text.startswith("//")})
+def light_selection(document: Document, view: CodeView) -> None:
+    """After the view's text has changed."""
+    _light_lines(document, view, with_inlined(document.graph, document.selection), reveal=False)
+
+
+def _light_lines(document: Document, view: CodeView, nodes: set[str], reveal: bool) -> None:
+    if nodes and (present := view.listing.nodes):
         # A Lambda, a context or a constant may have no line of its own: its neighbours stand in for it.
         dag = document.graph.dag
         nodes = (
@@ -52,7 +55,7 @@ def light_selection(document: Document, view: CodeView, reveal: bool = False) ->
     view.light_nodes(nodes, reveal)
 
 
-def _nearest(start: set[str], wanted: set[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
+def _nearest(start: set[str], wanted: frozenset[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
     seen, edge = set(start), start
     while edge and not edge & wanted:
         edge = {neighbour for node in edge for neighbour in neighbours(node)} - seen

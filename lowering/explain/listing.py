@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from functools import cached_property
 from typing import NamedTuple
 
 Origins = frozenset[str]
@@ -32,6 +33,11 @@ class Listing:
     def of(cls, lines: Iterable[tuple[str, Origins]], marks: str = "") -> "Listing":
         rows = list(lines)
         return cls([text for text, _ in rows], [origins for _, origins in rows], marks)
+
+    @cached_property
+    def nodes(self) -> Origins:
+        """Those that have a line which is not a comment."""
+        return NO_ORIGINS.union(*{each for text, each in zip(self.lines, self.origins) if not text.startswith("//")})
 
     def __str__(self) -> str:
         return "\n".join(map("{} {}".format, self.marks, self.lines) if self.marks else self.lines)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ikun.lowering.explain.array_text import INFIX, constant, field_name
 from ikun.lowering.explain.cost import is_element, launches_of
 from ikun.lowering.explain.diagram import MOST_BOXES, Box, Diagram, Kind, laid_out
-from ikun.lowering.explain.listing import Origins, plain
+from ikun.lowering.explain.listing import plain
 from ikun.lowering.explain.nest import Nest, Placed
 from ikun.lowering.plan import Launch
 from ikun.lowering.trace import Stage
@@ -147,13 +147,15 @@ def _regroup(boxes: list[Box], launches: list[Launch]) -> dict[str, str]:
         if box.kind not in ("input", "output"):
             origins[box.group or box.key] |= box.origins
 
-    def likeness(mine: set[str], theirs: Origins) -> tuple[int, int]:
-        return len(mine & theirs), -len(theirs)
-
+    serving: dict[str, list[int]] = defaultdict(list)  # the launches of each node
+    for number, launch in enumerate(launches):
+        for origin in launch.origins:
+            serving[origin].append(number)
     homes = {}
     for key, mine in origins.items():
-        best = max(launches, key=lambda launch: likeness(mine, launch.origins), default=None)
-        homes[key] = best.name if best and mine & best.origins else ""
+        shared = Counter(number for origin in mine for number in serving[origin])
+        if ranked := [(-count, len(launches[number].origins), number) for number, count in shared.items()]:
+            homes[key] = launches[min(ranked)[2]].name
     for box in boxes:
         box.group = homes.get(box.group or box.key, "")
     return {launch.name: f"kernel {plain(launch.name)}" for launch in launches}
