@@ -4,13 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import takewhile
+from typing import NamedTuple
 
 from ikun.emit.contract import Errors
+from ikun.emit.dialect import Dialect
 from ikun.emit.foreign import ForeignCode
+from ikun.emit.helpers import Helpers, vocabulary
 from ikun.emit.hints import Hints
 from ikun.emit.inlining import Cargo, Values
 from ikun.emit.memory import Accesses, pointer_type
 from ikun.emit.printer import COLUMNS, INDENT
+from ikun.emit.routines import Routines
 from ikun.emit.scope import Scope, Structs
 from ikun.emit.terms import Term, Terms
 from ikun.emit.tree import Block, Declare, Evaluate, Literal, Statement, Var
@@ -25,21 +29,39 @@ _PLAIN_USES = frozenset({"store", "variable", "if", "atomic", "atomic_store"})  
 Handler = Callable[["Body", Op], None]
 
 
+class Unit(NamedTuple):
+    """What the functions of one source share."""
+
+    dialect: Dialect
+    helpers: Helpers
+    structs: Structs
+    foreign: ForeignCode
+    routines: Routines
+    errors: Errors
+
+    def scope(self, *reserved: str) -> Scope:
+        return Scope({*vocabulary(self.dialect), *self.foreign.names, *self.routines.names, *reserved})
+
+
 class Body:
     """After `translate`, `shared`, `geometry` and `constants` say what the kernel's function must be given."""
 
-    def __init__(self, kernel: Kernel, terms: Terms, structs: Structs, scope: Scope, foreign: ForeignCode) -> None:
-        self.kernel, self.terms, self.scope, self.foreign = kernel, terms, scope, foreign
-        self.values, self.accesses, self.memory = Values(terms, scope), Accesses(terms, structs), Memory(kernel.body)
+    def __init__(self, kernel: Kernel, terms: Terms, scope: Scope, unit: Unit) -> None:
+        self.kernel, self.terms, self.scope, self.unit = kernel, terms, scope, unit
+        self.values, self.accesses, self.memory = (
+            Values(terms, scope),
+            Accesses(terms, unit.structs),
+            Memory(kernel.body),
+        )
         self.shared: list[tuple[Declare, Pointer]] = []
-        self.errors: Errors = {}
         self.geometry: set[str] = set()
         self.constants: set[str] = set()
         self.ops = list(kernel.body.walk())
         self.uses = Counter(operand for op in self.ops for operand in op.operands)
         self.uses.update(value for op in self.ops for region in op.regions for value in region.yields)
+        self.uses.update(kernel.body.yields)
         self.users = {operand: op for op in self.ops for operand in op.operands}
-        self.hints = Hints(self.ops, kernel.body.arguments, self.users)
+        self.hints = Hints(self.ops, kernel.body.arguments, self.users, self.uses)
         self._handlers: Mapping[str, Handler] = {}
         self.repeatable: set[Value] = set()  # written out at each use
         self.unsigned: set[Value] = set()  # made unsigned by a GPU's positions
@@ -47,7 +69,7 @@ class Body:
         self.block: Block = []
         self.origins = kernel.origins
         self.indent = len(INDENT)
-        self.buffers = [self.bind(buffer, buffer.name or "buffer") for buffer in kernel.body.arguments]
+        self.arguments = [self.bind(argument, argument.name or "buffer") for argument in kernel.body.arguments]
 
     def translate(self, handlers: Mapping[str, Handler]) -> Block:
         self._handlers = handlers

@@ -4,14 +4,11 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from ikun.emit.body import Body
-from ikun.emit.contract import Errors
+from ikun.emit.body import Body, Unit
 from ikun.emit.dialect import Dialect
-from ikun.emit.foreign import ForeignCode
 from ikun.emit.handlers import HANDLERS
-from ikun.emit.helpers import Helpers, vocabulary
 from ikun.emit.memory import pointer_type
-from ikun.emit.scope import Scope, Structs
+from ikun.emit.scope import Structs
 from ikun.emit.terms import Terms
 from ikun.emit.tree import Block, Call, Declare, Evaluate, Function, Literal, Var
 from ikun.lowering.kernel.ir import INDEX, Entry, Kernel, Value
@@ -24,18 +21,15 @@ class _Parameter(NamedTuple):
     outer: str  # and in an entry point; empty if that declares it in its body
 
 
-def functions(
-    kernel: Kernel, dialect: Dialect, helpers: Helpers, structs: Structs, foreign: ForeignCode, errors: Errors
-) -> list[tuple[Entry | None, Function]]:
-    entries, origins = kernel.entries, kernel.origins
-    terms = Terms(dialect, helpers, [index for index in (I32, I64) if any(entry.index is index for entry in entries)])
+def functions(kernel: Kernel, unit: Unit) -> list[tuple[Entry | None, Function]]:
+    entries, origins, dialect = kernel.entries, kernel.origins, unit.dialect
+    indices = [index for index in (I32, I64) if any(entry.index is index for entry in entries)]
+    terms = Terms(dialect, unit.helpers, indices)
     template = f"{kernel.name}_body"
-    reserved = {*vocabulary(dialect), *foreign.names, *entries[0].constants, "info", template}
-    body = Body(kernel, terms, structs, Scope(reserved), foreign)
-    body.errors = errors
+    body = Body(kernel, terms, unit.scope(*entries[0].constants, "info", template), unit)
     statements = body.translate(HANDLERS)
 
-    parameters = _parameters(body, dialect, structs)
+    parameters = _parameters(body, dialect, unit.structs)
     outer = [parameter.outer for parameter in parameters if parameter.outer]
     constants = [name for name in entries[0].constants if name in body.constants]
     varying = [name for name in constants if len({entry.constants[name] for entry in entries}) > 1]
@@ -73,7 +67,7 @@ def _parameters(body: Body, dialect: Dialect, structs: Structs) -> list[_Paramet
     kernel = body.kernel
     parameters = []
     exchanged = _exchanged(body)
-    for buffer, name in zip(kernel.body.arguments, body.buffers):
+    for buffer, name in zip(kernel.body.arguments, body.arguments):
         spelt = f"{body.accesses.spell(pointer_type(buffer))}{dialect.restrict * (buffer not in exchanged)} {name}"
         parameters.append(_Parameter(name, spelt, spelt))
     if kernel.info:

@@ -1,16 +1,20 @@
 """What each kernel op adds to a function's body."""
 
+from dataclasses import replace
+
 from ikun.emit import tree, warp
 from ikun.emit.body import BRIEF, Body, Handler
 from ikun.emit.control import CONTROL
 from ikun.emit.inlining import Cargo
 from ikun.emit.memory import pointer_type
 from ikun.emit.primitives import primitive
+from ikun.emit.printer import COLUMNS
 from ikun.emit.terms import Term
 from ikun.emit.tree import Assign, Binary, Declare, Evaluate, Literal, Var
 from ikun.lowering.kernel.builder import scalar_of
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op
 from ikun.lowering.kernel.ops import GEOMETRY, SHUFFLES
+from ikun.lowering.plan import Record
 from ikun.model.ir.node import COMPARISONS, PRIMITIVES
 from ikun.model.ir.scalars import BOOL, I32, U32, Scalar
 
@@ -111,7 +115,36 @@ def _load_info(body: Body, op: Op) -> None:
 
 def _foreign(body: Body, op: Op) -> None:
     args, cargo = body.take(op)
-    _ordered(body, op, body.foreign.call(body.terms, op, args), cargo)
+    _ordered(body, op, body.unit.foreign.call(body.terms, op, args), cargo)
+
+
+def _call(body: Body, op: Op) -> None:
+    function, record = _routine(body, op)
+    args, cargo = body.take(op, -COLUMNS)
+    call, structs = tree.Call(function, tuple(arg.expr for arg in args)), body.unit.structs
+    if len(op.results) == 1:
+        body.define(op, Term(call, scalar_of(op.results[0])), cargo)
+        return
+    body.values.declare_before()
+    whole = body.scope.declare("result")
+    body.add(Declare(cargo.origins, f"const {structs.name(record)}", whole, call))
+    for value, (field, dtype) in zip(op.results, record.fields):
+        body.values.known[value] = Term(tree.Member(Var(whole), structs.field(record, field)), dtype)
+
+
+def _routine(caller: Body, op: Op) -> tuple[str, Record]:
+    """Defines the function of a `call`. Gives its name, and the struct in which it returns several results."""
+    region, unit, terms, origins = op.regions[0], caller.unit, caller.terms, op.origins or caller.origins
+    body, cargo = Body(replace(caller.kernel, body=region, origins=origins), terms, unit.scope(), unit), Cargo(origins)
+    block, types = body.translate(HANDLERS), list(map(scalar_of, op.results))
+    given = body.values.take(region.yields, cargo, COLUMNS - 30)
+    first, *more = (terms.exact(term, dtype).expr for term, dtype in zip(given, types))
+    block.append(tree.Jump(cargo.origins, "return", tree.Braces("", (first, *more)) if more else first))
+    record = Record(f"{op.attr} result", tuple(zip(body.arguments, types)))
+    head = f"{unit.dialect.inline} {unit.structs.name(record) if more else terms.spell(types[0])}"
+    parameters = [f"{terms.spell(scalar_of(value))} {name}" for value, name in zip(region.arguments, body.arguments)]
+    function = unit.routines.name(op.attr, lambda name: tree.Function(origins, [f"{head} {name}"], parameters, block))
+    return function, record
 
 
 def _ordered(body: Body, op: Op, term: Term, cargo: Cargo) -> None:
@@ -196,7 +229,7 @@ def _atomic(body: Body, op: Op) -> None:
     args, cargo = body.take(op)
     _ordered(body, op, body.accesses.atomic(op, args), cargo)
     if isinstance(statement := body.block[-1], Evaluate):
-        statement.remark = body.errors.get((op.operands[0].name, args[-1].number), "")
+        statement.remark = body.unit.errors.get((op.operands[0].name, args[-1].number), "")
 
 
 HANDLERS: dict[str, Handler] = {
@@ -213,6 +246,7 @@ HANDLERS: dict[str, Handler] = {
     "copy": _copy,
     "load_info": _load_info,
     "foreign": _foreign,
+    "call": _call,
     "variable": _variable,
     "local": _local,
     "view": _view,

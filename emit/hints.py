@@ -1,5 +1,7 @@
 """Names for the values that have none."""
 
+from collections import Counter
+
 from ikun.emit.scope import Scope
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Value
 from ikun.lowering.kernel.ops import GEOMETRY, SHUFFLES
@@ -44,14 +46,15 @@ _NOUNS = {
     "block_size": "threads",
     "grid_size": "blocks",
 }
+_FROM_LANES = {"shuffle": "other", "shuffle_xor": "other", "shuffle_up": "earlier", "shuffle_down": "later"}
 _AS_INDEX = {"add": "offset", "sub": "rest", "mul": "start", "min": "clamped", "max": "clamped", "cast": "index"}
 
 
 class Hints:
     """For the values of one kernel. `users` has the last op that uses each."""
 
-    def __init__(self, ops: list[Op], buffers: list[Value], users: dict[Value, Op]) -> None:
-        self._users = users
+    def __init__(self, ops: list[Op], buffers: list[Value], users: dict[Value, Op], uses: Counter[Value]) -> None:
+        self._users, self._uses = users, uses
         self._definitions = {result: op for op in ops for result in op.results}
         self._given = {value.name for value in self._definitions}
         self._buffers = {buffer.name for buffer in buffers}
@@ -98,7 +101,7 @@ class Hints:
             return op.attr or (f"old_{first.name or 'state'}" if len(op.operands) == 1 else f"{first.name}_item")
         if name in ("fold_lanes", "fold_block", *SHUFFLES):
             moved = first.name or (source.operands[0].name if source and source.name == "load" else "")
-            return f"other_{moved}" if name in SHUFFLES else f"folded_{moved}"
+            return f"{_FROM_LANES.get(name, 'folded')}_{moved.removeprefix('own_')}"
         if name in ("load_info", "foreign"):
             return str(op.attr if name == "load_info" else f"{op.attr.function}_result")
         if name == "if":
@@ -108,11 +111,15 @@ class Hints:
                 return given.name or self._by_origin(inner, given)
         is_offset = value.type is INDEX or value.type is SMALL
         if name == "cast" and source and not first.name and (source.name in GEOMETRY or source.name == "load"):
-            return self._by_origin(source, first)
+            is_variable = source.name == "load" and len(source.operands) == 1
+            found = source.operands[0].name if is_variable else self._by_origin(source, first)
+            return f"{found}_{value.type}" if is_variable or self._uses[first] > 1 else found
         if is_offset and name in _AS_INDEX:
             return _AS_INDEX[name]
         if name in ("cast", "copy"):
-            return f"{first.name or 'as'}_{value.type}"
+            return f"{first.name or (self._by_origin(source, first) if source else 'as')}_{value.type}"
+        if name == "mul" and op.operands[1] is first:
+            return f"{first.name}_squared" if first.name else "square"
         noun = _NOUNS.get(name, f"{name}_value")
         return f"{noun}_{'xyz'[op.attr]}" if name in GEOMETRY and op.attr else noun
 

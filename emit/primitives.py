@@ -93,7 +93,7 @@ def _integer(terms: Terms, name: str, args: list[Term], dtype: Scalar) -> Term:
     if name in _RING or name in ("neg", "bit_not"):
         return _ring(terms, name, args, dtype) if plain or dtype in (U32, U64) else _wrapped(terms, name, args, dtype)
     if name in ("min", "max"):
-        return terms.call(name, dtype if dtype.bytes >= 4 else I32, *args)
+        return terms.call(name, dtype if dtype.bytes >= 4 or first.held is last.held is dtype else I32, *args)
     if name == "popcount":
         bits = terms.cast(first, dtype, unsigned(dtype))
         counted = terms.call(name, U64 if dtype.bytes == 8 else U32, bits)

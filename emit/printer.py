@@ -60,6 +60,10 @@ def _binds(expr: Expr) -> int:
     return 0 if type(expr) is Conditional else _PREFIX if type(expr) is Unary else _POSTFIX
 
 
+def _brackets(expr: Expr) -> tuple[str, str]:
+    return ("{", "}") if type(expr) is tree.Braces else ("(", ")")
+
+
 def _needs_parentheses(parent: Binary, operand: Expr, on_the_right: bool) -> bool:
     level, inner = _BINDS[parent.operator], _binds(operand)
     if inner < level or (inner == level and on_the_right and parent.operator not in ("&&", "||")):
@@ -109,7 +113,8 @@ class Printer:
             case tree.Member():
                 return f"{self.show(expr.base)}.{expr.name}"
             case Call():
-                return f"{expr.function}({', '.join(map(self.show, expr.arguments))})"
+                opening, closing = _brackets(expr)
+                return f"{expr.function}{opening}{', '.join(map(self.show, expr.arguments))}{closing}"
             case tree.Cast():
                 return f"{expr.type}({self.show(expr.operand)})"
             case Unary():
@@ -131,7 +136,8 @@ class Printer:
         pieces: list[tuple[str, Expr, str]] = []  # an operand, between its own two texts
         if isinstance(expr, Call | tree.Cast):
             name, parts = (expr.function, expr.arguments) if isinstance(expr, Call) else (expr.type, (expr.operand,))
-            start, end = f"{start}{name}(", f"){end}"
+            opening, closing = _brackets(expr)
+            start, end = f"{start}{name}{opening}", closing + end
             pieces = [("", part, ",") for part in parts[:-1]] + [("", part, "") for part in parts[-1:]]
         elif isinstance(expr, Binary):
             operands = [("", expr.left, _needs_parentheses(expr, expr.left, False))]
@@ -219,7 +225,7 @@ class Printer:
             case tree.Evaluate():
                 return "", statement.value
             case tree.Jump():
-                return statement.keyword, None
+                return statement.keyword + " " * bool(statement.value), statement.value
         assert isinstance(statement, tree.Assign)
         target, value = self.show(statement.target), statement.value
         if isinstance(value, Binary) and value.operator in _COMPOUND:

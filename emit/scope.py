@@ -65,9 +65,8 @@ class Structs:
         """An info struct is named after the kernels that take it."""
         if record not in self.names:
             base = "".join(part[0].upper() + part[1:] for part in stem(kernel or record.name, "record").split("_"))
-            base += (
-                "Info" if kernel else "Record" * (not base.endswith(("Record", "Element")))
-            )  # no macro or built-in type ends so
+            # No macro or built-in type ends so.
+            base += "Info" if kernel else "Record" * (not base.endswith(("Record", "Element", "Result")))
             taken = set(self.names.values())
             candidates = (base if number == 1 else f"{base}{number}" for number in range(1, len(taken) + 2))
             self.names[record] = next(name for name in candidates if name not in taken)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from ikun.emit.body import Unit
 from ikun.emit.contract import errors, header, launches
 from ikun.emit.dialect import CPU, DIALECTS, Dialect
 from ikun.emit.foreign import ForeignCode
@@ -11,6 +12,7 @@ from ikun.emit.functions import functions
 from ikun.emit.helpers import Helpers
 from ikun.emit.memory import pointer_type
 from ikun.emit.printer import INDENT, Line, Printer, comment
+from ikun.emit.routines import Routines
 from ikun.emit.scope import Structs
 from ikun.lowering.kernel.ir import Kernel, Module
 from ikun.lowering.plan import Plan
@@ -71,7 +73,8 @@ def _unit(kernels: Sequence[Kernel], dialect: Dialect, plan: Plan | None, namesp
         for op in kernel.body.walk()
         if op.name in ("load_pack", "store_pack")
     )
-    contracts, meanings = launches(plan, dialect), errors(plan)
+    unit = Unit(dialect, helpers, structs, foreign, Routines(kernels, dialect), errors(plan))
+    contracts = launches(plan, dialect)
     declared = 0
     code = Text()
     users: dict[object, list[list[str]]] = {}
@@ -81,13 +84,15 @@ def _unit(kernels: Sequence[Kernel], dialect: Dialect, plan: Plan | None, namesp
         if kernel.info and (sharing := users.pop(kernel.info, None)):
             common = takewhile(lambda parts: len(set(parts)) == 1, zip(*sharing))
             structs.name(kernel.info, "_".join(parts[0] for parts in common) or kernel.name)
-        made = functions(kernel, dialect, helpers, structs, foreign, meanings)
+        made = functions(kernel, unit)
         for record in list(structs.names)[declared:]:
             fields = (
                 f"{INDENT}{dialect.types[dtype.name]} {structs.field(record, name)};" for name, dtype in record.fields
             )
             code.paragraph(_plain("\n".join([f"struct {structs.name(record)} {{", *fields, "};"])))
         declared = len(structs.names)
+        for routine in unit.routines.take_definitions():
+            code.paragraph(routine)
         spans: list[range] = []
         for entry, function in made:
             remarks = [kernel.comment] * (not spans) + ([contracts.get(entry.name, entry.comment)] if entry else [])

@@ -34,7 +34,7 @@ def float_digits(number: float, dtype: Scalar) -> str:
         # The neighbours too, since Python rounds the digits twice and a compiler once.
         near = (short, math.nextafter(short, 0), math.nextafter(short, 2 * short))
         if abs(short) < _F32_OVERFLOW and all(struct.pack("f", each) == wanted for each in near):
-            return f"{short!r}f"
+            return f"{short!r}f".replace("e-0", "e-")
     return f"{float(f'{exact:.9g}')!r}f"
 
 
@@ -154,6 +154,8 @@ class Terms:
         if target.bytes <= source.bytes and source is not INDEX and term.unwrapped:
             term = term.unwrapped
         converted = self.exact(term, target)
+        if target is I32 and term.held.bytes == 8 and term.number is None:
+            return Term(converted.expr, I32, unwrapped=self.exact(term, U32))
         widens = term.held.bytes <= target.bytes and target is not INDEX and converted is not term
         return Term(converted.expr, converted.held, converted.number, term) if widens else converted
 

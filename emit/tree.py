@@ -47,6 +47,11 @@ class Call(Expr):
 
 
 @dataclass(slots=True, eq=False)
+class Braces(Call):
+    """The fields of a struct, in order. `function` is its type, or empty."""
+
+
+@dataclass(slots=True, eq=False)
 class Index(Expr):
     base: Expr
     offset: Expr
@@ -110,6 +115,7 @@ class Evaluate(Statement):
 @dataclass(slots=True, eq=False)
 class Jump(Statement):
     keyword: str
+    value: Expr | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -158,7 +158,7 @@ $inline $T $NAME($T value, int lanes) {
     return value;
 }
 //: block_fold bool signed unsigned float
-// The same; more than 32 lanes are the whole block, whose warps meet in `partials`.
+// As $WARP; more than 32 lanes are the whole block, whose warps meet in `partials`.
 $inline $T $NAME($T value, int lanes, $SPACE$T* partials$MORE) {
     value = $WARP(value, lanes);
     if (lanes <= 32) return value;
@@ -178,7 +178,7 @@ template <typename T>
 $inline void relaxed_store(T* address, T value) { *static_cast<volatile T*>(address) = value; }
 
 //: load_pack_partly u8
-// The same for the first `count` elements. The rest are zeros.
+// As load_pack, for the first `count` elements. The rest are zeros.
 template <int N, typename T, typename Count>
 $inline void load_pack_partly(T* to, const T* from, Count count) {
     if (count >= N) return load_pack<N>(to, from);
@@ -186,7 +186,7 @@ $inline void load_pack_partly(T* to, const T* from, Count count) {
     for (int i = 0; i < N; ++i) to[i] = i < count ? from[i] : T();
 }
 //: store_pack_partly u8
-// The same for the first `count` elements.
+// As store_pack, for the first `count` elements.
 template <int N, typename T, typename Count>
 $inline void store_pack_partly(T* to, const T* from, Count count) {
     if (count >= N) return store_pack<N>(to, from);

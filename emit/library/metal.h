@@ -51,7 +51,7 @@ inline void store_pack($SPACE T* to, const thread T* from) {
     *reinterpret_cast<$SPACE Pack<T, N>*>(to) = pack;
 }
 //: load_pack_partly u8
-// The same for the first `count` elements. The rest are zeros.
+// As load_pack, for the first `count` elements. The rest are zeros.
 template <int N, typename T, typename Count>
 inline void load_pack_partly(thread T* to, const $SPACE T* from, Count count) {
     if (count >= N) return load_pack<N>(to, from);
@@ -62,7 +62,7 @@ inline void load_pack_partly(thread T* to, const $SPACE T* from, Count count) {
     }
 }
 //: store_pack_partly u8
-// The same for the first `count` elements.
+// As store_pack, for the first `count` elements.
 template <int N, typename T, typename Count>
 inline void store_pack_partly($SPACE T* to, const thread T* from, Count count) {
     if (count >= N) return store_pack<N>(to, from);

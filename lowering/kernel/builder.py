@@ -1,10 +1,11 @@
 """Writes kernel IR in the order that it runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Pointer, Region, Value
+from ikun.lowering.kernel.outline import closed, is_worth_a_function
 from ikun.lowering.plan import Record
 from ikun.model.ir.node import COMPARISONS
 from ikun.model.ir.scalars import BOOL, I64, Number, Scalar
@@ -144,6 +145,27 @@ class KernelBuilder:
     def branch(self, cond: Value, then: Region, otherwise: Region, names: Sequence[str] = ()) -> list[Value]:
         results = [Value(value.type, name) for value, name in zip(then.yields, [*names, *[""] * len(then.yields)])]
         self.region.ops.append(Op("if", (cond,), tuple(results), None, (then, otherwise), self.origins))
+        return results
+
+    def call(
+        self, name: str, args: Sequence[Value], names: Sequence[str], build: Callable[[list[Value]], list[Value]]
+    ) -> list[Value]:
+        """What `build` makes of `args`: as a function if it is long and plain arithmetic, and otherwise in place.
+
+        `names` are those of the parameters. The results take the first of them.
+        """
+        body = Region([Value(arg.type, hint) for arg, hint in zip(args, names, strict=True)])
+        with self.inside(body):
+            body.yields = build(list(body.arguments))
+        if not is_worth_a_function(body):
+            bindings = (Op("copy", (arg,), (own,)) for arg, own in zip(args, body.arguments))
+            self.region.ops += [*bindings, *body.ops]
+            for own in body.arguments:
+                own.name = ""
+            return body.yields
+        body, captured = closed(body, self._numbers)
+        results = [Value(value.type, hint) for value, hint in zip(body.yields, names)]
+        self.region.ops.append(Op("call", (*args, *captured), tuple(results), name, (body,), self.origins))
         return results
 
     @contextmanager

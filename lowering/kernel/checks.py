@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Pointer, Value
 from ikun.lowering.plan import Record
 from ikun.model.ir.node import MATHS, MONOIDS, Foreign
-from ikun.model.ir.scalars import BOOL, I64, U8, U32, Scalar
+from ikun.model.ir.scalars import BOOL, I64, SCALARS, U8, U32, Scalar
 
 Type = Scalar | Pointer | Record | None
 ATOMICS = ("add", "min", "max", "bit_and", "bit_or", "bit_xor", "set")
@@ -148,6 +148,14 @@ def branch(op: Op) -> bool:
         and all(_fits(given.type, result.type) for given, result in zip(region.yields, op.results))
         for region in op.regions
     )
+
+
+def call(op: Op) -> bool:
+    body = op.regions[0]
+    given, taken = [*op.operands, *body.yields], [*body.arguments, *op.results]
+    counted = 0 < len(op.results) <= len(op.operands) == len(body.arguments)
+    types = [value.type for value in given]
+    return named(op) and counted and types == [value.type for value in taken] and set(types) <= {*SCALARS.values()}
 
 
 def _unroll(op: Op) -> bool:

@@ -1,6 +1,6 @@
 """Folds what is known when compiling, and picks cheaper instructions."""
 
-from ikun.lowering.kernel.ir import INDEX, SMALL, Kernel, Op, Region, Value
+from ikun.lowering.kernel.ir import INDEX, SMALL, Kernel, Op, Pointer, Region, Value
 from ikun.lowering.kernel.ops import OPS, PURE
 from ikun.lowering.kernel.rewrite import substituted, with_ops
 from ikun.lowering.trace import Log, Rule
@@ -13,6 +13,7 @@ JOINED = Rule("join constants", "`i + 64 - 1` is `i + 63`, on offsets.")
 ALWAYS_ONE = Rule("always one", "A template constant that is 1 in every entry point becomes that number.")
 KNOWN_BRANCH = Rule("known branch", "An `if` on a constant is replaced by the arm that it takes.")
 SHORT_LOOP = Rule("short loop", "A loop of no rounds is dropped, and one of a single round becomes its body.")
+SINGLE = Rule("pack of one", "A wide access of one element is a plain load and store.")
 NEVER_ASSIGNED = Rule("never assigned", "A variable that keeps its first value is that value.")
 SHIFT = Rule("divide by shifting", "Dividing by a power of two, rounding down, is a shift.")
 MASK = Rule("remainder by masking", "The remainder by a power of two is the low bits.")
@@ -46,8 +47,12 @@ class _Folder:
             if op.name == "cast" and (source := self.widened.get(op.operands[0])):
                 before, op = op, substituted(op, {op.operands[0]: source})
                 self.log.fired(DIRECT, op.origins, before, op)
-            if op.name in ("add", "sub") and op.results[0].type in (INDEX, SMALL) and op.operands[1] in self.known:
+            if op.name in ("add", "sub") and op.results[0].type in (INDEX, SMALL):
                 op = self.offset(op, ops)
+            if op.name in ("load_pack", "store_pack") and (single := self.single(op)):
+                self.log.fired(SINGLE, op.origins, op, single[-1])
+                ops += single
+                continue
             rule, outcome = self.outcome(op)
             if isinstance(outcome, Value):
                 self.log.fired(rule, op.origins, op)
@@ -61,14 +66,17 @@ class _Folder:
             ops.append(op)
 
     def offset(self, op: Op, ops: list[Op]) -> Op:
-        """`op`, which adds or subtracts a constant, joined with a nameless one before it."""
-        base, amount = self.offsets.get(op.operands[0], (op.operands[0], 0))
-        amount += int(self.known[op.operands[1]]) * (1 if op.name == "add" else -1)
+        """`op`, if it adds or subtracts a constant, joined with a nameless one before it."""
+        moved, constant = op.operands[::-1] if op.name == "add" and op.operands[1] not in self.known else op.operands
+        if constant not in self.known:
+            return op
+        base, amount = self.offsets.get(moved, (moved, 0))
+        amount += int(self.known[constant]) * (1 if op.name == "add" else -1)
         if abs(amount) > SMALL.highest:
             return op
         if not op.results[0].name:
             self.offsets[op.results[0]] = base, amount
-        if base is op.operands[0]:
+        if base is moved:
             return op
         size = Value(SMALL)
         self.known[size] = abs(amount)
@@ -76,6 +84,16 @@ class _Folder:
         joined = Op("add" if amount > 0 else "sub", (base, size), op.results, origins=op.origins)
         self.log.fired(JOINED, op.origins, op, joined)
         return joined
+
+    def single(self, pack: Op) -> list[Op]:
+        """The load and the store that a whole pack of one scalar is, or nothing."""
+        array, at, pointer, offset, width, *count = pack.operands
+        assert isinstance(array.type, Pointer)
+        if count or self.known.get(width) != 1 or not isinstance(array.type.element, Scalar):
+            return []
+        source, target = ((pointer, offset), (array, at))[:: 1 if pack.name == "load_pack" else -1]
+        item = Value(array.type.element)
+        return [Op("load", source, (item,), origins=pack.origins), Op("store", (*target, item), origins=pack.origins)]
 
     def outcome(self, op: Op) -> tuple[Rule, Value | Number | None]:
         if op.name == "constant" and all(entry.constants[op.attr] == 1 for entry in self.entries):
@@ -108,6 +126,12 @@ class _Folder:
                     ops.append(Op("const", (), (counter,), start))
                     self.known[counter] = start
                     self.add_all(op.regions[0], ops)
+                return
+            first, counter = op.operands[0], op.regions[0].arguments[0]
+            if op.name == "for" and self.offsets.get(op.operands[1]) == (first, step) and first.type is counter.type:
+                self.log.fired(SHORT_LOOP, op.origins, op)
+                self.replaced[counter] = first
+                self.add_all(op.regions[0], ops)
                 return
         ops.append(substituted(op, {}, [self.region(region) for region in op.regions]))
 

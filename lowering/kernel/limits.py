@@ -35,7 +35,7 @@ def _check(kernel: Kernel, target: Target) -> None:
         for value in op.results:
             if not target.doubles and _holds_doubles(value):
                 raise refusal(op.origins, f"{target.title} has no f64", "Use f32, or a CpuContext.")
-    if target.gpu and shared_bytes(kernel.body) > target.shared_bytes:
+    if shared_bytes(kernel.body) > target.shared_bytes:
         message = f"this needs more than the {target.shared_bytes} bytes that a block can share"
         arrays = (op.origins for op in kernel.body.walk() if op.name == "shared")
         raise refusal(frozenset[str]().union(*arrays), message, "Use a smaller tile.")

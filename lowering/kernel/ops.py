@@ -33,6 +33,7 @@ class Definition:
     synchronises: bool = False  # after it, what other threads wrote may be seen
     convergent: bool = False  # other threads take part, so it cannot move in or out of a branch
     speculatable: bool = False  # harmless where it would not have run
+    isolated: bool = False  # its region sees only its own arguments, and keeps them and all its results
     commutative: bool = False
     aliases: int | None = None  # the position of the operand whose memory or value its result is
     fold: Fold | None = None
@@ -113,6 +114,14 @@ OPS: dict[str, Definition] = {
         "a at_a b at_b width total", "`total` plus the dot product of two runs of bytes.", checks.udot, reads=(0, 2)
     ),
     "if": Definition("cond", "What the chosen region yields.", checks.branch, results=None, regions=2),
+    "call": Definition(
+        "args*",
+        "What its region yields for those arguments: a function of the name in its attribute.",
+        checks.call,
+        results=None,
+        regions=1,
+        isolated=True,
+    ),
     "for": Definition("start stop step", "Counts up by `step`.", checks.counted, results=0, regions=1),
     "doubling": Definition("start stop", "Counts up by doubling.", checks.counted, results=0, regions=1),
     "while": Definition(

@@ -1,5 +1,7 @@
 """The passes over kernel IR, in order."""
 
+from ikun.lowering.kernel.conditions import settle_conditions
+from ikun.lowering.kernel.copies import forward_copies
 from ikun.lowering.kernel.fold import fold, select_instructions
 from ikun.lowering.kernel.limits import fit
 from ikun.lowering.kernel.prune import bind_info, prune
@@ -15,6 +17,8 @@ KERNEL_PASSES: list[Pass[Lowered, Lowered]] = [
     ),
     Pass("hoist", "Moves arithmetic that a loop repeats unchanged out of it.", each_body(hoist)),
     Pass("share-kernels", "Computes and loads each value of a kernel once.", each_body(share)),
+    Pass("settle-conditions", "Drops the tests whose outcome a branch has decided.", each_body(settle_conditions)),
+    Pass("forward-copies", "Stores a thread's array itself in place of a copy of it.", each_body(forward_copies)),
     Pass("tidy", "Rearranges branches and small arrays, so that the code reads better.", each_body(tidy)),
     Pass("prune-kernels", "Drops the ops, variables and buffers that no output needs.", each_kernel(prune)),
     Pass("bind-info", "Reads each scalar and size once from the one struct that carries them.", each_kernel(bind_info)),

@@ -64,6 +64,8 @@ class _Liveness:
             self._pending.append(parent)
         for position in OPS[op.name].reads:
             self._pending += self._writers.pop(self.memory.root(op.operands[position]), ())
+        if OPS[op.name].isolated:
+            self._pending += op.results
         if op.name == "while":
             self._pending += op.regions[0].yields
 

@@ -15,6 +15,7 @@ from ikun.model.ir.scalars import BOOL
 SAME_VALUE = Rule("same value", "An op that repeats an earlier one uses its result.")
 SAME_LOAD = Rule("same load", "A load of memory that nothing has written since an equal load uses its result.")
 INVARIANT = Rule("loop invariant", "Arithmetic that is the same in every round, and cannot fail, runs before the loop.")
+_DIVISIONS = ("quotient", "remainder")
 _SLOW = MATHS | {"truediv", "div", "floordiv", "mod", "pow"}  # worth moving even out of a loop that is unrolled
 
 
@@ -50,7 +51,11 @@ class _Sharer:
         for original in region.ops:
             op = substituted(original, self.replaced)
             key = self.key(op)
-            if key is None:
+            if OPS[op.name].isolated:
+                outer, self.seen = self.seen, {}
+                ops.append(substituted(op, {}, list(map(self.region, op.regions))))
+                self.seen = outer
+            elif key is None:
                 if op.name in LOOPS or not op.regions:  # a later round sees the writes of all of the loop
                     self.note_writes(original)
                 ops.append(substituted(op, {}, list(map(self.region, op.regions))) if op.regions else op)
@@ -75,16 +80,18 @@ class _Sharer:
 def hoist(kernel: Kernel, log: Log) -> Region:
     memory = Memory(kernel.body)
 
-    def rewritten(region: Region) -> Region:
+    def rewritten(region: Region, divisors: frozenset[Value]) -> Region:
+        """`divisors` have been divided by on the way here, so they are not 0."""
         ops: list[Op] = []
         for op in region.ops:
             if not op.regions:
+                divisors |= set(op.operands[1:] if op.name in _DIVISIONS else ())
                 ops.append(op)
                 continue
-            regions = list(map(rewritten, op.regions))
+            regions = [rewritten(inner, frozenset() if OPS[op.name].isolated else divisors) for inner in op.regions]
             if op.name in LOOPS:
                 for at, body in enumerate(regions):
-                    moved = _invariant(body, memory, op)
+                    moved = _invariant(body, memory, op, divisors)
                     for each in moved:
                         log.fired(INVARIANT, each.origins, each)
                     ops += moved
@@ -92,10 +99,10 @@ def hoist(kernel: Kernel, log: Log) -> Region:
             ops.append(substituted(op, {}, regions))
         return with_ops(region, ops, {})
 
-    return rewritten(kernel.body)
+    return rewritten(kernel.body, frozenset())
 
 
-def _invariant(body: Region, memory: Memory, loop: Op) -> dict[Op, None]:
+def _invariant(body: Region, memory: Memory, loop: Op, divisors: frozenset[Value]) -> dict[Op, None]:
     """The ops to move, in order. Offsets, tests and conversions move only with what needs them: alone they cost next
     to nothing, and read better where they are used."""
     varying, movable = set(body.arguments), []
@@ -103,6 +110,7 @@ def _invariant(body: Region, memory: Memory, loop: Op) -> dict[Op, None]:
     for op in body.ops:
         reads_variable = op.name == "load" and len(op.operands) == 1 and _is_local(op.operands[0])
         safe = OPS[op.name].speculatable or (reads_variable and memory.root(op.operands[0]) not in changed)
+        safe = safe or (op.name in _DIVISIONS and op.operands[1] in divisors)
         if safe and varying.isdisjoint(op.operands):
             movable.append(op)
         else:
@@ -111,7 +119,7 @@ def _invariant(body: Region, memory: Memory, loop: Op) -> dict[Op, None]:
     moved = []
     for op in reversed(movable):
         cheap = op.name not in _SLOW if loop.attr == "full" else op.name in ("load", "cast", "copy") or not op.operands
-        costs = not cheap and op.results[0].type not in (INDEX, SMALL, BOOL)
+        costs = op.name in _DIVISIONS or (not cheap and op.results[0].type not in (INDEX, SMALL, BOOL))
         if costs or op.results[0] in needed:
             needed.update(op.operands)
             moved.append(op)

@@ -1,5 +1,6 @@
 """Rewrites that only make the code read better."""
 
+from collections import Counter
 from dataclasses import replace
 
 from ikun.lowering.kernel.ir import Kernel, Op, Pointer, Region, Value
@@ -11,6 +12,7 @@ from ikun.model.ir.scalars import Scalar
 SINGLE = Rule("array of one", "A local array of one scalar is a variable.")
 JOINED = Rule("same condition", "Neighbouring `if`s on one value are one.")
 APART = Rule("effect apart", "An `if` that either acts or computes is an `if` that acts, and a conditional value.")
+NESTED = Rule("nested condition", "An `if` on what only one arm of the last `if` can make true moves into that arm.")
 
 
 def _effect_apart(op: Op, log: Log) -> list[Op]:
@@ -38,6 +40,9 @@ def tidy(kernel: Kernel, log: Log) -> Region:
     singles -= {operand for op in everything if op.name not in ("load", "store") for operand in op.operands}
     singles = {array for array in singles if isinstance(array.type, Pointer) and isinstance(array.type.element, Scalar)}
     variables: set[Value] = set()
+    falses = {op.results[0] for op in everything if op.name == "const" and not op.attr}
+    uses = Counter(operand for op in everything for operand in op.operands)
+    uses.update(value for op in everything for region in op.regions for value in region.yields)
 
     def rewritten(region: Region) -> Region:
         ops: list[Op] = []
@@ -63,11 +68,21 @@ def tidy(kernel: Kernel, log: Log) -> Region:
 
     def add(ops: list[Op], op: Op) -> None:
         last = ops[-1] if ops else op
-        if last is op or not last.name == op.name == "if" or last.operands != op.operands or last.results or op.results:
+        if last is op or not last.name == op.name == "if" or op.results:
             ops.append(op)
-            return
-        arms = tuple(Region(ops=first.ops + second.ops) for first, second in zip(last.regions, op.regions))
-        ops[-1] = replace(last, regions=arms, origins=last.origins | op.origins)
-        log.fired(JOINED, op.origins, op, ops[-1])
+        elif last.operands == op.operands and not last.results:
+            arms = tuple(Region(ops=first.ops + second.ops) for first, second in zip(last.regions, op.regions))
+            ops[-1] = replace(last, regions=arms, origins=last.origins | op.origins)
+            log.fired(JOINED, op.origins, op, ops[-1])
+        elif last.results == op.operands and uses[op.operands[0]] == 1 and is_one_sided(last, op):
+            inner = list(last.regions[0].ops)
+            add(inner, replace(op, operands=tuple(last.regions[0].yields)))
+            ops[-1] = replace(last, results=(), regions=(Region(ops=inner), Region(ops=last.regions[1].ops)))
+            log.fired(NESTED, op.origins, op, ops[-1])
+        else:
+            ops.append(op)
+
+    def is_one_sided(first: Op, second: Op) -> bool:
+        return first.regions[1].yields[0] in falses and not second.regions[1].ops
 
     return rewritten(kernel.body)

@@ -66,8 +66,10 @@ class _Verifier:
             raise self.fail(op, problem)
         if op.name in _STATIC and self.static.issuperset(op.operands):
             self.static.update(op.results)
+        outer, self.visible = self.visible, set() if OPS[op.name].isolated else self.visible
         for region in op.regions:
             self.region(region, op)
+        self.visible = outer
 
     def problem(self, op: Op) -> str | None:
         definition = OPS.get(op.name)

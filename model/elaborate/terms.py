@@ -182,6 +182,9 @@ class Linker:
                 findings.append(Refusal(message, "Use it, or remove the wire.", port=name, severity=Severity.WARNING))
             elif len(wired[name]) > 1:
                 findings.append(Refusal(f"port '{name}' takes one wire, but has {len(wired[name])}", port=name))
+        for name, term in ports.items():
+            if term.kind == "Reg" and not term.label:  # what a formula calls it is the user's name for it too
+                term.label = name
         root = self._parts(unit, node, formula, ports)
         return self._add("Wire", {}, {"body": (root,)}, node, unit, findings) if findings else root
 

@@ -102,7 +102,7 @@ def test_only_what_is_used_is_defined(gpu):
 
 
 def test_float_literals_are_short_and_exact():
-    assert [float_digits(number, F32) for number in (0.1, 2.0, 1e-6)] == ["0.1f", "2.0f", "1e-06f"]
+    assert [float_digits(number, F32) for number in (0.1, 2.0, 1e-6)] == ["0.1f", "2.0f", "1e-6f"]
     numbers = np.random.default_rng(0).integers(0, 0x7F800000, 2000, np.uint32).view(np.float32)
     for number in [*numbers, np.finfo(np.float32).max]:
         assert np.float32(float_digits(float(number), F32)[:-1]) == number

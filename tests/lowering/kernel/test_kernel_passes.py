@@ -225,3 +225,94 @@ def test_metal_s_limits_are_refused_at_their_node(body, message):
     run("fit-limits", body, "cuda")
     with pytest.raises(GraphError, match=f"culprit.*{message}"):
         run("fit-limits", body, "metal")
+
+
+def test_a_pack_of_one_is_a_load_and_a_store():
+    check(
+        "fold-kernels",
+        "%v: local f32* = local %one; load_pack %v, %zero, %x, %i, %one; store_pack %v, %zero, %y, %i, %one, %n",
+        """%v: local f32* = local %one; %1: f32 = load %x, %i; store %v, %zero, %1
+        store_pack %v, %zero, %y, %i, %one, %n""",
+        "pack of one",
+    )
+
+
+def test_a_loop_from_a_value_to_the_next_is_its_body():
+    start = "%1: small = add %one, %i"
+    loop = "for %i, %1, %one (%j: small) {; store %y, %j, %a; }"
+    check("fold-kernels", f"{start}; {loop}", f"{start}; store %y, %i, %a", "short loop")
+
+
+def test_a_division_is_hoisted_once_its_divisor_has_divided():
+    first, loop = "%q: index = quotient %i, %n", "for %zero, %n, %one (%j: index) {"
+    moved, rest = "%r: index = remainder %i, %n", "store %y, %r, %a; }"
+    check("hoist", f"{first}; {loop}; {moved}; {rest}", f"{first}; {moved}; {loop}; {rest}", "loop invariant")
+    guarded = f"%c: bool = lt %i, %n; if %c {{; {first}; }} {{; }}; {loop}; {moved}; {rest}"
+    check("hoist", guarded, guarded)
+
+
+TESTS = "%no: bool = const [false]; %c: bool = lt %i, %n; %d: bool = lt %a, %a; %both: bool = and %c, %d"
+ACT = "{; store %y, %i, %a; } {; }"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "rule"),
+    [
+        (f"if %both {{; if %c {ACT}; }} {{; }}", f"if %both {ACT}", "already decided"),
+        (
+            "if %c {; } {; %b: f32 = neg %a; %s: f32 = select %c, %a, %b; store %y, %i, %s; }",
+            "if %c {; } {; %b: f32 = neg %a; store %y, %i, %b; }",
+            "already decided",
+        ),
+        (f"%e: bool = and %d, %both; if %e {ACT}", f"if %both {ACT}", "implied"),
+        (
+            f"%r: bool = if %c {{; yield %d; }} {{; yield %no; }}; %e: bool = and %r, %c; if %e {ACT}",
+            f"%r: bool = if %c {{; yield %d; }} {{; yield %no; }}; if %r {ACT}",
+            "implied",
+        ),
+        (
+            f"%r: bool = if %c {{; yield %c; }} {{; yield %no; }}; if %r {ACT}",
+            f"if %c {{; }} {{; }}; if %c {ACT}",
+            "the condition itself",
+        ),
+    ],
+)
+def test_settled_conditions(before, after, rule):
+    check("settle-conditions", f"{TESTS}; {before}", f"{TESTS}; {after}", rule)
+
+
+def test_a_failed_pair_of_tests_says_nothing_of_either():
+    body = f"{TESTS}; if %both {{; }} {{; if %c {ACT}; }}; if %c {{; if %both {ACT}; }} {{; }}"
+    check("settle-conditions", body, body)
+
+
+def test_a_branch_on_what_one_arm_gives_moves_into_that_arm():
+    chosen = "%r: bool = if %c {; yield %d; } {; yield %no; }"
+    check("tidy", f"{TESTS}; {chosen}; if %r {ACT}", f"{TESTS}; if %c {{; if %d {ACT}; }} {{; }}", "nested condition")
+    two_sided = f"{TESTS}; {chosen}; if %r {{; }} {{; store %y, %i, %a; }}"
+    check("tidy", two_sided, two_sided)
+
+
+@pytest.mark.parametrize(("between", "stored"), [("barrier", "%v"), ("store %v, %zero, %a", "%u")])
+def test_a_copy_is_not_stored_while_its_source_is_the_same(between, stored):
+    start = f"""%w: small = constant ["WIDTH"]; %v: local f32* = local %w; %u: local f32* = local %w
+        for %zero, %w, %one (%j: small) {{; %p: f32 = load %v, %j; store %u, %j, %p; }}; {between}"""
+    end = "store_pack {}, %zero, %y, %i, %w"
+    rules = ["store directly"] * (stored == "%v")
+    check("forward-copies", f"{start}; {end.format('%u')}", f"{start}; {end.format(stored)}", *rules)
+
+
+@pytest.mark.parametrize("name", ["share-kernels", "prune-kernels"])
+def test_a_function_keeps_its_own_constants_and_all_its_results(name):
+    (module, _), _ = run(
+        name,
+        """%two: f32 = const [2.0]
+        %p: f32, %q: f32 = call ["f"] %a, %two (%l: f32, %r: f32) {
+        %own: f32 = const [2.0]
+        %s: f32 = mul %r, %own
+        yield %l, %s
+        }
+        store %y, %i, %p""",
+    )
+    (call,) = (op for op in module.kernels[0].body.ops if op.name == "call")
+    assert ([op.name for op in call.regions[0].ops], len(call.results)) == (["const", "mul"], 2)
