@@ -1,5 +1,6 @@
 """A tinted notice across the top of a pane or of the canvas."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -7,6 +8,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QPainter, QPaintEvent
 from PySide6.QtWidgets import QPushButton, QSizePolicy, QWidget
 
+from ikun.gui.help import node_title
 from ikun.gui.icons import icon
 from ikun.gui.live import Live
 from ikun.gui.theme import mix, theme
@@ -53,7 +55,10 @@ class Banner(QWidget):
 
     def report(self, live: Live, failure: Failure, lead: str = "", then: Callable[[], object] | None = None) -> None:
         """Offers the way on from a failure: to trust the graph's foreign code, and `then`; or to see its node."""
-        node, text = failure.node, f"{lead}{failure.message}\n\n{failure.detail}".rstrip()
+        node, message = failure.node, failure.message
+        if node is not None and (place := re.match(rf"\w+ '{re.escape(node)}'(?=: )", message)):
+            message = node_title(live.document.graph, node) + message[place.end() :]
+        text = f"{lead}{message}\n\n{failure.detail}".rstrip()
 
         def trust() -> None:
             self.say("")

@@ -10,6 +10,7 @@ from ikun.gui.document import Document
 from ikun.gui.syntax import fault_format, formula_formats, qt_length
 from ikun.gui.theme import code_font, theme
 from ikun.gui.widgets import guarded
+from ikun.model.editing.catalogue import import_calls
 from ikun.model.editing.edit import parameters, text_of
 from ikun.model.editing.settings import follow_text, syntax_fault
 from ikun.model.graph import Node
@@ -83,6 +84,8 @@ class FormulaEditor(QPlainTextEdit):
         with self._document.edit("Edit Formula", self._spell) as edit:
             edit.is_draft = is_draft
             edit.put(node)
+            if not is_draft:
+                import_calls(edit, node.id)
 
     def finish(self, keep: bool = True) -> None:
         self._pause.stop()

@@ -1,6 +1,6 @@
 """The inspector: every setting and port of the selected node, or else those of the frame or the graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -8,9 +8,8 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtWidgets import (
     QCheckBox,
     QComboBox,
-    QFormLayout,
-    QHBoxLayout,
     QLabel,
+    QLayout,
     QLineEdit,
     QScrollArea,
     QSizePolicy,
@@ -23,7 +22,7 @@ from ikun.gui.formula_editor import FormulaEditor
 from ikun.gui.help import problem_text, summary
 from ikun.gui.problems import mend_button
 from ikun.gui.theme import code_font, theme, ui_font
-from ikun.gui.widgets import as_html, label, tool_button
+from ikun.gui.widgets import as_html, column, holding, label, row, tool_button
 from ikun.model.editing import frames, wiring
 from ikun.model.editing.edit import Edit
 from ikun.model.editing.faces import Faces, Role, Row, takes_text
@@ -37,7 +36,7 @@ _ORDER = Setting("order", Form.INTEGER, None, NODE_KEYS["order"], optional=True)
 
 class Inspector(QScrollArea):
     def __init__(self) -> None:
-        super().__init__(widgetResizable=True)
+        super().__init__(widgetResizable=True, minimumWidth=180)
         self._document: Document | None = None
         self._page: _Page | None = None
         self._later = QTimer(self, singleShot=True, interval=0)  # a widget must outlive the signal that it is sending
@@ -69,11 +68,13 @@ class Inspector(QScrollArea):
         return self._page.fields if self._page else {}
 
 
-def _caption(text: str) -> QLabel:
+def _captioned(text: str, field: QWidget, *buttons: QWidget) -> QLayout:
     caption, text = label(muted=True), text.removesuffix("_name").removeprefix("module_")
     caption.setFixedWidth(70)
     caption.setText(caption.fontMetrics().elidedText(text, Qt.TextElideMode.ElideRight, caption.width()))
-    return caption
+    line = row(caption, row(field, *buttons, margins=(0, 0), gap=0), margins=(0, 0), gap=6)
+    line.setStretch(1, 1)
+    return line
 
 
 def _subject(document: Document) -> tuple[object, ...]:
@@ -90,10 +91,8 @@ class _Page(QWidget):
         self.document, self.subject = document, _subject(document)
         self.fields: dict[str, QWidget] = {}
         self._refreshers: list[Callable[[], object]] = []
-        self._form = QFormLayout(self)
-        self._form.setContentsMargins(10, 2, 10, 8)
-        self._form.setVerticalSpacing(5)
-        self._form.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
+        self._column = column(margins=(10, 4), gap=5)  # one QFormLayout for it all would clip wrapped text
+        self.setLayout(self._column)
         if len(document.selection) == 1:
             self._show_node(next(iter(document.selection)))
         elif document.selection:
@@ -103,6 +102,7 @@ class _Page(QWidget):
             self._show_frame(next(iter(document.selected_frames)))
         else:
             self._show_graph()
+        self._column.addStretch()
         self.refresh()
 
     def refresh(self) -> None:
@@ -115,10 +115,10 @@ class _Page(QWidget):
 
         def refresh() -> None:
             shown.setText(read()[:600])
-            self._form.setRowVisible(shown, bool(shown.text()))
+            shown.setVisible(bool(shown.text()))
 
         self._refreshers.append(refresh)
-        self._form.addRow(shown)
+        self._column.addWidget(shown)
         return shown
 
     def _store(self, title: str, store: Store, text: str) -> None:
@@ -154,7 +154,7 @@ class _Page(QWidget):
         widget.setAccessibleName(caption)
         widget.setToolTip(as_html(help))
         self.fields[caption] = widget
-        self._form.addRow(_caption(caption), widget)
+        self._column.addLayout(_captioned(caption, widget))
 
     def _show_graph(self) -> None:
         def key(name: str) -> None:
@@ -186,15 +186,11 @@ class _Page(QWidget):
         node = graph[id]
         self._text(lambda: Faces(graph).of(graph[id]).title).setFont(ui_font(13, bold=True))
         self._text(lambda: document.types.get(id, "")).setFont(code_font(11))
-        self._form.addRow(problems := QWidget())
-        self._rebuild_on_change(
-            problems, lambda: (document.problems_on(id), theme.colours), partial(self._list_problems, id)
-        )
+        self._rebuild_on_change(lambda: (document.problems_on(id), theme.colours), partial(self._list_problems, id))
         for setting in KINDS[node.kind].settings if node.kind in KINDS else ():
             if setting.name != "associative" or node.title in ("Reduce", "scan") or setting.name in node.data:
                 self._show_setting(id, setting)
-        self._form.addRow(ports := QWidget())
-        self._rebuild_on_change(ports, lambda: _port_rows(document, graph[id]), partial(self._list_ports, id))
+        self._rebuild_on_change(lambda: _port_rows(document, graph[id]), partial(self._list_ports, id))
         is_interface = node.kind == "Export" or (node.kind == "Symbol" and node.data.get("type"))
         for setting in (*[_ORDER] * bool(is_interface), _LABEL, _COMMENT):
             self._show_setting(id, setting)
@@ -211,7 +207,7 @@ class _Page(QWidget):
             editor = self.fields[setting.name] = FormulaEditor(self.document, id)
             editor.setFixedHeight(84)
             editor.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
-            self._form.addRow(editor)
+            self._column.addWidget(editor)
         elif setting.form == Form.BOOLEAN:
             box = QCheckBox()
             box.clicked.connect(lambda: self._store(f"Set {setting.name}", store, str(box.isChecked())))
@@ -222,49 +218,46 @@ class _Page(QWidget):
         else:
             self._add(setting.name, self._line(setting.name, read, store), setting.help)
 
-    def _rebuild_on_change(
-        self, holder: QWidget, state: Callable[[], object], fill: Callable[[QFormLayout], None]
-    ) -> None:
-        form, shown = QFormLayout(holder), [object()]
-        form.setContentsMargins(0, 0, 0, 0)
-        form.setVerticalSpacing(3)
+    def _rebuild_on_change(self, state: Callable[[], object], rows: Callable[[], Iterator[QWidget | QLayout]]) -> None:
+        shown, holder = object(), QWidget()
+        self._column.addWidget(holder)
 
         def refresh() -> None:
-            if shown != [state()]:
-                shown[:] = [state()]
-                while form.rowCount():
-                    form.removeRow(0)
-                fill(form)
-                self._form.setRowVisible(holder, form.rowCount() > 0)
+            nonlocal shown, holder
+            if shown != (now := state()):
+                items, old = list(rows()), holder
+                shown, holder = now, holding(column(*items, gap=3))
+                self._column.insertWidget(self._column.indexOf(old), holder)
+                holder.setVisible(bool(items))
+                old.hide()
+                old.deleteLater()
 
         self._refreshers.append(refresh)
 
-    def _list_problems(self, id: str, form: QFormLayout) -> None:
+    def _list_problems(self, id: str) -> Iterator[QWidget]:
         for problem in self.document.problems_on(id)[:4]:
-            form.addRow(message := label(problem_text(problem)[:600], wrap=True))
+            message = label(problem_text(problem)[:600], wrap=True)
             message.setMinimumWidth(1)
             message.setStyleSheet(f"color: {theme.colours.of_severity(problem.severity).name()}")
+            yield message
             for fix in problem.fixes:
-                form.addRow(button := mend_button(self.document, fix))
+                button = mend_button(self.document, fix)
                 button.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+                yield button
 
-    def _list_ports(self, id: str, form: QFormLayout) -> None:
-        for row, source in _port_rows(self.document, self.document.graph[id])[:40]:
-            assert row.port is not None
-            wire, cells = Wire(row.source or "", id, row.port.name, row.position), QHBoxLayout()
-            line = QLineEdit(
-                row.text, placeholderText=f"← {source}" if row.source else "", readOnly=not takes_text(row)
-            )
-            line.setAccessibleName(row.label)
+    def _list_ports(self, id: str) -> Iterator[QLayout]:
+        for port, source in _port_rows(self.document, self.document.graph[id])[:40]:
+            assert port.port is not None
+            wire, buttons = Wire(port.source or "", id, port.port.name, port.position), []
+            line = self.fields[port.label] = QLineEdit(port.text, readOnly=not takes_text(port))
+            line.setPlaceholderText(f"← {source}" if port.source else "")
+            line.setAccessibleName(port.label)
             line.editingFinished.connect(partial(self._type_into_port, wire, line))
-            self.fields[row.label] = line
-            cells.setSpacing(0)
-            cells.addWidget(line)
-            if row.position and (row.source or row.text):
-                cells.addWidget(tool_button("arrow-up", "Move up", partial(self._move_up, wire)))
-            if row.source:
-                cells.addWidget(tool_button("x", "Disconnect", partial(self._disconnect, wire)))
-            form.addRow(_caption(row.label), cells)
+            if port.position and (port.source or port.text):
+                buttons.append(tool_button("arrow-up", "Move up", partial(self._move_up, wire)))
+            if port.source:
+                buttons.append(tool_button("x", "Disconnect", partial(self._disconnect, wire)))
+            yield _captioned(port.label, line, *buttons)
 
     def _type_into_port(self, wire: Wire, line: QLineEdit) -> None:
         if line.isModified():

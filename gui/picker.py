@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from PySide6.QtCore import QEvent, QModelIndex, QObject, QPersistentModelIndex, QPoint, QSize, Qt
+from PySide6.QtCore import QEvent, QModelIndex, QObject, QPersistentModelIndex, QPoint, QSize, Qt, Signal
 from PySide6.QtGui import QColor, QFocusEvent, QKeyEvent, QMouseEvent, QPainter
 from PySide6.QtWidgets import (
     QFrame,
@@ -67,7 +67,12 @@ class _WithDetail(QStyledItemDelegate):
 
 
 class Picker(QFrame):
-    """`typed` makes a choice of the query itself. It comes first, unless the query reads as the name of another."""
+    """`typed` makes a choice of the query itself, or says why it is none.
+
+    That choice comes first, unless the query reads as the name of another.
+    """
+
+    dismissed = Signal()
 
     def __init__(
         self,
@@ -75,7 +80,7 @@ class Picker(QFrame):
         prompt: str,
         choices: Sequence[Choice],
         pixel: QPoint | None = None,
-        typed: Callable[[str], Choice | None] | None = None,
+        typed: Callable[[str], Choice | str] = lambda _: "",
     ) -> None:
         super().__init__(window := owner.window())
         self._owner, self._choices, self._typed = owner, choices, typed
@@ -121,12 +126,14 @@ class Picker(QFrame):
         self.field.setFocus()
 
     def _filter(self, query: str) -> None:
-        self.shown = list(self._choices)
+        self.shown, self._why_none = list(self._choices), ""
         if query.strip():
             scored = ((closeness(query, c.title, c.keywords, c.help), number) for number, c in enumerate(self._choices))
             ranked = sorted((score, number) for score, number in scored if score)
             self.shown = [self._choices[number] for _, number in ranked]
-            if self._typed and (own := self._typed(query)):
+            if isinstance(own := self._typed(query), str):
+                self._why_none = own
+            else:
                 is_words = all(word.isidentifier() for word in query.split())
                 is_letter = len(query.strip()) == 1  # more likely a variable than the start of a name
                 self.shown.insert(sum(score[0] < 7 for score, _ in ranked) if is_words and not is_letter else 0, own)
@@ -147,7 +154,7 @@ class Picker(QFrame):
         self._explain(self.list.currentRow())
 
     def _explain(self, row: int) -> None:
-        self._help.setText(self.shown[row].help if 0 <= row < len(self.shown) else "Nothing matches.")
+        self._help.setText(self.shown[row].help if 0 <= row < len(self.shown) else f"Nothing matches. {self._why_none}")
 
     def _accept(self) -> None:
         if self.shown:
@@ -161,6 +168,7 @@ class Picker(QFrame):
         if self.field.hasFocus():
             self._owner.setFocus()
         self.hide()
+        self.dismissed.emit()
         self.deleteLater()
 
     @guarded

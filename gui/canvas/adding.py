@@ -12,6 +12,7 @@ from ikun.model.editing.arrange import keep_clear, make_room, move
 from ikun.model.editing.catalogue import Entry
 from ikun.model.editing.edit import position
 from ikun.model.editing.faces import Faces
+from ikun.model.editing.settings import syntax_fault
 from ikun.model.graph import Wire
 from ikun.model.kinds import Sort
 from ikun.model.layout import Point
@@ -38,7 +39,7 @@ def fits(canvas: Canvas, entry: Entry, place: Place) -> bool:
     return place.wanted is None or entry.gives(place.wanted)
 
 
-def search(canvas: Canvas, place: Place) -> None:
+def search(canvas: Canvas, place: Place) -> Picker:
     def choice(entry: Entry) -> Choice:
         return Choice(
             entry.title,
@@ -49,23 +50,26 @@ def search(canvas: Canvas, place: Place) -> None:
             entry.keywords,
         )
 
-    def typed(text: str) -> Choice | None:
-        entry = catalogue.from_text(text)
-        return choice(entry) if entry and fits(canvas, entry, place) else None
+    def typed(text: str) -> Choice | str:
+        if entry := catalogue.from_text(text):
+            return choice(entry) if fits(canvas, entry, place) else f"This {entry.section} cannot be wired here."
+        return f"As an expression: {str(syntax_fault(text.strip())).removeprefix('line 1: ')}"
 
     choices = [choice(entry) for entry in catalogue.entries(canvas.document.graph) if fits(canvas, entry, place)]
-    Picker(canvas, "Search, or type an expression", choices, canvas.to_pixel(place.point).toPoint(), typed)
+    return Picker(canvas, "Search, or type an expression", choices, canvas.to_pixel(place.point).toPoint(), typed)
 
 
 def add(canvas: Canvas, entry: Entry, place: Place) -> None:
     document, graph, added, new = canvas.document, canvas.document.graph, "", list[str]()
-    with document.edit(f"Add {entry.section if entry.section == 'Formula' else entry.title}") as edit:
+    showed_all = canvas.shows_all()
+    with document.edit(f"Add {entry.section if entry.section in ('Formula', 'Output') else entry.title}") as edit:
         point = place.point[0], place.point[1] - (SOCKET_DEPTH if place.source or place.into else 0)
         added, enters = catalogue.add(edit, entry, point, place.wanted or Sort.VALUE)
         new = [id for id, old in edit.before.items() if old is None and position(graph[id])]
+        catalogue.import_calls(edit, enters)
         if place.source:
             catalogue.feed(edit, enters, place.source, document.sort_of(graph[place.source]))
-        catalogue.wire_names(edit, added)
+        catalogue.wire_names(edit, enters)
         for wire in place.into:
             wiring.connect(edit, wire._replace(source=added))
         if place.source and place.into:
@@ -76,4 +80,4 @@ def add(canvas: Canvas, entry: Entry, place: Place) -> None:
             keep_clear(edit, new)
     document.reveal(new)
     document.select([added])
-    canvas.show_all_if_it_fits()
+    canvas.show_all_if_it_fits(may_shrink=showed_all)

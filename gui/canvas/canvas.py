@@ -53,7 +53,7 @@ class Canvas(GraphView):
         self._pixel: QPointF | None = None  # of the pointer, while it is over the canvas
         self._space_is_down = False
         self._explained: tuple[str, QPoint] | None = None
-        self._drop_target: Cable | None = None
+        self._overlay: Callable[[QPainter], None] | None = None
         self._scroller = QTimer(self, interval=16)
         self._scroller.timeout.connect(self._scroll_past_edge)
         self.message = label(wrap=True)
@@ -74,10 +74,15 @@ class Canvas(GraphView):
     def say(self, text: str) -> None:
         """Shows why something was not done, for a few seconds."""
         self.message.setText(text)
-        width = min(self.message.fontMetrics().horizontalAdvance(text) + 30, self.width() - 40)
+        width = min(self.message.fontMetrics().size(0, text).width() + 30, self.width() - 40)
         self.message.setGeometry((self.width() - width) // 2, 10, width, self.message.heightForWidth(width))
         self.message.setVisible(bool(text))
         self._message_timer.start()
+
+    def show_over(self, paint: Callable[[QPainter], None] | None) -> None:
+        """Paints something over the graph, outside any gesture, until it is called again."""
+        self._overlay = paint
+        self.viewport().update()
 
     def pointer(self) -> Point:
         """Where new things go: under the pointer, or else in the middle."""
@@ -283,8 +288,8 @@ class Canvas(GraphView):
     def drawForeground(self, painter: QPainter, rect: QRectF | QRect) -> None:
         if self.gesture and self.gesture.has_begun:
             self.gesture.paint(painter)
-        if self._drop_target:
-            gestures.highlight(painter, self._drop_target, "accent")
+        if self._overlay:
+            self._overlay(painter)
         super().drawForeground(painter, rect)
 
     # Keys that are held; the others are the window's commands
@@ -304,6 +309,9 @@ class Canvas(GraphView):
             if not self.gesture:
                 self.document.select(())
             self.cancel_gesture()
+        elif event.key() in (Qt.Key.Key_A, Qt.Key.Key_I) and not (event.modifiers() or self.gesture):
+            # Add After and Insert After have no node to follow. The words that come next must not act as commands.
+            adding.search(self, adding.Place(self.pointer()))
         else:
             event.ignore()
 
@@ -322,12 +330,12 @@ class Canvas(GraphView):
 
     def _drop_place(self, event: QDropEvent) -> adding.Place:
         point, entry = self.to_sheet(event.position()), dragged_entry(self.document.graph, event.mimeData())
-        hit, self._drop_target = self.sheet.cable_at(point, 12), None
-        self.viewport().update()
+        hit = self.sheet.cable_at(point, 12)
+        self.show_over(None)
         if entry and hit and (cable := hit.cable) and cable.row.port:
             place = adding.Place(point, cable.source.id, (cable.wire,), cable.row.port.accepts)
             if adding.fits(self, entry, place):
-                self._drop_target = cable
+                self.show_over(partial(gestures.highlight, cable=cable, colour="accent"))
                 return place
         return adding.Place(point)
 
@@ -341,12 +349,12 @@ class Canvas(GraphView):
         event.accept()
 
     def dragLeaveEvent(self, event: QDragLeaveEvent) -> None:
-        self._drop_target = None
-        self.viewport().update()
+        self.show_over(None)
 
     @guarded
     def dropEvent(self, event: QDropEvent) -> None:
-        place, self._drop_target = self._drop_place(event), None
+        place = self._drop_place(event)
+        self.show_over(None)
         if entry := dragged_entry(self.document.graph, event.mimeData()):
             self.setFocus()
             adding.add(self, entry, place)

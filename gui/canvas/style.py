@@ -68,6 +68,8 @@ def node_style(node: Node) -> tuple[str, str]:
 
 
 def entry_style(entry: Entry) -> tuple[str, str]:
+    if entry.title == "Scatter":  # its last node only wraps it in a constraint
+        return _FAMILIES[Family.ARRAY]
     return CALL_STYLE if entry.is_call else node_style(entry.root)
 
 

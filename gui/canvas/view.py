@@ -25,6 +25,7 @@ from ikun.model.errors import Severity
 from ikun.model.layout import Point
 
 LEAST_ZOOM, MOST_ZOOM = 0.004, 3.0
+_READABLE_ZOOM = 0.7
 _EMPTY_HINT = "Press Tab or double-click to add a node\nTry  x: f32[n]  for an input, or type any expression"
 
 
@@ -122,12 +123,18 @@ class GraphView(QGraphicsView):
         else:
             self.frame_all()
 
-    def show_all_if_it_fits(self) -> None:
-        """Pans, when that is enough to bring the whole of a small graph into view."""
+    def shows_all(self) -> bool:
+        return self.visible_rect().holds(self.sheet.bounds(zones=False) or self.visible_rect())
+
+    def show_all_if_it_fits(self, may_shrink: bool) -> None:
+        """Pans, or zooms out a little, when that is enough to bring the whole of a small graph into view."""
         if len(self.sheet.boxes) <= FEW_NODES and (bounds := self.sheet.bounds()):
             wanted, visible = qrect(bounds.grown(10)), qrect(self.visible_rect())
-            if wanted.width() < visible.width() and wanted.height() < visible.height():
+            share = min(visible.width() / wanted.width(), visible.height() / wanted.height())
+            if share > 1:
                 self.ensureVisible(wanted, 0, 0)
+            elif may_shrink and self.zoom * share >= _READABLE_ZOOM:
+                self.frame(bounds, most_zoom=self.zoom)
 
     def reveal_selection(self) -> None:
         """Changes the view as little as will show the selection."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import networkx as nx
@@ -52,6 +53,11 @@ class _WireDrag(Gesture):
     def cancel(self) -> None:
         self.canvas.say("")
 
+    def search(self, place: adding.Place) -> None:
+        """The wire stays where it was dropped, while the node for its end is chosen."""
+        self.canvas.show_over(self._paint_wire)
+        adding.search(self.canvas, place).dismissed.connect(partial(self.canvas.show_over, None))
+
     def paint(self, painter: QPainter) -> None:
         colour = sort_colour(self.sort)
         painter.setPen(QPen(colour, 1.5))
@@ -59,6 +65,9 @@ class _WireDrag(Gesture):
         for box in self.canvas.stage.nodes:
             for socket in self.fitting(box):
                 painter.drawEllipse(QPointF(*socket), 8.5, 8.5)
+        self._paint_wire(painter)
+
+    def _paint_wire(self, painter: QPainter) -> None:
         pen = QPen(theme.colours.red, 2, Qt.PenStyle.DashLine) if self.objection else cable_pen(self.sort, lit=True)
         painter.strokePath(cable_path(self.ends()), pen)
         for end in self.ends():
@@ -114,7 +123,7 @@ class DragFromOutput(_WireDrag):
             with self.document.edit("Disconnect") as edit:
                 wiring.disconnect(edit, [self._lifted.wire])
         elif not self._is_over_node:
-            adding.search(self.canvas, adding.Place(self.point, source=self._source.id))
+            self.search(adding.Place(self.point, source=self._source.id))
 
 
 class DragFromPort(_WireDrag):
@@ -148,4 +157,4 @@ class DragFromPort(_WireDrag):
                 wiring.connect(edit, self.wire)
         elif not self._is_over_node:
             into = Wire("", self._target.id, self._port.name, self._row.position)
-            adding.search(self.canvas, adding.Place(self.point, into=(into,), wanted=self.sort))
+            self.search(adding.Place(self.point, into=(into,), wanted=self.sort))

@@ -17,6 +17,7 @@ from ikun.lowering.explain.diagram import Diagram
 from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.units import counted
 from ikun.lowering.target import TARGETS
+from ikun.model.editing.edit import ids_of_kind
 from ikun.runtime.worker.jobs import Compile, PlanGraph
 
 _SLOW_MS = 400
@@ -29,6 +30,7 @@ class Source(QWidget):
         super().__init__()
         self._live, self.target = live, target
         self.view, self.banner = CodeView(target), Banner()
+        self._start = 0  # the top line when the first kernel is in view. A view that is left there stays there
         self.heading = holding(row(label(TARGETS[target].title, muted=True), margins=(8, 2)))
         self.setLayout(column(self.heading, self.banner, self.view))
 
@@ -39,15 +41,17 @@ class Source(QWidget):
             if not is_same_document:
                 self.view.forget_folds()
             is_edit = is_same_document and bool(self.view.listing.lines)
+            was_at_start = self.view.top_line == self._start
             self.view.show_listing(code.source if code else Listing(), code.runs if code and is_edit else None)
-            if code and not is_edit:
+            if code and (was_at_start or not is_edit):
                 self.view.scroll_to(code.first_kernel)
+            self._start = min(code.first_kernel, self.view.verticalScrollBar().maximum()) if code else 0
             light_selection(live.document, self.view)
         is_behind = live.is_paused and self.target not in live.results.current
         if is_behind:
             self.banner.say("Paused: the graph has changed since this code.", "yellow", ("Resume", self._resume))
-        elif failure and not len(live.document.graph):
-            self.banner.say("The code appears here once a value is wired to an Export.")
+        elif failure and not ids_of_kind(live.document.graph, "Export"):
+            self.banner.say("The code appears once there is an output: select a node, press A and type “out\u00a0=”.")
         elif failure:
             self.banner.report(live, failure, "Stale code. " if code else "")
         else:

@@ -73,8 +73,6 @@ class CudaLexer(CppLexer):
 
 class MetalLexer(CppLexer):
     name = "Metal"
-    aliases = ("metal", "msl")
-    filenames = ("*.metal",)
     words = CppLexer.words | _words(Keyword, "kernel vertex fragment device constant threadgroup thread as_type")
     words |= _words(Keyword.Type, _vectors("bool char uchar short ushort int uint long ulong half bfloat float", "234"))
     words |= _words(Keyword.Type, _vectors("packed_half packed_float packed_int packed_uint", "234"))

@@ -7,7 +7,6 @@ from PySide6.QtGui import QKeySequence, QShortcut, QShowEvent
 from PySide6.QtWidgets import QDockWidget, QWidget
 
 from ikun.gui.live import Live
-from ikun.model.graph import Graph
 
 
 class Pane(QWidget):
@@ -53,13 +52,3 @@ class Pane(QWidget):
             self._dock = parent
             parent.visibilityChanged.connect(self._catch_up_soon)
         self._catch_up_soon()
-
-
-def node_title(graph: Graph, id: str) -> str:
-    """What the user would call a node."""
-    if id not in graph:
-        return id
-    node = graph[id]
-    names = (node.data.get(key) for key in ("label", "name", "text", "value"))
-    name = " ".join(str(next((name for name in names if name is not None), node.kind)).split())
-    return name if len(name) <= 24 else f"{name[:23]}…"

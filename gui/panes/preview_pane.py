@@ -9,12 +9,14 @@ from PySide6.QtCore import QSignalBlocker, Qt, QTimer, Signal
 from PySide6.QtWidgets import QComboBox, QSpinBox, QSplitter, QStackedWidget, QWidget
 
 from ikun.gui.banner import Banner
+from ikun.gui.help import node_title
 from ikun.gui.live import Live
-from ikun.gui.panes.pane import Pane, node_title
+from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.sample_panel import SamplePanel
 from ikun.gui.panes.value_table import ValueTable
 from ikun.gui.theme import code_font, theme, ui_font
 from ikun.gui.widgets import Elided, action, button, column, holding, label, row
+from ikun.model.editing.edit import ids_of_kind
 from ikun.runtime.worker.jobs import Preview, Selection, Shown
 from ikun.runtime.worker.wire import Failure
 
@@ -120,8 +122,7 @@ class PreviewPane(Pane):
             return next(iter(document.selection))
         if self.node in document.graph:
             return self.node
-        exports = [id for id, stored in document.graph.dag.nodes(data=True) if stored["kind"] == "Export"]
-        loose = [id for id in exports if not document.graph.dag.out_degree(id)]
+        loose = [id for id in ids_of_kind(document.graph, "Export") if not document.graph.dag.out_degree(id)]
         return min(loose, key=lambda id: ("preview" not in document.graph[id].data, id), default=None)
 
     def refresh(self) -> None:
@@ -208,7 +209,7 @@ class PreviewPane(Pane):
             self._say(shown)
             return
         self.shown = shown
-        self.banner.say("In the first round. For the last, select the Repeat or the fold." * shown.is_first_round)
+        self.banner.say("In the loop's first round." * shown.is_first_round)
         self.facts.set_text(f"{shown.facts} · only the start is listed" if shown.data.get("is_cut") else shown.facts)
         self.flaws.setText(shown.flaws)
         self.flaws.setStyleSheet(f"color: {theme.colours.named('red' if 'NaN' in shown.flaws else 'orange').name()}")

@@ -6,9 +6,9 @@ from html import escape
 from PySide6.QtCore import QUrl, Signal
 from PySide6.QtWidgets import QTextBrowser
 
+from ikun.gui.help import node_title
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import coloured_words
-from ikun.gui.panes.pane import node_title
 from ikun.gui.theme import code_font, mix, theme
 from ikun.lowering.explain.stages import Example, Summary
 from ikun.lowering.trace import Rule

@@ -25,7 +25,7 @@ _SIGNS = {
     "bit_or": "|", "bit_xor": "^", "bit_not": "~", "shl": "<<", "shr": ">>", "get_index": "[] gather", "scan": "cumsum",
 }  # fmt: skip
 _DECLARATION = re.compile(r"(\w+)\s*:\s*(\S.*)")
-_OUTPUT = re.compile(r"(?:->|→)\s*(\w+)|(\w+)\s*=")
+_OUTPUT = re.compile(r"(?:->|→)\s*(\w+)|(\w+)\s*=(?!=)(.*)")
 
 
 @dataclass(frozen=True)
@@ -158,8 +158,13 @@ def from_text(text: str) -> Entry | None:
     if declared := _DECLARATION.fullmatch(text):
         return replace(_input(*declared.groups()), title=text, section="Input", help="An input of the kernel.")
     if output := _OUTPUT.fullmatch(text):
-        name = output[1] or output[2]
-        return Entry(name, "Output", "An output of the kernel.", (_node(name, "Export", {"name": name}),))
+        name, value = output[1] or output[2], (output[3] or "").strip()
+        if not value:
+            return Entry(name, "Output", "An output of the kernel.", (_node(name, "Export", {"name": name}),))
+        if not syntax_fault(value):
+            formula = _node(f"{name}_formula", "Formula", {"text": value})
+            nodes = formula, _node(name, "Export", {"name": name}, body=formula.id)
+            return Entry(text, "Output", "An output of the kernel, and the Formula that gives it.", nodes, formula.id)
     if text.isidentifier():
         return Entry(text, "Symbol", KINDS["Symbol"].help, (_node(text, "Symbol", {"name": text}),))
     if not text or syntax_fault(text):
@@ -236,3 +241,16 @@ def wire_names(edit: Edit, id: str) -> None:
         for name in names_read(edit.graph[id]):
             if name in named:
                 connect(edit, Wire(named[name], id, name))
+
+
+def import_calls(edit: Edit, id: str) -> None:
+    """Where a Formula calls a name that the graph lacks and the search offers, puts that function into the port."""
+    node = edit.graph[id]
+    text = text_of(node, "text") if node.kind == "Formula" else ""
+    if called := set(re.findall(r"(\w+)\s*\(", text)).intersection(names_read(node)):
+        called -= {name for each in edit.graph.nodes() for name in parameters(each)}
+        for module, symbol, *_ in Definitions(edit.graph).all():
+            if symbol in called:
+                called.remove(symbol)
+                edit.put(function := _typed_in(edit.graph.fresh_id("import"), "Import", module=module, symbol=symbol))
+                connect(edit, Wire(function.id, id, symbol))

@@ -176,7 +176,7 @@ def type_into_port(edit: Edit, id: str, name: str, place: int, text: str) -> Non
         module, _, symbol = text.partition(".")
         if text.isidentifier():
             node = Node("", "Extension" if text in OPERATORS else "Symbol", {"name": text})
-        elif port.accepts == Sort.FUNCTION and module.isidentifier() and symbol.isidentifier():
+        elif module.isidentifier() and symbol.isidentifier() and _names_a_function(graph, port, module, symbol):
             node = Node("", "Import", {"module": module, "symbol": symbol})
         else:
             node = Node("", "Formula", {"text": text})
@@ -184,6 +184,14 @@ def type_into_port(edit: Edit, id: str, name: str, place: int, text: str) -> Non
     node = replace(node, id=old if old and is_inline(graph, graph[old]) else graph.fresh_id("value"))
     edit.put(node.with_data(inline=True))
     connect(edit, Wire(node.id, id, name, place))
+
+
+def _names_a_function(graph: Graph, port: Port, module: str, symbol: str) -> bool:
+    """Whether `module.symbol` is an import rather than a record's field."""
+    if port.accepts == Sort.FUNCTION:
+        return True
+    offered = Definitions(graph).of_module(module) if port.accepts & Sort.FUNCTION else ()
+    return any(each.symbol == symbol for each in offered)
 
 
 def best_row(graph: Graph, node: Node, source: Node, sort: Sort) -> Row | None:
@@ -256,6 +264,8 @@ def settle(edit: Edit) -> None:
         node = find(graph, id)
         if old and (node is None or node.inputs != old.inputs):
             loosened.update(wire.source for wire in old.wires())
+        if node and old is None:
+            loosened.add(id)  # it may have been replaced as soon as it was added
         if node and (old is None or node.inputs != old.inputs):
             sources = {wire.source for wire in node.wires()}
             loosened |= sources

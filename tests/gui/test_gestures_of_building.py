@@ -8,7 +8,7 @@ from PySide6.QtGui import (
     QDragMoveEvent,
     QDropEvent,
 )
-from PySide6.QtWidgets import QApplication
+from PySide6.QtWidgets import QApplication, QLabel
 
 from tests.gui.driver import CTRL, LEFT, PLAIN, RIGHT, value_of
 
@@ -55,6 +55,61 @@ def test_an_expression_becomes_a_formula_wired_to_its_names(user):
     user.keys("Tab")
     user.enter("2 * x + y")
     assert user.graph[user.only("Formula")].inputs == {"x": "x", "y": "y"}
+
+
+def test_an_assignment_becomes_a_formula_and_an_output(user):
+    user.keys("Tab")
+    user.enter("both = 2 * x + y")
+    assert value_of(user.graph, x=X, y=Y)["both"].tolist() == (2 * X + Y).tolist() and user.steps == 1
+
+
+@pytest.mark.parametrize("way", ["search", "edit", "port"])
+def test_a_formula_calls_the_librarys_functions(user, way):
+    user.document.select(["sub"])
+    user.keys("I")
+    user.enter({"search": "softmax(v)", "edit": "v + 1", "port": "f(v) + 0"}[way])
+    if way == "edit":
+        user.keys("Return")
+        user.enter("softmax(v)")
+    elif way == "port":
+        user.drag(user.output("sub"), user.port(user.only("Formula"), "v"))
+        user.keys("Shift+W")
+        user.enter("Formula f")
+        user.click(user.field(user.only("Formula"), "f"))
+        user.enter("std.softmax")
+    weights = np.exp(np.exp(X) - Y)
+    np.testing.assert_allclose(value_of(user.graph, x=X, y=Y)["out"], weights / weights.sum(), rtol=1e-5)
+
+
+def test_a_repeat_after_a_node_leaves_no_stray_start_value(user):
+    user.document.select(["x"])
+    user.keys("A")
+    user.enter("Repeat")
+    assert user.graph[user.only("Reg")].inputs == {"value": "x"}
+    assert all(user.graph.uses(node.id) for node in user.graph.nodes() if node.kind == "Constant")
+
+
+@pytest.mark.parametrize("key", ["a", "i"])
+def test_adding_after_nothing_is_plain_adding(user, key):
+    user.write(key)
+    user.enter("cos")
+    assert user.only("cos") and user.steps == 1
+
+
+def test_the_search_says_why_an_expression_is_none(user):
+    user.keys("Tab")
+    user.write("2 * (x +")
+    assert any("never closed" in label.text() for label in user.picker.findChildren(QLabel))
+    user.keys("Escape")
+
+
+def test_a_graph_that_outgrows_the_view_stays_in_it(user):
+    user.keys("Home")
+    user.document.select(["sub"])
+    for _ in range(4):
+        user.keys("I")
+        user.enter("tanh")
+    assert user.canvas.shows_all() and 0.7 <= user.canvas.zoom < 1
 
 
 def drop_from_palette(user, title, place):

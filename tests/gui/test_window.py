@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QImage
-from PySide6.QtWidgets import QApplication
+from PySide6.QtTest import QTest
+from PySide6.QtWidgets import QApplication, QLabel
 
 from ikun.gui import help, main, picture
 from ikun.gui.canvas import stage
@@ -109,6 +110,16 @@ def test_the_inspector_edits_the_selection_and_follows_undo(user):
     assert user.canvas.sheet.boxes["neg"].face.title == "minus seven" and user.steps == 2
     user.keys("Ctrl+1", "Ctrl+Z", "Ctrl+Z")
     user.wait_until(lambda: inspector.fields["label"].text() == inspector.fields["a"].text() == "")
+
+
+def test_the_inspector_shows_each_problem_whole(user):
+    formula = {"id": "f", "kind": "Formula", "text": "a * second + a_third_and_longer_name"}
+    user.open(graph_of(formula, {"id": "y", "kind": "Export", "name": "y", "inputs": {"body": "f"}}))
+    user.document.select(["f"])
+    user.wait_for_compiler()
+    QTest.qWait(20)
+    labels = [each for each in user.window.docks.inspector.findChildren(QLabel) if "unknown" in each.text()]
+    assert len(labels) == 3 and all(each.height() >= each.heightForWidth(each.width()) for each in labels)
 
 
 def test_typing_in_the_inspector_is_kept_when_another_node_is_clicked(user):

@@ -90,6 +90,8 @@ def test_switching_a_pass_off_changes_the_code_which_stays_right(studio):
     studio.press(pane.check)
     assert [verdict.ok for verdict in pane.passes.verdicts.values()] == [True] * len(pane.steps)
     assert "agree with the interpreter" in pane.banner.label.text()
+    studio.press(studio.panes.code.show_plan)
+    assert pane.passes.verdicts
     studio.press(pane.restore)
     assert studio.source == fused and not pane.passes.verdicts
 
