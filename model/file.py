@@ -24,6 +24,8 @@ SUFFIX = ".ikun.json"
 MAX_BYTES = 64 << 20
 MAX_NODES = 100_000
 MAX_NESTING = 64
+MAX_WIRES = 1_000_000
+MAX_MARKS = 4_000_000  # of `[`, `{` and `:`. Each takes far more memory to parse than its one byte
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -47,8 +49,7 @@ def load(path: str | os.PathLike[str]) -> Graph:
 @paused_collector()
 def loads(text: str | bytes) -> Graph:
     """The graph in a file's or the clipboard's text."""
-    if len(text) > MAX_BYTES:
-        raise GraphError(f"the file is larger than the limit of {MAX_BYTES >> 20} MB")
+    _check_size(text)
     try:
         members = partial(_object, count(1))
         return from_json(json.loads(text, parse_float=_float, parse_constant=_float, object_pairs_hook=members))
@@ -61,6 +62,13 @@ def loads(text: str | bytes) -> Graph:
         raise GraphError("the JSON is nested too deeply") from None
     except ValueError as error:
         raise GraphError(f"not valid JSON text: {error}") from None
+
+
+def _check_size(text: str | bytes) -> None:
+    if len(text) > MAX_BYTES:
+        raise GraphError(f"the file is larger than the limit of {MAX_BYTES >> 20} MB")
+    if sum(map(text.count, "[{:") if isinstance(text, str) else map(text.count, b"[{:")) > MAX_MARKS:
+        raise GraphError(f"the file has more than the limit of {MAX_MARKS:,} lists, objects and keys")
 
 
 def _float(text: str) -> float | str:
@@ -109,6 +117,7 @@ def from_json(document: object) -> Graph:
     if not isinstance(entries, list):
         raise GraphError('"nodes" must be a list')
     _check_count(len(entries))
+    _check_wires(entry.get("inputs") for entry in entries if isinstance(entry, dict))
     _check_nesting(document)
     nodes: dict[str, Node] = {}
     for number, entry in enumerate(entries):
@@ -122,6 +131,12 @@ def from_json(document: object) -> Graph:
 def _check_count(nodes: int) -> None:
     if nodes > MAX_NODES:
         raise GraphError(f"the graph has more than the limit of {MAX_NODES:,} nodes")
+
+
+def _check_wires(inputs: Iterable[object]) -> None:
+    ports = (wired for each in inputs if isinstance(each, Mapping) for wired in each.values())
+    if sum(len(wired) if isinstance(wired, list | tuple) else 1 for wired in ports) > MAX_WIRES:
+        raise GraphError(f"the graph has more than the limit of {MAX_WIRES:,} wires")
 
 
 def _check_nesting(document: dict[str, Any]) -> None:
@@ -200,11 +215,13 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Writes a graph file. Whatever happens, the old file stays whole until the new one is."""
     # A lone surrogate, which JSON allows and UTF-8 does not, becomes its JSON escape.
     content = dumps(graph).encode("utf-8", "backslashreplace")
-    if len(graph) > MAX_NODES or len(content) > MAX_BYTES:
-        limits = f"{MAX_NODES:,} nodes or {MAX_BYTES >> 20} MB"
-        raise GraphError(f"cannot save {os.fspath(path)}: past the limit of {limits}, it would not open again")
     try:
+        _check_count(len(graph))
+        _check_wires(node.inputs for node in graph.nodes())
+        _check_size(content)
         write_atomically(path, content)
+    except GraphError as error:
+        raise GraphError(f"cannot save {os.fspath(path)}: {error}, so it would not open again") from None
     except OSError as error:
         raise GraphError(f"cannot save {os.fspath(path)}: {error.strerror or error}") from None
 

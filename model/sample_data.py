@@ -15,6 +15,7 @@ from ikun.model.ir.scalars import BF16, BOOL, Scalar
 from ikun.model.ir.signature import variable
 from ikun.model.primitives import Array, stored_dtype
 from ikun.model.samples import Field, Input, Path, Recipe, inputs_of, sizes_of
+from ikun.model.structured import field_of
 from ikun.model.types import Size, Type
 
 MOST_ELEMENTS, _MOST_KEPT = 1 << 28, 1 << 22
@@ -54,7 +55,7 @@ class Samples:
             parts = {field.path: self.field(each.name, field.path) for field in each.fields}
             made[each.name] = np.zeros(self._shape(each, each.type.sizes), self._dtype(each, each.type))
             for path, values in parts.items():
-                _member(made[each.name], path)[...] = values
+                field_of(made[each.name], path)[...] = values
         return made
 
     def field(self, name: str, path: Path = ()) -> Array:
@@ -128,12 +129,6 @@ class Samples:
         return data
 
 
-def _member(array: Array, path: Path) -> Array:
-    for name in path:
-        array = array[name]
-    return array
-
-
 def _length(size: Size, sizes: Mapping[str, int]) -> int:
     if isinstance(size, tuple):
         return int(host.OPERATIONS[size[0]].meaning(_length(size[1], sizes), _length(size[2], sizes)))
@@ -151,7 +146,7 @@ def _load(file: pathlib.Path, _modified: int, key: str, name: str, field: Field)
             if key not in archive.files:
                 raise ValueError(f"it has no array {key!r}, only {', '.join(map(repr, archive.files))}")
             data = archive[key]
-    data = _member(data, field.path) if data.dtype.names else data
+    data = field_of(data, field.path) if data.dtype.names else data
     if field.dtype is BF16 and data.dtype == "V2":
         data = data.view(stored_dtype(BF16))
     with np.errstate(all="ignore"):

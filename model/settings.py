@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import islice
 from typing import Any
 
 from ikun.model.errors import GraphError, Severity, did_you_mean
@@ -24,6 +25,7 @@ _WANTED = {
     Form.TYPE: 'a type, such as "f32[n]"',
 }
 MAX_COUNT = 1 << 16
+MOST_STRAYS = 8  # of the unknown keys or ports in one place that get a warning each
 _NOT_IN_NAMES = re.compile("[\0\ud800-\udfff]")  # JSON can hold half a surrogate pair, and no other file can
 OTHER_NAMES = {
     "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow", "==": "eq",
@@ -54,25 +56,23 @@ def read_settings(node: Node) -> tuple[dict[str, Any], list[Refusal]]:
             settings[setting.name] = _read(setting, node.data.get(setting.name))
         except Refusal as refusal:
             findings.append(refusal)
-    for key in node.data:
-        if key not in settings and key not in NODE_KEYS and not kind.setting(key):
-            known = [*(setting.name for setting in kind.settings), *NODE_KEYS]
-            findings.append(
-                unknown("the file keeps, but nothing uses, the unknown key", key, "", known, Severity.WARNING)
-            )
+    unknown_keys = (key for key in node.data if key not in settings and key not in NODE_KEYS and not kind.setting(key))
+    for key in islice(unknown_keys, MOST_STRAYS):
+        known = [*(setting.name for setting in kind.settings), *NODE_KEYS]
+        findings.append(unknown("the file keeps, but nothing uses, the unknown key", key, "", known, Severity.WARNING))
     if node.kind != "Formula":
         findings += _port_findings(node, kind)
     return settings, findings
 
 
 def _port_findings(node: Node, kind: Kind) -> list[Refusal]:
-    findings = []
+    findings: list[Refusal] = []
     for name, wired in node.inputs.items():
         port = kind.port(name)
-        if port is None:
+        if port is None and len(findings) < MOST_STRAYS:
             known = [port.name for port in kind.ports]
             findings.append(unknown("nothing reads the unknown port", name, "", known, Severity.WARNING))
-        elif not port.many and isinstance(wired, tuple) and len(wired) > 1:
+        elif port and not port.many and isinstance(wired, tuple) and len(wired) > 1:
             findings.append(Refusal(f"port '{name}' takes one wire, but has {len(wired)}", port=name))
     return findings
 

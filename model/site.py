@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -93,10 +94,11 @@ class Site:
     origins: frozenset[str]
     safe: bool
     ok: Node
+    charge: Callable[[Site, int], None]  # counts visits against the budget for inlining
 
     def branch(self) -> Site:
         """For code that may not run: it gathers checks of its own."""
-        return Site(self.b, self.trace, self.title, self.origins, self.safe, self.b.true)
+        return Site(self.b, self.trace, self.title, self.origins, self.safe, self.b.true, self.charge)
 
     def trial(self) -> Site:
         """For an attempt that leaves no finding, unless it is adopted."""

@@ -60,8 +60,15 @@ def tuple_names(count: int) -> tuple[str, ...]:
 def fields_text(names: tuple[str, ...], types: list[str], is_tuple: bool) -> str:
     if is_tuple:
         return f"({', '.join(types)}{',' * (len(types) == 1)})"
-    spelt = (name if re.fullmatch(r"\w+", name) else f'"{name}"' for name in names)
-    return "{" + ", ".join(f"{name}: {text}" for name, text in zip(spelt, types)) + "}"
+    return "{" + ", ".join(f"{_field_text(name)}: {text}" for name, text in zip(names, types)) + "}"
+
+
+def _is_word(text: str) -> bool:
+    return text.isidentifier() or text.isalnum()
+
+
+def _field_text(name: str) -> str:
+    return name if _is_word(name) else f"'{name}'" if '"' in name else f'"{name}"'
 
 
 def _names(size: Size) -> Iterator[str]:
@@ -115,7 +122,7 @@ class _Parser:
         return self.tokens.pop() if self.tokens and self.tokens[-1] in choices else None
 
     def word(self, what: str) -> str:
-        if not self.tokens or not (self.tokens[-1].isidentifier() or self.tokens[-1].isalnum()):
+        if not self.tokens or not _is_word(self.tokens[-1]):
             raise self.expected(what)
         return self.tokens.pop()
 

@@ -84,6 +84,7 @@ class Derived(Function):
     define: Callable[[Site, Sequence[Value]], Deep[Value]]
 
     def call(self, site: Site, args: Sequence[Value]) -> Deep[Value]:
+        site.charge(site, 1)  # a function made of two others may double the calls, and visit nothing
         result: Value = yield self.define(site, args)
         return result
 

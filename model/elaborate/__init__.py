@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 from ikun.model.collector import paused_collector
 from ikun.model.elaborate.findings import diagnostics
@@ -17,6 +18,7 @@ from ikun.model.ir.builder import Builder
 from ikun.model.ir.program import Program
 from ikun.model.ir.trampoline import run
 from ikun.model.kinds import GRAPH_KEYS, KINDS, Sort
+from ikun.model.settings import MOST_STRAYS
 from ikun.model.site import Refusal, Trace
 from ikun.model.values import NOTHING, POISON, Absent, Exit, Function, Text, Value, Wish, describe, shape_of
 
@@ -95,12 +97,11 @@ def elaborate(graph: Graph) -> Elaboration:
     exports = [term for node in root.exports() if (term := root.terms[node.id])]
     wired = linker.reached(exports)
     symbols = [term for term in linker.terms if term.kind == "Symbol" and term.unit is root and _declares(term)]
-    visitor = Visitor(b, Inputs(b, symbols, wired), len(linker.terms))
+    visitor = Visitor(b, Inputs(b, symbols, wired), sum(term.weight for term in linker.terms))
     interface = Interface(visitor, exports)
     found = [
         Diagnostic(None, Severity.WARNING, f"the file keeps, but nothing uses, the unknown key '{key}'")
-        for key in graph.data
-        if key not in GRAPH_KEYS
+        for key in islice((key for key in graph.data if key not in GRAPH_KEYS), MOST_STRAYS)
     ]
     try:
         program = interface.elaborate(graph.name)

@@ -119,6 +119,9 @@ def _extension(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[V
     if not any(term.inputs["args"]):
         return OperatorFunction(operator, term.origins, settings)
     args = yield from visitor.ports(term, "args", scope, site)
+    if term.part is None and len(args) < operator.required:
+        message = f"its argument '{operator.params[len(args)]}' is not wired"
+        raise Refusal(message, f"Connect a node to it: the operator is {operator.signature}.", port="args")
     return (yield from operator.apply(site, args, **settings))
 
 

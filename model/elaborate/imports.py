@@ -1,5 +1,6 @@
 """Finds the files that a graph names: imported graphs and foreign sources. None may lie outside its folder."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def _inside(graph_path: Path | None, name: str) -> Path | None:
         return None
 
 
-def find_file(graph_path: Path | None, module: str, known: list[str]) -> Path:
+def find_file(graph_path: Path | None, module: str, known: Iterable[str]) -> Path:
     if "/" in module or "\\" in module:
         raise Refusal(f"the module '{module}' is a path, and an Import takes a name", "Put the file beside the graph.")
     bundled = {path.name.removesuffix(SUFFIX): path for path in LIBRARIES.glob(f"*{SUFFIX}")}

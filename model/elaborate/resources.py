@@ -1,6 +1,8 @@
 """Checks ownership and references, which are facts of the whole graph and not of one node."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from ikun.model.elaborate.visitor import upstream
@@ -65,8 +67,9 @@ def check_references(traces: Sequence[Trace], owned: dict[str, str]) -> None:
         makers.setdefault(trace.value, trace)
     references: dict[Trace | str, int] = {}
     drops: dict[Trace | str, list[Trace]] = {}
+    behind: dict[Trace, tuple[Trace | str, bool]] = {}
     for step in steps:
-        array, cloned = _array_behind(step.children[0], makers)
+        array, cloned = behind[step] = _array_behind(step.children[0], makers, behind)
         is_borrowed = isinstance(array, str) and owned.get(array, "Borrowed") == "Borrowed"
         references[array] = references.get(array, int(not is_borrowed)) + (step.term.kind == "ResourceClone")
         if step.term.kind == "ResourceDrop" and is_borrowed and not cloned:
@@ -80,11 +83,15 @@ def check_references(traces: Sequence[Trace], owned: dict[str, str]) -> None:
             refuse(dropping[-1], f"the array is dropped {count} times, but has only {held}", "Add a ResourceClone.")
 
 
-def _array_behind(trace: Trace, makers: dict[Any, Trace]) -> tuple[Trace | str, bool]:
+def _array_behind(
+    trace: Trace, makers: dict[Any, Trace], behind: dict[Trace, tuple[Trace | str, bool]]
+) -> tuple[Trace | str, bool]:
     """The visit that made an array, or its input's name; and whether it was reached through a clone."""
     cloned = False
     while (name := input_behind(trace)) is None:
         kind = trace.term.kind
+        if kind == "ResourceClone" and trace in behind:
+            return behind[trace][0], True
         if kind in _SAME_ARRAY and trace.children:
             cloned |= kind == "ResourceClone"
             trace = trace.children[_SAME_ARRAY[kind]]
@@ -96,11 +103,11 @@ def _array_behind(trace: Trace, makers: dict[Any, Trace]) -> tuple[Trace | str, 
 
 
 def _most_on_one_path(traces: Iterable[Trace], drops: Sequence[Trace]) -> int:
-    """Only one arm of a Choice runs."""
-    reached: dict[Trace, frozenset[Trace]] = {}
+    """Only one arm of a Choice runs. A set of drops is an integer, with a bit for each."""
+    reached, places = dict[Trace, int](), {drop: place for place, drop in enumerate(drops)}
     for trace in upstream(traces):
         sets = [reached[child] for child in trace.children]
         if trace.term and trace.term.kind == "Choice" and len(sets) == 3:
-            sets = [sets[0], max(sets[1:], key=len)]
-        reached[trace] = frozenset({trace} & set(drops)).union(*sets)
-    return len(frozenset().union(*(found for trace, found in reached.items() if trace.term is None)))
+            sets = [sets[0], max(sets[1:], key=int.bit_count)]
+        reached[trace] = reduce(or_, sets, 1 << places[trace] if trace in places else 0)
+    return reduce(or_, (found for trace, found in reached.items() if trace.term is None), 0).bit_count()

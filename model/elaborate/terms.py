@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+import unicodedata
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ from ikun.model.settings import read_settings, unknown
 from ikun.model.site import Refusal
 
 MAX_WORDS = 500_000
+MAX_DEPENDENCIES = 5_000_000  # of a term on a parameter or a Reg
+_WIRES_IN_A_VISIT = 8
 _NO_NAMES: frozenset[Any] = frozenset()
 _LEAVES = {"Symbol", "Constant", "FloatConstant", "BooleanConstant", "StringConstant"}
 
@@ -39,6 +43,7 @@ class Term:
     free: frozenset[Any] = _NO_NAMES  # the parameter names and the loops' Regs that its value depends on
     origins: frozenset[str] = _NO_NAMES
     scatters: bool = False  # whether there is a StateUpdate upstream
+    weight: int = 1  # what a visit counts for: more than 1 if it has many wires
 
     def children(self) -> Iterator[Term]:
         return (child for wired in self.inputs.values() for child in wired if child is not None)
@@ -58,6 +63,7 @@ class Unit:
     terms: dict[str, Term | None] = field(default_factory=dict)  # None: bypassed, with nothing to hand on
     params: set[str] = field(init=False)
     modules: dict[str, list[Node]] = field(init=False)
+    _definitions: dict[str | None, dict[str, list[Node]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.nodes = {node.id: node for node in self.graph.nodes()}
@@ -69,20 +75,46 @@ class Unit:
             elif node.kind == "Module":
                 self.modules.setdefault(str(node.data.get("name")), []).append(node)
 
-    def exports(self, modules: list[Node] | None = None) -> list[Node]:
-        """Those of some Modules, or those outside all of them."""
-        every = [module for named in self.modules.values() for module in named]
-        listed = dict.fromkeys(id for module in modules or every for id in module.sources("items") if id is not None)
-        ids = listed if modules else (id for id in self.nodes if id not in listed)
+    @cached_property
+    def names(self) -> set[str]:
+        """The parameters, the Symbols' names and the words of their types."""
+        symbols = [node.data for node in self.nodes.values() if node.kind == "Symbol"]
+        words = (word for data in symbols for word in re.split(r"[\s\[\](),+*/-]+", str(data.get("type"))))
+        return {*self.params, *(str(data.get("name")) for data in symbols), *words}
+
+    def exports(self) -> list[Node]:
+        """Those outside all Modules."""
+        listed = {id for named in self.modules.values() for module in named for id in module.sources("items")}
+        return self._exports_among(id for id in self.nodes if id not in listed)
+
+    def definitions(self, module: str | None) -> dict[str, list[Node]]:
+        """By name: the Exports of the Modules so named, or for None those that another file can import."""
+        if module not in self._definitions:
+            holders = chain(*self.modules.values()) if module is None else self.modules[module]
+            listed = self._exports_among(
+                dict.fromkeys(id for each in holders for id in each.sources("items") if id is not None)
+            )
+            self._definitions[module] = _by_name(listed) | (_by_name(self.exports()) if module is None else {})
+        return self._definitions[module]
+
+    def _exports_among(self, ids: Iterable[str]) -> list[Node]:
         return [node for id in ids if (node := self.nodes[id]).kind == "Export" and node.data.get("bypass") is not True]
 
 
-def _check_words(nodes: Iterable[Node]) -> None:
-    """Bounds what a file's formulas expand to, before any time goes into parsing them."""
-    texts = (node.data.get("text") for node in nodes if node.kind == "Formula")
+def _by_name(exports: Iterable[Node]) -> dict[str, list[Node]]:
+    found: dict[str, list[Node]] = {}
+    for export in exports:
+        found.setdefault(str(export.data.get("name")), []).append(export)
+    return found
+
+
+def _check_words(nodes: Collection[Node]) -> None:
+    """Bounds what a file's formulas and types expand to, before any time goes into parsing them."""
+    texts = [node.data.get("text") for node in nodes if node.kind == "Formula"]
+    texts += {written for node in nodes if isinstance(written := node.data.get("type"), str)}
     whole = " ".join(text for text in texts if isinstance(text, str) and len(text) <= MAX_LENGTH)
     if len(whole) > MAX_WORDS and next(islice(re.finditer(r"\w+|\S", whole), MAX_WORDS, None), None):
-        raise Refusal(f"the file's formulas have more than the limit of {MAX_WORDS:,} words and signs")
+        raise Refusal(f"the file's formulas and types have more than the limit of {MAX_WORDS:,} words and signs")
 
 
 def updates(body: Term | None) -> Iterator[Term | None]:
@@ -176,8 +208,9 @@ class Linker:
                 "Formula", {}, wired, node, unit, [*findings, Refusal(error.message, error.mend, span=error.span)]
             )
         ports = {name: terms[0] for name, terms in wired.items() if terms and terms[0] is not None}
+        spelt = {name: _as_declared(name, ports, unit) for name in formula.free if not name.isascii()}
         for name in ports:
-            if name not in formula.free:
+            if name not in formula.free and name not in spelt.values():
                 message = f"port '{name}' has a wire, but the text does not use that name"
                 findings.append(Refusal(message, "Use it, or remove the wire.", port=name, severity=Severity.WARNING))
             elif len(wired[name]) > 1:
@@ -185,19 +218,21 @@ class Linker:
         for name, term in ports.items():
             if term.kind == "Reg" and not term.label:  # what a formula calls it is the user's name for it too
                 term.label = name
-        root = self._parts(unit, node, formula, ports)
+        root = self._parts(unit, node, formula, ports, spelt)
         return self._add("Wire", {}, {"body": (root,)}, node, unit, findings) if findings else root
 
-    def _parts(self, unit: Unit, node: Node, formula: Formula, ports: Mapping[str, Term]) -> Term:
+    def _parts(
+        self, unit: Unit, node: Node, formula: Formula, ports: Mapping[str, Term], spelt: Mapping[str, str]
+    ) -> Term:
         made: list[Term | None] = []
         for place, (kind, data, sources, *_) in enumerate(formula.parts):
             if kind == FREE:
-                name = data["name"]
+                name = spelt.get(data["name"], data["name"])
                 is_operator = data["called"] and name in OPERATORS and name not in unit.params
                 if name in ports or is_operator:
                     made.append(ports.get(name))  # None: the call below becomes the operator
                     continue
-                kind = "Symbol"
+                kind, data = "Symbol", {**data, "name": name}
             inputs = {
                 port: tuple(made[i] for i in at) if isinstance(at, tuple) else (made[at],)
                 for port, at in sources.items()
@@ -212,21 +247,15 @@ class Linker:
 
     def _import(self, unit: Unit, module: str, symbol: str) -> Deep[Term | None]:
         home = unit
-        if module in unit.modules:
-            exports = unit.exports(unit.modules[module])
-        else:
-            path = find_file(unit.graph.path, module, list(unit.modules))
+        if module not in unit.modules:
+            path = find_file(unit.graph.path, module, unit.modules)
             if path not in self._files:
                 self._files[path] = Unit(read_library(path), module)
             home = self._files[path]
-            exports = home.exports()
-            if not any(export.data.get("name") == symbol for export in exports):
-                exports += [export for named in home.modules.values() for export in home.exports(named)]
-        matches = [export for export in exports if export.data.get("name") == symbol]
+        exports = home.definitions(module if module in unit.modules else None)
+        matches = exports.get(symbol)
         if not matches:
-            raise unknown(
-                f"module '{module}' has no Export", symbol, "symbol", [str(e.data.get("name")) for e in exports]
-            )
+            raise unknown(f"module '{module}' has no Export", symbol, "symbol", exports)
         if len(matches) > 1:
             raise Refusal(f"module '{module}' has {len(matches)} Exports named '{symbol}'", "Rename all but one.")
         id = matches[0].id
@@ -236,13 +265,20 @@ class Linker:
 
     def _find_free_names(self) -> None:
         carried = {reg for term in self.terms if term.kind == "Repeat" for reg in updated_regs(term)}
+        dependencies = 0
         for term in self.terms:
             kind, free, origins = term.kind, _NO_NAMES, [term.node.id]
             term.scatters = kind == "StateUpdate"
-            for child in term.children():
+            for place, child in enumerate(term.children()):
                 term.scatters |= child.scatters
+                term.weight = 1 + place // _WIRES_IN_A_VISIT
                 if child.free and child.free is not free:
                     free = free | child.free if free else child.free
+                    dependencies += len(free)
+                    if dependencies > MAX_DEPENDENCIES:
+                        raise Refusal(
+                            f"the nodes' dependencies on parameters and Regs pass the limit of {MAX_DEPENDENCIES:,}"
+                        )
                 if child.kind in _LEAVES and child.unit is term.unit:  # they have no IR node of their own
                     origins.append(child.node.id)
             if kind in ("Symbol", "Size") and term.data.get("type") is None:
@@ -256,6 +292,14 @@ class Linker:
                 free = free.difference(updated_regs(term))
             term.free = _NO_NAMES if kind == "Import" else free
             term.origins = _NO_NAMES if term.unit.module else frozenset(origins)
+
+
+def _as_declared(name: str, ports: Iterable[str], unit: Unit) -> str:
+    """Python composes a name's accents, so a formula's "é" may stand for a declared "e" with an accent after it."""
+    if name in ports or name in unit.names:
+        return name
+    decomposed = unicodedata.normalize("NFD", name)
+    return decomposed if decomposed in ports or decomposed in unit.names else name
 
 
 def _import_cycle() -> Refusal:

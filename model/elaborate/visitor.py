@@ -45,9 +45,9 @@ class OverBudget(Exception):
 
 
 class Visitor:
-    def __init__(self, b: Builder, inputs: Inputs, term_count: int) -> None:
+    def __init__(self, b: Builder, inputs: Inputs, weight: int) -> None:
         self.b, self.inputs = b, inputs
-        self.allowance = self.visits_left = BASE_VISITS + VISITS_FOR_EACH_TERM * term_count
+        self.allowance = self.visits_left = BASE_VISITS + VISITS_FOR_EACH_TERM * weight
         self.compile_time_work = 0
         self.suggestions_left = 100  # each searches all names
         self.open_calls: Counter[Term] = Counter()
@@ -58,7 +58,9 @@ class Visitor:
         self._traces: dict[tuple[Any, ...], Trace] = {}
 
     def root_site(self, term: Term) -> Site:
-        return Site(self.b, Trace(None, None, term.node.id), term.node.title, frozenset(), False, self.b.true)
+        return Site(
+            self.b, Trace(None, None, term.node.id), term.node.title, frozenset(), False, self.b.true, self.charge
+        )
 
     def visit(self, term: Term, scope: Scope, site: Site) -> Deep[Value]:
         """The term's value. Its checks and findings go to `site`."""
@@ -87,11 +89,14 @@ class Visitor:
         self.absorb(trace, site)
         return trace.value
 
-    def open(self, term: Term, scope: Scope, site: Site) -> Site:
-        """The site of a new visit. A term from another file is answered for by the node that brought it in."""
-        self.visits_left -= 1
+    def charge(self, site: Site, visits: int) -> None:
+        self.visits_left -= visits
         if self.visits_left < 0:
             raise OverBudget(site.trace.node, len(set(self.open_regs.values())))
+
+    def open(self, term: Term, scope: Scope, site: Site) -> Site:
+        """The site of a new visit. A term from another file is answered for by the node that brought it in."""
+        self.charge(site, term.weight)
         if term.unit.module:
             trace, title, origins = Trace(term, scope, site.trace.node), site.title, self.b.origins
         else:
@@ -99,7 +104,9 @@ class Visitor:
         if term.findings:
             trace.notes = tuple(term.findings)
             trace.effects = FAILED if any(finding.severity is Severity.ERROR for finding in term.findings) else 0
-        return Site(self.b, trace, title, origins if self.compiling else frozenset(), scope.safe, self.b.true)
+        return Site(
+            self.b, trace, title, origins if self.compiling else frozenset(), scope.safe, self.b.true, self.charge
+        )
 
     def absorb(self, trace: Trace, site: Site) -> None:
         site.trace.children.append(trace)

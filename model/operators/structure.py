@@ -1,5 +1,6 @@
 """Tuples, records, array literals and indexing."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -45,7 +46,7 @@ def _record(site: Site, *args: Value) -> Value:
     if len(args) % 2:
         raise Refusal("record is given a name with no value", 'It is written record("x", a, "y", b).')
     names = [_field_name(name) for name in args[::2]]
-    if repeated := [name for place, name in enumerate(names) if name in names[:place]]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise Refusal(f"two fields are named '{repeated[0]}'")
     return struct(args[1::2], names)
 

@@ -13,7 +13,7 @@ from ikun.model.errors import GraphError, Severity
 from ikun.model.formula import BINARY, COMPARE, PRIVATE, UNARY, FormulaError, parse
 from ikun.model.graph import Changes, Graph, Node, Wired
 from ikun.model.ir.trampoline import Deep, run
-from ikun.model.refactor.common import RESERVED, kept_keys, refusal, symbol_names, unused_name, upstream
+from ikun.model.refactor.common import RESERVED, kept_keys, linked, refusal, symbol_names, unused_name, upstream
 
 _CONSTANTS = ("Constant", "FloatConstant", "BooleanConstant", "StringConstant")
 _WRITABLE = (*_CONSTANTS, "Symbol", "Extension", "Map", "Filter", "Reduce", "Choice", "Lambda", "Apply", "Wire")
@@ -25,7 +25,7 @@ _LONGEST_LINE, _MOST_PARTS = 40, 8000  # in parts of an expression
 
 def collapse_to_formula(graph: Graph, ids: Collection[str]) -> Changes:
     """The Formula takes the id and place of the last node. What text cannot say, or others use, stays on a port."""
-    linker = Linker(graph)
+    linker = linked(graph)
     terms = linker.root.terms
     chosen = {id for id in ids if graph[id].kind in (*_WRITABLE, "Formula") and terms[id]}
     ends = [id for id in chosen if not any(wire.target in chosen for wire in graph.uses(id))]

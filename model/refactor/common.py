@@ -7,8 +7,9 @@ from typing import Any
 from ikun.model.elaborate.terms import Linker, Term
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.formula import COMBINATORS, PRIVATE
-from ikun.model.graph import Node
+from ikun.model.graph import Graph, Node
 from ikun.model.operators import OPERATORS
+from ikun.model.site import Refusal
 
 RESERVED = frozenset({*keyword.kwlist, *COMBINATORS, "inf", "nan"})
 _KEPT_KEYS = ("pos", "label", "comment", "group", "preview")
@@ -16,6 +17,13 @@ _KEPT_KEYS = ("pos", "label", "comment", "group", "preview")
 
 def refusal(node: Node, message: str, mend: str | None = None) -> GraphError:
     return GraphError(Diagnostic(node.id, Severity.ERROR, message, mend=mend, title=node.title))
+
+
+def linked(graph: Graph) -> Linker:
+    try:
+        return Linker(graph)
+    except Refusal as past_a_limit:
+        raise GraphError(past_a_limit.message) from None
 
 
 def upstream(linker: Linker, root: Term, stops: Container[Term | None] = ()) -> list[Term]:

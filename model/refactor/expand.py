@@ -5,17 +5,17 @@ from functools import cache
 
 from ikun.model.elaborate import elaborate
 from ikun.model.elaborate.functions import OperatorFunction
-from ikun.model.elaborate.terms import Linker, Term
+from ikun.model.elaborate.terms import Term
 from ikun.model.formula import PRIVATE
 from ikun.model.graph import Changes, Graph, Node, Wired
 from ikun.model.kinds import KINDS
-from ikun.model.refactor.common import kept_keys, refusal, symbol_names, unused_name, upstream
+from ikun.model.refactor.common import kept_keys, linked, refusal, symbol_names, unused_name, upstream
 from ikun.model.values import Function
 
 
 def expand_formula(graph: Graph, id: str) -> Changes:
     """The last of the new nodes takes the Formula's id and place; the others have no `pos` yet."""
-    node, linker = graph[id], Linker(graph)
+    node, linker = graph[id], linked(graph)
     root = linker.root.terms[id]
     if node.kind != "Formula" or root is None or node.data.get("bypass"):
         raise refusal(node, "only a Formula that is not bypassed can be expanded")

@@ -221,6 +221,7 @@ NODES = [
     (bad("Map", None, x), "port 'f' is not wired"),
     (bad("Map", op("neg")), "port 'x' is not wired"),
     (op("add", x, None, id="bad"), "place 2 of port 'args'"),
+    (op("mul", x, id="bad"), r"argument 'b' is not wired.*mul\(a, b\)"),
     (Draft("Reg", {}, {"value": [1, 2]}, "bad"), "takes one wire"),
     (bad("Apply", fn("a b", 1), 1), r"2 parameters \(a, b\), but is given 1 argument"),
     (bad("Apply", fn("a", 1), seq()), "must be a value"),

@@ -78,6 +78,13 @@ def test_any_text_as_a_type(text):
         assert parse_type(str(parse_type(text))) == parse_type(text)
 
 
+@seeded
+@given(st.text('a1_é." ', min_size=1, max_size=3))
+def test_any_field_name_is_shown_as_it_can_be_written(name):
+    written = parse_type(f"{{'{name}': f32}}")
+    assert parse_type(str(written)).element.names == (name,)
+
+
 def _compound(inner):
     forms = [
         "({} + {})",

@@ -2,6 +2,7 @@
 
 import io
 import json
+import unicodedata
 import zipfile
 from pathlib import Path
 
@@ -172,3 +173,10 @@ def test_bad_inputs_are_named(fault, ikun_command):
     content, named = BAD_INPUTS[fault]
     status, printed = run_on(content, ikun_command)
     assert status == 1 and named in printed and not Path("out.npz").exists()
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_accents_composed_or_not(form, tmp_path):
+    accented = CLEAN.replace("k * v", "pondéré * v + f32(côté)").replace('"k"', '"pondéré"').replace("[n,", "[côté,")
+    (path := tmp_path / "g.ikun.json").write_text(unicodedata.normalize(form, accented), "utf-8")
+    np.testing.assert_array_equal(ikun.build(ikun.load(path), on="reference")(数据=X)["y"], 2 * X + 3)
