@@ -1,6 +1,6 @@
 """Whether a result is the interpreter's, within what rounding and the order of a fold allow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,11 @@ class Comparison(NamedTuple):
     message: str  # the largest error, and where
 
 
+class Difference(NamedTuple):
+    output: str
+    message: str
+
+
 def parts(name: str, array: Array) -> Iterator[tuple[str, Array]]:
     """The plain arrays in an array of records or tuples, each with its dotted name."""
     array = np.asarray(array)
@@ -23,6 +28,16 @@ def parts(name: str, array: Array) -> Iterator[tuple[str, Array]]:
         yield name, array
     for field in array.dtype.names or ():
         yield from parts(f"{name}.{field}", array[field])
+
+
+def first_difference(got: Mapping[str, Array], want: Mapping[str, Array]) -> Difference | None:
+    """Where the outputs `got` are not those in `want`."""
+    for output, values in want.items():
+        for (name, ours), (_, theirs) in zip(parts(output, got[output]), parts(output, values)):
+            agrees, message = compare(ours, theirs)
+            if not agrees:
+                return Difference(output, f"output {name!r}: {message}")
+    return None
 
 
 def compare(got: Array, want: Array) -> Comparison:

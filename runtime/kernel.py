@@ -1,6 +1,7 @@
 """A built graph: what `ikun.build` gives."""
 
 import contextlib
+import copy
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -39,6 +40,11 @@ class Kernel(ABC):
     def variables(self, inputs: Mapping[str, Any]) -> dict[Variable, Any]:
         """The sizes and scalars of a call with these inputs, as the plan names them."""
         return dict(zip(variables(self.signature), self._checked(inputs)[1]))
+
+    def spared(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs with a copy of each that a call would write to."""
+        owned = {one.name for one in self.signature.inputs if one.owned}
+        return {name: copy.deepcopy(value) if name in owned else value for name, value in inputs.items()}
 
     def _checked(self, inputs: Mapping[str, Any]) -> tuple[Fields, tuple[Any, ...]]:
         """Each input's fields, and the values of the variables."""

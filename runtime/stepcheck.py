@@ -61,11 +61,8 @@ def check_steps(
 
 
 def _judge(stage: str, got: Mapping[str, Any], wanted: Mapping[str, Any], nodes: Mapping[str, str]) -> Verdict:
-    from ikun.runtime.compare import compare, parts
+    from ikun.runtime.compare import first_difference
 
-    for output, values in wanted.items():
-        for (name, want), (_, have) in zip(parts(output, values), parts(output, got[output])):
-            agrees, message = compare(have, want)
-            if not agrees:
-                return Verdict(stage, False, f"output {name!r}: {message}", nodes[output])
+    if difference := first_difference(got, wanted):
+        return Verdict(stage, False, difference.message, nodes[difference.output])
     return Verdict(stage, True, "agrees with the interpreter")

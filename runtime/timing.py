@@ -1,12 +1,12 @@
 """How long a kernel takes on its device, with its inputs already there."""
 
-import copy
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ikun.runtime.devices import pool
 from ikun.runtime.devices.host import DeviceHost
 from ikun.runtime.kernel import PlanKernel, run_errors
 
@@ -49,11 +49,10 @@ def _median_seconds(host: DeviceHost, work: Callable[[], object], budget: float)
 
 def time_kernel(kernel: PlanKernel, inputs: Mapping[str, Any], budget: float = 0.25) -> Timing:
     """Takes NumPy inputs, leaves them as they are, and spends about `budget` seconds."""
-    owned = {one.name: copy.deepcopy(inputs.get(one.name)) for one in kernel.signature.inputs if one.owned}
     names = {variant.entry: launch.name for launch in kernel.plan.launches for variant in launch.variants}
 
     def measure(host: DeviceHost) -> Timing:
-        run = kernel.prepare(host, {**inputs, **owned})
+        run = kernel.prepare(host, kernel.spared(inputs))
         seconds = _median_seconds(host, partial(run, host), budget)
         times: dict[str, list[float]] = {}
         run(_Stopwatch(host, times))
@@ -77,4 +76,6 @@ def copy_rate(kernel: PlanKernel, size: int = COPY_BYTES) -> float:
         return 2 * size / _median_seconds(host, lambda: host.copy(target, source, size, 0, 0), 0.1)
 
     with run_errors():
-        return float(kernel.new_host().run(measure))
+        rate = float(kernel.new_host().run(measure))
+    pool.release()  # or the two buffers would stay, however small the kernel's own are
+    return rate

@@ -1,6 +1,5 @@
 """Tries schedules on a device, and offers the fastest as ordinary Tiled, Unrolled and Vectorized nodes."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -17,7 +16,7 @@ from ikun.model.kinds import KINDS, Sort
 from ikun.model.sample_data import Samples
 from ikun.model.samples import with_size
 from ikun.runtime.building import load, refuse_foreign_code, unused_inputs
-from ikun.runtime.compare import compare, parts
+from ikun.runtime.compare import first_difference
 from ikun.runtime.devices import Device, best_device, device_named
 from ikun.runtime.devices.reference import call_foreign
 from ikun.runtime.kernel import PlanKernel
@@ -133,7 +132,7 @@ class _Search:
         self.untuned = self.fastest = self._loaded(compiled)
         names = [each.name for each in self.untuned.signature.inputs]
         self.inputs = Samples(graph).arguments(names) if inputs is None else inputs
-        self.answers = [(self.inputs, _call(self.untuned, self.inputs))]
+        self.answers = [(self.inputs, self.untuned(**self.untuned.spared(self.inputs)))]
         checked = self._ask_interpreter(names, int(budget * _INTERPRETED_A_SECOND))
         self.timing = time_kernel(self.untuned, self.inputs, _TIMING_SECONDS)
         self.tuning = Tuning(device.name, self.timing.seconds, Trial((), self.timing.seconds), checked)
@@ -158,7 +157,7 @@ class _Search:
                 answer = evaluate(program, inputs, call_foreign, elements)
             except (OutOfBudget, GraphError, RunError):
                 return "the untuned kernel, as the interpreter could not answer within the budget"
-        if fault := _difference(_call(self.untuned, inputs), answer):
+        if fault := _fault(self.untuned, inputs, answer):
             return f"the untuned kernel, which itself differs from the interpreter: {fault}"
         self.answers = [*(self.answers if inputs is not self.inputs else []), (inputs, answer)]
         return checked
@@ -190,7 +189,7 @@ class _Search:
         self.sources.add(compiled.source)
         try:
             kernel = self._loaded(compiled)
-            fault = next(filter(None, (_difference(_call(kernel, given), want) for given, want in self.answers)), "")
+            fault = next(filter(None, (_fault(kernel, given, want) for given, want in self.answers)), "")
         except (GraphError, RunError) as error:
             fault = str(error)
         trial = Trial(choices, None if fault else self._seconds(kernel), fault)
@@ -213,9 +212,10 @@ class _Search:
         self.tuning.untuned = least[self.untuned]
 
 
-def _call(kernel: PlanKernel, inputs: Values) -> Values:
-    owned = {each.name: copy.deepcopy(inputs.get(each.name)) for each in kernel.signature.inputs if each.owned}
-    return kernel(**{**inputs, **owned})
+def _fault(kernel: PlanKernel, inputs: Values, want: Values) -> str:
+    """Why the kernel's outputs are not those wanted, or nothing."""
+    difference = first_difference(kernel(**kernel.spared(inputs)), want)
+    return difference.message if difference else ""
 
 
 def _small_samples(graph: Graph) -> Samples:
@@ -223,12 +223,3 @@ def _small_samples(graph: Graph) -> Samples:
     for name, size in Samples(graph).sizes.items():
         small.data["samples"] = with_size(small, name, min(size, _SMALL_SIZE))
     return Samples(small)
-
-
-def _difference(got: Values, want: Values) -> str:
-    """Why the outputs `got` are not those in `want`, or nothing."""
-    for output in want:
-        for (name, ours), (_, theirs) in zip(parts(output, got[output]), parts(output, want[output])):
-            if not (comparison := compare(ours, theirs)).agrees:
-                return f"{name}: {comparison.message}"
-    return ""

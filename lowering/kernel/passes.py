@@ -2,7 +2,8 @@
 
 from ikun.lowering.kernel.conditions import settle_conditions
 from ikun.lowering.kernel.copies import forward_copies
-from ikun.lowering.kernel.fold import fold, select_instructions
+from ikun.lowering.kernel.fold import fold
+from ikun.lowering.kernel.instructions import select_instructions
 from ikun.lowering.kernel.limits import fit
 from ikun.lowering.kernel.prune import bind_info, prune
 from ikun.lowering.kernel.rewrite import each_body, each_kernel

@@ -33,6 +33,11 @@ class _Lease:
                 self._free.popleft()
 
 
+def release() -> None:
+    """Gives back all the memory that is kept for reuse."""
+    _free.clear()
+
+
 def empty(count: int, dtype: str) -> Array:
     size = count * np.dtype(dtype).itemsize
     if not SMALLEST <= size <= MOST_KEPT:

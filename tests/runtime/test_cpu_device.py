@@ -35,6 +35,11 @@ def test_the_pool_is_bounded(monkeypatch):
     assert 0 < sum(block.size for block in pool._free) <= 5 << 20
 
 
+def test_measuring_the_copy_rate_keeps_no_memory(double):
+    assert timing.copy_rate(double, 2 << 20) > 0
+    assert not pool._free
+
+
 def test_many_short_launches_in_a_row_each_see_the_last():
     x = floats(200_000)
     got, want = (build(GRAPHS["repeat"][0], on=on)(x=x, steps=200)["u"] for on in ("cpu", "reference"))

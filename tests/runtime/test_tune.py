@@ -57,8 +57,10 @@ def test_a_schedule_node_that_is_there_gets_the_new_setting():
 
 
 def test_a_fast_schedule_with_a_wrong_result_does_not_win(monkeypatch):
-    call = tuner._call
-    monkeypatch.setattr(tuner, "_call", lambda kernel, given: {"y": call(kernel, given)["y"] + (FAST in kernel.source)})
+    fault = tuner._fault
+    monkeypatch.setattr(
+        tuner, "_fault", lambda kernel, given, want: fault(kernel, given, {"y": want["y"] + (FAST in kernel.source)})
+    )
     tuning = tune(scale(), "cpu")
     assert not tuning.best.choices
     assert [trial.choices[0].setting for trial in tuning.trials if "differ" in trial.fault] == [4]
