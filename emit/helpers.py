@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ikun.emit.dialect import Dialect
 from ikun.emit.printer import COLUMNS, INDENT
 from ikun.lowering.kernel.checks import ATOMICS
+from ikun.lowering.kernel.ops import SHUFFLES
 from ikun.model.ir.node import MATHS, MONOIDS
 from ikun.model.ir.scalars import SCALARS, Scalar
 
@@ -49,7 +50,7 @@ def vocabulary(dialect: Dialect) -> frozenset[str]:
     spellings = " ".join(spelling for table in tables for spelling in table.values())
     made = [f"{stem}_{name}" for stem in (*_TAKEN, "float_to") for name in SCALARS]
     made += [f"{scope}_{name}" for scope in ("warp", "block") for name in FOLD_NAMES.values()]
-    made += [f"atomic_{name}" for name in ATOMICS]
+    made += [*SHUFFLES, *(f"atomic_{name}" for name in ATOMICS)]
     return frozenset([*WORD.findall(spellings), *_library(dialect), *made]) - {"axis"}
 
 

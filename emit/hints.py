@@ -87,7 +87,8 @@ class Hints:
             return f"next_{user.operands[0].name}"
         if user.name == "for" and value not in self._not_only_bounds:
             return ("first", "stop", "stride")[user.operands.index(value)]
-        if value.type not in (INDEX, SMALL) and user.operands[-1] is value and _stores(user):
+        is_only_stored = self._uses[value] == 1 and user.operands[-1] is value and _stores(user)
+        if is_only_stored and value.type not in (INDEX, SMALL):
             return "result"
         if op.name == "and" and _is_range_test([self._definitions.get(operand) for operand in op.operands]):
             return "in_range"

@@ -98,13 +98,15 @@ class Terms:
             terms = [self.exact(term, dtype) if at == chosen else term for at, term in enumerate(terms)]
         return [term.expr for term in terms]
 
+    def overloads(self, dtype: Scalar) -> list[Scalar]:
+        """The types that a helper must be defined for, to take a C value of that type in every entry point."""
+        return self.indices if dtype is INDEX else [dtype]
+
     def call(self, name: str, dtype: Scalar, *terms: Term, result: Scalar | None = None, **given: str) -> Term:
         """The built-in or helper function `name`, on operands of type `dtype`."""
         dtype = self.c_type(dtype)
-        function = [
-            self.helpers.function(name, each, **given) for each in (self.indices if dtype is INDEX else [dtype])
-        ]
-        return Term(Call(function[0], tuple(self.exact(term, dtype).expr for term in terms)), result or dtype)
+        function, *_ = [self.helpers.function(name, each, **given) for each in self.overloads(dtype)]
+        return Term(Call(function, tuple(self.exact(term, dtype).expr for term in terms)), result or dtype)
 
     def choice(self, condition: Term, then: Term, otherwise: Term, dtype: Scalar) -> Term:
         if dtype is BOOL and (then.number is not None or otherwise.number is not None):
@@ -115,6 +117,8 @@ class Terms:
                 return Term(Binary("||" if otherwise.number else "&&", first.expr, then.expr), BOOL)
             first = condition if then.number else self.negation(condition)
             return Term(Binary("||" if then.number else "&&", first.expr, otherwise.expr), BOOL)
+        if isinstance(condition.expr, Unary) and condition.expr.operator == "!":
+            condition, then, otherwise = Term(condition.expr.operand, BOOL), otherwise, then
         if then.held is otherwise.held:
             return Term(Conditional(condition.expr, then.expr, otherwise.expr), then.held)
         held = I32 if dtype.is_integer and dtype.bytes < 4 else self.c_type(dtype)
@@ -161,9 +165,11 @@ class Terms:
 
     def _saturated(self, term: Term, source: Scalar, target: Scalar) -> Term:
         if target.bytes < 4:
-            whole = self._saturated(term, source, I32)
+            whole = self._saturated(Term(Var("x"), source), source, I32)
             above = self.call("max", I32, whole, self.literal(target.lowest, I32))
-            return self.exact(self.call("min", I32, above, self.literal(target.highest, I32)), target)
+            within = self.show(self.call("min", I32, above, self.literal(target.highest, I32)).expr)
+            given = {"NAME": f"float_to_{target}", "TO": self.spell(target), "WITHIN": within}
+            return self.call("saturate_narrow", source, term, result=target, **given)
         limits = {"LOWEST": target.lowest, "HIGHEST": target.highest}
         given = {key: self.show(self._integer(limit, target).expr) for key, limit in limits.items()}
         given |= {"BELOW": _power(target.lowest, source), "ABOVE": _power(target.highest + 1, source)}

@@ -4,27 +4,25 @@ from ikun.emit.helpers import FOLD_NAMES
 from ikun.emit.primitives import primitive
 from ikun.emit.terms import Term, Terms
 from ikun.emit.tree import Call, Geometry, Var, WarpPrimitive
-from ikun.lowering.kernel.ir import INDEX
 from ikun.model.ir.monoids import neutral_value
-from ikun.model.ir.scalars import I32, I64, Scalar
+from ikun.model.ir.scalars import I32, Scalar
 
 
 def shuffle(terms: Terms, kind: str, term: Term, lane: Term, dtype: Scalar) -> Term:
     dtype = terms.c_type(dtype)
-    in_words = dtype.bytes == 8 and terms.dialect.shuffles_words
-    carried = I32 if dtype.bytes < 4 else I64 if in_words and dtype is INDEX else dtype
-    expr = terms.exact(term, carried).expr
-    expr = WarpPrimitive(kind, (Call("as_type<uint2>", (expr,)) if in_words else expr, lane.expr))
-    if in_words:
-        expr = Call(f"as_type<{terms.spell(carried)}>", (expr,))
-    return terms.exact(Term(expr, carried), dtype)
+    if dtype.bytes == 8 and terms.dialect.shuffles_words:
+        given = {"NAME": kind, "NATIVE": terms.dialect.warp[kind].partition("(")[0]}
+        function, *_ = [terms.helpers.function("shuffle", each, **given) for each in terms.overloads(dtype)]
+        return Term(Call(function, (terms.exact(term, dtype).expr, lane.expr)), dtype)
+    carried = I32 if dtype.bytes < 4 else dtype
+    return terms.exact(Term(WarpPrimitive(kind, (terms.exact(term, carried).expr, lane.expr)), carried), dtype)
 
 
 def fold(terms: Terms, monoid: str, args: list[Term], dtype: Scalar) -> Term:
     """`fold_lanes`, or with a third operand `fold_block`."""
     dtype = terms.c_type(dtype)
     define = _block_fold if len(args) == 3 else _warp_fold
-    function, *_ = [define(terms, monoid, each) for each in (terms.indices if dtype is INDEX else [dtype])]
+    function, *_ = [define(terms, monoid, each) for each in terms.overloads(dtype)]
     position = [Geometry("thread_index", 0)] * (len(args) == 3 and terms.dialect.slots)
     return Term(Call(function, (terms.exact(args[0], dtype).expr, *(arg.expr for arg in args[1:]), *position)), dtype)
 

@@ -128,6 +128,10 @@ $inline $TO $NAME($T x) {
     return x > $BELOW ? $TO(x) : x == x ? $LOWEST : 0;
 }
 
+//: saturate_narrow float
+// Truncates. What does not fit gives the nearest limit, and a NaN gives 0.
+$inline $TO $NAME($T x) { return $TO($WITHIN); }
+
 //: odd_float f64
 // Rounds to odd, so that rounding again to 16 bits gives what rounding x itself would.
 $inline float odd_float(double x) {

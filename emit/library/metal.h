@@ -81,6 +81,12 @@ inline uint udot(const thread uchar* a, const thread uchar* b, uint total) {
     return total;
 }
 
+//: shuffle i32
+inline int $NAME(int value, int lane) { return $NATIVE(value, lane); }
+//: shuffle i64 u64
+// Metal shuffles no 64-bit integer, so it goes as two words.
+inline $T $NAME($T value, int lane) { return as_type<$T>($NATIVE(as_type<uint2>(value), lane)); }
+
 //: warp_fold_add i32 u32 f32
 // Over each group of `lanes` lanes, a power of two. The whole warp takes part, and every lane gets the result.
 inline $T $NAME($T value, int lanes) {
