@@ -86,7 +86,8 @@ class Page(QWidget):
                 old.deleteLater()
         names = [document.graph.name, *(text_of(document.graph[id], "name") for id in document.trail)]
         for depth, name in enumerate(names if document.trail else ()):
-            button = QToolButton(text=without_mnemonics(name[:40]), icon=icon("chevron-right" if depth else "house"))
+            symbol = icon("chevron-right" if depth else "house")
+            button = QToolButton(text=f" {without_mnemonics(name[:40])}", icon=symbol)
             button.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
             button.setFocusPolicy(Qt.FocusPolicy.NoFocus)
             button.clicked.connect(partial(self._go_up_to, depth))

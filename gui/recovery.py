@@ -17,6 +17,7 @@ from ikun.model.file import SUFFIX, load, save, write_atomically
 from ikun.model.graph import Graph
 
 DELAY_MS = 1500
+_USER = 0 if os.name == "nt" else os.getuid()  # as `stat` gives it
 
 
 class Work(NamedTuple):
@@ -27,12 +28,12 @@ class Work(NamedTuple):
 def folders() -> list[Path]:
     """The second serves while the first is full or cannot be written."""
     own = state_folder().absolute() / "recovery"
-    return [own, Path(QDir.tempPath(), f"ikun-recovery-{hashlib.sha256(bytes(own)).hexdigest()[:16]}")]
+    return [own, Path(QDir.tempPath(), f"ikun-recovery-{_USER}-{hashlib.sha256(bytes(own)).hexdigest()[:16]}")]
 
 
 def _is_ours(folder: Path) -> bool:
     """Anyone can make a folder of that name among the temporary files."""
-    return os.path.isdir(folder) and (folder == folders()[0] or os.name == "nt" or folder.lstat().st_uid == os.getuid())
+    return os.path.isdir(folder) and (folder == folders()[0] or folder.lstat().st_uid == _USER)
 
 
 class Slot:

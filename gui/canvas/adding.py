@@ -13,9 +13,9 @@ from ikun.model.editing.catalogue import Entry
 from ikun.model.editing.edit import position
 from ikun.model.editing.faces import Faces
 from ikun.model.editing.settings import syntax_fault
-from ikun.model.graph import Wire
+from ikun.model.graph import Graph, Wire
 from ikun.model.kinds import Sort
-from ikun.model.layout import Point
+from ikun.model.layout import COLUMN_GAP, Point
 
 if TYPE_CHECKING:
     from ikun.gui.canvas.canvas import Canvas
@@ -59,6 +59,15 @@ def search(canvas: Canvas, place: Place) -> Picker:
     return Picker(canvas, "Search, or type an expression", choices, canvas.to_pixel(place.point).toPoint(), typed)
 
 
+def _room_for_wires(graph: Graph, id: str, new: list[str]) -> float:
+    """How far right a node must go to leave the column of the Symbols that it names."""
+    faces = Faces(graph)
+    rect, sources = faces.rect(graph[id]), (graph[each] for each in graph.dag.predecessors(id) if each not in new)
+    rects = [faces.rect(source) for source in sources if position(source)]
+    ends = [each.right + COLUMN_GAP for each in rects if each.left < rect.right and rect.left < each.right]
+    return max(ends, default=rect.left) - rect.left
+
+
 def add(canvas: Canvas, entry: Entry, place: Place) -> None:
     document, graph, added, new = canvas.document, canvas.document.graph, "", list[str]()
     showed_all = canvas.shows_all()
@@ -77,6 +86,8 @@ def add(canvas: Canvas, entry: Entry, place: Place) -> None:
         else:
             if place.into:
                 move(edit, new, point[0] - Faces(graph).rect(graph[added]).right, 0)
+            else:
+                move(edit, new, _room_for_wires(graph, enters, new), 0)
             keep_clear(edit, new)
     document.reveal(new)
     document.select([added])

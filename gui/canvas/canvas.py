@@ -10,6 +10,7 @@ from PySide6.QtGui import (
     QDragLeaveEvent,
     QDragMoveEvent,
     QDropEvent,
+    QEnterEvent,
     QFocusEvent,
     QHelpEvent,
     QKeyEvent,
@@ -198,6 +199,9 @@ class Canvas(GraphView):
             hit = self.sheet.hit(point, self.zoom) if self.is_detailed else Hit(Part.NOTHING)
             plain = Qt.CursorShape.IBeamCursor if self._field_under(hit, point) else Qt.CursorShape.ArrowCursor
             self.viewport().setCursor(_CURSORS.get(hit.part, plain))
+
+    def enterEvent(self, event: QEnterEvent) -> None:
+        self._pixel = event.position()  # a search that closes gives the pointer back without a move
 
     def leaveEvent(self, event: QEvent) -> None:
         if not self.gesture and not QApplication.activePopupWidget():  # a context menu acts where it was opened

@@ -13,6 +13,7 @@ from ikun.lowering.explain.units import in_count
 from ikun.runtime.worker.jobs import Speed
 
 _FEW_POINTS = 64
+_NAME_HEIGHT = 0.4  # in powers of ten
 FLAW_COLOURS = {"nan": "red", "inf": "orange"}
 
 
@@ -115,7 +116,11 @@ class Plot(pg.PlotWidget):  # type: ignore[misc]  # pyqtgraph has no types
         roof = np.minimum(corners + math.log10(speed.bytes_per_second), math.log10(speed.operations_per_second))
         item.plot(corners, roof, pen=pg.mkPen(colours.muted, width=1.5), antialias=True)
         item.plot(x, y, pen=None, symbol="o", symbolSize=8, symbolPen=None, symbolBrush=colours.accent, antialias=True)
-        for (kernel, _), *place in zip(work[:6], x, y):
+        named: list[float] = []  # the heights that have a name. The slowest kernels come first
+        for (kernel, _), *place in sorted(zip(work, x, y), key=lambda each: -each[0][0].seconds):
+            if any(abs(place[1] - height) < _NAME_HEIGHT for height in named):
+                continue
+            named.append(place[1])
             name = pg.TextItem(html=as_html(kernel.name), anchor=(-0.05, 0))
             name.setColor(colours.text)
             name.setFont(ui_font(10))

@@ -47,6 +47,7 @@ class RunPane(Pane):
         self._task: Callable[[], None] = self._run
 
         self.button.setProperty("primary", True)
+        self.times.setTextElideMode(Qt.TextElideMode.ElideLeft)  # kernels' names differ at their ends
         self.note.setMargin(8)
         self.note.setAlignment(Qt.AlignmentFlag.AlignTop)
         self.note.setMinimumSize(40, 16)
@@ -73,7 +74,7 @@ class RunPane(Pane):
         from ikun.gui.panes.plots import Plot
 
         self._below.addWidget(plot := Plot())
-        self._below.setSizes([self.width()] * 2)
+        self._below.setSizes([3 * self.width(), 2 * self.width()])
         return plot
 
     @property

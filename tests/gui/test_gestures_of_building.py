@@ -57,6 +57,13 @@ def test_an_expression_becomes_a_formula_wired_to_its_names(user):
     assert user.graph[user.only("Formula")].inputs == {"x": "x", "y": "y"}
 
 
+def test_a_formula_typed_over_its_inputs_lands_to_their_right(user):
+    user.hover(user.header("x"))
+    user.keys("Tab")
+    user.enter("2 * x + y")
+    assert all(cable.source.rect.right < cable.target.rect.left for cable in user.canvas.sheet.cables)
+
+
 def test_an_assignment_becomes_a_formula_and_an_output(user):
     user.keys("Tab")
     user.enter("both = 2 * x + y")

@@ -211,6 +211,27 @@ application.exec()
     assert "label" in load(path)["x"].data and not list(recovery.abandoned())
 
 
+@pytest.mark.parametrize(("moment", "is_saved"), [("fsync", False), ("replace", True)])
+def test_an_editor_killed_in_mid_save_leaves_a_whole_file_and_the_work(user, tmp_path, moment, is_saved):
+    save(chain(), path := tmp_path / "mine.ikun.json")
+    script = f"""
+import os
+from PySide6.QtWidgets import QApplication
+from ikun.gui import files, main
+application = QApplication([])
+window = main.open_window(main.Path({str(path)!r}))
+window.page.document.apply("Delete", {{"neg": None}})
+window.page.recovery.write()
+os.{moment} = lambda *arguments, real=os.{moment}: (real(*arguments), os.kill(os.getpid(), 9))
+files.save_page(window, window.page)
+"""
+    assert subprocess.run([sys.executable, "-P", "-c", script], timeout=100, capture_output=True).returncode == -9
+    assert len(load(path)) == len(chain()) - is_saved
+    user.answers.append("Recover")
+    files.offer_recovery(user.window)
+    assert "neg" not in user.graph and user.document.path == path
+
+
 def test_an_unexpected_exception_shows_a_report_and_keeps_the_document(user, path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     main.report_exceptions(user.window)
