@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ikun.lowering.array.fuse import FUSION
-from ikun.lowering.array.rewrite import Renamer, Rewriter, Substitution
-from ikun.lowering.cost import Cost, is_element, operations
-from ikun.lowering.forms import is_for_host, is_short
+from ikun.lowering.array.fuse import pick
+from ikun.lowering.array.rewrite import Renamer, Substitution
+from ikun.lowering.cost import Cost, cost_of, is_element, operations
+from ikun.lowering.demand import is_needed_alike
+from ikun.lowering.forms import is_for_host, is_short, within
 from ikun.lowering.placement import Need, Placement
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import MATHS, Mark, Node, Scatter, nest, subscripts, walk, whole_of
+from ikun.model.ir.node import MATHS, Loop, Mark, Node, nest, subscripts, walk, whole_of
 from ikun.model.ir.program import Program
 
 _REPEATED = Rule("store repeated loop", "A loop that is the same in many rounds of another runs once, before it.")
@@ -21,7 +22,9 @@ _NESTED = Rule("store inner loop", "A fold or scan that needs other threads than
 _STAGED = Rule("store inner stage", "An array that each round would store for itself is stored for all rounds at once.")
 _ELEMENTS = Rule("store elements", "Where each element of a whole-array fold is a loop, the elements come first.")
 _COSTLY = Rule("store costly value", "Slow maths that is the same along an axis of a map is computed once, as a table.")
-_BATCHED = Rule("join scatters", "A scatter for each element of a map is one scatter, into all their arrays.")
+_SHORT_AXIS = Rule("fold short axis together", "The folds along a tiny axis of a map run side by side, and share work.")
+_MOST_SIDE_BY_SIDE = 4
+_STORED = ("mark", "part", "scatter")
 _MANY_CALLS = 4
 
 
@@ -60,37 +63,54 @@ class _Distributor(Renamer):
         """`given` are the variables of the loops that the host runs round `roots`: to a kernel they are inputs."""
         super().__init__(b)
         self._log, self._given, self._placement, self._canonical = log, given, Placement(), Renamer(b)
+        self._substitute = Substitution(b)
         self._roots = {root.args[1] if root.op == "guard" else root for root in roots}
         loops = [node for node in walk(roots, lambda node: not self.keeps(node)) if node.bound and not self.keeps(node)]
-        inner = {loop.args[1] for loop in loops if loop.op == "tabulate"}
+        self._rows = inner = {loop.args[1] for loop in loops if loop.op == "tabulate"}
         self._outermost = [
             loop for loop in loops if not self._own(loop) and not (loop.op == "tabulate" and loop in inner)
         ]
-        self._launched = {loop for loop in self._outermost if is_for_host(self._placement, loop)}
+        self._over_arrays = {loop for loop in loops if self._has_own_rounds(loop)}
         self._split = set(filter(self._has_folds_for_elements, self._outermost))
         self._lifted = dict(self._choose()) | {node: _COSTLY for loop in self._outermost for node in self._costly(loop)}
 
     def keeps(self, node: Node) -> bool:
         return bool(self._given) and not node.free
 
+    def _has_own_rounds(self, loop: Node) -> bool:
+        """Whether the host runs `loop`, or a thread does with large arrays; but not inside another such loop."""
+        if any(var.op == "state" for var in self._own(loop)) or not is_for_host(self._placement, loop):
+            return False
+        return not self._own(loop) or not all(fits_locally(state.shape) for state in Loop.of(loop).states)
+
     def _own(self, node: Node) -> frozenset[Node]:
         """The variables of `node` that differ within a kernel."""
         return node.free - self._given
 
     def _scan_under(self, node: Node) -> Node | None:
-        """The scan, if `node` reads one that depends on a loop variable, at the variable of another."""
-        if not is_element(node) or node.args[1].op != "var" or node.args[1] in node.args[0].free | self._given:
+        """The scan, if `node` reads an element of one that depends on a loop variable."""
+        if not is_element(node) or (scan := whole_of(node.args[0])).op not in ("prefix", "scan") or not self._own(scan):
             return None
-        array = whole_of(node.args[0])
-        is_scan = array.op in ("prefix", "scan") and array.args[0].extent is node.args[1].extent
-        return array if is_scan and self._own(array) else None
+        return scan if self._log.target.gpu or self._is_in_step(node) else None
+
+    def _is_in_step(self, read: Node) -> bool:
+        """Whether a scan is read at the variable of a loop that goes over it."""
+        array, at = read.args
+        return at.op == "var" and at not in array.free | self._given and at.extent is array.shape[0]
+
+    def _regular(self, node: Node) -> Node:
+        """For any read of a scan, one that is in step with it."""
+        if not self._scan_under(node) or self._is_in_step(node):
+            return node
+        array = node.args[0]
+        return self.b.index(array, self.b.var(array.shape[0], 1 + max(var.level for var in array.free)))
 
     def _is_candidate(self, node: Node) -> bool:
-        own = self._own(node)
+        own = self._own(self._regular(node))
         if not own or any(var.op != "var" or self._own(var.extent) for var in own) or any(map(self._own, node.shape)):
             return False
         if node.op == "mark":
-            return node.attr.kind == "stored"
+            return bool(node.attr.kind == "stored")
         if node.shape:
             return node.op in ("part", "prefix", "scatter")
         return (_is_long_fold(whole_of(node)) and node.op != "fold") or bool(self._scan_under(node))
@@ -142,11 +162,18 @@ class _Distributor(Renamer):
     def _choose(self) -> Iterator[tuple[Node, Rule]]:
         alike: dict[Node, dict[Node, list[_Site]]] = defaultdict(dict)
         for node, found in self._sites().items():
-            alike[self._closed(node, self._axes(node))][node] = found
+            regular = self._regular(node)
+            alike[self._closed(regular, self._axes(regular))][node] = found
         for nodes in alike.values():
             sites = [(node, site) for node, found in nodes.items() for site in found]
-            if all(site.sure or self._placement.safe(node) for node, site in sites) and (rule := self._why(sites)):
+            if (rule := self._why(sites)) and all(self._can_lift(node, site) for node, site in sites):
                 yield from ((node, rule) for node in nodes)
+
+    def _can_lift(self, node: Node, site: _Site) -> bool:
+        """Whether computing `node` for all values of its variables cannot fail where the program would not."""
+        if site.sure or self._placement.safe(self._regular(node)):
+            return True
+        return is_needed_alike(self.b, self._placement, site.loops[0], node)
 
     def _why(self, sites: Sequence[tuple[Node, _Site]]) -> Rule | None:
         first = sites[0][0]
@@ -156,8 +183,8 @@ class _Distributor(Renamer):
             return _REPEATED
         if first.op == "mark":
             return _STAGED
-        if self._can_batch(first):
-            return _BATCHED
+        if self._short_axis(first) and all(site.is_in_maps for _, site in sites):
+            return _SHORT_AXIS
         if len(users) > 1 and not first.shape:
             return _SHARED
         if self._scan_under(first):
@@ -165,22 +192,23 @@ class _Distributor(Renamer):
         nested = first.op == "reduce" and any(self._needs_own_schedule(node, site) for node, site in sites)
         return _NESTED if nested else None
 
-    def _can_batch(self, node: Node) -> bool:
-        """Whether `node` is a scatter that is too much for one GPU thread, and all threads could share."""
-        target = self._log.target
-        if node.op != "scatter" or not target.gpu:
-            return False
-        update = Scatter.of(node)
-        extents = [var.extent for var in update.vars]
-        in_order = update.atomic and node.dtype.bytes == 8 and not target.wide_atomics
-        small = fits_locally(node.shape) and fits_locally(extents)
-        return not (small or in_order or any(map(self._own, extents)))
+    def _short_axis(self, fold: Node) -> Node | None:
+        """A variable of `fold` that has few values, all of which do most of a round's work alike."""
+        own = self._own(fold)
+        for var in own if fold.op == "reduce" and len(own) > 1 else ():
+            if var.extent.op == "const" and 1 < var.extent.attr <= _MOST_SIDE_BY_SIDE:
+                nodes = list(within(self._placement, [fold]))
+                alike = cost_of((node for node in nodes if var not in node.free), fold.args[0])
+                if alike.operations > cost_of(nodes, fold.args[0]).operations / 2:
+                    return var
+        return None
 
     def _is_only_loop(self, read: Node, site: _Site) -> bool:
         """Whether the maps round a scan's element can be computed by the scan's own kernel."""
         inside = [node for loop in site.loops for node in self._placement.body(loop).inside]
         others = [node for node in inside if node.bound and node.op not in ("tabulate", "reduce")]
-        return site.is_in_maps and site.loops[-1].args[1].op != "tabulate" and others == [self._scan_under(read)]
+        innermost = site.is_in_maps and site.loops[-1].args[1].op != "tabulate"
+        return innermost and self._is_in_step(read) and others == [self._scan_under(read)]
 
     def _needs_own_schedule(self, fold: Node, site: _Site) -> bool:
         """Whether the threads of the kernel round this site are shared out in a way that does not suit `fold`."""
@@ -197,9 +225,10 @@ class _Distributor(Renamer):
         across = bool(own) and all(var not in load.args[1].free for load in own)
         if len(levels) > 1:
             return across or any(_is_long_fold(node) for level in levels[1:] for node in body(level).inside)
-        # Threads split folds down columns only if they can all run side by side.
+        # Threads split folds that do not run along rows only if they can all run side by side.
         others = (node for node in body(levels[0]).inside if node.op == "reduce" and _is_long_fold(node))
-        return across and any(_rank(node) > _rank(fold) for node in others)
+        along = any(var in load.args[1].free for load in own)
+        return not along and any(_rank(node) > _rank(fold) for node in others)
 
     def _is_repeated(self, node: Node, site: _Site) -> bool:
         return sum(var.op == "var" for loop in site.loops for var in loop.args[: loop.bound]) > len(self._own(node))
@@ -227,53 +256,49 @@ class _Distributor(Renamer):
         return self.b.tabulate(loop.args[:1], element)
 
     def leaves(self, node: Node) -> bool:
-        return node not in self._lifted and node not in self._split and node not in self._launched
+        if node.op == "tabulate" and subscripts(nest(node)[1])[0].op in _STORED:
+            return False
+        return node not in self._lifted and node not in self._split and node not in self._over_arrays
 
     def finish(self, old: Node, new: Node) -> Node:
         if old in self._split:
             return self._on_stored_elements(new)
-        if old in self._launched:
+        if old in self._over_arrays:
             return self._within_rounds(new)
         if rule := self._lifted.get(old):
-            element = self._stored(new, self._axes(new))
+            element = self._lift(new, rule)
             self._log.fired(rule, old.origins, new, element)
             return element
         variables, element = nest(new)
         array, indices = subscripts(element)
         is_identity = variables and indices == variables and not self._own(array) and array.shape == new.shape
-        return array if is_identity and array.op == "mark" and len(set(variables)) == len(variables) else new
+        is_whole = is_identity and old not in self._rows and len(set(variables)) == len(variables)
+        return array if is_whole and array.op in _STORED else new
+
+    def _lift(self, node: Node, rule: Rule) -> Node:
+        b, regular = self.b, self._regular(node)
+        if rule is _SHORT_AXIS and (var := self._short_axis(node)):
+            folds = (self._substitute(node, {var: b.const(at)}) for at in range(var.extent.attr))
+            return pick(b, var, [self._stored(fold, self._axes(fold)) for fold in folds])
+        element = self._stored(regular, self._axes(regular))
+        return element if regular is node else self._substitute(element, {regular.args[1]: node.args[1]})
 
     def _within_rounds(self, loop: Node) -> Node:
-        """Each round of `loop` is launches, so it is distributed like a program of its own."""
-        b, substitute, fresh = self.b, Substitution(self.b), dict[Node, Node]()
+        """A round of `loop` works on whole arrays, so it is distributed like a program of its own."""
+        b, fresh = self.b, dict[Node, Node]()
         for var in loop.args[: loop.bound]:  # other loops may bind the same variables
             fresh[var] = b.var(var.extent) if var.op == "var" else b.state(var.dtype, var.shape)
             fresh[var].label = var.label
-        parts = [substitute(arg, fresh) for arg in loop.args[loop.bound :]]
-        inner = _Distributor(b, parts, self._log, self._given.union(fresh.values()))
+        parts = [self._substitute(arg, fresh) for arg in loop.args[loop.bound :]]
+        inner = _Distributor(b, parts, self._log, self._given.union(loop.free, fresh.values()))
         parts = list(map(inner, parts))
         b.origins = loop.origins
         return self._canonical(b.remake(loop, [*fresh.values(), *parts]))
 
     def _stored(self, node: Node, axes: Sequence[Node]) -> Node:
-        array = self._batched(node, axes) if self._can_batch(node) else self._closed(node, axes)
-        stored = self.b.mark(Mark("stored", ""), array)
+        stored = self.b.mark(Mark("stored", ""), self._closed(node, axes))
         stored.args[0].label = stored.args[0].label or node.label
         return self.b.index(stored, *axes)
-
-    def _batched(self, node: Node, axes: Sequence[Node]) -> Node:
-        b, update, substitute = self.b, Scatter.of(node), Substitution(self.b)
-        b.origins = node.origins
-        fresh = {var: b.var(var.extent) for var in (*axes, *update.vars)}
-        valid, value, *indices = (substitute(arg, fresh) for arg in node.args[node.bound + 1 :])
-        inner = [b.var(size) for size in node.shape]
-        base = Rewriter(b, FUSION, Log(self._log.target))(b.tabulate([*axes, *inner], b.index(update.base, *inner)))
-        b.origins, variables = node.origins, tuple(fresh.values())
-        indices = [*variables[: len(axes)], *indices]
-        atomic = update.atomic and bool(update.vars)
-        return self._canonical(
-            b.scatter(Scatter(variables, base, valid, value, tuple(indices), update.combine, atomic))
-        )
 
     def _on_stored_elements(self, loop: Node) -> Node:
         if not self._has_folds_for_elements(loop):

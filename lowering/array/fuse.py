@@ -8,7 +8,6 @@ from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.cost import Cost, is_element, operations
 from ikun.lowering.forms import is_short
-from ikun.lowering.placement import Placement
 from ikun.lowering.trace import Log
 from ikun.model.ir.builder import Builder, credit
 from ikun.model.ir.monoids import neutral
@@ -139,7 +138,6 @@ def _join_filters(rw: Rewriter, node: Node) -> Node | None:
 class _Fuser(Rewriter):
     def __init__(self, program: Program, log: Log) -> None:
         super().__init__(program.builder, [*FUSION, *CONSTANTS], log)
-        self._placement = Placement()
         self._read, self._gathered = set[Node](), set[Node]()  # maps that are read at all, or at an index from data
         self._shifted = Counter[Node]()  # how often each is read at a computed index
         for node in walk(program.roots):
@@ -188,7 +186,7 @@ class _Fuser(Rewriter):
 
     def _has_nested_folds(self, array: Node) -> bool:
         def long_folds(loop: Node) -> list[Node]:
-            return [node for node in self._placement.body(loop).inside if node.op == "reduce" and not is_short(node)]
+            return [node for node in self.placement.body(loop).inside if node.op == "reduce" and not is_short(node)]
 
         while array.args[1].op == "tabulate":
             array = array.args[1]

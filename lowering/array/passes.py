@@ -1,5 +1,6 @@
 """The array passes, in order."""
 
+from ikun.lowering.array.batching import batch
 from ikun.lowering.array.checks import RANGES, hoist_checks
 from ikun.lowering.array.distribute import distribute
 from ikun.lowering.array.folds import parallelise, prune
@@ -28,5 +29,6 @@ ARRAY_PASSES: list[Pass[Program, Program]] = [
     Pass("hoist-checks", "Moves checks on sizes out of the loops, to the host.", hoist_checks),
     Pass("reduce-strength", "Puts cheaper operations in place of divisions.", rewriting(STRENGTH)),
     Pass("prune-states", "Drops the values that a loop carries and nothing reads.", prune),
+    Pass("batch", "Makes the loops or scatters of all of a map's elements one, which all threads share.", batch),
     Pass("distribute", "Gives a kernel of its own to each inner loop that would otherwise be repeated.", distribute),
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ikun.lowering.ranges import Ranges
+from ikun.lowering.placement import Placement
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir import trampoline
 from ikun.model.ir.builder import Builder, credit
@@ -148,7 +148,8 @@ class Rewriter(Renamer):
     def __init__(self, b: Builder, rules: Sequence[Rewrite], log: Log) -> None:
         super().__init__(b)
         self.log = log
-        self.ranges = Ranges()
+        self.placement = Placement()
+        self.ranges = self.placement.ranges
         self.substitute = Substitution(b)
         self._rules: dict[str, list[Rewrite]] = {}
         for rewrite in rules:

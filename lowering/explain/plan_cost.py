@@ -156,7 +156,7 @@ class _Thread:
             goes_on = self.run(taken, times)
             self._known.update(zip(op.results, map(self._known.get, taken.yields)))
             return goes_on
-        rounds = None
+        rounds = 1 if op.name == "call" else None
         if op.name in ("for", "doubling"):
             self._known[op.regions[0].arguments[0]] = operands[0]
             start, stop, step = [*operands, 2][:3]

@@ -169,6 +169,7 @@ class Batch:
             self._scatter(node)
         elif node.op == "positions" or is_parallel_scan(node):
             self._scan(node)
+            return
         elif is_work(node):
             self._in_order(node)
         scope.settled.add(node)
@@ -301,13 +302,14 @@ class Batch:
             self._done(writes)
 
     def _scan(self, node: Node) -> None:
-        results = results_of(self.host.b, node)
+        every = results_of(self.host.b, node)
+        results = [result for result in every if result in self.order] or every
         maps = [as_map(self.host, result) for result in results]
         for result, each in zip(results, maps):
             self.wanted[each] = [write.target for write in self._writes_for(result)]
         if self._scan_into(node, maps):
             self.host.scopes[-1].stored |= {result: self.host.where(each) for result, each in zip(results, maps)}
-            self.host.scopes[-1].settled.add(node)
+            self.host.scopes[-1].settled.update([node] if results == every else [])
         else:
             self._in_order(node)
 

@@ -1,7 +1,7 @@
 """A fold for each element, where neighbouring elements read neighbouring or the same memory."""
 
 from ikun.lowering import cost
-from ikun.lowering.forms import evaluated, is_long_fold, is_loop, within
+from ikun.lowering.forms import is_loop, within
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.folding import Folds, Values
@@ -25,7 +25,7 @@ def columns(job: Job) -> None:
     """
     host, domain, k = job.host, Domain(job), Frame(job)
     code = RowReader(k, domain.elements)
-    folds = Folds(code, list(filter(is_long_fold, reversed(evaluated(host.placement, domain.elements, code.has)))))
+    folds = Folds(code, domain.folds)
     strip = Strip(code, domain.var, folds.elements)
     width = choose_width(job, [strip], job.writes)
     while width > 1 and THREADS * width * sum(part.dtype.bytes for part in folds.parts) > _SHARED_BYTES:

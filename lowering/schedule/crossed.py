@@ -42,9 +42,7 @@ class _Crossed(Rows):
         self.down, self.column = Domain(down), self.columns(down.writes[0].node.shape)[0]
         with self.host.scope() as scope:
             scope.stored |= {mark: write.target for mark, write in stored.items()}
-            self.originals = list(
-                filter(is_long_fold, reversed(evaluated(self.placement, self.down.elements, self.has)))
-            )
+            self.originals = self.down.folds
         self.is_plain = all(fold.op == "reduce" and fold.attr in MONOIDS for fold in self.originals)
         # What a column's fold reads of a row's stored results, it takes straight from that row.
         own = {b.index(mark, row): self.domain.elements[across.writes.index(write)] for mark, write in stored.items()}

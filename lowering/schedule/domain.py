@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ikun.lowering.forms import evaluated, is_long_fold
 from ikun.lowering.schedule.frame import Job
 from ikun.lowering.schedule.host import Host
 from ikun.lowering.schedule.offsets import unflatten, volume
@@ -44,3 +45,9 @@ class Domain:
         self.var, self.indices = flat_indices(host, self.extents)
         self.count = host.count(self.extents)
         self.elements = [opened(host, write.node, self.indices) for write in job.writes]
+
+    @property
+    def folds(self) -> list[Node]:
+        """The long folds that the elements need, each after those that it needs."""
+        host = self.job.host
+        return list(filter(is_long_fold, reversed(evaluated(host.placement, self.elements, host.has))))

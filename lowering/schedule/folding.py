@@ -118,7 +118,7 @@ class _Claimed:
             return list(map(self.code.value, self.loop.steps))
 
     def finish(self, total: Values) -> Values:
-        return self.combine(self.start(), total, True)[: len(self.inits)]
+        return _combined(self, self.start(), total, True)[: len(self.inits)]
 
 
 class _Flagged(_Claimed):
@@ -182,7 +182,7 @@ class Folds:
     def combine(self, left: Values, right: Values, in_order: bool = False) -> Values:
         """`in_order` says that `right` comes from later elements than `left`, even if the folds commute."""
         pairs = zip(self._monoids, self._split(left), self._split(right))
-        return [value for monoid, a, b in pairs for value in monoid.combine(a, b, in_order)]
+        return [value for monoid, a, b in pairs for value in _combined(monoid, a, b, in_order)]
 
     def finish(self, total: Values) -> list[Values]:
         """The results of each node, from the fold of its elements."""
@@ -269,6 +269,8 @@ class Folds:
             if not self.commutative:
                 first = k.prim("eq", k.prim("bit_and", lane, step), 0, name="first")
                 mine, other = self.select(first, mine, other), self.select(first, other, mine)
+                for part, earlier, later in zip(self.parts, mine, other):
+                    earlier.name, later.name = f"earlier_{part.name}", f"later_{part.name}"
             self.store(total, None, self.combine(mine, other))
 
     def across_block(self, total: Values, lane: Value, lanes: Operand) -> None:
@@ -300,6 +302,15 @@ class Folds:
             earlier = self.shuffle("shuffle_up", self.load(running), step)
             with self.code.when(k.prim("ge", lane, step)):
                 self.store(running, None, self.combine(earlier, self.load(running), in_order=True))
+
+
+def _combined(monoid: _Named | _Claimed, left: Values, right: Values, in_order: bool) -> Values:
+    """A long function of the user's is written once, and called."""
+    if isinstance(monoid, _Named):
+        return monoid.combine(left, right, in_order)
+    count, names = len(left), [part.name for part in monoid.parts]
+    names += [f"later_{name}" for name in names]
+    return monoid.k.call("combine", left + right, names, lambda own: monoid.combine(own[:count], own[count:], in_order))
 
 
 def _label(code: Coder, node: Node) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import gcd
 
-from ikun.lowering.forms import evaluated, is_loop, is_straight
+from ikun.lowering.forms import evaluated, is_loop, is_straight, unguarded
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.frame import Frame, Job, Shape
@@ -27,19 +27,20 @@ def elementwise(job: Job) -> None:
     k, domain = Frame(job), Domain(job)
     code, elements = Sequential(k, domain.elements), domain.elements
     strip = Strip(code, domain.var, elements)
+    bare = Strip(code, domain.var, list(map(unguarded, elements)))
+    loops = filter(is_loop, evaluated(code.placement, elements, code.has))
+    serial = not all(is_straight(code.placement, loop) for loop in loops)
+    width = 1 if serial and "vectorized" not in job.wishes else choose_width(job, [bare], job.writes)
+    tile, rounds = job.wish("tiled", range(1, 1024 * width + 1)), None if serial else job.wish("unrolled", range(1, 65))
+    width = gcd(width, tile or width)
+    threads = min(tile // width, 1024) if tile else THREADS
     ok = elements[0].args[0] if elements[0].op == "guard" else None
-    if ok and all(each.op == "guard" and each.args[0] is ok for each in elements) and strip.is_uniform(ok):
+    if ok and all(each.op == "guard" and each.args[0] is ok for each in elements) and strip.is_same_across(ok, width):
         # One check for a whole row, as in a lookup of rows, lets the row be read in wide accesses.
         elements = [element.args[1] for element in elements]
         strip = Strip(code, domain.var, [ok, *elements])
     else:
         ok = None
-    loops = filter(is_loop, evaluated(code.placement, elements, code.has))
-    serial = not all(is_straight(code.placement, loop) for loop in loops)
-    width = 1 if serial and "vectorized" not in job.wishes else choose_width(job, [strip], job.writes)
-    tile, rounds = job.wish("tiled", range(1, 1024 * width + 1)), None if serial else job.wish("unrolled", range(1, 65))
-    width = gcd(width, tile or width)
-    threads = min(tile // width, 1024) if tile else THREADS
     strip.widen(width)
     if ok and not strip.is_whole:
         strip.require_whole()

@@ -80,6 +80,8 @@ class Narrowing:
             return Polynomial.constant(abs(node.attr)) if abs(node.attr) <= _LARGEST_NUMBER else None
         if node.op == "size":
             return self._atom(node)
+        if node.op in ("quotient", "shr") and (size := self._atom(node)):  # its dividend would be far too much
+            return size if node.op == "quotient" or self._host.placement.ranges.at_least(node, 0) else None
         if var := node if node.op == "var" else counted(node):
             return self._extent(var.extent)
         args = [bound for arg in _operands(node) if (bound := self._bounds[arg]) is not None]

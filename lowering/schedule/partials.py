@@ -56,14 +56,13 @@ class Partials:
         ):
             values = folds.load(folds.pointers(self._buffers), k.add(k.mul(part, count), element))
             folds.accumulate(total, values, in_order=False)
-        folds.across_lanes(total, lane, lanes)
+        folds.across_block(total, lane, lanes)
         with code.when(k.prim("and", live, k.prim("eq", lane, 0))), code.scope({domain.var: element}):
             folds.define(folds.load(total))
             code.write_all(job.writes, domain.elements, element)
         k.note_filled(job.writes)
-        width = job.host.let(
-            "lanes", h.call("min", h.call("ceil_pow2", h.ceil_div(self._splits, _PARTS_FOR_EACH_LANE)), WARP)
-        )
-        height = h.call("floordiv", THREADS, width)
+        wanted = h.call("ceil_pow2", h.ceil_div(self._splits, _PARTS_FOR_EACH_LANE))
+        width = job.host.let("lanes", h.call("min", wanted, THREADS))
+        height = h.call("select", h.call("lt", WARP, width), 1, h.call("floordiv", THREADS, width))
         shape = Shape([h.ceil_div(domain.count, height)], [width, height], THREADS)
         k.launch(f"Computes {job.targets} from the parts, when blocks have split the fold.", [shape])

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import product
 
+from ikun.lowering.demand import demand
 from ikun.lowering.forms import evaluated, is_long_fold, is_loop, is_work, within
 from ikun.lowering.placement import Need, checks, round_variables
 from ikun.lowering.plan import Allocate, Branch, Copy, Require, Zero, flatten
@@ -13,7 +14,6 @@ from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.batch import SIBLINGS, Batch
 from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps
 from ikun.lowering.schedule.crossed import crosses, rows_and_columns
-from ikun.lowering.schedule.demand import demand
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import one_by_one

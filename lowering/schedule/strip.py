@@ -106,6 +106,12 @@ class Strip:
 
         return self.var not in evaluated(self.host.placement, [node], stop)
 
+    def is_same_across(self, node: Node, width: int) -> bool:
+        """Whether `node` has one value for a strip of that width, under conditions that the host can test."""
+        nodes = within(self.host.placement, evaluated(self.host.placement, [node], lambda n: self.var not in n.free))
+        divisors = (Polynomial.of(each.args[1]) for each in nodes if self._divides(each))
+        return self.is_uniform(node) and all(self._is_multiple(divisor, width) != 0 for divisor in divisors)
+
     def declare(self, strips: Operand = 1) -> Packs:
         """Room for the loads of that many strips."""
         arrays: dict[object, Value] = {}
@@ -210,12 +216,12 @@ class Strip:
                 return rest
         return None
 
-    def _is_multiple(self, polynomial: Polynomial) -> h.Expr:
+    def _is_multiple(self, polynomial: Polynomial, width: int = 0) -> h.Expr:
         """When the host can be sure that `polynomial` is a multiple of the width."""
-        conditions = []
+        conditions, width = [], width or self.width
         for atoms, times in polynomial.terms.items():
             sizes = [self.host.size(atom) for atom in atoms if not atom.free and self.host.expr(atom) is not None]
-            needed = self.width // gcd(times, self.width)
+            needed = width // gcd(times, width)
             conditions.append(h.divides(needed, sizes[-1] if sizes else 1))
         return h.every(*conditions)
 

@@ -63,9 +63,13 @@ def signature(program: Program) -> Signature:
     axes.sort(key=lambda axis: (len(axis[3].terms), sum(map(len, axis[3].terms)), sum(axis[3].terms.values())))
     unknown = {node for *_, length in axes for node in walk(length.atoms) if node.op == "size"}
     bindings: list[Binding] = []
-    while found := next(filter(None, (_solve(program, unknown, *axis) for axis in axes)), None):
-        bindings.append(found[1])
-        unknown.remove(found[0])
+    solved = -1
+    while solved < len(bindings):
+        solved = len(bindings)
+        for axis in axes:
+            if found := _solve(program, unknown, *axis):
+                bindings.append(found[1])
+                unknown.remove(found[0])
     return Signature(tuple(map(_parameter, program.inputs)), tuple(bindings), tuple(sorted(n.attr for n in unknown)))
 
 

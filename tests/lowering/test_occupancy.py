@@ -35,6 +35,8 @@ SHAPES = {
     "column variance": "mean((a - mean(a)) ** 2)",
     "row scans": "map(lambda row: scan(add, row[0], row) - row, k)",
     "row scans in order": f"map(lambda row: scan({LAST}, 9, row, associative=True), k)",
+    "shifted row scans": "map(lambda row: (lambda s: s - roll(s, 3, 0))(scan(add, 0, row)), k)",
+    "shifted column scans": "s = scan(max, 0, k)\ns + shift(s, -1, 0)",
     "column scans": "scan(add, 1, k) * k",
     "column scans in order": f"transpose(map(lambda column: scan({LAST}, 9, column, associative=True), transpose(k)))",
     "row histograms": for_each_row("b", "full(256, 0)[row]"),
@@ -96,6 +98,52 @@ def test_a_round_of_a_loop_runs_each_inner_loop_once(body):
         assert cost.operations < 200 * size * size
     assert max(each.threads for each in launches(rounds, r=size, c=size)) >= 1 << 16
     agrees(rounds, {"r": 9, "c": 40}, {"r": 2, "c": 1}, devices=[*DEVICES, "cpu"])
+
+
+def until_small(start):
+    state = reg(text(start))
+    return loop(text("amax(u) > 1", u=state), put(state, text("roll(u, 1, 0) / 2", u=state)))
+
+
+@pytest.mark.parametrize(
+    "each_row",
+    [
+        repeated(3, "row", "(shift(u, 1, 0) + u + shift(u, -1, 0)) / 4"),
+        repeated(2, "row", "w = map(lambda line: dot(line, u), square)\nw - amax(w)"),
+        until_small("abs(row)"),
+        text("scan(lambda u, e: roll(u, 1, 0) * e, row, v[0:2])"),
+        text("sum(reduce(lambda u, e: u - amin(u) * e, row, v[0:2]))"),
+    ],
+)
+def test_a_loop_over_arrays_for_each_row_is_one_loop(each_row):
+    rows = subject(node("Map", fn("row", each_row), text("a")))
+    assert "takes rows in turn" not in ikun.compile(rows, "cuda").source
+    agrees(rows, {"r": 9, "c": 40}, {"r": 1, "c": 2}, {"r": 0, "c": 3}, devices=[*DEVICES, "cpu"])
+
+
+def test_a_task_runs_the_inner_loops_of_its_own_rounds_once():
+    step = "w = u - amax(u, 1)[:, None]\nw - amin(w)"
+    planes = graph(node("Map", fn("plane", repeated(2, "plane", step)), text("x")), x="f32[b, r, c]")
+    sizes = {Variable("b"): 8, Variable("r"): 512, Variable("c"): 512}
+    assert PlanWalk(ikun.compile(planes, "cpu").lowering.result, sizes).cost.operations < 200 * 8 * 512 * 512
+    agrees(planes, {"b": 3, "r": 9, "c": 20}, devices=[*DEVICES, "cpu"])
+
+
+@pytest.mark.parametrize("fold", ["sum", "argmin"])
+def test_folds_of_a_product_with_few_rows_are_split(fold):
+    nearest = graph(f"map(lambda p: {fold}(sum((q - p) ** 2, 1)), k)", k="i32[r, c]", q="i32[m, c]")
+    assert launches(nearest, r=64, m=1 << 20, c=64)[0].threads >= 1 << 15
+    agrees(nearest, {"r": 70, "m": 333, "c": 12}, {"r": 17, "m": 20, "c": 3})
+
+
+def test_a_column_fold_that_is_repeated_as_rows_is_a_plain_map():
+    assert launches(subject("full(r, sum(a))"), r=4, c=1 << 22)[-1].threads >= 1 << 16
+
+
+def test_sizes_that_are_quotients_keep_offsets_in_32_bits():
+    groups = subject("y = reshape(a, r, c // 64, 64)\ny - amax(y, 2)[:, :, None]")
+    assert not trace(groups, r=1 << 14, c=1 << 12)[0].endswith("i64")
+    assert trace(groups, r=1 << 19, c=1 << 12)[0].endswith("i64")
 
 
 def test_a_product_with_few_results_splits_its_fold():

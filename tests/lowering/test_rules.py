@@ -2,7 +2,7 @@
 
 import pytest
 
-from ikun.lowering.array import checks, folds, fuse, simplify, wishes
+from ikun.lowering.array import batching, checks, folds, fuse, simplify, wishes
 from ikun.lowering.pipeline import lower
 from ikun.model.elaborate import elaborate
 from ikun.model.evaluate import evaluate
@@ -50,6 +50,8 @@ CASES = {
     "check on sizes": "map(lambda r: r[0] + r[2], a)",
     "check before the loop": "map(lambda r: reduce(lambda t, v: t * r[1] - v, r[0], r), a)",
     "join scatters": node("Map", fn("r", put(text("r[1]"), 0.0)), sym("a")),
+    "join loops": "map(lambda r: reduce(lambda t, v: roll(t, 1, 0) * v, r, x[0:2]), a)",
+    "fold short axis together": "map(lambda v: sum(exp(x - v)[:, None] * [1, 2, 3]), x)",
     "store repeated loop": "a - mean(a)",
     "store shared loop": {"sums": "sum(a, 1)", "top": "reduce(sub, 0.0, sum(a, 1) * 2) + amax(sum(a, 1))"},
     "store inner loop": "map(lambda r: scan(add, 0.0, r) * sum(r), a)",
@@ -98,7 +100,9 @@ def test_a_rule_fires_and_keeps_the_answer(rule):
 
 def test_every_rewrite_has_a_case():
     sets = (simplify.CONSTANTS, simplify.ALGEBRA, simplify.STRENGTH, fuse.FUSION, folds.PARALLEL, wishes.WISHES)
-    names = {rewrite.rule.name for rules in (*sets, checks.RANGES, checks.HOISTING) for rewrite in rules}
+    names = {
+        rewrite.rule.name for rules in (*sets, checks.RANGES, checks.HOISTING, batching.BATCHING) for rewrite in rules
+    }
     assert names <= set(CASES)
 
 

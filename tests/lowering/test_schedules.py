@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import ikun
+from ikun.lowering.plan import Allocate
 from ikun.model.ir import host
 from ikun.runtime import load
 from tests.lowering.kit import Ptx, agrees, graph, inputs_of, trace
@@ -69,6 +70,13 @@ def test_a_row_has_as_many_lanes_as_it_needs(length, lanes):
     branch = next(step for step in ikun.compile(subject(SOFTMAX), "cuda").plan.steps if hasattr(step, "then"))
     assert host.evaluate(branch.then[0].value, {host.Variable("c"): length}) == lanes
     assert "held" in trace(subject(SOFTMAX), r=9, c=length)[0]
+
+
+def test_a_scan_stores_only_the_parts_that_are_read():
+    step = "lambda l, r: (l[0] * r[0], l[1] * r[0] + r[1])"
+    second = subject(f"unzip(scan({step}, (1.0, 0.0), zip(x, y), associative=True))[1]")
+    allocated = [step for step in ikun.compile(second, "cuda").plan.steps if isinstance(step, Allocate)]
+    assert [step.buffer for step in allocated if step.count == host.Variable("n")] == ["out"]
 
 
 def test_rows_and_columns_are_folded_in_one_pass():
@@ -149,3 +157,14 @@ def test_a_scan_looks_back_past_tiles_that_have_only_their_own_total():
     slow = replace(compiled, source=compiled.source.replace(finished, f"if (tile % 41 == 0) {finished}"))
     given = inputs_of(states, n=350_001, r=0, c=0)
     same(load(slow, "cuda-sim")(k=given["k"])["out"], ikun.build(states, on="reference")(k=given["k"])["out"])
+
+
+@pytest.mark.parametrize("row", [2, 3, 4, 6])
+@pytest.mark.parametrize("bad", range(4))
+def test_every_row_that_a_strip_touches_is_checked(row, bad):
+    lookup = graph("table[at]", table=f"f32[m, {row}]", at="i32[r, c]")
+    given = inputs_of(lookup, m=5, r=2, c=4)
+    given["at"][...] = 0
+    given["at"][0, bad] = 1 << 20
+    with pytest.raises(ikun.RunError, match="an index is out of range"):
+        ikun.build(lookup, on="cuda-sim")(**given)

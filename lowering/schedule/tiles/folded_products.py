@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 
+from ikun.lowering import cost
 from ikun.lowering.forms import evaluated
-from ikun.lowering.schedule.folding import Folds
+from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.domain import Domain
+from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.frame import Frame, Shape
 from ikun.lowering.schedule.maps import THREADS, widths
+from ikun.lowering.schedule.partials import Partials
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.tiles.axes import Axes, Output
 from ikun.lowering.schedule.tiles.products import NARROWEST, folds_of, is_long, operands_of, side_by_side
@@ -15,7 +19,7 @@ from ikun.model.ir import host as h
 
 _FOLDED = Rule("fold product", "A block takes the squares of a product along its rows in turn, and folds each at once.")
 _TILE = 64
-_FEWEST_ROWS = 32 * _TILE  # a block takes whole rows, so fewer leave the device idle
+_FEWEST_ROWS = 32 * _TILE  # several folds are not split among blocks, so fewer rows would leave the device idle
 
 
 def folded_product(axes: Axes, otherwise: Callable[[], None]) -> bool:
@@ -34,7 +38,7 @@ def folded_product(axes: Axes, otherwise: Callable[[], None]) -> bool:
     if not operands or not tiles_for(folds, operands.of_rows + operands.of_columns):
         return False
     suits = h.every(
-        h.call("le", _FEWEST_ROWS, host.count(axes.shape)),
+        1 if len(nodes) == 1 else h.call("le", _FEWEST_ROWS, host.count(axes.shape)),
         *(h.call("le", NARROWEST, axes.size(var)) for var in (axes.column, outer.var)),
         h.call("lt", 0, host.size(folds.extent)),
     )
@@ -47,11 +51,16 @@ def _write(axes: Axes, outer: Folds, square: Square) -> None:
     code, k, job = square.code, square.k, axes.job
     axes.host.log.fired(_FOLDED, job.origins)
     rows, columns = (code.index(var.extent) for var in (square.row, square.column))
+    host, blocks = axes.host, h.product(axes.bands(None, 1), h.ceil_div(axes.size(axes.column), _TILE))
+    splits = 1 if host.one_launch else cost.splits(host.target, blocks, 4 * THREADS, axes.size(square.column), _TILE)
+    domain, splits = Domain(job), host.let("splits", splits)
+    partials = Partials(outer, domain, splits, nodes=domain.folds) if len(outer.nodes) == 1 and splits != 1 else None
     with axes.tile(code, None, 1, _TILE) as (_, top):
         top.name, results = "top", outer.locals(square.each)
         with k.loop("r", 0, square.each, unroll="full") as r:
             outer.store(results, r, outer.neutral())
-        with k.loop("left", 0, columns, _TILE) as left:
+        first, step = (k.mul(k.place(op, 1), _TILE) for op in ("block_index", "grid_size"))
+        with k.loop("left", first, columns, step) as left:
             totals = square.fold(top, left)
             with k.loop("r", 0, square.each, unroll="full") as r, k.loop("c", 0, square.each, unroll="full") as c:
                 row, column = square.index(square.row, r, "row"), square.index(square.column, c, "column")
@@ -63,12 +72,24 @@ def _write(axes: Axes, outer: Folds, square: Square) -> None:
         k.comment(f"The {SIDE} threads that share a row fold their parts.")
         lane = k.prim("remainder", k.place("thread_index"), SIDE, name="lane")
         output = Output(code, axes, axes.elements, 1, outer.nodes)
+
+        def leave(row: Value, values: Values) -> None:
+            assert partials
+            with code.scope({square.row: row}):
+                partials.store(code.offset(job.writes[0].node, axes.variables), values)
+
         with k.loop("r", 0, square.each, unroll="full") as r:
             total = outer.variables(outer.load(results, r), "row_{}")
             outer.across_lanes(total, lane, SIDE)
             row = square.index(square.row, r, "row")
             with code.when(k.prim("and", k.prim("eq", lane, 0), k.prim("lt", row, rows))):
-                output.write(row, lambda _: outer.define(outer.load(total)))
-    grid = [h.product(axes.bands(None, 1), h.ceil_div(axes.size(axes.column), _TILE))]
+                code.either(
+                    k.prim("eq", k.place("grid_size", 1), 1) if partials else None,
+                    lambda: output.write(row, lambda _: outer.define(outer.load(total))),
+                    lambda: leave(row, outer.load(total)),
+                )
+    grid = [blocks, splits if partials else 1]
     comment = f"Computes {job.targets}: a block takes {_TILE} rows, and folds them a square at a time."
     k.launch(comment, [Shape(grid, [THREADS], THREADS, {"WIDTH": width}) for width in widths(square.width)])
+    if partials:
+        partials.finish()

@@ -140,8 +140,7 @@ def _splits(axes: Axes, square: Square) -> h.Expr:
 
 def _leave_parts(axes: Axes, square: Square, totals: Values, splits: h.Expr) -> Partials:
     code, k, domain = square.code, square.k, Domain(axes.job)
-    fold = next(filter(is_long_fold, evaluated(code.placement, domain.elements, code.has)))
-    partials = Partials(square.folds, domain, splits, nodes=[fold])
+    partials = Partials(square.folds, domain, splits, nodes=domain.folds)
     with k.when(k.prim("gt", k.place("grid_size", 1), 1)):
         with k.loop("r", 0, square.each, unroll="full") as r, k.loop("c", 0, square.each, unroll="full") as c:
             place = {

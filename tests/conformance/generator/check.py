@@ -114,7 +114,11 @@ class Trial:
     def must_stop(self):
         """A failure may go unreported if nothing needs its value. It is needed if another value changes an output."""
         twin = elaborate(self.twin).checked()
-        zero, one = (evaluate(twin, {**self.all_inputs, STAND_IN: np.int32(value)}) for value in (0, 1))
+        given = ({**self.all_inputs, STAND_IN: np.int32(value)} for value in (0, 1))
+        try:
+            zero, one = (evaluate(twin, inputs, budget=BUDGET) for inputs in given)
+        except OutOfBudget:
+            return False
         return first_difference(zero, one) is not None
 
     def judge(self, place, run, details=""):

@@ -77,3 +77,9 @@ def demand(b: Builder, placement: Placement, loop: Node, value: Node) -> Node | 
     # A condition may use the value, but is evaluated only once it is known not to reach it: zeros can stand in.
     zeros = b.tabulate([b.var(size) for size in value.shape], b.const(0, value.dtype))
     return replace(b, [needed], {value: zeros})[0] if all(map(placement.safe, value.shape)) else None
+
+
+def is_needed_alike(b: Builder, placement: Placement, loop: Node, value: Node) -> bool:
+    """Whether all rounds of `loop` and of the loops in it need `value`, or none does."""
+    needed = demand(b, placement, loop, value)
+    return needed is not None and not needed.depth
