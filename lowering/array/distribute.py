@@ -273,7 +273,9 @@ class _Distributor(Renamer):
         array, indices = subscripts(element)
         is_identity = variables and indices == variables and not self._own(array) and array.shape == new.shape
         is_whole = is_identity and old not in self._rows and len(set(variables)) == len(variables)
-        return array if is_whole and array.op in _STORED else new
+        # An empty map reads nothing, so it must not become a loop that can fail.
+        is_same = is_whole and array.op in _STORED and (array.op == "mark" or self._placement.safe(array))
+        return array if is_same else new
 
     def _lift(self, node: Node, rule: Rule) -> Node:
         b, regular = self.b, self._regular(node)
