@@ -374,9 +374,13 @@ class _Reader:
                 backwards = True
             case _:
                 raise self._refuse(bounds, "a step must be a positive literal, or a negative one with no bounds")
-        step, length = self._constant(at, stride), self._operator(at, "len", array)
-        count = self._operator(at, "floordiv", self._operator(at, "add", length, self._constant(at, stride - 1)), step)
-        places = self._operator(at, "mul", self._operator(at, "iota", count), step)
+        length = self._operator(at, "len", array)
+        if stride == 1:  # so that the size is plainly the same
+            places = self._operator(at, "iota", length)
+        else:
+            step, padded = self._constant(at, stride), self._operator(at, "add", length, self._constant(at, stride - 1))
+            count = self._operator(at, "floordiv", padded, step)
+            places = self._operator(at, "mul", self._operator(at, "iota", count), step)
         if backwards:
             places = self._operator(at, "sub", self._operator(at, "sub", length, self._constant(at, 1)), places)
         return self._operator(at, "get_index", array, places)

@@ -40,7 +40,7 @@ def _div(a: Array, b: Array) -> Any:
 
 def _pow(a: Array, b: Array) -> Any:
     if a.dtype.kind != "i":
-        return np.power(a, b)
+        return np.power(a, b + np.zeros_like(a))  # for one exponent of 0.5 NumPy takes sqrt, which differs at -inf
     inverse = np.where(abs(a) == 1, np.power(a, b & 1), 0)
     return np.where(b < 0, inverse, np.power(a, np.maximum(b, 0)))
 

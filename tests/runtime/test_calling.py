@@ -8,6 +8,7 @@ import pytest
 from ikun.model.errors import GraphError, RunError
 from ikun.model.file import load
 from ikun.runtime import DEVICES, build
+from tests.model.graphs import export, graph_of, sym, text, under
 from tests.runtime.graphs import GRAPHS, POINT, assert_close, document, floats, graph, node
 
 
@@ -162,3 +163,10 @@ def test_an_empty_output_that_numpy_cannot_hold(device):
     assert wide(k=5)["y"].shape == (0, 5)
     with pytest.raises(RunError, match="NumPy cannot hold"):
         wide(k=2**62)
+
+
+def test_an_owned_array_is_reversed_in_its_own_memory(device):
+    owned = under("Ownership", sym("x", "f32[n]"), ownership="Owned")
+    x = np.float32([1, 2, 3])
+    assert build(graph_of(export("x", text("u[::-1]", u=owned))), on=device)(x=x)["x"] is x
+    assert x.tolist() == [3, 2, 1]
