@@ -9,7 +9,7 @@ from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Loop, Node, whole_of
 
 Known = Callable[[Node], bool]
-SHORT_LOOP, _MOST_UNROLLED = 16, 64
+SHORT_LOOP, _MOST_UNROLLED, _MOST_UPDATES = 16, 64, 32
 
 
 def is_short(loop: Node) -> bool:
@@ -62,9 +62,17 @@ def is_work(node: Node) -> bool:
     return node.op == "mark" or needs_memory(node) or (is_loop(node) and not is_short(node))
 
 
-def updates_in_place(state: Node, step: Node) -> bool:
-    """Whether `step` changes one element of `state`."""
-    return step.op == "scatter" and not step.bound and step.args[0] is state
+def updates_in_place(state: Node, step: Node) -> set[Node]:
+    """If `step` is `state` with a few single elements changed: the scatters, and the checks and choices round them."""
+    found, pending = set[Node](), [step]
+    while pending:
+        if (node := pending.pop()) is state or node in found:
+            continue
+        if node.op not in ("scatter", "guard", "if") or node.bound or not node.shape or len(found) == _MOST_UPDATES:
+            return set()
+        found.add(node)
+        pending += node.args[:1] if node.op == "scatter" else node.args[1:]
+    return found
 
 
 def is_for_host(placement: Placement, node: Node) -> bool:
@@ -72,10 +80,10 @@ def is_for_host(placement: Placement, node: Node) -> bool:
     if node.op not in ("fold", "scan", "while"):
         return False
     loop = Loop.of(node)
-    single = {state: step for state, step in zip(loop.states, loop.steps) if updates_in_place(state, step)}
-    inside = [each for each in within(placement, [node]) if each is not node]
-    made = [each for each in inside if each.op not in ("index", "state") and each not in single.values()]
-    replaced = [state for state, step in zip(loop.states, loop.steps) if step is not state and state not in single]
+    updates = [updates_in_place(state, step) for state, step in zip(loop.states, loop.steps)]
+    inside, in_place = [each for each in within(placement, [node]) if each is not node], set[Node]().union(*updates)
+    made = [each for each in inside if each.op not in ("index", "state") and each not in in_place]
+    replaced = [state for state, step, few in zip(loop.states, loop.steps, updates) if step is not state and not few]
     large = not all(fits_locally(array.shape) for array in made + replaced)
     return large or any(is_long_fold(each) or each.op == "mark" for each in inside)
 

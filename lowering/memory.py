@@ -1,15 +1,16 @@
 """Plans scratch memory by liveness."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ikun.lowering.plan import Allocate, Fork, Plan, Release, Step, While, flatten
+from ikun.lowering.plan import Allocate, Branch, Fork, Plan, Release, Report, Step, While, Zero, flatten
 from ikun.lowering.steps import renamed, touched, with_bodies
 from ikun.lowering.trace import Log, Lowered, Pass, Rule
 
 _REUSE = Rule("reuse buffer", "Scratch memory that nothing needs any more takes the next array of its size.")
+_NO_WAIT = Rule("drop wait", "No kernel has a check left, so the host need not wait to see whether one failed.")
 _RELEASE = Rule("release buffer", "Scratch memory is given back after its last use.")
 
 
@@ -69,7 +70,25 @@ class _Memory:
         return result
 
 
+def _without_idle_reports(plan: Plan, log: Log) -> Plan:
+    reported = {step.buffer for step in flatten(plan.steps) if isinstance(step, Report)}
+    idle = reported.difference(*(launch.buffers for launch in plan.launches))
+
+    def kept(steps: Sequence[Step]) -> Iterator[Step]:
+        for step in (with_bodies(step, kept) for step in steps):
+            if isinstance(step, Branch) and not step.then and not step.otherwise:
+                continue
+            if not isinstance(step, Allocate | Zero | Report) or step.buffer not in idle:
+                yield step
+
+    if not idle:
+        return plan
+    log.fired(_NO_WAIT, (), ", ".join(sorted(idle)))
+    return replace(plan, steps=tuple(kept(plan.steps)), faults=() if idle == reported else plan.faults)
+
+
 def plan_memory(lowered: Lowered, log: Log) -> Lowered:
+    lowered = lowered._replace(plan=_without_idle_reports(lowered.plan, log))
     memory = _Memory(lowered.plan, log)
     steps = memory.plan(lowered.plan.steps)
     used = set[str]().union(*map(touched, steps))

@@ -8,7 +8,7 @@ from ikun.lowering.placement import checks
 from ikun.lowering.trace import Log
 from ikun.model.ir.node import COMPARISONS, CONTEXTS, PRIMITIVES, Loop, Node, walk
 from ikun.model.ir.program import Program
-from ikun.model.ir.scalars import U64
+from ikun.model.ir.scalars import I64, U64
 
 RANGES, HOISTING = Rules(), Rules()
 
@@ -26,6 +26,21 @@ def _proved_choice(rw: Rewriter, node: Node) -> Node | None:
     cond = node.args[0]
     verdict = rw.ranges.decide(cond, rw.ranges.running(node)) if node.free != cond.free else None
     return None if verdict is None else node.args[1 if verdict else 2]
+
+
+@RANGES.on("if", "in range unless empty")
+def _in_range_unless_empty(rw: Rewriter, node: Node) -> Node | None:
+    """This index is in range whenever the array has an element, so that is all there is to check."""
+    b, ranges, (cond, then, otherwise) = rw.b, rw.ranges, node.args
+    *lower, upper = cond.args if cond.op == "and" else [cond]
+    if otherwise.op != "trap" or upper.op != "lt" or not upper.args[0].free or upper.args[1].free:
+        return None
+    index, length = upper.args
+    if index.dtype is not I64 or lower not in ([], [b.prim("le", b.zero, index)]):
+        return None
+    not_empty = [ranges.form(length) - 1]
+    inside = ranges.decide(upper, not_empty) and ranges.at_least(index, 0, not_empty if lower else ())
+    return b.choose(b.prim("lt", b.zero, length), then, otherwise) if inside else None
 
 
 @RANGES.on("min max", "needless clamp")

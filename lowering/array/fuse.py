@@ -3,15 +3,16 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.cost import Cost, is_element, operations
-from ikun.lowering.forms import is_short
+from ikun.lowering.forms import is_short, updates_in_place
 from ikun.lowering.trace import Log
 from ikun.model.ir.builder import Builder, credit
 from ikun.model.ir.monoids import neutral
-from ikun.model.ir.node import MONOIDS, Loop, Mark, Node, nest, subscripts, walk
+from ikun.model.ir.node import MONOIDS, Loop, Mark, Node, Scatter, nest, subscripts, walk
 from ikun.model.ir.program import Program
 from ikun.model.ir.scalars import I64
 
@@ -50,6 +51,22 @@ def _fuse_choice(rw: Rewriter, node: Node) -> Node | None:
     return None
 
 
+@FUSION.on("index", "fuse update")
+def _fuse_update(rw: Rewriter, node: Node) -> Node | None:
+    """An element of an array with one element changed is the new value or the old, so nothing is copied."""
+    b, (array, indices) = rw.b, subscripts(node)
+    bases = [array]
+    while bases[-1].op == "scatter" and not bases[-1].bound and len(bases) <= LONGEST_CHOICE + 1:
+        bases.append(bases[-1].args[0])
+    if node.shape or not 0 < len(bases) - 1 <= LONGEST_CHOICE:
+        return None
+    update = Scatter.of(array)
+    old = b.index(update.base, *indices)
+    new = update.value if update.combine == "set" else b.prim(update.combine, old, update.value)
+    hit = reduce(partial(b.prim, "and"), map(partial(b.prim, "eq"), indices, update.indices))
+    return b.choose(update.valid, b.prim("select", hit, new, old), old)
+
+
 def pick(b: Builder, at: Node, items: Sequence[Node]) -> Node:
     """Item number `at`, as a chain of choices."""
     chosen = items[-1]
@@ -73,6 +90,8 @@ def _open_choices(rw: Rewriter, node: Node) -> Node | None:
     """Choices between choices between maps are one map, and not a kernel for every outcome."""
     cond, *arms = node.args
     if not node.shape or node.fallible or all(arm.op != "if" for arm in arms) or node.depth > cond.depth:
+        return None
+    if any(updates_in_place(state, node) for state in node.free if state.op == "state"):
         return None
     row = rw.b.var(node.shape[0])
     return rw.b.tabulate([row], rw.b.choose(cond, *(rw.b.index(arm, row) for arm in arms)))

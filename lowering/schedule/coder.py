@@ -133,6 +133,8 @@ class Coder(ABC):
     def define(self, node: Node, result: Result) -> None:
         if isinstance(result, Value) and not result.name and self.k.number(result) is None:
             result.name = node.label
+        if node.op in ("var", "state"):  # what uses it belongs to this scope, as if the scope had bound it
+            self._scopes[-1].binds |= {node}
         self._remember(node, result)
 
     def _remember(self, node: Node, result: Result) -> None:

@@ -42,6 +42,7 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> No
     # A spare that goes unused is dropped when memory is planned.
     writes = {state: _spare(planner, step, homes[state]) for state, step in changed.items()}
     passed_on: list[Node] = []
+    in_place: list[Node] = []
     turn, count = host.variable("round"), planner.size(loop.var.extent) if loop.var else 0
     results = dict(zip(loop.states, results_of(host.b, node)))
     history = {
@@ -67,8 +68,11 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> No
             alike = is_repeat and node.op == "fold" and not counters
             if not (rounds := alike and several_rounds(planner, node, writes, h.call("sub", count, turn))):
                 passed_on = _passed_on(host, changed, homes)
-                writes = {state: write for state, write in writes.items() if state not in passed_on}
-                planner.store(list(writes.values()))
+                in_place = [state for state, step in changed.items() if _is_small_update(state, step, changed)]
+                writes = {state: write for state, write in writes.items() if state not in passed_on + in_place}
+                _round(
+                    planner, list(writes.values()), {state: Write(changed[state], homes[state]) for state in in_place}
+                )
             body += [Swap(homes[state].buffer, spare.buffer) for state, (_, spare) in writes.items()]
             body += [Swap(homes[state].buffer, writes[changed[state]].target.buffer) for state in passed_on]
             for state, array in history.items():
@@ -81,11 +85,42 @@ def on_host(planner: Planner, node: Node, wanted: Sequence[Stored | None]) -> No
                     host.either(h.divides(_ROUNDS_BETWEEN_REPORTS, turn), host.report, lambda: None)
             else:
                 host.report()
-    if loop.var and not passed_on:
+    if loop.var and not passed_on and not in_place:
         skip_first_copy(host, since, body, going, node.origins)
     host.steps.append(While(tuple(test), going, tuple(body)))
     host.scopes[-1].stored |= {results[state]: where for state, where in (history or homes).items()}
     host.scopes[-1].numbers |= {results[state]: variable for state, variable in counters.items()}
+
+
+def _is_small_update(state: Node, step: Node, steps: Mapping[Node, Node]) -> bool:
+    """Whether `step` is a scatter into `state` that is cheaper to make in place than in a copy."""
+    scatter = unguarded(step)
+    if scatter.op != "scatter" or scatter.args[scatter.bound] is not state or state in steps.values():
+        return False
+    variables, parts = scatter.args[: scatter.bound], scatter.args[scatter.bound + 1 :]
+    regular = all(var.extent.free <= scatter.free for var in variables)
+    return regular and (len(variables) < len(state.shape) or all(part.free.isdisjoint(steps) for part in parts))
+
+
+def _round(planner: Planner, writes: Sequence[Write], in_place: Mapping[Node, Write]) -> None:
+    """The scatters `in_place` come last, and what they take from those states is stored before any changes."""
+    host, b, staged, scatters = planner.host, planner.host.b, dict[Node, Stored](), list[Write]()
+    for step, home in in_place.values():
+        scatter = planner.checked(step)
+        b.origins, variables, parts = scatter.origins, scatter.args[: scatter.bound], list(scatter.args)
+        valid = parts[scatter.bound + 1]
+        for at, part in enumerate(parts):
+            if at > scatter.bound and not part.free.isdisjoint(in_place):
+                zero = b.const(0, part.dtype)
+                array = b.tabulate(variables, part if part is valid or valid is b.true else b.choose(valid, part, zero))
+                staged[array] = staged.get(array) or planner.new_buffer(array)
+                parts[at] = b.index(array, *variables)
+        scatters.append(Write(b.remake(scatter, parts), home))
+    planner.store([*writes, *map(Write, staged, staged.values())])
+    host.scopes[-1].stored |= staged
+    for write in scatters:
+        with host.scope():  # the buffer holds the state again from here on
+            planner.store([write])
 
 
 def _start(planner: Planner, state: Node, init: Node, dtype: Scalar, wanted: Stored | None) -> Stored:

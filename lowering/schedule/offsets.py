@@ -42,7 +42,7 @@ def stride(b: Builder, load: Node, var: Node) -> int | None:
 
 
 def _unclamped(index: Node, var: Node) -> Node:
-    while index.op in ("min", "max", "mod", "remainder") and var in index.free:
+    while index.op in ("min", "max", "mod", "remainder", "quotient", "shr") and var in index.free:
         index = index.args[var not in index.args[0].free]
     return index
 

@@ -27,6 +27,7 @@ from ikun.lowering.schedule.folding import Folds
 from ikun.lowering.schedule.frame import Frame, Write
 from ikun.lowering.schedule.host import Host, UnfitError
 from ikun.lowering.schedule.slabs import Slabs
+from ikun.lowering.schedule.updates import Updates
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.node import Loop, Node, Scatter
 from ikun.model.ir.scalars import BOOL, I64, Scalar
@@ -355,7 +356,7 @@ class Sequential(Coder):
             if isinstance(home, Value):
                 commits.append(partial(k.store, home, None, self.value(step)))
             elif updates_in_place(state, step) and not self.has(step):
-                commits.append(self._prepare_update(Scatter.of(step), home))
+                commits.append(partial(Updates(self, state, step).commit, home))
             else:
                 source = self.view(step)
                 if any(isinstance(other, View) and other.pointer is source.pointer for other in homes):
@@ -363,16 +364,3 @@ class Sequential(Coder):
                 commits.append(partial(self._copy, step.shape, source, home))
         for commit in commits:
             commit()
-
-    def _prepare_update(self, update: Scatter, home: View) -> Callable[[], None]:
-        k, test = self.k, self.value(update.valid)
-        with k.inside(Region()) as then, self.scope():
-            then.yields = [k.cast(self.offset(update.base, update.indices), INDEX), self.value(update.value)]
-        skipped = Region(yields=[k.const(0, INDEX), k.const(0, update.value.dtype.working)])
-        at, value = k.branch(test, then, skipped, ["at", "update"])
-
-        def commit() -> None:
-            with k.when(test):
-                self.combine_into(home, at, value, update.combine)
-
-        return commit
