@@ -4,7 +4,7 @@
 
 One document stays open throughout, and in each lap a dozen examples are opened, edited, run and closed beside it. The
 gestures are random key and mouse events, offscreen, and each waits for the compiler. After a lap the undo history is
-cleared, and each process's resident size is read from /proc (Linux only). The first laps fill caches, so growth is
+cleared, and each process's own memory is read from /proc (Linux only). The first laps fill caches, so growth is
 counted over the second half.
 """
 
@@ -17,7 +17,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from editor import megabytes
 from PySide6.QtCore import QObject, qInstallMessageHandler
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication
@@ -32,6 +31,12 @@ from tests.gui.driver import User
 GESTURES_A_LAP, FILES_A_LAP = 1000, 12
 MOST_GROWTH = 1.0  # MB for a thousand gestures, in any one process
 WORKERS = ("compiler", "previewer", "runner", "checker", "assembler")
+
+
+def megabytes(pid: int | str = "self") -> float:
+    """Without the pages of libraries, which the system drops and reads again as it likes."""
+    _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 class Sitting:
@@ -148,7 +153,7 @@ class Sitting:
 def main(folder: Path) -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--check", action="store_true", help="exit 1 if a process grows")
-    parser.add_argument("--laps", type=int, default=8, help=f"each is about {GESTURES_A_LAP:,} gestures")
+    parser.add_argument("--laps", type=int, default=10, help=f"each is about {GESTURES_A_LAP:,} gestures")
     options = parser.parse_args()
     application, sitting, laps = QApplication([]), Sitting(folder), []
     print("".join(f"{title:>11}" for title in ("gestures", "Qt objects", "window", *WORKERS)))
