@@ -62,7 +62,9 @@ def tidy(kernel: Kernel, log: Log) -> Region:
                     used = (operand for inner in Region(ops=[op]).walk() for operand in inner.operands)
                     ops += [undeclared.pop(operand) for operand in used if operand in undeclared]
                 made = substituted(op, {}, list(map(rewritten, op.regions))) if op.regions else op
-                for part in _effect_apart(made, log):
+                first, *rest = _effect_apart(made, log)
+                uses.update(operand for part in rest for operand in part.operands)
+                for part in (first, *rest):
                     add(ops, part)
         return with_ops(region, ops, {})
 

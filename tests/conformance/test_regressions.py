@@ -14,6 +14,7 @@ NAMES = sorted({path.name.partition(".")[0] for path in FOLDER.glob("*.ikun.json
 TRIALS = [({"n": 5, "m": 4, "k": 2}, 53685), ({"n": 64, "m": 33, "k": 4}, 8978), ({"n": 0, "m": 2, "k": 1}, 51167)]
 # What some faults need in order to show.
 OPTIONS = {
+    "check_under_a_chained_comparison": {"trials": TRIALS[:1]},
     "column_folds_in_an_arm": {"trials": [({"n": 2, "m": 32}, 50761)]},
     "column_folds_of_two_lengths": {"trials": [({"n": 8}, 39314)]},
     "map_of_one_filter_reads_another": {"trials": [({"n": 1023, "m": 31}, 24317)]},

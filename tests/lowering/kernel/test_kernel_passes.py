@@ -293,6 +293,16 @@ def test_a_branch_on_what_one_arm_gives_moves_into_that_arm():
     check("tidy", two_sided, two_sided)
 
 
+def test_a_condition_that_both_halves_of_a_check_need_stays():
+    chosen = f"{TESTS}; %r: bool = if %c {{; yield %d; }} {{; yield %no; }}"
+    check(
+        "tidy",
+        f"{chosen}; %v: f32 = if %r {{; store %y, %i, %a; yield %a; }} {{; yield %a; }}",
+        f"{chosen}; if %r {{; store %y, %i, %a; }} {{; }}; %v: f32 = if %r {{; yield %a; }} {{; yield %a; }}",
+        "effect apart",
+    )
+
+
 @pytest.mark.parametrize(("between", "stored"), [("barrier", "%v"), ("store %v, %zero, %a", "%u")])
 def test_a_copy_is_not_stored_while_its_source_is_the_same(between, stored):
     start = f"""%w: small = constant ["WIDTH"]; %v: local f32* = local %w; %u: local f32* = local %w
