@@ -55,6 +55,22 @@ def on_cpu(workload: Workload, arguments: Arguments) -> Iterator[Contender]:
     yield Contender("Numba", _bound(_peer("numba", workload), arguments))
 
 
+def beside_torch(workload: Workload, arguments: Arguments) -> Iterator[Contender]:
+    """On the CPU, where `torch.compile` writes C++."""
+    import torch
+
+    yield Contender(OURS, partial(ours, workload, arguments, "cpu"))
+    yield _compiled(workload, _moved(arguments, torch.from_numpy))
+
+
+def _compiled(workload: Workload, tensors: Arguments, *wait: Callable[[Any], object]) -> Contender:
+    import torch
+
+    function = _peer("torch", workload)
+    torch.compiler.reset()
+    return Contender("compile", _bound(torch.compile(lambda *args: function(*args), dynamic=False), tensors), *wait)
+
+
 def on_cuda(workload: Workload, arguments: Arguments, rehearse: bool = False) -> Iterator[Contender]:
     """A rehearsal has the peers on the CPU, and IKun's CUDA in the simulator."""
     import jax
@@ -72,8 +88,7 @@ def on_cuda(workload: Workload, arguments: Arguments, rehearse: bool = False) ->
     if workload.name not in ONLY_COMPILED:
         yield Contender("PyTorch", _bound(function, tensors), wait)
     if workload.name not in ONLY_EAGER:
-        torch.compiler.reset()
-        yield Contender("compile", _bound(torch.compile(lambda *args: function(*args), dynamic=False), tensors), wait)
+        yield _compiled(workload, tensors, wait)
     if traced := _peer("jax", workload):
         constants = [at for at, value in enumerate(arguments.values()) if isinstance(value, int)]
         jitted = jax.jit(lambda *args: traced(*args), static_argnums=constants)

@@ -1,6 +1,7 @@
 """IKun's kernels beside those of other libraries. Every result is checked before it is timed.
 
     python benchmarks/kernels.py --on cpu            against NumPy and parallel Numba
+    python benchmarks/kernels.py --on cpu --torch    against torch.compile
     python benchmarks/kernels.py --on cuda           against PyTorch, torch.compile, JAX and CuPy
     python benchmarks/kernels.py --on cpu 'soft*'    some workloads, by name or pattern
 
@@ -24,8 +25,8 @@ import source_tree
 source_tree.use()
 
 import numpy as np  # noqa: E402
-from contenders import OURS, Contender, as_arrays, on_cpu, on_cuda, ours  # noqa: E402
-from others import OTHERS  # noqa: E402
+from contenders import OURS, Contender, as_arrays, beside_torch, on_cpu, on_cuda, ours  # noqa: E402
+from others import MORE, OTHERS  # noqa: E402
 from workloads import WORKLOADS, Workload  # noqa: E402
 
 Times, Clock = Mapping[str, float], Callable[[], float]
@@ -152,17 +153,36 @@ def checked_race(workload: Workload, sizes: Mapping[str, int], contenders: Calla
     return race
 
 
+def _cpu_times(workload: Workload, options: argparse.Namespace) -> Times:
+    sizes = workload.small if options.small else workload.cpu
+    race = checked_race(workload, sizes, beside_torch if options.torch else on_cpu)
+    clock = time.process_time if options.processor_time else time.perf_counter
+    return race.times(options.rounds, min, 0 if options.processor_time else _SETTLE_SECONDS, clock)
+
+
+def torch_targets(workloads: Sequence[Workload], options: argparse.Namespace, failed: list[str]) -> Iterator[Target]:
+    def measure(workload: Workload) -> Times:
+        times = _cpu_times(workload, options)
+        row(workload.name, [times[OURS] * 1e3, times["compile"] * 1e3, f"{lead(times, ['compile']):.2f}x"], 2)
+        return times
+
+    row("milliseconds", [OURS, "compile", "lead"])
+    results = each(workloads, measure, failed).values()
+    yield Target("against torch.compile, geometric mean", mean_lead(results, ["compile"]), 1, 2)
+    yield Target(
+        "against torch.compile, the worst", min((lead(one, ["compile"]) for one in results), default=0), 0.8, 1
+    )
+
+
 def cpu_targets(workloads: Sequence[Workload], options: argparse.Namespace, failed: list[str]) -> Iterator[Target]:
     def measure(workload: Workload) -> Times:
-        race = checked_race(workload, workload.small if options.small else workload.cpu, on_cpu)
-        clock = time.process_time if options.processor_time else time.perf_counter
-        times = race.times(options.rounds, min, 0 if options.processor_time else _SETTLE_SECONDS, clock)
+        times = _cpu_times(workload, options)
         cells = [times.get(name, np.nan) * (1e6 if options.small else 1e3) for name in (OURS, "NumPy", "Numba")]
         row(workload.name, [*cells, f"{lead(times, ['NumPy']):.1f}x", f"{lead(times, ['Numba']):.1f}x"], 1)
         return times
 
     row("microseconds" if options.small else "milliseconds", [OURS, "NumPy", "Numba", "vs NumPy", "vs Numba"])
-    results = each(workloads, measure, failed).values()
+    results = each([workload for workload in workloads if workload not in MORE], measure, failed).values()
     if hasattr(os, "getloadavg"):
         print(
             f"{os.cpu_count()} cores; the load over the last minute, this run's included, was {os.getloadavg()[0]:.1f}"
@@ -219,12 +239,14 @@ def main() -> int:
     parser.add_argument("--on", choices=["cpu", "cuda"], help="by default, each of them that is here")
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target that must hold is missed")
     parser.add_argument("--others", action="store_true", help="a second set, of kernels unlike the first twenty")
+    parser.add_argument("--torch", action="store_true", help="on the CPU, race torch.compile and not NumPy or Numba")
     parser.add_argument("--small", action="store_true", help="only the small sizes, which show the cost of a call")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--processor-time", action="store_true", help="for a busy machine; pin the run to one core")
     parser.add_argument("--rehearse", action="store_true", help="try the CUDA half with no GPU; the times mean nothing")
     options = parser.parse_args()
-    workloads = [w for w in (OTHERS if options.others else WORKLOADS) if any(fnmatch(w.name, n) for n in options.names)]
+    chosen = OTHERS + MORE if options.others else WORKLOADS
+    workloads = [w for w in chosen if any(fnmatch(w.name, n) for n in options.names)]
     if not workloads:
         parser.error("no workload has such a name")
     from ikun.runtime import DEVICES
@@ -236,7 +258,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         caches = ("IKUN_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR")
         os.environ.update({name: os.path.join(empty, name) for name in caches}, XLA_PYTHON_CLIENT_PREALLOCATE="false")
-        halves = {"cpu": cpu_targets, "cuda": cuda_targets}
+        halves = {"cpu": torch_targets if options.torch else cpu_targets, "cuda": cuda_targets}
         targets = [target for device in devices for target in halves[device](workloads, options, failed)]
     print()
     for title, ratio, must, aim in targets:

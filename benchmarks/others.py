@@ -1,6 +1,6 @@
-"""Ten further kernels. The schedules were not written for these, so they show how far the general rules carry."""
+"""Further kernels. The schedules were not written for these, so they show how far the general rules carry."""
 
-from workloads import IMAGE, ROWS, VECTOR, Workload, formula, scatter_add
+from workloads import IMAGE, ROWS, VECTOR, Workload, formula, repeat, scatter_add
 
 OTHERS = [
     Workload("layer_norm", {"x": "f32[r, c]", "gain": "f32[c]", "bias": "f32[c]"},
@@ -25,4 +25,44 @@ OTHERS = [
              nodes=scatter_add("start[keys]", "x")),
     Workload("city_block", {"a": "f32[m, d]", "b": "f32[n, d]"}, {"out": "sum(abs(a[:, None] - b), 2)"},
              *({"m": size, "n": size, "d": 64} for size in (64, 1024, 4096))),
+]  # fmt: skip
+
+
+def _sizes(names: str, *rows: tuple[int, ...]) -> list[dict[str, int]]:
+    return [dict(zip(names.split(), row, strict=True)) for row in rows]
+
+
+_PICTURES = _sizes("b c h w", (2, 4, 8, 8), (16, 256, 56, 56), (64, 256, 56, 56))
+_SOFTMAX = "e = exp(s - amax(s, 1)[:, None])\np = e / sum(e, 1)[:, None]\n"
+
+# These have only a PyTorch peer.
+MORE = [
+    Workload("cross_entropy", {"x": "f32[r, c]", "labels": "i64[r]"},
+             {"out": "map(lambda row, t: amax(row) + log(sum(exp(row - amax(row)))) - row[t], x, labels)"},
+             *_sizes("r c", (32, 256), (512, 32000), (4096, 32000)), values={"labels": "c"}),
+    Workload("batch_norm", {"x": "f32[b, c, h, w]"},
+             {"out": "d = x - mean(mean(mean(x, 3), 2), 0)[:, None, None]\n"
+                     "d * rsqrt(mean(mean(mean(d * d, 3), 2), 0) + 1e-5)[:, None, None]"}, *_PICTURES),
+    Workload("channel_softmax", {"s": "f32[b, c, n]"}, {"out": _SOFTMAX + "p"},
+             *_sizes("b c n", (2, 21, 64), (3, 21, 1 << 18), (12, 21, 1 << 18))),
+    Workload("max_pool", {"x": "f32[b, c, h, w]"},
+             {"out": "tabulate(lambda n, k, i, j: amax(amax(tabulate(lambda p, q: x[n, k, 2 * i + p, 2 * j + q], 2, 2))),"
+                     " b, c, h // 2, w // 2)"}, *_PICTURES),
+    Workload("decode_attention", {"query": "f32[b, d]", "keys": "f32[b, t, d]", "values": "f32[b, t, d]"},
+             {"out": "s = sum(keys * query[:, None], 2) * 0.1\n" + _SOFTMAX + "sum(p[:, :, None] * values, 1)"},
+             *_sizes("b t d", (2, 32, 16), (32, 2048, 128), (128, 4096, 128))),
+    Workload("embedding_bag", {"table": "f32[m, d]", "ids": "i64[n, k]"}, {"out": "mean(table[ids], 1)"},
+             *_sizes("m d n k", (99, 16, 8, 4), (1 << 16, 128, 4096, 32), (1 << 20, 128, 16384, 32)),
+             values={"ids": "m"}),
+    Workload("drawdown", {"x": "f32[r, c]"},
+             {"out": "map(lambda row: amax(scan(max, -inf, row) - row), x)"}, **ROWS),
+    Workload("quantise_groups", {"x": "f32[r, g, 32]"},
+             {"out": "i8(round(x * (127 / amax(abs(x), 2))[:, :, None]))"},
+             *_sizes("r g", (32, 8), (4096, 128), (16384, 128)), outliers=1e-3),
+    Workload("sinkhorn", {"x": "f32[r, c]"}, {"out": formula("result", "last", last="loop")},
+             *_sizes("r c", (32, 32), (2048, 2048), (4096, 4096)), values={"x": "uniform"},
+             nodes=repeat("5", u=("x", "v = u / sum(u, 1)[:, None]\nv / sum(v)"))),
+    Workload("picture_smoothing", {"x": "f32[h, w, 3]"},
+             {"out": "(x + shift(x, 1, 0) + shift(x, -1, 0) + shift(x, 1, 1) + shift(x, -1, 1)) * 0.2"},
+             *_sizes("h w", (32, 32), (2048, 2048), (4096, 4096))),
 ]  # fmt: skip

@@ -53,7 +53,21 @@ SHAPES: dict[str, Link] = {
     "diamonds": lambda d, last: d.operator("add", d.operator("sin", last), d.operator("cos", last)),
     "maps": lambda d, last: d.add("Map", {"f": d.add("Formula", text="lambda v: tanh(v)"), "x": [last]}),
     "folds": lambda d, last: d.operator("truediv", last, d.operator("sum", d.operator("exp", last))),
+    "filters": lambda d, last: d.add(
+        "Filter", {"f": d.add("Formula", {"c": d.number()}, text="lambda v: v < c"), "x": last}
+    ),
+    "repeats": lambda d, last: repeat(d, last),
+    "scans": lambda d, last: d.add("Formula", {"a": last, "c": d.number()}, text="scan(add, 0.0, a) * c"),
+    "rows": lambda d, last: d.add("Formula", {"a": last, "c": d.number()}, text="sum(sin(a[:, None] * c - x), 1)"),
 }
+
+
+def repeat(d: Draft, last: str) -> str:
+    state = d.add("Reg", {"value": last})
+    step = d.add("Formula", {"u": state, "c": d.number()}, text="u + c * shift(u, 1, 0)")
+    return d.add(
+        "Repeat", {"count": d.add("Constant", value=3), "body": d.add("StateUpdate", {"target": state, "value": step})}
+    )
 
 
 def linked(link: Link, nodes: int) -> str:

@@ -6,7 +6,7 @@ from math import inf
 from ikun.lowering.placement import Need, Placement, Sweep
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import Loop, Node, whole_of
+from ikun.model.ir.node import Loop, Node, nest, whole_of
 
 Known = Callable[[Node], bool]
 SHORT_LOOP, _MOST_UNROLLED, _MOST_UPDATES = 16, 64, 32
@@ -128,6 +128,27 @@ def within(placement: Placement, nodes: Iterable[Node]) -> Iterator[Node]:
             inner = [inner for inner in placement.body(node).inside if inner not in seen]
             seen.update(inner)
             pending += inner
+
+
+def passed_axis(placement: Placement, array: Node) -> int | None:
+    """The axis, other than the last, if each element of the map `array` uses folds of its own column along one."""
+    variables, element = nest(array)
+    if len(set(variables)) != len(array.shape) or len(variables) < 2 or not element.depth:
+        return None
+    nodes = evaluated(placement, [element], lambda node: node.free.isdisjoint(variables))
+    long = [node for node in within(placement, nodes) if needs_memory(node) or (is_loop(node) and not is_short(node))]
+    lacking = {var for fold in long for var in variables if var not in fold.free}
+    if len(lacking) != 1 or (var := lacking.pop()) is variables[-1]:
+        return None
+
+    def runs_down(fold: Node) -> bool:
+        if fold.op != "reduce" or fold not in nodes or fold.args[0].extent is not var.extent or var in fold.free:
+            return False
+        loads = (load for load in placement.body(fold).inside if load.op == "index" and not load.shape)
+        across = any(load.args[1] is variables[-1] for load in loads)
+        return across and (nodes[fold] is Need.ALWAYS or placement.safe(fold))
+
+    return variables.index(var) if all(map(runs_down, long)) else None
 
 
 def streamed_scan(

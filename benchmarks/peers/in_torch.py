@@ -134,5 +134,49 @@ def city_block(a, b):
     return (a[:, None] - b).abs().sum(2)
 
 
+def cross_entropy(x, labels):
+    return functional.cross_entropy(x, labels, reduction="none")
+
+
+def batch_norm(x):
+    return functional.batch_norm(x, None, None, training=True)
+
+
+channel_softmax = softmax
+
+
+def max_pool(x):
+    return functional.max_pool2d(x, 2)
+
+
+def decode_attention(query, keys, values):
+    weights = torch.softmax((keys * query[:, None]).sum(2) * 0.1, 1)
+    return (weights[:, :, None] * values).sum(1)
+
+
+def embedding_bag(table, ids):
+    return table[ids].mean(1)
+
+
+def drawdown(x):
+    return (torch.cummax(x, 1).values - x).amax(1)
+
+
+def quantise_groups(x):
+    return torch.round(x * (127 / x.abs().amax(2, keepdim=True))).to(torch.int8)
+
+
+def sinkhorn(x):
+    for _ in range(5):
+        x = x / x.sum(1, keepdim=True)
+        x = x / x.sum(0)
+    return x
+
+
+def picture_smoothing(x):
+    p = functional.pad(x.permute(2, 0, 1)[None], [1] * 4, mode="replicate")[0].permute(1, 2, 0)
+    return ((x + p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2]) * 0.2).contiguous()
+
+
 def warm_up(x):
     return x + 1

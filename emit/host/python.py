@@ -16,7 +16,7 @@ from ikun.emit.host import checks
 from ikun.lowering import plan as steps
 from ikun.lowering.kernel.names import stem
 from ikun.lowering.plan import Buffer, Plan, Record
-from ikun.model.errors import GraphError, RunError
+from ikun.model.errors import Diagnostic, GraphError, RunError, Severity
 from ikun.model.ir import host
 from ikun.model.ir.scalars import BF16, Scalar
 from ikun.model.ir.signature import Field, Parameter, Signature, variable
@@ -111,16 +111,30 @@ def unfit_for_device_arrays(plan: Plan) -> str | None:
     return None
 
 
+_MOST_LOOPS, _MOST_LEVELS = 20, 90
+
+
 def define(source: str) -> dict[str, Any]:
     """Runs text that a `PlanPrinter` gave, and returns what it defines."""
-    try:
-        code = compile(source, "<launch plan>", "exec")
-    except (SyntaxError, RecursionError, MemoryError):
-        limits = "20 Repeats, or about 95 Repeats and Choices"
-        raise GraphError(f"loops and branches over whole arrays are nested past the limit of {limits}") from None
+    code = compile(source, "<launch plan>", "exec")
     namespace = {**vars(checks), "RunError": RunError}
     exec(code, namespace)
     return namespace
+
+
+def _check_nesting(some: Sequence[steps.Step], loops: int = 0, levels: int = 0) -> None:
+    """Python's own compiler has these limits."""
+    for step in some:
+        inner = loops + isinstance(step, steps.While | steps.Fork)
+        if steps.bodies(step) and (inner > _MOST_LOOPS or levels == _MOST_LEVELS):
+            launches = (each for each in steps.flatten([step]) if isinstance(each, steps.Launch))
+            node = min((origin for launch in launches for origin in launch.origins), default=None)
+            message = (
+                f"This is inside more than {_MOST_LOOPS} Repeats, or {_MOST_LEVELS} Repeats and Choices, of arrays"
+            )
+            raise GraphError(Diagnostic(node, Severity.ERROR, message, mend="Join two Repeats into one."))
+        for body in steps.bodies(step).values():
+            _check_nesting(body, inner, levels + 1)
 
 
 def as_tuple(items: Iterable[str]) -> str:
@@ -227,6 +241,7 @@ class PlanPrinter(SignaturePrinter):
         return "\n\n".join(parts if unfit_for_device_arrays(self.plan) else [*parts, self.call()])
 
     def run_plan(self) -> str:
+        _check_nesting(self.plan.steps)
         parameters = ["host", *self.variables, *map(self.buffer, self.input_buffers)]
         tables = [
             f"{self.buffer(name)} = {self._host(table)}.table({name!r}, {table.data!r}, {storage(table.element)[0]!r})"

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from ikun.lowering.array.fuse import pick
 from ikun.lowering.array.rewrite import Renamer, Substitution
 from ikun.lowering.cost import Cost, cost_of, is_element, operations
 from ikun.lowering.demand import is_needed_alike
-from ikun.lowering.forms import is_for_host, is_short, within
+from ikun.lowering.forms import is_for_host, is_short, passed_axis, within
 from ikun.lowering.placement import Need, Placement
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log, Rule
@@ -59,11 +60,13 @@ def _is_window(load: Node) -> bool:
 
 
 class _Distributor(Renamer):
-    def __init__(self, b: Builder, roots: Sequence[Node], log: Log, given: frozenset[Node] = frozenset()) -> None:
-        """`given` are the variables of the loops that the host runs round `roots`: to a kernel they are inputs."""
+    def __init__(
+        self, b: Builder, roots: Sequence[Node], log: Log, given: frozenset[Node] = frozenset(), in_thread: bool = False
+    ) -> None:
+        """`given` are the variables of the loops round `roots`, which the host runs unless they are `in_thread`."""
         super().__init__(b)
         self._log, self._given, self._placement, self._canonical = log, given, Placement(), Renamer(b)
-        self._substitute = Substitution(b)
+        self._substitute, self._in_thread = Substitution(b), in_thread
         self._roots = {root.args[1] if root.op == "guard" else root for root in roots}
         loops = [node for node in walk(roots, lambda node: not self.keeps(node)) if node.bound and not self.keeps(node)]
         self._rows = inner = {loop.args[1] for loop in loops if loop.op == "tabulate"}
@@ -179,6 +182,9 @@ class _Distributor(Renamer):
         first = sites[0][0]
         # Outputs over one range become one kernel, so they count as one user.
         users = {(loop.args[0] if loop in self._roots else loop, *rest) for _, ((loop, *rest), _) in sites}
+        outermost = {site.loops[0] for _, site in sites}
+        if len(outermost) == 1 and not self._in_thread and passed_axis(self._placement, outermost.pop()) is not None:
+            return None  # whether to store these depends on the sizes, so the schedule decides
         if any(self._is_repeated(node, site) for node, site in sites):
             return _REPEATED
         if first.op == "mark":
@@ -188,7 +194,8 @@ class _Distributor(Renamer):
         if len(users) > 1 and not first.shape:
             return _SHARED
         if self._scan_under(first):
-            return None if all(self._is_only_loop(node, site) for node, site in sites) else _NESTED
+            fits = (self._is_only_loop(node, site) or self._stays_in_cache(node, site) for node, site in sites)
+            return None if all(fits) else _NESTED
         nested = first.op == "reduce" and any(self._needs_own_schedule(node, site) for node, site in sites)
         return _NESTED if nested else None
 
@@ -202,6 +209,14 @@ class _Distributor(Renamer):
                 if alike.operations > cost_of(nodes, fold.args[0]).operations / 2:
                     return var
         return None
+
+    def _stays_in_cache(self, read: Node, site: _Site) -> bool:
+        """Whether a CPU's task scans along a row of its own, and so can keep the result at hand."""
+        scan = whole_of(read.args[0])
+        loads = [load for load in self._placement.body(scan).inside if is_element(load)]
+        rows = {loop.args[0] for loop in takewhile(lambda loop: loop.op == "tabulate", site.loops)}
+        along = all(scan.args[0] in load.args[1].free for load in loads)
+        return not self._log.target.gpu and along and self._own(scan) <= rows
 
     def _is_only_loop(self, read: Node, site: _Site) -> bool:
         """Whether the maps round a scan's element can be computed by the scan's own kernel."""
@@ -292,7 +307,9 @@ class _Distributor(Renamer):
             fresh[var] = b.var(var.extent) if var.op == "var" else b.state(var.dtype, var.shape)
             fresh[var].label = var.label
         parts = [self._substitute(arg, fresh) for arg in loop.args[loop.bound :]]
-        inner = _Distributor(b, parts, self._log, self._given.union(loop.free, fresh.values()))
+        inner = _Distributor(
+            b, parts, self._log, self._given.union(loop.free, fresh.values()), self._in_thread or bool(self._own(loop))
+        )
         parts = list(map(inner, parts))
         b.origins = loop.origins
         return self._canonical(b.remake(loop, [*fresh.values(), *parts]))

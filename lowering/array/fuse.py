@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial, reduce
+from math import inf
 
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
 from ikun.lowering.array.simplify import CONSTANTS
@@ -20,6 +21,7 @@ FUSION = Rules()
 _MOST_OPERATIONS = 400  # written out for one element, at all its uses together
 _NEIGHBOURS = 5  # about how many elements of a thread share what each computes again
 _MOST_PASSES, _MOST_CHOICES = 12, 32
+_LONGEST_CONDITION = 64  # each Filter that joins those before it copies their conditions
 LONGEST_CHOICE = 8
 
 
@@ -97,9 +99,14 @@ def _open_choices(rw: Rewriter, node: Node) -> Node | None:
     return rw.b.tabulate([row], rw.b.choose(cond, *(rw.b.index(arm, row) for arm in arms)))
 
 
-def unfiltered(substitute: Renamer, var: Node, roots: Sequence[Node]) -> tuple[Node, Node, list[Node]] | None:
-    """If `var` runs over a Filter's result: a variable over its source, the condition, and `roots` in those terms."""
-    if var.extent.op != "reduce":
+def unfiltered(
+    substitute: Renamer, var: Node, roots: Sequence[Node], most: float = inf
+) -> tuple[Node, Node, list[Node]] | None:
+    """If `var` runs over a Filter's result: a variable over its source, the condition, and `roots` in those terms.
+
+    A condition of more than `most` operations is left alone.
+    """
+    if var.extent.op != "reduce" or len(varying(var.extent.args[2])) > most:
         return None
     slot = substitute.b.var(var.extent)
     roots = [substitute(root, {var: slot}) for root in roots]
@@ -120,7 +127,7 @@ def _fuse_filter(rw: Rewriter, node: Node) -> Node | None:
     if (
         node.op == "reduce"
         and node.attr in MONOIDS
-        and (found := unfiltered(rw.substitute, node.args[0], node.args[2:]))
+        and (found := unfiltered(rw.substitute, node.args[0], node.args[2:], _LONGEST_CONDITION))
     ):
         var, keep, (element,) = found
         init = node.args[1]
@@ -147,7 +154,7 @@ def _join_filters(rw: Rewriter, node: Node) -> Node | None:
         return None
     second, at = picked.args
     if second.args[0].extent is not first.args[2] or not (
-        found := unfiltered(rw.substitute, second.args[0], second.args[1:2])
+        found := unfiltered(rw.substitute, second.args[0], second.args[1:2], _LONGEST_CONDITION)
     ):
         return None
     var, keep, (also,) = found

@@ -7,12 +7,13 @@ from functools import partial
 from itertools import product
 
 from ikun.lowering.demand import demand
-from ikun.lowering.forms import evaluated, is_long_fold, is_loop, is_work, within
+from ikun.lowering.forms import evaluated, is_long_fold, is_loop, is_work, passed_axis, within
 from ikun.lowering.placement import Need, checks, round_variables
 from ikun.lowering.plan import Allocate, Branch, Copy, Require, Zero, flatten
 from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.batch import SIBLINGS, Batch
 from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps
+from ikun.lowering.schedule.column_passes import column_passes
 from ikun.lowering.schedule.crossed import crosses, rows_and_columns
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Host, Stored
@@ -199,8 +200,21 @@ class Planner:
 
     def maps(self, writes: Sequence[Write]) -> None:
         """Launches the fewest kernels that compute those maps."""
-        host, nodes = self.host, [write.node for write in map(self.allocated, writes)]
-        with self.job(writes, nodes) as job:
+        host, by_axis = self.host, defaultdict[tuple[tuple[Node, ...], int | None], list[Write]](list)
+        for write in map(self.allocated, writes):
+            by_axis[write.node.shape, None if host.one_launch else passed_axis(host.placement, write.node)].append(
+                write
+            )
+        for (_, axis), group in by_axis.items():
+            if axis is not None:
+                column_passes(self, group, axis)
+                writes = [write for write in writes if write not in group]
+        if writes:
+            self._by_form(writes)
+
+    def _by_form(self, writes: Sequence[Write]) -> None:
+        host = self.host
+        with self.job(writes, [write.node for write in writes]) as job:
             groups: dict[Form, list[Write]] = defaultdict(list)
             for write in writes:
                 groups[form_of(host, write.node)].append(write)

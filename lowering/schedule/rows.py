@@ -14,7 +14,7 @@ from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import Result, View
 from ikun.lowering.schedule.domain import Domain, flat_indices, opened
-from ikun.lowering.schedule.folding import Folds
+from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.frame import Frame, Job, Shape, Write
 from ikun.lowering.schedule.held import Held, worth_keeping
 from ikun.lowering.schedule.maps import elementwise, widths
@@ -53,11 +53,13 @@ class Mode(Enum):
 
 
 class Rows(Sequential):
+    LANE_AXIS = 0  # of a block: the threads along it share a row
+
     def __init__(self, job: Job, rank: int, mode: Mode) -> None:
         self.job, self.mode, self.domain = job, mode, Domain(job, rank)
         super().__init__(Frame(job, "" if mode is Mode.WARP else mode.value), self.domain.elements)
-        self.lane = self.k.place("thread_index")
-        self.lanes = self.k.const(WARP) if mode is Mode.WARP else self.k.place("block_size")
+        self.lane = self.k.place("thread_index", self.LANE_AXIS)
+        self.lanes = self.k.const(WARP) if mode is Mode.WARP else self.k.place("block_size", self.LANE_AXIS)
         self._columns: dict[tuple[Node, ...], tuple[Node, list[Node]]] = {}
         self._cooperating = True
         self.held: Held | None = None
@@ -114,17 +116,17 @@ class Rows(Sequential):
         k, domain, self.width = self.k, self.domain, width
         rows = self.index(domain.var.extent)
         k.narrowing.extent_fits(domain.var.extent)
-        block = k.mul(k.cast(k.place("block_index"), INDEX), k.place("block_size", 1))
+        block = k.mul(k.cast(k.place("block_index"), INDEX), k.place("block_size", 1 - self.LANE_AXIS))
         self.take_rows(block, rows)
 
     def take_rows(self, block: Value, rows: Value) -> None:
         """Computes this thread's row, given the number of its block's first."""
         k = self.k
-        row, live = k.add(block, k.place("thread_index", 1), name="row"), None
+        row, live = k.add(block, k.place("thread_index", 1 - self.LANE_AXIS), name="row"), None
         if self.mode is Mode.WARP:
             k.leave_if(k.prim("ge", row, rows))
         elif self.mode is not Mode.STAGED:
-            k.comment("Threads past the last row repeat it, since a shuffle needs the whole warp.")
+            k.comment("Threads past the last row repeat it, since all must take part in its folds.")
             live, row.name = k.prim("lt", row, rows, name="live"), "slot"
             row = k.prim("min", row, k.prim("sub", rows, 1), name="row")
         with self.scope({self.domain.var: row}):
@@ -197,8 +199,12 @@ class Rows(Sequential):
             self._relay.fold(together, total, self.index(self.domain.var), sweep)
         else:
             sweep()
-            together.across_block(total, self.lane, self.lanes)
+            self.across_row(together, total)
         together.define(together.load(total))
+
+    def across_row(self, folds: Folds, total: Values) -> None:
+        """Gives each of a row's threads the fold of the variables `total` of them all."""
+        folds.across_block(total, self.lane, self.lanes)
 
     def home_of(self, node: Node) -> int | None:
         return None if self._cooperating else super().home_of(node)

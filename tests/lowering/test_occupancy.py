@@ -5,7 +5,7 @@ import pytest
 import ikun
 from ikun.lowering.explain.plan_cost import PlanWalk
 from ikun.model.ir.host import Variable
-from tests.lowering.kit import DEVICES, agrees, graph, launches, trace
+from tests.lowering.kit import DEVICES, Ptx, agrees, graph, launches, trace
 from tests.model.graphs import fn, loop, node, put, reg, text, under
 
 TYPES = {"a": "f32[r, c]", "k": "i32[r, c]", "b": "u8[r, c]", "square": "f32[c, c]", "v": "f32[c]"}
@@ -32,6 +32,7 @@ SHAPES = {
         "count": "sum(k * sum(k - amax(k, 1)[:, None], 1)[:, None], 1)",
     },
     "row folds in order": f"map(lambda row: row - reduce({LAST}, 9, row, associative=True), k)",
+    "column passes": {"centred": "k - amax(k)", "out": "(k - amin(k)) * sum(k - amin(k)) + i32(argmax(k))"},
     "column variance": "mean((a - mean(a)) ** 2)",
     "row scans": "map(lambda row: scan(add, row[0], row) - row, k)",
     "row scans in order": f"map(lambda row: scan({LAST}, 9, row, associative=True), k)",
@@ -61,6 +62,17 @@ def test_few_long_rows_and_few_long_columns(shape):
 def test_a_split_row_takes_a_launch_for_each_fold_and_one_to_write():
     assert len(trace(subject(SHAPES["softmax"]), r=3, c=150_004)) == 3
     assert len(trace(subject(SHAPES["softmax"]), r=3000, c=150_004)) == 1
+
+
+@pytest.mark.parametrize("element", ["f32", "f16"])
+def test_short_columns_are_read_once(element):
+    channels = graph("e = exp(x - amax(x, 1)[:, None])\ne / sum(e, 1)[:, None]", x=f"{element}[b, c, n]")
+    assert [len(trace(channels, b=16, c=c, n=1 << 16)) for c in (21, 768, 5000)] == [1, 1, 3]
+    ptx = Ptx(channels, b=16, c=21, n=1 << 16)
+    assert ptx.resources.stack == 0
+    assert ptx.text.rindex("ld.global") < ptx.text.index("max.")
+    sizes = [{"b": 2, "c": c, "n": n} for c, n in ((21, 50), (1, 16), (700, 17), (1100, 16), (40, 3))]
+    agrees(channels, *sizes, devices=[*DEVICES, "cpu"])
 
 
 def test_a_group_of_lanes_scans_a_short_row():

@@ -32,5 +32,5 @@ def nested_repeats(depth, start):
 
 def test_a_bundle_that_python_could_not_import_is_refused():
     graph = graph_of(export("y", nested_repeats(24, sym("x", "f32[n]"))))
-    with pytest.raises(ikun.GraphError, match="limit of 20 Repeats"):
+    with pytest.raises(ikun.GraphError, match="inside more than 20 Repeats"):
         render_bundle(graph, "cupy")

@@ -38,7 +38,7 @@ class Lanes:
     def each(self, roots: Sequence[Node], body: Body, is_final: bool = False) -> None:
         """Runs the loops under `roots` for all lanes, and then `body` for each; if `is_final`, not for the padding."""
         code, padded = self.code, self._padded and not is_final
-        self._run_loops(roots)
+        self.run_loops(roots)
 
         def lane(slot: Value, nodes: Sequence[Node]) -> None:
             states = {state: self.k.load(array, slot) for state, array in self._states.items()}
@@ -79,7 +79,8 @@ class Lanes:
         start = evaluated(self.host.placement, node.args[1:2], self._known) if node.op == "reduce" else {}
         return not self._varies(node.args[0].extent) and not any(each.fallible or is_loop(each) for each in start)
 
-    def _run_loops(self, roots: Sequence[Node]) -> None:
+    def run_loops(self, roots: Sequence[Node]) -> None:
+        """Runs the loops under `roots` for all lanes, and holds their results."""
         loops = self.loops(roots)
         for loop in loops:
             if loop in self._held:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ikun.lowering.cost import ACCESS
 from ikun.lowering.forms import evaluated, is_loop, streamed_scan
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.cpu.accumulators import fold_run
+from ikun.lowering.schedule.cpu.columns import by_strips
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.lanes import Lanes
 from ikun.lowering.schedule.cpu.rows import rows
@@ -20,7 +20,6 @@ from ikun.model.ir import host as h
 from ikun.model.ir.node import Loop
 from ikun.model.ir.scalars import BOOL
 
-_WIDEST = 1024
 _CHAINS, _STAGGER = 4, 16  # staggered, so that the runs do not all fall in the same sets of the cache
 
 
@@ -146,28 +145,18 @@ def _filter(code: Task, scan: Scan, folds: Folds, before: Values, totals: Sequen
 def column_scans(job: Job, axis: int) -> None:
     """Scans along any axis but the last. Neighbouring scans are the lanes of a vector."""
     host, grid = job.host, Grid(job, len(job.writes[0].node.shape))
-    along, column = grid.variables[axis], grid.column
+    along = grid.variables[axis]
     found = streamed_scan(host.placement, grid.elements, along, host.has, is_safe=True)
     assert found
     scan, reads = found
     if scan.op == "scan" and any(state.shape for state in Loop.of(scan).states):
         rows(job, axis)
         return
-    code = Task(job, grid.elements)
-    width = job.wish("tiled", range(1, _WIDEST + 1)) or _WIDEST // 2
-    others = [var for var in grid.variables if var is not along]
-    strips = h.product(*map(grid.size, others[:-1]), h.ceil_div(grid.size(column), width))
-    with (
-        code.k.loop("strip", *code.run(code.k.info(strips, hint="strips"))) as strip,
-        grid.tile_at(code, strip, {column: width}, others) as spans,
-    ):
-        lanes = Lanes(code, column, *spans[column], width)
+
+    def write(lanes: Lanes) -> None:
         loop, arrays = lanes.start(scan, along)
         elements = replaced(host.b, grid.elements, {read: loop.steps[which] for read, which in reads.items()})
-        with lanes.rounds(along, [scan], 0, code.length(along)):
-            lanes.step(loop, arrays, elements, lambda _, nodes: grid.store(code, nodes))
-    tasks = tasks_for(host, times(host, grid.shape) * (len(grid.nodes) + 2 * ACCESS))
-    code.launch(
-        f"Computes {job.targets}: each task runs {width} scans in step.",
-        h.joined("min", tasks, strips, host.count(grid.shape)),
-    )
+        with lanes.rounds(along, [scan], 0, lanes.code.length(along)):
+            lanes.step(loop, arrays, elements, lambda _, nodes: grid.store(lanes.code, nodes))
+
+    by_strips(grid, along, write)

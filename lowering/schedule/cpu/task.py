@@ -20,6 +20,7 @@ from ikun.lowering.schedule.slabs import Slabs
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
+from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import Fault, Node
 from ikun.model.ir.scalars import BOOL, F64, I32, I64, U32, Scalar
 
@@ -28,6 +29,7 @@ Body = Callable[[Value, Sequence[Node]], None]
 
 WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 _INTERLEAVED = (1, 2, 4, 8, 16)  # the factors by which Clang unrolls a loop of vectors
+_SHORT_RUN = 8
 TILES = range(1, 1 << 20)
 _DIVISIONS, _EXACT_IN_DOUBLE = ("div", "floordiv", "mod", "quotient", "remainder"), 1 << 52
 _INTERIOR = Rule("peel edges", "Away from the edges, clamps and range checks do nothing, so that loop has none.")
@@ -265,6 +267,20 @@ class Task(Sequential):
 
         with self.hoisted(var, [element]):
             self.each(var, 0, self.length(var), [element], write_at, hint=None if element.shape else self.hint())
+
+    def scan_each(self, node: Node, each: Callable[[Value, Sequence[Value | View]], None]) -> None:
+        """A float's `min` or `max` is slow, so a few elements are scanned apart, while earlier ones are under way."""
+        if node.op != "prefix" or node.attr not in ("min", "max") or not node.dtype.is_float or self.unrolling([node]):
+            super().scan_each(node, each)
+            return
+        k, (var, init, element) = self.k, node.args
+        before = k.variable(self.value(init), node.label or "running")
+        with self.invariants([node]), self.tiles(0, self.length(var), _SHORT_RUN) as (first, last):
+            own = k.variable(self.value(neutral(self.host.b, node.attr, init)), "in_tile")
+            with k.loop("j", first, last) as at, self.scope({var: at}):
+                k.store(own, None, k.prim(node.attr, k.load(own), self.value(element)))
+                each(at, [k.prim(node.attr, k.load(before), k.load(own))])
+            k.store(before, None, k.prim(node.attr, k.load(before), k.load(own)))
 
     def is_plain_map(self, node: Node) -> bool:
         """Whether `node` is a map whose elements can be computed in any order."""

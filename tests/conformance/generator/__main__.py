@@ -82,7 +82,10 @@ def main():
     counts, faults, start = Counter(), Counter(), time.monotonic()
     Example(Random(0)).check(devices=given.on, run=False)  # so that every child finds the compiler imported
     for seed in given.seeds or range(given.first, given.first + given.count):
-        example = Example(Random(seed), given.favour)
+        try:
+            example = Example(Random(seed), given.favour)
+        except RecursionError:  # favoured rules may go on calling one another
+            continue
         options = {"devices": given.on, "run": seed % given.run_every == 0}
         found = isolated(example, given.seconds, **options)
         counts["graphs"] += 1

@@ -218,3 +218,63 @@ def records(g, type, depth, scope):
 
 
 PATTERNS.append(records)
+
+
+@pattern(2, 3)
+def column_statistics(g, type, depth, scope):
+    scalar = type.element
+
+    def of_plane(plane):
+        if len(plane.type.shape) > 2 and g.chance(0.7):
+            return g.mapped(plane, of_plane)
+        plane = g.converted(plane, scalar)
+        folds = [folded(g, plane)]
+        folds += [folded(g, mixed(g, scalar, plane, folds[0]))] * g.chance(0.6)
+        return mixed(g, scalar, plane, *folds)
+
+    return of_plane(source(g, type.shape, depth, scope, scalar))
+
+
+def _for_each_row(g, array, make):
+    """`make` on the whole of `array`, or in a Map over it."""
+    if len(array.type.shape) > 1 and g.chance(0.7):
+        return g.mapped(array, lambda row: _for_each_row(g, row, make))
+    return make(array)
+
+
+@pattern(1, 2, 3)
+def repeated_folds(g, type, depth, scope):
+    def rounds(start):
+        now = Term(reg(g.tamed(start, SMALL).draft), start.type)
+        after = _for_each_row(g, now, lambda part: mixed(g, type.element, part, folded(g, part)))
+        after = formula("a % 7", start.type, a=after)
+        counter = reg(0)
+        count = g.pick([2, 3, text("i < 3 and (i < 1 or len(a) == 0 or any(a[0] > 2))", i=counter, a=now.draft)])
+        count = count if len(start.type.shape) == 2 or isinstance(count, int) else text("i < 2", i=counter)
+        draft = loop(count, put(now.draft, after.draft), put(counter, op("add", counter, 1)))
+        return Term(op("get_index", draft, 0), start.type)
+
+    return _for_each_row(g, g.converted(source(g, type.shape, depth, scope, type.element), type.element), rounds)
+
+
+@pattern(1, 2, 3)
+def updates_in_turn(g, type, depth, scope):
+    def rounds(start):
+        now, counter = reg(g.tamed(start, SMALL).draft), reg(text("i64(0)"))
+
+        def at(array):
+            return text(f"a[(i * {g.pick([1, 3])} + {g.pick([0, 1, 2])}) % len(a)]", a=array, i=counter)
+
+        def step(array, left):
+            new = text("(a * 2 + b) % 7", a=at(g.pick([array, now])), b=at(now))
+            changed = put(at(array), new, combine=g.pick(["set", "set", "max"]))
+            changed = step(changed, left - 1) if left and g.chance(0.5) else changed
+            if left and g.chance(0.4):
+                other = g.pick([array, step(array, 0)])
+                return node("Choice", text(f"i % 3 == {g.pick([0, 1])}", i=counter), changed, other)
+            return changed
+
+        draft = loop(text("min(len(a), 5)", a=start.draft), put(now, step(now, 2)), put(counter, op("add", counter, 1)))
+        return Term(op("get_index", draft, 0), start.type)
+
+    return _for_each_row(g, g.converted(source(g, type.shape, depth, scope, type.element), type.element), rounds)

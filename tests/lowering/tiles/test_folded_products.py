@@ -34,4 +34,4 @@ def test_one_launch_whose_loop_reads_wide_and_spills_nothing():
 
 
 def test_few_rows_take_another_schedule():
-    assert "tiled" not in trace(CASES["nearest"], m=64, n=1 << 20, k=128)[0]
+    assert "tiled" not in trace(CASES["nearest"], m=8, n=1 << 20, k=128)[0]

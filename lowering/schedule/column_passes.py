@@ -1,0 +1,138 @@
+"""Maps that use folds down their own columns, as a softmax over channels does. A short column is read only once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ikun.lowering.cost import is_element
+from ikun.lowering.forms import evaluated, is_long_fold
+from ikun.lowering.kernel.builder import Operand
+from ikun.lowering.kernel.ir import Value
+from ikun.lowering.placement import Need
+from ikun.lowering.schedule import cpu
+from ikun.lowering.schedule.domain import opened
+from ikun.lowering.schedule.folding import Folds, Values
+from ikun.lowering.schedule.frame import Job, Shape, Write
+from ikun.lowering.schedule.host import Host
+from ikun.lowering.schedule.maps import THREADS
+from ikun.lowering.schedule.rows import MOST_LANES, Mode, Rows
+from ikun.lowering.schedule.strip import Packs, Strip
+from ikun.lowering.schedule.tiles.axes import replaced
+from ikun.lowering.trace import Rule
+from ikun.model.ir import host as h
+from ikun.model.ir.node import Mark, Node
+
+if TYPE_CHECKING:
+    from ikun.lowering.schedule.planner import Planner
+
+_ONE_READ = Rule("fuse column passes", "A column that is folded and then mapped stays at hand, and is read once.")
+_HELD = 32  # values in a thread's registers
+_NARROWEST = 16  # neighbouring columns, for their loads to fill sectors
+_LONGEST_CACHED = 256  # rows of a CPU task's strip
+
+
+def column_passes(planner: Planner, writes: Sequence[Write], axis: int) -> None:
+    """Plans maps of one shape, for which `passed_axis` is `axis`. Long columns take a launch for each fold."""
+    host, shape = planner.host, writes[0].node.shape
+    length, wide = planner.size(shape[axis]), h.call("le", _NARROWEST, planner.size(shape[-1]))
+
+    def apart() -> None:
+        planner.store([Write(_with_stored_folds(host, node, axis), target) for node, target in writes])
+
+    with planner.job(writes, [write.node for write in writes]) as job:
+        code = _Columns(job, axis) if host.target.gpu else None
+        longest = MOST_LANES // _NARROWEST * code.chunks if code else _LONGEST_CACHED
+
+        def together() -> None:
+            host.log.fired(_ONE_READ, job.origins)
+            code.finish() if code else cpu.column_passes(job, axis)
+
+        fits = 0 if job.wishes or not longest else h.every(wide, h.call("le", length, longest))
+        if not host.attempt(partial(host.either, fits, together, apart)):
+            apart()
+
+
+def _with_stored_folds(host: Host, array: Node, axis: int) -> Node:
+    b, variables = host.b, [host.b.var(size) for size in array.shape]
+    others, element = [*variables[:axis], *variables[axis + 1 :]], opened(host, array, variables)
+    while folds := list(
+        filter(is_long_fold, evaluated(host.placement, [element], lambda n: n.free.isdisjoint(others)))
+    ):
+        b.origins, fold = folds[-1].origins, folds[-1]
+        own = [b.var(var.extent, level) for level, var in enumerate(others, 1)]  # so that equal folds are stored once
+        stored = b.tabulate(own, host.substitute(fold, dict(zip(others, own))))
+        stored.label = stored.label or fold.label
+        (element,) = replaced(b, [element], {fold: b.index(b.mark(Mark("stored", ""), stored), *others)})
+    b.origins = array.origins
+    return b.tabulate(variables, element)
+
+
+def _turned(host: Host, array: Node, axis: int) -> Node:
+    """`array` with `axis` last."""
+    variables = [host.b.var(size) for size in array.shape]
+    element, host.b.origins = opened(host, array, variables), array.origins
+    return host.b.tabulate([*variables[:axis], *variables[axis + 1 :], variables[axis]], element)
+
+
+class _Columns(Rows):
+    """As for rows, but the threads along y share a column, and those along x take neighbouring ones."""
+
+    LANE_AXIS = 1
+
+    def __init__(self, job: Job, axis: int) -> None:
+        turned = [Write(_turned(job.host, node, axis), target) for node, target in job.writes]
+        super().__init__(job._replace(writes=turned), len(turned[0].node.shape) - 1, Mode.HELD)
+        self._writes, self._axis = job.writes, axis
+        first = Strip(self, *self.passes[0]).nodes
+        self._loads = [node for node, need in reversed(first.items()) if is_element(node) and need is Need.ALWAYS]
+        registers = self.registers() if self.is_uniform else 0
+        self.chunks = _HELD // max(registers, len(self._loads)) if registers else 0
+
+    def fold_together(self, folds: Sequence[Node]) -> None:
+        """The column's loads are all issued before any is used, so that they are in flight together."""
+        if (held := self.held) and not held.arrays and self._loads and is_long_fold(folds[0]):
+
+            def load(strip: Strip, first: Value, packs: Packs, slot: Operand, place: Operand) -> None:
+                with strip.lanes(first, packs, slot):
+                    held.keep(self.k.add(place))
+
+            self.passes.insert(0, (var := self.passes[0][0], self._loads))
+            self.sweep(var, self._loads, load, in_order=False)
+        super().fold_together(folds)
+
+    def across_row(self, folds: Folds, total: Values) -> None:
+        k, across, parts = self.k, self.k.place("block_size"), folds.shared(MOST_LANES, "{}_by_thread")
+        folds.store(parts, k.add(k.mul(self.lane, across), k.place("thread_index")), folds.load(total))
+        k.do("barrier")
+        folds.store(total, None, folds.neutral())
+        with k.loop("part", 0, self.lanes) as part:
+            values = folds.load(parts, k.add(k.mul(part, across), k.place("thread_index")))
+            folds.accumulate(total, values, in_order=False)
+
+    def write_outputs(self, row: Value) -> None:
+        ((shape, outputs),) = self.outputs.items()
+        var, elements = self.columns(shape)[0], [element for _, element in outputs]
+        indices = [*self.domain.indices[: self._axis], var, *self.domain.indices[self._axis :]]
+
+        def write(strip: Strip, first: Value, packs: Packs, slot: Operand, held: Operand) -> None:
+            with strip.lanes(first, packs, slot):
+                self.recall(self.k.add(held))
+                self.evaluate(elements)
+                for (node, target), element in zip(self._writes, elements):
+                    view = self.stored(target, node.shape, write=True)
+                    self.k.store(view.pointer, self.offset(node, indices), self.raw(element), view.field)
+
+        self.sweep(var, elements, write, in_order=False)
+
+    def finish(self) -> None:
+        host, length = self.host, self.host.size(self._writes[0].node.shape[self._axis])
+        self.generate(1)
+        self.k.note_filled(self._writes)
+        lanes = host.let("lanes", h.call("ceil_pow2", h.ceil_div(length, self.chunks)))
+        across = host.let("block_width", h.largest(h.call("floordiv", THREADS, lanes), _NARROWEST))
+        # Empty columns need none of their folds, so those must not get to fail.
+        grid = [h.ceil_div(self.domain.count, across), h.call("min", length, 1)]
+        comment = f"Computes {self.job.targets}: the threads along y share a column, and hold it in registers."
+        self.k.launch(comment, [Shape(grid, [across, lanes], MOST_LANES, {"WIDTH": 1, "CHUNKS": self.chunks})])

@@ -1,0 +1,42 @@
+"""Work down whole columns. A task takes a strip of neighbouring ones, which are the lanes of a vector."""
+
+from collections.abc import Callable
+
+from ikun.lowering.cost import ACCESS
+from ikun.lowering.schedule.cpu.grid import Grid
+from ikun.lowering.schedule.cpu.lanes import Lanes
+from ikun.lowering.schedule.cpu.task import Task
+from ikun.lowering.schedule.cpu.work import tasks_for, times
+from ikun.lowering.schedule.frame import Job
+from ikun.model.ir import host as h
+from ikun.model.ir.node import Node
+
+_WIDEST = 1024
+
+
+def by_strips(grid: Grid, along: Node, write: Callable[[Lanes], None]) -> None:
+    """Calls `write` for a strip, with every axis bound but `along` and the last."""
+    job, host, column = grid.job, grid.host, grid.column
+    code, width = Task(job, grid.elements), job.wish("tiled", range(1, _WIDEST + 1)) or _WIDEST // 2
+    others = [var for var in grid.variables if var is not along]
+    strips = h.product(*map(grid.size, others[:-1]), h.ceil_div(grid.size(column), width))
+    with (
+        code.k.loop("strip", *code.run(code.k.info(strips, hint="strips"))) as strip,
+        grid.tile_at(code, strip, {column: width}, others) as spans,
+    ):
+        write(Lanes(code, column, *spans[column], width))
+    tasks = tasks_for(host, times(host, grid.shape) * (len(grid.nodes) + 2 * ACCESS))
+    comment = f"Computes {job.targets}: each task goes down {width} columns in step."
+    code.launch(comment, h.joined("min", tasks, strips, host.count(grid.shape)))
+
+
+def column_passes(job: Job, axis: int) -> None:
+    """Folds down a strip's columns, and then maps them while they are in the cache."""
+    grid = Grid(job, len(job.writes[0].node.shape))
+
+    def write(lanes: Lanes) -> None:
+        lanes.run_loops(grid.elements)
+        with lanes.code.rounds(grid.variables[axis]):
+            lanes.each(grid.elements, lambda _, nodes: grid.store(lanes.code, nodes))
+
+    by_strips(grid, grid.variables[axis], write)
