@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
 
-from ikun.lowering.placement import Need, Placement, Sweep
+from ikun.lowering.placement import Need, Placement, Sweep, outside
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Loop, Node, nest, whole_of
@@ -149,6 +149,22 @@ def passed_axis(placement: Placement, array: Node) -> int | None:
         return across and (nodes[fold] is Need.ALWAYS or placement.safe(fold))
 
     return variables.index(var) if all(map(runs_down, long)) else None
+
+
+def folds_a_scan(placement: Placement, array: Node) -> bool:
+    """Whether the long loops in each element of the map `array` are one scan along a row, and folds of that scan."""
+    variables, element = nest(array)
+    if len(variables) != len(array.shape) or element.depth < 2:
+        return False
+    nodes = evaluated(placement, [element], lambda node: node.free.isdisjoint(variables))
+    long = [node for node in within(placement, nodes) if needs_memory(node) or (is_loop(node) and not is_short(node))]
+    scans, folds = list(filter(is_parallel_scan, long)), [node for node in long if node.op == "reduce"]
+    if len(scans) != 1 or not folds or len(folds) + 1 < len(long) or (scan := scans[0]) not in nodes:
+        return False
+    loads = [load for load in placement.body(scan).inside if load.op == "index" and not load.shape]
+    along = all(scan.args[0] in load.args[1].free for load in loads) and set(variables) <= scan.free
+    sure = all(nodes.get(fold) is Need.ALWAYS and fold.depth == scan.depth + 1 for fold in folds)
+    return along and sure and not any(start.fallible for start in outside(scan))
 
 
 def streamed_scan(

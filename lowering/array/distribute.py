@@ -9,7 +9,7 @@ from ikun.lowering.array.fuse import pick
 from ikun.lowering.array.rewrite import Renamer, Substitution
 from ikun.lowering.cost import Cost, cost_of, is_element, operations
 from ikun.lowering.demand import is_needed_alike
-from ikun.lowering.forms import is_for_host, is_short, passed_axis, within
+from ikun.lowering.forms import Known, folds_a_scan, is_for_host, is_short, passed_axis, within
 from ikun.lowering.placement import Need, Placement
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log, Rule
@@ -61,12 +61,16 @@ def _is_window(load: Node) -> bool:
 
 class _Distributor(Renamer):
     def __init__(
-        self, b: Builder, roots: Sequence[Node], log: Log, given: frozenset[Node] = frozenset(), in_thread: bool = False
+        self, b: Builder, roots: Sequence[Node], log: Log, known: Known = lambda node: False, is_final: bool = False
     ) -> None:
-        """`given` are the variables of the loops round `roots`, which the host runs unless they are `in_thread`."""
+        """`known` nodes are left as they are. Unless `is_final`, so are loops that a schedule may fuse after all.
+
+        The variables that are free in `roots` are those of loops round them. To a kernel they are like inputs.
+        """
         super().__init__(b)
-        self._log, self._given, self._placement, self._canonical = log, given, Placement(), Renamer(b)
-        self._substitute, self._in_thread = Substitution(b), in_thread
+        self._log, self._known, self._is_final = log, known, is_final
+        self._given = frozenset[Node]().union(*(root.free for root in roots))
+        self._placement, self._canonical, self._substitute = Placement(), Renamer(b), Substitution(b)
         self._roots = {root.args[1] if root.op == "guard" else root for root in roots}
         loops = [node for node in walk(roots, lambda node: not self.keeps(node)) if node.bound and not self.keeps(node)]
         self._rows = inner = {loop.args[1] for loop in loops if loop.op == "tabulate"}
@@ -78,7 +82,7 @@ class _Distributor(Renamer):
         self._lifted = dict(self._choose()) | {node: _COSTLY for loop in self._outermost for node in self._costly(loop)}
 
     def keeps(self, node: Node) -> bool:
-        return bool(self._given) and not node.free
+        return self._known(node)
 
     def _has_own_rounds(self, loop: Node) -> bool:
         """Whether the host runs `loop`, or a thread does with large arrays; but not inside another such loop."""
@@ -182,9 +186,8 @@ class _Distributor(Renamer):
         first = sites[0][0]
         # Outputs over one range become one kernel, so they count as one user.
         users = {(loop.args[0] if loop in self._roots else loop, *rest) for _, ((loop, *rest), _) in sites}
-        outermost = {site.loops[0] for _, site in sites}
-        if len(outermost) == 1 and not self._in_thread and passed_axis(self._placement, outermost.pop()) is not None:
-            return None  # whether to store these depends on the sizes, so the schedule decides
+        if not self._is_final and self._is_left_to_schedule({site.loops[0] for _, site in sites}):
+            return None
         if any(self._is_repeated(node, site) for node, site in sites):
             return _REPEATED
         if first.op == "mark":
@@ -198,6 +201,13 @@ class _Distributor(Renamer):
             return None if all(fits) else _NESTED
         nested = first.op == "reduce" and any(self._needs_own_schedule(node, site) for node, site in sites)
         return _NESTED if nested else None
+
+    def _is_left_to_schedule(self, maps: set[Node]) -> bool:
+        """Whether it depends on the sizes if the loops in `maps` are better stored."""
+        if len(maps) == 1 and passed_axis(self._placement, next(iter(maps))) is not None:
+            return True
+        alike = len(maps) == 1 or (maps <= self._roots and len({each.shape for each in maps}) == 1)
+        return self._log.target.gpu and alike and all(folds_a_scan(self._placement, each) for each in maps)
 
     def _short_axis(self, fold: Node) -> Node | None:
         """A variable of `fold` that has few values, all of which do most of a round's work alike."""
@@ -307,9 +317,8 @@ class _Distributor(Renamer):
             fresh[var] = b.var(var.extent) if var.op == "var" else b.state(var.dtype, var.shape)
             fresh[var].label = var.label
         parts = [self._substitute(arg, fresh) for arg in loop.args[loop.bound :]]
-        inner = _Distributor(
-            b, parts, self._log, self._given.union(loop.free, fresh.values()), self._in_thread or bool(self._own(loop))
-        )
+        in_thread = self._is_final or bool(self._own(loop))
+        inner = _Distributor(b, parts, self._log, lambda node: not node.free or self._known(node), in_thread)
         parts = list(map(inner, parts))
         b.origins = loop.origins
         return self._canonical(b.remake(loop, [*fresh.values(), *parts]))
@@ -338,6 +347,11 @@ class _Distributor(Renamer):
 def _rank(fold: Node) -> tuple[int, int]:
     """Equal for folds that can share their rounds, and greater for one that needs another."""
     return fold.depth, fold.args[0].extent.serial
+
+
+def distributed(b: Builder, roots: Sequence[Node], log: Log, known: Known) -> list[Node]:
+    """For a schedule that cannot fuse the loops that were left to it."""
+    return list(map(_Distributor(b, roots, log, known, is_final=True), roots))
 
 
 def distribute(program: Program, log: Log) -> Program:

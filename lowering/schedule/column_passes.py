@@ -1,13 +1,9 @@
 """Maps that use folds down their own columns, as a softmax over channels does. A short column is read only once."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from ikun.lowering.cost import is_element
-from ikun.lowering.forms import evaluated, is_long_fold
+from ikun.lowering.forms import is_long_fold
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.placement import Need
@@ -19,13 +15,9 @@ from ikun.lowering.schedule.host import Host
 from ikun.lowering.schedule.maps import THREADS
 from ikun.lowering.schedule.rows import MOST_LANES, Mode, Rows
 from ikun.lowering.schedule.strip import Packs, Strip
-from ikun.lowering.schedule.tiles.axes import replaced
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
-from ikun.model.ir.node import Mark, Node
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.planner import Planner
+from ikun.model.ir.node import Node
 
 _ONE_READ = Rule("fuse column passes", "A column that is folded and then mapped stays at hand, and is read once.")
 _HELD = 32  # values in a thread's registers
@@ -33,40 +25,18 @@ _NARROWEST = 16  # neighbouring columns, for their loads to fill sectors
 _LONGEST_CACHED = 256  # rows of a CPU task's strip
 
 
-def column_passes(planner: Planner, writes: Sequence[Write], axis: int) -> None:
-    """Plans maps of one shape, for which `passed_axis` is `axis`. Long columns take a launch for each fold."""
-    host, shape = planner.host, writes[0].node.shape
-    length, wide = planner.size(shape[axis]), h.call("le", _NARROWEST, planner.size(shape[-1]))
+def column_passes(job: Job, axis: int, apart: Callable[[], None]) -> None:
+    """Plans maps of one shape, for which `passed_axis` is `axis`. `apart` plans them for long or few columns."""
+    host, shape = job.host, job.writes[0].node.shape
+    code = _Columns(job, axis) if host.target.gpu else None
+    longest = MOST_LANES // _NARROWEST * code.chunks if code else _LONGEST_CACHED
+    fits = h.every(h.call("le", _NARROWEST, host.size(shape[-1])), h.call("le", host.size(shape[axis]), longest))
 
-    def apart() -> None:
-        planner.store([Write(_with_stored_folds(host, node, axis), target) for node, target in writes])
+    def together() -> None:
+        host.log.fired(_ONE_READ, job.origins)
+        code.finish() if code else cpu.column_passes(job, axis)
 
-    with planner.job(writes, [write.node for write in writes]) as job:
-        code = _Columns(job, axis) if host.target.gpu else None
-        longest = MOST_LANES // _NARROWEST * code.chunks if code else _LONGEST_CACHED
-
-        def together() -> None:
-            host.log.fired(_ONE_READ, job.origins)
-            code.finish() if code else cpu.column_passes(job, axis)
-
-        fits = 0 if job.wishes or not longest else h.every(wide, h.call("le", length, longest))
-        if not host.attempt(partial(host.either, fits, together, apart)):
-            apart()
-
-
-def _with_stored_folds(host: Host, array: Node, axis: int) -> Node:
-    b, variables = host.b, [host.b.var(size) for size in array.shape]
-    others, element = [*variables[:axis], *variables[axis + 1 :]], opened(host, array, variables)
-    while folds := list(
-        filter(is_long_fold, evaluated(host.placement, [element], lambda n: n.free.isdisjoint(others)))
-    ):
-        b.origins, fold = folds[-1].origins, folds[-1]
-        own = [b.var(var.extent, level) for level, var in enumerate(others, 1)]  # so that equal folds are stored once
-        stored = b.tabulate(own, host.substitute(fold, dict(zip(others, own))))
-        stored.label = stored.label or fold.label
-        (element,) = replaced(b, [element], {fold: b.index(b.mark(Mark("stored", ""), stored), *others)})
-    b.origins = array.origins
-    return b.tabulate(variables, element)
+    host.either(fits if longest else 0, together, apart)
 
 
 def _turned(host: Host, array: Node, axis: int) -> Node:

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import product
 
+from ikun.lowering.array.distribute import distributed
 from ikun.lowering.demand import demand
-from ikun.lowering.forms import evaluated, is_long_fold, is_loop, is_work, passed_axis, within
+from ikun.lowering.forms import evaluated, folds_a_scan, is_long_fold, is_loop, is_work, passed_axis, within
 from ikun.lowering.placement import Need, checks, round_variables
 from ikun.lowering.plan import Allocate, Branch, Copy, Require, Zero, flatten
 from ikun.lowering.schedule import cpu
@@ -15,6 +16,7 @@ from ikun.lowering.schedule.batch import SIBLINGS, Batch
 from ikun.lowering.schedule.choose import Form, Kind, form_of, schedule_maps
 from ikun.lowering.schedule.column_passes import column_passes
 from ikun.lowering.schedule.crossed import crosses, rows_and_columns
+from ikun.lowering.schedule.folded_scans import folded_scans
 from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import one_by_one
@@ -200,17 +202,28 @@ class Planner:
 
     def maps(self, writes: Sequence[Write]) -> None:
         """Launches the fewest kernels that compute those maps."""
-        host, by_axis = self.host, defaultdict[tuple[tuple[Node, ...], int | None], list[Write]](list)
+        host, groups = self.host, defaultdict[object, list[Write]](list)
         for write in map(self.allocated, writes):
-            by_axis[write.node.shape, None if host.one_launch else passed_axis(host.placement, write.node)].append(
-                write
-            )
-        for (_, axis), group in by_axis.items():
-            if axis is not None:
-                column_passes(self, group, axis)
-                writes = [write for write in writes if write not in group]
-        if writes:
-            self._by_form(writes)
+            axis = passed_axis(host.placement, write.node)
+            has_passes = axis is not None or (host.target.gpu and folds_a_scan(host.placement, write.node))
+            groups[(write.node.shape, axis) if has_passes and not host.one_launch else None].append(write)
+        for key, group in groups.items():
+            self._by_form(group) if key is None else self._passes(group)
+
+    def _passes(self, writes: Sequence[Write]) -> None:
+        """Maps whose loops share a kernel at some sizes, and are stored first at others."""
+        host, nodes = self.host, [write.node for write in writes]
+
+        def apart() -> None:
+            stored = distributed(host.b, nodes, host.log, host.has)
+            own = [Write(node, write.target) for node, write in zip(stored, writes)]
+            self.store(own) if set(stored).isdisjoint(nodes) else self._by_form(writes)
+
+        with self.job(writes, nodes) as job:
+            axis = passed_axis(host.placement, nodes[0])
+            fused = partial(folded_scans, job, apart) if axis is None else partial(column_passes, job, axis, apart)
+            if job.wishes or not host.attempt(fused):
+                apart()
 
     def _by_form(self, writes: Sequence[Write]) -> None:
         host = self.host

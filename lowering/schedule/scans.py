@@ -39,6 +39,7 @@ class Scan(NamedTuple):
     keep: Node | None = None  # for a filter: the scan counts this, and says where each kept element goes
     kept: str | None = None  # for a filter: the buffer for how many were kept
     rows: Domain | None = None  # if each of those has a scan of its own
+    folds: Sequence[Node] = ()  # if the elements are those of these folds, and are not written
 
     def tile_count(self, along: h.Expr) -> h.Expr:
         return h.product(self.rows.count if self.rows else 1, along)
@@ -50,12 +51,12 @@ class _Tile:
     def __init__(self, job: Job, scan: Scan, suffix: str = "", writes: bool = True, by_group: bool = False) -> None:
         """`by_group`: the threads along x take the place of the warp, and may be fewer."""
         self.job, self.scan, self.k = job, scan, Frame(job, suffix)
-        self.code = code = Sequential(self.k, [scan.node, *scan.elements])
+        self.code = code = Sequential(self.k, [scan.node, *scan.elements, *scan.folds])
         self.folds = Folds(code, [scan.node], scan.var, by_position=True)
         self._strip = Strip(code, scan.var, self.folds.elements)
         later = [scan.keep] if scan.keep else self.folds.elements
         self._later = [*later, *scan.elements] if writes else []
-        self.width = choose_width(job, [self._strip], () if scan.keep else job.writes)
+        self.width = choose_width(job, [self._strip], () if scan.keep or scan.folds else job.writes)
         values = len(worth_keeping(code, scan.var, self.folds.elements, [*later, *scan.elements], ()))
         self.chunks = max(1, min(2 if by_group else 8, _REGISTERS // (self.width * max(values, 1))))
         self._strip.widen(self.width)
@@ -73,6 +74,9 @@ class _Tile:
             end = self.k.mul(self.k.add(self.k.place("thread_index", 1), 1), self.lanes)
             self._last_lane = self.k.prim("remainder", self.k.prim("sub", end, 1), WARP, name="last_lane")
         self.length = WARP * self.chunks * self.width
+        if scan.folds:
+            self.outer = Folds(code, scan.folds, scan.var)
+            self.results = self.outer.variables()
 
     def shapes(self, blocks: h.Expr, block: Sequence[h.Expr] = (THREADS,)) -> list[Shape]:
         elements = self.chunks * self.width
@@ -121,7 +125,10 @@ class _Tile:
             running = folds.variables(folds.load(carry), "running_{}")
             with code.when(k.prim("gt", self.lane, 0)):
                 folds.accumulate(running, folds.load(self._before, chunk))
-            sink, offset = None if scan.keep else Sink(strip, self.job.writes), k.add(k.mul(row, self.count), first)
+            sink, offset = (
+                None if scan.keep or scan.folds else Sink(strip, self.job.writes),
+                k.add(k.mul(row, self.count), first),
+            )
             harmless = sink and sink.is_packed and strip.reads_only_packs and self._fills_past_end
             with code.when(live):
                 with strip.lanes(first, strip.fetch(first, count=left), checked=not harmless) as lane:
@@ -137,12 +144,15 @@ class _Tile:
             with code.when(code.value(scan.keep)):
                 code.write_all(self.job.writes, scan.elements, position := k.load(running[0]))
                 k.store(running[0], None, k.add(position, 1))
-        elif sink:
+        else:
             self.folds.accumulate(running, self.folds.element())
             for read, which in scan.reads.items():
                 code.define(read, k.load(running[which]))
             code.evaluate(scan.elements)
-            sink.put(offset, lane, [code.raw(element) for element in scan.elements])
+            if sink:
+                sink.put(offset, lane, [code.raw(element) for element in scan.elements])
+            else:
+                self.outer.accumulate(self.results, self.outer.element())
 
     def read_block(self, tile: Value) -> tuple[Value, Values]:
         """Scans a block's runs. Gives where this warp's starts, and the fold of them all."""
@@ -190,7 +200,7 @@ def whole_scan(job: Job, scan: Scan) -> None:
     if host.target.blocks_cooperate:
         _single_pass(job, scan)
     elif host.one_launch and not scan.keep:
-        _by_groups(job, Domain(job, 0), scan)
+        by_groups(job, Domain(job, 0), scan)
     else:
         _three_passes(job, scan)
 
@@ -348,17 +358,20 @@ def filter_of(host: Host, vectors: Sequence[Node]) -> Scan | None:
     return None if may_not_end(host, [keep, *elements]) else Scan(counting, var, elements, {}, keep)
 
 
-def row_scans(job: Job, domain: Domain, scan: Scan) -> None:
-    """Rows that are too few to keep the device busy with a warp each are scanned in tiles, if they are long."""
-    host, scan = job.host, scan._replace(rows=domain)
+def has_few_rows(host: Host, domain: Domain, scan: Scan) -> h.Expr:
+    """Whether a warp for each row would leave the device idle, though the rows are long enough to split."""
     each = cost.cost_of(within(host.placement, [scan.node]), scan.node.args[0]).time
     shortest = cost.shortest_share(host.target, each * _WARPS)
-    split = h.call("lt", 1, cost.splits(host.target, domain.count, WARP, host.size(scan.var.extent), shortest))
-    in_tiles = 0 if host.one_launch else split
-    host.either(in_tiles, lambda: whole_scan(job, scan), lambda: _by_groups(job, domain, scan))
+    return h.call("lt", 1, cost.splits(host.target, domain.count, WARP, host.size(scan.var.extent), shortest))
 
 
-def _by_groups(job: Job, domain: Domain, scan: Scan) -> None:
+def row_scans(job: Job, domain: Domain, scan: Scan) -> None:
+    host, scan = job.host, scan._replace(rows=domain)
+    in_tiles = 0 if host.one_launch else has_few_rows(host, domain, scan)
+    host.either(in_tiles, lambda: whole_scan(job, scan), lambda: by_groups(job, domain, scan))
+
+
+def by_groups(job: Job, domain: Domain, scan: Scan) -> None:
     """Up to a warp of threads for each row, which carry the total from one run of it to the next."""
     host, tile = job.host, _Tile(job, scan._replace(rows=domain), by_group=True)
     k, code, folds, rows = tile.k, tile.code, tile.folds, tile.code.index(domain.var.extent)
@@ -372,6 +385,11 @@ def _by_groups(job: Job, domain: Domain, scan: Scan) -> None:
         with k.loop("start", 0, k.cast(tile.count, INDEX), run) as start, code.scope():
             tile.read(start)
             tile.write(start, carry, row, live)
+        if scan.folds:
+            tile.outer.across_lanes(tile.results, tile.lane, tile.lanes)
+            with code.when(k.prim("and", live, k.prim("eq", tile.lane, 0))):
+                tile.outer.define(tile.outer.load(tile.results))
+                code.write_all(job.writes, domain.elements, row)
     lanes = host.let("lanes", h.call("min", lanes_for(host.size(scan.var.extent), tile.width), WARP))
     height = host.let("rows_per_block", h.call("floordiv", THREADS, lanes))
     comment = f"Computes {job.targets}: the threads along x scan a row."

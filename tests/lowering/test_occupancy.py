@@ -36,6 +36,15 @@ SHAPES = {
     "column variance": "mean((a - mean(a)) ** 2)",
     "row scans": "map(lambda row: scan(add, row[0], row) - row, k)",
     "row scans in order": f"map(lambda row: scan({LAST}, 9, row, associative=True), k)",
+    "folds of row scans": {
+        "drop": "map(lambda row: amax(scan(max, -9, row) - row) * 2, k)",
+        "at": "map(lambda row: argmin(abs(scan(max, -9, row) * row)), k)",
+    },
+    "folds of two scans": {
+        "first": "map(lambda row: sum(scan(add, 0, row)), k)",
+        "second": f"map(lambda row: sum(scan({LAST}, 9, row, associative=True)), k)",
+    },
+    "fold of a scan in order": f"map(lambda row: sum(scan({LAST}, 9, row, associative=True) * row) + row[0], k)",
     "shifted row scans": "map(lambda row: (lambda s: s - roll(s, 3, 0))(scan(add, 0, row)), k)",
     "shifted column scans": "s = scan(max, 0, k)\ns + shift(s, -1, 0)",
     "column scans": "scan(add, 1, k) * k",
@@ -73,6 +82,11 @@ def test_short_columns_are_read_once(element):
     assert ptx.text.rindex("ld.global") < ptx.text.index("max.")
     sizes = [{"b": 2, "c": c, "n": n} for c, n in ((21, 50), (1, 16), (700, 17), (1100, 16), (40, 3))]
     agrees(channels, *sizes, devices=[*DEVICES, "cpu"])
+
+
+def test_a_row_scan_that_is_only_folded_is_not_stored():
+    (only,) = launches(subject(SHAPES["folds of row scans"]), r=1 << 16, c=192)
+    assert set(only.buffers) == {"k", "drop", "at"}
 
 
 def test_a_group_of_lanes_scans_a_short_row():
