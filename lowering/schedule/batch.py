@@ -26,7 +26,8 @@ from ikun.lowering.schedule.host import Stored
 from ikun.lowering.schedule.maps import one_by_one
 from ikun.lowering.schedule.offsets import volume
 from ikun.lowering.schedule.row_chains import chained, stores_of
-from ikun.lowering.schedule.scans import Scan, filter_of, scan_of, whole_scan
+from ikun.lowering.schedule.scan_tile import Scan
+from ikun.lowering.schedule.scans import filter_of, scan_of, whole_scan
 from ikun.lowering.schedule.scatters import plan_scatter, runs_in_parallel
 from ikun.lowering.schedule.unstage import as_map
 from ikun.lowering.schedule.whole_fold import whole_fold

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from ikun.lowering.forms import evaluated, streamed_scan
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.frame import Job
-from ikun.lowering.schedule.scans import Scan, by_groups, has_few_rows
+from ikun.lowering.schedule.scan_tile import Scan
+from ikun.lowering.schedule.scans import by_groups, has_few_rows
 from ikun.lowering.schedule.sequential import may_not_end
 from ikun.lowering.trace import Rule
 

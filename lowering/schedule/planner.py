@@ -8,7 +8,7 @@ from itertools import product
 
 from ikun.lowering.array.distribute import distributed
 from ikun.lowering.demand import demand
-from ikun.lowering.forms import evaluated, folds_a_scan, is_long_fold, is_loop, is_work, passed_axis, within
+from ikun.lowering.forms import evaluated, folds_a_scan, is_long_fold, is_loop, is_work, passed_axis, unguarded, within
 from ikun.lowering.placement import Need, checks, round_variables
 from ikun.lowering.plan import Allocate, Branch, Copy, Require, Zero, flatten
 from ikun.lowering.schedule import cpu
@@ -22,10 +22,21 @@ from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import one_by_one
 from ikun.lowering.schedule.unstage import as_map
 from ikun.model.ir import host as h
-from ikun.model.ir.node import Node, nest, walk
+from ikun.model.ir.node import Node, nest, walk, whole_of
 from ikun.model.ir.scalars import Scalar
 
 _HINTS = {"reduce": "total", "prefix": "scanned", "positions": "positions", "scatter": "updated", "part": "state"}
+_FOLDED = {"add": "sums", "mul": "products", "min": "minima", "max": "maxima", "argmin": "places", "argmax": "places"}
+
+
+def _hint(node: Node) -> str:
+    """A name for the buffer of a value that the user has not named."""
+    element = unguarded(nest(node)[1])
+    if node.op == "tabulate" and element.op == "reduce":
+        return _FOLDED.get(element.attr, "folded")
+    if node.op == "tabulate" and element.op == "index" and whole_of(element.args[0]).op in ("prefix", "scan"):
+        return "scanned"
+    return element.label or _HINTS.get(node.op, "stored" if node.shape else "value")
 
 
 class Planner:
@@ -50,7 +61,7 @@ class Planner:
 
     def new_buffer(self, node: Node, dtype: Scalar | None = None) -> Stored:
         """Scratch memory holds halves as floats, but for a Pipe, which the user sees."""
-        hint = self.stage_names.get(node) or node.label or _HINTS.get(node.op, "stored" if node.shape else "value")
+        hint = self.stage_names.get(node) or node.label or _hint(node)
         usual = node.dtype if node in self.stage_names else node.dtype.working
         return Stored(self.host.declare(hint, dtype or usual))
 

@@ -1,12 +1,13 @@
 """Loops and arrays within one thread. Anything can be computed this way; the schedules use it for what they leave."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, reduce
 from math import prod
 
 from ikun.lowering.forms import (
     SHORT_LOOP,
+    Known,
     evaluated,
     is_loop,
     is_parallel_fold,
@@ -84,22 +85,30 @@ class Sequential(Coder):
             k.store(turn, None, k.prim("add", at, k.const(1, I64)))
         k.repeat(test, body)
 
+    def repeated_work(self, loop: Node, known: Known, sure: bool = True) -> list[Node]:
+        """The loads and loops that each round of `loop` would repeat. If not `sure` of a round, only the safe ones."""
+        placement = self.placement
+        return [
+            node
+            for node, need in reversed(placement.body(loop).captured.items())
+            if (sure and need is Need.ALWAYS) or placement.safe(node)
+            if any(each.op == "index" or each.shape or is_loop(each) for each in evaluated(placement, [node], known))
+        ]
+
     @contextmanager
-    def invariants(self, loops: Sequence[Node]) -> Iterator[None]:
-        """Evaluates first what every round of `loops` would, if there is a round."""
-        captured = [
-            node for loop in loops for node, need in self.placement.body(loop).captured.items() if need is Need.ALWAYS
-        ]
-        costly = [
-            node for node in captured if any(n.bound or n.shape for n in evaluated(self.placement, [node], self.has))
-        ]
-        variables = round_variables(loops[0])
-        if not all(var.extent.free <= loops[0].free for var in variables):
-            costly = []
-        rounds = [self.k.prim("gt", self.value(var.extent), self.k.const(0, I64)) for var in variables if costly]
-        with self.when(reduce(partial(self.k.prim, "and"), rounds) if rounds else None):
-            self.evaluate(costly)
+    def ahead(self, nodes: Sequence[Node], variables: Sequence[Node]) -> Iterator[None]:
+        """Evaluates `nodes` before the block, a loop over `variables`. If it has no round, they must not fail."""
+        k, needs_round = self.k, not all(map(self.placement.safe, nodes))
+        rounds = [k.prim("gt", self.value(var.extent), k.const(0, I64)) for var in variables if needs_round]
+        with self.when(reduce(partial(k.prim, "and"), rounds) if rounds else None):
+            self.evaluate(nodes)
             yield
+
+    def invariants(self, loops: Sequence[Node]) -> AbstractContextManager[None]:
+        """Evaluates first what every round of `loops` would."""
+        variables = round_variables(loops[0])
+        sure = all(var.extent.free <= loops[0].free for var in variables)
+        return self.ahead([node for loop in loops for node in self.repeated_work(loop, self.has, sure)], variables)
 
     def unrolling(self, loops: Sequence[Node]) -> int | None:
         mark = self.k.job.wishes.get("unrolled")

@@ -129,13 +129,7 @@ class Lanes:
     def _invariants(self, loops: Sequence[Node], some_round: Value | None) -> Iterator[None]:
         """Computes once what `loops` capture, into arrays where it differs between the lanes."""
         code, placement = self.code, self.host.placement
-        captured = [
-            node
-            for loop in loops
-            for node, need in reversed(placement.body(loop).captured.items())
-            if need is Need.ALWAYS or placement.safe(node)
-            if any(is_loop(each) or each.op == "index" for each in evaluated(placement, [node], self._known))
-        ]
+        captured = [node for loop in loops for node in code.repeated_work(loop, self._known)]
         own = [node for node in dict.fromkeys(captured) if self._varies(node) and not node.shape][:_MOST_HELD]
         with code.when(None if all(map(placement.safe, captured)) else some_round), self._forgetting():
             code.evaluate(node for node in captured if not self._varies(node))

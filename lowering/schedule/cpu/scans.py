@@ -14,7 +14,7 @@ from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import SCALAR_STEP, tasks_for, times, work
 from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.frame import Job
-from ikun.lowering.schedule.scans import Scan
+from ikun.lowering.schedule.scan_tile import Scan
 from ikun.lowering.schedule.tiles.axes import replaced
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Loop

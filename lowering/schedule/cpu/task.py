@@ -1,13 +1,12 @@
 """The code of one task: its run of the elements, and loops written so that a C++ compiler vectorises them."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, reduce
 
-from ikun.lowering.forms import evaluated, is_loop, is_short, streamed_scan, within
+from ikun.lowering.forms import evaluated, is_short, streamed_scan, within
 from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.placement import Need
 from ikun.lowering.schedule.coder import View
 from ikun.lowering.schedule.cpu.accumulators import fold_run
 from ikun.lowering.schedule.cpu.interior import Interior, interior_of
@@ -139,22 +138,12 @@ class Task(Sequential):
             return rounds
         return " ".join(["simd", *([str(width)] if width else []), *([f"x{rounds}"] if rounds else [])])
 
-    @contextmanager
-    def hoisted(self, var: Node, roots: Sequence[Node], varying: Collection[Node] = ()) -> Iterator[None]:
-        """Evaluates first the loads, checks and loops that every round over `var` would repeat."""
-        b, placement = self.host.b, self.placement
-        captured = {}
-        for root in roots:
-            for node, need in placement.body(b.tabulate([var], root)).captured.items():
-                # A map inside this one may have no element, and then needs nothing.
-                sure = need is Need.ALWAYS and root.op != "tabulate"
-                if node.free.isdisjoint(varying) and (sure or placement.safe(node)):
-                    captured[node] = evaluated(placement, [node], self.has)
-        costly = [node for node, inner in captured.items() if any(n.op == "index" or is_loop(n) for n in inner)]
-        sure = all(map(placement.safe, costly))
-        with self.when(None if sure else self.k.prim("gt", self.value(var.extent), self.k.const(0, I64))):
-            self.evaluate(costly)
-            yield
+    def hoisted(self, var: Node, roots: Sequence[Node], varying: Collection[Node] = ()) -> AbstractContextManager[None]:
+        """Evaluates first what every round over `var` would. A map inside it may be empty, and then needs nothing."""
+        work = (
+            self.repeated_work(self.host.b.tabulate([var], root), self.has, root.op != "tabulate") for root in roots
+        )
+        return self.ahead([node for nodes in work for node in nodes if node.free.isdisjoint(varying)], [var])
 
     def each(
         self,
