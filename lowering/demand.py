@@ -16,8 +16,9 @@ from ikun.model.ir.node import Node, walk
 class _Demand:
     """For each node, a bool that says whether evaluating it evaluates the value; None if only running it can tell."""
 
-    def __init__(self, b: Builder, placement: Placement, value: Node) -> None:
-        self._b, self._placement = b, placement
+    def __init__(self, b: Builder, placement: Placement, value: Node, kept: frozenset[Node]) -> None:
+        self._b, self._placement, self._kept = b, placement, kept
+        self._bound: set[Node] = set()
         self.found: dict[Node, Node | None] = {value: b.true}
 
     def any_of(self, nodes: Iterable[Node]) -> Node | None:
@@ -60,26 +61,37 @@ class _Demand:
         for var in reversed(loop.args[: loop.bound]):
             if found is None or found is b.false or (var.op == "state" and var in found.free):
                 return found if found is b.false else None
-            if var.op == "var":
+            if var in self._kept:
+                if var in self._bound:
+                    return None  # two loops bind it, and a condition may be about the other's
+                self._bound.add(var)
+            elif var.op == "var":
                 some = b.prim("gt", var.extent, b.zero)
                 found = b.reduce("or", var, b.false, found) if var in found.free else b.choose(some, found, b.false)
         return found
 
 
-def demand(b: Builder, placement: Placement, loop: Node, value: Node) -> Node | None:
-    """A bool that says whether evaluating `loop` evaluates `value`; None if only running it can tell."""
-    b.origins, needs = loop.origins, _Demand(b, placement, value)
+def demand(
+    b: Builder, placement: Placement, loop: Node, value: Node, kept: frozenset[Node] = frozenset()
+) -> Node | None:
+    """A bool that says whether evaluating `loop` evaluates `value`; None if only running it can tell.
+
+    It says so for each value of the variables `kept`, which are bound within `loop`.
+    """
+    b.origins, needs = loop.origins, _Demand(b, placement, value, kept)
     for node in walk([loop], lambda node: node.serial > value.serial):
         needs.found[node] = needs.of(node)
     needed = needs.found[loop]
     if needed is None or value not in walk([needed], lambda node: node.serial >= value.serial):
         return needed
+    if kept:
+        return None
     # A condition may use the value, but is evaluated only once it is known not to reach it: zeros can stand in.
     zeros = b.tabulate([b.var(size) for size in value.shape], b.const(0, value.dtype))
     return replace(b, [needed], {value: zeros})[0] if all(map(placement.safe, value.shape)) else None
 
 
-def is_needed_alike(b: Builder, placement: Placement, loop: Node, value: Node) -> bool:
-    """Whether all rounds of `loop` and of the loops in it need `value`, or none does."""
-    needed = demand(b, placement, loop, value)
-    return needed is not None and not needed.depth
+def is_needed_alike(b: Builder, placement: Placement, loop: Node, value: Node, variables: frozenset[Node]) -> bool:
+    """Whether `loop` needs `value` for all values of those variables, or for none."""
+    needed = demand(b, placement, loop, value, variables)
+    return needed is not None and needed.free.isdisjoint(variables)

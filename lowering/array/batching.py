@@ -28,7 +28,11 @@ def _inside_out(rw: Rewriter, outer: Node, suits: Callable[[Placement, Node], bo
             regular = regular and all(var not in size.free for size in node.shape)
             if not (suits(placement, node) and var in node.free and regular):
                 continue
-            if need > Need.MAYBE or placement.safe(node) or is_needed_alike(rw.b, placement, loop, node):
+            if (
+                need > Need.MAYBE
+                or placement.safe(node)
+                or is_needed_alike(rw.b, placement, loop, node, frozenset([var]))
+            ):
                 return node
         return None
 

@@ -8,7 +8,8 @@ from ikun.lowering.array.rewrite import Renamer, Substitution
 from ikun.lowering.forms import Known
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import Mark, Node, nest, subscripts
+from ikun.model.ir.monoids import neutral
+from ikun.model.ir.node import MONOIDS, Mark, Node, nest, subscripts
 from ikun.model.ir.program import Program
 
 _ELEMENTS = Rule("store elements", "Where each element of a whole-array fold is a loop, the elements come first.")
@@ -37,7 +38,9 @@ class _Distributor(Renamer):
         if old in self._loops.over_arrays:
             return self._within_rounds(new)
         if rule := self._loops.lifted.get(old):
-            element = self._lift(new, rule)
+            if (needed := self._loops.masks.get(old)) and new.free != old.free:
+                return new  # its variables are numbered anew, and those of the mask are not
+            element = self._lift(self._masked(new, needed) if needed else new, rule)
             self._log.fired(rule, old.origins, new, element)
             return element
         variables, element = nest(new)
@@ -47,6 +50,16 @@ class _Distributor(Renamer):
         # An empty map reads nothing, so it must not become a loop that can fail.
         is_same = is_whole and array.op in _STORED and (array.op == "mark" or self._loops.placement.safe(array))
         return array if is_same else new
+
+    def _masked(self, fold: Node, needed: Node) -> Node:
+        """`fold` where it is `needed`. If it can, it elsewhere skips its elements, so that all threads run it alike."""
+        b, (own, init, element) = self.b, fold.args
+        needed = self._stored(needed, self._loops.axes(needed)) if needed.depth else needed
+        var, b.origins = b.var(own.extent), fold.origins
+        if fold.attr not in MONOIDS or init.fallible or own.extent.fallible or self._loops.own(own.extent):
+            return b.choose(needed, fold, b.const(0, fold.dtype))
+        taken = b.choose(needed, self._substitute(element, {own: var}), neutral(b, fold.attr, init))
+        return b.reduce(fold.attr, var, init, taken)
 
     def _lift(self, node: Node, rule: Rule) -> Node:
         b, regular = self.b, self._loops.regular(node)

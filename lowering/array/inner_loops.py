@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ikun.lowering.array.rewrite import Renamer
 from ikun.lowering.cost import Cost, cost_of, is_element, operations
-from ikun.lowering.demand import is_needed_alike
+from ikun.lowering.demand import demand, is_needed_alike
 from ikun.lowering.forms import Known, folds_a_scan, is_for_host, is_short, passed_axis, within
 from ikun.lowering.placement import Need, Placement
 from ikun.lowering.target import Target, fits_locally
@@ -21,6 +21,10 @@ _NESTED = Rule("store inner loop", "A fold or scan that needs other threads than
 _STAGED = Rule("store inner stage", "An array that each round would store for itself is stored for all rounds at once.")
 _COSTLY = Rule("store costly value", "Slow maths that is the same along an axis of a map is computed once, as a table.")
 SHORT_AXIS = Rule("fold short axis together", "The folds along a tiny axis of a map run side by side, and share work.")
+_IN_AN_ARM = Rule(
+    "store checked fold", "A row's fold that may fail, and that only some elements use, runs before them."
+)
+_MASKED = (_REPEATED, _IN_AN_ARM)
 _MOST_SIDE_BY_SIDE = 4
 _MANY_CALLS = 4
 
@@ -69,6 +73,7 @@ class InnerLoops:
         self._outermost = [loop for loop in loops if not self.own(loop) and loop not in self.rows]
         self.over_arrays = set(filter(self._has_own_rounds, loops))
         self.split = set(filter(self.has_folds_for_elements, self._outermost))
+        self.masks: dict[Node, Node] = {}  # for a lifted fold: where it must be computed, if not everywhere
         self.lifted = dict(self._choose()) | {node: _COSTLY for loop in self._outermost for node in self._costly(loop)}
 
     def _has_own_rounds(self, loop: Node) -> bool:
@@ -107,7 +112,9 @@ class InnerLoops:
             return bool(node.attr.kind == "stored")
         if node.shape:
             return node.op in ("part", "prefix", "scatter")
-        return (_is_long_fold(whole_of(node)) and node.op != "fold") or bool(self._scan_under(node))
+        if node.op == "part":
+            return any(_is_long_fold(each) or each.op == "while" for each in within(self.placement, node.args))
+        return (node.op == "reduce" and not is_short(node)) or bool(self._scan_under(node))
 
     def has_folds_for_elements(self, loop: Node) -> bool:
         collective = loop.op in ("reduce", "prefix", "positions")
@@ -160,14 +167,25 @@ class InnerLoops:
             alike[self.closed(regular, self.axes(regular))][node] = found
         for nodes in alike.values():
             sites = [(node, site) for node, found in nodes.items() for site in found]
-            if (rule := self._why(sites)) and all(self._can_lift(node, site) for node, site in sites):
+            if not (rule := self._why(sites)):
+                continue
+            if all(self._can_lift(node, site) for node, site in sites) or (rule in _MASKED and self._mask(sites)):
                 yield from ((node, rule) for node in nodes)
 
     def _can_lift(self, node: Node, site: _Site) -> bool:
         """Whether computing `node` for all values of its variables cannot fail where the program would not."""
         if site.sure or self.placement.safe(self.regular(node)):
             return True
-        return is_needed_alike(self.b, self.placement, site.loops[0], node)
+        return is_needed_alike(self.b, self.placement, site.loops[0], node, self.own(node))
+
+    def _mask(self, sites: Sequence[tuple[Node, _Site]]) -> bool:
+        """Notes where a fold that may fail is needed, if that can be told beforehand."""
+        (fold, site), places = sites[0], {(node, site.loops[0]) for node, site in sites}
+        if len(places) > 1 or fold.op != "reduce":
+            return False
+        if needed := demand(self.b, self.placement, site.loops[0], fold, self.own(fold)):
+            self.masks[fold] = needed
+        return bool(needed)
 
     def _why(self, sites: Sequence[tuple[Node, _Site]]) -> Rule | None:
         first = sites[0][0]
@@ -186,8 +204,15 @@ class InnerLoops:
         if self._scan_under(first):
             fits = (self._is_only_loop(node, site) or self._stays_in_cache(node, site) for node, site in sites)
             return None if all(fits) else _NESTED
+        if first.op == "reduce" and any(self._is_left_to_elements(node, site) for node, site in sites):
+            return _IN_AN_ARM
         nested = first.op == "reduce" and any(self._needs_own_schedule(node, site) for node, site in sites)
         return _NESTED if nested else None
+
+    def _is_left_to_elements(self, fold: Node, site: _Site) -> bool:
+        """Whether each GPU thread of a row would run `fold` alone, when its first element turns out to need it."""
+        in_rows = site.is_in_maps and site.loops[-1].args[1].op == "tabulate"
+        return self._target.gpu and in_rows and not site.sure and not self.placement.safe(fold)
 
     def _is_left_to_schedule(self, maps: set[Node]) -> bool:
         """Whether it depends on the sizes if the loops in `maps` are better stored."""

@@ -88,9 +88,9 @@ def form_of(host: Host, array: Node) -> Form:
     nested = any(map(is_long_fold, within(placement, [node for node in loops if node.op == "fold"])))
     cooperates = not may_not_end(host, [element])
     if deepest < rank:
-        if fits_locally(extents[deepest:]) and not folds:
+        if fits_locally(extents[deepest:]) and not folds and not nested:
             return in_order
-        if all(map(is_short, loops)):
+        if all(map(is_short, loops)) and not any(map(is_long_fold, within(placement, loops))):
             return Form(Kind.ELEMENTWISE, extents)
         return Form(Kind.ROWS, extents[:deepest]) if cooperates else in_order
     if (folds or nested) and cooperates:

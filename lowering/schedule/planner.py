@@ -21,6 +21,7 @@ from ikun.lowering.schedule.frame import Job, Write
 from ikun.lowering.schedule.host import Host, Stored
 from ikun.lowering.schedule.maps import one_by_one
 from ikun.lowering.schedule.unstage import as_map
+from ikun.lowering.trace import Log
 from ikun.model.ir import host as h
 from ikun.model.ir.node import Node, nest, walk, whole_of
 from ikun.model.ir.scalars import Scalar
@@ -170,7 +171,7 @@ class Planner:
         """Whether any of those loops needs `node`; None if that shows only as they run, and so is left to them."""
         host, conditions = self.host, [cond for cond in needs.values() if cond is not None]
         asked = [demand(host.b, host.placement, loop, node) for loop, cond in needs.items() if cond is None]
-        known = [needed for needed in asked if needed]
+        known = distributed(host.b, [needed for needed in asked if needed], Log(host.target), host.has)
         return h.joined("or", 0, *conditions, *map(self.number, known)) if len(known) == len(asked) else None
 
     def _compute_as_needed(self, late: Mapping[Node, Mapping[Node, h.Expr | None]]) -> dict[Node, Stored]:

@@ -172,6 +172,33 @@ def test_sizes_that_are_quotients_keep_offsets_in_32_bits():
     assert trace(groups, r=1 << 19, c=1 << 12)[0].endswith("i64")
 
 
+def threshold():
+    level = reg(text("f32(-5)"))
+    return text("max(row - t, 0.0)", t=loop(3, put(level, text("t + f32(sum(row > t) > 1)", t=level))))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        node("Map", fn("row", threshold()), text("a")),
+        "map(lambda row, at: row - dot(row, a[at[0]]) if at[0] >= 0 and at[1] > 0 else row, a, k)",
+        "map(lambda row, at: map(lambda e: e - amax(row[0:at[0]]) if at[0] > 0 and e > 0 else e, row), a, k)",
+        "y = a[abs(k[:, 0]) % i32(r)]\ntabulate(lambda i: y[i] - sum(y) if k[i, 0] > 0 else y[i], r)",
+        "tabulate(lambda i, j: a[i, j] - sum(a[k[j, 0]]) if k[j, 0] >= 0 and k[i, 0] > 1 else 0.0, r, min(r, c))",
+    ],
+)
+def test_a_fold_that_many_elements_use_is_not_run_for_each(body):
+    cost = PlanWalk(ikun.compile(subject(body), "cuda").lowering.result, {Variable(n): 2048 for n in "rc"}).cost
+    assert cost.operations < 200 * 2048 * 2048
+    agrees(subject(body), {"r": 9, "c": 40}, {"r": 70, "c": 33}, devices=[*DEVICES, "cpu"])
+
+
+def test_a_product_over_two_axes_is_tiled():
+    pairs = graph("sum(sum(x[:, None] * x, 3), 2)", x="i32[n, p, q]")
+    assert "tiled" in trace(pairs, n=1024, p=32, q=33)[0]
+    agrees(pairs, {"n": 20, "p": 5, "q": 7}, {"n": 17, "p": 3, "q": 0}, {"n": 16, "p": 40, "q": 12})
+
+
 def test_a_product_with_few_results_splits_its_fold():
     gram = subject("1 + sum(k[:, :, None] * k[:, None, :])")
     tiled, _ = launches(gram, r=1 << 20, c=64)

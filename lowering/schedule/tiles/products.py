@@ -9,6 +9,7 @@ from ikun.lowering.placement import Need
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.folding import Folds, Values
 from ikun.lowering.schedule.frame import Frame, Shape
+from ikun.lowering.schedule.host import Host
 from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.offsets import unflatten, volume
 from ikun.lowering.schedule.partials import Partials
@@ -17,7 +18,6 @@ from ikun.lowering.schedule.tiles.axes import Axes, Output, all_nodes, is_load, 
 from ikun.lowering.schedule.tiles.squares import TILES, Square, tiles_for
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
-from ikun.model.ir.builder import Builder
 from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import MONOIDS, Node
 
@@ -77,11 +77,11 @@ def side_by_side(axes: Axes, loops: list[Node]) -> list[Node]:
 
 
 def _flattened(axes: Axes) -> Axes:
-    """`axes` with each fold of short folds as one, so that a convolution over channels is a product too."""
+    """`axes` with each fold of folds as one, so that a convolution over channels is a product too."""
     b, joined = axes.host.b, dict[Node, Node]()
     for fold in evaluated(axes.host.placement, axes.elements, axes.host.has):
         levels = [fold]
-        while _continues(b, fold, levels[-1]):
+        while _continues(axes.host, fold, levels[-1]):
             levels.append(levels[-1].args[2])
         if len(levels) > 1:
             b.origins = frozenset[str]().union(*(level.origins for level in levels))
@@ -93,12 +93,15 @@ def _flattened(axes: Axes) -> Axes:
     return axes.of(replaced(b, axes.elements, joined)) if joined else axes
 
 
-def _continues(b: Builder, fold: Node, level: Node) -> bool:
-    """Whether the elements of `level` are short folds that `fold` could take into its own rounds."""
+def _continues(host: Host, fold: Node, level: Node) -> bool:
+    """Whether the elements of `level` are folds that `fold` could take into its own rounds."""
     if fold.op != "reduce" or fold.attr not in MONOIDS or (inner := level.args[2]).op != "reduce":
         return False
-    alike = inner.attr == fold.attr and inner.args[1] is neutral(b, fold.attr, inner.args[1])
-    return alike and is_short(inner) and inner.args[0].extent.attr > 0 and inner.args[0] is not level.args[0]
+    alike = inner.attr == fold.attr and inner.args[1] is neutral(host.b, fold.attr, inner.args[1])
+    var, outer = inner.args[0], level.args[0]
+    return (
+        alike and host.knows(var.extent) and var.extent is not host.b.zero and var is not outer and outer in inner.free
+    )
 
 
 def product(axes: Axes, otherwise: Callable[[], None]) -> bool:

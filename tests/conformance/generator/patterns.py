@@ -278,3 +278,18 @@ def updates_in_turn(g, type, depth, scope):
         return Term(op("get_index", draft, 0), start.type)
 
     return _for_each_row(g, g.converted(source(g, type.shape, depth, scope, type.element), type.element), rounds)
+
+
+@pattern(2, 3)
+def checked_folds(g, type, depth, scope):
+    """A fold that would fail for some rows or columns, in an arm that they do not take."""
+    scalar, at = type.element, _indices(g, type.shape)
+    table = source(g, [g.size(-1, scope) for _ in range(2)], depth, scope, scalar)
+    key = element(g, g.pick([at[:1], at[-1:], at[:-1]]), 0, scope, "i32")
+    key = g.converted(key, "i64")
+    row = formula("t[k]", table.type.row, table.bound, t=table, k=key)
+    total = folded(g, mixed(g, scalar, row, *some(g, lambda: element(g, at[:1], 0, scope, scalar))))
+    own = g.converted(element(g, at, 0, scope, scalar), scalar)
+    taken = mixed(g, scalar, own, total)
+    written = f"a if 0 <= k < len(t){g.pick(['', ' and e > 1', ' and e != 0'])} else e"
+    return tabulated(g, at, formula(written, own.type, max(taken.bound, own.bound), a=taken, k=key, t=table, e=own))
