@@ -16,7 +16,8 @@ RANGES, HOISTING = Rules(), Rules()
 @RANGES.on(COMPARISONS, "proved comparison")
 def _proved_comparison(rw: Rewriter, node: Node) -> Node | None:
     """The ranges of the operands settle this comparison, so a check that rests on it goes."""
-    verdict = rw.ranges.decide(node)
+    # A remainder may be known to be 0, and yet divide by zero.
+    verdict = None if node.fallible and node.op in ("eq", "ne") else rw.ranges.decide(node)
     return None if verdict is None else rw.b.true if verdict else rw.b.false
 
 

@@ -246,6 +246,8 @@ class Planner:
             for form in [form for form in groups if form.kind is Kind.ELEMENTWISE]:
                 if any(map(is_long_fold, within(host.placement, [write.node for write in groups[form]]))):
                     continue
+                if any(host.buffers[write.target.buffer].role == "input" for write in groups[form]):
+                    continue  # the threads that share a fold would all read what one of them overwrites
                 folding = (group for other, group in groups.items() if other.kind in (Kind.ROWS, Kind.COLUMNS))
                 beside = (group for group in folding if any(write.node.shape == form.extents for write in group))
                 if others := next(beside, None):

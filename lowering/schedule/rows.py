@@ -337,14 +337,14 @@ def _are_tiny(probe: Rows) -> h.Expr:
     host, ragged = probe.host, [fold for fold in probe.folds if probe.length(fold.args[0]) is None]
     if set(probe.outputs) != {()} or len(ragged) != len(probe.folds) or probe.job.wishes:
         return 0
-    loads = [
-        load
+    arrays = [
+        subscripts(load)[0]
         for fold in ragged
         for load in filter(cost.is_element, host.placement.body(fold).inside)
-        if host.has(subscripts(load)[0]) and stride(host.b, load, fold.args[0]) == 1
+        if stride(host.b, load, fold.args[0]) == 1
     ]
-    sizes = (h.product(host.counts[host.where(subscripts(load)[0]).buffer], load.dtype.bytes) for load in loads)
-    return h.call("le", h.largest(*sizes), h.product(probe.domain.count, cost.SECTOR_BYTES)) if loads else 0
+    sizes = [h.product(host.count(each.shape), each.dtype.bytes) for each in arrays if all(map(host.knows, each.shape))]
+    return h.call("le", h.largest(*sizes), h.product(probe.domain.count, cost.SECTOR_BYTES)) if sizes else 0
 
 
 def rows(job: Job, rank: int, staged: bool = False) -> None:

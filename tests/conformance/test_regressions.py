@@ -9,8 +9,11 @@ from ikun.runtime import DEVICES
 from tests.conformance.generator.check import COMPILED, check, inputs_for
 
 FOLDER = Path(__file__).with_name("regressions")
-STOPS = "failing_scan_beside_another_output"
-NAMES = sorted({path.name.partition(".")[0] for path in FOLDER.glob("*.ikun.json")} - {STOPS})
+STOPS = {
+    "failing_scan_beside_another_output": ({"m": 32}, 35272, "an index is out of range"),
+    "remainder_that_is_always_zero": ({"m": 3}, 59460, "division by zero"),
+}
+NAMES = sorted({path.name.partition(".")[0] for path in FOLDER.glob("*.ikun.json")} - set(STOPS))
 TRIALS = [({"n": 5, "m": 4, "k": 2}, 53685), ({"n": 64, "m": 33, "k": 4}, 8978), ({"n": 0, "m": 2, "k": 1}, 51167)]
 # What some faults need in order to show.
 OPTIONS = {
@@ -20,6 +23,7 @@ OPTIONS = {
     "map_of_one_filter_reads_another": {"trials": [({"n": 1023, "m": 31}, 24317)]},
     "fold_in_a_repeat_of_no_rounds": {"trials": [({"n": 33, "m": 31}, 4787)]},
     "scatter_in_an_arm_in_a_repeat": {"trials": [({"m": 0}, 57200)]},
+    "ragged_rows_of_an_array_made_on_demand": {"trials": [({"n": 0, "m": 4}, 16212)]},
     "filter_under_two_repeats": {
         "trials": [({"n": 48, "m": 2, "k": 132}, 3855)],
         "target": "metal",
@@ -35,7 +39,8 @@ def test_agrees_with_the_interpreter(name):
     assert check(ikun.load(FOLDER / f"{name}.ikun.json"), **options)["trials"]
 
 
-def test_reports_a_failure_that_one_of_two_outputs_needs(device):
-    graph = ikun.load(FOLDER / f"{STOPS}.ikun.json")
-    with pytest.raises(ikun.RunError, match="an index is out of range"):
-        ikun.build(graph, on=device)(**inputs_for(graph, {"m": 32}, 35272))
+@pytest.mark.parametrize("name", STOPS)
+def test_reports_a_failure_that_an_output_needs(device, name):
+    graph, (sizes, seed, message) = ikun.load(FOLDER / f"{name}.ikun.json"), STOPS[name]
+    with pytest.raises(ikun.RunError, match=message):
+        ikun.build(graph, on=device)(**inputs_for(graph, sizes, seed))
