@@ -9,7 +9,7 @@ from ikun.emit.printer import INDENT, Line, Printer
 from ikun.lowering import plan as steps
 from ikun.lowering.plan import Launch, Plan, Step, Variant
 from ikun.model.ir.host import Aligned, Call, Expr, Variable
-from ikun.model.ir.signature import Field, Parameter
+from ikun.model.ir.signature import Field, Parameter, as_declared
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "/", "mod": "%", "and": "&&", "or": "||"}
 _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -105,7 +105,7 @@ def header(name: str, plan: Plan | None, dialect: Dialect) -> Iterator[Line]:
 
 def _type(parameter: Parameter) -> str:
     def axes(shape: Sequence[Expr]) -> str:
-        return f"[{', '.join(map(formula, shape))}]" if shape else ""
+        return f"[{', '.join(formula(as_declared(size)) for size in shape)}]" if shape else ""
 
     def inner(field: Field) -> str:
         return f"{field.dtype}{axes(field.shape[parameter.rank :])}"

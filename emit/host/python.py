@@ -7,7 +7,6 @@ and gives each output's buffers and shapes; `call` does both for arrays that are
 
 import ast
 import keyword
-import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from ikun.lowering.plan import Buffer, Plan, Record
 from ikun.model.errors import Diagnostic, GraphError, RunError, Severity
 from ikun.model.ir import host
 from ikun.model.ir.scalars import BF16, Scalar
-from ikun.model.ir.signature import Field, Parameter, Signature, variable
+from ikun.model.ir.signature import Field, Parameter, Signature, as_declared, variable
 
 STRUCT_CODES = {
     "bool": "?",
@@ -96,7 +95,7 @@ def type_text(shape: Sequence[host.Expr]) -> str:
 
 
 def _describe_size(size: host.Expr) -> str:
-    return re.sub(r"\(1 if \((.+?) == 0\) else \1\)", r"\1", host.describe(size))
+    return host.describe(as_declared(size))
 
 
 def unfit_for_device_arrays(plan: Plan) -> str | None:

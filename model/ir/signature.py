@@ -89,6 +89,16 @@ def _parameter(argument: Argument) -> Parameter:
     return Parameter(argument.name, argument.node, argument.rank, tuple(fields), argument.owned)
 
 
+def as_declared(size: host.Expr) -> host.Expr:
+    """`size` as its type spells it, without the tests that keep the host from dividing by zero."""
+    match size:
+        case host.Call("select", (_, _, plain)):
+            return as_declared(plain)
+        case host.Call(operation, args):
+            return host.Call(operation, tuple(map(as_declared, args)))
+    return size
+
+
 def _nonzero(divisor: host.Expr) -> host.Expr:
     return host.call("select", host.call("eq", divisor, 0), 1, divisor)
 

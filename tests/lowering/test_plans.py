@@ -273,3 +273,10 @@ def test_a_state_that_takes_anothers_value_takes_its_buffer():
     )
     assert trace(graph(body, **X), n=1 << 20, rounds=50).count("copy") <= 1
     agrees(graph(body, **X), {"n": 99, "rounds": 5})
+
+
+@pytest.mark.parametrize("device", ["reference", "cuda-sim"])
+def test_a_size_that_divides_by_zero_is_zero_on_the_host_too(device):
+    kernel = ikun.build(graph("sum(x) + f32(n + m)", x="f32[n // m]", n="i64", m="i64"), on=device)
+    with pytest.raises(ikun.RunError, match=r"must have shape \[n // m\], which is \(0,\)"):
+        kernel(x=np.ones(3, np.float32), n=3, m=0)
