@@ -127,7 +127,9 @@ class Placement:
             indices = node.args[node.bound + 3 :]
             return all(map(self.ranges.in_range, indices, node.shape))
         if node.op in ("quotient", "remainder"):
-            return self.ranges.at_least(node.args[1], 1, self.ranges.running(node))
+            # Outside its arm the dividend may be negative, and the result then is not what the ranges take it for.
+            facts = self.ranges.running(node)
+            return self.ranges.at_least(node.args[0], 0, facts) and self.ranges.at_least(node.args[1], 1, facts)
         return True
 
     def uses(self, node: Node) -> Iterator[tuple[Node, Need]]:
