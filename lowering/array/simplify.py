@@ -63,6 +63,22 @@ def _passed_check(rw: Rewriter, node: Node) -> Node | None:
     return value if not ok.fallible else ok if value is rw.b.true or value is ok else None
 
 
+@CONSTANTS.on("force", "check without the array")
+def _check_without_array(rw: Rewriter, node: Node) -> Node | None:
+    """To see whether a checked, chosen or picked array fails, it need not be copied."""
+    b, (array,) = rw.b, node.args
+    match array.op if array.shape else None:
+        case "guard":
+            return b.guard(array.args[0], b.force(array.args[1]))
+        case "if":
+            return b.choose(array.args[0], *map(b.force, array.args[1:]))
+        case "index":
+            return b.guard(b.force(array.args[0]), b.force(array.args[1]))
+        case "trap":
+            return b.trap(array.attr)
+    return None
+
+
 @CONSTANTS.on("reduce", "empty fold")
 def _empty_fold(rw: Rewriter, node: Node) -> Node | None:
     """A fold of nothing is its start."""

@@ -90,6 +90,8 @@ class Evaluator:
         try:
             with np.errstate(all="ignore"):
                 array = run(self.value(node, self.root, None)).array
+                for size in node.shape:  # an empty array evaluates nothing, but its sizes are part of it
+                    run(self.value(size, self.root, None))
                 shape = self.lengths(node, self.root)
             try_to_allocate(prod(shape) * array.itemsize)  # so far it may be a view of few elements
         except MemoryError:

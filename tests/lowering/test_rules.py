@@ -5,6 +5,7 @@ import pytest
 from ikun.lowering.array import batching, checks, folds, fuse, simplify, wishes
 from ikun.lowering.pipeline import lower
 from ikun.model.elaborate import elaborate
+from ikun.model.errors import RunError
 from ikun.model.evaluate import evaluate
 from ikun.model.ir.node import walk
 from ikun.model.ir.program import Program
@@ -19,6 +20,7 @@ CASES = {
     "known choice": "x if i32(1) < i32(2) else -x",
     "known element": "x * [f32(s), 2.0][1]",
     "passed check": "tabulate(lambda i: sum(a[i]), n)",
+    "check without the array": node("Seq", text("a[u32(s) % u32(n)] if n > 0 else w[0]"), sym("x")),
     "empty fold": "sum(iota(0)) + i64(k)",
     "neutral operand": "k * 1 + 0",
     "absorbing operand": "k * 0 + s",
@@ -162,3 +164,10 @@ def test_a_check_that_cannot_fail_is_removed(body):
 )
 def test_a_check_that_can_fail_is_kept(body):
     assert "trap" in operations(body)
+
+
+def test_an_empty_output_with_a_size_that_fails_stops_after_every_pass():
+    subject, lowering = lowered("full(m, full(len(filter(lambda r: r[3] > 0, a)), 1.0))")
+    for stage in (stage for stage in lowering.stages if isinstance(stage.state, Program)):
+        with pytest.raises(RunError, match="out of range"):
+            evaluate(stage.state, inputs_of(subject, n=8, m=0))
