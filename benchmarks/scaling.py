@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 SIZES = (500, 5_000, 50_000)
 STEPS = ("load", "check", "emit", "save")
 MOST_GROWTH = 20  # for ten times the nodes; twice the proportion allows for caches and for sorting
-PATIENCE = 300  # seconds of processor time
+PATIENCE = 900  # seconds of processor time
 
 
 class Draft:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ikun.lowering.array.rewrite import Renamer
 from ikun.lowering.forms import is_loop, needs_memory, within
-from ikun.lowering.kernel.ir import INDEX
+from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.coder import View
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.lanes import Lanes
@@ -18,12 +18,13 @@ from ikun.lowering.schedule.tiles.stager import name_of
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
 from ikun.model.ir.node import MONOIDS, Node
-from ikun.model.ir.scalars import BOOL
+from ikun.model.ir.scalars import BOOL, I64
 
 _INTERCHANGE = Rule("interchange", "Neighbouring elements run their loops in step, so that each is a lane of a vector.")
 _STREAMING, _CACHED, _IN_REGISTERS = 1024, 128, 64  # lanes, for long runs of memory, for windows, and for no loads
 _NARROWEST, _SHORTEST_PART = 8, 64
 _LONGEST_TURNED = 128  # a longer row fills the lanes by itself
+_EDGES = ("min", "max", "mod", "remainder", "if")  # an index with one of these has its loop split at the edges
 _STACK_BYTES = 256 << 10
 
 
@@ -118,8 +119,9 @@ def _whole_loops(
     slot, loads = b.prim("remainder", column, b.const(width)), {each.load: each.var for each in turned}
     arrays = {load: b.state(load.dtype, (var.extent, b.const(width))) for load, var in loads.items()}
     elements = replaced(b, elements, {load: b.index(arrays[load], var, slot) for load, var in loads.items()})
-    with grid.each_tile(code, {column: width}) as spans:
-        lanes, views = Lanes(code, column, *spans[column], width, padded), {}
+
+    def strip(first: Value, count: Value) -> None:
+        lanes, views = Lanes(code, column, first, count, width, padded), {}
         for load, var in loads.items():
             copy = k.local(load.dtype.working, _LONGEST_TURNED * width, f"{name_of(grid.host, load)}_turned")
             views[arrays[load]] = View(copy, k.const(0))
@@ -129,6 +131,15 @@ def _whole_loops(
             if loads:
                 lanes.hold(slot, lambda lane: lane)
             lanes.each(elements, lambda _, nodes: grid.store(code, nodes), is_final=True)
+
+    with grid.each_tile(code, {column: width}) as spans:
+        first, count = spans[column]
+        # In a whole strip the loops have a fixed length, so what the lanes carry stays in registers.
+        is_plain = not any(node.op in _EDGES and node.dtype is I64 and column in node.free for node in grid.nodes)
+        if is_plain and width == _CACHED and not padded:
+            code.either(k.prim("eq", count, width), lambda: strip(first, k.const(width)), lambda: strip(first, count))
+        else:
+            strip(first, count)
     comment = f"Computes {grid.job.targets}: each task takes strips of {width} elements, whose loops run in step."
     code.launch(comment, h.call("min", grid.tasks, grid.tile_count({column: width})))
 
