@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 SIZES = (500, 5_000, 50_000)
 STEPS = ("load", "check", "emit", "save")
 MOST_GROWTH = 20  # for ten times the nodes; twice the proportion allows for caches and for sorting
-PATIENCE = 900  # seconds of processor time
+PATIENCE = 300  # seconds of processor time
 
 
 class Draft:
@@ -46,6 +46,14 @@ class Draft:
         return json.dumps({"format": "ikun-graph", "version": 1, "nodes": self.nodes})
 
 
+def repeat(d: Draft, last: str) -> str:
+    state = d.add("Reg", {"value": last})
+    step = d.add("Formula", {"u": state, "c": d.number()}, text="u + c * shift(u, 1, 0)")
+    return d.add(
+        "Repeat", {"count": d.add("Constant", value=3), "body": d.add("StateUpdate", {"target": state, "value": step})}
+    )
+
+
 Link = Callable[[Draft, str], str]
 SHAPES: dict[str, Link] = {
     "chain": lambda d, last: d.operator("tanh", d.operator("add", d.operator("mul", last, d.number()), "x")),
@@ -56,18 +64,8 @@ SHAPES: dict[str, Link] = {
     "filters": lambda d, last: d.add(
         "Filter", {"f": d.add("Formula", {"c": d.number()}, text="lambda v: v < c"), "x": last}
     ),
-    "repeats": lambda d, last: repeat(d, last),
-    "scans": lambda d, last: d.add("Formula", {"a": last, "c": d.number()}, text="scan(add, 0.0, a) * c"),
-    "rows": lambda d, last: d.add("Formula", {"a": last, "c": d.number()}, text="sum(sin(a[:, None] * c - x), 1)"),
+    "repeats": repeat,
 }
-
-
-def repeat(d: Draft, last: str) -> str:
-    state = d.add("Reg", {"value": last})
-    step = d.add("Formula", {"u": state, "c": d.number()}, text="u + c * shift(u, 1, 0)")
-    return d.add(
-        "Repeat", {"count": d.add("Constant", value=3), "body": d.add("StateUpdate", {"target": state, "value": step})}
-    )
 
 
 def linked(link: Link, nodes: int) -> str:

@@ -1,11 +1,11 @@
 """Plans scratch memory by liveness."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from functools import partial
 
-from ikun.lowering.plan import Allocate, Branch, Fork, Plan, Release, Report, Step, While, Zero, flatten
+from ikun.lowering.plan import Allocate, Branch, Fork, Plan, Release, Report, Step, While, Zero, bodies, flatten
 from ikun.lowering.steps import renamed, touched, with_bodies
 from ikun.lowering.trace import Log, Lowered, Pass, Rule
 
@@ -29,14 +29,21 @@ class _Memory:
         self._released = {step.buffer for step in steps if isinstance(step, Release)}
         self._forked = set[str]().union(*(touched(step) for step in steps if isinstance(step, Fork)))
 
-    def plan(self, steps: Sequence[Step], outer: frozenset[str] = frozenset(), top: bool = True) -> tuple[Step, ...]:
-        own = {step.buffer for step in steps if isinstance(step, Allocate)} - outer - self._released
+    def plan(self, steps: Sequence[Step], outer: Sequence[Set[str]] = (), top: bool = True) -> tuple[Step, ...]:
+        """`outer` has the buffers that belong to the blocks round `steps`."""
+        own = {step.buffer for step in steps if isinstance(step, Allocate)} - self._released
+        own = {name for name in own if not any(name in others for others in outer)}
         own = {name for name in own if self._plan.buffers[name].role == "scratch"}
-        inner = outer | own
-        steps = [with_bodies(step, partial(self.plan, outer=inner | _carried(step), top=False)) for step in steps]
+        steps = [
+            with_bodies(step, partial(self.plan, outer=(*outer, own, _carried(step)), top=False))
+            if bodies(step)
+            else step
+            for step in steps
+        ]
         # A stream may still be at work on a buffer after the last step that names it.
-        steps = self._reuse(steps, own - self._forked)
-        last = {name: at for at, step in enumerate(steps) for name in touched(step) & (own - self._forked)}
+        own = own - self._forked
+        steps = self._reuse(steps, own)
+        last = {name: at for at, step in enumerate(steps) for name in touched(step) & own}
         releases: dict[int, list[Step]] = {}
         for name, at in sorted(last.items()):
             if not top or at < len(steps) - 1:

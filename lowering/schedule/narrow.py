@@ -60,7 +60,7 @@ class Narrowing:
         return True
 
     def _bound(self, node: Node) -> Polynomial | None:
-        return bottom_up(node, self._bounds, _operands, self._compute)
+        return bottom_up(node, self._bounds, _needs, self._compute)
 
     def _extent(self, extent: Node) -> Polynomial | None:
         if extent.op == "const":
@@ -105,6 +105,12 @@ class Narrowing:
             for atoms, times in bound.terms.items()
         )
         return bound if modest else None
+
+
+def _needs(node: Node) -> Sequence[Node]:
+    """With the extent that bounds a count, since Filters in a row make a long chain of those."""
+    var = node if node.op == "var" else counted(node)
+    return var.args if var else _operands(node)
 
 
 def _operands(node: Node) -> Sequence[Node]:
