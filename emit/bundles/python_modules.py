@@ -142,14 +142,18 @@ def mlx(subject: Subject) -> dict[str, str]:
     )
     subject.program = replace(subject.program, inputs=inputs, outputs=outputs)
     # MLX recycles memory itself, and a buffer that the plan used again would look like an update in place.
-    compiled = subject.compiled("metal", skip=[PLAN_MEMORY.name])
-    plan = _checked(subject, compiled)
-    updates = mlx_kernels.in_place_updates(plan)
-    # One threadgroup can first copy the old values into its new array. Several would race.
-    wide = {launch.name for launch in plan.launches if any(variant.grid != (1, 1, 1) for variant in launch.variants)}
-    for launch, buffer in sorted(updates):
-        if launch in wide:
-            raise subject.refusal(f"the kernel {launch} updates {buffer!r} in place, which an MLX kernel cannot do")
+    # A scatter that each thread makes for itself is slower than one for them all, but updates nothing in place.
+    for skip in ([PLAN_MEMORY.name], [PLAN_MEMORY.name, "batch"]):
+        compiled = subject.compiled("metal", skip)
+        plan = _checked(subject, compiled)
+        updates = mlx_kernels.in_place_updates(plan)
+        # One threadgroup can first copy the old values into its new array. Several would race.
+        wide = {launch.name for launch in plan.launches if any(each.grid != (1, 1, 1) for each in launch.variants)}
+        if not (racing := sorted(update for update in updates if update[0] in wide)):
+            break
+    else:
+        launch, buffer = racing[0]
+        raise subject.refusal(f"the kernel {launch} updates {buffer!r} in place, which an MLX kernel cannot do")
     header, kernels = mlx_kernels.split(compiled, updates)
     bodies = [kernel._replace(body=string_literal(kernel.body)) for kernel in kernels]
     return _module(subject, plan, carried("checks", "base", "mlx_host"), header=string_literal(header), kernels=bodies)

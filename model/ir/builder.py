@@ -10,6 +10,7 @@ from ikun.model.ir.scalars import BOOL, I64, Number, Scalar
 Shape = tuple[Node, ...]
 _NOTHING: frozenset[Any] = frozenset()
 _SHARED_BY_ALL = ("const", "var", "state", "size")
+_MOST_ORIGINS = 64
 _PHASES = LOOPS - {"tabulate"}
 
 
@@ -185,5 +186,8 @@ class Builder:
 
 def credit(node: Node, origins: frozenset[str]) -> None:
     """Records that `node` also stands for those graph nodes."""
+    # A whole graph may share a load or its index, and each kernel would then carry the id of every node.
+    if len(node.origins) >= _MOST_ORIGINS and not node.bound and (node.op == "index" or node.dtype in (I64, BOOL)):
+        return
     if not origins <= node.origins:
         node.origins = node.origins | origins

@@ -3,6 +3,7 @@
 import pytest
 
 import ikun
+from ikun.emit.bundles import render_bundle
 from ikun.lowering.explain.plan_cost import PlanWalk
 from ikun.model.ir.host import Variable
 from tests.lowering.kit import DEVICES, Ptx, agrees, graph, launches, trace
@@ -103,6 +104,7 @@ def test_a_group_of_lanes_scans_a_short_row():
     ],
 )
 def test_a_scatter_for_each_row_is_one_scatter(body):
+    assert render_bundle(subject(body), "mlx")
     assert "takes rows in turn" not in ikun.compile(subject(body), "cuda").source
     agrees(subject(body), {"r": 5, "c": 3000}, {"r": 70, "c": 3}, {"r": 0, "c": 3})
 
@@ -219,3 +221,11 @@ def test_tiny_ragged_rows_have_a_thread_each():
     threads = [launches(ragged, n=1 << 24, m=m)[0].threads // m for m in (1 << 22, 1 << 16)]
     assert threads == [1, 32]
     agrees(ragged, {"n": 500, "m": 130}, {"n": 5000, "m": 13})
+
+
+@pytest.mark.parametrize("shape", ["three passes", "column passes", "row scans", "column scans", "row histograms"])
+def test_the_64_bit_variants_of_split_schedules_are_right(monkeypatch, shape):
+    monkeypatch.setattr("ikun.lowering.schedule.narrow._LIMIT", 0)
+    wide = subject(SHAPES[shape])
+    assert all(entry.endswith("_i64") for entry in trace(wide, r=2, c=140_001))
+    agrees(wide, {"r": 2, "c": 140_001}, {"r": 40_001, "c": 3}, devices=["cuda-sim"])

@@ -280,3 +280,11 @@ def test_a_size_that_divides_by_zero_is_zero_on_the_host_too(device):
     kernel = ikun.build(graph("sum(x) + f32(n + m)", x="f32[n // m]", n="i64", m="i64"), on=device)
     with pytest.raises(ikun.RunError, match=r"must have shape \[n // m\], which is \(0,\)"):
         kernel(x=np.ones(3, np.float32), n=3, m=0)
+
+
+def test_a_kernel_does_not_name_the_nodes_of_every_repeat_in_a_row():
+    last = sym("x", "f32[n]")
+    for step in range(150):
+        state = reg(last)
+        last = loop(3, put(state, text(f"u + {step + 2} * shift(u, 1, 0)", u=state)))
+    assert max(len(launch.origins) for launch in plan_of(last).launches) < 100
