@@ -47,7 +47,8 @@ MORE = [
              *_sizes("b c n", (2, 21, 64), (3, 21, 1 << 18), (12, 21, 1 << 18))),
     Workload("max_pool", {"x": "f32[b, c, h, w]"},
              {"out": "window = lambda plane, i, j: tabulate(lambda p, q: plane[2 * i + p, 2 * j + q], 2, 2)\n"
-                     "tabulate(lambda n, k, i, j: amax(amax(window(x[n, k], i, j))), b, c, h // 2, w // 2)"}, *_PICTURES),
+                     "tabulate(lambda n, k, i, j: amax(amax(window(x[n, k], i, j))), b, c, h // 2, w // 2)"},
+             *_PICTURES),
     Workload("decode_attention", {"query": "f32[b, d]", "keys": "f32[b, t, d]", "values": "f32[b, t, d]"},
              {"out": "s = sum(keys * query[:, None], 2) * 0.1\n" + _SOFTMAX + "sum(p[:, :, None] * values, 1)"},
              *_sizes("b t d", (2, 32, 16), (32, 2048, 128), (128, 4096, 128))),
