@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
 
+from ikun.lowering.cost import is_element
 from ikun.lowering.placement import Need, Placement, Sweep, outside
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.builder import Builder
@@ -57,9 +58,19 @@ def needs_memory(node: Node) -> bool:
     return node.op == "scan" or (bool(node.shape) and node.op not in ("index", "state", "part", "input", "table"))
 
 
+def is_long(node: Node) -> bool:
+    """Whether `node` is more than an expression."""
+    return needs_memory(node) or (is_loop(node) and not is_short(node))
+
+
+def carries_much(loop: Node) -> bool:
+    """Whether a state of `loop` is too large for one thread to hold."""
+    return not all(fits_locally(state.shape) for state in Loop.of(loop).states)
+
+
 def is_work(node: Node) -> bool:
     """Whether `node` takes a kernel of its own. Other scalars are computed again by each kernel that uses them."""
-    return node.op == "mark" or needs_memory(node) or (is_loop(node) and not is_short(node))
+    return node.op == "mark" or is_long(node)
 
 
 def updates_in_place(state: Node, step: Node) -> set[Node]:
@@ -136,7 +147,7 @@ def passed_axis(placement: Placement, array: Node) -> int | None:
     if len(set(variables)) != len(array.shape) or len(variables) < 2 or not element.depth:
         return None
     nodes = evaluated(placement, [element], lambda node: node.free.isdisjoint(variables))
-    long = [node for node in within(placement, nodes) if needs_memory(node) or (is_loop(node) and not is_short(node))]
+    long = list(filter(is_long, within(placement, nodes)))
     lacking = {var for fold in long for var in variables if var not in fold.free}
     if len(lacking) != 1 or (var := lacking.pop()) is variables[-1]:
         return None
@@ -144,7 +155,7 @@ def passed_axis(placement: Placement, array: Node) -> int | None:
     def runs_down(fold: Node) -> bool:
         if fold.op != "reduce" or fold not in nodes or fold.args[0].extent is not var.extent or var in fold.free:
             return False
-        loads = (load for load in placement.body(fold).inside if load.op == "index" and not load.shape)
+        loads = filter(is_element, placement.body(fold).inside)
         across = any(load.args[1] is variables[-1] for load in loads)
         return across and (nodes[fold] is Need.ALWAYS or placement.safe(fold))
 
@@ -157,11 +168,11 @@ def folds_a_scan(placement: Placement, array: Node) -> bool:
     if len(variables) != len(array.shape) or element.depth < 2:
         return False
     nodes = evaluated(placement, [element], lambda node: node.free.isdisjoint(variables))
-    long = [node for node in within(placement, nodes) if needs_memory(node) or (is_loop(node) and not is_short(node))]
+    long = list(filter(is_long, within(placement, nodes)))
     scans, folds = list(filter(is_parallel_scan, long)), [node for node in long if node.op == "reduce"]
     if len(scans) != 1 or not folds or len(folds) + 1 < len(long) or (scan := scans[0]) not in nodes:
         return False
-    loads = [load for load in placement.body(scan).inside if load.op == "index" and not load.shape]
+    loads = filter(is_element, placement.body(scan).inside)
     along = all(scan.args[0] in load.args[1].free for load in loads) and set(variables) <= scan.free
     sure = all(nodes.get(fold) is Need.ALWAYS and fold.depth == scan.depth + 1 for fold in folds)
     return along and sure and not any(start.fallible for start in outside(scan))
@@ -175,7 +186,7 @@ def streamed_scan(
     reads = {
         node: node.args[0]
         for node in nodes
-        if node.op == "index" and not node.shape and node.args[1] is var and not known(node.args[0])
+        if is_element(node) and node.args[1] is var and not known(node.args[0])
         if whole_of(node.args[0]).op in ("prefix", "scan")
     }
     scans = set(map(whole_of, reads.values()))

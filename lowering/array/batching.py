@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from ikun.lowering.array.fuse import FUSION
 from ikun.lowering.array.rewrite import Rewriter, Rules, replace
 from ikun.lowering.demand import is_needed_alike
-from ikun.lowering.forms import is_for_host, results_of
+from ikun.lowering.forms import carries_much, is_for_host, results_of
 from ikun.lowering.placement import Need, Placement
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log
@@ -56,8 +56,8 @@ def _for_all(rw: Rewriter, var: Node, value: Node) -> Node:
     return rw.b.tabulate([own], rw.substitute(value, {var: own}))
 
 
-def _carries_much(placement: Placement, node: Node) -> bool:
-    return is_for_host(placement, node) and not all(fits_locally(state.shape) for state in Loop.of(node).states)
+def _is_large_host_loop(placement: Placement, node: Node) -> bool:
+    return is_for_host(placement, node) and carries_much(node)
 
 
 def _joined_loop(rw: Rewriter, whole: Node, var: Node) -> dict[Node, Node]:
@@ -86,7 +86,7 @@ def _joined_loop(rw: Rewriter, whole: Node, var: Node) -> dict[Node, Node]:
 @BATCHING.on("tabulate reduce", "join loops")
 def _join_loops(rw: Rewriter, node: Node) -> Node | None:
     """A loop over large arrays for each element is one loop, whose rounds take all their arrays together."""
-    return _inside_out(rw, node, _carries_much, _joined_loop)
+    return _inside_out(rw, node, _is_large_host_loop, _joined_loop)
 
 
 def _joined_scatter(rw: Rewriter, node: Node, var: Node) -> dict[Node, Node]:

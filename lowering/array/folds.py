@@ -7,7 +7,7 @@ from math import prod
 from ikun.lowering.array.fuse import FUSION, varying
 from ikun.lowering.array.rewrite import Renamer, Rewrite, Rewriter, Rules
 from ikun.lowering.array.simplify import CONSTANTS
-from ikun.lowering.forms import is_short
+from ikun.lowering.forms import carries_much, is_short
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
@@ -136,7 +136,7 @@ def _fold_each_column(rw: Rewriter, node: Node) -> Node | None:
     row = [b.var(loop.var.extent)] if whole.op == "scan" else []
     fired, apart = len(rw.log.firings), rw(fused(b.tabulate([*row, column], b.index(result, *row))))
     # If a thread would still carry a large array, whole rounds as launches are more parallel.
-    if whole.free or not any(_carries_much(each) for each in varying(apart) if each.op == whole.op):
+    if whole.free or not any(carries_much(each) for each in varying(apart) if each.op == whole.op):
         return apart
     del rw.log.firings[fired:]
     return None
@@ -173,10 +173,6 @@ def _unpack_small_state(rw: Rewriter, node: Node) -> Node | None:
     state, row = loop.states[node.attr], [b.var(loop.var.extent)] if whole.op == "scan" else []
     parts = [b.index(results[states.index(part)], *row) for part in variables[state]]
     return fused(b.tabulate(row, b.stack(parts) if state.shape else parts[0]))
-
-
-def _carries_much(loop: Node) -> bool:
-    return not all(fits_locally(state.shape) for state in Loop.of(loop).states)
 
 
 def parallelise(program: Program, log: Log) -> Program:

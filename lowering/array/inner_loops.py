@@ -8,12 +8,12 @@ from typing import NamedTuple
 from ikun.lowering.array.rewrite import Renamer
 from ikun.lowering.cost import Cost, cost_of, is_element, operations
 from ikun.lowering.demand import demand, is_needed_alike
-from ikun.lowering.forms import Known, folds_a_scan, is_for_host, is_short, passed_axis, within
+from ikun.lowering.forms import Known, carries_much, folds_a_scan, is_for_host, is_short, passed_axis, within
 from ikun.lowering.placement import Need, Placement
-from ikun.lowering.target import Target, fits_locally
+from ikun.lowering.target import Target
 from ikun.lowering.trace import Rule
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import MATHS, Loop, Node, nest, subscripts, walk, whole_of
+from ikun.model.ir.node import MATHS, Node, nest, subscripts, walk, whole_of
 
 _REPEATED = Rule("store repeated loop", "A loop that is the same in many rounds of another runs once, before it.")
 _SHARED = Rule("store shared loop", "A loop whose results several others need runs once, before them.")
@@ -80,7 +80,7 @@ class InnerLoops:
         """Whether the host runs `loop`, or a thread does with large arrays; but not inside another such loop."""
         if any(var.op == "state" for var in self.own(loop)) or not is_for_host(self.placement, loop):
             return False
-        return not self.own(loop) or not all(fits_locally(state.shape) for state in Loop.of(loop).states)
+        return not self.own(loop) or carries_much(loop)
 
     def own(self, node: Node) -> frozenset[Node]:
         """The variables of `node` that differ within a kernel."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from copy import copy
 
+from ikun.lowering.cost import is_element
 from ikun.lowering.forms import evaluated, within
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
@@ -27,7 +28,7 @@ def all_nodes(host: Host, roots: Sequence[Node]) -> list[Node]:
 
 def is_load(host: Host, node: Node) -> bool:
     """Whether `node` reads one scalar from device memory."""
-    return node.op == "index" and not node.shape and host.has(subscripts(node)[0])
+    return is_element(node) and host.has(subscripts(node)[0])
 
 
 def is_surely_stored(job: Job, load: Node) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ikun.lowering import cost
-from ikun.lowering.forms import evaluated
+from ikun.lowering.forms import evaluated, is_long
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.folding import Folds, Values
@@ -12,7 +12,7 @@ from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.partials import Partials
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.tiles.axes import Axes, Output
-from ikun.lowering.schedule.tiles.products import NARROWEST, folds_of, is_long, operands_of, side_by_side
+from ikun.lowering.schedule.tiles.products import NARROWEST, folds_of, operands_of, side_by_side
 from ikun.lowering.schedule.tiles.squares import SIDE, Square, tiles_for
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ikun.lowering import cost
-from ikun.lowering.forms import evaluated, is_long_fold, is_loop, is_short, needs_memory
+from ikun.lowering.forms import evaluated, is_long, is_long_fold, is_loop
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.domain import Domain
 from ikun.lowering.schedule.folding import Folds, Values
@@ -58,10 +58,6 @@ def operands_of(axes: Axes, folds: Folds, row: Node) -> Operands | None:
 def folds_of(axes: Axes) -> list[Node]:
     """The long folds, if they can run side by side, and there is no other long loop."""
     return side_by_side(axes, list(filter(is_long, axes.nodes)))
-
-
-def is_long(node: Node) -> bool:
-    return (is_loop(node) and not is_short(node)) or needs_memory(node)
 
 
 def side_by_side(axes: Axes, loops: list[Node]) -> list[Node]:

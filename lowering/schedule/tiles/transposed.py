@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ikun.lowering.forms import evaluated, is_loop
+from ikun.lowering.forms import evaluated, is_long, is_loop
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.placement import Need
 from ikun.lowering.schedule.frame import Frame, Shape
@@ -10,7 +10,6 @@ from ikun.lowering.schedule.maps import THREADS, widths
 from ikun.lowering.schedule.sequential import Sequential
 from ikun.lowering.schedule.strip import Strip, choose_width
 from ikun.lowering.schedule.tiles.axes import WIDTHS, Axes, Output, can_grant, is_load
-from ikun.lowering.schedule.tiles.products import is_long
 from ikun.lowering.schedule.tiles.stager import Side, Stager, Tiles, name_of, runs_along
 from ikun.lowering.trace import Rule
 from ikun.model.ir import host as h
