@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ikun.emit import compile
+    from ikun.model.document.file import load, save
     from ikun.model.errors import GraphError, RunError
-    from ikun.model.file import load, save
     from ikun.runtime import build
 
 __all__ = ["GraphError", "RunError", "build", "compile", "load", "save"]
@@ -20,8 +20,8 @@ __all__ = ["GraphError", "RunError", "build", "compile", "load", "save"]
 _HOMES = {
     "GraphError": "model.errors",
     "RunError": "model.errors",
-    "load": "model.file",
-    "save": "model.file",
+    "load": "model.document.file",
+    "save": "model.document.file",
     "compile": "emit",
     "build": "runtime",
 }

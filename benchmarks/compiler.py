@@ -19,14 +19,14 @@ os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 
 from PySide6.QtWidgets import QApplication, QWidget
 
-from ikun.gui import files
 from ikun.gui.document import Document
-from ikun.gui.start import EXAMPLES
+from ikun.gui.shell import files
+from ikun.gui.shell.start import EXAMPLES
+from ikun.gui.shell.window import Window
 from ikun.gui.theme import theme
-from ikun.gui.window import Window
-from ikun.model.file import save
-from ikun.model.graph import Graph, Node
-from ikun.model.samples import with_size
+from ikun.model.document.file import save
+from ikun.model.document.graph import Graph, Node
+from ikun.model.samples.recipes import with_size
 
 ROUNDS = 5
 _PATIENCE, _POLL_SECONDS = 60, 0.0005

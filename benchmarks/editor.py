@@ -159,8 +159,9 @@ def measure_peer(bench: Bench, folder: Path) -> None:
 
 
 def measure_ours(bench: Bench, folder: Path) -> None:
-    from ikun.gui import files, main
+    from ikun.gui import main
     from ikun.gui.canvas import operations
+    from ikun.gui.shell import files
 
     window = main.open_window(None)
     compiler = window.docks.panes.live.compiler

@@ -21,9 +21,9 @@ from PySide6.QtCore import QObject, qInstallMessageHandler
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication
 
-from ikun.gui import files
 from ikun.gui.main import open_window
-from ikun.gui.start import EXAMPLES, example_paths
+from ikun.gui.shell import files
+from ikun.gui.shell.start import EXAMPLES, example_paths
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.gui.driver import User

@@ -139,8 +139,8 @@ def python(*arguments: object) -> Process:
 def time_steps(path: Path) -> dict[str, float]:
     """`check` is the editor's type check. `emit` goes on from there to the CUDA source."""
     from ikun.emit import compile_program
+    from ikun.model.document.file import load, save
     from ikun.model.elaborate import elaborate
-    from ikun.model.file import load, save
 
     seconds = {}
 

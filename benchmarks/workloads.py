@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate import elaborate
-from ikun.model.graph import Graph, Node
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.model.ir.signature import signature
 
 Sizes = Mapping[str, int]
@@ -39,12 +39,14 @@ class Workload:
 
     def arguments(self, sizes: Sizes) -> dict[str, Any]:
         """The same on every run. Records have their fields along a further axis, as on a GPU."""
-        rng, variables = np.random.default_rng(0), {host.Variable(name): size for name, size in sizes.items()}
+        rng, variables = np.random.default_rng(0), {size_expr.Variable(name): size for name, size in sizes.items()}
         parameters = {each.name: each for each in signature(elaborate(self.graph()).checked()).inputs}
         arguments = {}
         for name in self.inputs:
             fields, recipe = parameters[name].fields, self.values.get(name)
-            shape = [host.evaluate(size, variables) for size in fields[0].shape] + [len(fields)] * (len(fields) > 1)
+            shape = [size_expr.evaluate(size, variables) for size in fields[0].shape] + [len(fields)] * (
+                len(fields) > 1
+            )
             dtype = np.dtype(fields[0].dtype.numpy_name)
             if not shape:
                 arguments[name] = recipe

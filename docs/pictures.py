@@ -13,12 +13,12 @@ def main() -> None:
     from PySide6.QtTest import QTest
     from PySide6.QtWidgets import QApplication
 
-    from ikun.gui import files
     from ikun.gui.canvas import operations
     from ikun.gui.main import open_window
-    from ikun.gui.picker import Picker
-    from ikun.gui.start import EXAMPLES
+    from ikun.gui.shell import files
+    from ikun.gui.shell.start import EXAMPLES
     from ikun.gui.theme import theme
+    from ikun.gui.widgets.picker import Picker
     from ikun.gui.worker import Worker
 
     application = QApplication([])

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ikun.emit.source import source
+from ikun.emit.kernels.source import source
 from ikun.lowering.kernel.ir import Module
 from ikun.lowering.plan import Plan
 from ikun.lowering.target import target_named
@@ -15,7 +15,7 @@ from ikun.model.ir.program import Program
 
 if TYPE_CHECKING:
     from ikun.lowering.pipeline import Lowering
-    from ikun.model.graph import Graph
+    from ikun.model.document.graph import Graph
 
 
 @dataclass(frozen=True)

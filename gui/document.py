@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from PySide6.QtCore import QObject, Signal
 from PySide6.QtGui import QUndoCommand, QUndoStack
 
+from ikun.model.document.graph import Changes, Graph, Node
 from ikun.model.editing.arrange import laid_out
 from ikun.model.editing.edit import DRAWING_KEYS, Edit, Level, drawn_in, level_of
 from ikun.model.editing.wiring import declared_sort, settle
 from ikun.model.errors import Diagnostic, Fix, GraphError
-from ikun.model.graph import Changes, Graph, Node
-from ikun.model.kinds import Sort
+from ikun.model.language.kinds import Sort
 
 Made = TypeVar("Made")
 _NOT_CODE = DRAWING_KEYS | {"sample", "samples", "preview", "description"}

@@ -7,15 +7,15 @@ from PySide6.QtWidgets import QDialog, QTextBrowser, QWidget
 from ikun.gui.document import Document
 from ikun.gui.theme import theme
 from ikun.gui.widgets import as_html, column
+from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.definitions import Definitions, called_import
 from ikun.model.editing.edit import text_of
 from ikun.model.editing.faces import Face, Faces, Row
 from ikun.model.editing.wiring import describe
 from ikun.model.errors import Diagnostic
-from ikun.model.graph import Graph, Node
-from ikun.model.kinds import KINDS
+from ikun.model.language.kinds import KINDS
 from ikun.model.operators import OPERATORS
-from ikun.model.usage import KIND_EXAMPLES, operator_example
+from ikun.model.reference.usage import KIND_EXAMPLES, operator_example
 
 
 def summary(graph: Graph, node: Node) -> str:

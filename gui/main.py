@@ -12,13 +12,13 @@ from types import TracebackType
 from PySide6.QtCore import QMessageLogContext, QTimer, QtMsgType, qInstallMessageHandler
 from PySide6.QtWidgets import QApplication
 
-from ikun.gui import files
-from ikun.gui.dialogs import ask
-from ikun.gui.start import EXAMPLES
-from ikun.gui.state import recent_files, settings
+from ikun.gui.shell import files
+from ikun.gui.shell.start import EXAMPLES
+from ikun.gui.shell.state import recent_files, settings
+from ikun.gui.shell.window import Window
 from ikun.gui.theme import theme
-from ikun.gui.window import Window
-from ikun.model.file import SUFFIX
+from ikun.gui.widgets.dialogs import ask
+from ikun.model.document.file import SUFFIX
 
 _SCREEN_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")
 

@@ -9,16 +9,16 @@ from PySide6.QtSvg import QSvgGenerator
 from PySide6.QtWidgets import QApplication
 
 from ikun.gui.canvas import backdrop
+from ikun.gui.canvas.geometry import Sheet
 from ikun.gui.canvas.node_painter import look_of, paint_node
-from ikun.gui.canvas.sheet import Sheet
 from ikun.gui.canvas.style import ZONE_COLOURS, cable_path, cable_pen, node_style, qrect
 from ikun.gui.document import Document
 from ikun.gui.theme import DARK, LIGHT, mix, theme, translucent, ui_font
+from ikun.model.document.file import write_atomically
+from ikun.model.document.graph import Graph
 from ikun.model.editing.edit import Rect
 from ikun.model.editing.faces import HEADER
 from ikun.model.errors import GraphError
-from ikun.model.file import write_atomically
-from ikun.model.graph import Graph
 
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")  # Qt writes them all the same
 _PNG_SCALE, _MOST_PIXELS, _LONGEST_SIDE = 2.0, 40e6, 16_000

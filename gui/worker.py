@@ -8,7 +8,7 @@ from typing import Any
 
 from PySide6.QtCore import QObject, QProcess, QTimer, Signal
 
-from ikun.model.graph import Changes, Graph
+from ikun.model.document.graph import Changes, Graph
 from ikun.runtime.worker.wire import HEADER, Failure, Job, Progress, Result, Update, frame
 
 _IDLE_MS = 300_000

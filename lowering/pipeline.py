@@ -7,13 +7,13 @@ from typing import Any
 
 from ikun.lowering.array.passes import ARRAY_PASSES
 from ikun.lowering.kernel.passes import KERNEL_PASSES
-from ikun.lowering.memory import PLAN_MEMORY
-from ikun.lowering.schedule.boundary import SCHEDULE
+from ikun.lowering.plan.memory import PLAN_MEMORY
+from ikun.lowering.schedule.planner.boundary import SCHEDULE
 from ikun.lowering.target import target_named
 from ikun.lowering.trace import Log, Lowered, Pass, Stage, State
 from ikun.lowering.verify import verify_stage
-from ikun.model.collector import paused_collector
 from ikun.model.errors import Diagnostic
+from ikun.model.gc_pause import paused_collector
 from ikun.model.ir.program import Program
 
 PASSES: list[Pass[Any, Any]] = [*ARRAY_PASSES, SCHEDULE, *KERNEL_PASSES, PLAN_MEMORY]

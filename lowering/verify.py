@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ikun.lowering.kernel.verify import verify_module
 from ikun.lowering.plan import Allocate, Launch, Plan, Release, Step, bodies
-from ikun.lowering.steps import touched
+from ikun.lowering.plan.buffer_use import touched
 from ikun.lowering.trace import Lowered, Stage
 from ikun.model.ir.node import PRIMITIVES, Loop, Node, walk
 from ikun.model.ir.program import Program

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ikun.model.graph import Changes
+    from ikun.model.document.graph import Changes
 
 
 class Severity(StrEnum):

@@ -10,7 +10,7 @@ from ikun.runtime.devices import Device, best_device, device_named
 
 if TYPE_CHECKING:
     from ikun.emit import Compiled
-    from ikun.model.graph import Graph
+    from ikun.model.document.graph import Graph
     from ikun.model.ir.program import Program
     from ikun.runtime.kernel import Kernel, PlanKernel
 

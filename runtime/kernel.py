@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ikun.emit.host.python import PlanPrinter, define, variables
+from ikun.emit.launchers.python import PlanPrinter, define, variables
 from ikun.lowering.plan import Plan, Result
 from ikun.model.errors import RunError
-from ikun.model.ir.host import Variable
 from ikun.model.ir.scalars import BF16
 from ikun.model.ir.signature import Signature
+from ikun.model.ir.size_expr import Variable
 from ikun.runtime import arguments
 from ikun.runtime.arguments import Array
 from ikun.runtime.devices.host import DeviceHost

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import networkx as nx
 
 from ikun.emit import Compiled, compile_program
+from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError, RunError
 from ikun.model.evaluate import OutOfBudget, evaluate
-from ikun.model.graph import Graph, Node
-from ikun.model.kinds import KINDS, Sort
-from ikun.model.sample_data import Samples
-from ikun.model.samples import with_size
+from ikun.model.language.kinds import KINDS, Sort
+from ikun.model.samples.data import Samples
+from ikun.model.samples.recipes import with_size
 from ikun.runtime.building import load, refuse_foreign_code, unused_inputs
 from ikun.runtime.compare import first_difference
 from ikun.runtime.devices import Device, best_device, device_named

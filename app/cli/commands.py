@@ -103,8 +103,8 @@ def export(
 ) -> None:
     """Write a bundle that needs nothing of IKun's."""
     from ikun.emit.bundles import WouldOverwrite, render_bundle, write_bundle
+    from ikun.model.document.file import load
     from ikun.model.errors import GraphError
-    from ikun.model.file import load
     from ikun.runtime.devices.reference import call_foreign
 
     bundle = render_bundle(load(file), kind, load(backward) if backward else None, call_foreign if trust else None)
@@ -173,7 +173,7 @@ def draw(
 ) -> None:
     """Save a picture of the graph."""
     from ikun.cli.qt import require_qt
-    from ikun.model.file import load
+    from ikun.model.document.file import load
 
     graph = load(file)
     require_qt(window=False)

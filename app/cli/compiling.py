@@ -12,10 +12,10 @@ from ikun.cli.terminal import complain, say, table
 from ikun.emit import compile
 from ikun.lowering import pipeline
 from ikun.lowering.target import TARGETS
+from ikun.model.document.file import load
+from ikun.model.document.graph import Graph
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import Diagnostic, GraphError, RunError, Severity
-from ikun.model.file import load
-from ikun.model.graph import Graph
 
 
 def _lines(diagnostics: Iterable[Diagnostic]) -> list[str]:
@@ -81,7 +81,7 @@ def _require_among(option: str, names: Sequence[str], known: Sequence[str]) -> N
 def _report(graph: Graph, lowering: pipeline.Lowering) -> Iterator[str]:
     from ikun.lowering import explain
     from ikun.lowering.explain.units import in_bytes, in_count, in_seconds
-    from ikun.model.sample_data import Samples
+    from ikun.model.samples.data import Samples
 
     samples, summaries = Samples(graph), explain.summaries(lowering.stages)
     rows = [("pass", "effect", "time", "launches", "moved", "operations", "scratch")]
@@ -100,7 +100,7 @@ def _report(graph: Graph, lowering: pipeline.Lowering) -> Iterator[str]:
 
 
 def _verify(graph: Graph, lowering: pipeline.Lowering, target: str, trust: bool) -> None:
-    from ikun.model.sample_data import Samples
+    from ikun.model.samples.data import Samples
     from ikun.runtime.stepcheck import check_steps
 
     inputs = Samples(graph).arguments(one.name for one in lowering.result.plan.signature.inputs)

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import typer
 
+from ikun.model.document.file import load, write_atomically
+from ikun.model.document.graph import Graph
 from ikun.model.errors import GraphError, did_you_mean
-from ikun.model.file import load, write_atomically
-from ikun.model.graph import Graph
 
 
 def load_with_sizes(file: Path, sizes: Sequence[str]) -> Graph:
     """The graph, with each `NAME=N` as the size of its samples."""
     graph = load(file)
     for given in sizes:
-        from ikun.model.samples import inputs_of, sizes_of, with_size
+        from ikun.model.samples.recipes import inputs_of, sizes_of, with_size
 
         name, _, number = given.rpartition("=")
         known = sizes_of(graph, inputs_of(graph))

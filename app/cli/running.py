@@ -14,10 +14,10 @@ from ikun.emit import render
 from ikun.lowering import explain
 from ikun.lowering.explain.units import in_bytes, in_seconds
 from ikun.lowering.pipeline import lower
+from ikun.model.document.graph import Graph
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import RunError
-from ikun.model.graph import Graph
-from ikun.model.sample_data import Samples
+from ikun.model.samples.data import Samples
 from ikun.runtime import best_device, build, load
 from ikun.runtime.building import refuse_foreign_code, unused_inputs
 from ikun.runtime.devices import DEVICES

@@ -10,8 +10,8 @@ from ikun.cli import files
 from ikun.cli.running import read_inputs
 from ikun.cli.terminal import complain, say, table
 from ikun.lowering.explain.units import in_seconds
+from ikun.model.document.file import dumps, load
 from ikun.model.errors import GraphError
-from ikun.model.file import dumps, load
 from ikun.runtime.tune import Tuning, changes, tune
 
 

@@ -8,8 +8,8 @@ from ikun.emit.bundles.folder import Bundle, WouldOverwrite, write_bundle
 from ikun.model.errors import GraphError
 
 if TYPE_CHECKING:
+    from ikun.model.document.graph import Graph
     from ikun.model.evaluate import ForeignCall
-    from ikun.model.graph import Graph
 
 __all__ = ["KINDS", "Bundle", "WouldOverwrite", "render_bundle", "write_bundle"]
 

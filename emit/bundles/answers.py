@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ikun.emit.host.python import variables
+from ikun.emit.launchers.python import variables
+from ikun.model.document.graph import Graph
 from ikun.model.errors import GraphError, RunError
 from ikun.model.evaluate import ForeignCall, OutOfBudget, evaluate
-from ikun.model.graph import Graph
 from ikun.model.ir.node import walk
 from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import signature
-from ikun.model.sample_data import Samples
-from ikun.model.structured import field_of
+from ikun.model.ir.structured import field_of
+from ikun.model.samples.data import Samples
 
 # The longest that an axis may be, and the most elements in all: the first that works is taken.
 ATTEMPTS = ((256, 4000), (32, 4000), (8, 4000), (2, 4000), (1 << 62, 100_000))

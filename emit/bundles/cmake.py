@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ikun.emit.bundles.answers import Case
-from ikun.emit.bundles.cpp import CppPrinter, c_type, string_literal
 from ikun.emit.bundles.subject import Subject, described, plain
-from ikun.emit.host.python import type_text
+from ikun.emit.launchers.cpp import CppPrinter, c_type, string_literal
+from ikun.emit.launchers.python import type_text
 from ikun.lowering.plan import Record
 from ikun.model.ir.scalars import Scalar
 

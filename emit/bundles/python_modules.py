@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from ikun.emit import Compiled
 from ikun.emit.bundles import mlx_kernels, torch_operator
 from ikun.emit.bundles.subject import Subject, described, plain
-from ikun.emit.host.python import Names, PlanPrinter, define, unfit_for_device_arrays
-from ikun.lowering.memory import PLAN_MEMORY
+from ikun.emit.launchers.python import Names, PlanPrinter, define, unfit_for_device_arrays
 from ikun.lowering.plan import Plan
+from ikun.lowering.plan.memory import PLAN_MEMORY
 from ikun.model.ir.scalars import BF16
 
 _TEMPLATE_NAMES = ("CUDA_SOURCE", "METAL_SOURCE", "KERNELS", "RunError", "outputs", "host", "device", "torch", "mx")

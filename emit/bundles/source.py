@@ -6,7 +6,7 @@ from typing import Any
 
 from ikun.emit.bundles.subject import Subject, described, plain
 from ikun.lowering.plan import Plan, Record, Step
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.model.ir.scalars import Scalar
 
 
@@ -42,11 +42,11 @@ def _data(value: Any) -> Any:
     match value:
         case Scalar():
             return value.name
-        case host.Variable():
+        case size_expr.Variable():
             return {"variable": value.name}
-        case host.Aligned():
+        case size_expr.Aligned():
             return {"aligned": value.buffer}
-        case host.Call():
+        case size_expr.Call():
             return [value.operation, *map(_data, value.args)]
         case Record():
             fields = zip(value.fields, value.offsets)

@@ -8,13 +8,13 @@ import jinja2
 
 from ikun.emit import Compiled, compile_program
 from ikun.emit.bundles.answers import Case, NoAnswers, known_case
-from ikun.emit.host.python import type_text
+from ikun.emit.launchers.python import type_text
 from ikun.lowering.kernel.names import identifier
+from ikun.model.document.graph import Graph
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError
 from ikun.model.evaluate import ForeignCall
-from ikun.model.graph import Graph
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.model.ir.signature import Parameter
 
 _TEMPLATES = jinja2.Environment(
@@ -76,7 +76,7 @@ def plain(text: str) -> str:
 def described(parameter: Parameter) -> str:
     """Such as `f32[rows, 4]`, or `{x: f32, y: f32}[n]`."""
 
-    def axes(sizes: tuple[host.Expr, ...]) -> str:
+    def axes(sizes: tuple[size_expr.Expr, ...]) -> str:
         return type_text(sizes) if sizes else ""
 
     first, rank = parameter.fields[0], parameter.rank

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ikun.emit.bundles.subject import Subject
-from ikun.emit.host.python import PlanPrinter, as_tuple, field_name, keys_at, variables
+from ikun.emit.launchers.python import PlanPrinter, as_tuple, field_name, keys_at, variables
 from ikun.lowering.plan import Let, Plan, Read, flatten
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.model.ir.signature import Field, Parameter
 
 # `self` and `out` mean something in a schema.
@@ -114,10 +114,10 @@ def _annotation(field: Field) -> str:
     return "torch.Tensor" if field.shape else {"float": "float", "bool": "bool"}.get(field.dtype.family, "int")
 
 
-def _settled_variables(plan: Plan) -> dict[host.Expr, host.Expr]:
+def _settled_variables(plan: Plan) -> dict[size_expr.Expr, size_expr.Expr]:
     """The variables that the arguments decide, each in terms of those."""
     settings = Counter(step.variable for step in flatten(plan.steps) if isinstance(step, Let | Read))
-    settled: dict[host.Expr, host.Expr] = {one: one for one in variables(plan.signature)}
+    settled: dict[size_expr.Expr, size_expr.Expr] = {one: one for one in variables(plan.signature)}
     for step in plan.steps:
         if isinstance(step, Let) and settings[step.variable] == 1:
             value = _substituted(step.value, settled)
@@ -125,11 +125,11 @@ def _settled_variables(plan: Plan) -> dict[host.Expr, host.Expr]:
     return settled
 
 
-def _substituted(expr: host.Expr, values: dict[host.Expr, host.Expr]) -> host.Expr | None:
-    if not isinstance(expr, host.Call):
+def _substituted(expr: size_expr.Expr, values: dict[size_expr.Expr, size_expr.Expr]) -> size_expr.Expr | None:
+    if not isinstance(expr, size_expr.Call):
         return expr if isinstance(expr, int) else values.get(expr)
     args = [arg for arg in (_substituted(arg, values) for arg in expr.args) if arg is not None]
-    return host.Call(expr.operation, tuple(args)) if len(args) == len(expr.args) else None
+    return size_expr.Call(expr.operation, tuple(args)) if len(args) == len(expr.args) else None
 
 
 class Gradient(NamedTuple):

@@ -6,16 +6,16 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from ikun.gui.canvas.style import entry_style
-from ikun.gui.picker import Choice, Picker
+from ikun.gui.widgets.picker import Choice, Picker
+from ikun.model.document.graph import Graph, Wire
 from ikun.model.editing import catalogue, wiring
 from ikun.model.editing.arrange import keep_clear, make_room, move
 from ikun.model.editing.catalogue import Entry
 from ikun.model.editing.edit import position
 from ikun.model.editing.faces import Faces
+from ikun.model.editing.layout import COLUMN_GAP, Point
 from ikun.model.editing.settings import syntax_fault
-from ikun.model.graph import Graph, Wire
-from ikun.model.kinds import Sort
-from ikun.model.layout import COLUMN_GAP, Point
+from ikun.model.language.kinds import Sort
 
 if TYPE_CHECKING:
     from ikun.gui.canvas.canvas import Canvas

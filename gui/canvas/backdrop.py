@@ -8,16 +8,16 @@ from functools import lru_cache
 from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPainterPath, QPen, QPolygonF
 
+from ikun.gui.canvas.geometry import Box, Cable, Sheet
 from ikun.gui.canvas.node_painter import worst
-from ikun.gui.canvas.sheet import Box, Cable, Sheet
 from ikun.gui.canvas.style import ZONE_COLOURS, cable_pen, node_style, qrect, sort_colour
 from ikun.gui.theme import mix, theme, translucent, ui_font
 from ikun.model.editing.edit import Rect
 from ikun.model.editing.frames import TITLE_HEIGHT, Frame
+from ikun.model.editing.layout import CLUSTER_MARGIN
 from ikun.model.editing.zones import Zone
 from ikun.model.errors import Severity
-from ikun.model.kinds import Sort
-from ikun.model.layout import CLUSTER_MARGIN
+from ikun.model.language.kinds import Sort
 
 _GRID = 24
 _GAP, _MOST_GAPS = 13, 40  # between a zone and a node that is not in it

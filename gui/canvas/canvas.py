@@ -21,18 +21,18 @@ from PySide6.QtWidgets import QApplication, QToolTip, QWidget
 
 from ikun.gui.canvas import adding, gestures
 from ikun.gui.canvas.editors import Editors, is_editable
+from ikun.gui.canvas.geometry import Box, Cable, Hit, Part
 from ikun.gui.canvas.node_painter import field_rect
-from ikun.gui.canvas.sheet import Box, Cable, Hit, Part
 from ikun.gui.canvas.view import GraphView
 from ikun.gui.canvas.wire_drag import DragFromOutput, DragFromPort
 from ikun.gui.document import Document
 from ikun.gui.help import tooltip
-from ikun.gui.palette import dragged_entry
+from ikun.gui.panes.palette import dragged_entry
 from ikun.gui.widgets import guarded, label
 from ikun.model.editing import wiring
 from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.frames import Frame
-from ikun.model.layout import Point
+from ikun.model.editing.layout import Point
 
 _CURSORS = {
     Part.OUTPUT: Qt.CursorShape.CrossCursor,

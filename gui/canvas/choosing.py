@@ -5,17 +5,17 @@ from functools import partial
 import networkx as nx
 
 from ikun.gui.canvas.canvas import Canvas
+from ikun.gui.canvas.geometry import Cable
 from ikun.gui.canvas.operations import only_box
-from ikun.gui.canvas.sheet import Cable
 from ikun.gui.canvas.style import node_style
 from ikun.gui.help import problem_text
-from ikun.gui.picker import Choice, Picker
-from ikun.gui.problems import by_severity
+from ikun.gui.panes.problems import by_severity
+from ikun.gui.widgets.picker import Choice, Picker
+from ikun.model.document.graph import Wire
 from ikun.model.editing import wiring
 from ikun.model.editing.edit import drawn_in, is_inline, level_of, text_of
 from ikun.model.editing.faces import Faces
 from ikun.model.editing.routing import curve_points
-from ikun.model.graph import Wire
 
 
 def _pick(canvas: Canvas, prompt: str, choices: list[Choice], when_none: str) -> None:

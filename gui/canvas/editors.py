@@ -9,13 +9,14 @@ from PySide6.QtCore import QEvent, QObject, QRect, QRectF, Qt, Signal
 from PySide6.QtGui import QFocusEvent, QKeyEvent
 from PySide6.QtWidgets import QCompleter, QLineEdit, QMenu, QPlainTextEdit, QWidget
 
+from ikun.gui.canvas.geometry import Box
 from ikun.gui.canvas.node_painter import field_rect
-from ikun.gui.canvas.sheet import Box
 from ikun.gui.canvas.style import qrect
 from ikun.gui.canvas.view import GraphView
-from ikun.gui.formula_editor import FormulaEditor
 from ikun.gui.theme import code_font
 from ikun.gui.widgets import guarded
+from ikun.gui.widgets.formula_editor import FormulaEditor
+from ikun.model.document.graph import Graph
 from ikun.model.editing import groups
 from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.edit import Edit, text_of
@@ -24,8 +25,7 @@ from ikun.model.editing.frames import Frame, put_frame
 from ikun.model.editing.settings import set_setting, type_setting
 from ikun.model.editing.wiring import settle, type_into_port
 from ikun.model.errors import GraphError
-from ikun.model.graph import Graph
-from ikun.model.kinds import Form
+from ikun.model.language.kinds import Form
 from ikun.model.operators import OPERATORS
 
 Store = Callable[[Edit, str], object]

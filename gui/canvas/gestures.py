@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QPainter, QPen, QPolygonF
 
-from ikun.gui.canvas.sheet import Cable
+from ikun.gui.canvas.geometry import Cable
 from ikun.gui.canvas.style import cable_path, plain_rect
 from ikun.gui.theme import theme, translucent
 from ikun.model.editing import wiring
 from ikun.model.editing.arrange import move
 from ikun.model.editing.edit import Rect, around
 from ikun.model.editing.frames import Frame, put_frame
+from ikun.model.editing.layout import Point
 from ikun.model.editing.routing import curve_points
-from ikun.model.layout import Point
 
 if TYPE_CHECKING:
     from ikun.gui.canvas.canvas import Canvas

@@ -8,11 +8,11 @@ from PySide6.QtGui import QPainter, QPen, QPixmap, QTransform
 from PySide6.QtWidgets import QWidget
 
 from ikun.gui.canvas.backdrop import Overview
-from ikun.gui.canvas.sheet import Sheet
+from ikun.gui.canvas.geometry import Sheet
 from ikun.gui.canvas.style import qrect
 from ikun.gui.theme import theme, translucent
 from ikun.model.editing.edit import Rect
-from ikun.model.layout import Point
+from ikun.model.editing.layout import Point
 
 _SIZE, _INSET = QSize(156, 92), 10
 

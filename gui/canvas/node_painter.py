@@ -7,11 +7,11 @@ from typing import NamedTuple
 from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QFont, QFontMetricsF, QPainter, QPainterPath, QPen, QTextLayout
 
-from ikun.gui.canvas.sheet import Box, Sheet
+from ikun.gui.canvas.geometry import Box, Sheet
 from ikun.gui.canvas.style import CALL_STYLE, draw_socket, node_style, sort_colour
-from ikun.gui.icons import draw_icon
-from ikun.gui.syntax import fault_format, formula_formats, qt_length
 from ikun.gui.theme import code_font, mix, theme, ui_font
+from ikun.gui.widgets.icons import draw_icon
+from ikun.gui.widgets.syntax import fault_format, formula_formats, qt_length
 from ikun.model.editing.faces import (
     CODE_COLUMNS,
     CODE_LINE,
@@ -24,7 +24,7 @@ from ikun.model.editing.faces import (
     text_width,
 )
 from ikun.model.errors import Diagnostic, Severity
-from ikun.model.kinds import Form, Sort
+from ikun.model.language.kinds import Form, Sort
 
 MARGIN = 9  # sockets, the shadow and the problem badge reach this far beyond the box
 _RADIUS = 6.0

@@ -10,14 +10,14 @@ from PySide6.QtGui import QGuiApplication
 from ikun.gui import help
 from ikun.gui.canvas import adding
 from ikun.gui.canvas.canvas import Canvas
-from ikun.gui.canvas.sheet import Box
-from ikun.gui.problems import by_severity
+from ikun.gui.canvas.geometry import Box
+from ikun.gui.panes.problems import by_severity
+from ikun.model.document.file import dumps, loads
 from ikun.model.editing import arrange, clipboard, formulas, frames, groups, wiring
 from ikun.model.editing.edit import Edit, Rect, around, drawn_in
+from ikun.model.editing.layout import COLUMN_GAP
 from ikun.model.errors import GraphError
-from ikun.model.file import dumps, loads
-from ikun.model.kinds import Sort
-from ikun.model.layout import COLUMN_GAP
+from ikun.model.language.kinds import Sort
 
 _NUDGE = 12
 

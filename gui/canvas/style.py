@@ -7,12 +7,12 @@ from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPainterPath, QPen, QPolygonF
 
 from ikun.gui.theme import mix, theme
+from ikun.model.document.graph import Node
 from ikun.model.editing.catalogue import Entry
 from ikun.model.editing.edit import Rect
+from ikun.model.editing.layout import Point
 from ikun.model.editing.routing import handle_length
-from ikun.model.graph import Node
-from ikun.model.kinds import KINDS, Family, Sort
-from ikun.model.layout import Point
+from ikun.model.language.kinds import KINDS, Family, Sort
 from ikun.model.operators import OPERATORS
 
 _FAMILIES = {

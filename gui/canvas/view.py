@@ -13,16 +13,16 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QGraphicsScene, QGraphicsView, QWidget
 
 from ikun.gui.canvas import backdrop
+from ikun.gui.canvas.geometry import FEW_NODES, Box, Cable, Sheet
 from ikun.gui.canvas.minimap import Minimap
-from ikun.gui.canvas.sheet import FEW_NODES, Box, Cable, Sheet
-from ikun.gui.canvas.stage import Stage
+from ikun.gui.canvas.scene_items import Stage
 from ikun.gui.canvas.style import plain_rect, qrect
 from ikun.gui.document import Document, Step
 from ikun.gui.theme import theme, ui_font
 from ikun.gui.widgets import guarded
 from ikun.model.editing.edit import REACH, Level, Rect, around
+from ikun.model.editing.layout import Point
 from ikun.model.errors import Severity
-from ikun.model.layout import Point
 
 LEAST_ZOOM, MOST_ZOOM = 0.004, 3.0
 _READABLE_ZOOM = 0.7

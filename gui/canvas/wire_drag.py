@@ -10,15 +10,15 @@ from PySide6.QtCore import QPointF, Qt
 from PySide6.QtGui import QPainter, QPen
 
 from ikun.gui.canvas import adding
+from ikun.gui.canvas.geometry import Box, Cable
 from ikun.gui.canvas.gestures import Gesture
-from ikun.gui.canvas.sheet import Box, Cable
 from ikun.gui.canvas.style import cable_path, cable_pen, draw_socket, sort_colour
 from ikun.gui.theme import theme, translucent
+from ikun.model.document.graph import Wire
 from ikun.model.editing import wiring
 from ikun.model.editing.faces import Row
-from ikun.model.graph import Wire
-from ikun.model.kinds import Sort
-from ikun.model.layout import Point
+from ikun.model.editing.layout import Point
+from ikun.model.language.kinds import Sort
 
 if TYPE_CHECKING:
     from ikun.gui.canvas.canvas import Canvas

@@ -7,11 +7,11 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from ikun.model.editing.edit import Rect, around
+from ikun.model.editing.layout import CLUSTER_MARGIN, CLUSTER_TITLE
 from ikun.model.editing.zones import Zone, find_zones, nested_zones
-from ikun.model.layout import CLUSTER_MARGIN, CLUSTER_TITLE
 
 if TYPE_CHECKING:
-    from ikun.gui.canvas.sheet import Sheet
+    from ikun.gui.canvas.geometry import Sheet
 
 
 class ZoneAreas:

@@ -4,7 +4,6 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QMenu, QSplitter, QTabBar, QToolButton, QWidget
 
-from ikun.gui.banner import Banner
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import CodeView
 from ikun.gui.panes.diagram_view import DiagramView
@@ -13,6 +12,7 @@ from ikun.gui.panes.linking import Linked, light_selection
 from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.ptx_view import PtxView
 from ikun.gui.widgets import Elided, action, button, column, holding, label, row
+from ikun.gui.widgets.banner import Banner
 from ikun.lowering.explain.diagram import Diagram
 from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.units import counted

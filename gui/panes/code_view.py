@@ -18,11 +18,11 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QPlainTextEdit, QWidget
 
-from ikun.gui.icons import draw_icon
 from ikun.gui.panes.lexers import lexer_for
-from ikun.gui.syntax import qt_length, token_colour
 from ikun.gui.theme import code_font, theme, translucent
 from ikun.gui.widgets import guarded
+from ikun.gui.widgets.icons import draw_icon
+from ikun.gui.widgets.syntax import qt_length, token_colour
 from ikun.lowering.explain.listing import Listing
 from ikun.runtime.worker.jobs import Runs
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from PySide6.QtCore import QSignalBlocker, Qt, QTimer
 from PySide6.QtWidgets import QLineEdit, QSplitter, QStackedWidget, QTabBar
 
-from ikun.gui.banner import Banner
-from ikun.gui.icons import icon
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import CodeView
 from ikun.gui.panes.cost_chart import CostChart
@@ -18,6 +16,8 @@ from ikun.gui.panes.rules_view import RulesView
 from ikun.gui.panes.timeline import PassList, Scrubber
 from ikun.gui.theme import theme, ui_font
 from ikun.gui.widgets import Elided, action, button, column, holding, label, row
+from ikun.gui.widgets.banner import Banner
+from ikun.gui.widgets.icons import icon
 from ikun.lowering.explain.diagram import Diagram
 from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.stages import Summary

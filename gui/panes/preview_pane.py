@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from PySide6.QtCore import QSignalBlocker, Qt, QTimer, Signal
 from PySide6.QtWidgets import QComboBox, QSpinBox, QSplitter, QStackedWidget, QWidget
 
-from ikun.gui.banner import Banner
 from ikun.gui.help import node_title
 from ikun.gui.live import Live
 from ikun.gui.panes.pane import Pane
@@ -16,6 +15,7 @@ from ikun.gui.panes.sample_panel import SamplePanel
 from ikun.gui.panes.value_table import ValueTable
 from ikun.gui.theme import code_font, theme, ui_font
 from ikun.gui.widgets import Elided, action, button, column, holding, label, row
+from ikun.gui.widgets.banner import Banner
 from ikun.model.editing.edit import ids_of_kind
 from ikun.runtime.worker.jobs import Preview, Selection, Shown
 from ikun.runtime.worker.wire import Failure

@@ -3,12 +3,12 @@
 from PySide6.QtCore import Qt, QTimer
 from PySide6.QtWidgets import QComboBox, QWidget
 
-from ikun.gui.banner import Banner
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import CodeView
 from ikun.gui.panes.linking import light_selection
 from ikun.gui.theme import theme
 from ikun.gui.widgets import Elided, Table, column, row
+from ikun.gui.widgets.banner import Banner
 from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.units import in_bytes
 from ikun.runtime.worker.jobs import Assemble, Ptx

@@ -8,13 +8,13 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QKeySequence
 from PySide6.QtWidgets import QComboBox, QPushButton, QSplitter, QTreeWidgetItem
 
-from ikun.gui.banner import Banner
-from ikun.gui.icons import icon
 from ikun.gui.live import Live
 from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.tuning import TuningView
 from ikun.gui.theme import theme
 from ikun.gui.widgets import Elided, Table, action, column, holding, label, row
+from ikun.gui.widgets.banner import Banner
+from ikun.gui.widgets.icons import icon
 from ikun.lowering.explain.units import in_bytes, in_seconds
 from ikun.runtime.worker.jobs import DeviceInfo, ListDevices, Report, Run, Speed, Tune, Tuned
 from ikun.runtime.worker.wire import Failure

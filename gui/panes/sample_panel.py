@@ -13,15 +13,15 @@ from PySide6.QtCore import QSignalBlocker, Qt
 from PySide6.QtGui import QWheelEvent
 from PySide6.QtWidgets import QCheckBox, QComboBox, QFileDialog, QGridLayout, QLayout, QLineEdit, QScrollArea, QSlider
 
-from ikun.gui.banner import Banner
 from ikun.gui.live import Live
 from ikun.gui.panes.pane import Pane
 from ikun.gui.theme import ui_font
 from ikun.gui.widgets import Elided, as_html, column, holding, label, row, tool_button
+from ikun.gui.widgets.banner import Banner
 from ikun.model.errors import GraphError
 from ikun.model.ir.scalars import BOOL, I64
-from ikun.model.samples import FILLS, Field, Input, Recipe, inputs_of, sizes_of, with_size
-from ikun.model.types import Type
+from ikun.model.language.types import Type
+from ikun.model.samples.recipes import FILLS, Field, Input, Recipe, inputs_of, sizes_of, with_size
 from ikun.runtime.worker.jobs import CheckSamples, SampleFacts
 from ikun.runtime.worker.wire import Failure
 

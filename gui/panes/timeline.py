@@ -6,9 +6,9 @@ from PySide6.QtCore import QModelIndex, QPersistentModelIndex, QPointF, QRectF, 
 from PySide6.QtGui import QKeyEvent, QMouseEvent, QPainter, QPaintEvent, QPen
 from PySide6.QtWidgets import QAbstractSlider, QListWidget, QSizePolicy, QStyledItemDelegate, QStyleOptionViewItem
 
-from ikun.gui.icons import draw_icon
 from ikun.gui.theme import mix, theme, ui_font
 from ikun.gui.widgets import as_html, guarded
+from ikun.gui.widgets.icons import draw_icon
 from ikun.lowering.explain.stages import Summary
 from ikun.lowering.explain.units import in_seconds
 from ikun.runtime.stepcheck import Verdict

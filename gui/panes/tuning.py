@@ -2,10 +2,10 @@
 
 from PySide6.QtWidgets import QProgressBar, QWidget
 
-from ikun.gui.banner import Banner
 from ikun.gui.help import node_title
 from ikun.gui.live import Live
 from ikun.gui.widgets import column
+from ikun.gui.widgets.banner import Banner
 from ikun.lowering.explain.units import counted, in_seconds
 from ikun.runtime.worker.jobs import Tuned
 

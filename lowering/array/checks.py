@@ -2,9 +2,9 @@
 
 from functools import reduce
 
+from ikun.lowering.analysis.placement import checks
 from ikun.lowering.array.rewrite import Rewriter, Rules
 from ikun.lowering.array.simplify import CONSTANTS
-from ikun.lowering.placement import checks
 from ikun.lowering.trace import Log
 from ikun.model.ir.node import COMPARISONS, CONTEXTS, PRIMITIVES, Loop, Node, walk
 from ikun.model.ir.program import Program

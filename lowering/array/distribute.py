@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from ikun.lowering.analysis.forms import Known
 from ikun.lowering.array.fuse import pick
 from ikun.lowering.array.inner_loops import SHORT_AXIS, InnerLoops
 from ikun.lowering.array.rewrite import Renamer, Substitution
-from ikun.lowering.forms import Known
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.monoids import neutral

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import prod
 
+from ikun.lowering.analysis.forms import carries_much, is_short
 from ikun.lowering.array.fuse import FUSION, varying
 from ikun.lowering.array.rewrite import Renamer, Rewrite, Rewriter, Rules
 from ikun.lowering.array.simplify import CONSTANTS
-from ikun.lowering.forms import carries_much, is_short
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from math import inf
 
+from ikun.lowering.analysis.cost import Cost, is_element, operations
+from ikun.lowering.analysis.forms import is_short, updates_in_place
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
 from ikun.lowering.array.simplify import CONSTANTS
-from ikun.lowering.cost import Cost, is_element, operations
-from ikun.lowering.forms import is_short, updates_in_place
 from ikun.lowering.trace import Log
 from ikun.model.ir.builder import Builder, credit
 from ikun.model.ir.monoids import neutral

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from ikun.lowering.analysis.cost import Cost, cost_of, is_element, operations
+from ikun.lowering.analysis.demand import demand, is_needed_alike
+from ikun.lowering.analysis.forms import Known, carries_much, folds_a_scan, is_for_host, is_short, passed_axis, within
+from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.array.rewrite import Renamer
-from ikun.lowering.cost import Cost, cost_of, is_element, operations
-from ikun.lowering.demand import demand, is_needed_alike
-from ikun.lowering.forms import Known, carries_much, folds_a_scan, is_for_host, is_short, passed_axis, within
-from ikun.lowering.placement import Need, Placement
 from ikun.lowering.target import Target
 from ikun.lowering.trace import Rule
 from ikun.model.ir.builder import Builder

@@ -5,9 +5,9 @@ from ikun.lowering.array.checks import RANGES, hoist_checks
 from ikun.lowering.array.distribute import distribute
 from ikun.lowering.array.folds import parallelise, prune
 from ikun.lowering.array.fuse import fuse
+from ikun.lowering.array.hints import read_wishes
 from ikun.lowering.array.rewrite import Renamer, rewriting
 from ikun.lowering.array.simplify import ALGEBRA, CONSTANTS, STRENGTH
-from ikun.lowering.array.wishes import read_wishes
 from ikun.lowering.trace import Pass
 from ikun.model.ir.program import Program
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ikun.lowering.placement import Placement
+from ikun.lowering.analysis.placement import Placement
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir import trampoline
 from ikun.model.ir.builder import Builder, credit

@@ -2,8 +2,8 @@
 
 import math
 
+from ikun.lowering.analysis.ranges import OPPOSITE
 from ikun.lowering.array.rewrite import Rewriter, Rules
-from ikun.lowering.ranges import OPPOSITE
 from ikun.model.ir.node import PRIMITIVES, Node, Table
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I64
@@ -22,7 +22,7 @@ def _evaluate(rw: Rewriter, node: Node) -> Node | None:
     """An operator whose operands are constants is a constant."""
     if any(arg.op != "const" for arg in node.args):
         return None
-    from ikun.model.primitives import fold  # NumPy takes longer to import than most graphs take to compile
+    from ikun.model.ir.primitives import fold
 
     return rw.b.const(fold(node.op, [(arg.attr, arg.dtype) for arg in node.args], node.dtype), node.dtype)
 
@@ -49,7 +49,7 @@ def _known_element(rw: Rewriter, node: Node) -> Node | None:
         return rw.b.table(Table(shape[1:], row), array.dtype)
     from numpy import frombuffer
 
-    from ikun.model.primitives import stored_dtype
+    from ikun.model.ir.primitives import stored_dtype
 
     return rw.b.const(frombuffer(row, stored_dtype(array.dtype))[0].item(), array.dtype)
 

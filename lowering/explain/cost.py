@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+from ikun.lowering.analysis.ranges import counted
 from ikun.lowering.explain.nest import Nest, Placed, Scope
-from ikun.lowering.ranges import counted
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.model.ir.node import PRIMITIVES, Loop, Node
 from ikun.model.ir.program import Program
 from ikun.model.ir.scalars import BOOL, I64
 from ikun.model.ir.signature import variable
 
-Sizes = Mapping[host.Variable, Any]
+Sizes = Mapping[size_expr.Variable, Any]
 """The value of each size and each scalar input."""
 
 _AS_HOST = {"quotient": "floordiv", "div": "floordiv", "remainder": "mod", "if": "select"}
@@ -48,7 +48,7 @@ def integer_result(name: str, operands: Sequence[int | None]) -> int | None:
             return known[0] << known[1] if name == "shl" else known[0] >> known[1]
         case "bit_and":
             return known[0] & known[1]
-    result = int(host.OPERATIONS[name].meaning(*known)) if name in host.OPERATIONS else None
+    result = int(size_expr.OPERATIONS[name].meaning(*known)) if name in size_expr.OPERATIONS else None
     return result if result is not None and result.bit_length() < 64 else None
 
 

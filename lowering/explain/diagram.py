@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from ikun.lowering.explain.listing import NO_ORIGINS, Origins
-from ikun.model.layout import Cluster, Point, layout
+from ikun.model.editing.layout import Cluster, Point, layout
 
 Kind = Literal["input", "output", "array", "loop", "operation", "check", "mark", "kernel"]
 Mark = Literal["", "added", "removed", "merged", "rewritten"]

@@ -10,7 +10,7 @@ from ikun.lowering.explain.cost import Cost, Sizes, integer_result
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Region, Value
 from ikun.lowering.plan import Launch, Step
 from ikun.lowering.trace import Lowered
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.model.ir.node import PRIMITIVES
 from ikun.model.ir.scalars import BOOL
 
@@ -28,7 +28,7 @@ class PlanWalk:
         self._plan = plan = lowered.plan
         self._entries = {entry.name: (kernel, entry) for kernel in lowered.module.kernels for entry in kernel.entries}
         # Buffers are taken to be aligned, and what the device would report, to be true.
-        self._values: dict[host.Variable | host.Aligned, Any] = defaultdict(lambda: 1, sizes.items())
+        self._values: dict[size_expr.Variable | size_expr.Aligned, Any] = defaultdict(lambda: 1, sizes.items())
         self._scratch: dict[str, int] = {}
         self._work: dict[Any, tuple[int, int, bool]] = {}
         self._rounds_left, self._reads = _MOST_ROUNDS, 0
@@ -40,14 +40,14 @@ class PlanWalk:
                 self.sizes[name] = prod(map(self._number, axes)) * plan.buffers[name].element.bytes
         self._run(plan.steps)
 
-    def _number(self, expr: host.Expr) -> int:
-        return int(host.evaluate(expr, self._values))
+    def _number(self, expr: size_expr.Expr) -> int:
+        return int(size_expr.evaluate(expr, self._values))
 
     def _run(self, block: Sequence[Step]) -> None:
         for step in block:
             match step:
                 case steps.Let():
-                    self._values[step.variable] = host.evaluate(step.value, self._values)
+                    self._values[step.variable] = size_expr.evaluate(step.value, self._values)
                 case steps.Allocate():
                     buffer = self._plan.buffers[step.buffer]
                     self.sizes[step.buffer] = max(self._number(step.count), 0) * buffer.element.bytes

@@ -10,7 +10,7 @@ from ikun.lowering.explain.plan_cost import PlanWalk
 from ikun.lowering.explain.units import in_bytes, joined
 from ikun.lowering.plan import Launch, Step
 from ikun.lowering.trace import Lowered
-from ikun.model.ir.host import describe
+from ikun.model.ir.size_expr import describe
 
 _KINDS: dict[str, Kind] = {"input": "input", "output": "output", "scratch": "array", "table": "array"}
 _LONGEST_TITLE = 30

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ikun.lowering import plan as steps
 from ikun.lowering.explain.listing import Line, plain
 from ikun.lowering.plan import Launch, Plan, Step
-from ikun.model.ir.host import Expr, describe
+from ikun.model.ir.size_expr import Expr, describe
 
 
 def plan_lines(plan: Plan) -> list[Line]:

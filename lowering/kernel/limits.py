@@ -8,7 +8,7 @@ from ikun.lowering.plan import Allocate, Buffer, Copy, Fork, Launch, Let, Plan, 
 from ikun.lowering.target import VECTOR_BYTES, Target
 from ikun.lowering.trace import Log, Lowered, Rule
 from ikun.model.errors import Diagnostic, GraphError, Severity
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.model.ir.scalars import F64, I64, U8
 
 METAL_SLOTS = 31
@@ -71,7 +71,7 @@ class _Packer:
         self.kept = sorted(set(range(len(arguments))) - set(packed))
         groups = {writable: [at for at in packed if _writable(arguments[at]) == writable] for writable in (False, True)}
         self.groups = {writable: group for writable, group in groups.items() if group}
-        self.measured: dict[str, host.Variable] = {}
+        self.measured: dict[str, size_expr.Variable] = {}
 
         own = kernel.info.fields if kernel.info else ()
         taken = {name for name, _ in own}
@@ -111,11 +111,13 @@ class _Packer:
         for writable, group in self.groups.items():
             arena = _fresh(f"{step.name} {_ARENAS[writable]}", set(self.buffers))
             self.buffers[arena] = Buffer(arena, U8, "scratch")
-            end: host.Expr = 0
+            end: size_expr.Expr = 0
             copies: list[Step] = []
             for number, name in enumerate((step.buffers[at] for at in group), 1):
-                size, start, end = self.size(name), end, host.Variable(f".{arena} end {number}")
-                before.append(Let(end, host.call("add", start, host.product(host.ceil_div(size, 16), 16))))
+                size, start, end = self.size(name), end, size_expr.Variable(f".{arena} end {number}")
+                before.append(
+                    Let(end, size_expr.call("add", start, size_expr.product(size_expr.ceil_div(size, 16), 16)))
+                )
                 copies.append(Copy(arena, name, size, target_offset=start))
                 after += [Copy(name, arena, size, source_offset=start)] * writable
                 values.append(start)
@@ -125,7 +127,7 @@ class _Packer:
         launch = replace(step, buffers=tuple(buffers), written=frozenset(written), info=self.info, values=tuple(values))
         return [*before, launch, *after]
 
-    def size(self, name: str) -> host.Expr:
+    def size(self, name: str) -> size_expr.Expr:
         buffer = self.buffers[name]
         if buffer.role == "table":
             return len(buffer.data)
@@ -134,15 +136,15 @@ class _Packer:
             if name in names:
                 shape = [field.shape for field in parameter.fields if field.shape][names.index(name)]
                 axes = shape[: parameter.rank] if isinstance(buffer.element, Record) else shape
-                return host.product(*axes, buffer.element.bytes)
-        return self.measured.setdefault(name, host.Variable(f".{name} bytes"))
+                return size_expr.product(*axes, buffer.element.bytes)
+        return self.measured.setdefault(name, size_expr.Variable(f".{name} bytes"))
 
     def measuring(self, step: Step) -> list[Step]:
         """The variables in a count may change between the allocation and the launch."""
         if isinstance(step, Allocate) and step.buffer in self.measured:
             return [
                 step,
-                Let(self.measured[step.buffer], host.product(step.count, self.buffers[step.buffer].element.bytes)),
+                Let(self.measured[step.buffer], size_expr.product(step.count, self.buffers[step.buffer].element.bytes)),
             ]
         return [step]
 

@@ -7,9 +7,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from ikun.lowering.kernel import checks, folds
-from ikun.lowering.kernel.folds import Fold
+from ikun.lowering.kernel import checks, op_folds
 from ikun.lowering.kernel.ir import Op, Region, Value
+from ikun.lowering.kernel.op_folds import Fold
 from ikun.model.ir.node import COMPARISONS, MATHS, PRIMITIVES
 
 SHUFFLES = ("shuffle", "shuffle_xor", "shuffle_up", "shuffle_down")
@@ -64,7 +64,7 @@ def _primitive(name: str) -> Definition:
         checks.comparison if name in COMPARISONS else checks.PRIMITIVES.get(name, checks.arithmetic),
         speculatable=name not in ("quotient", "remainder"),  # elsewhere the divisor may be 0
         commutative=name in _COMMUTATIVE,
-        fold=folds.primitive,
+        fold=op_folds.primitive,
     )
 
 
@@ -84,7 +84,7 @@ OPS: dict[str, Definition] = {
     "constant": _leaf("A number that each entry point gives.", checks.constant),
     "load_info": _leaf("A field of the struct that carries the kernel's scalars and sizes.", checks.named),
     **{name: _leaf("That number of the launch, along an axis.", checks.geometry) for name in GEOMETRY},
-    "copy": Definition("value", "The same value.", checks.copy, speculatable=True, aliases=0, fold=folds.copy),
+    "copy": Definition("value", "The same value.", checks.copy, speculatable=True, aliases=0, fold=op_folds.copy),
     "foreign": Definition("args*", "A call of the user's function.", checks.foreign, side_effects=True),
     "variable": Definition("initial", "A scalar that can be assigned.", checks.variable, allocates=True),
     "local": Definition("count", "An array of one thread's, uninitialised.", checks.local, allocates=True),

@@ -1,13 +1,13 @@
 """The passes over kernel IR, in order."""
 
 from ikun.lowering.kernel.conditions import settle_conditions
+from ikun.lowering.kernel.constant_folding import fold
 from ikun.lowering.kernel.copies import forward_copies
-from ikun.lowering.kernel.fold import fold
+from ikun.lowering.kernel.cse import hoist, share
 from ikun.lowering.kernel.instructions import select_instructions
 from ikun.lowering.kernel.limits import fit
 from ikun.lowering.kernel.prune import bind_info, prune
 from ikun.lowering.kernel.rewrite import each_body, each_kernel
-from ikun.lowering.kernel.share import hoist, share
 from ikun.lowering.kernel.tidy import tidy
 from ikun.lowering.trace import Lowered, Pass
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from ikun.model.document.graph import Graph, Node
 from ikun.model.editing import frames
 from ikun.model.editing.edit import (
     Edit,
@@ -22,11 +23,10 @@ from ikun.model.editing.edit import (
     with_reroutes,
 )
 from ikun.model.editing.faces import HEADER, LEAST_WIDTH, WIDEST, Faces
+from ikun.model.editing.layout import CLUSTER_MARGIN, CLUSTER_TITLE, COLUMN_GAP, ROW_GAP, Cluster, layout
 from ikun.model.editing.routing import Router
 from ikun.model.editing.settings import LITERALS
 from ikun.model.editing.zones import find_zones, title_area
-from ikun.model.graph import Graph, Node
-from ikun.model.layout import CLUSTER_MARGIN, CLUSTER_TITLE, COLUMN_GAP, ROW_GAP, Cluster, layout
 
 _FEW = 20
 _MOST_ROUTED = 150  # in a larger graph, wires are left to pass behind nodes

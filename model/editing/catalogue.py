@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from ikun.model.document.graph import Graph, Node, Wire
 from ikun.model.editing import clipboard
 from ikun.model.editing.arrange import keep_clear, laid_out, move
 from ikun.model.editing.definitions import Definition, Definitions
 from ikun.model.editing.edit import Edit, nodes_at, parameters, position, text_of, unused_name
 from ikun.model.editing.faces import Faces
+from ikun.model.editing.layout import CLUSTER_MARGIN, Point
 from ikun.model.editing.settings import literal, syntax_fault
 from ikun.model.editing.wiring import best_row, connect, declared_sort
 from ikun.model.editing.zones import names_read
-from ikun.model.graph import Graph, Node, Wire
-from ikun.model.kinds import KINDS, Family, Sort
-from ikun.model.layout import CLUSTER_MARGIN, Point
+from ikun.model.language.kinds import KINDS, Family, Sort
 from ikun.model.operators import OPERATORS
 from ikun.model.operators.table import Operator
 

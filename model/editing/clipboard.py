@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import count
 
+from ikun.model.document.graph import Graph, Node
 from ikun.model.editing import frames
 from ikun.model.editing.arrange import laid_out
 from ikun.model.editing.definitions import Definitions
@@ -22,8 +23,7 @@ from ikun.model.editing.edit import (
     with_inlined,
     with_reroutes,
 )
-from ikun.model.graph import Graph, Node
-from ikun.model.layout import Point
+from ikun.model.editing.layout import Point
 
 
 def members(graph: Graph, module: str) -> set[str]:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ikun import assets
+from ikun.model.document.file import SUFFIX, load
+from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import ids_of_kind, is_inline, parameters, text_of
 from ikun.model.editing.settings import syntax_fault
 from ikun.model.errors import GraphError
-from ikun.model.file import SUFFIX, load
-from ikun.model.formula import PRIVATE, parse
-from ikun.model.graph import Graph, Node
-from ikun.model.kinds import Port
+from ikun.model.language.formula import PRIVATE, parse
+from ikun.model.language.kinds import Port
 from ikun.model.operators import OPERATORS
 
 _LARGEST_NEIGHBOUR, _MOST_NEIGHBOURS = 200_000, 60  # of the files beside a graph that are read for the palette

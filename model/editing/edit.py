@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ikun.model.graph import Changes, Graph, Node
-from ikun.model.layout import Point
+from ikun.model.document.graph import Changes, Graph, Node
+from ikun.model.editing.layout import Point
 
 Level = str | None  # what the canvas shows: the inside of a group's Module, by its id, or the top
 REACH = 2_000_000  # the canvas ends this far from its origin

@@ -5,11 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
+from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.definitions import Definitions, called_import
 from ikun.model.editing.edit import Rect, is_inline, position, text_of
 from ikun.model.editing.settings import inline_text, setting_text
-from ikun.model.graph import Graph, Node
-from ikun.model.kinds import KINDS, Family, Form, Port, Setting, Sort
+from ikun.model.language.kinds import KINDS, Family, Form, Port, Setting, Sort
 
 HEADER, ROW, SPARE_ROW, CODE_LINE = 24, 20, 13, 15
 LEAST_WIDTH, MOST_WIDTH = 104, 280

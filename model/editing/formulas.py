@@ -8,7 +8,7 @@ from ikun.model.editing.edit import Edit, is_inline, with_inlined
 
 def expand(edit: Edit, id: str) -> list[str]:
     """Returns the new nodes."""
-    from ikun.model.refactor import expand_formula  # it brings the elaborator, which the editor starts without
+    from ikun.model.editing.refactor import expand_formula
 
     graph = edit.graph
     edit.apply(changes := expand_formula(graph, id))
@@ -25,7 +25,7 @@ def expand(edit: Edit, id: str) -> list[str]:
 
 def collapse(edit: Edit, ids: Collection[str]) -> list[str]:
     """Returns the Formula."""
-    from ikun.model.refactor import collapse_to_formula
+    from ikun.model.editing.refactor import collapse_to_formula
 
     edit.apply(changes := collapse_to_formula(edit.graph, with_inlined(edit.graph, ids)))
     made = [id for id, node in changes.items() if node]

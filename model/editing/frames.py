@@ -4,9 +4,9 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
+from ikun.model.document.graph import Graph
 from ikun.model.editing.edit import Edit, Level, Rect, numbers
-from ikun.model.graph import Graph
-from ikun.model.layout import CLUSTER_MARGIN
+from ikun.model.editing.layout import CLUSTER_MARGIN
 
 COLOURS = ("grey", "blue", "teal", "green", "yellow", "orange", "red", "pink", "violet")
 TITLE_HEIGHT, LINE_HEIGHT = 26.0, 16.0

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 
 import networkx as nx
 
+from ikun.model.document.graph import Graph, Node, Wire
 from ikun.model.editing import clipboard
 from ikun.model.editing.arrange import keep_clear, make_room
 from ikun.model.editing.definitions import Definitions, called_import
@@ -21,12 +22,11 @@ from ikun.model.editing.edit import (
     with_inlined,
 )
 from ikun.model.editing.faces import Faces
+from ikun.model.editing.layout import COLUMN_GAP, Point
 from ikun.model.editing.settings import set_setting
 from ikun.model.editing.zones import Scopes, is_name, names_read
 from ikun.model.errors import GraphError
-from ikun.model.graph import Graph, Node, Wire
-from ikun.model.kinds import KINDS, Sort
-from ikun.model.layout import COLUMN_GAP, Point
+from ikun.model.language.kinds import KINDS, Sort
 from ikun.model.operators import OPERATORS
 
 

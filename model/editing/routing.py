@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ikun.model.editing.edit import Rect, around
-from ikun.model.layout import Point
+from ikun.model.editing.layout import Point
 
 _CLEARANCE, _LANE = 9.0, 9.0
 _MOST_TRIED = 8

@@ -4,12 +4,12 @@ import json
 import math
 from typing import Any
 
+from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import Edit, parameters, text_of
 from ikun.model.editing.zones import Scopes, names_read
 from ikun.model.errors import GraphError
-from ikun.model.formula import FormulaError, parse, port_names
-from ikun.model.graph import Graph, Node
-from ikun.model.kinds import KINDS, Form, Setting
+from ikun.model.language.formula import FormulaError, parse, port_names
+from ikun.model.language.kinds import KINDS, Form, Setting
 
 LITERALS = ("Constant", "FloatConstant", "BooleanConstant", "StringConstant")
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
 
+from ikun.model.document.graph import Graph, Node, Wire
 from ikun.model.editing import frames
 from ikun.model.editing.arrange import give_way, keep_clear, make_room, place_unplaced
 from ikun.model.editing.definitions import Definitions
@@ -24,12 +25,11 @@ from ikun.model.editing.edit import (
     with_reroutes,
 )
 from ikun.model.editing.faces import Faces, Row
+from ikun.model.editing.layout import Point
 from ikun.model.editing.settings import literal
 from ikun.model.editing.zones import is_name
 from ikun.model.errors import GraphError
-from ikun.model.graph import Graph, Node, Wire
-from ikun.model.kinds import KINDS, Port, Sort
-from ikun.model.layout import Point
+from ikun.model.language.kinds import KINDS, Port, Sort
 from ikun.model.operators import OPERATORS
 
 _FEW = 6

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
-from ikun.model.collector import paused_collector
+from ikun.model.document.graph import Graph
+from ikun.model.document.node_checks import MOST_STRAYS
 from ikun.model.elaborate.findings import diagnostics
 from ikun.model.elaborate.functions import LambdaFunction, signature_text
 from ikun.model.elaborate.inputs import Inputs
@@ -13,14 +14,13 @@ from ikun.model.elaborate.interface import Interface
 from ikun.model.elaborate.terms import Linker, Term, updated_regs
 from ikun.model.elaborate.visitor import OverBudget, Scope, Visitor, upstream
 from ikun.model.errors import Diagnostic, GraphError, Severity
-from ikun.model.graph import Graph
+from ikun.model.gc_pause import paused_collector
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.program import Program
 from ikun.model.ir.trampoline import run
-from ikun.model.kinds import GRAPH_KEYS, KINDS, Sort
-from ikun.model.settings import MOST_STRAYS
-from ikun.model.site import Refusal, Trace
-from ikun.model.values import NOTHING, POISON, Absent, Exit, Function, Text, Value, Wish, describe, shape_of
+from ikun.model.language.build_context import Refusal, Trace
+from ikun.model.language.kinds import GRAPH_KEYS, KINDS, Sort
+from ikun.model.language.values import NOTHING, POISON, Absent, Exit, Function, Text, Value, Wish, describe, shape_of
 
 __all__ = ["Elaboration", "elaborate"]
 

@@ -8,6 +8,8 @@ from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Loop, Node, Scatter
 from ikun.model.ir.scalars import BOOL, U32
 from ikun.model.ir.trampoline import Deep
+from ikun.model.language.build_context import READS, WRITES, Constrain, Refusal, Site, unfit
+from ikun.model.language.values import POISON, Value, is_data, leaves, map_leaves
 from ikun.model.operators.arrays import element, function, tabulated
 from ikun.model.operators.checked import on_type, primitive
 from ikun.model.operators.elements import loop_vars, map_elements, read
@@ -16,8 +18,6 @@ from ikun.model.operators.literals import meet, settle, zip_leaves
 from ikun.model.operators.scalar import ANY, BITS, NUMBERS, check_domain
 from ikun.model.operators.sizes import agree, array_shape, broadcast, broadcast_to
 from ikun.model.operators.structure import OUT_OF_RANGE, index_arrays, places, spread
-from ikun.model.site import READS, WRITES, Constrain, Refusal, Site, unfit
-from ikun.model.values import POISON, Value, is_data, leaves, map_leaves
 
 
 @rule("Map")

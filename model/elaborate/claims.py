@@ -9,14 +9,14 @@ from ikun.model.elaborate import Elaboration
 from ikun.model.errors import Diagnostic, Fix, RunError, Severity
 from ikun.model.evaluate import Evaluator, OutOfBudget, UncheckedAccess
 from ikun.model.evaluate.batch import either
-from ikun.model.formula import parse
 from ikun.model.ir.node import Node, walk
+from ikun.model.ir.primitives import Array, working_dtype
 from ikun.model.ir.trampoline import run
+from ikun.model.language.build_context import Trace
+from ikun.model.language.formula import parse
+from ikun.model.language.types import fields_text
+from ikun.model.language.values import Struct, Value
 from ikun.model.operators.folds import Claim
-from ikun.model.primitives import Array, working_dtype
-from ikun.model.site import Trace
-from ikun.model.types import fields_text
-from ikun.model.values import Struct, Value
 
 _TRIALS, _SAMPLE_SIZE, _BUDGET = 64, 12, 20_000_000
 

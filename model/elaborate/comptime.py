@@ -3,9 +3,9 @@
 from ikun.model.elaborate.visitor import Visitor
 from ikun.model.errors import RunError
 from ikun.model.ir.node import Node, Table, walk
+from ikun.model.language.build_context import Refusal, Site
+from ikun.model.language.values import Leaf, Literal, Untyped, Value, map_leaves, scalar_of
 from ikun.model.operators.literals import typed
-from ikun.model.site import Refusal, Site
-from ikun.model.values import Leaf, Literal, Untyped, Value, map_leaves, scalar_of
 
 MAX_TABLE = 1 << 20  # elements
 MAX_WORK = 300_000_000  # in the evaluator's units, for the whole graph: about a second
@@ -31,7 +31,7 @@ def _constant(visitor: Visitor, site: Site, node: Node) -> Node:
     if node.op in ("const", "table"):
         return node
     from ikun.model.evaluate import Evaluator, OutOfBudget, UncheckedAccess
-    from ikun.model.primitives import store
+    from ikun.model.ir.primitives import store
 
     mend = "Move that part out of the Meta."
     for part in sorted(walk([node]), key=lambda part: part.op != "input"):

@@ -7,13 +7,8 @@ from ikun.model.elaborate.visitor import Scope, Visitor, rule
 from ikun.model.ir.node import MarkKind, Node
 from ikun.model.ir.scalars import BOOL
 from ikun.model.ir.trampoline import Deep
-from ikun.model.operators.choice import pick
-from ikun.model.operators.elements import loop_vars, stretched, stretched_value
-from ikun.model.operators.literals import settle, typed, zip_leaves
-from ikun.model.operators.sizes import broadcast
-from ikun.model.operators.structure import rearranged
-from ikun.model.site import PANICS, Abandoned, Refusal, Site, unfit
-from ikun.model.values import (
+from ikun.model.language.build_context import PANICS, Abandoned, Refusal, Site, unfit
+from ikun.model.language.values import (
     NEVER,
     NOTHING,
     POISON,
@@ -32,6 +27,11 @@ from ikun.model.values import (
     scalar_of,
     shape_of,
 )
+from ikun.model.operators.choice import pick
+from ikun.model.operators.elements import loop_vars, stretched, stretched_value
+from ikun.model.operators.literals import settle, typed, zip_leaves
+from ikun.model.operators.sizes import broadcast
+from ikun.model.operators.structure import rearranged
 
 Arm = tuple[Value, Site]  # a value, and the branch that gathered its checks
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate.terms import Term
 from ikun.model.errors import Diagnostic, Fix, Severity
-from ikun.model.formula import parse
-from ikun.model.graph import Graph, Node
-from ikun.model.site import CastOperand, Constrain, Refusal, Remedy, Respell, Trace
+from ikun.model.language.build_context import CastOperand, Constrain, Refusal, Remedy, Respell, Trace
+from ikun.model.language.formula import parse
 
 
 def diagnostics(graph: Graph, traces: Iterable[Trace], worst: Severity = Severity.ERROR) -> Iterator[Diagnostic]:

@@ -4,17 +4,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ikun.model.document.node_checks import unknown
 from ikun.model.elaborate.control import force, returned
 from ikun.model.elaborate.terms import Term
 from ikun.model.elaborate.visitor import Scope, Visitor, label, rule
-from ikun.model.formula import COMBINATORS, PRIVATE
 from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.trampoline import Deep
+from ikun.model.language.build_context import Refusal, Site, unfit
+from ikun.model.language.formula import COMBINATORS, PRIVATE
+from ikun.model.language.values import (
+    NOTHING,
+    POISON,
+    Derived,
+    Exit,
+    Function,
+    Literal,
+    Text,
+    Value,
+    Wish,
+    describe,
+    leaves,
+)
 from ikun.model.operators import OPERATORS, Operator
 from ikun.model.operators.arrays import function
-from ikun.model.settings import unknown
-from ikun.model.site import Refusal, Site, unfit
-from ikun.model.values import NOTHING, POISON, Derived, Exit, Function, Literal, Text, Value, Wish, describe, leaves
 
 MAX_NESTED_CALLS = 500
 _HABITS = {

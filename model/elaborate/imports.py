@@ -5,11 +5,11 @@ from functools import lru_cache
 from pathlib import Path
 
 from ikun import assets
+from ikun.model.document.file import SUFFIX, load
+from ikun.model.document.graph import Graph
+from ikun.model.document.node_checks import unknown
 from ikun.model.errors import GraphError
-from ikun.model.file import SUFFIX, load
-from ikun.model.graph import Graph
-from ikun.model.settings import unknown
-from ikun.model.site import Refusal
+from ikun.model.language.build_context import Refusal
 
 LIBRARIES = Path(assets.__file__).parent / "std"
 MAX_SOURCE_BYTES = 1 << 20

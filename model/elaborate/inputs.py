@@ -8,10 +8,10 @@ from ikun.model.ir.node import Node
 from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import signature
+from ikun.model.language.build_context import Refusal
+from ikun.model.language.types import Size, Type
+from ikun.model.language.values import Struct, Value, describe, paths, shape_of
 from ikun.model.operators.sizes import normal, widened
-from ikun.model.site import Refusal
-from ikun.model.types import Size, Type
-from ikun.model.values import Struct, Value, describe, paths, shape_of
 
 
 def argument(name: str, node: str, value: Value, split: bool = False, owned: bool = False) -> Argument:

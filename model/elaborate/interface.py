@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Sequence
 
 from ikun.model.elaborate.functions import InputUse
+from ikun.model.elaborate.hints import InputWish
 from ikun.model.elaborate.inputs import argument
 from ikun.model.elaborate.resources import check_references, ownerships, refuse
 from ikun.model.elaborate.terms import Term
 from ikun.model.elaborate.visitor import Scope, Visitor, label, upstream
-from ikun.model.elaborate.wishes import InputWish
 from ikun.model.ir.node import Node
 from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.signature import signature
 from ikun.model.ir.trampoline import run
+from ikun.model.language.build_context import FAILED, Abandoned, Refusal, Site, Trace
+from ikun.model.language.values import Exit, Function, Value, describe, leaves, map_leaves, paths, shape_of
 from ikun.model.operators.literals import settle
 from ikun.model.operators.sizes import differ
-from ikun.model.site import FAILED, Abandoned, Refusal, Site, Trace
-from ikun.model.values import Exit, Function, Value, describe, leaves, map_leaves, paths, shape_of
 
 
 def _place(terms: Sequence[Term], name: str) -> tuple[bool, float, str]:

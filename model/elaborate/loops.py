@@ -6,12 +6,8 @@ from ikun.model.elaborate.visitor import Scope, Visitor, label, rule
 from ikun.model.ir.node import Loop, Node
 from ikun.model.ir.scalars import BOOL
 from ikun.model.ir.trampoline import Deep
-from ikun.model.operators import OPERATORS
-from ikun.model.operators.carried import carried
-from ikun.model.operators.sizes import integer
-from ikun.model.operators.structure import struct
-from ikun.model.site import DIVERGES, FAILED, Abandoned, Refusal, Site, unfit
-from ikun.model.values import (
+from ikun.model.language.build_context import DIVERGES, FAILED, Abandoned, Refusal, Site, unfit
+from ikun.model.language.values import (
     NEVER,
     POISON,
     Leaf,
@@ -24,6 +20,10 @@ from ikun.model.values import (
     scalar_of,
     with_leaves,
 )
+from ikun.model.operators import OPERATORS
+from ikun.model.operators.carried import carried
+from ikun.model.operators.sizes import integer
+from ikun.model.operators.structure import struct
 
 
 @rule("Reg")

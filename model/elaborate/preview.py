@@ -10,12 +10,12 @@ from ikun.model.errors import RunError
 from ikun.model.evaluate import ForeignCall, UncheckedAccess, evaluate
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node, walk
+from ikun.model.ir.primitives import Array
 from ikun.model.ir.program import Program
+from ikun.model.language.build_context import Refusal
+from ikun.model.language.values import NEVER, Exit, is_data, leaves, map_leaves
 from ikun.model.operators.carried import Start
 from ikun.model.operators.literals import settle
-from ikun.model.primitives import Array
-from ikun.model.site import Refusal
-from ikun.model.values import NEVER, Exit, is_data, leaves, map_leaves
 
 
 @dataclass(frozen=True)

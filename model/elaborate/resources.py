@@ -5,11 +5,11 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+from ikun.model.elaborate.hints import InputWish, input_behind
 from ikun.model.elaborate.visitor import upstream
-from ikun.model.elaborate.wishes import InputWish, input_behind
-from ikun.model.kinds import OWNERSHIPS
-from ikun.model.site import FAILED, Refusal, Trace
-from ikun.model.values import POISON
+from ikun.model.language.build_context import FAILED, Refusal, Trace
+from ikun.model.language.kinds import OWNERSHIPS
+from ikun.model.language.values import POISON
 
 # The kinds that hand on the very array that they are given, with the place of that visit among their children.
 _SAME_ARRAY = {

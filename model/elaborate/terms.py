@@ -11,15 +11,15 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ikun.model.document.graph import Graph, Node
+from ikun.model.document.node_checks import read_settings, unknown
 from ikun.model.elaborate.imports import find_file, read_library
 from ikun.model.errors import Severity
-from ikun.model.formula import FREE, MAX_LENGTH, PRIVATE, Formula, FormulaError, parse
-from ikun.model.graph import Graph, Node
 from ikun.model.ir.trampoline import Deep, run
-from ikun.model.kinds import KINDS
+from ikun.model.language.build_context import Refusal
+from ikun.model.language.formula import FREE, MAX_LENGTH, PRIVATE, Formula, FormulaError, parse
+from ikun.model.language.kinds import KINDS
 from ikun.model.operators import OPERATORS
-from ikun.model.settings import read_settings, unknown
-from ikun.model.site import Refusal
 
 MAX_WORDS = 500_000
 MAX_DEPENDENCIES = 5_000_000  # of a term on a parameter or a Reg

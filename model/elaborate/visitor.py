@@ -12,8 +12,8 @@ from ikun.model.errors import Severity
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node
 from ikun.model.ir.trampoline import Deep
-from ikun.model.site import FAILED, Abandoned, Refusal, Site, Trace
-from ikun.model.values import POISON, Struct, Value, leaves, paths
+from ikun.model.language.build_context import FAILED, Abandoned, Refusal, Site, Trace
+from ikun.model.language.values import POISON, Struct, Value, leaves, paths
 
 if TYPE_CHECKING:
     from ikun.model.elaborate.inputs import Inputs

@@ -10,12 +10,12 @@ import numpy as np
 
 from ikun.model.evaluate import parallel, sequential
 from ikun.model.evaluate.core import Evaluator, ForeignCall, OutOfBudget, UncheckedAccess
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.model.ir.node import walk
+from ikun.model.ir.primitives import Array, store
 from ikun.model.ir.program import Program
 from ikun.model.ir.signature import signature, variable
-from ikun.model.primitives import Array, store
-from ikun.model.structured import assemble, field_of
+from ikun.model.ir.structured import assemble, field_of
 
 __all__ = ["Evaluator", "ForeignCall", "OutOfBudget", "UncheckedAccess", "evaluate", "parallel", "sequential", "sizes"]
 
@@ -39,7 +39,7 @@ def evaluate(
 
 def sizes(program: Program, inputs: Mapping[str, Any]) -> dict[str, int]:
     """What those inputs bind each size name to."""
-    known: dict[host.Variable | host.Aligned, Any] = {}
+    known: dict[size_expr.Variable | size_expr.Aligned, Any] = {}
     shapes = {}
     for argument in program.inputs:
         for number, (path, node) in enumerate(argument.fields.items()):
@@ -48,6 +48,8 @@ def sizes(program: Program, inputs: Mapping[str, Any]) -> dict[str, int]:
             if not node.shape and node.dtype.is_integer:
                 known[variable(argument.name, path)] = int(array)
     for size, name, field, axis, offset, scale in signature(program).bindings:
-        known[size] = (shapes[name, field][axis] - host.evaluate(offset, known)) // host.evaluate(scale, known)
+        known[size] = (shapes[name, field][axis] - size_expr.evaluate(offset, known)) // size_expr.evaluate(
+            scale, known
+        )
     fields = (node for argument in program.inputs for node in argument.fields.values())
     return {node.attr: known[variable(node.attr)] for node in walk(fields) if node.op == "size"}

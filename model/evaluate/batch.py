@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ikun.model.ir.node import Node
-from ikun.model.primitives import Array
+from ikun.model.ir.primitives import Array
 
 Demand = Array | None
 """The lanes that need a value, as a mask; None for all of them. Only a lane in demand may stop the run."""

@@ -26,10 +26,10 @@ from ikun.model.evaluate.batch import (
     wanted,
 )
 from ikun.model.ir.node import MATHS, PRIMITIVES, Foreign, Node, walk
+from ikun.model.ir.primitives import Array, meaning, store, stored_dtype, working_dtype
 from ikun.model.ir.scalars import Scalar
+from ikun.model.ir.structured import empty, field_of
 from ikun.model.ir.trampoline import Deep, run
-from ikun.model.primitives import Array, meaning, store, stored_dtype, working_dtype
-from ikun.model.structured import empty, field_of
 
 ForeignCall = Callable[[Foreign, Scalar, list[Array]], Array]
 """Runs a CrossLangCall with that result type on 1-D arrays of one length, all in their stored forms."""

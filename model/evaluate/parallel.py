@@ -24,8 +24,8 @@ from ikun.model.evaluate.batch import (
 from ikun.model.evaluate.core import STORE_WORK, Evaluator, TooManyLanes, UncheckedAccess, form
 from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.node import Node, Scatter
+from ikun.model.ir.primitives import MEANINGS, Array, working_dtype
 from ikun.model.ir.trampoline import Deep
-from ikun.model.primitives import MEANINGS, Array, working_dtype
 
 _SPARE_ROUNDS = 16
 

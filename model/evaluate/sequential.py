@@ -23,8 +23,8 @@ from ikun.model.evaluate.batch import (
 from ikun.model.evaluate.core import Evaluator, form
 from ikun.model.evaluate.parallel import Extent, extent, reduced, running, tabulated
 from ikun.model.ir.node import MONOIDS, Loop, Node
+from ikun.model.ir.primitives import Array
 from ikun.model.ir.trampoline import Deep
-from ikun.model.primitives import Array
 
 _FEWEST_TO_PACK = 1024
 

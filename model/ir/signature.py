@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.model.ir.node import Node, walk
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.program import Argument, Program
@@ -13,7 +13,7 @@ from ikun.model.ir.scalars import Scalar
 class Field(NamedTuple):
     path: tuple[str, ...]
     dtype: Scalar
-    shape: tuple[host.Expr, ...]  # the parameter's own axes, then any that are inside an element
+    shape: tuple[size_expr.Expr, ...]  # the parameter's own axes, then any that are inside an element
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Parameter:
 class Binding(NamedTuple):
     """`size = (length - offset) // scale`, where `length` is that of an axis of a field of an input."""
 
-    size: host.Variable
+    size: size_expr.Variable
     parameter: str
     field: int
     axis: int
-    offset: host.Expr
-    scale: host.Expr
+    offset: size_expr.Expr
+    scale: size_expr.Expr
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class Signature:
     unbound: tuple[str, ...]  # sizes that no input gives, such as the `n` of `f32[n // 2]`: a fault of the graph
 
 
-def variable(name: str, path: tuple[str, ...] = ()) -> host.Variable:
+def variable(name: str, path: tuple[str, ...] = ()) -> size_expr.Variable:
     """The host's name for a size, or for a field of an input."""
-    return host.Variable(".".join([name.replace(".", ".."), *(part.replace(".", "..") for part in path)]))
+    return size_expr.Variable(".".join([name.replace(".", ".."), *(part.replace(".", "..") for part in path)]))
 
 
 def signature(program: Program) -> Signature:
@@ -89,21 +89,21 @@ def _parameter(argument: Argument) -> Parameter:
     return Parameter(argument.name, argument.node, argument.rank, tuple(fields), argument.owned)
 
 
-def as_declared(size: host.Expr) -> host.Expr:
+def as_declared(size: size_expr.Expr) -> size_expr.Expr:
     """`size` as its type spells it, without the tests that keep the host from dividing by zero."""
     match size:
-        case host.Call("select", (_, _, plain)):
+        case size_expr.Call("select", (_, _, plain)):
             return as_declared(plain)
-        case host.Call(operation, args):
-            return host.Call(operation, tuple(map(as_declared, args)))
+        case size_expr.Call(operation, args):
+            return size_expr.Call(operation, tuple(map(as_declared, args)))
     return size
 
 
-def _nonzero(divisor: host.Expr) -> host.Expr:
-    return host.call("select", host.call("eq", divisor, 0), 1, divisor)
+def _nonzero(divisor: size_expr.Expr) -> size_expr.Expr:
+    return size_expr.call("select", size_expr.call("eq", divisor, 0), 1, divisor)
 
 
-def _size(node: Node) -> host.Expr:
+def _size(node: Node) -> size_expr.Expr:
     """A size as a type spells it: numbers, names and scalar inputs under `+ - * //`."""
     match node.op:
         case "const":
@@ -115,9 +115,9 @@ def _size(node: Node) -> host.Expr:
         case "cast":
             return _size(node.args[0])
         case "neg":
-            return host.call("sub", 0, _size(node.args[0]))
+            return size_expr.call("sub", 0, _size(node.args[0]))
         case "floordiv" | "quotient":
             dividend, divisor = map(_size, node.args)
-            by_zero = host.call("eq", divisor, 0)
-            return host.call("select", by_zero, 0, host.call("floordiv", dividend, _nonzero(divisor)))
-    return host.call(node.op, *map(_size, node.args))
+            by_zero = size_expr.call("eq", divisor, 0)
+            return size_expr.call("select", by_zero, 0, size_expr.call("floordiv", dividend, _nonzero(divisor)))
+    return size_expr.call(node.op, *map(_size, node.args))

@@ -8,6 +8,19 @@ from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64
 from ikun.model.ir.trampoline import Deep
+from ikun.model.language.build_context import Refusal, Site, unfit
+from ikun.model.language.types import MAX_RANK
+from ikun.model.language.values import (
+    Function,
+    Literal,
+    Struct,
+    Value,
+    describe,
+    is_data,
+    leaves,
+    map_leaves,
+    size_text,
+)
 from ikun.model.operators.elements import loop_vars, read, resized
 from ikun.model.operators.literals import carry, integers, settle, zip_leaves
 from ikun.model.operators.sizes import (
@@ -23,9 +36,6 @@ from ikun.model.operators.sizes import (
 )
 from ikun.model.operators.structure import NOT_FROM_THE_END, rearranged, struct
 from ikun.model.operators.table import operator
-from ikun.model.site import Refusal, Site, unfit
-from ikun.model.types import MAX_RANK
-from ikun.model.values import Function, Literal, Struct, Value, describe, is_data, leaves, map_leaves, size_text
 
 
 def function(value: Value, what: str, port: str | None = None) -> Function:

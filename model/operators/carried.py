@@ -7,11 +7,22 @@ from ikun.model.ir.builder import Shape
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import BOOL, F32
 from ikun.model.ir.trampoline import Deep
+from ikun.model.language.build_context import FAILED, Abandoned, Refusal, Site, unfit
+from ikun.model.language.values import (
+    NEVER,
+    Leaf,
+    Literal,
+    Untyped,
+    Value,
+    describe,
+    is_data,
+    leaves,
+    scalar_of,
+    with_leaves,
+)
 from ikun.model.operators.elements import resized
 from ikun.model.operators.literals import carry, common_scalar, settle, typed, zip_leaves
 from ikun.model.operators.sizes import agree, broadcast_to, differ, grows
-from ikun.model.site import FAILED, Abandoned, Refusal, Site, unfit
-from ikun.model.values import NEVER, Leaf, Literal, Untyped, Value, describe, is_data, leaves, scalar_of, with_leaves
 
 Step = Callable[[Site, Value], Deep[Value]]  # from the carried value to its next
 

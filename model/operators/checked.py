@@ -5,8 +5,8 @@ import math
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import BOOL, F32, Scalar
+from ikun.model.language.build_context import Site
 from ikun.model.operators.literals import rounded
-from ikun.model.site import Site
 
 _ON_BOOLS = {"bit_and": "and", "bit_or": "or", "bit_xor": "ne", "bit_not": "not", "min": "and", "max": "or"}
 _DIVISIONS = ("div", "floordiv", "mod")

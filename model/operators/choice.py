@@ -1,11 +1,11 @@
 """Choosing between two leaves."""
 
 from ikun.model.ir.node import Node
+from ikun.model.language.build_context import Refusal, Site
+from ikun.model.language.values import Leaf, Literal, Untyped, Value, describe, shape_of
 from ikun.model.operators.elements import loop_vars, read, resized
 from ikun.model.operators.literals import carry
 from ikun.model.operators.sizes import differ, elementwise
-from ikun.model.site import Refusal, Site
-from ikun.model.values import Leaf, Literal, Untyped, Value, describe, shape_of
 
 MAX_EXACT_ARMS = 16
 

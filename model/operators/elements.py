@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ikun.model.ir.builder import Builder, Shape
 from ikun.model.ir.node import Node
-from ikun.model.site import Refusal
-from ikun.model.types import MAX_RANK
-from ikun.model.values import Value, map_leaves, shape_of
+from ikun.model.language.build_context import Refusal
+from ikun.model.language.types import MAX_RANK
+from ikun.model.language.values import Value, map_leaves, shape_of
 
 
 def loop_vars(b: Builder, shape: Shape, uses: Iterable[Node]) -> list[Node]:

@@ -8,6 +8,8 @@ from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.node import MONOIDS, Loop, Node
 from ikun.model.ir.scalars import BOOL, I32, I64, U8, U32, U64, Scalar
 from ikun.model.ir.trampoline import Deep
+from ikun.model.language.build_context import Refusal, Site, unfit
+from ikun.model.language.values import Leaf, Literal, Struct, Value, describe, is_data, leaves, shape_of, with_leaves
 from ikun.model.operators.arrays import element, function, permuted
 from ikun.model.operators.carried import Carried, Start, attempt, broadcast_leaf, carried
 from ikun.model.operators.checked import finite, on_type, primitive
@@ -17,8 +19,6 @@ from ikun.model.operators.scalar import ANY, BITS, BOOLS, FLOATS, NUMBERS, Domai
 from ikun.model.operators.sizes import agree, array_shape, axis_number
 from ikun.model.operators.structure import spread
 from ikun.model.operators.table import operator
-from ikun.model.site import Refusal, Site, unfit
-from ikun.model.values import Leaf, Literal, Struct, Value, describe, is_data, leaves, shape_of, with_leaves
 
 _MONOID_DOMAINS = {"add": NUMBERS, "mul": NUMBERS, "min": ANY, "max": ANY, "and": BOOLS, "or": BOOLS}
 _UNSIGNED = Domain("unsigned integers", ("unsigned",), "u32")

@@ -7,9 +7,8 @@ from typing import cast
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import BF16, BOOL, F16, F32, F64, I32, I64, U64, Number, Scalar
 from ikun.model.ir.trampoline import Deep, run
-from ikun.model.operators.elements import map_elements
-from ikun.model.site import CastOperand, Refusal, Site, unfit
-from ikun.model.values import (
+from ikun.model.language.build_context import CastOperand, Refusal, Site, unfit
+from ikun.model.language.values import (
     NEVER,
     Leaf,
     Literal,
@@ -21,6 +20,7 @@ from ikun.model.values import (
     mention,
     scalar_of,
 )
+from ikun.model.operators.elements import map_elements
 
 # Significant bits, and the exponents of the least normal number and of the first that overflows.
 _FORMATS = {F16: (11, -14, 16), BF16: (8, -126, 128), F32: (24, -126, 128), F64: (53, -1022, 1024)}

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from ikun.model.ir.node import COMPARISONS, Node
 from ikun.model.ir.scalars import BOOL, F64, SCALARS, U8, Number, Scalar
+from ikun.model.language.build_context import CastOperand, Refusal, Respell, Site, unfit
+from ikun.model.language.types import scalar_named
+from ikun.model.language.values import NEVER, Leaf, Literal, Text, Untyped, Value, describe, scalar_of
 from ikun.model.operators.checked import converted, primitive
 from ikun.model.operators.choice import MAX_EXACT_ARMS, pick
 from ikun.model.operators.literals import carry, meet, rounded, settle_leaf, typed
 from ikun.model.operators.sizes import broadcast, elementwise
 from ikun.model.operators.table import operator
-from ikun.model.site import CastOperand, Refusal, Respell, Site, unfit
-from ikun.model.types import scalar_named
-from ikun.model.values import NEVER, Leaf, Literal, Text, Untyped, Value, describe, scalar_of
 
 MAX_LITERAL_BITS = 4096
 SMALL_POWER = 16

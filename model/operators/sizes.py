@@ -6,10 +6,10 @@ from ikun.model.ir.builder import Builder, Shape
 from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64, U64
+from ikun.model.language.build_context import Refusal, Site, unfit
+from ikun.model.language.values import Value, describe, shape_of, size_text
 from ikun.model.operators.elements import loop_vars, resized, stretched
 from ikun.model.operators.literals import integers, whole_number
-from ikun.model.site import Refusal, Site, unfit
-from ikun.model.values import Value, describe, shape_of, size_text
 
 
 def widened(b: Builder, integer: Node) -> Node:

@@ -7,13 +7,13 @@ from functools import partial
 from ikun.model.errors import did_you_mean
 from ikun.model.ir.builder import Shape
 from ikun.model.ir.node import Node
+from ikun.model.language.build_context import READS, Refusal, Respell, Site, unfit
+from ikun.model.language.types import MAX_NESTING, MAX_RANK, tuple_names
+from ikun.model.language.values import NOTHING, Exit, Struct, Text, Value, describe, map_leaves, paths, shape_of
 from ikun.model.operators.elements import loop_vars, read, resized, stretched
 from ikun.model.operators.literals import carry, integers, whole_number, zip_leaves
 from ikun.model.operators.sizes import array_shape, broadcast, broadcast_to, in_range, same_shape, widened
 from ikun.model.operators.table import OPERATORS, operator
-from ikun.model.site import READS, Refusal, Respell, Site, unfit
-from ikun.model.types import MAX_NESTING, MAX_RANK, tuple_names
-from ikun.model.values import NOTHING, Exit, Struct, Text, Value, describe, map_leaves, paths, shape_of
 
 MAX_FIELDS = 4096
 OUT_OF_RANGE = "an index is out of range"

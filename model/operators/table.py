@@ -6,8 +6,8 @@ from types import GeneratorType
 from typing import Any, TypeVar
 
 from ikun.model.ir.trampoline import Deep
-from ikun.model.site import Abandoned, Refusal, Site
-from ikun.model.values import POISON, Value
+from ikun.model.language.build_context import Abandoned, Refusal, Site
+from ikun.model.language.values import POISON, Value
 
 Build = TypeVar("Build", bound=Callable[..., Any])
 

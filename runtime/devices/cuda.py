@@ -11,7 +11,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from ikun.emit.host.cuda_driver import CudaHost, CudaModule, Gpu, checked
-from ikun.emit.host.python import unfit_for_device_arrays
+from ikun.emit.launchers.python import unfit_for_device_arrays
 from ikun.model.errors import RunError
 from ikun.runtime import arguments, nvrtc
 from ikun.runtime.arguments import Array

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ikun.emit.host.python import SignaturePrinter, define
+from ikun.emit.launchers.python import SignaturePrinter, define
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.evaluate import evaluate
 from ikun.model.ir.builder import Builder
@@ -14,7 +14,7 @@ from ikun.model.ir.node import Foreign, walk
 from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import SCALARS, Scalar
 from ikun.model.ir.signature import signature
-from ikun.model.structured import field_of
+from ikun.model.ir.structured import field_of
 from ikun.runtime import arguments
 from ikun.runtime.arguments import Array
 from ikun.runtime.building import build_program

@@ -8,8 +8,8 @@ from ikun.lowering import explain
 from ikun.lowering.explain.listing import NO_ORIGINS, Listing, runs
 from ikun.lowering.explain.plan_graph import plan_graph
 from ikun.lowering.explain.stage_graph import stage_graph
+from ikun.model.document.file import load
 from ikun.model.errors import Diagnostic, GraphError, Severity
-from ikun.model.file import load
 from ikun.model.operators.folds import Claim
 from ikun.runtime.worker import jobs
 from ikun.runtime.worker.session import Session, failure_of
@@ -65,7 +65,7 @@ def _step_rules(job: jobs.StepRules, session: Session) -> object:
 
 @answer.register
 def _step_costs(job: jobs.StepCosts, session: Session) -> object:
-    from ikun.model.sample_data import Samples
+    from ikun.model.samples.data import Samples
 
     samples = Samples(session.graph)
     return explain.costs(session.shown(job.build).lowering.stages, samples.variables), samples.sizes
@@ -73,7 +73,7 @@ def _step_costs(job: jobs.StepCosts, session: Session) -> object:
 
 @answer.register
 def _plan_graph(job: jobs.PlanGraph, session: Session) -> object:
-    from ikun.model.sample_data import Samples
+    from ikun.model.samples.data import Samples
 
     return plan_graph(session.shown(job.build).lowering.result, Samples(session.graph).variables)
 
@@ -115,7 +115,7 @@ def _assemble(job: jobs.Assemble, session: Session) -> jobs.Ptx | Failure:
 
 @answer.register
 def _check_samples(job: jobs.CheckSamples, session: Session) -> jobs.SampleFacts:
-    from ikun.model.sample_data import Samples
+    from ikun.model.samples.data import Samples
 
     samples = Samples(session.graph)
     for each in samples.inputs.values():
@@ -173,7 +173,7 @@ def _tune(job: jobs.Tune, session: Session) -> jobs.Tuned:
 
 @answer.register
 def _check_steps(job: jobs.CheckSteps, session: Session) -> None:
-    from ikun.model.sample_data import Samples
+    from ikun.model.samples.data import Samples
     from ikun.runtime.stepcheck import check_steps
 
     session.require_trust(job.trusted)

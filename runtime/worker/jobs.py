@@ -9,10 +9,10 @@ from ikun.lowering.explain.diagram import Diagram
 from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.stages import Example, Summary
 from ikun.lowering.trace import Rule
+from ikun.model.document.graph import Changes
 from ikun.model.errors import Diagnostic
-from ikun.model.graph import Changes
 from ikun.model.ir.node import Foreign
-from ikun.model.kinds import Sort
+from ikun.model.language.kinds import Sort
 from ikun.runtime.worker.wire import Failure, Job
 
 if TYPE_CHECKING:

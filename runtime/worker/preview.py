@@ -6,9 +6,9 @@ from ikun.lowering.explain.units import joined
 from ikun.model.elaborate.preview import preview as program_for
 from ikun.model.errors import Severity
 from ikun.model.evaluate import OutOfBudget, UncheckedAccess, evaluate
-from ikun.model.kinds import Sort
-from ikun.model.primitives import Array
-from ikun.model.sample_data import Samples
+from ikun.model.ir.primitives import Array
+from ikun.model.language.kinds import Sort
+from ikun.model.samples.data import Samples
 from ikun.runtime.compare import parts
 from ikun.runtime.devices.reference import call_foreign
 from ikun.runtime.worker import present

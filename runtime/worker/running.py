@@ -6,9 +6,9 @@ import numpy as np
 
 from ikun.emit import compile
 from ikun.lowering.explain.plan_cost import PlanWalk
+from ikun.model.document.graph import Graph, Node
 from ikun.model.errors import GraphError
-from ikun.model.graph import Graph, Node
-from ikun.model.sample_data import Samples
+from ikun.model.samples.data import Samples
 from ikun.runtime.building import build_program, load
 from ikun.runtime.compare import compare, parts
 from ikun.runtime.devices import device_named

@@ -51,7 +51,7 @@ def _next(inbox: SimpleQueue[bytes]) -> bytes:
     try:
         return inbox.get(timeout=_IDLE_SECONDS)
     except Empty:  # a good time to load NumPy, which the first code can do without, but a later edit may need
-        importlib.import_module("ikun.model.sample_data")
+        importlib.import_module("ikun.model.samples.data")
         return inbox.get()
 
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from ikun.emit import Compiled, render
 from ikun.lowering.pipeline import Lowering, lower
+from ikun.model.document.graph import Graph
 from ikun.model.elaborate import Elaboration, elaborate
 from ikun.model.errors import GraphError, RunError
-from ikun.model.graph import Graph
 from ikun.model.ir.node import Foreign, Node, walk
-from ikun.model.values import leaves
+from ikun.model.language.values import leaves
 from ikun.runtime.worker.jobs import Build
 from ikun.runtime.worker.wire import Failure, Update
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ikun.model.graph import Graph, Node
+from ikun.model.document.graph import Graph, Node
 from ikun.model.ir.node import Foreign
 
 Result = TypeVar("Result")

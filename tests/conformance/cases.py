@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ikun
-from ikun.model.graph import Graph
+from ikun.model.document.graph import Graph
 from ikun.runtime.compare import parts
 from ikun.runtime.simulator import SimulatorFault
 from tests.model.graphs import export, f32, f64, graph_of, op, put, sym, text, under

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ikun.model.file import dumps
+from ikun.model.document.file import dumps
 from tests.conformance.cases import Case, Cases, Stops, normal, over
 from tests.conformance.workloads import binomial, blur, particle_state, particle_step, particles, picture
 from tests.model.graphs import (

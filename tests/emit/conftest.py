@@ -3,7 +3,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from ikun.emit.source import source
+from ikun.emit.kernels.source import source
 from ikun.lowering.kernel.parse import parse
 from ikun.lowering.kernel.verify import verify_module
 from ikun.runtime.devices.cpu import build_library

@@ -12,7 +12,7 @@ import pytest
 
 import ikun
 from ikun.emit import render
-from ikun.emit.printer import COLUMNS
+from ikun.emit.c.printer import COLUMNS
 from ikun.lowering.trace import Lowered
 from ikun.runtime import load, nvrtc
 

@@ -8,8 +8,8 @@ import pytest
 from ikun.lowering.kernel.builder import KernelBuilder
 from ikun.lowering.kernel.ir import INDEX, Entry, Kernel, Module, Pointer, Value
 from ikun.lowering.plan import Record
+from ikun.model.ir.primitives import MEANINGS, stored_dtype
 from ikun.model.ir.scalars import BF16, BOOL, F16, F32, F64, I8, I32, I64, SCALARS, U8, U16, U32, U64
-from ikun.model.primitives import MEANINGS, stored_dtype
 from ikun.runtime import nvrtc
 
 needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs the cuda extra")

@@ -11,8 +11,8 @@ import pytest
 from ikun.lowering.kernel.builder import KernelBuilder
 from ikun.lowering.kernel.ir import Entry, Kernel, Module, Pointer, Value
 from ikun.model.ir.node import COMPARISONS, MATHS
+from ikun.model.ir.primitives import meaning, store, stored_dtype, working_dtype
 from ikun.model.ir.scalars import BOOL, F16, F32, F64, I32, SCALARS
-from ikun.model.primitives import meaning, store, stored_dtype, working_dtype
 from ikun.runtime import nvrtc
 
 UNARY = (MATHS - {"atan2"}) | {"neg", "abs", "not", "isnan", "bit_not", "popcount"}

@@ -5,8 +5,8 @@ import textwrap
 import numpy as np
 import pytest
 
-from ikun.emit.printer import COLUMNS, comment
-from ikun.emit.terms import float_digits
+from ikun.emit.c.printer import COLUMNS, comment
+from ikun.emit.c.terms import float_digits
 from ikun.model.ir.scalars import F32
 
 FRAME = """module "m"

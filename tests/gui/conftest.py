@@ -2,8 +2,8 @@ import pytest
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QDialog
 
+from ikun.gui.shell.window import Window
 from ikun.gui.theme import theme
-from ikun.gui.window import Window
 from tests.gui.driver import User, assert_canvas_matches_model, chain
 
 

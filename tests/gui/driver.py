@@ -7,16 +7,16 @@ from PySide6.QtGui import QKeySequence
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QMessageBox
 
-from ikun.gui import files
+from ikun.gui.canvas.geometry import Sheet
 from ikun.gui.canvas.node_painter import field_rect
-from ikun.gui.canvas.sheet import Sheet
-from ikun.gui.page import Page
-from ikun.gui.picker import Picker
-from ikun.gui.start import EXAMPLES
+from ikun.gui.shell import files
+from ikun.gui.shell.page import Page
+from ikun.gui.shell.start import EXAMPLES
+from ikun.gui.widgets.picker import Picker
+from ikun.model.document.file import dumps, from_json
 from ikun.model.editing.routing import curve_points
 from ikun.model.elaborate import elaborate
 from ikun.model.evaluate import evaluate
-from ikun.model.file import dumps, from_json
 
 LEFT, MIDDLE, RIGHT = Qt.MouseButton.LeftButton, Qt.MouseButton.MiddleButton, Qt.MouseButton.RightButton
 PLAIN, SHIFT, CTRL = (getattr(Qt.KeyboardModifier, f"{name}Modifier") for name in ("No", "Shift", "Control"))

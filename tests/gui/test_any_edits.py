@@ -16,12 +16,12 @@ from PySide6.QtGui import QGuiApplication
 from ikun.gui.canvas import adding, operations
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.document import Document
-from ikun.gui.start import example_paths
+from ikun.gui.shell.start import example_paths
+from ikun.model.document.file import dumps, load, loads
+from ikun.model.document.graph import Wire
 from ikun.model.editing import catalogue, wiring
 from ikun.model.editing.edit import is_inline, position
 from ikun.model.editing.settings import type_setting
-from ikun.model.file import dumps, load, loads
-from ikun.model.graph import Wire
 from tests.gui.driver import assert_canvas_matches_model
 
 OPERATIONS = [

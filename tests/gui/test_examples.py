@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import ikun
-from ikun.gui.canvas.sheet import Sheet
+from ikun.gui.canvas.geometry import Sheet
 from ikun.gui.document import Document
-from ikun.gui.start import example_paths
+from ikun.gui.shell.start import example_paths
+from ikun.model.document.file import dumps, load
 from ikun.model.editing.frames import text_area
 from ikun.model.elaborate import elaborate
-from ikun.model.file import dumps, load
-from ikun.model.kinds import KINDS
-from ikun.model.sample_data import Samples
+from ikun.model.language.kinds import KINDS
+from ikun.model.samples.data import Samples
 
 each_example = pytest.mark.parametrize("path", example_paths(), ids=lambda path: path.name.partition(".")[0])
 

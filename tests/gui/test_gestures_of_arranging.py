@@ -14,9 +14,9 @@ from PySide6.QtGui import (
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QDialog, QTextBrowser, QToolTip
 
-from ikun.gui import files
+from ikun.gui.shell import files
 from ikun.gui.theme import theme
-from ikun.model.file import save
+from ikun.model.document.file import save
 from tests.gui.driver import LEFT, MIDDLE, PLAIN, RIGHT, SHIFT, chain, value_of
 
 EMPTY = (600, 280)

@@ -12,8 +12,8 @@ import pytest
 from PySide6.QtCore import QEvent
 from PySide6.QtWidgets import QApplication
 
-from ikun.gui import files
-from ikun.model.file import load, save
+from ikun.gui.shell import files
+from ikun.model.document.file import load, save
 from tests.gui.driver import assert_canvas_matches_model, chain, graph_of, value_of
 
 X = np.float32([0, 1, 2])

@@ -10,12 +10,12 @@ from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QLabel
 
 from ikun.gui import help, main, picture
-from ikun.gui.canvas import stage
-from ikun.gui.start import example_paths
-from ikun.gui.state import remember_file
+from ikun.gui.canvas import scene_items
+from ikun.gui.shell.start import example_paths
+from ikun.gui.shell.state import remember_file
 from ikun.gui.theme import DARK, LIGHT, theme
+from ikun.model.document.file import save
 from ikun.model.errors import GraphError
-from ikun.model.file import save
 from tests.gui.driver import assert_canvas_matches_model, chain, graph_of
 
 MARKUP = "<img src=x><b>&amp;"
@@ -27,7 +27,7 @@ def test_no_two_commands_share_a_shortcut(user):
 
 
 def test_an_exception_in_a_paint_is_reported_and_crashes_nothing(user, qtbot, monkeypatch):
-    monkeypatch.setattr(stage, "paint_node", lambda *_: 1 / 0)
+    monkeypatch.setattr(scene_items, "paint_node", lambda *_: 1 / 0)
     with qtbot.captureExceptions() as caught:
         user.open(chain())
         QApplication.processEvents()

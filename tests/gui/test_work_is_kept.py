@@ -8,10 +8,11 @@ from contextlib import contextmanager
 import pytest
 from PySide6.QtWidgets import QFileDialog
 
-from ikun.gui import files, main, recovery
-from ikun.gui.start import EXAMPLES
-from ikun.gui.state import recent_files
-from ikun.model.file import dumps, load, save
+from ikun.gui import main
+from ikun.gui.shell import files, recovery
+from ikun.gui.shell.start import EXAMPLES
+from ikun.gui.shell.state import recent_files
+from ikun.model.document.file import dumps, load, save
 from tests.gui.driver import chain
 
 

@@ -10,7 +10,7 @@ from ikun import compile
 from ikun.lowering import plan
 from ikun.model.elaborate import elaborate
 from ikun.model.evaluate import evaluate
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.model.ir.scalars import SCALARS
 from ikun.runtime import build, nvrtc
 from ikun.runtime.compare import compare, parts
@@ -79,7 +79,7 @@ def launches(subject, aligned=True, target="cuda", **sizes):
 
     class Values(dict):
         def __missing__(self, key):
-            return aligned if isinstance(key, host.Aligned) else sizes[key.name]
+            return aligned if isinstance(key, size_expr.Aligned) else sizes[key.name]
 
     values, done = Values(), []
 
@@ -87,17 +87,17 @@ def launches(subject, aligned=True, target="cuda", **sizes):
         for step in steps:
             match step:
                 case plan.Let():
-                    values[step.variable] = host.evaluate(step.value, values)
+                    values[step.variable] = size_expr.evaluate(step.value, values)
                 case plan.Branch():
-                    run(step.then if host.evaluate(step.condition, values) else step.otherwise)
+                    run(step.then if size_expr.evaluate(step.condition, values) else step.otherwise)
                 case plan.While():
-                    while host.evaluate(step.condition, values):
+                    while size_expr.evaluate(step.condition, values):
                         run(step.body)
                 case plan.Copy():
                     done.append(Launched("copy"))
                 case plan.Launch():
-                    variant = next(each for each in step.variants if host.evaluate(each.when, values))
-                    threads = host.evaluate(host.product(*variant.grid, *variant.block), values)
+                    variant = next(each for each in step.variants if size_expr.evaluate(each.when, values))
+                    threads = size_expr.evaluate(size_expr.product(*variant.grid, *variant.block), values)
                     done.append(Launched(variant.entry, threads, step.buffers))
 
     run(compile(subject, target).lowering.result.plan.steps)

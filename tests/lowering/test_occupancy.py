@@ -5,7 +5,7 @@ import pytest
 import ikun
 from ikun.emit.bundles import render_bundle
 from ikun.lowering.explain.plan_cost import PlanWalk
-from ikun.model.ir.host import Variable
+from ikun.model.ir.size_expr import Variable
 from tests.lowering.kit import DEVICES, Ptx, agrees, graph, launches, trace
 from tests.model.graphs import fn, loop, node, put, reg, text, under
 
@@ -225,7 +225,7 @@ def test_tiny_ragged_rows_have_a_thread_each():
 
 @pytest.mark.parametrize("shape", ["three passes", "column passes", "row scans", "column scans", "row histograms"])
 def test_the_64_bit_variants_of_split_schedules_are_right(monkeypatch, shape):
-    monkeypatch.setattr("ikun.lowering.schedule.narrow._LIMIT", 0)
+    monkeypatch.setattr("ikun.lowering.schedule.codegen.index_narrowing._LIMIT", 0)
     wide = subject(SHAPES[shape])
     assert all(entry.endswith("_i64") for entry in trace(wide, r=2, c=140_001))
     agrees(wide, {"r": 2, "c": 140_001}, {"r": 40_001, "c": 3}, devices=["cuda-sim"])

@@ -6,7 +6,7 @@ from itertools import product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ikun.lowering.ranges import Ranges
+from ikun.lowering.analysis.ranges import Ranges
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.scalars import I64
 

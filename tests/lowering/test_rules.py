@@ -2,7 +2,7 @@
 
 import pytest
 
-from ikun.lowering.array import batching, checks, folds, fuse, simplify, wishes
+from ikun.lowering.array import batching, checks, folds, fuse, hints, simplify
 from ikun.lowering.pipeline import lower
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import RunError
@@ -104,7 +104,7 @@ def test_a_rule_fires_and_keeps_the_answer(rule):
 
 
 def test_every_rewrite_has_a_case():
-    sets = (simplify.CONSTANTS, simplify.ALGEBRA, simplify.STRENGTH, fuse.FUSION, folds.PARALLEL, wishes.WISHES)
+    sets = (simplify.CONSTANTS, simplify.ALGEBRA, simplify.STRENGTH, fuse.FUSION, folds.PARALLEL, hints.WISHES)
     names = {
         rewrite.rule.name for rules in (*sets, checks.RANGES, checks.HOISTING, batching.BATCHING) for rewrite in rules
     }

@@ -6,7 +6,7 @@ import pytest
 
 import ikun
 from ikun.lowering.plan import Allocate
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.runtime import load
 from tests.lowering.kit import Ptx, agrees, graph, inputs_of, trace
 from tests.model.graphs import put, same, text, under
@@ -68,7 +68,7 @@ def test_a_row_is_read_once_and_folded_by_shuffles():
 @pytest.mark.parametrize(("length", "lanes"), [(48, 8), (512, 32), (4096, 256), (16384, 512)])
 def test_a_row_has_as_many_lanes_as_it_needs(length, lanes):
     branch = next(step for step in ikun.compile(subject(SOFTMAX), "cuda").plan.steps if hasattr(step, "then"))
-    assert host.evaluate(branch.then[0].value, {host.Variable("c"): length}) == lanes
+    assert size_expr.evaluate(branch.then[0].value, {size_expr.Variable("c"): length}) == lanes
     assert "held" in trace(subject(SOFTMAX), r=9, c=length)[0]
 
 
@@ -76,7 +76,7 @@ def test_a_scan_stores_only_the_parts_that_are_read():
     step = "lambda l, r: (l[0] * r[0], l[1] * r[0] + r[1])"
     second = subject(f"unzip(scan({step}, (1.0, 0.0), zip(x, y), associative=True))[1]")
     allocated = [step for step in ikun.compile(second, "cuda").plan.steps if isinstance(step, Allocate)]
-    assert [step.buffer for step in allocated if step.count == host.Variable("n")] == ["out"]
+    assert [step.buffer for step in allocated if step.count == size_expr.Variable("n")] == ["out"]
 
 
 def test_rows_and_columns_are_folded_in_one_pass():
@@ -86,7 +86,7 @@ def test_rows_and_columns_are_folded_in_one_pass():
 
 
 def test_the_64_bit_variants_are_right(monkeypatch):
-    monkeypatch.setattr("ikun.lowering.schedule.narrow._LIMIT", 0)
+    monkeypatch.setattr("ikun.lowering.schedule.codegen.index_narrowing._LIMIT", 0)
     wide = subject({"softmax": SOFTMAX, "down": "argmax(a)", "kept": "filter(lambda v: v > 0, x)", "bins": HISTOGRAM})
     assert all(entry.endswith("_i64") for entry in trace(wide, n=5000, r=40, c=50))
     agrees(wide, {"n": 5000, "r": 40, "c": 50})

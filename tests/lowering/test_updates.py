@@ -4,7 +4,7 @@ import pytest
 
 import ikun
 from ikun.lowering.explain.plan_cost import PlanWalk
-from ikun.model.ir.host import Variable
+from ikun.model.ir.size_expr import Variable
 from tests.lowering.kit import DEVICES, agrees, graph
 from tests.model.graphs import fn, loop, node, op, put, reg, text, under, when
 

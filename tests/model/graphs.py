@@ -7,12 +7,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError, RunError, Severity
 from ikun.model.evaluate import evaluate
-from ikun.model.graph import Graph, Node
 from ikun.model.ir.scalars import SCALARS
-from ikun.model.kinds import KINDS, NODE_KEYS
+from ikun.model.language.kinds import KINDS, NODE_KEYS
 
 f16, bf16, f32, f64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
 i8, u8, i16, u16, i32, u32, i64, u64 = np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from ikun.model import file
+from ikun.model.document import file
+from ikun.model.document.graph import Graph, Node
+from ikun.model.editing.refactor import expand_formula
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError
-from ikun.model.graph import Graph, Node
-from ikun.model.refactor import expand_formula
 from tests.model.graphs import fn, node, op, program_graph, refused, seq, sym, text, when
 
 

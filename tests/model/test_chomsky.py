@@ -3,10 +3,10 @@ import struct
 
 import pytest
 
+from ikun.model.document.file import dumps, loads
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError
-from ikun.model.file import dumps, loads
-from ikun.model.kinds import KINDS
+from ikun.model.language.kinds import KINDS
 from tests.model.graphs import f32, i32, run_graph, same
 
 XS, V = {"Symbol": "xs"}, {"Symbol": "v"}

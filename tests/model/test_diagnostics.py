@@ -2,11 +2,11 @@
 
 import pytest
 
+from ikun.model.document.file import save
+from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError, Severity
-from ikun.model.file import save
-from ikun.model.graph import Graph, Node
-from ikun.model.kinds import KINDS, Sort
+from ikun.model.language.kinds import KINDS, Sort
 from tests.model.graphs import (
     Draft,
     export,

@@ -4,10 +4,10 @@ import pickle
 
 import pytest
 
-from ikun.model import file
+from ikun.model.document import file
+from ikun.model.document.file import dumps, load, loads, save
+from ikun.model.document.graph import Node
 from ikun.model.errors import GraphError
-from ikun.model.file import dumps, load, loads, save
-from ikun.model.graph import Node
 
 SCALE = """{
   "format": "ikun-graph",

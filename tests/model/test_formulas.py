@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from ikun.model.formula import parse, port_names
+from ikun.model.language.formula import parse, port_names
 from ikun.model.operators import OPERATORS
 from tests.model.graphs import bf16, f16, f32, f64, gives, i8, i16, i32, i64, stops, u8, u16, u32, u64
 

@@ -9,17 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ikun.lowering.verify import verify_stage
+from ikun.model.document.file import dumps, loads
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError, RunError
 from ikun.model.evaluate import OutOfBudget, evaluate
-from ikun.model.file import dumps, loads
+from ikun.model.ir.primitives import fold
 from ikun.model.ir.scalars import BF16, F16, F32, F64
-from ikun.model.kinds import KINDS
+from ikun.model.language.kinds import KINDS
+from ikun.model.language.types import parse_type
 from ikun.model.operators import OPERATORS
 from ikun.model.operators.literals import rounded
-from ikun.model.primitives import fold
-from ikun.model.types import parse_type
-from ikun.model.usage import KIND_EXAMPLES, example_graph
+from ikun.model.reference.usage import KIND_EXAMPLES, example_graph
 from tests.model.graphs import program_graph
 from tests.model.test_formulas import VALUES
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
+from ikun.model.document.file import save
 from ikun.model.elaborate import elaborate
-from ikun.model.file import save
 from ikun.model.ir.node import walk
 from tests.model.graphs import (
     export,

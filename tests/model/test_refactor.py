@@ -1,8 +1,8 @@
 import pytest
 
+from ikun.model.document.file import dumps, loads
+from ikun.model.editing.refactor import collapse_to_formula, expand_formula
 from ikun.model.errors import GraphError
-from ikun.model.file import dumps, loads
-from ikun.model.refactor import collapse_to_formula, expand_formula
 from tests.model.graphs import fn, node, op, program_graph, reg, run_graph, same, sym, text
 from tests.model.test_formulas import CASES, VALUES, K, V
 

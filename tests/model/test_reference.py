@@ -4,12 +4,12 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from ikun.model.document.file import dumps
+from ikun.model.document.schema import schema
 from ikun.model.elaborate import elaborate
-from ikun.model.file import dumps
-from ikun.model.kinds import KINDS
+from ikun.model.language.kinds import KINDS
 from ikun.model.reference import generated
-from ikun.model.schema import schema
-from ikun.model.usage import KIND_EXAMPLES, example_graph
+from ikun.model.reference.usage import KIND_EXAMPLES, example_graph
 
 REPOSITORY = Path(__file__).parents[2]
 VALIDATOR = jsonschema.Draft202012Validator(schema())

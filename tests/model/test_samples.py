@@ -4,10 +4,10 @@ import pytest
 from PIL import Image
 
 import ikun
-from ikun.model.graph import Graph, Node
+from ikun.model.document.graph import Graph, Node
 from ikun.model.ir.scalars import SCALARS
-from ikun.model.sample_data import Samples
-from ikun.model.samples import FILLS, inputs_of
+from ikun.model.samples.data import Samples
+from ikun.model.samples.recipes import FILLS, inputs_of
 from tests.examples import NAMES, example
 
 

@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
+from ikun.model.document.file import dumps, load
 from ikun.model.elaborate import elaborate
 from ikun.model.elaborate.imports import LIBRARIES
 from ikun.model.errors import Severity
-from ikun.model.file import dumps, load
 from tests.model.graphs import f16, f32, f64, i32, node, run, same, text, u8, u32
 
 X = np.random.default_rng(0).standard_normal((5, 7)).astype(f32) * 3

@@ -10,14 +10,14 @@ from ikun import assets
 from ikun.lowering.kernel import parse, text
 from ikun.lowering.kernel.ops import OPS
 from ikun.lowering.pipeline import lower
+from ikun.model.document.file import dumps, load
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError
-from ikun.model.file import dumps, load
 from ikun.model.ir.scalars import SCALARS
-from ikun.model.kinds import KINDS, NODE_KEYS
+from ikun.model.language.kinds import KINDS, NODE_KEYS
+from ikun.model.language.types import parse_type
 from ikun.model.operators import OPERATORS
-from ikun.model.types import parse_type
-from ikun.model.usage import KIND_EXAMPLES, example_graph
+from ikun.model.reference.usage import KIND_EXAMPLES, example_graph
 from tests.lowering.kernel.test_kernel_text import SAMPLE
 from tests.model.graphs import program_graph
 from tests.model.test_chomsky import DOUBLE, XS

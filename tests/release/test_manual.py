@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 import ikun
 from ikun.cli import commands
 from ikun.lowering.pipeline import PASSES
-from ikun.model.file import dumps, loads
+from ikun.model.document.file import dumps, loads
 from ikun.runtime import DEVICES
 from tests import examples
 from tests.release.tutorial import follow

@@ -16,7 +16,7 @@ from PySide6.QtWidgets import QAbstractItemView, QLabel, QWidget
 import ikun
 from ikun.emit.bundles import KINDS, render_bundle, write_bundle
 from ikun.gui import help
-from ikun.model.file import dumps, loads
+from ikun.model.document.file import dumps, loads
 from ikun.runtime import nvrtc
 from tests.model.graphs import export, fn, graph_of, node, op, sym, text, when
 from tests.runtime.stand_ins import cudart

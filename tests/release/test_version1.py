@@ -9,10 +9,10 @@ import pytest
 import ikun
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import Severity
-from ikun.model.kinds import GRAPH_KEYS, KINDS, NODE_KEYS
+from ikun.model.language.kinds import GRAPH_KEYS, KINDS, NODE_KEYS
 from ikun.model.operators import OPERATORS
-from ikun.model.sample_data import Samples
-from ikun.model.samples import FILLS
+from ikun.model.samples.data import Samples
+from ikun.model.samples.recipes import FILLS
 
 FOLDER = Path(__file__).parent / "version1"
 FILES = {path.name.partition(".")[0]: path for path in sorted(FOLDER.glob("*.ikun.json"))}

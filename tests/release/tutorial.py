@@ -9,8 +9,8 @@ from PySide6.QtCore import QPoint, QRect
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QFileDialog, QPushButton
 
+from ikun.gui.shell.window import Window
 from ikun.gui.theme import theme
-from ikun.gui.window import Window
 from tests.gui.driver import User
 
 DOCS = Path(__file__).parents[2] / "docs"

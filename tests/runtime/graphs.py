@@ -5,7 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 
-from ikun.model.file import loads
+from ikun.model.document.file import loads
 
 
 def node(id, kind, inputs=None, **settings):

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import pytest
 
+from ikun.model.document.file import load
 from ikun.model.errors import GraphError, RunError
-from ikun.model.file import load
 from ikun.runtime import DEVICES, build
 from tests.model.graphs import export, graph_of, sym, text, under
 from tests.runtime.graphs import GRAPHS, POINT, assert_close, document, floats, graph, node

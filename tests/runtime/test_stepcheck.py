@@ -5,7 +5,7 @@ import ikun
 from ikun.lowering import pipeline
 from ikun.lowering.trace import Pass, Rule
 from ikun.model.elaborate import elaborate
-from ikun.model.sample_data import Samples
+from ikun.model.samples.data import Samples
 from ikun.runtime.compare import compare
 from ikun.runtime.stepcheck import check_steps
 from tests.examples import example

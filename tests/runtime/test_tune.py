@@ -5,7 +5,7 @@ import pytest
 
 import ikun
 from ikun.cli import main
-from ikun.model.file import dumps
+from ikun.model.document.file import dumps
 from ikun.runtime import tune as tuner
 from ikun.runtime.timing import Timing
 from ikun.runtime.tune import Choice, changes, tune

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ikun.lowering.kernel.builder import KernelBuilder, Operand, scalar_of
 from ikun.lowering.kernel.ir import SMALL, Value
-from ikun.lowering.schedule.folding import Folds, Part, Values
+from ikun.lowering.schedule.codegen.monoids import Folds, Part, Values
 from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.scalars import BOOL, F32, F64, I32, I64, U8
 

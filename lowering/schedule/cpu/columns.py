@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from ikun.lowering.cost import ACCESS
+from ikun.lowering.analysis.cost import ACCESS
+from ikun.lowering.schedule.codegen.frame import Job
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.lanes import Lanes
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import tasks_for, times
-from ikun.lowering.schedule.frame import Job
-from ikun.model.ir import host as h
+from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 
 _WIDEST = 1024

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from ikun.lowering.schedule.codegen.frame import Job
+from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.cpu.accumulators import fold_run
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import tasks_for, work
-from ikun.lowering.schedule.folding import Folds
-from ikun.lowering.schedule.frame import Job
 from ikun.model.ir.node import Node
 
 

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from itertools import product
 from math import prod
 
-from ikun.lowering.cost import ACCESS
+from ikun.lowering.analysis.cost import ACCESS
 from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.codegen.domain import opened
+from ikun.lowering.schedule.codegen.frame import Job
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import tasks_for, times, work
-from ikun.lowering.schedule.domain import opened
-from ikun.lowering.schedule.frame import Job
-from ikun.lowering.schedule.tiles.axes import Axes, all_nodes
-from ikun.model.ir import host as h
+from ikun.lowering.schedule.gpu.tiles.axes import Axes, all_nodes
+from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 
 _WRITTEN_OUT = 4

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ikun.lowering.analysis.forms import is_loop, needs_memory, within
+from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.array.rewrite import Renamer
-from ikun.lowering.forms import is_loop, needs_memory, within
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.coder import View
+from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.lanes import Lanes
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import host_size, is_brief
-from ikun.lowering.schedule.host import Host
-from ikun.lowering.schedule.offsets import stride
-from ikun.lowering.schedule.tiles.axes import all_nodes, is_load, replaced
-from ikun.lowering.schedule.tiles.stager import name_of
+from ikun.lowering.schedule.gpu.tiles.axes import all_nodes, is_load, replaced
+from ikun.lowering.schedule.gpu.tiles.stager import name_of
 from ikun.lowering.trace import Rule
-from ikun.model.ir import host as h
+from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.scalars import BOOL, I64
 

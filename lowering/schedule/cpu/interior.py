@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from math import prod
 from typing import NamedTuple
 
-from ikun.lowering.schedule.coder import Coder
+from ikun.lowering.schedule.codegen.scalar_codegen import Coder
 from ikun.model.ir.node import COMPARISONS, Node, bottom_up
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I64

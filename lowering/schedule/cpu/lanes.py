@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from ikun.lowering.forms import evaluated, is_loop, needs_memory, within
+from ikun.lowering.analysis.forms import evaluated, is_loop, needs_memory, within
+from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import SMALL, Region, Value
-from ikun.lowering.placement import Need
-from ikun.lowering.schedule.coder import Result
+from ikun.lowering.schedule.codegen.monoids import Folds, Values
+from ikun.lowering.schedule.codegen.scalar_codegen import Result
 from ikun.lowering.schedule.cpu.task import Body, Task
 from ikun.lowering.schedule.cpu.work import is_brief
-from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.tiles.stager import name_of
+from ikun.lowering.schedule.gpu.tiles.stager import name_of
 from ikun.model.ir.node import Loop, Node
 
 _MOST_HELD = 32

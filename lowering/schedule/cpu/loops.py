@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ikun.lowering.forms import within
+from ikun.lowering.analysis.forms import within
+from ikun.lowering.schedule.codegen.frame import Job, Write
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import round_is_small
-from ikun.lowering.schedule.frame import Job, Write
 from ikun.model.ir.node import Node
 
 if TYPE_CHECKING:
-    from ikun.lowering.schedule.planner import Planner
+    from ikun.lowering.schedule.planner.planner import Planner
 
 
 def in_one_task(job: Job) -> None:

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-from ikun.lowering.forms import evaluated, is_long_fold, is_loop
+from ikun.lowering.analysis.forms import evaluated, is_long_fold, is_loop
+from ikun.lowering.analysis.offsets import flat_offset
 from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.codegen.domain import flat_indices
+from ikun.lowering.schedule.codegen.frame import Job
 from ikun.lowering.schedule.cpu.grid import Grid, looped_rank
 from ikun.lowering.schedule.cpu.interchange import interchanged
 from ikun.lowering.schedule.cpu.products import product
 from ikun.lowering.schedule.cpu.rows import rows
 from ikun.lowering.schedule.cpu.task import TILES, Task
-from ikun.lowering.schedule.domain import flat_indices
-from ikun.lowering.schedule.frame import Job
-from ikun.lowering.schedule.offsets import flat_offset
-from ikun.lowering.schedule.tiles.axes import is_load
-from ikun.lowering.schedule.tiles.stager import name_of
-from ikun.lowering.schedule.tiles.transposed import turned_operands
+from ikun.lowering.schedule.gpu.tiles.axes import is_load
+from ikun.lowering.schedule.gpu.tiles.stager import name_of
+from ikun.lowering.schedule.gpu.tiles.transposed import turned_operands
 from ikun.lowering.trace import Rule
-from ikun.model.ir import host as h
+from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, nest, subscripts
 
 _TRANSPOSE = Rule(

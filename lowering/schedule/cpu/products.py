@@ -1,13 +1,13 @@
 """A fold over a row of one array and a column of another, as in a matrix product, for any fold and any element."""
 
 from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.task import Task
-from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.tiles.products import Operands, folds_of, operands_of
-from ikun.lowering.schedule.tiles.stager import name_of
+from ikun.lowering.schedule.gpu.tiles.matmul import Operands, folds_of, operands_of
+from ikun.lowering.schedule.gpu.tiles.stager import name_of
 from ikun.lowering.trace import Rule
-from ikun.model.ir import host as h
+from ikun.model.ir import size_expr as h
 
 _PRODUCT = Rule(
     "block product", "A panel of columns is packed once for many rows; a few rows' results stay in registers."

@@ -4,20 +4,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from ikun.lowering.cost import ACCESS, MATHS_CALL, operations
-from ikun.lowering.forms import evaluated, is_long_fold, is_loop
+from ikun.lowering.analysis.cost import ACCESS, MATHS_CALL, operations
+from ikun.lowering.analysis.forms import evaluated, is_long_fold, is_loop
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.coder import View
+from ikun.lowering.schedule.codegen.domain import Domain, opened
+from ikun.lowering.schedule.codegen.frame import Job, Write
+from ikun.lowering.schedule.codegen.monoids import Folds, Values
+from ikun.lowering.schedule.codegen.register_cache import worth_keeping
+from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.cpu.accumulators import fold_run
 from ikun.lowering.schedule.cpu.task import TILES, Task
 from ikun.lowering.schedule.cpu.work import host_size, tasks_for, times, work
-from ikun.lowering.schedule.domain import Domain, opened
-from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.frame import Job, Write
-from ikun.lowering.schedule.held import worth_keeping
 from ikun.lowering.trace import Rule
-from ikun.model.ir import host as h
+from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 
 _KEEP = Rule("keep between passes", "A costly value that two passes over a row need is stored by the first.")

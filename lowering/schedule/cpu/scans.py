@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ikun.lowering.forms import evaluated, is_loop, streamed_scan
+from ikun.lowering.analysis.forms import evaluated, is_loop, streamed_scan
 from ikun.lowering.kernel.ir import INDEX, Value
+from ikun.lowering.schedule.codegen.frame import Job
+from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.cpu.accumulators import fold_run
 from ikun.lowering.schedule.cpu.columns import by_strips
 from ikun.lowering.schedule.cpu.grid import Grid
@@ -12,11 +14,9 @@ from ikun.lowering.schedule.cpu.lanes import Lanes
 from ikun.lowering.schedule.cpu.rows import rows
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import SCALAR_STEP, tasks_for, times, work
-from ikun.lowering.schedule.folding import Folds, Values
-from ikun.lowering.schedule.frame import Job
-from ikun.lowering.schedule.scan_tile import Scan
-from ikun.lowering.schedule.tiles.axes import replaced
-from ikun.model.ir import host as h
+from ikun.lowering.schedule.gpu.scan_tile import Scan
+from ikun.lowering.schedule.gpu.tiles.axes import replaced
+from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Loop
 from ikun.model.ir.scalars import BOOL
 

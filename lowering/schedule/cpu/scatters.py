@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import INDEX
-from ikun.lowering.schedule.coder import View
+from ikun.lowering.schedule.codegen.frame import Job
+from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import SCALAR_STEP, tasks_for, times, work
-from ikun.lowering.schedule.frame import Job
-from ikun.model.ir import host as h
+from ikun.model.ir import size_expr as h
 from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.node import Node, Scatter
 

@@ -4,21 +4,21 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, reduce
 
-from ikun.lowering.forms import evaluated, is_short, streamed_scan, within
+from ikun.lowering.analysis.forms import evaluated, is_short, streamed_scan, within
 from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.coder import View
+from ikun.lowering.schedule.codegen.domain import opened
+from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape
+from ikun.lowering.schedule.codegen.monoids import Folds
+from ikun.lowering.schedule.codegen.scalar_codegen import View
+from ikun.lowering.schedule.codegen.sequential import Sequential, is_unbounded
+from ikun.lowering.schedule.codegen.thread_scratch import Slabs
 from ikun.lowering.schedule.cpu.accumulators import fold_run
 from ikun.lowering.schedule.cpu.interior import Interior, interior_of
 from ikun.lowering.schedule.cpu.work import is_brief
-from ikun.lowering.schedule.domain import opened
-from ikun.lowering.schedule.folding import Folds
-from ikun.lowering.schedule.frame import Frame, Job, Shape
-from ikun.lowering.schedule.sequential import Sequential, is_unbounded
-from ikun.lowering.schedule.slabs import Slabs
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Rule
-from ikun.model.ir import host as h
+from ikun.model.ir import size_expr as h
 from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import Fault, Node
 from ikun.model.ir.scalars import BOOL, F64, I32, I64, U32, Scalar

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from math import inf
 
-from ikun.lowering.cost import ACCESS, operations
-from ikun.lowering.forms import evaluated, is_loop, is_short
-from ikun.lowering.schedule.host import Host
-from ikun.model.ir import host as h
+from ikun.lowering.analysis.cost import ACCESS, operations
+from ikun.lowering.analysis.forms import evaluated, is_loop, is_short
+from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Loop, Node
 from ikun.model.ir.polynomial import Polynomial
 

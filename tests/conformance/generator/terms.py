@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ikun.model.ir.primitives import stored_dtype
 from ikun.model.ir.scalars import SCALARS
-from ikun.model.primitives import stored_dtype
 from tests.model.graphs import Draft
 
 SIGNED, UNSIGNED = ("i8", "i16", "i32", "i64"), ("u8", "u16", "u32", "u64")

@@ -5,7 +5,7 @@ from PySide6.QtGui import QGuiApplication
 import ikun
 from ikun.gui.panes.lexers import MetalLexer, lexer_for
 from ikun.gui.theme import theme
-from ikun.model.graph import Node
+from ikun.model.document.graph import Node
 from ikun.runtime import nvrtc
 from tests.examples import example
 from tests.model.graphs import export, fn, graph_of, node, op, program_graph, sym, text

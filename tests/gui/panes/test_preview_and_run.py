@@ -4,8 +4,8 @@ from PySide6.QtCore import QPoint, Qt
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QFileDialog
 
-from ikun.model.file import loads
-from ikun.model.sample_data import Samples
+from ikun.model.document.file import loads
+from ikun.model.samples.data import Samples
 from ikun.runtime.tune import Choice, changes
 from ikun.runtime.worker import present
 from ikun.runtime.worker.jobs import Tuned

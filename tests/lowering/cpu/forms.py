@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ikun.model.graph import Graph
+from ikun.model.document.graph import Graph
 from tests.lowering.kit import graph
 from tests.model.graphs import fn, loop, node, op, put, reg, sym, text, under
 

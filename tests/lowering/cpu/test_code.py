@@ -6,7 +6,7 @@ import pytest
 
 from ikun import compile
 from ikun.lowering import plan
-from ikun.model.ir import host
+from ikun.model.ir import size_expr
 from ikun.runtime import toolchain
 from tests.lowering.cpu.forms import FORMS
 from tests.lowering.kit import agrees, graph, trace, warnings
@@ -15,12 +15,12 @@ from tests.model.graphs import node, text
 
 def tasks(subject, **sizes):
     """The number of tasks of each launch that has any."""
-    values, found = {host.Variable(name): size for name, size in sizes.items()}, []
+    values, found = {size_expr.Variable(name): size for name, size in sizes.items()}, []
     for step in compile(subject, "cpu").plan.steps:
         if isinstance(step, plan.Let):
-            values[step.variable] = host.evaluate(step.value, values)
+            values[step.variable] = size_expr.evaluate(step.value, values)
         elif isinstance(step, plan.Launch):
-            found.append(host.evaluate(step.variants[0].grid[0], values))
+            found.append(size_expr.evaluate(step.variants[0].grid[0], values))
     return [count for count in found if count]
 
 

@@ -10,7 +10,7 @@ from ikun.lowering.explain.units import in_bytes, in_seconds
 from ikun.lowering.pipeline import lower
 from ikun.model.elaborate import elaborate
 from ikun.model.ir.signature import variable
-from ikun.model.sample_data import Samples
+from ikun.model.samples.data import Samples
 from tests.examples import NAMES, example
 from tests.model.graphs import fn, loop, node, op, program_graph, put, reg, sym, text
 

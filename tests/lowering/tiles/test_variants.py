@@ -6,9 +6,9 @@ import pytest
 
 from ikun.emit import compile_program
 from ikun.lowering.pipeline import PASSES
-from ikun.lowering.schedule import narrow
+from ikun.lowering.schedule.codegen import index_narrowing
+from ikun.model.document.graph import Graph
 from ikun.model.elaborate import elaborate
-from ikun.model.graph import Graph
 from tests.lowering.kit import agrees, rules, trace
 from tests.lowering.tiles import (
     test_folded_products,
@@ -34,7 +34,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_64_bit_indices(name, monkeypatch):
-    monkeypatch.setattr(narrow, "_LIMIT", 1)
+    monkeypatch.setattr(index_narrowing, "_LIMIT", 1)
     subject, sizes = CASES[name]
     assert all(entry.endswith("_i64") for entry in trace(subject, **sizes))
     agrees(subject, sizes)

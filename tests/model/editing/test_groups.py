@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from ikun.assets import __file__ as assets_file
+from ikun.model.document.file import load
+from ikun.model.document.graph import Graph, Node
 from ikun.model.editing import groups
 from ikun.model.editing.arrange import laid_out
 from ikun.model.editing.edit import Edit, nodes_at
@@ -15,9 +17,7 @@ from ikun.model.editing.wiring import settle
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError
 from ikun.model.evaluate import evaluate
-from ikun.model.file import load
-from ikun.model.graph import Graph, Node
-from ikun.model.sample_data import Samples
+from ikun.model.samples.data import Samples
 
 EXAMPLES = [
     path for path in sorted((Path(assets_file).parent / "examples").glob("*.json")) if "foreign" not in path.name

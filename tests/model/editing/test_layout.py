@@ -5,12 +5,12 @@ from itertools import combinations
 
 import pytest
 
+from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.arrange import free_shift, laid_out
 from ikun.model.editing.edit import Rect, around, nodes_at, position
+from ikun.model.editing.layout import Cluster, layout
 from ikun.model.editing.routing import Router, curve_points
 from ikun.model.editing.zones import find_zones
-from ikun.model.graph import Graph, Node
-from ikun.model.layout import Cluster, layout
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,0 +1,1 @@
+"""The C syntax tree, its printer, and how each target spells things."""

@@ -1,0 +1,1 @@
+"""Prints a launch plan as host code."""

@@ -1,0 +1,1 @@
+"""The main window: its tabs, commands, menus, docks and files."""

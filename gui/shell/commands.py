@@ -1,0 +1,202 @@
+"""Every command, once: the menus, the shortcuts, the command palette and the help page all come from this table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ikun.gui.canvas import choosing, operations
+from ikun.gui.canvas.canvas import Canvas
+from ikun.gui.document import Document
+from ikun.gui.shell import exporting, files
+from ikun.gui.shell.page import Page
+from ikun.gui.theme import MODES
+from ikun.gui.widgets.formula_editor import FormulaEditor
+
+if TYPE_CHECKING:
+    from ikun.gui.shell.window import Window
+
+
+class Scope(Enum):
+    WINDOW = auto()  # run(window)
+    PAGE = auto()  # run(window, page), while a document is in view
+    CANVAS = auto()  # run(canvas); its keys work while the canvas has the focus
+
+
+class Command(NamedTuple):
+    title: str
+    keys: str  # alternatives, separated by spaces
+    scope: Scope
+    run: Callable[..., object]
+    icon: str = ""
+    when: Callable[[Document], object] = lambda document: True
+
+
+class Menu(NamedTuple):
+    title: str
+    items: list[Command | Menu | None]  # None is a separator
+
+
+def _window(title: str, keys: str, run: Callable[[Window], object], icon: str = "") -> Command:
+    return Command(title, keys, Scope.WINDOW, run, icon)
+
+
+def _page(title: str, keys: str, run: Callable[..., object], icon: str = "", **bound: Any) -> Command:
+    return Command(title, keys, Scope.PAGE, partial(run, **bound), icon)
+
+
+def _canvas(title: str, keys: str, run: Callable[..., object], icon: str = "", **bound: Any) -> Command:
+    return Command(title, keys, Scope.CANVAS, partial(run, **bound), icon)
+
+
+def _selection(title: str, keys: str, run: Callable[..., object], icon: str = "", **bound: Any) -> Command:
+    return _canvas(title, keys, run, icon, **bound)._replace(when=lambda each: each.selection or each.selected_frames)
+
+
+def _node(title: str, keys: str, run: Callable[..., object], kind: str | None = None, **bound: Any) -> Command:
+    """A command for one selected node, of that kind if one is given."""
+
+    def when(document: Document) -> bool:
+        return len(document.selection) == 1 and kind in (None, document.graph[min(document.selection)].kind)
+
+    return _canvas(title, keys, run, **bound)._replace(when=when)
+
+
+def _step_history(window: Window, page: Page, step: int) -> None:
+    if page.canvas.editors.widget or isinstance(window.focusWidget(), FormulaEditor):
+        window.finish_typing()
+    stack = page.document.undo_stack
+    stack.setIndex(stack.index() + step)
+
+
+def _theme(mode: str) -> Command:
+    return _window(f"{mode.capitalize()} Theme", "", lambda window: window.use_theme(mode))
+
+
+_DIRECTIONS = {"Left": (-1, 0), "Right": (1, 0), "Up": (0, -1), "Down": (0, 1)}
+
+
+def _each_way(title: str, modifier: str, run: Callable[..., object], **bound: Any) -> Menu:
+    ways = _DIRECTIONS.items()
+    return Menu(
+        title, [_canvas(f"{title} {way}", modifier + way, run, dx=dx, dy=dy, **bound) for way, (dx, dy) in ways]
+    )
+
+
+# fmt: off
+MENUS = [
+    Menu("&File", [
+        _window("New", "Ctrl+N", lambda window: window.new_page(), "file-plus"),
+        _window("Open…", "Ctrl+O", files.open_chosen, "folder-open"),
+        Menu("Open Recent", []),
+        _window("Start Page and Examples", "Ctrl+Shift+H", lambda window: window.show_page(None), "house"),
+        None,
+        _page("Save", "Ctrl+S", files.save_page, "save"),
+        _page("Save As…", "Ctrl+Shift+S", files.save_page_as),
+        Menu("Export", [
+            *(_page(f"Export {name} Source…", "", exporting.export_source, "file-code", target=target)
+              for target, (name, _) in exporting.SOURCES.items()),
+            _page("Export Bundle…", "Ctrl+E", exporting.choose_bundle, "package"),
+            None,
+            _page("Export SVG…", "", exporting.export_picture, suffix=".svg"),
+            _page("Export PNG…", "", exporting.export_picture, suffix=".png"),
+        ]),
+        None,
+        _page("Close", "Ctrl+W", lambda window, page: window.close_page(page)),
+        _window("Quit", "Ctrl+Q", lambda window: window.close()),
+    ]),
+    Menu("&Edit", [
+        _page("Undo", "Ctrl+Z", _step_history, "undo-2", step=-1),
+        _page("Redo", "Ctrl+Shift+Z Ctrl+Y", _step_history, "redo-2", step=1),
+        None,
+        _selection("Cut", "Ctrl+X", operations.cut),
+        _selection("Copy", "Ctrl+C", operations.copy, "copy"),
+        _canvas("Paste", "Ctrl+V", operations.paste),
+        _selection("Duplicate", "Ctrl+D", operations.duplicate),
+        _selection("Delete", "Del Backspace", operations.delete, "trash"),
+        _selection("Delete and Reconnect", "Ctrl+Del Ctrl+Backspace", operations.delete, reconnect=True),
+        _canvas("Clear the Graph", "", operations.clear),
+        None,
+        _canvas("Select All", "Ctrl+A", operations.select_all),
+        _selection("Select None", "Ctrl+Shift+A", lambda canvas: canvas.document.select(())),
+        _selection("Select Upstream", "[", operations.select_linked, upstream=True),
+        _selection("Select Downstream", "]", operations.select_linked, upstream=False),
+        _each_way("Select", "", operations.walk),
+        _each_way("Extend Selection", "Shift+", operations.walk, extending=True),
+        _each_way("Move", "Alt+", operations.nudge),
+        None,
+        _canvas("Find…", "Ctrl+F", choosing.find, "search"),
+        _canvas("Next Problem", "N", operations.next_problem, "circle-alert"),
+        _canvas("Mend…", "Ctrl+.", choosing.mend, "wand-sparkles"),
+    ]),
+    Menu("&Node", [
+        _canvas("Add…", "Tab Shift+A", operations.add_node, "plus"),
+        _node("Add After…", "A", operations.add_after, inserting=False),
+        _node("Insert After…", "I", operations.add_after, inserting=True),
+        _node("Connect To…", "W", choosing.connect),
+        _selection("Disconnect…", "Shift+W", choosing.pick_wire, rerouting=False),
+        _selection("Reroute…", "R", choosing.pick_wire, rerouting=True),
+        None,
+        _selection("Edit, or Enter Group", "Return Enter", operations.edit_or_enter),
+        _selection("Rename", "F2", operations.rename),
+        _selection("Bypass", "M", operations.toggle, key="bypass"),
+        _selection("Shrink to Title", "H", operations.toggle, key="collapsed"),
+        None,
+        _selection("Group", "Ctrl+G", operations.group, "package"),
+        _node("Ungroup", "Ctrl+Shift+G", operations.ungroup, "Apply"),
+        _canvas("Leave Group", "U", operations.leave_group)._replace(when=lambda document: document.trail),
+        _node("Expand to Nodes", "E", operations.expand_formula, "Formula"),
+        _selection("Collapse to Formula", "Shift+E", operations.collapse_to_formula, "radical"),
+        None,
+        _canvas("Add Comment Frame", "C", operations.add_frame, "frame"),
+        _canvas("Lay Out", "L", operations.lay_out, "layout-dashboard"),
+    ]),
+    Menu("&View", [
+        _window("Command Palette…", "Ctrl+Shift+P Ctrl+K F3", lambda window: window.pick_command(), "command"),
+        None,
+        _canvas("Frame Selection", "F", Canvas.frame_selection),
+        _canvas("Frame All", "Home", Canvas.frame_all, "maximize"),
+        _canvas("Zoom In", "Ctrl++ Ctrl+=", Canvas.zoom_by, "zoom-in", factor=1.25),
+        _canvas("Zoom Out", "Ctrl+-", Canvas.zoom_by, "zoom-out", factor=0.8),
+        _canvas("Actual Size", "Ctrl+0", lambda canvas: canvas.zoom_by(1 / canvas.zoom)),
+        _each_way("Pan", "Ctrl+", Canvas.pan_by_key),
+        _window("Minimap", "", lambda window: window.toggle_minimap()),
+        None,
+        Menu("Panes", []),
+        _page("Go to the Canvas", "Ctrl+1", lambda window, page: page.canvas.setFocus()),
+        _page("Go to the Next Pane", "F6", lambda window, page: window.docks.focus_next()),
+        _page("Canvas Alone", "Ctrl+Shift+F", lambda window, page: window.docks.toggle_all()),
+        _page("Reset the Panes", "", lambda window, page: window.docks.reset()),
+        _window("Next Tab", "Ctrl+Tab Ctrl+PgDown", lambda window: window.step_tab(1)),
+        _window("Previous Tab", "Ctrl+Shift+Tab Ctrl+PgUp", lambda window: window.step_tab(-1)),
+        None,
+        Menu("Theme", list(map(_theme, MODES))),
+    ]),
+    Menu("&Help", [
+        _canvas("Help on This Node", "F1", operations.show_help, "circle-help"),
+        _window("Gestures and Shortcuts", "Ctrl+/", lambda window: window.show_shortcuts()),
+        _window("About IKun Studio", "", lambda window: window.show_about()),
+    ]),
+]
+# fmt: on
+
+CONTEXT_MENU = (
+    "Add…", "Add After…", "Insert After…", "", "Cut", "Copy", "Paste", "Duplicate", "Delete", "Delete and Reconnect",
+    "", "Rename", "Bypass", "Group", "Ungroup", "Expand to Nodes", "Collapse to Formula", "", "Add Comment Frame",
+    "Lay Out", "Frame All",
+)  # fmt: skip
+
+POINTER_GESTURES = [
+    ("Double-click", "On the canvas: add a node. On a title: rename. On a group: enter. On a wire: add a reroute"),
+    ("Drag from a socket", "Make a wire. Dropped on the canvas, it offers what fits"),
+    ("Drag a wire off its port", "Move it, reorder a list, or drop it to disconnect"),
+    ("Drop a node on a wire", "Insert it"),
+    ("Click a field or an empty port", "Type a number, a name or an expression"),
+    ("Drag on the canvas", "Select with a box; Shift adds"),
+    ("Middle or right drag, Space+drag", "Pan; two fingers do too"),
+    ("Wheel, pinch", "Zoom at the pointer"),
+    ("Ctrl+right drag, Alt+click", "Cut wires"),
+    ("Drag the title of a zone or frame", "Move it with all that it holds"),
+]

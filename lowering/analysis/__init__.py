@@ -1,0 +1,1 @@
+"""Questions about array IR that the passes and the schedules share."""

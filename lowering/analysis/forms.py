@@ -1,0 +1,203 @@
+"""Questions that the passes and the schedules ask of a fused form."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import inf
+
+from ikun.lowering.analysis.cost import is_element
+from ikun.lowering.analysis.placement import Need, Placement, Sweep, outside
+from ikun.lowering.target import fits_locally
+from ikun.model.ir.builder import Builder
+from ikun.model.ir.node import Loop, Node, nest, whole_of
+
+Known = Callable[[Node], bool]
+SHORT_LOOP, _MOST_UNROLLED, _MOST_UPDATES = 16, 64, 32
+
+
+def is_short(loop: Node) -> bool:
+    """Whether the loop is brief enough to be just an expression."""
+    extent = loop.args[0].extent if loop.op in ("reduce", "fold") else None
+    return extent is not None and extent.op == "const" and extent.attr <= SHORT_LOOP
+
+
+def is_parallel_fold(node: Node) -> bool:
+    return node.op == "reduce" or (node.op == "fold" and _is_associative(node))
+
+
+def is_parallel_scan(node: Node) -> bool:
+    return node.op == "prefix" or (node.op == "scan" and _is_associative(node))
+
+
+def _is_associative(node: Node) -> bool:
+    loop = Loop.of(node)
+    return bool(loop.operands) and not any(state.shape for state in loop.states)
+
+
+def is_long_fold(node: Node) -> bool:
+    return is_parallel_fold(node) and not is_short(node)
+
+
+def is_straight(placement: Placement, loop: Node) -> bool:
+    """Whether `loop`, with the loops in it, is little enough to unroll in full."""
+
+    def rounds(outer: Node) -> float:
+        inner = (rounds(node) for node in placement.body(outer).inside if is_loop(node))
+        extent = outer.args[0].extent if outer.op not in ("while", "scatter") else None
+        return extent.attr * max(inner, default=1) if extent and extent.op == "const" else inf
+
+    return rounds(loop) <= _MOST_UNROLLED
+
+
+def is_loop(node: Node) -> bool:
+    return node.bound > 0 or node.op == "scatter"
+
+
+def needs_memory(node: Node) -> bool:
+    """Whether computing `node` takes an array of its own."""
+    if node.op in ("fold", "while"):
+        return any(state.shape for state in Loop.of(node).states)
+    return node.op == "scan" or (bool(node.shape) and node.op not in ("index", "state", "part", "input", "table"))
+
+
+def is_long(node: Node) -> bool:
+    """Whether `node` is more than an expression."""
+    return needs_memory(node) or (is_loop(node) and not is_short(node))
+
+
+def carries_much(loop: Node) -> bool:
+    """Whether a state of `loop` is too large for one thread to hold."""
+    return not all(fits_locally(state.shape) for state in Loop.of(loop).states)
+
+
+def is_work(node: Node) -> bool:
+    """Whether `node` takes a kernel of its own. Other scalars are computed again by each kernel that uses them."""
+    return node.op == "mark" or is_long(node)
+
+
+def updates_in_place(state: Node, step: Node) -> set[Node]:
+    """If `step` is `state` with a few single elements changed: the scatters, and the checks and choices round them."""
+    found, pending = set[Node](), [step]
+    while pending:
+        if (node := pending.pop()) is state or node in found:
+            continue
+        if node.op not in ("scatter", "guard", "if") or node.bound or not node.shape or len(found) == _MOST_UPDATES:
+            return set()
+        found.add(node)
+        pending += node.args[:1] if node.op == "scatter" else node.args[1:]
+    return found
+
+
+def is_for_host(placement: Placement, node: Node) -> bool:
+    """Whether a round has enough parallel work to be worth a launch; if not, one thread runs the whole loop."""
+    if node.op not in ("fold", "scan", "while"):
+        return False
+    loop = Loop.of(node)
+    updates = [updates_in_place(state, step) for state, step in zip(loop.states, loop.steps)]
+    inside, in_place = [each for each in within(placement, [node]) if each is not node], set[Node]().union(*updates)
+    made = [each for each in inside if each.op not in ("index", "state") and each not in in_place]
+    replaced = [state for state, step, few in zip(loop.states, loop.steps, updates) if step is not state and not few]
+    large = not all(fits_locally(array.shape) for array in made + replaced)
+    return large or any(is_long_fold(each) or each.op == "mark" for each in inside)
+
+
+def unguarded(node: Node) -> Node:
+    while node.op == "guard":
+        node = node.args[1]
+    return node
+
+
+def results_of(b: Builder, node: Node) -> list[Node]:
+    return [b.part(node, which) for which in range(node.attr)] if node.op in ("fold", "scan", "while") else [node]
+
+
+def inputs_of(placement: Placement, loops: Iterable[Node]) -> set[Node]:
+    """The arrays from outside that `loops` read."""
+    return {node for loop in loops for node in placement.body(loop).captured if node.shape}
+
+
+def evaluated(placement: Placement, roots: Iterable[Node], known: Known) -> dict[Node, Need]:
+    """What evaluating `roots` takes in their own scope, users first, and how surely. Loops are not entered."""
+    found, sweep = {}, Sweep[Need]()
+    for root in roots:
+        sweep.add(root, Need.ALWAYS)
+    for node, needs in sweep:
+        if node.op != "const" and not known(node):
+            found[node] = need = max(needs)
+            for arg, arg_need in placement.uses(node):
+                # The schedules see to it that nothing is evaluated for an empty map.
+                skipped = node.bound and node.op != "tabulate" and placement.may_skip(node, arg)
+                sweep.add(arg, Need.MAYBE if skipped else min(need, arg_need))
+    return found
+
+
+def within(placement: Placement, nodes: Iterable[Node]) -> Iterator[Node]:
+    """`nodes`, and all that their loops evaluate, at any depth."""
+    pending = list(nodes)
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        if is_loop(node):
+            inner = [inner for inner in placement.body(node).inside if inner not in seen]
+            seen.update(inner)
+            pending += inner
+
+
+def passed_axis(placement: Placement, array: Node) -> int | None:
+    """The axis, other than the last, if each element of the map `array` uses folds of its own column along one."""
+    variables, element = nest(array)
+    if len(set(variables)) != len(array.shape) or len(variables) < 2 or not element.depth:
+        return None
+    nodes = evaluated(placement, [element], lambda node: node.free.isdisjoint(variables))
+    long = list(filter(is_long, within(placement, nodes)))
+    lacking = {var for fold in long for var in variables if var not in fold.free}
+    if len(lacking) != 1 or (var := lacking.pop()) is variables[-1]:
+        return None
+
+    def runs_down(fold: Node) -> bool:
+        if fold.op != "reduce" or fold not in nodes or fold.args[0].extent is not var.extent or var in fold.free:
+            return False
+        loads = filter(is_element, placement.body(fold).inside)
+        across = any(load.args[1] is variables[-1] for load in loads)
+        return across and (nodes[fold] is Need.ALWAYS or placement.safe(fold))
+
+    return variables.index(var) if all(map(runs_down, long)) else None
+
+
+def folds_a_scan(placement: Placement, array: Node) -> bool:
+    """Whether the long loops in each element of the map `array` are one scan along a row, and folds of that scan."""
+    variables, element = nest(array)
+    if len(variables) != len(array.shape) or element.depth < 2:
+        return False
+    nodes = evaluated(placement, [element], lambda node: node.free.isdisjoint(variables))
+    long = list(filter(is_long, within(placement, nodes)))
+    scans, folds = list(filter(is_parallel_scan, long)), [node for node in long if node.op == "reduce"]
+    if len(scans) != 1 or not folds or len(folds) + 1 < len(long) or (scan := scans[0]) not in nodes:
+        return False
+    loads = filter(is_element, placement.body(scan).inside)
+    along = all(scan.args[0] in load.args[1].free for load in loads) and set(variables) <= scan.free
+    sure = all(nodes.get(fold) is Need.ALWAYS and fold.depth == scan.depth + 1 for fold in folds)
+    return along and sure and not any(start.fallible for start in outside(scan))
+
+
+def streamed_scan(
+    placement: Placement, elements: Sequence[Node], var: Node, known: Known, is_safe: bool = False
+) -> tuple[Node, dict[Node, int]] | None:
+    """If `elements` read one scan, and only at `var`: that scan, and which of its results each read takes."""
+    nodes = evaluated(placement, elements, lambda node: known(node) or var not in node.free)
+    reads = {
+        node: node.args[0]
+        for node in nodes
+        if is_element(node) and node.args[1] is var and not known(node.args[0])
+        if whole_of(node.args[0]).op in ("prefix", "scan")
+    }
+    scans = set(map(whole_of, reads.values()))
+    if len(scans) != 1 or (scan := scans.pop()).args[0].extent is not var.extent:
+        return None
+    others = evaluated(
+        placement, [*elements, *(arg for arg, _ in placement.uses(scan))], lambda node: known(node) or node in reads
+    )
+    inside = within(placement, [*others, *placement.body(scan).inside])
+    if scan in others or var in scan.free or any(map(needs_memory, inside)):
+        return None
+    if not any(nodes[read] is Need.ALWAYS for read in reads) and not (is_safe or placement.safe(scan)):
+        return None
+    return scan, {read: array.attr if array.op == "part" else 0 for read, array in reads.items()}

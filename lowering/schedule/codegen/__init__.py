@@ -1,0 +1,1 @@
+"""The parts from which every schedule writes kernel IR."""

@@ -1,0 +1,167 @@
+"""One kernel as it is being written: its parameters, the conditions that it relies on, and then its launch."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ikun.lowering.kernel.builder import KernelBuilder
+from ikun.lowering.kernel.ir import INDEX, Entry, Kernel, Pointer, Value
+from ikun.lowering.kernel.limits import shared_bytes
+from ikun.lowering.kernel.names import stem
+from ikun.lowering.plan import Launch, Record, Variant
+from ikun.lowering.schedule.codegen.index_narrowing import Narrowing
+from ikun.lowering.schedule.codegen.plan_builder import Host, Names, Stored, UnfitError
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Mark, MarkKind, Node
+from ikun.model.ir.scalars import I32, I64, Scalar
+
+
+class Write(NamedTuple):
+    """A node that a kernel computes, and where it goes."""
+
+    node: Node
+    target: Stored
+
+
+class Job(NamedTuple):
+    """What one schedule is asked to compute."""
+
+    host: Host
+    name: str
+    writes: Sequence[Write]
+    wishes: Mapping[MarkKind, Mark]
+    origins: frozenset[str]
+
+    def wish(self, kind: MarkKind, allowed: range | Sequence[int]) -> int | None:
+        """The user's setting for this kernel, if they gave one that is among `allowed`."""
+        mark = self.wishes.get(kind)
+        if mark is None or not isinstance(mark.setting, int) or mark.setting not in allowed:
+            return None
+        self.host.granted.add(mark)
+        return mark.setting
+
+    @property
+    def targets(self) -> str:
+        return ", ".join(dict.fromkeys(write.target.buffer for write in self.writes))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How one entry point is launched."""
+
+    grid: Sequence[h.Expr]
+    block: Sequence[h.Expr]
+    threads: int  # the most that `block` can come to
+    constants: Mapping[str, int] = field(default_factory=dict)
+    when: h.Expr = 1
+    suffix: str = ""
+    blocks: int = 0  # that must fit a multiprocessor
+
+    @property
+    def width(self) -> int:
+        return self.constants.get("WIDTH", 1)
+
+
+class Frame(KernelBuilder):
+    def __init__(self, job: Job, suffix: str = "") -> None:
+        super().__init__()
+        self.job, self.host, self.origins = job, job.host, job.origins
+        self._name = stem(job.name) + suffix
+        self.narrowing = Narrowing(self.host)
+        self.aligned: list[h.Expr] = []  # what accesses of more than one element rely on
+        self.has_while = False
+        self.filled: set[str] = set()  # buffers that the kernel writes in full, and does not read
+        self._pointers: dict[str, Value] = {}
+        self._fields: dict[tuple[h.Expr, Scalar], str] = {}
+        self._field_names = Names()
+
+    def pointer(self, buffer: str, write: bool = False) -> Value:
+        buffer = self.host.resident(buffer)
+        element = self.host.buffers[buffer].element
+        pointer = self._pointers.setdefault(buffer, Value(Pointer(element, "device", False), buffer))
+        if write:
+            pointer.type = Pointer(element, "device", True)
+        return pointer
+
+    def info(self, value: h.Expr, dtype: Scalar = INDEX, hint: str = "count") -> Value:
+        """A value that the host passes."""
+        if isinstance(value, int):
+            return self.const(value, dtype)
+        key = (value, I64 if dtype is INDEX else dtype)
+        if key not in self._fields:
+            self._fields[key] = self._field_names.fresh(value.name if isinstance(value, h.Variable) else hint)
+        return self.once("load_info", dtype, self._fields[key], self._fields[key])
+
+    def needs_alignment(self, buffer: str) -> None:
+        if self.host.buffers[buffer].role == "input" and self.host.place == "device":
+            self.aligned.append(h.Aligned(buffer))
+
+    def note_filled(self, writes: Sequence[Write]) -> list[str]:
+        """Gives the buffers of which `writes` cover every field."""
+        whole = []
+        for buffer, fields in Counter(write.target.buffer for write in writes).items():
+            element = self.host.buffers[buffer].element
+            whole += [buffer] * (fields == (len(element.fields) if isinstance(element, Record) else 1))
+        self.filled.update(buffer for buffer in whole if self.host.buffers[buffer].role != "input")
+        return whole
+
+    def global_thread(self, name: str = "", axis: int = 0) -> Value:
+        """This thread's number among those along x of all the blocks along `axis`."""
+        block = self.cast(self.place("block_index", axis), INDEX)
+        return self.add(self.mul(block, self.place("block_size")), self.place("thread_index"), name=name)
+
+    def launch(self, comment: str, shapes: Sequence[Shape]) -> None:
+        """Ends the kernel. The first of `shapes` that applies is launched; the last must always apply."""
+        host, options = self.host, self._options(shapes)
+        if host.target.gpu and shared_bytes(self.body) > host.target.shared_bytes:
+            raise UnfitError
+        kernel = host.kernel_names.fresh(self._name)
+        entries: list[Entry] = []
+        variants: list[Variant] = []
+        for shape, index, when in options:
+            # Without a suffix, a graph called `exp` or `select` would clash with a built-in.
+            suffix = (
+                "_kernel" if len(options) == 1 else "_i64" if index is I64 and host.target.gpu else f"_x{shape.width}"
+            )
+            name = host.kernel_names.fresh(kernel + shape.suffix + suffix)
+            grid, block = ((*sizes, 1, 1) for sizes in (shape.grid, shape.block))
+            entries.append(Entry(name, index, shape.constants, shape.threads, "", shape.blocks))
+            variants.append(Variant(name, when, (grid[0], grid[1], grid[2]), (block[0], block[1], block[2])))
+        self.body.arguments = sorted(self._pointers.values(), key=lambda p: (_is_written(p), p.name))
+        info = (
+            Record("Info", tuple((name, dtype) for (_, dtype), name in self._fields.items())) if self._fields else None
+        )
+        exports = {pointer: {host.exports[name]} for name, pointer in self._pointers.items() if name in host.exports}
+        for op in self.body.walk():
+            if op.name in ("store", "store_pack", "atomic"):
+                op.origins = op.origins.union(*(exports.get(operand, ()) for operand in op.operands))
+        origins = self.job.origins.union(*(op.origins for op in self.body.walk()))
+        host.kernels.append(Kernel(kernel, comment, self.body, info, entries, host.place, origins))
+        buffers = tuple(pointer.name for pointer in self.body.arguments)
+        written = frozenset(pointer.name for pointer in self.body.arguments if _is_written(pointer))
+        values = tuple(value for value, _ in self._fields)
+        if self.has_while:
+            host.report()  # what a failed kernel left could make the loop endless
+        host.steps.append(
+            Launch(kernel, tuple(variants), buffers, written, info, values, host.place, origins, written & self.filled)
+        )
+        host.unreported |= written.intersection(host.statuses.values())
+
+    def _options(self, shapes: Sequence[Shape]) -> list[tuple[Shape, Scalar, h.Expr]]:
+        """Each entry point that can be reached: its shape, its index type and its condition."""
+        if self.host.target.gpu:
+            narrow, aligned = self.narrowing.condition, sorted(self.aligned, key=h.describe)
+            unless_given = self.host.unless_given
+            options = [
+                (shape, I32, unless_given(shape.when, *(aligned if shape.width > 1 else ()), narrow))
+                for shape in shapes
+            ]
+        else:
+            options = [(shape, I64, shape.when) for shape in shapes]
+        options = [option for option in [*options, (shapes[-1], I64, 1)] if option[2] != 0]
+        return options[: 1 + next(at for at, option in enumerate(options) if option[2] == 1)]
+
+
+def _is_written(pointer: Value) -> bool:
+    return isinstance(pointer.type, Pointer) and pointer.type.writable

@@ -1,0 +1,119 @@
+"""Finds the `i64` arithmetic that stays within the sizes, so that it can be done in 32 bits when they are small."""
+
+from collections.abc import Iterable, Sequence
+
+from ikun.lowering.analysis.ranges import counted
+from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Node, bottom_up
+from ikun.model.ir.polynomial import Monomial, Polynomial
+from ikun.model.ir.scalars import I64
+
+# Schedules step past the end of an axis by up to a grid's worth of elements.
+_LIMIT = (1 << 31) - (1 << 26)
+_LARGEST_NUMBER, _LARGEST_FACTOR = 1 << 24, 64
+_ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "min", "max", "quotient", "remainder", "select", "if"})
+
+
+class Narrowing:
+    """Bounds each value's magnitude by a polynomial in what the host knows, and collects the bounds relied on."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._bounds: dict[Node, Polynomial | None] = {}
+        self._relied: dict[Monomial, int] = {}
+        self._counts: list[h.Expr] = []
+        self._sizes: dict[Node, h.Expr] = {}
+
+    def fits(self, node: Node) -> bool:
+        """Whether `node` can be an INDEX. If so, `condition` now makes sure of it."""
+        bound = self._bound(node) if node.dtype is I64 else None
+        return bound is not None and self._rely(bound)
+
+    def extent_fits(self, extent: Node) -> bool:
+        bound = self._extent(extent)
+        return bound is not None and self._rely(bound)
+
+    def addresses(self, shape: Iterable[Node]) -> None:
+        """Notes that offsets run over an array of that shape."""
+        count = Polynomial.constant(1)
+        for extent in shape:
+            count *= self._extent(extent) or Polynomial.constant(1)
+        self._rely(count)
+
+    def counts_to(self, count: h.Expr) -> None:
+        self._counts.append(count)
+
+    @property
+    def condition(self) -> h.Expr:
+        """When 32 bits are enough."""
+        terms = [
+            h.product(*map(self._sizes.__getitem__, atoms), times) for atoms, times in self._relied.items() if atoms
+        ]
+        number = self._relied.get((), 0)
+        total = h.joined("add", 0, *terms, *dict.fromkeys(self._counts), number if number > _LARGEST_NUMBER else 0)
+        return h.call("lt", total, _LIMIT)
+
+    def _rely(self, bound: Polynomial) -> bool:
+        for atoms, times in bound.terms.items():
+            self._relied[atoms] = max(times, self._relied.get(atoms, 0))
+        return True
+
+    def _bound(self, node: Node) -> Polynomial | None:
+        return bottom_up(node, self._bounds, _needs, self._compute)
+
+    def _extent(self, extent: Node) -> Polynomial | None:
+        if extent.op == "const":
+            return Polynomial.constant(max(extent.attr, 1))
+        return self._bound(extent) or self._atom(extent)
+
+    def _atom(self, node: Node) -> Polynomial | None:
+        if any(var.op == "var" for var in node.free) or self._host.expr(node, is_size=True) is None:
+            return None
+        self._sizes[node] = self._host.size(node)
+        return Polynomial.atom(node)
+
+    def _compute(self, node: Node) -> Polynomial | None:
+        if node.dtype is not I64:
+            return None
+        if node.op == "const":
+            return Polynomial.constant(abs(node.attr)) if abs(node.attr) <= _LARGEST_NUMBER else None
+        if node.op == "size":
+            return self._atom(node)
+        if node.op in ("quotient", "shr") and (size := self._atom(node)):  # its dividend would be far too much
+            return size if node.op == "quotient" or self._host.placement.ranges.at_least(node, 0) else None
+        if var := node if node.op == "var" else counted(node):
+            return self._extent(var.extent)
+        args = [bound for arg in _operands(node) if (bound := self._bounds[arg]) is not None]
+        if not args or len(args) < len(_operands(node)):
+            return None
+        match node.op:
+            case "add" | "sub":
+                bound = args[0] + args[1]
+            case "mul":
+                bound = args[0] * args[1]
+            case "neg" | "quotient":
+                bound = args[0]
+            case "remainder":
+                bound = args[1]
+            case _:
+                monomials = [*args[0].terms, *args[1].terms]
+                bound = Polynomial({atoms: max(arg.terms.get(atoms, 0) for arg in args) for atoms in monomials})
+        # Squares and large multiples outgrow 32 bits at everyday sizes, and would take all offsets with them.
+        modest = all(
+            times <= (_LARGEST_FACTOR if atoms else _LARGEST_NUMBER) and len(set(atoms)) == len(atoms)
+            for atoms, times in bound.terms.items()
+        )
+        return bound if modest else None
+
+
+def _needs(node: Node) -> Sequence[Node]:
+    """With the extent that bounds a count, since Filters in a row make a long chain of those."""
+    var = node if node.op == "var" else counted(node)
+    return var.args if var else _operands(node)
+
+
+def _operands(node: Node) -> Sequence[Node]:
+    if node.dtype is not I64 or node.op not in _ARITHMETIC:
+        return ()
+    return node.args[1:] if node.op in ("select", "if") else node.args

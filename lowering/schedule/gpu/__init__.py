@@ -1,0 +1,1 @@
+"""How a GPU's threads share each shape of work."""

@@ -1,0 +1,185 @@
+"""Scatters: the base is written first, and then updated in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from ikun.lowering.analysis import cost
+from ikun.lowering.kernel.builder import element_of
+from ikun.lowering.kernel.ir import INDEX, Value
+from ikun.lowering.plan import Zero
+from ikun.lowering.schedule import cpu
+from ikun.lowering.schedule.codegen.domain import flat_indices
+from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape, Write
+from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width
+from ikun.lowering.schedule.gpu.maps import THREADS, widths
+from ikun.lowering.schedule.gpu.whole_reduction import stride_over
+from ikun.lowering.target import WARP
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.monoids import neutral_value
+from ikun.model.ir.node import Node, Scatter, nest
+from ikun.model.ir.scalars import F32, I32, U32, Scalar
+
+if TYPE_CHECKING:
+    from ikun.lowering.schedule.planner.planner import Planner
+
+_UPDATES_FOR_EACH_BIN = 4  # with fewer, clearing and adding up a private bin costs more than it saves
+
+
+class _Updates:
+    def __init__(self, job: Job, node: Node, suffix: str = "", outer: int = 0) -> None:
+        """The first `outer` variables are `row`, and the rest `var`."""
+        host, update = job.host, Scatter.of(node)
+        self.row, rows = flat_indices(host, [var.extent for var in update.vars[:outer]])
+        self.var, indices = flat_indices(host, [var.extent for var in update.vars[outer:]])
+        valid, value, *at = (
+            host.substitute(arg, dict(zip(update.vars, rows + indices))) for arg in node.args[node.bound + 1 :]
+        )
+        self.update = update._replace(valid=valid, value=value, indices=tuple(at))
+        self.count = host.count(var.extent for var in update.vars[outer:])
+        self.k = Frame(job, suffix)
+        self.code = Sequential(self.k, [valid, value, *at])
+        self.target = self.code.stored(job.writes[0].target, node.shape, write=True)
+        self.dtype = element_of(self.target.pointer)
+        self.combine = {"and": "bit_and", "or": "bit_or"}.get(update.combine, update.combine)
+        self.k.narrowing.extent_fits(self.var.extent)
+        self.roots = [valid, host.b.guard(valid, value), *(host.b.guard(valid, index) for index in at)]
+
+    def apply(self, make: Callable[[Value, Value], object], outer: int = 0) -> None:
+        """Calls `make(offset, value)` if the present update is valid. The offset is within the `outer` axes."""
+        code, update = self.code, self.update
+        row, indices = code.host.b.index(update.base, *update.indices[:outer]), update.indices[outer:]
+        with code.valid(update):
+            make(code.offset(row, indices) if indices else self.k.const(0), code.value(update.value))
+
+    def atomic(self, pointer: Value, offset: Value, value: Value) -> None:
+        self.k.make("atomic", self.dtype, pointer, offset, self.k.cast(value, self.dtype), attr=self.combine)
+
+
+def runs_in_parallel(planner: Planner, node: Node) -> bool:
+    host, update = planner.host, Scatter.of(node)
+    if update.atomic and update.vars and node.dtype.bytes == 8 and not host.target.wide_atomics:
+        message = f"{host.target.title} has no atomics on {node.dtype}, so these updates run in order"
+        host.log.warn(min(node.origins, default=""), message, "Use a 32-bit type.")
+        return False
+    return all(var.extent.free <= node.free for var in update.vars)
+
+
+def plan_scatter(planner: Planner, write: Write) -> Write:
+    """Gives the write that it made, which may be to a buffer of a wider type than was asked for."""
+    host, node, update = planner.host, write.node, Scatter.of(write.node)
+    if update.atomic and update.vars and node.dtype.bytes < 4 and (host.target.gpu or node.dtype.is_float):
+        write = Write(node, planner.new_buffer(node, _atomic_type(node.dtype)))
+    buffer, filler = planner.allocated(write).target.buffer, nest(update.base)[1]
+    with host.scope():  # the buffer will not hold the base for long
+        if filler.op == "const" and repr(filler.attr) in ("0", "0.0", "False"):
+            host.steps.append(Zero(buffer))
+        else:
+            planner.store([Write(update.base, write.target)])
+    for var in update.vars:
+        planner.size(var.extent)
+    with planner.job([write], [node]) as job:
+        (_scatter if host.target.gpu else cpu.scatter)(job, node)
+    return write
+
+
+def _atomic_type(dtype: Scalar) -> Scalar:
+    """Devices have no narrow atomics. A wider type gives the same result, once it is narrowed again."""
+    return F32 if dtype.is_float else I32 if dtype.family == "signed" else U32
+
+
+def _scatter(job: Job, node: Node) -> None:
+    host, update = job.host, Scatter.of(node)
+    if not update.atomic or update.combine == "set":
+        _direct(job, node)
+        return
+    room = host.target.shared_bytes * 2 // 3 // max(node.dtype.bytes, 4)
+    outer = _own_rows(update)
+    bins, updates = host.count(node.shape[outer:]), host.count(var.extent for var in update.vars[outer:])
+    few = h.call("le", bins, room)
+    if outer or not isinstance(bins, int):
+        few = h.every(few, h.call("le", h.product(bins, _UPDATES_FOR_EACH_BIN), updates))
+    if outer:
+        few = h.every(few, h.call("le", THREADS, updates))
+    host.either(few, lambda: _private(job, node, room, outer), lambda: _direct(job, node))
+
+
+def _own_rows(update: Scatter) -> int:
+    """How many leading axes are the updates' own variables, so that each of those rows has bins to itself."""
+    axes = zip(update.vars[:-1], update.indices, update.base.shape)
+    return sum(1 for _ in takewhile(lambda axis: axis[0] is axis[1] and axis[0].extent is axis[2], axes))
+
+
+def _direct(job: Job, node: Node) -> None:
+    updates = _Updates(job, node)
+    k, update, target = updates.k, updates.update, updates.target
+    first = k.global_thread("i")
+    k.leave_if(k.prim("ge", first, updates.code.index(updates.var.extent)))
+
+    def make(offset: Value, value: Value) -> None:
+        if update.atomic and update.vars:
+            updates.atomic(target.pointer, offset, value)
+        else:
+            updates.code.combine_into(target, offset, value, update.combine)
+
+    # One update for each thread keeps a row's updates adjacent, which the memory system merges.
+    with updates.code.scope({updates.var: first}):
+        updates.apply(make)
+    threads = THREADS if update.vars else 1
+    k.launch(
+        f"Updates {job.targets}: one update for each thread.",
+        [Shape([h.ceil_div(updates.count, threads)], [threads], threads)],
+    )
+
+
+def _private(job: Job, node: Node, room: int, outer: int) -> None:
+    """Blocks along x take the rows of the first `outer` axes; those along y, or without rows x, share the updates."""
+    host, updates = job.host, _Updates(job, node, "_binned", outer)
+    k, code = updates.k, updates.code
+    count, rows = host.count(node.shape[outer:]), host.count(node.shape[:outer])
+    strip = Strip(code, updates.var, updates.roots)
+    strip.widen(choose_width(job, [strip]))
+    shortest = h.largest(h.product(count, _UPDATES_FOR_EACH_BIN), THREADS * strip.width * 4)
+    blocks = host.let("blocks", cost.splits(host.target, rows, 2 * THREADS, updates.count, shortest))
+    # Copies of a bin lie side by side, and a lane always uses the same one: no two lanes meet in a bank.
+    fitting = h.call("floordiv", room, h.call("max", count, 1))
+    most = h.call("min", h.call("floordiv", h.call("ceil_pow2", h.call("add", fitting, 1)), 2), WARP)
+    worthwhile = h.call("floordiv", updates.count, h.product(blocks, h.largest(count, 1), _UPDATES_FOR_EACH_BIN))
+    sets = h.call("min", most, h.call("ceil_pow2", worthwhile))
+    bins, copies, thread = k.info(count, hint="bins"), k.info(sets, hint="copies"), k.place("thread_index")
+    size = count * most if isinstance(count, int) and isinstance(most, int) else room
+    private = k.shared(updates.dtype, max(size, 1), "private_bins")
+    nothing = k.const(neutral_value(updates.combine, updates.dtype), updates.dtype)
+    with k.loop("slot", thread, k.mul(bins, copies), THREADS) as slot:
+        k.store(private, slot, nothing)
+    k.do("barrier")
+    own = k.prim("bit_and", thread, k.prim("sub", copies, 1), name="own_copy")
+
+    def update(_: Value) -> None:
+        updates.apply(lambda at, value: updates.atomic(private, k.add(k.mul(at, copies), own), value), outer)
+
+    def update_strip(first: Value) -> None:
+        with strip.lanes(first, strip.fetch(first)):
+            update(first)
+
+    row = k.cast(k.place("block_index"), INDEX) if outer else k.const(0)
+    with code.scope({updates.row: row}):
+        stride_over(strip, False, job.wish("unrolled", range(1, 65)) or 2, update_strip, update, int(bool(outer)))
+    k.do("barrier")
+    with k.loop("bin", thread, bins, THREADS) as at:
+        total = k.variable(nothing, "total")
+        with k.loop("copy", 0, copies) as copy:
+            staggered = k.prim("bit_and", k.add(copy, thread), k.prim("sub", copies, 1))
+            k.store(
+                total,
+                None,
+                k.prim(updates.combine, k.load(total), k.load(private, k.add(k.mul(at, copies), staggered))),
+            )
+        with k.when(k.prim("ne", k.load(total), nothing)):
+            updates.atomic(updates.target.pointer, k.add(k.mul(row, bins), at), k.load(total))
+    grid = [rows, blocks] if outer else [blocks]
+    shapes = [Shape(grid, [THREADS], THREADS, {"WIDTH": each}) for each in widths(strip.width)]
+    k.launch(f"Updates {job.targets}: each block collects its updates in shared memory first.", shapes)

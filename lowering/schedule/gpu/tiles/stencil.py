@@ -1,0 +1,108 @@
+"""Stencils: a thread keeps a few columns by several rows in registers, so that neighbours share their loads."""
+
+from collections.abc import Sequence
+
+from ikun.lowering.analysis.forms import is_loop, needs_memory
+from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.codegen.frame import Frame, Shape
+from ikun.lowering.schedule.gpu.maps import widths
+from ikun.lowering.schedule.gpu.tiles.axes import WIDTHS, Axes, Output, can_grant, is_surely_stored, replaced
+from ikun.lowering.schedule.gpu.tiles.taps import Neighbourhood, Taps, is_unrollable, unrolled_work
+from ikun.lowering.schedule.gpu.tiles.windows import Registers, Tapping, cell_words
+from ikun.lowering.target import VECTOR_BYTES, WARP
+from ikun.lowering.trace import Rule
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Node
+
+_STENCIL = Rule("tile stencil", "A thread keeps a few columns and rows in registers, so neighbours share their loads.")
+THREADS = 128
+NARROWEST = 16  # rows that are known to be shorter than this leave most of a warp's accesses unused
+_MOST_WORDS, _MOST_WORK = 104, 4096  # for each thread: registers for cells, and unrolled operations
+
+
+def is_unrolled(nodes: Sequence[Node]) -> bool:
+    """Whether `nodes` come to straight code."""
+    loops = filter(is_loop, nodes)
+    return not any(map(needs_memory, nodes)) and all(loop.bound and is_unrollable(loop.args[0]) for loop in loops)
+
+
+def is_narrow(axes: Axes) -> bool:
+    return len(axes.shape) > 1 and axes.shape[-1].op == "const" and axes.shape[-1].attr < NARROWEST
+
+
+def best_width(axes: Axes, groups: Sequence[Neighbourhood]) -> int:
+    arrays = [group.array for group in groups] + [write.node for write in axes.job.writes]
+    return VECTOR_BYTES // max(2, *(array.dtype.bytes for array in arrays))
+
+
+def _patch(axes: Axes, groups: Sequence[Neighbourhood]) -> tuple[int, int] | None:
+    """The rows and columns for each thread: as many as its registers and a modest amount of code allow."""
+    mark, work = axes.job.wishes.get("vectorized"), unrolled_work(axes.nodes, axes.variables)
+    best = int(mark.setting or 1) if mark else best_width(axes, groups)
+    # Rows that share nothing still pay for the division that finds the tile.
+    heights = (8, 4, 2, 1) if any(group.rows.halo for group in groups) else (2, 1) if len(axes.shape) > 1 else (1,)
+    for width in [best] if mark else [each for each in (best, best // 2) if each > 1]:
+        for height in heights:
+            words = sum(cell_words(group, height, width) for group in groups)
+            if words <= _MOST_WORDS and work * height * width <= _MOST_WORK:
+                return height, width
+    return None
+
+
+def stencil(axes: Axes) -> bool:
+    """Schedules the job, if most of its loads are of the element's neighbours."""
+    job, host = axes.job, axes.host
+    if is_narrow(axes) or not is_unrolled(axes.nodes) or not can_grant(job, {"vectorized": WIDTHS}):
+        return False
+    taps, loads = Taps(host, axes.variables), [load for load in axes.loads if axes.column in load.free]
+    groups = taps.neighbourhoods(load for load in loads if is_surely_stored(job, load))
+    if not any(group.has_halo for group in groups) or 2 * sum(len(group.reads) for group in groups) < len(loads):
+        return False
+    if not (patch := _patch(axes, groups)):
+        return False
+    height, width = patch[0], job.wish("vectorized", WIDTHS) or patch[1]
+    host.log.fired(_STENCIL, job.origins)
+    k = Frame(job)
+    code = Tapping(k, axes.elements)
+    lanes = k.constant("WIDTH") if width > 1 else k.const(1)
+    # A block is narrower than a warp only where one tile covers the rows.
+    with axes.tile(code, taps.row, height, k.mul(WARP if taps.row else THREADS, lanes), bool(taps.row)) as (top, left):
+        first = k.add(left, k.mul(k.place("thread_index"), lanes), name="column")
+        k.leave_if(k.prim("ge", first, code.index(axes.column.extent)))
+        reads: dict[Node, Node] = {}
+        for group in groups:
+            window = Registers(code, group, height, lanes, width)
+            window.load(top, first)
+            reads |= code.taps(window)
+        output = Output(code, axes, replaced(host.b, axes.elements, reads), width, windows=code.windows)
+
+        def bind(lane: Value) -> None:
+            code.define(code.column, lane)
+
+        if not taps.row:
+            output.write(first, bind)
+        else:
+            with (
+                k.loop("r", 0, height, unroll="full") as r,
+                output.row(taps.row, k.add(top, r)) as inside,
+                code.scope({code.row: r}),
+            ):
+                output.write(first, bind, inside)
+    columns = "WIDTH columns" if width > 1 else "one column"
+    what = f"{height} rows of {columns}" if height > 1 else columns
+    comment = f"Computes {job.targets}: each thread loads the cells round {what} once, into registers."
+    k.launch(comment, _shapes(axes, taps.row, height, width))
+    return True
+
+
+def _shapes(axes: Axes, row: Node | None, height: int, width: int) -> list[Shape]:
+    columns = axes.size(axes.column)
+    if not row:
+        return [Shape([h.ceil_div(columns, THREADS * w)], [THREADS], THREADS, {"WIDTH": w}) for w in widths(width)]
+    shapes = []
+    for each in widths(width):
+        across = h.call("min", h.call("ceil_pow2", h.ceil_div(columns, each)), WARP)
+        block = [across, h.call("floordiv", THREADS, across)]
+        blocks = h.product(h.ceil_div(columns, WARP * each), h.ceil_div(axes.bands(row, height), block[1]))
+        shapes.append(Shape([blocks], block, THREADS, {"WIDTH": each}))
+    return shapes

@@ -1,0 +1,1 @@
+"""Decides what each kernel computes, and what the host does between launches."""

@@ -1,0 +1,368 @@
+"""One request to the planner: goes through the nodes that it needs, and groups them into kernels."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ikun.lowering.analysis.forms import (
+    inputs_of,
+    is_for_host,
+    is_loop,
+    is_parallel_fold,
+    is_parallel_scan,
+    is_work,
+    results_of,
+)
+from ikun.lowering.analysis.offsets import volume
+from ikun.lowering.analysis.ranges import is_count
+from ikun.lowering.array.fuse import LONGEST_CHOICE
+from ikun.lowering.schedule import cpu
+from ikun.lowering.schedule.codegen.frame import Job, Write
+from ikun.lowering.schedule.codegen.plan_builder import Stored
+from ikun.lowering.schedule.codegen.unstage import as_map
+from ikun.lowering.schedule.gpu.maps import one_by_one
+from ikun.lowering.schedule.gpu.rows_and_columns import crosses
+from ikun.lowering.schedule.gpu.scan_tile import Scan
+from ikun.lowering.schedule.gpu.scans import filter_of, scan_of, whole_scan
+from ikun.lowering.schedule.gpu.scatters import plan_scatter, runs_in_parallel
+from ikun.lowering.schedule.gpu.whole_reduction import whole_fold
+from ikun.lowering.schedule.planner import contexts, loops
+from ikun.lowering.schedule.planner.choose import Kind, form_of
+from ikun.lowering.schedule.planner.row_chains import chained, stores_of
+from ikun.lowering.trace import Rule
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import CONTEXTS, Node, whole_of
+from ikun.model.ir.scalars import I64
+
+if TYPE_CHECKING:
+    from ikun.lowering.schedule.planner.planner import Planner
+
+_MOST_SIBLINGS = 32  # folds in one kernel: each takes registers and shared memory
+SIBLINGS = Rule("fuse siblings", "Maps or folds over one range share a kernel, and read their inputs once.")
+_EPILOGUE = Rule("fuse into fold", "What is computed from a fold's result is computed by the block that finishes it.")
+_ROW_CHAIN = Rule("fuse row passes", "Maps that read a stored fold only in its own row join that fold's kernel.")
+_CONSUMER = Rule("fuse into scan", "A map over a scan or a Filter is applied as each element is written.")
+
+
+class Batch:
+    def __init__(self, planner: Planner, writes: Sequence[Write], nodes: Sequence[Node]) -> None:
+        """`writes` must end up in their targets; `nodes` need only be ready for a kernel to use."""
+        self.planner, self.host, self.nodes = planner, planner.host, nodes
+        self.writes = [self._as_written(write) for write in writes]
+        self.roots = dict.fromkeys([*(write.node for write in self.writes), *nodes])
+        self.order = self.host.placement.here(self.roots, self.host.is_settled)
+        # What goes on a stream of its own is started first, so that the rest runs beside it.
+        self.order.sort(key=lambda node: not (node.op == "mark" and node.attr.kind == "async"))
+        self.users: dict[Node, set[Node]] = defaultdict(set)
+        self.wanted: dict[Node, list[Stored]] = defaultdict(list)
+        self.written: set[Stored] = set()
+        self.waiting: set[Node] = set()  # left to a user, which may take it into its own kernel
+        self.final_maps: list[Node] = []  # nothing else here needs them, so they wait for their siblings
+        for node, target in self.writes:
+            self.wanted[node].append(target)
+        for node in reversed(self.order):
+            for arg, _ in self.host.placement.uses(node) if node.op != "part" else ():
+                self.users[whole_of(arg)].add(node)
+            if node.op == "mark" and node.attr.kind not in CONTEXTS:
+                self.wanted[node.args[0]] += self.wanted[node][:1]
+                if node.attr.kind == "stage":
+                    planner.stage_names[node.args[0]] = str(node.attr.setting)
+
+    def _as_written(self, write: Write) -> Write:
+        """Fields of a record, views, and choices that the device makes, are written by a map like any other."""
+        host, node = self.host, write.node
+        listed = node.op == "stack" and len(node.args) <= LONGEST_CHOICE and len(node.shape) > 1
+        mapped = write.target.field or listed or node.op == "index" or self._is_chosen_on_device(node)
+        return Write(as_map(host, node), write.target) if node.shape and node.op != "tabulate" and mapped else write
+
+    def _is_chosen_on_device(self, node: Node) -> bool:
+        """Whether it is better to compute both arms of a choice than to wait for its condition."""
+        host = self.host
+        return node.op == "if" and host.expr(node.args[0]) is None and all(map(host.placement.safe, node.args[1:]))
+
+    def run(self) -> None:
+        host = self.host
+        for at, node in enumerate(self.order):
+            if host.is_settled(node) or whole_of(node) in self.waiting:
+                continue
+            if self._can_wait(node):
+                self.waiting.add(node)
+            elif node.op == "tabulate" and not self.users[node] and (node in self.roots or not node.depth):
+                self.final_maps += [node] * (node in self.roots)  # a cheap map that only some arm needs is left to it
+            elif positions := self._counted_by(node):
+                self._scan(positions)
+            elif is_parallel_fold(node) and is_work(node):
+                if self._folds(at):
+                    return
+            else:
+                self._compute(node)
+        self._maps([node for node in self.final_maps if not host.has(node)])
+        rest = self._unwritten(self.writes)
+        scalars = [write for write in rest if not write.node.shape and not host.stored(write.node)]
+        if scalars:
+            self.planner.in_one_thread(scalars, [write.node for write in scalars])
+        for write in rest:
+            if write not in scalars:
+                self.planner.copy(write)
+
+    def _counted_by(self, node: Node) -> Node | None:
+        """The filter whose size `node` is, if that must be stored in any case: it counts as it goes."""
+        if node.op != "reduce" or not self.host.target.gpu or node in self.roots:
+            return None
+        filters = (each for each in self.order if each.op == "positions" and each.args[2] is node)
+        return next(filters, None) if is_count(node) else None
+
+    def _unwritten(self, writes: Sequence[Write]) -> list[Write]:
+        return [write for write in writes if write.target not in self.written]
+
+    def _can_wait(self, node: Node) -> bool:
+        users, body = self.users[node], self.host.placement.body
+        if not node.bound or not users or any(result in self.roots for result in results_of(self.host.b, node)):
+            return False
+        if node.op == "tabulate":  # the start of a scatter or a loop is written straight into its buffer
+            user, *others = users
+            if others or not is_loop(user) or user.op == "tabulate" or node in body(user).captured:
+                return False
+            if user.op == "scatter":
+                return runs_in_parallel(self.planner, user)
+            return is_for_host(self.host.placement, user)
+        if not all(user.op == "tabulate" for user in users):
+            return False
+        if node.op == "reduce":  # a filter counts as it goes
+            filters = (each for user in users for each in body(user).captured if each.op == "positions")
+            return all(user.shape[0] is node for user in users) and any(each.args[2] is node for each in filters)
+        return node.op == "positions" or is_parallel_scan(node)
+
+    def _writes_for(self, node: Node) -> list[Write]:
+        if all(target in self.written for target in self.wanted[node]):
+            self.wanted[node].append(self.planner.new_buffer(node))
+        return self._unwritten([Write(node, target) for target in self.wanted[node]])
+
+    def _done(self, writes: Sequence[Write]) -> None:
+        for node, target in writes:
+            self.written.add(target)
+            self.host.scopes[-1].stored[node] = target
+
+    def _compute(self, node: Node) -> None:
+        host, planner, scope = self.host, self.planner, self.host.scopes[-1]
+        if node.op == "guard":
+            inner = planner.checked(node)
+            planner.compute([inner])
+            if node.shape:
+                scope.stored[node] = planner.materialise(inner)
+        elif node.op == "mark" and node.attr.kind in CONTEXTS:
+            scope.stored[node] = contexts.enter(planner, node, next(iter(self.wanted[node]), None))
+        elif node.op == "mark":
+            if not host.stored(node.args[0]):
+                planner.store(writes := self._writes_for(node.args[0]))
+                self._done(writes)
+            scope.stored[node] = host.where(node.args[0])
+        elif node.op == "trap":
+            planner.assure(node)
+            self._done([planner.allocated(write) for write in self._writes_for(node)])
+        elif node.op == "if" and (node.shape or planner.pending(node.args[1:])):
+            self._branch(node)
+        elif node.op == "tabulate":
+            self._stage(node)
+        elif node.op == "scatter":
+            self._scatter(node)
+        elif node.op == "positions" or is_parallel_scan(node):
+            self._scan(node)
+            return
+        elif is_work(node):
+            self._in_order(node)
+        scope.settled.add(node)
+
+    def _stage(self, node: Node) -> None:
+        """Computes a map that others read; with it, those of them that can go on with the same rows."""
+        later = (each for each in self.order if not self._overwrites(each))
+        chain = chained(self.planner, node, later, self.users) if stores_of(self.users, node) else {}
+        writes = {each: self._writes_for(each) for each in chain}
+        across = [Write(chain[each], write.target) for each in chain for write in writes[each]]
+        marks = {
+            mark: Write(chain[each], writes[each][0].target) for each in chain for mark in stores_of(self.users, each)
+        }
+        crossing = self._crossing(across, marks)
+        if len(chain) < 2 and not crossing:
+            self._maps(self._same_stage(node))
+            return
+        self.host.log.fired(_ROW_CHAIN, frozenset[str]().union(*(each.origins for each in chain)))
+        down = [write for each in crossing for write in self._writes_for(each)]
+        self.planner.crossed(across, down, marks) if down else self.planner.maps(across)
+        self._done([*down, *(write for each in chain for write in writes[each])])
+
+    def _crossing(self, across: Sequence[Write], marks: Mapping[Node, Write]) -> list[Node]:
+        """The outputs that fold down the columns of what `across` reads, and need nothing more than it gives."""
+        host, found = self.host, []
+        for node in self.roots if across else ():
+            if node.op != "tabulate" or len(node.shape) != 1 or host.has(node) or self._overwrites(node):
+                continue
+            needs = [each for each in host.placement.body(node).captured if each not in marks]
+            with host.scope() as scope:
+                scope.stored |= {mark: write.target for mark, write in marks.items()}
+                if not self.planner.pending(needs) and crosses(
+                    host, form_of(host, across[0].node), across, form_of(host, node), [Write(node, across[0].target)]
+                ):
+                    found.append(node)
+        return found
+
+    def _same_stage(self, node: Node) -> list[Node]:
+        """`node`, and the other fields of its Pipe or the other maps of its shape that the compiler stores."""
+        stages = {user.attr for user in self.users[node] if user.op == "mark" and user.attr.kind not in CONTEXTS}
+        others = [mark.args[0] for mark in self.order if mark.op == "mark" and mark.attr in stages] if stages else []
+        alike = (
+            each for each in others if each.op == "tabulate" and (each.depth, each.shape) == (node.depth, node.shape)
+        )
+        return [each for each in dict.fromkeys([node, *alike]) if not self.host.has(each)]
+
+    def _branch(self, node: Node) -> None:
+        planner, (cond, then, otherwise) = self.planner, node.args
+        if otherwise.op == "trap" and not node.shape:  # a check: what it guards stays at hand for later kernels
+            planner.assure(self.host.b.check(cond, otherwise.attr))
+            planner.compute([then])
+            return
+        write = planner.allocated(self._writes_for(node)[0])
+        if self._is_chosen_on_device(node):
+            planner.compute([then, otherwise])
+            planner.copy(write)
+        else:
+            self.host.either(
+                planner.number(cond),
+                lambda: planner.store([Write(then, write.target)]),
+                lambda: planner.store([Write(otherwise, write.target)]),
+            )
+        self._done([write])
+
+    def _folds(self, at: int) -> bool:
+        """Computes the fold at that place in the order, and its siblings. Says whether that finished the batch."""
+        host, planner, first = self.host, self.planner, self.order[at]
+        extent, folds, more_work = first.args[0].extent, list[Node](), False
+        for node in self.order[at:]:
+            if more_work and node.depth > first.depth:
+                break
+            alike = is_parallel_fold(node) and node.depth == first.depth and node.args[0].extent is extent
+            if alike and not host.is_settled(node) and not self._can_wait(node) and len(folds) < _MOST_SIBLINGS:
+                folds.append(node)
+            elif is_work(node) or node.op in ("guard", "trap"):
+                more_work = True
+        planner.size(extent)
+        maps = self._maps_beside(folds) if host.target.gpu else []
+        rest = [write for write in self._unwritten(self.writes) if write.node not in maps]
+        finishes = not more_work and not self.nodes and not any(write.node.shape for write in rest)
+        finishes = finishes and not planner.pending([write.node for write in rest], given=folds)
+        results = [result for fold in folds for result in results_of(host.b, fold)]
+        writes = rest if finishes else [write for result in results for write in self._writes_for(result)]
+        origins = frozenset[str]().union(*(node.origins for node in folds + maps))
+        if any(write.node not in results for write in writes):
+            host.log.fired(_EPILOGUE, origins)
+        if len(folds + maps) > 1:
+            host.log.fired(SIBLINGS, origins)
+        writes += [write for node in maps for write in self._writes_for(node)]
+        with planner.job(list(map(planner.allocated, writes)), folds + maps) as job:
+            if not host.attempt(partial(whole_fold if host.target.gpu else cpu.whole_fold, job, folds)):
+                one_by_one(job, 0)
+        self._done(writes)
+        host.scopes[-1].settled.update(() if finishes else folds)
+        return finishes
+
+    def _maps_beside(self, folds: Sequence[Node]) -> list[Node]:
+        """The outputs that can be written as `folds` go over their elements, which saves reading something twice."""
+        host = self.host
+        read = inputs_of(host.placement, folds)
+        return [
+            node
+            for node in self.final_maps
+            if not host.has(node)
+            and volume(host.b, node.shape) is folds[0].args[0].extent
+            and not self.planner.pending(list(host.placement.body(node).captured))
+            and read & inputs_of(host.placement, [node])
+            and form_of(host, node).kind is Kind.ELEMENTWISE
+            and not self._overwrites(node)
+        ]
+
+    def _overwrites(self, node: Node) -> bool:
+        """Whether `node` goes into an Owned input, and so must wait for all that reads that."""
+        return any(self.host.buffers[target.buffer].role == "input" for target in self.wanted.get(node, ()))
+
+    def _maps(self, nodes: Sequence[Node]) -> None:
+        host, rest = self.host, list(nodes)
+        for source in sorted(self.waiting, key=hash):
+            users = [node for node in rest if node in self.users[source]]
+            if not users or source.op in ("reduce", "tabulate") or host.is_settled(source):
+                continue
+            if len(users) == len(self.users[source]) and self._scan_into(source, users):
+                host.log.fired(_CONSUMER, source.origins)
+                rest = [node for node in rest if node not in users]
+            else:
+                self._scan(source)
+            self.waiting.remove(source)
+        if writes := [write for node in rest for write in self._writes_for(node)]:
+            self.planner.maps(writes)
+            self._done(writes)
+
+    def _scan(self, node: Node) -> None:
+        every = results_of(self.host.b, node)
+        results = [result for result in every if result in self.order] or every
+        maps = [as_map(self.host, result) for result in results]
+        for result, each in zip(results, maps):
+            self.wanted[each] = [write.target for write in self._writes_for(result)]
+        if self._scan_into(node, maps):
+            self.host.scopes[-1].stored |= {result: self.host.where(each) for result, each in zip(results, maps)}
+            self.host.scopes[-1].settled.update([node] if results == every else [])
+        else:
+            self._in_order(node)
+
+    def _scan_into(self, source: Node, maps: Sequence[Node]) -> bool:
+        """Computes `maps` in the kernel of the scan or filter that they read, if that can be."""
+        host, planner = self.host, self.planner
+        writes = [write for node in maps for write in self._writes_for(node)]
+        length, counts = planner.size(source.args[0].extent), source.args[2:] if source.op == "positions" else ()
+        if counts and any(node.shape[0] is not counts[0] for node in maps):
+            return False
+        with planner.job(writes, [source, *maps], but=[source, *results_of(host.b, source), *counts]) as job:
+            scan = (filter_of if counts else scan_of)(host, [write.node for write in writes])
+            if scan is None:
+                return False
+            if counts and host.number(counts[0]) is None:
+                scan = scan._replace(kept=host.scratch("kept", I64, 1))
+            if not host.attempt(partial(self._launch_scan, job, scan, length)):
+                return False
+        if scan.kept:
+            host.scopes[-1].numbers[counts[0]] = host.read(scan.kept, "kept")
+        self._done(writes)
+        return True
+
+    def _launch_scan(self, job: Job, scan: Scan, length: h.Expr) -> None:
+        for write in job.writes:
+            if write.target.buffer not in self.host.counts:
+                self.host.allocate(write.target.buffer, length)
+        (whole_scan if self.host.target.gpu else cpu.whole_scan)(job, scan)
+
+    def _scatter(self, node: Node) -> None:
+        write, made = self._writes_for(node)[0], list[Write]()
+        if runs_in_parallel(self.planner, node) and self.host.attempt(
+            lambda: made.append(plan_scatter(self.planner, write))
+        ):
+            self._done(made)
+        else:
+            self._in_order(node)
+
+    def _in_order(self, node: Node) -> None:
+        host, planner = self.host, self.planner
+        results = results_of(host.b, node)
+        for_host = is_for_host(host.placement, node)
+        wanted = [next(iter(self.wanted[result]), None) for result in results]
+        if for_host and cpu.may_be_one_task(planner, node):
+            writes = [write for result in results for write in self._writes_for(result)]
+            cpu.by_size(planner, node, writes, lambda: loops.on_host(planner, node, wanted))
+            self._done(writes)
+        elif for_host:
+            loops.on_host(planner, node, wanted)
+        else:
+            writes = [write for result in results for write in self._writes_for(result)]
+            planner.in_one_thread(writes, [node])
+            self._done(writes)
+        host.scopes[-1].settled.add(node)

@@ -1,0 +1,1 @@
+"""What can be written: node kinds, types and formulas, and the values that they elaborate to."""
