@@ -29,6 +29,7 @@ class Kernel(ABC):
     def __init__(self, signature: Signature, bind_sizes: Callable[..., tuple[Any, ...]]) -> None:
         _teach_numpy(field.dtype for parameter in signature.inputs for field in parameter.fields)
         self.signature = signature
+        self.device = ""  # its name, as `on` takes it; set by whoever builds the kernel
         self.unused_inputs: Collection[str] = ()
         self._names = [parameter.name for parameter in signature.inputs]
         self._bind_sizes = bind_sizes
