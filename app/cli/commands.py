@@ -1,7 +1,8 @@
 """The subcommands and their options."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -16,11 +17,27 @@ app = typer.Typer(
 )
 
 Target = Literal["cuda", "metal", "cpu"]
-Device = Literal["reference", "cpu", "cuda", "metal", "cuda-sim", "metal-sim"]
 Kind = Literal["source", "torch", "cupy", "mlx", "cmake"]
 
+TIMED_DEVICES = ("cpu", "cuda", "metal")
+ALL_DEVICES = ("reference", *TIMED_DEVICES, "cuda-sim", "metal-sim")
+
+
+def _device_option(names: Sequence[str]) -> Any:
+    """`--on`, which takes one of `names` or an address. The runtime checks addresses."""
+    choices = f"{', '.join(names)}, or ssh://[USER@]HOST[:PORT]/DEVICE"
+
+    def check(on: str | None) -> str | None:
+        if on is not None and on not in names and "://" not in on:
+            raise typer.BadParameter(f"{on!r} is not one of {choices}.")
+        return on
+
+    return typer.Option(metavar="DEVICE", callback=check, help=f"One of {choices}. By default, the best here.")
+
+
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A graph, *.ikun.json.")]
-On = Annotated[Device | None, typer.Option(help="The device; by default the fastest here.")]
+On = Annotated[str | None, _device_option(ALL_DEVICES)]
+TimedOn = Annotated[str | None, _device_option(TIMED_DEVICES)]
 Inputs = Annotated[Path | None, typer.Option(metavar="IN.npz", help="The inputs; by default the graph's samples.")]
 Sizes = Annotated[list[str] | None, typer.Option("--size", metavar="NAME=N", help="A size of the samples.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the code that a CrossLangCall brings.")]
@@ -133,7 +150,7 @@ def run(
 @app.command()
 def bench(
     file: File,
-    on: Annotated[Literal["cpu", "cuda", "metal"] | None, typer.Option(help="By default, the fastest here.")] = None,
+    on: TimedOn = None,
     inputs: Inputs = None,
     size: Sizes = None,
     trust: Trust = False,
@@ -147,7 +164,7 @@ def bench(
 @app.command()
 def tune(
     file: File,
-    on: Annotated[Literal["cpu", "cuda", "metal"] | None, typer.Option(help="By default, the fastest here.")] = None,
+    on: TimedOn = None,
     inputs: Inputs = None,
     size: Sizes = None,
     budget: Annotated[float, typer.Option(min=0.1, max=86400, metavar="SECONDS", help="How long to search.")] = 20,
