@@ -4,7 +4,7 @@ import math
 
 from ikun.lowering.analysis.ranges import OPPOSITE
 from ikun.lowering.array.rewrite import Rewriter, Rules
-from ikun.model.ir.node import PRIMITIVES, Node, Table
+from ikun.model.ir.node import PRIMITIVES, Node, Table, cast_target
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I64
 
@@ -24,7 +24,7 @@ def _evaluate(rw: Rewriter, node: Node) -> Node | None:
         return None
     from ikun.model.ir.primitives import fold
 
-    return rw.b.const(fold(node.op, [(arg.attr, arg.dtype) for arg in node.args], node.dtype), node.dtype)
+    return rw.b.const(fold(node.op, [(arg.attr, arg.dtype) for arg in node.args], cast_target(node)), node.dtype)
 
 
 @CONSTANTS.on("if select", "known choice")

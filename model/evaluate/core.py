@@ -25,7 +25,7 @@ from ikun.model.evaluate.batch import (
     try_to_allocate,
     wanted,
 )
-from ikun.model.ir.node import MATHS, PRIMITIVES, Foreign, Node, walk
+from ikun.model.ir.node import MATHS, PRIMITIVES, Foreign, Node, cast_target, walk
 from ikun.model.ir.primitives import Array, meaning, store, stored_dtype, working_dtype
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.structured import empty, field_of
@@ -219,7 +219,7 @@ def _input(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Ba
 @form(*PRIMITIVES)
 def _primitive(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
     arrays, missing = yield from evaluator.values(node.args, frame, demand)
-    return Batch(np.asarray(meaning(node.op, node.args[0].dtype, node.dtype)(*arrays)), missing)
+    return Batch(np.asarray(meaning(node.op, node.args[0].dtype, cast_target(node))(*arrays)), missing)
 
 
 @form("mark")

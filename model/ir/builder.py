@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from ikun.model.ir.node import BARRIERS, COMPARISONS, LOOPS, Fault, Foreign, Loop, Mark, Node, Scatter, Table
+from ikun.model.ir.node import BARRIERS, COMPARISONS, LOOPS, UNROUNDED, Fault, Foreign, Loop, Mark, Node, Scatter, Table
 from ikun.model.ir.scalars import BOOL, I64, Number, Scalar
 
 Shape = tuple[Node, ...]
@@ -117,6 +117,10 @@ class Builder:
     def cast(self, value: Node, dtype: Scalar) -> Node:
         # A cast to a half type rounds, even from that type.
         return value if value.dtype is dtype is dtype.working else self.make("cast", (value,), None, dtype)
+
+    def unrounded(self, value: Node, dtype: Scalar) -> Node:
+        """`value`, of the working type of `dtype`, as a `dtype` that is rounded only when it is cast or stored."""
+        return value if value.dtype is dtype else self.make("cast", (value,), UNROUNDED, dtype)
 
     def bitcast(self, value: Node, dtype: Scalar) -> Node:
         return self.make("bitcast", (value,), None, dtype)

@@ -66,6 +66,9 @@ PRIMITIVES = (
 - The bit operators are for integers: on bools the elaborator uses `and`, `or`, `ne` and `not`.
 """
 
+UNROUNDED = "unrounded"
+"""The attribute of a `cast` from `f32` to a half type that changes only the type."""
+
 MONOIDS = frozenset({"add", "mul", "min", "max", "and", "or", "bit_and", "bit_or", "bit_xor"})
 """The primitives that are associative and commutative, and have a neutral element."""
 
@@ -224,6 +227,11 @@ def bottom_up(
         else:
             results[pending.pop()] = compute(node)
     return results[root]
+
+
+def cast_target(node: Node) -> Scalar:
+    """The type that a primitive's result is rounded to."""
+    return node.dtype.working if node.attr == UNROUNDED else node.dtype
 
 
 def subscripts(node: Node) -> tuple[Node, list[Node]]:

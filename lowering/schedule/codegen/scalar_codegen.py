@@ -12,7 +12,7 @@ from ikun.lowering.analysis.offsets import collapsed_offset
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
 from ikun.lowering.schedule.codegen.frame import Frame
 from ikun.lowering.schedule.codegen.plan_builder import Stored
-from ikun.model.ir.node import COMPARISONS, PRIMITIVES, Fault, Node, subscripts
+from ikun.model.ir.node import COMPARISONS, PRIMITIVES, Fault, Node, cast_target, subscripts
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I32, I64, U32
 
@@ -299,7 +299,7 @@ class Coder(ABC):
     def _primitive(self, node: Node) -> Value:
         k, op, args = self.k, node.op, node.args
         if op == "cast":
-            return k.credit(k.cast(k.cast(self.raw(args[0]), node.dtype), node.dtype.working))
+            return k.credit(k.cast(k.cast(self.raw(args[0]), cast_target(node)), node.dtype.working))
         if op == "bitcast":
             bits = k.make("bitcast", node.dtype, k.cast(self.value(args[0]), args[0].dtype))
             return k.cast(bits, node.dtype.working)
