@@ -1,10 +1,8 @@
 """Reads and writes `*.ikun.json`: one node a line, in a stable order, with all that is not understood kept."""
 
-import contextlib
 import json
 import math
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -13,6 +11,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from ikun.model.document import drafts
 from ikun.model.document.chomsky import from_tree, is_tree
 from ikun.model.document.graph import Graph, Node, Wired
 from ikun.model.errors import Diagnostic, GraphError, Severity
@@ -227,29 +226,15 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """Replaces a file in one step, keeping its permissions, its group and any symbolic link to it."""
+    """Replaces a file in one step, keeping its permissions, its group, and the links of both kinds to it."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():  # a pipe or a terminal is written to, not replaced
         target.write_bytes(content)
         return
     if target.exists():
         target.open("ab").close()  # renaming alone would get round a read-only file
-    draft = target.with_name(f".ikun-{os.urandom(6).hex()}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                _copy_access(target, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _copy_access(old: Path, new: Path) -> None:
-    status = old.stat()
-    for owner in (-1, status.st_uid) if hasattr(os, "chown") else ():
-        with contextlib.suppress(OSError):  # a member of the group may keep the group, and only root the owner
-            os.chown(new, owner, status.st_gid)
-    shutil.copymode(old, new)
+    drafts.remove_abandoned(target.parent)
+    if target.exists() and target.stat().st_nlink > 1:
+        drafts.replace_under_all_names(target, content)
+    else:
+        drafts.replace(target, content)

@@ -1,11 +1,13 @@
-"""Finds the files that a graph names: imported graphs and foreign sources. None may lie outside its folder."""
+"""Finds the files that a graph names. Imported graphs and foreign sources must lie in its folder."""
 
-from collections.abc import Iterable
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 
 from ikun import assets
-from ikun.model.document.file import SUFFIX, load
+from ikun.model.document.file import MAX_BYTES, SUFFIX, loads
 from ikun.model.document.graph import Graph
 from ikun.model.document.node_checks import unknown
 from ikun.model.errors import GraphError
@@ -44,15 +46,18 @@ def find_file(graph_path: Path | None, module: str, known: Iterable[str]) -> Pat
 
 def read_library(path: Path) -> Graph:
     try:
-        status = path.stat()
-        return _load(path, status.st_mtime_ns, status.st_size)
+        with path.open("rb") as file:
+            return _library(path, file.read(MAX_BYTES + 1))
     except (GraphError, OSError) as error:
         raise Refusal(f"cannot import {path.name}: {error}") from None
 
 
 @lru_cache(maxsize=32)
-def _load(path: Path, *_version: int) -> Graph:
-    return load(path)
+def _library(path: Path, content: bytes) -> Graph:
+    """By content, since a file can change and keep its size and its time."""
+    graph = loads(content)
+    graph.path = path
+    return graph
 
 
 def read_source(graph_path: Path | None, name: str) -> str:
@@ -66,3 +71,36 @@ def read_source(graph_path: Path | None, name: str) -> str:
         return path.read_text("utf-8-sig", "replace")
     except OSError as error:
         raise Refusal(f"cannot read '{name}': {error.strerror}") from None
+
+
+def named_files(graph: Graph) -> set[Path]:
+    """The real path of the graph's file, of the modules that it imports at any depth, and of their foreign sources and
+    sample files, whether or not an Export reaches them. Some may not exist. No fault of the graph is an error here.
+    """
+    found = {graph.path} if graph.path else set()
+    pending, imported = [graph], set()
+    while pending:
+        each = pending.pop()
+        nodes, folder = each.nodes(), each.path.parent if each.path else Path()
+        names = [node.data.get("module_path") for node in nodes if node.kind == "CrossLangCall"]
+        names += [name for node in nodes for name in _sample_paths(node.data.get("sample"))]
+        found.update(folder / name for name in names if isinstance(name, str) and name)
+        modules = {str(node.data.get("module", "")) for node in nodes if node.kind == "Import"}
+        for module in modules - {str(node.data.get("name")) for node in nodes if node.kind == "Module"}:
+            with contextlib.suppress(Refusal):
+                if (path := find_file(each.path, module, ())) not in imported:
+                    imported.add(path)
+                    pending.append(read_library(path))
+    real = set()
+    for path in found | imported:
+        with contextlib.suppress(OSError, ValueError):  # a name that no file can have
+            real.add(Path(os.path.realpath(path)))
+    return real
+
+
+def _sample_paths(sample: object) -> Iterator[object]:
+    if isinstance(sample, Mapping):
+        yield sample.get("path")
+        fields = sample.get("fields")
+        for inner in fields.values() if isinstance(fields, Mapping) else ():
+            yield from _sample_paths(inner)

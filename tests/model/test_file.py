@@ -1,10 +1,12 @@
+import itertools
 import json
 import os
 import pickle
+import sys
 
 import pytest
 
-from ikun.model.document import file
+from ikun.model.document import drafts, file
 from ikun.model.document.file import dumps, load, loads, save
 from ikun.model.document.graph import Node
 from ikun.model.errors import GraphError
@@ -176,3 +178,59 @@ def test_saving_keeps_the_owner_and_the_group(tmp_path):
     os.chown(path, 1234, 5678)
     save(loads(SCALE), path)
     assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
+
+
+def test_saving_keeps_hard_links(tmp_path):
+    (first := tmp_path / "first").write_text("old" * 1000)
+    (second := tmp_path / "second").hardlink_to(first)
+    save(loads(SCALE), first)
+    assert first.samefile(second) and second.read_text() == SCALE
+    assert sorted(tmp_path.iterdir()) == [first, second]
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_full_disk_leaves_a_hard_linked_file_whole(tmp_path, monkeypatch, failing):
+    calls = itertools.count()
+
+    def full(_):
+        if next(calls) == failing:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    (first := tmp_path / "first").write_text("old")
+    (second := tmp_path / "second").hardlink_to(first)
+    with pytest.raises(GraphError, match="No space left"):
+        save(loads(SCALE), first)
+    assert first.samefile(second) and second.read_text() == "old"
+    assert sorted(tmp_path.iterdir()) == [first, second]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork, and files with no name")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(("step", "left"), [("fsync", 0), ("replace", 1)])
+def test_a_killed_save_leaves_the_old_file_and_nothing_that_outlasts_the_next(tmp_path, step, left):
+    (path := tmp_path / "a").write_text("old")
+    if not (child := os.fork()):
+        try:
+            setattr(os, step, lambda *_: os._exit(9))
+            save(loads(SCALE), path)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    assert (path.read_text(), len(list(tmp_path.glob(".*")))) == ("old", left)
+    save(loads(SCALE), path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("nameless", [True, False])
+def test_a_save_leaves_the_draft_of_another_that_is_under_way(tmp_path, monkeypatch, nameless):
+    def save_another_first(draft, target):
+        monkeypatch.undo()
+        save(loads(SCALE), tmp_path / "b")
+        os.replace(draft, target)
+
+    monkeypatch.setattr(os, "replace", save_another_first)
+    if not nameless:
+        monkeypatch.setattr(drafts, "_nameless_file", lambda folder: None)
+    save(loads(SCALE), tmp_path / "a")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": SCALE, "b": SCALE}
