@@ -1,4 +1,5 @@
 import os
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -12,3 +13,17 @@ def temporary_cache(tmp_path_factory):
         patch.setenv("IKUN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("IKUN_STATE", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says why tests were skipped: each reason once, with the files that gave it."""
+    files_by_reason = defaultdict(Counter)
+    for report in terminalreporter.stats.get("skipped", ()):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        files_by_reason[reason][report.nodeid.partition("::")[0]] += 1
+    if files_by_reason:
+        terminalreporter.section("why tests were skipped")
+    for reason, files in sorted(files_by_reason.items(), key=lambda item: (-item[1].total(), item[0])):
+        terminalreporter.line(f"{files.total():>4}  {reason}", yellow=True)
+        for file, count in sorted(files.items()):
+            terminalreporter.line(f"        {file} ({count})")

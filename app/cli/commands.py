@@ -65,8 +65,13 @@ def options(
 @app.command()
 def edit(file: Annotated[Path | None, typer.Argument(metavar="[FILE]")] = None) -> None:
     """Open the editor."""
-    from ikun.cli.qt import require_qt
+    from ikun.cli.qt import has_screen, require_qt
 
+    if not has_screen():
+        from ikun.cli import compiling
+
+        compiling.show_without_screen(file)
+        return
     require_qt(window=True)
     from ikun.gui.main import run
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import typer
 
+from ikun import assets
 from ikun.cli import files
+from ikun.cli.qt import NO_SCREEN
 from ikun.cli.terminal import complain, say, table
 from ikun.emit import compile
 from ikun.lowering import pipeline
@@ -53,6 +55,16 @@ def emit(file: Path, target: str, output: Path | None) -> None:
         sys.stdout.buffer.write(source)
         sys.stdout.flush()
     complain(_lines(found for found in compiled.diagnostics if found.severity is Severity.WARNING))
+
+
+def show_without_screen(file: Path | None) -> None:
+    """In place of the editor: the CUDA of the example that it would open."""
+    if file:
+        raise RunError(f"{NO_SCREEN}. `ikun emit FILE --target cuda` prints a graph's source; see also ikun --help")
+    emit(Path(assets.__file__).with_name("examples") / "softmax.ikun.json", "cuda", None)
+    command = Path(sys.executable).with_name("ikun")
+    complain(["", f"That is the CUDA of the softmax example. It is shown here because {NO_SCREEN}."])
+    complain([f"All else works without one: see {command if command.exists() else 'ikun'} --help"])
 
 
 def lower(

@@ -11,6 +11,7 @@ from ikun.cli import commands, main, qt
 from ikun.emit.bundles import KINDS
 from ikun.lowering.target import TARGETS
 from ikun.runtime import DEVICES
+from tests.examples import example
 from tests.runtime.graphs import document, node
 
 SCALE = document({"a": "f32", "x": "f32[n]"}, {"y": "a * x * 1.0", "file": "sum(x)"}, name="scale")
@@ -31,8 +32,10 @@ def command(tmp_path, monkeypatch, capsys):
 
 
 def test_the_choices_are_those_that_exist():
-    for choices, table in (commands.Target, TARGETS), (commands.Device, DEVICES), (commands.Kind, KINDS):
+    for choices, table in (commands.Target, TARGETS), (commands.Kind, KINDS):
         assert list(typing.get_args(choices)) == list(table)
+    assert list(commands.ALL_DEVICES) == list(DEVICES)
+    assert list(commands.TIMED_DEVICES) == [name for name, device in DEVICES.items() if device.target == name]
 
 
 def test_help_and_emit_import_only_what_they_need(tmp_path):
@@ -173,7 +176,8 @@ def test_with_no_command_the_editor_opens(command, monkeypatch, line, opened):
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does Qt need the system's libraries")
 def test_a_missing_library_is_named_with_its_package(command, monkeypatch):
     monkeypatch.setenv("QT_QPA_PLATFORM", "xcb")
-    monkeypatch.setattr(qt, "_loads", lambda library: not library.endswith(("libqxcb.so", "libxcb-cursor.so.0")))
+    monkeypatch.setenv("DISPLAY", ":0")
+    monkeypatch.setattr(qt, "loads", lambda library: not library.endswith(("libqxcb.so", "libxcb-cursor.so.0")))
     status, _, err = command("g.json")
     assert status == 1
     assert err.endswith("sudo apt install libxcb-cursor0\n")
@@ -186,3 +190,16 @@ def test_a_screen_that_is_not_there_is_named(monkeypatch):
     start = "from ikun.gui.main import run; run(None)"
     done = subprocess.run([sys.executable, "-P", "-c", start], capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and done.stderr.startswith("error: the editor cannot reach a screen with DISPLAY=nowh")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is a screen named")
+def test_with_no_screen_the_example_is_shown_as_cuda(command, monkeypatch):
+    for name in "QT_QPA_PLATFORM", "DISPLAY", "WAYLAND_DISPLAY":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(qt, "loads", lambda library: False)  # and Qt is not needed for that
+    status, out, err = command("")
+    assert (status, out) == (0, ikun.compile(example("softmax"), "cuda").source)
+    assert "needs a screen" in err
+    status, out, err = command("g.json")
+    assert (status, out) == (1, "")
+    assert "needs a screen" in err

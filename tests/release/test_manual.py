@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 NEEDS_TORCH = re.compile(r"import torch|torch\.compile|_torch\.py")
 # Fragments that make sense only inside other code, and commands that install, test or measure the project.
-NOT_RUN = re.compile(r"@ALGEBRA|Program\(source|python3 -m venv|python benchmarks/|python -m tests|pip install")
+NOT_RUN = re.compile(r"@ALGEBRA|Program\(source|app/start\.py|python benchmarks/|python -m tests|pip install")
 
 
 def tokens(page):
