@@ -1,9 +1,11 @@
 """What NVIDIA's compiler makes of a CUDA source: PTX, a cubin, and each entry's registers. No GPU is needed."""
 
-import importlib.util
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ikun.emit.host.nvrtc import NVRTC_WHEELS, NvrtcError, installed_nvrtcs, nvrtc_for
 from ikun.runtime.toolchain import CompileError, cached
 
 DEFAULT_ARCHITECTURE = "sm_90"
@@ -36,35 +38,35 @@ class Assembly:
 
 
 def available() -> bool:
-    return bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
+    return any(installed_nvrtcs())
 
 
 def architectures() -> list[str]:
-    from cuda.bindings import nvrtc
-
-    return [f"sm_{number}" for number in nvrtc.nvrtcGetSupportedArchs()[1]]
+    return [f"sm_{number}" for number in sorted({n for found in installed_nvrtcs() for n in found.architectures})]
 
 
-def _compile(source: str, architecture: str, *options: str) -> tuple[bytes, str, str]:
-    from ikun.emit.host.nvrtc import NvrtcError, run_nvrtc
-
+@contextlib.contextmanager
+def _compile_errors() -> Iterator[None]:
     try:
-        return run_nvrtc(source, architecture, *options)
+        yield
     except NvrtcError as error:
         raise CompileError(str(error)) from None
 
 
-def cubin(source: str, architecture: str) -> bytes:
+def cubin(source: str, architecture: str, driver_major: int = max(NVRTC_WHEELS)) -> bytes:
     """Through the cache on disk."""
-    from cuda.bindings import nvrtc
-
-    key = f"{nvrtc.nvrtcVersion()[1:]} {architecture} {source}"
-    return cached(key, ".cubin", lambda path: path.write_bytes(_compile(source, architecture)[0])).read_bytes()
+    with _compile_errors():
+        compiler = nvrtc_for(architecture, driver_major)
+        key = f"{compiler.version} {architecture} {source}"
+        return cached(
+            key, ".cubin", lambda path: path.write_bytes(compiler.compile(source, architecture).cubin)
+        ).read_bytes()
 
 
 def assemble(source: str, architecture: str = DEFAULT_ARCHITECTURE) -> Assembly:
     """Raises CompileError, with NVRTC's log, if the source is not valid."""
-    binary, ptx, log = _compile(source, architecture, "-lineinfo", "--ptxas-options=-v")
+    with _compile_errors():
+        binary, ptx, log = nvrtc_for(architecture).compile(source, architecture, "-lineinfo", "--ptxas-options=-v")
     warnings = "\n".join(line for line in log.splitlines() if not re.match(r"ptxas (info|\s)|\s+\d+ bytes stack", line))
     return Assembly(binary, *_without_line_directives(ptx), _resources(log), warnings.strip())
 

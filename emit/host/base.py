@@ -5,6 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ikun.model.errors import RunError
+
+
+class DeviceLost(RunError):
+    """Every later call on the device will fail too. Only a new process can use it again."""
+
 
 class Host(ABC):
     """A buffer is whatever `allocate` gives. Work may be queued: only `read` must wait for it."""

@@ -3,67 +3,121 @@
 import contextlib
 import ctypes
 import functools
+import os
 import struct
 import threading
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cuda.bindings import driver
 
-from ikun.emit.host.base import Host
+from ikun.emit.host.base import DeviceLost, Host
 from ikun.model.errors import RunError
 
 MOST_KEPT_ELEMENTS = 1 << 16
+# After these, cuda.h says, the context or the whole process is unusable.
+STICKY_ERRORS = {214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
+NOT_INITIALIZED, LAUNCH_TIMEOUT = 3, 702
+FORKED = (
+    "CUDA was initialised before this process was forked, and does not survive that. "
+    'Start processes with multiprocessing.get_context("spawn")'
+)
 
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a driver call, which comes after its status."""
-    if result[0]:
-        raise RunError(f"CUDA reports {result[0].name}")
-    return result[-1]
+    status = result[0]
+    if not status:
+        return result[-1]
+    if status == NOT_INITIALIZED:  # though cuInit was called, perhaps by another library in the parent
+        raise DeviceLost(FORKED)
+    if status in STICKY_ERRORS:
+        cause = ": the display's watchdog stopped a kernel that ran for too long" if status == LAUNCH_TIMEOUT else ""
+        raise DeviceLost(f"CUDA reports {status.name}{cause}. This process must restart before it can use the GPU")
+    raise RunError(f"CUDA reports {status.name}")
 
 
 class Gpu:
-    """A device's primary context, which PyTorch and CuPy use too."""
+    """A device, and its primary context, which PyTorch and CuPy use too."""
 
     def __init__(self, ordinal: int) -> None:
         checked(driver.cuInit(0))
-        self.ordinal = ordinal
+        self.ordinal, self.process = ordinal, os.getpid()
         self.device = checked(driver.cuDeviceGet(ordinal))
-        self.context = checked(driver.cuDevicePrimaryCtxRetain(self.device))
-        self.handle = int(self.context)
-        attribute = driver.CUdevice_attribute
-        major = checked(
-            driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self.device)
+        self.driver_version = int(checked(driver.cuDriverGetVersion()))  # 12040 is CUDA 12.4
+        self.architecture = (
+            f"sm_{self.attribute('COMPUTE_CAPABILITY_MAJOR')}{self.attribute('COMPUTE_CAPABILITY_MINOR')}"
         )
-        minor = checked(
-            driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self.device)
+
+    def attribute(self, name: str) -> int:
+        which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(which, self.device)))
+
+    @functools.cached_property
+    def context(self) -> int:
+        """Made only for a call: it takes hundreds of megabytes."""
+        return int(checked(driver.cuDevicePrimaryCtxRetain(self.device)))
+
+    def release_with(self, owner: object, destroy: Callable[[Any], object], handle: Any) -> Any:
+        """Calls `destroy(handle)` when `owner` is collected, or when the result is called."""
+        finalizer = weakref.finalize(owner, self._release, destroy, handle)
+        finalizer.atexit = False
+        return finalizer
+
+    def _release(self, destroy: Callable[[Any], object], handle: Any) -> None:
+        """This may run on any thread, with no context, and in the middle of somebody's stream capture."""
+        if self.process != os.getpid() or driver.cuCtxPushCurrent(self.context)[0]:
+            return
+        failed, mode = driver.cuThreadExchangeStreamCaptureMode(
+            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         )
-        self.architecture = f"sm_{major}{minor}"
+        destroy(handle)
+        if not failed:
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+        driver.cuCtxPopCurrent()
 
 
 gpu = functools.cache(Gpu)
 
 
+def current_gpu() -> Gpu:
+    """The one that `torch.cuda.set_device`, or the like, chose for this thread. Otherwise the first."""
+    first = gpu(0)
+    if first.process != os.getpid():
+        raise DeviceLost(FORKED)
+    return gpu(int(checked(driver.cuCtxGetDevice()))) if int(checked(driver.cuCtxGetCurrent()) or 0) else first
+
+
 class CudaModule:
     """A source's entry points, each compiled when it is first launched, and a host for each thread and stream."""
 
-    def __init__(self, cubin: Callable[[str, str], bytes], keeps_buffers: bool) -> None:
-        self._cubin = cubin  # from an entry's name and an architecture
+    def __init__(self, cubin: Callable[[str, str, int], bytes], keeps_buffers: bool) -> None:
+        self._cubin = cubin  # from an entry's name, an architecture and the driver's major version
         self.keeps_buffers = keeps_buffers  # whether small scratch may outlive a call
         self._functions: dict[tuple[str, int], Any] = {}
+        self._unloaders: list[Any] = []
         self._local = threading.local()
 
     def function(self, entry: str, on: Gpu) -> Any:
         if (entry, on.ordinal) not in self._functions:
-            module = checked(driver.cuModuleLoadData(self._cubin(entry, on.architecture)))
+            module = checked(driver.cuModuleLoadData(self._cubin(entry, on.architecture, on.driver_version // 1000)))
+            self._unloaders.append(on.release_with(self, driver.cuModuleUnload, module))
             self._functions[entry, on.ordinal] = checked(driver.cuModuleGetFunction(module, entry.encode()))
         return self._functions[entry, on.ordinal]
 
+    def stay_loaded(self) -> None:
+        """A CUDA graph may launch the functions long after this object has gone."""
+        while self._unloaders:
+            self._unloaders.pop().detach()
+
     def host(self, kind: type["CudaHost"], ordinal: int, stream: int) -> Any:
-        hosts, key = self._local.__dict__, (kind, ordinal, stream)
-        return hosts.get(key) or hosts.setdefault(key, kind(self, gpu(ordinal), stream))  # type: ignore[call-overload]
+        hosts: dict[Any, Any] = self._local.__dict__
+        key = kind, ordinal, stream
+        if key not in hosts:  # a cycle would keep the code loaded until the garbage collector came by
+            hosts[key] = kind(weakref.proxy(self), gpu(ordinal), stream)
+        return hosts[key]
 
 
 class CudaHost(Host):
@@ -72,9 +126,11 @@ class CudaHost(Host):
     def __init__(self, module: CudaModule, on: Gpu, stream: int) -> None:
         self.module, self.gpu, self.ordinal = module, on, on.ordinal
         self.stream = driver.CUstream(stream)
+        self._can_be_captured, self._is_captured = bool(stream), False
         self._prepared: dict[str, tuple[Any, ...]] = {}
         self._kept: dict[tuple[str, int], Any] = {}
         self._side_streams: dict[str, tuple[Any, Any]] = {}
+        self._unjoined: set[str] = set()
 
     @staticmethod
     @abstractmethod
@@ -82,17 +138,21 @@ class CudaHost(Host):
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls `function(self, *arguments)` with this device's context current."""
-        foreign = int(driver.cuCtxGetCurrent()[1] or 0) != self.gpu.handle
+        foreign = int(driver.cuCtxGetCurrent()[1] or 0) != self.gpu.context
         if foreign:
             checked(driver.cuCtxPushCurrent(self.gpu.context))
         try:
+            self._is_captured = self._can_be_captured and bool(checked(driver.cuStreamIsCapturing(self.stream)))
             return function(self, *arguments)
         except BaseException:
-            for side, _ in self._side_streams.values():  # its buffers are about to be freed
-                driver.cuStreamSynchronize(side)
+            with contextlib.suppress(RunError):  # their buffers are about to be used again
+                for stream in list(self._unjoined):
+                    self.join(stream)
             self._kept.clear()  # a counter may not be back at zero
             raise
         finally:
+            if self._is_captured:
+                self.module.stay_loaded()
             if foreign:
                 driver.cuCtxPopCurrent()
 
@@ -115,6 +175,10 @@ class CudaHost(Host):
         self._prepared[entry] = function, layout.pack_into, values, ctypes.addressof(pointers), pointers
         return self._prepared[entry]
 
+    def compile(self, entry: str) -> None:
+        """Now, and not at its first launch."""
+        self.module.function(entry, self.gpu)
+
     def aligned(self, buffer: Any) -> bool:
         return not self.address(buffer) % 16
 
@@ -128,6 +192,7 @@ class CudaHost(Host):
             checked(driver.cuMemcpyDtoDAsync(to, start, size, self.stream))
 
     def read(self, buffer: Any, code: str) -> Any:
+        self.refuse_capture()
         value = ctypes.create_string_buffer(8)
         checked(
             driver.cuMemcpyDtoHAsync(ctypes.addressof(value), self.address(buffer), struct.calcsize(code), self.stream)
@@ -135,12 +200,16 @@ class CudaHost(Host):
         self.wait()
         return struct.unpack_from(code, value.raw)[0]
 
+    def refuse_capture(self) -> None:
+        if self._is_captured:
+            raise RunError("a CUDA graph cannot capture this call: it waits for a check, a size or a CpuContext")
+
     def wait(self) -> None:
         checked(driver.cuStreamSynchronize(self.stream))
 
     def _may_keep(self) -> bool:
         """A CUDA graph does its work later, and on any stream: it must not share what a call keeps."""
-        return self.module.keeps_buffers and not (int(self.stream) and checked(driver.cuStreamIsCapturing(self.stream)))
+        return self.module.keeps_buffers and not self._is_captured
 
     def scratch(self, key: str, count: int, dtype: str) -> Any:
         return self._kept_or_made(Host.scratch, key, count, dtype)
@@ -166,15 +235,20 @@ class CudaHost(Host):
             checked(driver.cuMemcpyHtoDAsync(self.address(buffer), data, len(data), self.stream))
         return self._kept.setdefault((key, 0), buffer) if may_keep else buffer
 
+    def side_stream(self, name: str) -> tuple[Any, Any]:
+        """A stream, and an event to order it with."""
+        if name not in self._side_streams:
+            side = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self.gpu.release_with(self, driver.cuStreamDestroy, side)
+            event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            self.gpu.release_with(self, driver.cuEventDestroy, event)
+            self._side_streams[name] = side, event
+        return self._side_streams[name]
+
     @contextlib.contextmanager
     def fork(self, stream: str) -> Iterator[None]:
-        if stream not in self._side_streams:
-            side = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            self._side_streams[stream] = (
-                side,
-                checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)),
-            )
-        side, event = self._side_streams[stream]
+        side, event = self.side_stream(stream)
+        self._unjoined.add(stream)
         checked(driver.cuEventRecord(event, self.stream))
         checked(driver.cuStreamWaitEvent(side, event, 0))
         outer, self.stream = self.stream, side
@@ -184,7 +258,8 @@ class CudaHost(Host):
             self.stream = outer
 
     def join(self, stream: str) -> None:
-        if stream in self._side_streams:
+        if stream in self._unjoined:  # a capture may not wait for a stream that it did not fork
+            self._unjoined.remove(stream)
             side, event = self._side_streams[stream]
             checked(driver.cuEventRecord(event, side))
             checked(driver.cuStreamWaitEvent(self.stream, event, 0))

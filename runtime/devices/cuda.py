@@ -27,9 +27,7 @@ DLPACK_CUDA = (2, 13)  # device and managed memory
 
 class Module(CudaModule):
     def __init__(self, compiled: "Compiled") -> None:
-        super().__init__(
-            lambda entry, architecture: nvrtc.cubin(compiled.only(entry), architecture), keeps_buffers=True
-        )
+        super().__init__(lambda entry, *gpu: nvrtc.cubin(compiled.only(entry), *gpu), keeps_buffers=True)
         self.cpu = CpuHost(Library.of_host_kernels(compiled))
 
 

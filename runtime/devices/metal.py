@@ -104,6 +104,10 @@ class MetalHost(DeviceHost):
     def download(self, buffer: Memory) -> Array:
         return buffer.array.copy()
 
+    def compile(self, entry: str) -> None:
+        """Now, and not at its first launch."""
+        self.pipelines[entry]
+
     def aligned(self, buffer: Memory) -> bool:
         return True
 

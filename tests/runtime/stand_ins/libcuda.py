@@ -120,6 +120,22 @@ class Driver:
     def cuCtxPopCurrent(self, out):
         out[0] = self.contexts.pop()
 
+    @entry(POINTER(c_int))
+    def cuCtxGetDevice(self, out):
+        out[0] = self.contexts[-1] - CONTEXT
+
+    @entry(POINTER(c_int), needs_context=False)
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        pass
+
+    @entry(HANDLE)
+    def cuModuleUnload(self, module):
+        pass
+
+    @entry(HANDLE)
+    def cuStreamDestroy(self, module):
+        pass
+
     @entry(OUT, c_void_p)
     def cuModuleLoadData(self, out, image):
         header = ctypes.string_at(image, 64)

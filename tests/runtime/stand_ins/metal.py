@@ -8,6 +8,8 @@ from ikun.runtime.toolchain import CompileError
 
 MTLMathModeSafe, MTLMathFloatingPointFunctionsPrecise, MTLResourceStorageModeShared = 0, 1, 0
 MTLLanguageVersion3_0, MTLLanguageVersion3_1 = 196608, 196609
+gpu_name, simd_width = "Apple M2", 32
+buffers_made = []
 objc = SimpleNamespace(autorelease_pool=contextlib.nullcontext)
 
 
@@ -108,6 +110,15 @@ class _Commands:
 
 
 class _Device:
+    def name(self):
+        return gpu_name
+
+    def supportsFamily_(self, family):
+        return 1001 <= family <= 1008 and gpu_name.startswith("Apple")
+
+    def recommendedMaxWorkingSetSize(self):
+        return 8 << 30
+
     def newCommandQueue(self):
         queue = []
         return SimpleNamespace(commandBuffer=lambda: _Commands(queue))
