@@ -126,10 +126,13 @@ def export(
     """Write a bundle that needs nothing of IKun's."""
     from ikun.emit.bundles import WouldOverwrite, render_bundle, write_bundle
     from ikun.model.document.file import load
+    from ikun.model.elaborate.overwriting import protect_inputs
     from ikun.model.errors import GraphError
     from ikun.runtime.devices.reference import call_foreign
 
-    bundle = render_bundle(load(file), kind, load(backward) if backward else None, call_foreign if trust else None)
+    graph, gradient = load(file), load(backward) if backward else None
+    bundle = render_bundle(graph, kind, gradient, call_foreign if trust else None)
+    protect_inputs((output / name for name in bundle.files), graph, gradient)
     try:
         say(map(str, write_bundle(bundle, output, force)))
     except WouldOverwrite as error:
@@ -194,10 +197,12 @@ def draw(
     dark: Annotated[bool, typer.Option("--dark", help="Use the dark theme.")] = False,
 ) -> None:
     """Save a picture of the graph."""
+    from ikun.cli.files import check_output
     from ikun.cli.qt import require_qt
     from ikun.model.document.file import load
 
     graph = load(file)
+    check_output(output, graph)
     require_qt(window=False)
     from ikun.gui import picture
 

@@ -47,10 +47,12 @@ def check(file: Path, target: str | None) -> None:
 
 
 def emit(file: Path, target: str, output: Path | None) -> None:
-    compiled = compile(load(file), target)
+    graph = load(file)
+    files.check_output(output, graph)
+    compiled = compile(graph, target)
     source = compiled.source.encode(errors="replace")
     if output:
-        files.write(output, source, file)
+        files.write(output, source)
     else:
         sys.stdout.buffer.write(source)
         sys.stdout.flush()

@@ -1,5 +1,6 @@
 """What the subcommands read and write, besides the graph itself."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import typer
 
 from ikun.model.document.file import load, write_atomically
 from ikun.model.document.graph import Graph
+from ikun.model.elaborate.overwriting import protect_inputs
 from ikun.model.errors import GraphError, did_you_mean
 
 
@@ -26,11 +28,22 @@ def load_with_sizes(file: Path, sizes: Sequence[str]) -> Graph:
     return graph
 
 
-def write(path: Path, content: bytes, *sources: Path | None) -> None:
-    """Writes a result, unless that would replace one of the files that it was made from."""
+def check_output(path: Path | None, *inputs: Graph | Path | None, suffix: str = "") -> None:
+    """Refuses, before the work is done, an output that is among the inputs or that plainly cannot be written."""
+    if path is None:
+        return
+    protect_inputs([path], *inputs)
+    if suffix and path.suffix.lower() not in (suffix, ""):
+        raise GraphError(f"cannot write {path}: the result is a {suffix} file, so its name must end in that")
+    if os.path.isdir(path):
+        raise GraphError(f"cannot write {path}: it is a folder")
+    if not os.path.isdir(path.parent):
+        raise GraphError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def write(path: Path, content: bytes, *inputs: Graph | Path | None) -> None:
+    check_output(path, *inputs)
     try:
-        if path.exists() and any(source and path.samefile(source) for source in sources):
-            raise GraphError(f"{path} is an input of this command, so it is not overwritten")
         write_atomically(path, content)
     except OSError as error:
         raise GraphError(f"cannot write {path}: {error.strerror or error}") from None

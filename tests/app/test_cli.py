@@ -7,28 +7,13 @@ import numpy as np
 import pytest
 
 import ikun
-from ikun.cli import commands, main, qt
+from ikun.cli import commands, qt
 from ikun.emit.bundles import KINDS
 from ikun.lowering.target import TARGETS
 from ikun.runtime import DEVICES
+from tests.app.conftest import SCALE
 from tests.examples import example
 from tests.runtime.graphs import document, node
-
-SCALE = document({"a": "f32", "x": "f32[n]"}, {"y": "a * x * 1.0", "file": "sum(x)"}, name="scale")
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Gives a function that runs a command line beside `g.json`, and returns its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, graph=SCALE):
-        (tmp_path / "g.json").write_text(graph)
-        with pytest.raises(SystemExit) as ended:
-            main(line.split())
-        return ended.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_the_choices_are_those_that_exist():
