@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ikun.model.ir.node import MATHS
-from ikun.model.ir.scalars import SCALARS
+from ikun.model.ir.scalars import SCALARS, Scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,11 @@ class Dialect:
     atomics: Mapping[str, str] = field(default_factory=dict)  # on integers, for the library's `native_atomic`
     shuffles_words: bool = False  # a shuffle takes at most 32 bits a component
     host_condition: str = ""  # holds for the compilers that build the host's code
+
+    def bits_function(self, source: Scalar, target: Scalar) -> str:
+        """What takes the bits of one type as the other, if there is such a function."""
+        general = self.functions.get("bits_as", "").format(self.types[target.name])
+        return self.functions.get(f"bits_as_{target}.{source}", general)
 
 
 def _types(**spellings: str) -> dict[str, str]:

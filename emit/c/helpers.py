@@ -2,7 +2,8 @@
 
 A line `//: name selector...` starts a definition. The selectors are the types or families that it is for; the first
 that fits is taken, a dialect's own before the common ones. In its text `$T` is that type and `$U` its unsigned twin,
-`$u32` and the like are types, `$exp` and the like are functions of `$T`, and other capitals are given where it is used.
+`$u32` and the like are types, `$exp` and the like are functions of `$T`, `$BITS_OF` and `$FLOAT_OF` go between a
+float and its bits, and other capitals are given where it is used.
 With the selector `mention` it has no type, and is emitted wherever its name occurs.
 """
 
@@ -16,7 +17,7 @@ from ikun.emit.c.printer import COLUMNS, INDENT
 from ikun.lowering.kernel.checks import ATOMICS
 from ikun.lowering.kernel.ops import SHUFFLES
 from ikun.model.ir.node import MATHS, MONOIDS
-from ikun.model.ir.scalars import SCALARS, Scalar
+from ikun.model.ir.scalars import F32, SCALARS, U32, Scalar
 
 WORD = re.compile(r"[A-Za-z_]\w*")
 FOLD_NAMES = {name: name for name in MONOIDS} | {"add": "sum", "mul": "product", "and": "all", "or": "any"}
@@ -116,6 +117,8 @@ class Helpers:
         types = self.dialect.types
         if key == "inline" or key in types:
             return types.get(key, self.dialect.inline)
+        if key in ("BITS_OF", "FLOAT_OF"):
+            return self.dialect.bits_function(*((F32, U32) if key == "BITS_OF" else (U32, F32)))
         assert dtype is not None
         if key in ("T", "U", "BITS"):
             return {"T": types[dtype.name], "U": types[unsigned(dtype).name], "BITS": str(dtype.bits)}[key]

@@ -9,7 +9,7 @@ from ikun.emit.c.helpers import Helpers, unsigned
 from ikun.emit.c.printer import Printer
 from ikun.emit.c.tree import Binary, Call, Cast, Conditional, Expr, Literal, Unary, Var
 from ikun.lowering.kernel.ir import INDEX, SMALL
-from ikun.model.ir.scalars import BF16, BOOL, F32, F64, I32, I64, U32, Number, Scalar
+from ikun.model.ir.scalars import BF16, BOOL, F32, F64, I8, I32, I64, U8, U32, Number, Scalar
 
 
 @dataclass(slots=True)
@@ -61,7 +61,11 @@ class Terms:
             return Term(Literal("true" if number else "false"), BOOL, bool(number))
         if not dtype.is_float:
             return self._integer(int(number), I32 if abs(number) <= I32.highest else I64 if dtype is INDEX else dtype)
-        if dtype.working is not dtype:
+        if dtype.is_fp8:
+            from ikun.model.ir.primitives import fold  # NumPy is slow to import, and few sources need it
+
+            return Term(Cast(self.spell(dtype), Literal(f"{fold('bitcast', [(number, dtype)], U8):#04x}")), dtype)
+        if dtype.is_half:
             return self.cast(self.literal(number, F32), F32, dtype)
         size = abs(float(number))
         finite = size < (_F32_OVERFLOW if dtype is F32 else math.inf)
@@ -132,22 +136,14 @@ class Terms:
     def cast(self, term: Term, source: Scalar, target: Scalar) -> Term:
         if source is target or (target is INDEX and term.held.is_integer and (term.held is I32 or term.held.bytes < 4)):
             return term
-        if source.working is not source:
+        if source.is_half or source.is_fp8:
             return self.cast(self.call(f"{source}_to_float", source, term, result=F32), F32, target)
         if target is BOOL:
             return Term(Binary("!=", term.expr, self.literal(0, source).expr), BOOL)
-        if target.working is not target:
+        if target.is_half or target.is_fp8:
             # An f32 on the way would round twice, unless it keeps a trace of what it drops.
             if source is F64 or (target is BF16 and source.is_integer and source.bytes >= 4):
-                wide = I64 if source is INDEX else source
-                term = self.call(
-                    "odd_float",
-                    wide,
-                    term,
-                    result=F32,
-                    BITS_OF=self.bits_function(F32, U32),
-                    FLOAT_OF=self.bits_function(U32, F32),
-                )
+                term = self.call("odd_float", I64 if source is INDEX else source, term, result=F32)
             return self.call(f"float_to_{target}", F32, self.exact(term, F32), result=target)
         if source.is_float and target.is_integer:
             return self._saturated(term, source, I64 if target is INDEX else self.c_type(target))
@@ -178,16 +174,14 @@ class Terms:
         )
 
     def bitcast(self, term: Term, source: Scalar, target: Scalar) -> Term:
+        if source.is_fp8 or target.is_fp8:  # C holds them as their bits
+            return Term(term.expr if I8 not in (source, target) else Cast(self.spell(target), term.expr), target)
         if source is target or not (source.is_float or target.is_float):
             return self.cast(term, source, target)
-        if function := self.bits_function(source, target):
+        if function := self.dialect.bits_function(source, target):
             return Term(Call(function, (self.exact(term, source).expr,)), target)
         between = I64 if source.bytes == 8 else unsigned(source)
         return self.bitcast(self.bitcast(term, source, between), between, target)
-
-    def bits_function(self, source: Scalar, target: Scalar) -> str:
-        functions = self.dialect.functions
-        return functions.get(f"bits_as_{target}.{source}") or functions.get("bits_as", "").format(self.spell(target))
 
 
 def _power(number: int, dtype: Scalar) -> str:

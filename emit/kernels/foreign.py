@@ -165,11 +165,15 @@ class ForeignCode:
         result, file = op.results[0].type, self._files[op.attr.source]
         assert isinstance(result, Scalar)
         types = [operand.type for operand in op.operands if isinstance(operand.type, Scalar)]
-        # C has no 16-bit floats, so they go in and out as floats.
-        widened = (terms.exact(terms.cast(arg, dtype, dtype.working), dtype.working) for arg, dtype in zip(args, types))
+        # C has no floats of 8 or 16 bits, so they go in and out as floats.
+        widened = (terms.exact(terms.cast(arg, dtype, _in_c(dtype)), _in_c(dtype)) for arg, dtype in zip(args, types))
         call: Expr = Call(file.spelling(op.attr.function), tuple(arg.expr for arg in widened))
         declared = file.functions.get(op.attr.function)
         returned = declared.words[: declared.words.index(declared.name)] if declared else []
-        if [word for word in returned if word not in ("static", "inline")] != [terms.spell(result.working)]:
-            call = Cast(terms.spell(result.working), call)
-        return terms.cast(Term(call, result.working), result.working, result)
+        if [word for word in returned if word not in ("static", "inline")] != [terms.spell(_in_c(result))]:
+            call = Cast(terms.spell(_in_c(result)), call)
+        return terms.cast(Term(call, _in_c(result)), _in_c(result), result)
+
+
+def _in_c(dtype: Scalar) -> Scalar:
+    return F32 if dtype.is_fp8 else dtype.working

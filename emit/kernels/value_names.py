@@ -6,10 +6,10 @@ from ikun.emit.c.scope import Scope
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Value
 from ikun.lowering.kernel.ops import GEOMETRY, SHUFFLES
 from ikun.model.ir.node import COMPARISONS
-from ikun.model.ir.scalars import BF16, F16
+from ikun.model.ir.scalars import BF16, F8E4M3, F8E5M2, F16
 
 _NOUNS = {
-    **dict.fromkeys(["add", "fma", "udot"], "sum"),
+    **dict.fromkeys(["add", "fma", "mul_add", "udot"], "sum"),
     **dict.fromkeys(["truediv", "div", "floordiv", "quotient"], "quotient"),
     **dict.fromkeys(["mod", "remainder"], "remainder"),
     **dict.fromkeys(["bit_and", "bit_or", "bit_xor", "bit_not", "bitcast"], "bits"),
@@ -126,7 +126,7 @@ class Hints:
 
 
 def _stores(op: Op) -> bool:
-    return op.name == "store" or (op.name == "cast" and op.results[0].type in (F16, BF16))
+    return op.name == "store" or (op.name == "cast" and op.results[0].type in (F8E4M3, F8E5M2, F16, BF16))
 
 
 def _is_range_test(parts: list[Op | None]) -> bool:

@@ -12,6 +12,10 @@ using u16 = unsigned short;
 using i64 = long long;
 //: u64 mention
 using u64 = unsigned long long;
+//: f8e4m3 mention
+using f8e4m3 = unsigned char;  // its bits
+//: f8e5m2 mention
+using f8e5m2 = unsigned char;  // its bits
 
 //: min_nan float
 // Unlike fmin, keeps a NaN.
@@ -133,14 +137,14 @@ $inline $TO $NAME($T x) {
 $inline $TO $NAME($T x) { return $TO($WITHIN); }
 
 //: odd_float f64
-// Rounds to odd, so that rounding again to 16 bits gives what rounding x itself would.
+// Rounds to odd, so that rounding again to fewer bits gives what rounding x itself would.
 $inline float odd_float(double x) {
     const float nearest = float(x);
     if (nearest == x || x != x) return nearest;
     return $FLOAT_OF(($BITS_OF(nearest) - (x > 0 ? nearest > x : nearest < x)) | 1);
 }
 //: odd_float signed unsigned
-// Rounds to odd, so that rounding again to 16 bits gives what rounding x itself would.
+// Rounds to odd, so that rounding again to fewer bits gives what rounding x itself would.
 $inline float odd_float($T x) {
     const $U size = x > 0 ? $U(x) : -$U(x);
     $U dropped = 0;
@@ -148,6 +152,41 @@ $inline float odd_float($T x) {
     const float kept = float(size & dropped ? (size & ~dropped) | (dropped + 1) : size);
     return x > 0 || x == 0 ? kept : -kept;
 }
+
+//: tf32 f32
+// Rounds to 10 bits of fraction, ties away from zero.
+$inline float tf32(float x) { return x == x ? $FLOAT_OF(($BITS_OF(x) + 0x1000) & 0xffffe000) : NAN; }
+
+//: encode_fp8 mention
+// Rounds to even, saturates at the code LARGEST, and keeps a NaN.
+template <int FRACTION_BITS, $u32 LARGEST>
+$inline $u32 encode_fp8(float x) {
+    constexpr $u32 DROPPED = 23 - FRACTION_BITS, REBIAS = (128 - (64 >> FRACTION_BITS)) << 23;
+    constexpr $u32 SHIFTER = REBIAS + ((DROPPED + 1) << 23);  // its last digit is the least subnormal
+    const $u32 size = $BITS_OF(x) & 0x7fffffff;
+    const $u32 normal = (size - REBIAS + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED;
+    const $u32 subnormal = $BITS_OF($FLOAT_OF(size) + $FLOAT_OF(SHIFTER)) - SHIFTER;
+    const $u32 code = size < REBIAS + (1 << 23) ? subnormal : normal < LARGEST ? normal : LARGEST;
+    return size > 0x7f800000 ? 0x7f : code | ($BITS_OF(x) >> 24 & 0x80);
+}
+//: decode_fp8 mention
+// The codes past LARGEST are NaN, but for 0x7c, which is infinity.
+template <int FRACTION_BITS, $u32 LARGEST>
+$inline float decode_fp8($u32 x) {
+    constexpr $u32 REBIAS = (128 - (64 >> FRACTION_BITS)) << 23, LEAST_NORMAL = REBIAS + (1 << 23);
+    const $u32 code = x & 0x7f, moved = code << (23 - FRACTION_BITS);
+    const $u32 subnormal = $BITS_OF($FLOAT_OF(LEAST_NORMAL + moved) - $FLOAT_OF(LEAST_NORMAL));
+    const $u32 finite = code >> FRACTION_BITS ? REBIAS + moved : subnormal;
+    return $FLOAT_OF((code <= LARGEST ? finite : code == 0x7c ? 0x7f800000 : 0x7fc00000) | (x & 0x80) << 24);
+}
+//: float_to_f8e4m3 f32
+$inline f8e4m3 float_to_f8e4m3(float x) { return f8e4m3(encode_fp8<3, 0x7e>(x)); }
+//: float_to_f8e5m2 f32
+$inline f8e5m2 float_to_f8e5m2(float x) { return f8e5m2(encode_fp8<2, 0x7b>(x)); }
+//: f8e4m3_to_float f8e4m3
+$inline float f8e4m3_to_float(f8e4m3 x) { return decode_fp8<3, 0x7e>(x); }
+//: f8e5m2_to_float f8e5m2
+$inline float f8e5m2_to_float(f8e5m2 x) { return decode_fp8<2, 0x7b>(x); }
 
 //: warp_fold bool signed unsigned float
 // Over each group of `lanes` lanes, a power of two. The whole warp takes part, and every lane gets the result.

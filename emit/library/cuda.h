@@ -12,6 +12,10 @@
 #include <cuda_bf16.h>
 //: __ushort_as_bfloat16 mention
 #include <cuda_bf16.h>
+//: __NV_E4M3 mention
+#include <cuda_fp8.h>
+//: __NV_E5M2 mention
+#include <cuda_fp8.h>
 
 //: INFINITY mention
 #ifndef INFINITY  // NVRTC has no <math.h>
@@ -30,6 +34,34 @@ $inline float min_nan(float a, float b) { return a != a || b != b ? NAN : fminf(
 //: max_nan f32
 // Unlike fmaxf, keeps a NaN.
 $inline float max_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
+
+//: float_to_f8e4m3 f32
+$inline f8e4m3 float_to_f8e4m3(float x) {
+#if __CUDA_ARCH__ >= 890
+    return __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3);
+#else
+    return encode_fp8<3, 0x7e>(x);
+#endif
+}
+//: float_to_f8e5m2 f32
+$inline f8e5m2 float_to_f8e5m2(float x) {
+#if __CUDA_ARCH__ >= 890
+    return __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E5M2);
+#else
+    return encode_fp8<2, 0x7b>(x);
+#endif
+}
+//: f8e4m3_to_float f8e4m3
+$inline float f8e4m3_to_float(f8e4m3 x) {
+#if __CUDA_ARCH__ >= 890
+    return __half2float(__nv_cvt_fp8_to_halfraw(x, __NV_E4M3));
+#else
+    return decode_fp8<3, 0x7e>(x);
+#endif
+}
+//: f8e5m2_to_float f8e5m2
+// It is the upper byte of a half.
+$inline float f8e5m2_to_float(f8e5m2 x) { return __half2float(__ushort_as_half(x << 8)); }
 
 //: Pack mention
 // Moves in accesses as wide as its size allows, up to 16 bytes.

@@ -27,6 +27,10 @@ inline float $NAME(float a, float b) {
     return isnan(a + b) || large == 0 ? fabs(a + b) : large * precise::sqrt(1 + ratio * ratio);
 }
 
+//: f8e5m2_to_float f8e5m2
+// It is the upper byte of a half.
+inline float f8e5m2_to_float(f8e5m2 x) { return float(as_type<half>(ushort(x << 8))); }
+
 //: Pack mention
 // Moves in accesses as wide as its size allows, up to 16 bytes.
 template <typename T, int N, int BYTES = N * sizeof(T)>

@@ -84,14 +84,14 @@ class KernelBuilder:
         """`thread_index`, `block_index`, `block_size` or `grid_size`."""
         return self.once(op, SMALL, axis)
 
-    def prim(self, op: str, *operands: Operand, name: str = "") -> Value:
+    def prim(self, op: str, *operands: Operand, name: str = "", attr: Any = None) -> Value:
         values = self._values(operands)
         types = [scalar_of(value) for value in values]
         if I64 in types:  # a size that comes from data meets an offset
             values = tuple(self.cast(value, I64) if value.type in (INDEX, SMALL) else value for value in values)
             types = [scalar_of(value) for value in values]
         type = BOOL if op in COMPARISONS or op == "isnan" else INDEX if INDEX in types else types[-1]
-        return self.make(op, type, *values, name=name)
+        return self.make(op, type, *values, attr=attr, name=name)
 
     def add(self, *terms: Operand, name: str = "") -> Value:
         return self._chain("add", 0, terms, name)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Pointer, Value
 from ikun.lowering.plan import Record
 from ikun.model.ir.node import MATHS, MONOIDS, Foreign
-from ikun.model.ir.scalars import BOOL, I64, SCALARS, U8, U32, Scalar
+from ikun.model.ir.scalars import BOOL, F32, I64, SCALARS, U8, U32, Scalar
 
 Type = Scalar | Pointer | Record | None
 ATOMICS = ("add", "min", "max", "bit_and", "bit_or", "bit_xor", "set")
@@ -39,7 +39,9 @@ def _element(value: Value, *spaces: str, field: str | None = None) -> Type:
 def _on(*families: str) -> Callable[[Op], bool]:
     def check(op: Op) -> bool:
         common = _common(*op.operands)
-        return bool(common and common.family in families and common.working is common and _gives(op, common))
+        if not common or common.is_half or common.is_fp8:
+            return False
+        return common.family in families and _gives(op, common)
 
     return check
 
@@ -55,12 +57,14 @@ def _conversion(op: Op) -> bool:
 
 
 def comparison(op: Op) -> bool:
-    return _common(*op.operands) is not None and _gives(op, BOOL)
+    common = _common(*op.operands)
+    return common is not None and not common.is_fp8 and _gives(op, BOOL)
 
 
 arithmetic = _on("bool", "signed", "unsigned", "float")
 PRIMITIVES: dict[str, Callable[[Op], bool]] = {
-    **dict.fromkeys(MATHS | {"truediv"}, _on("float")),
+    **dict.fromkeys(MATHS | {"truediv", "mul_add"}, _on("float")),
+    "tf32": lambda op: op.operands[0].type is F32 and _gives(op, F32),
     **dict.fromkeys(["and", "or", "not"], _on("bool")),
     **dict.fromkeys(["bit_and", "bit_or", "bit_xor", "bit_not", "shl", "shr"], _on("signed", "unsigned")),
     **dict.fromkeys(["popcount", "mulhi", "quotient", "remainder"], _on("signed", "unsigned")),

@@ -140,5 +140,5 @@ def _loses_nothing(source: Value, result: Value) -> bool:
     if narrow is INDEX or wide is INDEX:
         return wide is I64 or narrow is SMALL or narrow is BOOL
     if narrow.is_float:
-        return wide is F64 or wide is narrow.working
+        return not narrow.is_fp8 and wide in (F64, narrow.working)  # an 8-bit infinity saturates on the way back
     return wide.is_integer and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest

@@ -27,6 +27,7 @@ _WORDS = (
 )
 _RESERVED = frozenset(_WORDS.split())
 _TYPE = r"(packed_|atomic_)?(bool|u?char|u?short|u?int|u?long|half|b?float|double)(\d+(x\d)?)?|(i|u|f|bf)(8|16|32|64)"
+_TYPE += "|f8e4m3|f8e5m2"
 _RISKY = re.compile(rf"{_TYPE}|\w+_t|(cl|memory_order)_\w+")
 # Macros are open-ended, and nearly all have capitals. Of the single capitals, only these are taken.
 _CAPITALS = re.compile(r"[IT]|\w+[A-Z]\w*|[A-Z]\w+")

@@ -1,7 +1,7 @@
 """What kernel IR can say: one record for each op. Generic passes ask these, and know few ops by name.
 
 `index` and `small` arithmetic is plain C, and the two may be mixed, which gives `index`. Other integers wrap.
-`f16` and `bf16` values are only moved and converted. Offsets count elements.
+Floats of 8 and 16 bits are only moved, chosen and converted. Offsets count elements.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -53,13 +53,13 @@ class Definition:
         return Op(op.name, tuple(operands), op.results, op.attr, kept, op.origins)
 
 
-_UNARY = (MATHS - {"atan2"}) | {"neg", "abs", "not", "isnan", "bit_not", "popcount", "cast", "bitcast"}
+_UNARY = (MATHS - {"atan2"}) | {"neg", "abs", "not", "isnan", "bit_not", "popcount", "cast", "bitcast", "tf32"}
 _COMMUTATIVE = {"add", "mul", "eq", "ne", "and", "or", "bit_and", "bit_or", "bit_xor", "mulhi"}
 
 
 def _primitive(name: str) -> Definition:
     return Definition(
-        "a" if name in _UNARY else "a b c" if name in ("fma", "select") else "a b",
+        "a" if name in _UNARY else "a b c" if name in ("fma", "mul_add", "select") else "a b",
         "The primitive of that name in array IR.",
         checks.comparison if name in COMPARISONS else checks.PRIMITIVES.get(name, checks.arithmetic),
         speculatable=name not in ("quotient", "remainder"),  # elsewhere the divisor may be 0

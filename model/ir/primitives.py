@@ -8,18 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ikun.model.ir.scalars import BF16, BOOL, Number, Scalar
+from ikun.model.ir.scalars import BOOL, Number, Scalar
 
 Array = NDArray[Any]
 
 
 @cache
 def stored_dtype(scalar: Scalar) -> np.dtype[Any]:
-    if scalar is BF16:
-        import ml_dtypes
-
-        brain: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return brain
+    if scalar.needs_ml_dtypes:
+        import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
     return np.dtype(scalar.numpy_name)
 
 
@@ -81,6 +78,11 @@ def _sigmoid(a: Array) -> Any:
     return np.where(a < 0, small, 1) / (1 + small)
 
 
+def _tf32(a: Array) -> Any:
+    rounded = (np.asarray(a).view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(a), np.float32(np.nan), rounded.view(np.float32))
+
+
 def _erf(a: Array) -> Any:
     return np.fromiter(map(math.erf, a.ravel().tolist()), a.dtype, a.size).reshape(a.shape)
 
@@ -98,6 +100,7 @@ MEANINGS: dict[str, Any] = {
     "exp": np.exp, "exp2": np.exp2, "expm1": np.expm1, "log": np.log, "log2": np.log2, "log1p": np.log1p,
     "sqrt": np.sqrt, "rsqrt": lambda a: 1 / np.sqrt(a), "sin": np.sin, "cos": np.cos, "tan": np.tan, "tanh": np.tanh,
     "sigmoid": _sigmoid, "erf": _erf, "atan2": np.arctan2, "floor": np.floor, "ceil": np.ceil, "round": np.rint,
+    "tf32": _tf32, "mul_add": _fma,
 }  # fmt: skip
 
 
@@ -115,18 +118,26 @@ def _cast(a: Array, target: Scalar) -> Array:
         low, high = wide <= target.lowest, wide >= target.highest
         inside = np.where(low | high | np.isnan(wide), 0, wide).astype(dtype)
         return np.where(low, dtype.type(target.lowest), np.where(high, dtype.type(target.highest), inside))
-    if target is BF16 and a.dtype != np.float32:
-        # ml_dtypes goes through f32. Rounding to odd on the way keeps the two roundings from adding up.
-        wide = a.astype(np.float64)
-        near = np.asarray(wide.astype(np.float32))
-        even = (near.view(np.uint32) & 1 == 0) & (near != wide) & np.isfinite(near)
-        a = np.where(even, np.nextafter(near, np.where(wide > near, np.inf, -np.inf).astype(np.float32)), near)
+    if target.needs_ml_dtypes and a.dtype != np.float32:
+        a = _odd_float(a)  # ml_dtypes goes through f32, and would round twice
+    if target.format and target.is_fp8:
+        a = np.clip(a, -target.format.largest, target.format.largest)
     return store(a, target).astype(dtype, copy=False)
+
+
+def _odd_float(a: Array) -> Array:
+    """`a` as `f32`, rounded to odd, so that rounding it again gives what rounding `a` itself would."""
+    wide = a.astype(np.float64)
+    near = np.asarray(wide.astype(np.float32))
+    even = (near.view(np.uint32) & 1 == 0) & (near != wide) & np.isfinite(near)
+    return np.where(even, np.nextafter(near, np.where(wide > near, np.inf, -np.inf).astype(np.float32)), near)
 
 
 def meaning(name: str, source: Scalar, target: Scalar) -> Callable[..., Any]:
     """The primitive as a function of working values. `source` and `target` matter to `cast` and `bitcast` alone."""
     if name == "cast":
+        if source.is_fp8:
+            return lambda a: a if target is source else _cast(np.asarray(a, np.float32), target)
         return lambda a: _cast(a, target)
     if name == "bitcast":
         return lambda a: store(np.asarray(a), source).view(stored_dtype(target)).astype(working_dtype(target))

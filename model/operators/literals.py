@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import cast
 
 from ikun.model.ir.node import Node
-from ikun.model.ir.scalars import BF16, BOOL, F16, F32, F64, I32, I64, U64, Number, Scalar
+from ikun.model.ir.scalars import BOOL, F32, I32, I64, U64, Number, Scalar
 from ikun.model.ir.trampoline import Deep, run
 from ikun.model.language.build_context import CastOperand, Refusal, Site, unfit
 from ikun.model.language.values import (
@@ -22,23 +23,21 @@ from ikun.model.language.values import (
 )
 from ikun.model.operators.elements import map_elements
 
-# Significant bits, and the exponents of the least normal number and of the first that overflows.
-_FORMATS = {F16: (11, -14, 16), BF16: (8, -126, 128), F32: (24, -126, 128), F64: (53, -1022, 1024)}
 _DEFAULTS = (I32, I64, U64, F32)
 
 
 def rounded(number: Number, scalar: Scalar) -> float:
-    """The nearest value of a float type, ties to even, in one rounding."""
+    """The nearest value of a float type, ties to even, in one rounding; an infinity if it overflows."""
     if not number or (isinstance(number, float) and not math.isfinite(number)):
         return float(number)
-    digits, least, overflow = _FORMATS[scalar]
+    assert scalar.format
     top, bottom = abs(number).as_integer_ratio()
     scale = bottom.bit_length() - 1
-    unit = max(top.bit_length() - 1 - scale, least) - digits + 1
+    unit = max(top.bit_length() - 1 - scale, scalar.format.least_exponent) - scalar.format.fraction_bits
     dropped = unit + scale
     if dropped > 0:
         top, scale = (top + (1 << dropped - 1) - 1 + (top >> dropped & 1)) >> dropped, -unit
-    size = math.inf if top.bit_length() - scale > overflow else math.ldexp(top, -scale)
+    size = math.inf if top * Fraction(2) ** -scale > scalar.format.largest else math.ldexp(top, -scale)
     return size if number > 0 else -size
 
 
@@ -46,10 +45,11 @@ def _constant(site: Site, literal: Literal, scalar: Scalar) -> Node:
     number = literal.value
     if (literal.default is BOOL) != (scalar is BOOL):
         raise Refusal(f"{mention(literal)} cannot be {scalar}", "Bools and numbers do not mix; cast one of them.")
-    if scalar.is_float:
+    if scalar.format:
         nearest = rounded(number, scalar)
-        if math.isinf(nearest) and nearest != number:
-            raise Refusal(f"{mention(literal)} does not fit {scalar}", "Use a wider float type, or inf.")
+        if math.isinf(nearest) and (nearest != number or not scalar.format.has_infinity):
+            mend = f"Use a wider float type, or {'inf' if scalar.format.has_infinity else 'a cast, which saturates'}."
+            raise Refusal(f"{mention(literal)} does not fit {scalar}", mend)
         return site.b.const(nearest, scalar)
     if isinstance(number, float):
         mend = f"Write {int(number)}, or cast" if number.is_integer() and abs(number) < 1e18 else "Cast"

@@ -4,10 +4,10 @@ import math
 import operator as python
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from ikun.model.ir.node import COMPARISONS, Node
-from ikun.model.ir.scalars import BOOL, F64, SCALARS, U8, Number, Scalar
+from ikun.model.ir.scalars import BOOL, F32, F64, SCALARS, U8, Number, Scalar
 from ikun.model.language.build_context import CastOperand, Refusal, Respell, Site, unfit
 from ikun.model.language.types import scalar_named
 from ikun.model.language.values import NEVER, Leaf, Literal, Text, Untyped, Value, describe, scalar_of
@@ -39,8 +39,15 @@ ANY = Domain("scalars", ("signed", "unsigned", "float", "bool"))
 _SAME_IN_FLOATS = {"add", "sub", "mul", "neg", "abs", "min", "max", "clamp", "fma"}
 
 
+def _refuse_fp8(name: str, operand: Node, place: int) -> NoReturn:
+    message = f"{name} is given {describe(operand)}, but 8-bit floats are only for storage, casts and products"
+    raise Refusal(message, "Cast it with f32().", CastOperand(place, "f32"))
+
+
 def check_domain(name: str, domain: Domain, operands: Sequence[Node]) -> None:
     scalar = operands[0].dtype
+    if scalar.is_fp8:
+        _refuse_fp8(name, operands[0], 0)
     if scalar.family in domain.families:
         return
     message = (
@@ -138,6 +145,8 @@ def _pointwise(
             if known is not None:
                 return known
         what = f"the operands of {name}"
+        if stored := [arg for arg in args if isinstance(arg, Node) and arg.dtype.is_fp8]:
+            _refuse_fp8(name, stored[0], args.index(stored[0]))  # before it is told to meet the other's type
         if gives_bool:
             return on_nodes(site, meet(site, args, what))
         return carry(site, args, on_nodes, what, integral=name not in _SAME_IN_FLOATS, floating=domain is FLOATS)
@@ -261,9 +270,11 @@ _pointwise("maths", "round a", NUMBERS, _whole(round), "Rounds to the nearest; t
 
 def _cast_literal(site: Site, number: Number, target: Scalar) -> Node:
     result: Number
-    if target.is_float:
+    if target.format:
         result = rounded(number, target)
-        fits = math.isfinite(result) or result == number or number != number
+        fits = not math.isinf(result) or (result == number and not target.is_fp8)
+        if target.is_fp8 and not fits:
+            result = math.copysign(target.format.largest, result)
     elif target is BOOL:
         result, fits = number != 0, True
     else:
@@ -289,13 +300,42 @@ def _cast(target: Scalar, site: Site, value: Value) -> Value:
     node = typed(site, value, F64 if isinstance(value, Untyped) and scalar.is_float and target is F64 else scalar)
     if node.dtype is target is target.working:
         return node
-    return elementwise(site, [node], lambda element: converted(site, element, target))
+
+    def convert(element: Node) -> Node:
+        element = site.b.cast(element, F32) if element.dtype.is_fp8 else element
+        return (_to_fp8 if target.is_fp8 else converted)(site, element, target)
+
+    return elementwise(site, [node], convert)
+
+
+def _to_fp8(site: Site, value: Node, target: Scalar) -> Node:
+    """A SafeContext stops where the cast saturates, which is from halfway to the next value that might have been."""
+    b, result = site.b, site.b.cast(value, target)
+    if not site.safe:
+        return result
+    assert target.format
+    largest, wide = target.format.largest, F64 if value.dtype is F64 else F32
+    halfway = largest + 2.0 ** (math.frexp(largest)[1] - target.format.fraction_bits - 2)
+    beyond = "ge" if math.isinf(rounded(halfway, target)) else "gt"
+    saturates = b.prim(beyond, b.prim("abs", b.cast(value, wide)), b.const(halfway, wide))
+    return site.checked(b.prim("not", saturates), result, f"overflow in a cast: the value does not fit {target}")
 
 
 for _scalar in SCALARS.values():
     _how = "An integer wraps; a float truncates and saturates, with NaN as 0."
     _how = "It rounds to even." if _scalar.is_float else "True unless x is 0." if _scalar is BOOL else _how
+    if _scalar.format and _scalar.is_fp8:
+        _how = f"It rounds to even, saturates at {_scalar.format.largest:g} and keeps NaN. Cast it back for arithmetic."
     operator("casts", f"{_scalar} x", f"Converts to {_scalar}. {_how}")(partial(_cast, _scalar))
+
+
+@operator("casts", "tf32 x", "The f32 rounded to 10 bits of fraction, ties away from zero, as matrix units take it.")
+def _tf32(site: Site, value: Value) -> Value:
+    if not isinstance(value, Leaf):
+        raise unfit(value, "the operand of tf32 must be a number or an array of numbers")
+    if isinstance(value, Node) and value.dtype is not F32:
+        raise Refusal(f"tf32 needs f32, but is given {describe(value)}", "Cast it with f32().", CastOperand(0, "f32"))
+    return elementwise(site, [typed(site, value, F32)], partial(primitive, site, "tf32"))
 
 
 @operator("bits", "bitcast x type", 'The same bits as another type of the same width: bitcast(x, "u32").')

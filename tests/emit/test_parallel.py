@@ -40,7 +40,7 @@ def sample(dtype, count=64):
 
 
 def test_shuffles_carry_every_type(gpu):
-    types = [dtype for dtype in SCALARS.values() if dtype.working is dtype and has(gpu, dtype)]
+    types = [dtype for dtype in SCALARS.values() if not (dtype.is_half or dtype.is_fp8) and has(gpu, dtype)]
     kernels = []
     for dtype in [*types, INDEX]:
         b, x, y, tid = begin(*[I32 if dtype is INDEX else dtype] * 2)

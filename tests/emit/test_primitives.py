@@ -48,7 +48,7 @@ def cases(dtype):
     found = [("cast", target, "a") for target in SCALARS.values()]
     alike = [each for each in SCALARS.values() if each.bytes == dtype.bytes and BOOL not in (each, dtype)]
     found += [("bitcast", target, "a") for target in alike]
-    if dtype.working is not dtype:
+    if dtype.is_half or dtype.is_fp8:
         return found
     numbers = edges(dtype).tolist()
     literals = [numbers[0], numbers[-1], *(n for n in (0, 3, -1, -math.inf) if n in numbers)]
