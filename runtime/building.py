@@ -41,7 +41,9 @@ def build_program(program: Program, on: str | None = None, trusted: bool = False
     if device.target is None:
         from ikun.runtime.devices.reference import ReferenceKernel
 
-        return ReferenceKernel(program)
+        kernel = ReferenceKernel(program)
+        kernel.device = device.name
+        return kernel
     from ikun.emit import compile_program
 
     return load(compile_program(program, device.target), device.name)
@@ -55,11 +57,13 @@ def load(compiled: Compiled, on: str) -> PlanKernel:
     if device.target != compiled.target:
         raise ValueError(f"{on} runs the {device.target} target, not {compiled.target}")
     try:
-        kernel: PlanKernel = importlib.import_module(f"ikun.runtime.devices.{device.module}").load(compiled)
+        module = importlib.import_module(f"ikun.runtime.devices.{device.module}")
+        kernel: PlanKernel = module.load(compiled, device) if device.address else module.load(compiled)
     except CompileError as error:
         raise GraphError(f"The {compiled.target} source does not compile:\n{error}") from None
     except OSError as error:
         raise RunError(f"cannot build for {on}: {error}") from None
+    kernel.device = device.name
     return kernel
 
 

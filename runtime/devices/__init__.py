@@ -1,10 +1,19 @@
 """The devices that a graph can be built for. Each has a module here, imported when it is first used."""
 
+import contextlib
+import platform
+import re
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
-from ikun.model.errors import GraphError, did_you_mean
+from ikun.model.errors import GraphError, RunError, did_you_mean
 from ikun.runtime.devices import probe
+from ikun.runtime.remote.address import FORM, Address, parse
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -13,8 +22,35 @@ class Device:
     summary: str
     target: str | None  # what it compiles the graph to
     module: str
-    lacks: Callable[[], str | None]  # why it cannot be used here, and what to install; None if it can
+    lacks: Callable[[], str | None]  # why it cannot be used, and what to install; None if it can
     is_fast: bool = True  # whether its times say anything about a kernel
+    address: Address | None = None  # of its machine, if that is not this one
+
+    @property
+    def kind(self) -> str:
+        """Its name on its own machine."""
+        return parse(self.name)[1] if self.address else self.name
+
+    def ask(self, kind: type[Answer], function: Callable[..., Answer], *arguments: Any) -> Answer:
+        """Calls `function` on the device's machine. The answer must be plain data, of the type `kind`."""
+        if not self.address:
+            return function(*arguments)
+        from ikun.runtime.remote import link
+
+        answer: Answer = link.ask(self.address, kind, function, *arguments)
+        return answer
+
+    def keep(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """As `ask`, for an answer of any type. It stays on that machine, and is good only as an argument there."""
+        if not self.address:
+            return function(*arguments)
+        from ikun.runtime.remote import link
+
+        return link.Kept(function, *arguments)
+
+    def versions(self) -> dict[str, str]:
+        """Of its machine and of itself, for a bug report."""
+        return self.ask(dict[str, str], _versions, self.kind)
 
 
 DEVICES = {
@@ -31,13 +67,74 @@ DEVICES = {
 
 
 def device_named(name: str) -> Device:
-    if name not in DEVICES:
-        likely = did_you_mean(name, DEVICES)
-        mend = f"Did you mean {likely!r}?" if likely else f"The devices are {', '.join(DEVICES)}."
+    """One of `DEVICES`, or one on another machine. Nothing is connected to yet."""
+    if not isinstance(name, str):
+        raise GraphError(f"A device is named by text, such as 'cuda', and not by {name!r}.")
+    if not name.startswith("ssh:"):
+        return _one_of(DEVICES, name, f", or {FORM} on another machine")
+    address, kind = parse(name)
+    there = _one_of({each.name: each for each in DEVICES.values() if each.target}, kind, " after ssh://")
+    summary, lacks = f"{there.summary}, on {address.host}", partial(_lacks_there, address, there)
+    return replace(there, name=name, summary=summary, module="remote", lacks=lacks, address=address)
+
+
+def _one_of(devices: dict[str, Device], name: str, more: str) -> Device:
+    if name not in devices:
+        likely = did_you_mean(name, devices)
+        mend = f"Did you mean {likely!r}?" if likely else f"The devices are {', '.join(devices)}{more}."
         raise GraphError(f"There is no device {name!r}. {mend}")
-    return DEVICES[name]
+    return devices[name]
 
 
 def best_device() -> Device:
-    """The fastest that this machine has."""
+    """The fastest that this machine has, whatever the graph."""
     return next(DEVICES[name] for name in ("cuda", "metal", "cpu", "reference") if not DEVICES[name].lacks())
+
+
+def _lacks_there(address: Address, device: Device) -> str | None:
+    from ikun.runtime.remote import link
+
+    try:
+        lacks, python = link.ask(address, tuple[str | None, str], _lacks_and_python, device.name)
+    except RunError as error:
+        return error.message
+    if not lacks:
+        return None
+    link.disconnect(address)  # only a new Python is sure to see what the user installs next
+    return f"on {address.host}, {_as_packages(lacks, python)}"
+
+
+def _lacks_and_python(name: str) -> tuple[str | None, str]:
+    return DEVICES[name].lacks(), sys.executable
+
+
+def _as_packages(advice: str, python: str) -> str:
+    """The far side has no install of ours, so it is told to install what an extra brings."""
+    from importlib import metadata
+
+    def command(found: re.Match[str]) -> str:
+        needs = (line.partition(";") for line in metadata.requires("ikun-studio") or ())
+        packages = [f'"{package.strip()}"' for package, _, marker in needs if f'extra == "{found["extra"]}"' in marker]
+        return f"{python} -m {found['pip']}{' '.join(packages)}" if packages else found[0]
+
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return re.sub(r'(?P<pip>pip install (-U )?)"ikun-studio\[(?P<extra>\w+)\]"', command, advice)
+    return advice
+
+
+def _versions(name: str) -> dict[str, str]:
+    import os
+    from importlib import metadata
+
+    import numpy as np
+
+    facts = {
+        "system": platform.platform(),
+        "processor": f"{platform.machine()}, {os.cpu_count()} cores",
+        "Python": platform.python_version(),
+        "NumPy": np.__version__,
+    }
+    for package in ("ml_dtypes", "ziglang"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            facts[package] = metadata.version(package)
+    return facts | (getattr(probe, f"describe_{name}", dict)())

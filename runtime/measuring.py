@@ -1,0 +1,133 @@
+"""Measures a kernel wherever its device is. On another machine only the figures cross the link."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ikun.lowering.explain.units import in_seconds
+from ikun.model.document.graph import Graph, Node
+from ikun.model.samples.data import Samples
+from ikun.runtime import timing
+from ikun.runtime.building import build
+from ikun.runtime.compare import first_difference
+from ikun.runtime.devices import device_named
+from ikun.runtime.devices.recorder import Recorder
+from ikun.runtime.devices.remote import RemoteHost, RemoteKernel
+from ikun.runtime.kernel import Kernel, PlanKernel
+from ikun.runtime.timing import Timing
+
+Values = Mapping[str, Any]  # by name. Those that this module gives may be on another machine: only hand them back to it
+
+_CHAINS, _LINKS = 8, 24  # of the kernel that finds the arithmetic roof
+_LAUNCH_BOUND = 2.5  # a launch with more arguments and checks costs up to about so many of the plainest
+
+
+def _there(kernel: Kernel) -> Any:
+    return kernel.there if isinstance(kernel, RemoteKernel) else kernel
+
+
+def sample_inputs(kernel: Kernel, samples: Samples) -> Values:
+    """Made on the kernel's machine."""
+    names = [each.name for each in kernel.signature.inputs]
+    inputs: Values = device_named(kernel.device).keep(Samples.arguments, samples, names)
+    return inputs
+
+
+def sent(kernel: Kernel, values: Values) -> Values:
+    """A copy on the kernel's machine, so that it crosses the link only once."""
+    copy: Values = device_named(kernel.device).keep(dict, values)
+    return copy
+
+
+def given_inputs(kernel: Kernel, inputs: Values) -> Values:
+    """As `sent`, for the inputs of a call, which are checked here first."""
+    kernel.variables(inputs)
+    return sent(kernel, {each.name: inputs[each.name] for each in kernel.signature.inputs})
+
+
+def outputs_of(kernel: Kernel, inputs: Values) -> Values:
+    """They stay on the kernel's machine. The inputs are left as they are."""
+    outputs: Values = device_named(kernel.device).keep(_spared_call, _there(kernel), inputs)
+    return outputs
+
+
+def difference(kernel: Kernel, inputs: Values, wanted: Values) -> str:
+    """Why the kernel's outputs are not those wanted, or nothing."""
+    return device_named(kernel.device).ask(str, _difference, _there(kernel), inputs, wanted)
+
+
+def _spared_call(kernel: Kernel, inputs: Values) -> Values:
+    return kernel(**kernel.spared(inputs))
+
+
+def _difference(kernel: Kernel, inputs: Values, wanted: Values) -> str:
+    found = first_difference(_spared_call(kernel, inputs), wanted)
+    return found.message if found else ""
+
+
+def time_kernel(kernel: Kernel, inputs: Values, budget: float = 0.25) -> Timing:
+    """Spends about `budget` seconds. The link is no part of the time."""
+    return device_named(kernel.device).ask(Timing, timing.time_kernel, _there(kernel), inputs, budget)
+
+
+def copy_rate(kernel: Kernel) -> float:
+    """The bytes a second, read and written together, of a plain copy on the kernel's device."""
+    return device_named(kernel.device).ask(float, timing.copy_rate, _there(kernel))
+
+
+def traced_call(kernel: Kernel, inputs: Values) -> tuple[dict[str, Any], set[str]]:
+    """The outputs of a call with NumPy inputs, and the entry points that it launched."""
+    assert isinstance(kernel, PlanKernel), "the interpreter launches nothing"
+    entries: set[str] = set()
+    if isinstance(kernel, RemoteKernel):
+        traced: PlanKernel = RemoteKernel(kernel.plan, kernel.address, kernel.there, lambda: RemoteHost(entries))
+    else:
+        traced = PlanKernel(kernel.plan, lambda: Recorder(kernel.new_host(), entries))  # type: ignore[arg-type,return-value]
+    traced.unused_inputs = kernel.unused_inputs
+    return traced(**inputs), entries
+
+
+def launch_note(kernel: Kernel, measured: Timing) -> str:
+    """Says so if the time is mostly that of launching from Python, and so tells little of the kernel."""
+    each, count = _launch_seconds(kernel.device), sum(count for count, _ in measured.launches.values())
+    if measured.seconds > _LAUNCH_BOUND * each * max(count, 1):
+        return ""
+    return (
+        f"At these sizes the time is mostly Python's: an empty launch takes {in_seconds(each)} here. "
+        "Use larger sizes to time the kernel itself."
+    )
+
+
+@functools.cache
+def _launch_seconds(device: str) -> float:
+    return _formula_seconds(device, "x + 1", 1)
+
+
+@functools.cache
+def roofs(device: str) -> tuple[float, float]:
+    """The bytes a second of a copy, and the operations a second of a kernel that only multiplies and adds."""
+    lines = [f"v{chain} = x + {chain}" for chain in range(_CHAINS)]
+    lines += [f"v{chain} = v{chain} * x + 0.25" for _ in range(_LINKS) for chain in range(_CHAINS)]
+    text = "\n".join([*lines, " + ".join(f"v{chain}" for chain in range(_CHAINS))])
+    count = 1 << (20 if device_named(device).kind == "cpu" else 25)
+    seconds = _formula_seconds(device, text, count)
+    return copy_rate(_formula_kernel(device, "x + 1")), count * 2 * _CHAINS * (_LINKS + 1) / seconds
+
+
+def _formula_kernel(device: str, text: str) -> Kernel:
+    nodes = [
+        Node("x", "Symbol", {"name": "x", "type": "f32[n]"}),
+        Node("f", "Formula", {"text": text}, {"x": "x"}),
+        Node("y", "Export", {"name": "y"}, {"body": "f"}),
+    ]
+    return build(Graph(nodes), device)
+
+
+def _formula_seconds(device: str, text: str, count: int) -> float:
+    return time_kernel(_formula_kernel(device, text), device_named(device).keep(_halves, count), 0.05).seconds
+
+
+def _halves(count: int) -> Values:
+    return {"x": np.full(count, 0.5, np.float32)}
