@@ -1,6 +1,9 @@
 """The editor's end of a worker process."""
 
+import contextlib
+import os
 import pickle
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -144,6 +147,8 @@ class Worker(QObject):
             return
         self._running = None
         self._idle.start()
+        if isinstance(message, Failure) and message.needs_restart:
+            self._end_process()
         self._send_next()
         if request.wanted:
             (request.failed if isinstance(message, Failure) else request.done)(message)
@@ -165,6 +170,9 @@ class Worker(QObject):
         self._inbox.clear()
         if process is not None:
             process.blockSignals(True)
+            if sys.platform != "win32" and (leader := process.processId()):
+                with contextlib.suppress(OSError):  # it has no group of its own yet
+                    os.killpg(leader, signal.SIGKILL)
             process.kill()
             process.waitForFinished(1000)
             process.deleteLater()

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+import os
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from ikun.model.errors import Diagnostic, GraphError, RunError, Severity
-from ikun.runtime.devices import Device, best_device, device_named
+from ikun.runtime.choosing import SourceRefused, first_that_builds
+from ikun.runtime.devices import Device, device_named
 
 if TYPE_CHECKING:
     from ikun.emit import Compiled
@@ -14,17 +18,38 @@ if TYPE_CHECKING:
     from ikun.model.ir.program import Program
     from ikun.runtime.kernel import Kernel, PlanKernel
 
+_warned: set[str] = set()
+
+
+class Built(NamedTuple):
+    kernel: Kernel
+    compiled: Compiled | None  # None for the interpreter
+    notice: str = ""  # why the device is not a better one that is here
+
 
 def build(graph: Graph, on: str | None = None, trusted: bool = False) -> Kernel:
-    """The graph, ready to run on the device `on`: by default the fastest here.
+    """The graph, ready to run on the device `on`: by default the best here that can run it.
 
     A graph with a CrossLangCall brings code of its own, and is refused unless it is `trusted`.
     """
+    built = build_graph(graph, on, trusted)
+    if built.notice and built.notice not in _warned:
+        _warned.add(built.notice)
+        warnings.warn(built.notice, stacklevel=2)
+    return built.kernel
+
+
+def build_graph(graph: Graph, on: str | None, trusted: bool) -> Built:
+    """As `build`, for a caller that shows the notice itself."""
+    from ikun.model.document.graph import Graph
     from ikun.model.elaborate import elaborate
 
-    kernel = build_program(elaborate(graph).checked(), on, trusted)
-    kernel.unused_inputs = unused_inputs(graph)
-    return kernel
+    if not isinstance(graph, Graph):
+        given = "ikun.load(path)" if isinstance(graph, str | os.PathLike) else "one that ikun.load read from its file"
+        raise GraphError(f"ikun.build takes a graph, not a {type(graph).__name__}. Give it {given}.")
+    built = build_with(elaborate(graph).checked(), on, trusted)
+    built.kernel.unused_inputs = unused_inputs(graph)
+    return built
 
 
 def unused_inputs(graph: Graph) -> set[str]:
@@ -35,18 +60,46 @@ def unused_inputs(graph: Graph) -> set[str]:
 
 def build_program(program: Program, on: str | None = None, trusted: bool = False) -> Kernel:
     """As `build`, from array IR."""
-    device = best_device() if on is None else device_named(on)
+    return build_with(program, on, trusted).kernel
+
+
+def build_with(
+    program: Program, on: str | None, trusted: bool, compile_for: Callable[[str], Compiled] | None = None
+) -> Built:
+    """`compile_for` gives the source for a target, if the caller has a way of its own."""
+    named = None if on is None else device_named(on)
     if not trusted:
         refuse_foreign_code(program)
-    if device.target is None:
-        from ikun.runtime.devices.reference import ReferenceKernel
 
-        kernel = ReferenceKernel(program)
-        kernel.device = device.name
-        return kernel
-    from ikun.emit import compile_program
+    def build_on(device: Device) -> Built:
+        if device.target is None:
+            from ikun.runtime.devices.reference import ReferenceKernel
 
-    return load(compile_program(program, device.target), device.name)
+            interpreted = ReferenceKernel(program)
+            interpreted.device = device.name
+            return Built(interpreted, None)
+        from ikun.emit import compile_program
+
+        compiled = compile_for(device.target) if compile_for else compile_program(program, device.target)
+        kernel = load(compiled, device.name)
+        if named is None and device.name in ("cuda", "metal"):
+            _try_compiler(kernel)
+        return Built(kernel, compiled)
+
+    if named:
+        return build_on(named)
+    built, notice = first_that_builds(build_on)
+    return built._replace(notice=notice)
+
+
+def _try_compiler(kernel: PlanKernel) -> None:
+    """A GPU compiles each entry point at its first launch, which is too late to choose another device."""
+    from ikun.runtime.kernel import run_errors
+
+    launch = next((each for each in kernel.plan.launches if each.place == "device"), None)
+    if launch:
+        with run_errors():
+            kernel.new_host().run(lambda host: host.compile(launch.variants[0].entry))
 
 
 def load(compiled: Compiled, on: str) -> PlanKernel:
@@ -60,7 +113,7 @@ def load(compiled: Compiled, on: str) -> PlanKernel:
         module = importlib.import_module(f"ikun.runtime.devices.{device.module}")
         kernel: PlanKernel = module.load(compiled, device) if device.address else module.load(compiled)
     except CompileError as error:
-        raise GraphError(f"The {compiled.target} source does not compile:\n{error}") from None
+        raise SourceRefused(f"The {compiled.target} source does not compile:\n{error}") from None
     except OSError as error:
         raise RunError(f"cannot build for {on}: {error}") from None
     kernel.device = device.name

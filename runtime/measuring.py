@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ikun.emit.launchers.python import variables as plan_variables
 from ikun.lowering.explain.units import in_seconds
 from ikun.model.document.graph import Graph, Node
+from ikun.model.errors import RunError
+from ikun.model.ir.scalars import Number
+from ikun.model.ir.size_expr import Variable
 from ikun.model.samples.data import Samples
 from ikun.runtime import timing
 from ikun.runtime.building import build
@@ -22,6 +26,12 @@ Values = Mapping[str, Any]  # by name. Those that this module gives may be on an
 
 _CHAINS, _LINKS = 8, 24  # of the kernel that finds the arithmetic roof
 _LAUNCH_BOUND = 2.5  # a launch with more arguments and checks costs up to about so many of the plainest
+
+
+def require_fast(device: str, command: str, notice: str = "") -> None:
+    if not device_named(device).is_fast:
+        why = f"times on {device!r} say nothing of a kernel's speed: {command} on cpu, cuda or metal"
+        raise RunError(f"{why}. {notice}" if notice else why)
 
 
 def _there(kernel: Kernel) -> Any:
@@ -41,10 +51,26 @@ def sent(kernel: Kernel, values: Values) -> Values:
     return copy
 
 
-def given_inputs(kernel: Kernel, inputs: Values) -> Values:
-    """As `sent`, for the inputs of a call, which are checked here first."""
-    kernel.variables(inputs)
-    return sent(kernel, {each.name: inputs[each.name] for each in kernel.signature.inputs})
+def placed_inputs(kernel: Kernel, graph: Graph, given: Values | None) -> Values:
+    """On the kernel's machine: those that are given, which are checked here first, or else the graph's samples."""
+    if given is None:
+        return sample_inputs(kernel, Samples(graph))
+    kernel.variables(given)
+    return sent(kernel, {each.name: given[each.name] for each in kernel.signature.inputs})
+
+
+def variables(kernel: Kernel, inputs: Values) -> dict[Variable, Any]:
+    """The sizes and scalars of a call with these inputs, as the plan names them."""
+    return dict(
+        zip(
+            plan_variables(kernel.signature),
+            device_named(kernel.device).ask(list[Number], _variables, _there(kernel), inputs),
+        )
+    )
+
+
+def _variables(kernel: Kernel, inputs: Values) -> list[Any]:
+    return list(kernel.variables(inputs).values())
 
 
 def outputs_of(kernel: Kernel, inputs: Values) -> Values:

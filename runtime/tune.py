@@ -1,13 +1,14 @@
 """Tries schedules on a device, and offers the fastest as ordinary Tiled, Unrolled and Vectorized nodes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import networkx as nx
 
 from ikun.emit import Compiled, compile_program
+from ikun.emit.host.base import DeviceLost
 from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError, RunError
@@ -15,14 +16,12 @@ from ikun.model.evaluate import OutOfBudget, evaluate
 from ikun.model.language.kinds import KINDS, Sort
 from ikun.model.samples.data import Samples
 from ikun.model.samples.recipes import with_size
-from ikun.runtime.building import load, refuse_foreign_code, unused_inputs
-from ikun.runtime.compare import first_difference
-from ikun.runtime.devices import Device, best_device, device_named
+from ikun.runtime import measuring
+from ikun.runtime.building import build_graph, load, unused_inputs
+from ikun.runtime.devices import device_named
 from ikun.runtime.devices.reference import call_foreign
-from ikun.runtime.kernel import PlanKernel
-from ikun.runtime.timing import time_kernel
-
-Values = Mapping[str, Any]
+from ikun.runtime.kernel import Kernel
+from ikun.runtime.measuring import Values, difference, time_kernel
 
 SETTINGS = {
     "Vectorized": (8, 4, 16, 2, 1),
@@ -59,6 +58,8 @@ class Tuning:
     untuned: float  # the seconds of a call, as the graph is
     best: Trial
     checked: str  # what each result is compared with
+    notice: str  # why the device is not a better one, or nothing
+    caveat: str  # why the times tell little, or nothing
     trials: list[Trial] = field(default_factory=list)
     done: float = 0.0  # the share of the search that is over, by its budget or by its trials
 
@@ -104,10 +105,8 @@ def tune(
     `inputs` are NumPy arrays and numbers, by default the graph's samples. No trial starts after `budget` seconds.
     `progress` is called after each trial, and may raise to stop the search.
     """
-    started, device = perf_counter(), best_device() if on is None else device_named(on)
-    if not device.is_fast:
-        raise RunError(f"times on {device.name!r} say nothing of a schedule: tune on cpu, cuda or metal")
-    search = _Search(graph, device, inputs, trusted, budget)
+    started = perf_counter()
+    search = _Search(graph, on, inputs, trusted, budget)
     tuning, candidates = search.tuning, list(search.candidates())
     for number, choice in enumerate(candidates, 1):
         if perf_counter() - started > budget:
@@ -122,33 +121,36 @@ def tune(
 
 
 class _Search:
-    def __init__(self, graph: Graph, device: Device, inputs: Values | None, trusted: bool, budget: float) -> None:
-        self.graph, self.device, self.elaboration = graph, device, elaborate(graph)
-        program = self.elaboration.checked()
-        if not trusted:
-            refuse_foreign_code(program)
-        compiled = self._compiled(graph)
-        self.sources, self.warnings = {compiled.source}, set(compiled.diagnostics)
-        self.untuned = self.fastest = self._loaded(compiled)
-        names = [each.name for each in self.untuned.signature.inputs]
-        self.inputs = Samples(graph).arguments(names) if inputs is None else inputs
-        self.answers = [(self.inputs, self.untuned(**self.untuned.spared(self.inputs)))]
-        checked = self._ask_interpreter(names, int(budget * _INTERPRETED_A_SECOND))
-        self.timing = time_kernel(self.untuned, self.inputs, _TIMING_SECONDS)
-        self.tuning = Tuning(device.name, self.timing.seconds, Trial((), self.timing.seconds), checked)
+    def __init__(self, graph: Graph, on: str | None, inputs: Values | None, trusted: bool, budget: float) -> None:
+        if on is not None:
+            measuring.require_fast(on, "tune")
+        self.untuned, compiled, notice = build_graph(graph, on, trusted)
+        measuring.require_fast(self.untuned.device, "tune", notice)
+        assert compiled
+        self.graph, self.device, self.elaboration = graph, device_named(self.untuned.device), elaborate(graph)
+        self.plan, self.sources, self.warnings = compiled.plan, {compiled.source}, set(compiled.diagnostics)
+        self.fastest = untuned = self.untuned
+        self.inputs = measuring.placed_inputs(untuned, graph, inputs)
+        self.answers = [(self.inputs, measuring.outputs_of(untuned, self.inputs))]
+        checked = self._ask_interpreter(inputs, int(budget * _INTERPRETED_A_SECOND))
+        self.timing = time_kernel(untuned, self.inputs, _TIMING_SECONDS)
+        seconds, caveat = self.timing.seconds, measuring.launch_note(untuned, self.timing)
+        self.tuning = Tuning(self.device.name, seconds, Trial((), seconds), checked, notice, caveat)
 
     def _compiled(self, graph: Graph) -> Compiled:
         return compile_program(elaborate(graph).checked(), self.device.target or "cpu")
 
-    def _loaded(self, compiled: Compiled) -> PlanKernel:
+    def _loaded(self, compiled: Compiled) -> Kernel:
         kernel = load(compiled, self.device.name)
         kernel.unused_inputs = unused_inputs(self.graph)
         return kernel
 
-    def _ask_interpreter(self, names: Sequence[str], elements: int) -> str:
+    def _ask_interpreter(self, given: Values | None, elements: int) -> str:
         """Adds its answer to those that a trial must give, and says in words what those then are."""
-        program, inputs = self.elaboration.checked(), self.inputs
+        program, placed = self.elaboration.checked(), self.inputs
+        names = [each.name for each in program.inputs]
         try:
+            inputs = Samples(self.graph).arguments(names) if given is None else given
             answer, checked = evaluate(program, inputs, call_foreign, elements), "the interpreter"
         except OutOfBudget:
             checked = "the interpreter at small sizes, and the untuned kernel at these"
@@ -157,16 +159,18 @@ class _Search:
                 answer = evaluate(program, inputs, call_foreign, elements)
             except (OutOfBudget, GraphError, RunError):
                 return "the untuned kernel, as the interpreter could not answer within the budget"
-        if fault := _fault(self.untuned, inputs, answer):
+            placed = measuring.sent(self.untuned, inputs)
+        wanted = measuring.sent(self.untuned, answer)
+        if fault := difference(self.untuned, placed, wanted):
             return f"the untuned kernel, which itself differs from the interpreter: {fault}"
-        self.answers = [*(self.answers if inputs is not self.inputs else []), (inputs, answer)]
+        self.answers = [*(self.answers if placed is not self.inputs else []), (placed, wanted)]
         return checked
 
     def candidates(self) -> Iterator[Choice]:
         """For each kernel, the choices for the last node that it computes; failing any, those for the outputs."""
         graph, sorts = self.graph, self.elaboration.sorts
         place = {id: at for at, id in enumerate(nx.topological_sort(graph.dag))}
-        launches = sorted(self.untuned.plan.launches, key=lambda each: -self.timing.launches.get(each.name, (0, 0))[1])
+        launches = sorted(self.plan.launches, key=lambda each: -self.timing.launches.get(each.name, (0, 0))[1])
         sites: dict[str, None] = {}
         for launch in (each for each in launches if each.name in self.timing.launches):
             values = (id for id in launch.origins if id in graph and sorts.get(id, Sort.NOTHING) & Sort.DATA)
@@ -189,7 +193,9 @@ class _Search:
         self.sources.add(compiled.source)
         try:
             kernel = self._loaded(compiled)
-            fault = next(filter(None, (_fault(kernel, given, want) for given, want in self.answers)), "")
+            fault = next(filter(None, (difference(kernel, given, want) for given, want in self.answers)), "")
+        except DeviceLost:
+            raise
         except (GraphError, RunError) as error:
             fault = str(error)
         trial = Trial(choices, None if fault else self._seconds(kernel), fault)
@@ -197,10 +203,10 @@ class _Search:
         if trial.seconds and trial.seconds < WORTHWHILE * (self.tuning.best.seconds or 0):
             self._rematch(choices, kernel)
 
-    def _seconds(self, kernel: PlanKernel) -> float:
+    def _seconds(self, kernel: Kernel) -> float:
         return time_kernel(kernel, self.inputs, _TIMING_SECONDS).seconds
 
-    def _rematch(self, choices: tuple[Choice, ...], kernel: PlanKernel) -> None:
+    def _rematch(self, choices: tuple[Choice, ...], kernel: Kernel) -> None:
         """The machine's load drifts, so a challenger is timed again by turns with the leader and the untuned kernel."""
         rivals = dict.fromkeys([self.untuned, self.fastest, kernel])
         rounds = [list(map(self._seconds, rivals)) for _ in range(_REMATCHES)]
@@ -210,12 +216,6 @@ class _Search:
         else:
             self.tuning.best = self.tuning.best._replace(seconds=least[self.fastest])
         self.tuning.untuned = least[self.untuned]
-
-
-def _fault(kernel: PlanKernel, inputs: Values, want: Values) -> str:
-    """Why the kernel's outputs are not those wanted, or nothing."""
-    difference = first_difference(kernel(**kernel.spared(inputs)), want)
-    return difference.message if difference else ""
 
 
 def _small_samples(graph: Graph) -> Samples:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from ikun.cli import files
-from ikun.cli.running import read_inputs
+from ikun.cli.array_files import read_inputs
 from ikun.cli.terminal import complain, say, table
 from ikun.lowering.explain.units import in_seconds
 from ikun.model.document.file import dumps, load
@@ -26,6 +26,8 @@ def run(
     trust: bool,
 ) -> None:
     original, graph = load(file), files.load_with_sizes(file, sizes)
+    files.check_output(output, graph, inputs)
+    given = read_inputs(inputs, graph) if inputs else None
     as_read, console = dumps(original), Console(stderr=True)
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -34,9 +36,10 @@ def run(
         def show(state: Tuning) -> None:
             bar.update(task, completed=state.done, description=f"{len(state.trials)} tried, {state.speedup:.2f}x")
 
-        tuning = tune(graph, on, read_inputs(inputs) if inputs else None, budget, trust, show)
+        tuning = tune(graph, on, given, budget, trust, show)
+    complain([tuning.notice] if tuning.notice else [])
     complain(f"left out {', '.join(map(str, each.choices))}: {each.fault}" for each in tuning.trials if each.fault)
-    say(table(_summary(tuning)))
+    say([*table(_summary(tuning)), *(["", tuning.caveat] if tuning.caveat else [])])
     if not tuning.best.choices:
         say(["", "Nothing beat the graph as it is, so nothing was written."])
         return
@@ -47,7 +50,7 @@ def run(
     original.apply(changes(original, tuning.best.choices))
     if not output and dumps(load(file)) != as_read:
         raise GraphError(f"{file} was edited during the search, so it is not overwritten")
-    files.write(output or file, dumps(original).encode("utf-8", "backslashreplace"), file if output else None, inputs)
+    files.write(output or file, dumps(original).encode("utf-8", "backslashreplace"))
     say([f"Wrote {output or file}."])
 
 

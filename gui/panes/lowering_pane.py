@@ -23,7 +23,7 @@ from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.stages import Summary
 from ikun.lowering.explain.units import counted_if_any, in_seconds, joined
 from ikun.lowering.target import TARGETS
-from ikun.runtime.stepcheck import Verdict
+from ikun.runtime.stepcheck import Verdict, conclusion
 from ikun.runtime.worker.jobs import CheckSteps, StepCosts, StepGraph, StepRules, StepText
 from ikun.runtime.worker.wire import Failure
 
@@ -246,7 +246,9 @@ class LoweringPane(Pane):
     def _checked(self, _: None) -> None:
         self._is_checking = False
         last = list(self.passes.verdicts.values())[-1]
-        if last.ok:
+        if last.ok and not all(verdict.was_run for verdict in self.passes.verdicts.values()):
+            self.banner.say(conclusion(self.passes.verdicts.values()), "yellow", ("Dismiss", self._forget_check))
+        elif last.ok:
             done = f"All {len(self.passes.verdicts)} steps agree with the interpreter on the sample inputs."
             self.banner.say(done, "green", ("Dismiss", self._forget_check))
         else:

@@ -1,4 +1,4 @@
-"""Runs the graph on a device of this machine, against the interpreter, and tunes it there."""
+"""Runs the graph on a device, here or on another machine, against the interpreter, and tunes it there."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QKeySequence
-from PySide6.QtWidgets import QComboBox, QPushButton, QSplitter, QTreeWidgetItem
+from PySide6.QtWidgets import QPushButton, QSplitter, QTreeWidgetItem
 
 from ikun.gui.live import Live
+from ikun.gui.panes.device_picker import DevicePicker
 from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.tuning import TuningView
 from ikun.gui.theme import theme
@@ -16,7 +17,7 @@ from ikun.gui.widgets import Elided, Table, action, column, holding, label, row
 from ikun.gui.widgets.banner import Banner
 from ikun.gui.widgets.icons import icon
 from ikun.lowering.explain.units import in_bytes, in_seconds
-from ikun.runtime.worker.jobs import DeviceInfo, ListDevices, Report, Run, Speed, Tune, Tuned
+from ikun.runtime.worker.jobs import DeviceInfo, Devices, ListDevices, Report, Run, Speed, Tune, Tuned
 from ikun.runtime.worker.wire import Failure
 
 if TYPE_CHECKING:
@@ -32,9 +33,9 @@ class RunPane(Pane):
         super().__init__(live)
         self.report: Report | None = None
         self.is_running = False
-        self._devices: list[DeviceInfo] = []
+        self._passed_over = ""  # why a GPU that is here cannot be used
         self._has_changed = False  # since the run began
-        self.devices = QComboBox(toolTip="Where to run", sizeAdjustPolicy=QComboBox.SizeAdjustPolicy.AdjustToContents)
+        self.devices = DevicePicker()
         self.button, self.status, self.banner = QPushButton("Run"), Elided(), Banner()
         self.outcomes = Table(["Output", "Type", "Against the interpreter"], most_rows=4, wide=2)
         self.times = Table(["Kernel", "Time", "Moves", "Of the roof"], most_rows=12)
@@ -49,6 +50,7 @@ class RunPane(Pane):
         self.button.setProperty("primary", True)
         self.times.setTextElideMode(Qt.TextElideMode.ElideLeft)  # kernels' names differ at their ends
         self.note.setMargin(8)
+        self.note.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.note.setAlignment(Qt.AlignmentFlag.AlignTop)
         self.note.setMinimumSize(40, 16)
         self._below = QSplitter(childrenCollapsible=False)
@@ -60,7 +62,8 @@ class RunPane(Pane):
 
         self.button.clicked.connect(lambda: self.stop() if self.is_running else self._run())
         self.tune_button.clicked.connect(self.tune.trigger)
-        self.devices.activated.connect(self._reset)
+        self.devices.chosen.connect(self._reset)
+        self.devices.advised.connect(self.banner.say)
         for table in (self.outcomes, self.times):
             table.itemClicked.connect(self._reveal)
             table.itemActivated.connect(self._reveal)
@@ -79,21 +82,15 @@ class RunPane(Pane):
 
     @property
     def device(self) -> DeviceInfo | None:
-        return self._devices[self.devices.currentIndex()] if self._devices else None
+        return self.devices.device
 
     def refresh(self) -> None:
-        if not self._devices and not self.live.runner.has(ListDevices):
+        if not self.device and not self.live.runner.has(ListDevices):
             self.live.runner.ask(ListDevices(), self._take_devices, self._fail)
 
-    def _take_devices(self, found: tuple[list[DeviceInfo], str]) -> None:
-        self._devices, was_asked_to_run = sorted(found[0], key=lambda device: device.lacks is not None), self.is_running
-        self.devices.clear()
-        for device in self._devices:
-            self.devices.addItem(icon("circle-help" if device.lacks else "cpu"), device.name)
-            self.devices.setItemData(
-                self.devices.count() - 1, device.lacks or device.summary, Qt.ItemDataRole.ToolTipRole
-            )
-        self.devices.setCurrentText(found[1])
+    def _take_devices(self, found: Devices) -> None:
+        self._passed_over, was_asked_to_run = found.notice, self.is_running
+        self.devices.offer(found.all, found.best)
         self.is_running = False
         self._reset()
         if was_asked_to_run:
@@ -102,11 +99,14 @@ class RunPane(Pane):
     def _reset(self) -> None:
         self.stop()
         self._clear()
+        self.devices.show_default()
         device = self.device
         self.status.set_text(device.summary if device else "", "muted")
         self.note.setText("Runs the graph on its sample inputs, and compares each output with the interpreter's.")
         if device and device.lacks:
             self.banner.say(f"This machine cannot use {device.name}: {device.lacks}", "yellow")
+        elif not self.devices.is_chosen:
+            self.banner.say(self._passed_over, "yellow")
         self._set_running(False)
         self.outdate()
 
@@ -139,11 +139,18 @@ class RunPane(Pane):
         self.refresh()
         return device
 
+    def _named(self, device: DeviceInfo) -> str | None:
+        return device.name if self.devices.is_chosen else None
+
+    def _ran_on(self, device: str, notice: str) -> None:
+        self.devices.show_device(device)
+        self.banner.say(notice, "yellow")
+
     def _run(self) -> None:
         if self.live.runner.has(Tune):
             self.stop()
         if device := self._begin(self._run):
-            job = Run(device.name, self.live.results.skip, self.live.results.trusted)
+            job = Run(self._named(device), self.live.results.skip, self.live.results.trusted)
             self.live.runner.ask(job, self._show, self._fail, lambda doing: self.status.set_text(f"{doing}…"))
 
     def _tune(self) -> None:
@@ -152,10 +159,11 @@ class RunPane(Pane):
             self.note.setText(
                 "Each schedule is compiled, checked and timed. Other work on the device upsets the times."
             )
-            job = Tune(device.name, _TUNING_SECONDS, self.live.results.trusted)
+            job = Tune(self._named(device), _TUNING_SECONDS, self.live.results.trusted)
             self.live.runner.ask(job, self._tuned, self._fail, self._tuning_advanced)
 
     def _tuning_advanced(self, tuned: Tuned) -> None:
+        self._ran_on(tuned.device, tuned.notice)
         self.tuning.advance(tuned)
         self.status.set_text(self.tuning.status)
 
@@ -185,12 +193,13 @@ class RunPane(Pane):
         self.tuning.conclude()
         self.status.set_text("" if failure.untrusted else "Failed", "red")
         self.banner.report(self.live, failure, then=self._task)
-        if "\n" in failure.message:
-            self.note.setText(failure.message.partition("\n")[2][:2000])
+        if self.banner.toolTip() and not failure.untrusted:  # the banner has only its start
+            self.note.setText(failure.message[:2000])
         if failure.node is not None:
             self.live.document.reveal([failure.node])
 
     def _show(self, report: Report) -> None:
+        self._ran_on(report.device, report.notice)
         self._set_running(False)
         self.report, speed = report, report.speed
         for outcome in report.outcomes:
@@ -219,8 +228,10 @@ class RunPane(Pane):
             item = self.times.add_row([name, in_seconds(seconds), f"{in_bytes(cost.bytes / seconds)}/s", share])
             item.setData(0, _NODES, sorted(kernel.origins))
         notes = [f"A plain copy moves {in_bytes(speed.bytes_per_second)}/s here."]
-        if sum(kernel.cost.bytes for kernel in speed.kernels) < _SMALL_BYTES:
-            notes.append("At these small sample sizes, launch overhead and caches decide the time.")
+        if speed.caveat:
+            notes.append(speed.caveat)
+        elif sum(kernel.cost.bytes for kernel in speed.kernels) < _SMALL_BYTES:
+            notes.append("These samples are small enough to stay in the caches, so a kernel may pass the roof.")
         if any(kernel.cost.guessed for kernel in speed.kernels):
             notes.append("A loop that runs as long as the data says is plotted as one round.")
         self.note.setText(" ".join(notes))

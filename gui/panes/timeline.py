@@ -144,7 +144,7 @@ class _Row(QStyledItemDelegate):
             painter.drawEllipse(QPointF(left + 12.5, middle), 2, 2)
 
         text = area.adjusted(_SWITCH_WIDTH + 1, 0, -6, 0)
-        if verdict := passes.verdicts.get(step.name):
+        if (verdict := passes.verdicts.get(step.name)) and verdict.was_run:
             symbol, tint = ("circle-check", colours.green) if verdict.ok else ("circle-alert", colours.red)
             draw_icon(painter, symbol, QRectF(text.right() - 12, middle - 6, 12, 12), tint)
             text.setRight(text.right() - 17)

@@ -18,15 +18,17 @@ class TuningView(QWidget):
         self._live = live
         self.tuned: Tuned | None = None
         self.bar, self.banner = QProgressBar(maximum=_NOTCHES, textVisible=False), Banner()
+        self.caveat = Banner()
         self.bar.setFixedHeight(4)
         self.bar.setStyleSheet("* { border: none; background: palette(base); } ::chunk { background: palette(link); }")
-        self.setLayout(column(self.bar, self.banner))
+        self.setLayout(column(self.bar, self.banner, self.caveat))
         self.clear()
 
     def clear(self) -> None:
         self.tuned = None
         self.bar.hide()
         self.banner.say("")
+        self.caveat.say("")
 
     def begin(self) -> None:
         self.bar.setValue(0)
@@ -45,6 +47,7 @@ class TuningView(QWidget):
         """Offers the best so far, so a search that is stopped is not lost."""
         tuned, graph = self.tuned, self._live.document.graph
         self.bar.hide()
+        self.caveat.say(tuned.caveat if tuned else "", "yellow")
         if tuned and tuned.choices:
             choices = ", ".join(f"{kind} {setting} on {node_title(graph, id)}" for id, kind, setting in tuned.choices)
             gain = f"{tuned.untuned / tuned.best:.2f} times as fast at these sample sizes"

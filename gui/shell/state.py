@@ -1,6 +1,7 @@
 """Where the editor keeps what it remembers between runs. IKUN_STATE names another folder for it."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import platformdirs
@@ -24,3 +25,13 @@ def recent_files() -> list[Path]:
 
 def remember_file(path: Path) -> None:
     settings().setValue("recent", [str(each) for each in dict.fromkeys([path, *recent_files()])][:_MOST_RECENT])
+
+
+def hosts() -> list[str]:
+    """The addresses of the devices on other machines that the user has named, the latest first."""
+    names = settings().value("hosts", [], list)
+    return list(map(str, names)) if isinstance(names, list) else []
+
+
+def remember_hosts(names: Iterable[str]) -> None:
+    settings().setValue("hosts", list(dict.fromkeys(names)))

@@ -52,7 +52,7 @@ class RemoteKernel(PlanKernel):
             host.entries.update(entries)
             return _results(self.plan, dict(zip(self._variables, values)), shapes, arrays)
 
-        given = [(buffer.view(np.uint8), buffer.dtype.name) for buffer in buffers]
+        given = [(buffer.view(np.uint8), buffer.dtype.name, buffer.ctypes.data % 16) for buffer in buffers]
         return link.request(self.address, read, _run_plan_there, self.there, values, given)
 
 
@@ -63,10 +63,10 @@ def load(compiled: "Compiled", device: Device) -> RemoteKernel:
     return RemoteKernel(compiled.plan, device.address, there, lambda: RemoteHost(set()))
 
 
-def _run_plan_there(kernel: PlanKernel, values: Sequence[Any], given: Sequence[tuple[Array, str]]) -> Reply:
+def _run_plan_there(kernel: PlanKernel, values: Sequence[Any], given: Sequence[tuple[Array, str, int]]) -> Reply:
     def run(host: DeviceHost) -> Reply:
         recorder = Recorder(host, set())
-        buffers = [host.upload(data.view(dtype)) for data, dtype in given]
+        buffers = [host.upload(_shifted(data, offset).view(dtype)) for data, dtype, offset in given]
         results = kernel.functions["run_plan"](recorder, *values, *buffers)
         host.finish()
         arrays = [
@@ -80,6 +80,16 @@ def _run_plan_there(kernel: PlanKernel, values: Sequence[Any], given: Sequence[t
     with run_errors():
         reply: Reply = kernel.new_host().run(run)
     return reply
+
+
+def _shifted(data: Array, offset: int) -> Array:
+    """As far off its alignment as it was on the caller's side, so that it gets the variant that it would get there."""
+    if data.ctypes.data % 16 == offset:
+        return data
+    room = np.empty(data.size + 16, np.uint8)
+    moved = room[(offset - room.ctypes.data) % 16 :][: data.size]
+    moved[:] = data
+    return moved
 
 
 def _results(plan: Plan, known: dict[Any, Any], all_shapes: Shapes, arrays: list[Array]) -> list[Any]:

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ikun.emit.host.base import DeviceLost
 from ikun.model.errors import GraphError, RunError
 from ikun.runtime.remote import wire
 from ikun.runtime.remote.address import Address
@@ -131,17 +132,17 @@ class _Connection:
         if kind == "run":
             raise RunError(message, node)
         self.close()  # its state is unknown, and what the user now installs there is seen only by a new Python
-        raise RunError(f"on {self.address.host}: {message}", node)
+        raise DeviceLost(f"on {self.address.host}: {message}", node)
 
     @contextlib.contextmanager
     def _closing_on_failure(self, what: str) -> Iterator[None]:
         try:
             yield
         except (EOFError, OSError):
-            raise RunError(f"{what}: {self._last_words()}") from None
+            raise DeviceLost(f"{what}: {self._last_words()}") from None
         except wire.Malformed as error:
             self.close()
-            raise RunError(f"the reply from {self.address.host} is malformed: {error}") from None
+            raise DeviceLost(f"the reply from {self.address.host} is malformed: {error}") from None
         except BaseException:
             self.close()
             raise

@@ -13,6 +13,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from ikun.emit.host.base import DeviceLost
 from ikun.model.errors import GraphError, RunError
 from ikun.runtime.remote import wire
 
@@ -63,6 +64,8 @@ def _failure(error: Exception) -> tuple[str, str, str | None]:
     match error:
         case GraphError():
             return "graph", str(error), None
+        case DeviceLost():
+            return "machine", error.message, error.node
         case RunError():
             return "run", error.message, error.node
         case MemoryError():

@@ -71,15 +71,15 @@ class Channel:
 
 
 def typed(value: Any, kind: Any) -> Any:
-    """What JSON gave, as the type `kind`: plain data, or a dataclass or a NamedTuple of that. Raises Malformed."""
+    """What JSON gave, as the type `kind`: plain data, or a dataclass of that. Raises Malformed."""
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
     if kind is float and type(value) is int and abs(value) < 1 << 63:
         return float(value)
     if kind in (bool, int, float, str, types.NoneType):
         if type(value) is kind:
             return value
-    elif origin in (types.UnionType, typing.Union):  # X | None
-        return None if value is None else typed(value, inner[0])
+    elif origin in (types.UnionType, typing.Union):
+        return value if type(value) in inner else typed(value, inner[0])
     elif origin is dict:
         if type(value) is dict:
             return {key: typed(item, inner[1]) for key, item in value.items()}

@@ -142,10 +142,11 @@ def _describe(job: jobs.Describe, session: Session) -> str:
 
 @answer.register
 def _list_devices(job: jobs.ListDevices, session: Session) -> object:
-    from ikun.runtime.devices import DEVICES, best_device
+    from ikun.runtime.choosing import first_that_builds
+    from ikun.runtime.devices import DEVICES
 
     devices = [jobs.DeviceInfo(each.name, each.summary, each.lacks(), each.is_fast) for each in DEVICES.values()]
-    return devices, best_device().name
+    return jobs.Devices(devices, *first_that_builds(lambda device: device.name))
 
 
 @answer.register
@@ -163,9 +164,8 @@ def _tune(job: jobs.Tune, session: Session) -> jobs.Tuned:
     def so_far(tuning: Tuning) -> jobs.Tuned:
         choices, times = tuning.best.choices, (tuning.untuned, tuning.untuned / tuning.speedup)
         plain = [(each.node, each.kind, each.setting) for each in choices]
-        return jobs.Tuned(
-            tuning.done, len(tuning.trials), *times, plain, changes(session.graph, choices), tuning.checked
-        )
+        words = tuning.checked, tuning.device, tuning.notice, tuning.caveat
+        return jobs.Tuned(tuning.done, len(tuning.trials), *times, plain, changes(session.graph, choices), *words)
 
     session.require_trust(job.trusted)
     return so_far(tune(session.graph, job.device, None, job.seconds, True, lambda state: session.report(so_far(state))))

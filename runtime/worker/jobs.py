@@ -172,9 +172,15 @@ class DeviceInfo(NamedTuple):
     is_fast: bool  # whether its times say anything about a kernel
 
 
+class Devices(NamedTuple):
+    all: list[DeviceInfo]
+    best: str
+    notice: str  # why that is not a GPU that this machine has, or nothing
+
+
 @dataclass(frozen=True)
-class ListDevices(Job[tuple[list[DeviceInfo], str]]):
-    """Every device, and the name of the best that this machine has."""
+class ListDevices(Job[Devices]):
+    """Those of this machine."""
 
 
 class Outcome(NamedTuple):
@@ -199,18 +205,21 @@ class Speed(NamedTuple):
     kernels: Sequence[KernelTime]
     bytes_per_second: float  # of a plain copy
     operations_per_second: float  # of a kernel that only multiplies and adds
+    caveat: str  # why the times tell little, or nothing
 
 
 class Report(NamedTuple):
     outcomes: Sequence[Outcome]
     speed: Speed | None  # None on a device whose times say nothing
+    device: str
+    notice: str  # why the device is not a better one, or nothing
 
 
 @dataclass(frozen=True)
 class Run(Job[Report]):
     """Its progress is a few words on what it is doing."""
 
-    device: str
+    device: str | None  # None: the best that can run the graph
     skip: frozenset[str]
     trusted: frozenset[Foreign]
 
@@ -225,13 +234,16 @@ class Tuned(NamedTuple):
     choices: Sequence[tuple[str, str, int]]  # the node, the kind of schedule node, and its setting
     changes: Changes
     checked: str
+    device: str
+    notice: str  # as in `Report`
+    caveat: str  # as in `Speed`
 
 
 @dataclass(frozen=True)
 class Tune(Job[Tuned]):
     """Its progress is a `Tuned` after each trial."""
 
-    device: str
+    device: str | None  # as in `Run`
     seconds: float
     trusted: frozenset[Foreign]
 

@@ -6,6 +6,7 @@ import importlib
 import os
 import pickle
 import signal
+import sys
 import threading
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -22,6 +23,9 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C in a terminal is for the editor
+    if sys.platform != "win32":
+        # Its compilers and its ssh then end with it, and ssh asks for no password in a terminal that nobody watches.
+        os.setsid()
     with contextlib.suppress(OSError):  # when Linux runs out of memory, this process should go first
         Path("/proc/self/oom_score_adj").write_text("1000")
     inbox: SimpleQueue[bytes] = SimpleQueue()
@@ -59,4 +63,6 @@ def _listen(requests: BinaryIO, inbox: SimpleQueue[bytes]) -> None:
     """Ends the process when the editor has gone, even in the middle of an endless kernel."""
     while len(header := requests.read(HEADER.size)) == HEADER.size:
         inbox.put(requests.read(HEADER.unpack(header)[0]))
+    if sys.platform != "win32":
+        os.killpg(0, signal.SIGKILL)
     os._exit(0)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ikun.emit import Compiled, render
+from ikun.emit.host.base import DeviceLost
 from ikun.lowering.pipeline import Lowering, lower
 from ikun.model.document.graph import Graph
 from ikun.model.elaborate import Elaboration, elaborate
@@ -87,7 +88,9 @@ def failure_of(error: Exception) -> Failure:
             return Failure(str(error), next((found.node for found in error.diagnostics if found.node), None))
         case RunError():
             names_itself = error.node is None or f"'{error.node}'" in error.message
-            return Failure(error.message if names_itself else str(error), error.node)
+            return Failure(
+                error.message if names_itself else str(error), error.node, needs_restart=isinstance(error, DeviceLost)
+            )
         case MemoryError():
             return Failure("There is not enough memory for that. Try smaller sample sizes.")
         case Untrusted():

@@ -39,6 +39,7 @@ class Failure(NamedTuple):
     node: str | None = None
     detail: str = ""  # a traceback, if the fault is ours
     untrusted: frozenset[Foreign] = frozenset()  # the calls that the user has yet to agree to
+    needs_restart: bool = False  # only a new process can use the device again
 
 
 def frame(message: object) -> bytes:

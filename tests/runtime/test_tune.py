@@ -6,6 +6,7 @@ import pytest
 import ikun
 from ikun.cli import main
 from ikun.model.document.file import dumps
+from ikun.runtime import building
 from ikun.runtime import tune as tuner
 from ikun.runtime.timing import Timing
 from ikun.runtime.tune import Choice, changes, tune
@@ -21,7 +22,7 @@ def scale(body=None):
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     """Only a width of 4 is faster, and tiles of 64 add too little to count."""
-    load = tuner.load
+    load = building.load
 
     def remembering(compiled, on):
         kernel = load(compiled, on)
@@ -33,7 +34,8 @@ def clock(monkeypatch):
         return Timing(seconds, {launch.name: (1, seconds) for launch in kernel.plan.launches})
 
     monkeypatch.setattr(tuner, "SETTINGS", {"Vectorized": (8, 4, 3), "Unrolled": (), "Tiled": (64,)})
-    monkeypatch.setattr(tuner, "load", remembering)
+    for module in (tuner, building):
+        monkeypatch.setattr(module, "load", remembering)
     monkeypatch.setattr(tuner, "time_kernel", time_kernel)
 
 
@@ -57,9 +59,11 @@ def test_a_schedule_node_that_is_there_gets_the_new_setting():
 
 
 def test_a_fast_schedule_with_a_wrong_result_does_not_win(monkeypatch):
-    fault = tuner._fault
+    fault = tuner.difference
     monkeypatch.setattr(
-        tuner, "_fault", lambda kernel, given, want: fault(kernel, given, {"y": want["y"] + (FAST in kernel.source)})
+        tuner,
+        "difference",
+        lambda kernel, given, want: fault(kernel, given, {"y": want["y"] + (FAST in kernel.source)}),
     )
     tuning = tune(scale(), "cpu")
     assert not tuning.best.choices
@@ -98,7 +102,7 @@ def test_the_command_writes_only_where_it_is_told(tmp_path, monkeypatch, capsys,
     before = (tmp_path / "g.json").read_text()
     with pytest.raises(SystemExit) as ended:
         main(f"tune g.json --on cpu --size n=77 {options}".split())
-    assert ended.value.code == status and "Vectorized 4 on f" in capsys.readouterr().out
+    assert ended.value.code == status and ("Vectorized 4 on f" in capsys.readouterr().out) == (status == 0)
     changed = {path.name: path.read_text() for path in tmp_path.iterdir() if path.read_text() != before}
     assert list(changed) == ([written] if written else [])
     assert all("Vectorized" in content and "77" not in content for content in changed.values())

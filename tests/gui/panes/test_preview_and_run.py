@@ -37,7 +37,7 @@ def run_on(studio, device):
     pane = studio.panes.run
     studio.docks.bring_up("Run")
     studio.settle()
-    choose(studio, pane.devices, device)
+    choose(studio, pane.devices.box, device)
     studio.user.keys("Ctrl+Return")
     return pane
 
@@ -197,9 +197,9 @@ def test_a_run_on_the_cpu_times_each_kernel_and_plots_it(studio):
 def test_tuning_shows_its_progress_and_needs_a_real_device(studio):
     studio.open(pane="Run")
     pane = studio.panes.run
-    choose(studio, pane.devices, "cuda-sim")
+    choose(studio, pane.devices.box, "cuda-sim")
     assert not pane.tune_button.isEnabled()
-    choose(studio, pane.devices, "cpu")
+    choose(studio, pane.devices.box, "cpu")
     studio.user.click_on(pane.tune_button)
     studio.user.wait_until(lambda: pane.tuning.bar.value() > 0)
     studio.user.keys("Escape")
@@ -211,7 +211,9 @@ def test_tuning_shows_its_progress_and_needs_a_real_device(studio):
 def test_a_tuned_schedule_is_applied_as_one_step_that_keeps_later_moves(studio):
     studio.open(pane="Run")
     view, choices = studio.panes.run.tuning, [Choice("add", "Unrolled", 4)]
-    view.advance(Tuned(1, 3, 2e-3, 1e-3, choices, changes(studio.document.graph, choices), "the interpreter"))
+    view.advance(
+        Tuned(1, 3, 2e-3, 1e-3, choices, changes(studio.document.graph, choices), "the interpreter", "cpu", "", "")
+    )
     view.conclude()
     assert view.banner.label.text().startswith("Unrolled 4 on add: 2.00 times as fast")
     studio.change("out", pos=[900, 500])
@@ -226,7 +228,7 @@ def test_a_tuned_schedule_is_applied_as_one_step_that_keeps_later_moves(studio):
 def test_a_device_that_is_missing_says_what_it_needs(studio):
     studio.open(pane="Run")
     pane = studio.panes.run
-    missing = next(device for device in pane._devices if device.lacks)  # no machine has both CUDA and Metal
+    missing = next(device for device in pane.devices._local if device.lacks)  # no machine has both CUDA and Metal
     run_on(studio, missing.name)
     assert missing.lacks in pane.banner.label.text() and not pane.is_running and not pane.button.isEnabled()
 
