@@ -117,7 +117,7 @@ def torch(subject: Subject, backward: Subject | None) -> dict[str, str]:
         )
         gradient = torch_operator.gradient(subject, *operators)
         subject.notes += backward.notes
-    parts = carried("checks", "base", "nvrtc", "cuda_driver", "torch_arrays", "torch_cuda", "torch_mps")
+    parts = carried("checks", "base", "nvrtc", "cuda_driver", "torch_arrays", "torch_cuda", "apple", "torch_mps")
     parts.names.update(name for operator in operators for name in operator.defined)
     # PyTorch caches what it knows of an operator by name, also on disk: a changed graph must be a new operator.
     text = "".join(version["source"] + version["code"] for operator in operators for version in operator.versions)
@@ -156,4 +156,6 @@ def mlx(subject: Subject) -> dict[str, str]:
         raise subject.refusal(f"the kernel {launch} updates {buffer!r} in place, which an MLX kernel cannot do")
     header, kernels = mlx_kernels.split(compiled, updates)
     bodies = [kernel._replace(body=string_literal(kernel.body)) for kernel in kernels]
-    return _module(subject, plan, carried("checks", "base", "mlx_host"), header=string_literal(header), kernels=bodies)
+    return _module(
+        subject, plan, carried("checks", "base", "apple", "mlx_host"), header=string_literal(header), kernels=bodies
+    )

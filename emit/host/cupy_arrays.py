@@ -27,6 +27,8 @@ class CupyArrays:
             raise wrong_type(name, value.dtype, dtype)
         if value.device.id != self.ordinal:
             raise RunError(f"input {name!r} is on GPU {value.device.id}, and the current one is {self.ordinal}")
+        if dtype == "bool":  # a view of bytes may hold any number, and the kernels count on 0 or 1
+            value = value.view("uint8") != 0
         return value if value.flags.c_contiguous else value.copy(order="C")
 
     def part(self, array: Any, index: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from ikun.emit.host.apple import require_apple_silicon
 from ikun.emit.host.base import Host
 from ikun.emit.host.checks import wrong_type
 
@@ -47,6 +48,7 @@ def constant_bytes(data: bytes) -> Slot:
 
 class MlxHost(Host):
     def __init__(self, kernels: dict[str, MlxKernel]) -> None:
+        require_apple_silicon()
         self.kernels = kernels
 
     def allocate(self, count: int, dtype: str) -> Slot:
@@ -91,6 +93,8 @@ class MlxHost(Host):
             raise wrong_type(name, type(value).__name__, "an MLX array")
         if value.dtype != mlx_dtype(dtype):
             raise wrong_type(name, value.dtype, dtype)
+        if dtype == "bool":  # a view of bytes may hold any number, and the kernels count on 0 or 1
+            value = mx.view(value, mx.uint8) != 0
         return Slot(tuple(value.shape), value.dtype, value, given=True)
 
     def part(self, array: Slot, index: int) -> Slot:

@@ -23,7 +23,11 @@ class TorchArrays:
             raise wrong_type(name, value.dtype, dtype)
         if value.device != self.device:
             raise RunError(f"input {name!r} is on {value.device}, and another is on {self.device}")
-        return value.contiguous()
+        if value.layout is not torch.strided:
+            raise wrong_type(name, value.layout, "a dense tensor")
+        if dtype == "bool":  # a view of bytes may hold any number, and the kernels count on 0 or 1
+            value = value.view(torch.uint8) != 0
+        return value.resolve_neg().contiguous()  # `z.conj().imag` keeps its sign in a flag
 
     def part(self, array: Any, index: int) -> Any:
         """One field of an array of records."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ikun.emit.host.apple import require_apple_silicon
 from ikun.emit.host.base import Host
 from ikun.emit.host.torch_arrays import TorchArrays
 
@@ -18,11 +19,13 @@ def on_mps(data: bytes) -> Any:
 
 
 def bytes_of(tensor: Any) -> Any:
-    return tensor.reshape(-1).view(torch.uint8)
+    """Of a contiguous tensor, which may have any stride on an axis of one element: `view` would refuse that."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class TorchMpsHost(TorchArrays, Host):
     def __init__(self, source: str) -> None:
+        require_apple_silicon()
         self.device = torch.device("mps", 0)
         self.library = torch.mps.compile_shader(source)
 

@@ -1,20 +1,21 @@
 """`cuda`: the emitted source on an NVIDIA GPU, for NumPy arrays and for arrays that are already there."""
 
+import contextlib
 import functools
 import importlib
-import importlib.util
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
 
-from ikun.emit.host.cuda_driver import CudaHost, CudaModule, Gpu, checked
+from ikun.emit.host.cuda_driver import CudaHost, CudaModule, Gpu, checked, current_gpu
 from ikun.emit.launchers.python import unfit_for_device_arrays
 from ikun.model.errors import RunError
 from ikun.runtime import arguments, nvrtc
 from ikun.runtime.arguments import Array
+from ikun.runtime.devices.buffer_cache import Lease, shared_cache
 from ikun.runtime.devices.cpu import CpuHost, Library
 from ikun.runtime.devices.host import DeviceHost, within_reach
 from ikun.runtime.kernel import PlanKernel, run_errors
@@ -49,53 +50,104 @@ class Transfers(CudaHost, DeviceHost):
         return array
 
     def copy_in(self, target: Any, source: Array, size: int, target_offset: int, source_offset: int) -> None:
+        self.refuse_capture()
         if size:
             to, start = self.address(target) + target_offset, source.ctypes.data + source_offset
             checked(driver.cuMemcpyHtoDAsync(to, start, size, self.stream))
             self.wait()  # the array may be freed next
 
     def copy_out(self, target: Array, source: Any, size: int, target_offset: int, source_offset: int) -> None:
+        self.refuse_capture()
         if size:
             to, start = target.ctypes.data + target_offset, self.address(source) + source_offset
             checked(driver.cuMemcpyDtoHAsync(to, start, size, self.stream))
             self.wait()
 
+    @contextlib.contextmanager
+    def _events(self) -> Iterator[tuple[Any, Any]]:
+        with (
+            _made(driver.cuEventCreate(0), driver.cuEventDestroy) as start,
+            _made(driver.cuEventCreate(0), driver.cuEventDestroy) as end,
+        ):
+            yield start, end
+
     def seconds(self, work: Callable[[], object]) -> float:
-        start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
-        try:
+        with self._events() as (start, end):
             checked(driver.cuEventRecord(start, self.stream))
             work()
             checked(driver.cuEventRecord(end, self.stream))
-            checked(driver.cuEventSynchronize(end))
-            return float(checked(driver.cuEventElapsedTime(start, end))) / 1000
-        finally:
-            driver.cuEventDestroy(start)
-            driver.cuEventDestroy(end)
+            return self._between(start, end)
+
+    def device_seconds(self, work: Callable[[], object]) -> float:
+        """As `seconds`, for work that never waits. It runs as a CUDA graph, so Python's launches are not timed."""
+        outer, (recording, _) = self.stream, self.side_stream("timing")  # the default stream cannot be captured
+        in_graph = driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+        with self._events() as (start, end), contextlib.ExitStack() as made:
+            checked(driver.cuStreamBeginCapture(recording, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            self.stream = recording
+            try:
+                checked(driver.cuEventRecordWithFlags(start, recording, in_graph))
+                work()
+                checked(driver.cuEventRecordWithFlags(end, recording, in_graph))
+            finally:
+                self.stream, captured = outer, driver.cuStreamEndCapture(recording)
+            graph = made.enter_context(_made(captured, driver.cuGraphDestroy))
+            ready = made.enter_context(_made(driver.cuGraphInstantiate(graph, 0), driver.cuGraphExecDestroy))
+            checked(driver.cuGraphUpload(ready, self.stream))
+            checked(driver.cuGraphLaunch(ready, self.stream))
+            return self._between(start, end)
+
+    def _between(self, start: Any, end: Any) -> float:
+        self.wait()
+        return float(checked(driver.cuEventElapsedTime(start, end))) / 1000
 
 
-class Memory:
-    """From the driver's pool, and back to it in the order of the stream."""
+@contextlib.contextmanager
+def _made(result: tuple[Any, ...], destroy: Callable[[Any], object]) -> Iterator[Any]:
+    handle = checked(result)
+    try:
+        yield handle
+    finally:
+        destroy(handle)
 
-    pointer = 0
 
-    def __init__(self, size: int, dtype: str, stream: Any) -> None:
-        self.size, self.dtype, self.stream = size, np.dtype(dtype), stream
-        self.nbytes = size * self.dtype.itemsize
-        self._free = driver.cuMemFreeAsync
-        self.pointer = int(checked(driver.cuMemAllocAsync(max(self.nbytes, 1), stream)))
+class Allocation:
+    def __init__(self, on: Gpu, pointer: int) -> None:
+        self.pointer = pointer
+        on.release_with(self, driver.cuMemFree, pointer)
 
-    def __del__(self) -> None:
-        if self.pointer:
-            self._free(self.pointer, self.stream)
+
+class Memory(NamedTuple):
+    lease: Lease
+    size: int
+    dtype: np.dtype[Any]
+    nbytes: int
 
 
 class NumpyHost(Transfers):
+    def __init__(self, module: Module, on: Gpu, stream: int) -> None:
+        super().__init__(module, on, stream)
+        self._cache = shared_cache(on)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self._cache.call():
+            return super().run(function, *arguments)
+
     @staticmethod
     def address(buffer: Memory) -> int:
-        return buffer.pointer
+        return int(buffer.lease.buffer.pointer)
 
     def allocate(self, count: int, dtype: str) -> Memory:
-        return Memory(within_reach(count), dtype, self.stream)
+        size = within_reach(count) * np.dtype(dtype).itemsize
+        return Memory(self._cache.lease(size, self._new_buffer), count, np.dtype(dtype), size)
+
+    def _new_buffer(self, size: int) -> Allocation | None:
+        result = driver.cuMemAlloc(size)
+        return (
+            None
+            if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+            else Allocation(self.gpu, int(checked(result)))
+        )
 
 
 @functools.cache
@@ -132,8 +184,9 @@ _LIBRARIES = _Libraries()
 class CudaKernel(PlanKernel):
     def __init__(self, compiled: "Compiled") -> None:
         module = self._module = Module(compiled)
-        super().__init__(compiled.plan, lambda: module.host(NumpyHost, 0, 0))
+        super().__init__(compiled.plan, lambda: module.host(NumpyHost, current_gpu().ordinal, 0))
         self._call = self.functions.get("call")
+        self._written = {one.name for one in self.signature.inputs if one.owned}
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         for value in inputs.values():
@@ -160,15 +213,31 @@ class CudaKernel(PlanKernel):
 
     def _call_through_dlpack(self, inputs: dict[str, Any], example: Any) -> dict[str, Any]:
         """Another library's arrays, JAX's say, borrow the allocator and the stream of one that we know."""
-        known = sorted(("torch", "cupy"), key=lambda name: name not in sys.modules)
-        name = next((name for name in known if name in sys.modules or importlib.util.find_spec(name)), None)
-        if not name:
-            raise RunError(f"arrays of the type {type(example).__name__} need PyTorch or CuPy to be installed")
-        borrow = importlib.import_module(name).from_dlpack
-        outputs = self(**{key: borrow(v) if _LIBRARIES[type(v)] == "other" else v for key, v in inputs.items()})
-        if not hasattr(example, "__array_namespace__"):
-            return outputs
-        return {key: example.__array_namespace__().from_dlpack(output) for key, output in outputs.items()}
+        library = _lender([_LIBRARIES[type(value)] for value in inputs.values()])
+        if library is None:
+            raise RunError(f"arrays of the type {type(example).__name__} need CuPy, or a CUDA build of PyTorch")
+        is_torch, ordinal = library.__name__ == "torch", example.__dlpack_device__()[1]
+        with (library.cuda.device if is_torch else library.cuda.Device)(ordinal):
+            borrowed = {key: library.from_dlpack(v) for key, v in inputs.items() if _LIBRARIES[type(v)] == "other"}
+            # Such a library may count on its arrays never changing.
+            copies = {key: v.clone() if is_torch else v.copy() for key, v in borrowed.items() if key in self._written}
+            try:
+                outputs = self(**(inputs | borrowed | copies))
+            finally:
+                # It knows nothing of this stream, and would hand out the inputs' memory while the kernel reads it.
+                (library.cuda.current_stream if is_torch else library.cuda.get_current_stream)().synchronize()
+            if not hasattr(example, "__array_namespace__"):
+                return outputs
+            return {key: example.__array_namespace__().from_dlpack(output) for key, output in outputs.items()}
+
+
+def _lender(given: list[str | None]) -> Any:
+    """PyTorch or CuPy, if either can use the GPU: first one whose arrays are given, then one that is imported."""
+    for name in sorted(("cupy", "torch"), key=lambda name: (name not in given, name not in sys.modules)):
+        with contextlib.suppress(ImportError):
+            if (library := importlib.import_module(name)).cuda.is_available():
+                return library
+    return None
 
 
 load = CudaKernel

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,8 +13,10 @@ import objc
 
 from ikun.model.errors import RunError
 from ikun.runtime.arguments import Array
+from ikun.runtime.devices.buffer_cache import BufferCache, Lease, shared_cache
 from ikun.runtime.devices.cpu import CpuHost, Library
 from ikun.runtime.devices.host import DeviceHost, MemoryHost, within_reach
+from ikun.runtime.devices.probe import SIMD_WIDTH, metal_device
 from ikun.runtime.kernel import PlanKernel
 from ikun.runtime.toolchain import CompileError
 
@@ -26,8 +29,8 @@ MAX_INLINE_BYTES = 4096  # what setBytes takes
 
 @functools.cache
 def _gpu() -> tuple[Any, Any]:
-    """The device and its one queue. Without a window server there may be no default device."""
-    device = Metal.MTLCreateSystemDefaultDevice() or Metal.MTLCopyAllDevices()[0]
+    """The device and its one queue."""
+    device = metal_device()
     return device, device.newCommandQueue()
 
 
@@ -43,7 +46,10 @@ class Pipelines:
             device, source = _gpu()[0], self._compiled.only(entry)
             library = _made(device.newLibraryWithSource_options_error_(source, _options(source), None))
             function = library.newFunctionWithName_(entry)
-            self._states[entry] = _made(device.newComputePipelineStateWithFunction_error_(function, None))
+            state = _made(device.newComputePipelineStateWithFunction_error_(function, None))
+            if (width := state.threadExecutionWidth()) != SIMD_WIDTH:
+                raise RunError(f"this GPU runs {entry} in SIMD groups of {width} threads, and it needs {SIMD_WIDTH}")
+            self._states[entry] = state
         return self._states[entry]
 
 
@@ -71,6 +77,7 @@ class Memory(NamedTuple):
 
     buffer: Any
     array: Array
+    lease: Lease
 
 
 class MetalHost(DeviceHost):
@@ -82,24 +89,39 @@ class MetalHost(DeviceHost):
         self._open: Any = None
         self._encoded = 0
         self._committed: list[Any] = []
+        self._spans: list[tuple[float, float]] | None = None  # while timing: when the GPU worked on each command buffer
+        self._cache = shared_cache(self.device)
+        self._constants: dict[tuple[str, bytes], Memory] = {}
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with objc.autorelease_pool():
-            return function(self, *arguments)
+        with objc.autorelease_pool(), self._cache.call():
+            try:
+                return function(self, *arguments)
+            except BaseException:
+                self._open, self._encoded, self._committed = None, 0, []
+                raise
 
-    def allocate(self, count: int, dtype: str) -> Memory:
+    def allocate(self, count: int, dtype: str, cache: BufferCache | None = None) -> Memory:
         size = within_reach(count) * np.dtype(dtype).itemsize
-        length = (size // 16 + 1) * 16  # never 0, and a multiple of 4 for blits
+        lease = (cache or self._cache).lease(size, self._new_buffer)
+        contents = np.frombuffer(lease.buffer.contents().as_buffer(lease.buffer.length()), np.uint8)
+        return Memory(lease.buffer, contents[:size].view(dtype), lease)
+
+    def _new_buffer(self, length: int) -> Any:
         fits = length <= self.device.maxBufferLength()
-        buffer = self.device.newBufferWithLength_options_(length, Metal.MTLResourceStorageModeShared) if fits else None
-        if buffer is None:
-            raise MemoryError(f"a buffer of {size} bytes")
-        return Memory(buffer, np.frombuffer(buffer.contents().as_buffer(length), np.uint8)[:size].view(dtype))
+        return self.device.newBufferWithLength_options_(length, Metal.MTLResourceStorageModeShared) if fits else None
 
     def upload(self, array: Array) -> Memory:
-        memory = self.allocate(array.size, array.dtype.name)
+        # The CPU writes at once, and a command that is queued may still use a buffer that the plan has released.
+        is_busy = self._open is not None or self._committed
+        memory = self.allocate(array.size, array.dtype.name, BufferCache() if is_busy else None)
         memory.array[:] = array
         return memory
+
+    def table(self, key: str, data: bytes, dtype: str) -> Memory:
+        if (key, data) not in self._constants:
+            self._constants[key, data] = self.upload(np.frombuffer(data, dtype))
+        return self._constants[key, data]
 
     def download(self, buffer: Memory) -> Array:
         return buffer.array.copy()
@@ -136,6 +158,21 @@ class MetalHost(DeviceHost):
             commands.waitUntilCompleted()
             if commands.error() is not None:
                 raise RunError(f"Metal reports: {commands.error().localizedDescription()}")
+            if self._spans is not None:
+                self._spans.append((commands.GPUStartTime(), commands.GPUEndTime()))
+
+    def device_seconds(self, work: Callable[[], object]) -> float:
+        """As `seconds`, without the gaps in which the GPU waits for Python."""
+        self.wait()
+        spans = self._spans = []
+        try:
+            whole = self.seconds(work)
+        finally:
+            self._spans = None
+        busy = reached = 0.0
+        for start, end in sorted(spans):  # they may overlap
+            busy, reached = busy + max(end - max(start, reached), 0), max(end, reached)
+        return busy or whole  # a virtual machine's GPU may keep no times
 
     def zero(self, buffer: Memory) -> None:
         with self._encoder(blit=True) as encoder:
@@ -181,4 +218,11 @@ class MetalHost(DeviceHost):
 
 def load(compiled: "Compiled") -> PlanKernel:
     pipelines, cpu = Pipelines(compiled), CpuHost(Library.of_host_kernels(compiled))
-    return PlanKernel(compiled.plan, lambda: MetalHost(pipelines, cpu))
+    threads = threading.local()
+
+    def host() -> MetalHost:
+        if not hasattr(threads, "host"):
+            threads.host = MetalHost(pipelines, cpu)
+        return threads.host  # type: ignore[no-any-return]
+
+    return PlanKernel(compiled.plan, host)

@@ -137,8 +137,9 @@ def describe_cuda() -> dict[str, str]:
 
 
 def has_apple_gpu() -> bool:
-    """Apple silicon, also under Rosetta, where only the kernel's version tells."""
-    return sys.platform == "darwin" and (platform.machine() == "arm64" or "ARM64" in platform.version())
+    from ikun.emit.host.apple import is_apple_silicon
+
+    return is_apple_silicon()
 
 
 def metal_device() -> Any:

@@ -16,14 +16,23 @@ def driver():
         pytest.skip("the stand-in driver is for Linux, below cuda-bindings")
     if libcuda.has_real_driver():
         pytest.skip("there is a real driver")
+    from ikun.emit.host import cuda_driver
+
     with libcuda.Driver() as stand_in:
         yield stand_in
+    cuda_driver.gpu.cache_clear()
 
 
 @pytest.fixture
 def stand_in(monkeypatch):
     """Gives a function that puts the stand-in of a library in its place, and returns it."""
-    users = ("ikun.runtime.devices.cuda", "ikun.runtime.devices.metal", "ikun.emit.host.torch", "ikun.emit.host.cupy")
+    users = (
+        "ikun.runtime.devices.cuda",
+        "ikun.runtime.devices.metal",
+        "ikun.emit.host.torch",
+        "ikun.emit.host.cupy",
+        "ikun.emit.host.mlx",
+    )
 
     def forget_its_users():
         for name in [name for name in sys.modules if name.startswith(users)]:

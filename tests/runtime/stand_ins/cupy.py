@@ -1,5 +1,6 @@
 """The part of CuPy that the `cuda` device and the `cupy` bundle use."""
 
+import contextlib
 import functools
 from types import SimpleNamespace
 
@@ -39,6 +40,10 @@ def asarray(values, dtype=None):
 array = asarray
 
 
+def from_dlpack(other):
+    return ndarray(other.values)
+
+
 def empty(shape, dtype):
     return ndarray(memory.poisoned(shape, dtype))
 
@@ -76,6 +81,9 @@ class Stream:
     def __exit__(self, *_):
         _streams.pop()
 
+    def synchronize(self):
+        waits.append(self)
+
     def record(self):
         return ("event", self)
 
@@ -83,5 +91,11 @@ class Stream:
         assert event[1] is not self
 
 
-_streams = [Stream()]
-cuda = SimpleNamespace(Stream=Stream, get_current_stream=lambda: _streams[-1], runtime=SimpleNamespace(getDevice=int))
+_streams, waits = [Stream()], []
+cuda = SimpleNamespace(
+    Stream=Stream,
+    Device=contextlib.nullcontext,
+    get_current_stream=lambda: _streams[-1],
+    is_available=lambda: True,
+    runtime=SimpleNamespace(getDevice=int),
+)

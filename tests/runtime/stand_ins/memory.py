@@ -59,6 +59,9 @@ class DeviceArray:
         view = self.values.reshape(shape)
         return self.like(view if np.may_share_memory(view, self.values) or not view.size else on_device(view))
 
+    def __ne__(self, other):
+        return self.like(on_device(self.values != other))
+
     def tolist(self):
         return self.values.tolist()
 

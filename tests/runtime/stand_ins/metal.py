@@ -1,6 +1,7 @@
 """The part of PyObjC's `Metal` that the `metal` device uses. Nothing runs until its command buffer is waited for."""
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 
 from ikun.runtime import simulator
@@ -10,6 +11,7 @@ MTLMathModeSafe, MTLMathFloatingPointFunctionsPrecise, MTLResourceStorageModeSha
 MTLLanguageVersion3_0, MTLLanguageVersion3_1 = 196608, 196609
 gpu_name, simd_width = "Apple M2", 32
 buffers_made = []
+_clock = itertools.count()  # each command buffer starts on a new second, and a command takes a millisecond
 objc = SimpleNamespace(autorelease_pool=contextlib.nullcontext)
 
 
@@ -40,6 +42,7 @@ class MTLCompileOptions:
 class _Buffer:
     def __init__(self, length):
         assert length > 0
+        buffers_made.append(length)
         self.bytes = simulator.allocate(length)
 
     def length(self):
@@ -96,7 +99,7 @@ class _Commands:
 
     def commit(self):
         assert not self.encoding and not self.committed
-        self.committed = True
+        self.committed, self.start = True, next(_clock)
         self.queue.append(self)
 
     def waitUntilCompleted(self):
@@ -104,6 +107,12 @@ class _Commands:
         while self in self.queue:
             for work in self.queue.pop(0).work:
                 work()
+
+    def GPUStartTime(self):
+        return self.start
+
+    def GPUEndTime(self):
+        return self.start + 0.001 * len(self.work)
 
     def error(self):
         return None
@@ -140,7 +149,9 @@ class _Device:
 
     def newComputePipelineStateWithFunction_error_(self, function, error):
         program, entry = function
-        pipeline = SimpleNamespace(maxTotalThreadsPerThreadgroup=lambda: entry.max_threads)
+        pipeline = SimpleNamespace(
+            maxTotalThreadsPerThreadgroup=lambda: entry.max_threads, threadExecutionWidth=lambda: simd_width
+        )
         pipeline.launch = lambda *arguments: program.launch(entry.name, *arguments)
         return pipeline, None
 

@@ -31,9 +31,6 @@ class array(memory.DeviceArray):
     def __init__(self, values, dtype=None):
         self.values = memory.on_device(np.asarray(values, dtype))
 
-    def __ne__(self, other):
-        return array(self.values != other)
-
 
 def zeros(shape, dtype):
     return array(np.zeros(shape, dtype))
@@ -80,7 +77,7 @@ def _metal_kernel(*, name, input_names, output_names, source, header):
         body = source
         for key in (_VECTORS + " " + _SCALARS).split():  # the simulator's attributes are macros, so cannot be names too
             body = body.replace(key, f"{key}_given")
-        text = f"#include <metal_stdlib>\nusing namespace metal;\n{header}\n"
+        text = f"#include <metal_stdlib>\nusing namespace metal;\n{header}"
         text += f"kernel void {name}({', '.join(parameters)}) {{\n{body}}}"
         outputs = [
             array(memory.poisoned(shape, dtype)) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)

@@ -1,5 +1,6 @@
 """The part of PyTorch that the `cuda` device and the `torch` bundle use."""
 
+import contextlib
 import inspect
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from tests.runtime.stand_ins import memory
 _DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
 _BY_NAME = {name: np.dtype(name) for name in _DTYPES.split()}
 _DYNAMIC = 7919  # stands for a size that only a run gives
-current_stream = 0
+current_stream, strided, waits = 0, "strided", []
 
 
 def __getattr__(name):
@@ -31,6 +32,8 @@ def device(kind, index=0):
 
 
 class Tensor(memory.DeviceArray):
+    layout = strided
+
     def __init__(self, values, on):
         self.values, self.device, self.version = values, device(on), 0
         self.dtype, self.is_cuda = _BY_NAME[values.dtype.name], self.device.type == "cuda"
@@ -64,6 +67,12 @@ class Tensor(memory.DeviceArray):
 
     def detach(self):
         return self
+
+    resolve_neg = detach
+
+    def as_strided(self, shape, strides):
+        assert self.values.flags.c_contiguous and strides == (1,)
+        return self.reshape(shape)
 
     def view(self, dtype):
         return self.like(self.values.view(dtype))
@@ -159,6 +168,10 @@ library = SimpleNamespace(
     opcheck=lambda operator, arguments: operator(*arguments),
 )
 mps = SimpleNamespace(compile_shader=_Library)
-cuda = SimpleNamespace(is_available=lambda: True)
+cuda = SimpleNamespace(
+    is_available=lambda: True,
+    device=contextlib.nullcontext,
+    current_stream=lambda: SimpleNamespace(synchronize=lambda: waits.append(current_stream)),
+)
 autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=_increment_version))
 _C = SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: current_stream)
