@@ -8,6 +8,8 @@ ikun.build(graph, on="cuda")(x=array)["y"]
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ikun.model.fork_gate import delaying_forks
+
 if TYPE_CHECKING:
     from ikun.emit import compile
     from ikun.model.document.file import load, save
@@ -30,7 +32,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'ikun' has no attribute {name!r}")
-    globals()[name] = found = getattr(import_module(f"ikun.{_HOMES[name]}"), name)
+    with delaying_forks():
+        globals()[name] = found = getattr(import_module(f"ikun.{_HOMES[name]}"), name)
     return found
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from ikun.emit.kernels.source import source
 from ikun.lowering.kernel.ir import Module
 from ikun.lowering.plan import Plan
 from ikun.lowering.target import target_named
 from ikun.model.errors import Diagnostic
+from ikun.model.fork_gate import delaying_forks
 from ikun.model.ir.program import Program
 
 if TYPE_CHECKING:
@@ -30,7 +31,11 @@ class Compiled:
     kernels: Mapping[str, range]
     host_source: str  # the kernels that run on the host beside a GPU's, as C++ that stands alone
     diagnostics: tuple[Diagnostic, ...] = ()
-    lowering: Lowering | None = None
+    lowering: Lowering | None = field(default=None, compare=False)  # every pass's result, for the panes
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has all that it takes to run, without the record of how that came about."""
+        return {**vars(self), "lowering": None}
 
     def only(self, entry: str) -> str:
         """The source with just that entry point and its kernel, which is quicker to compile. No line moves."""
@@ -42,6 +47,7 @@ class Compiled:
         return "\n".join(lines)
 
 
+@delaying_forks()
 def compile(graph: Graph, target: str) -> Compiled:
     """The graph as source for `target`: "cuda", "metal" or "cpu". Raises a GraphError for a fault of the graph."""
     from ikun.model.elaborate import elaborate

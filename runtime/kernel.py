@@ -31,12 +31,19 @@ class Kernel(ABC):
         self.signature = signature
         self.device = ""  # its name, as `on` takes it; set by whoever builds the kernel
         self.unused_inputs: Collection[str] = ()
+        # How a copy is made. It can be pickled, and reads no file of the graph: those may have changed since.
+        self.build_again: Callable[[], Kernel] | None = None
         self._names = [parameter.name for parameter in signature.inputs]
         self._bind_sizes = bind_sizes
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         with run_errors():
             return self._run(inputs, *self._checked(inputs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.build_again is None:
+            raise RunError("only a kernel from ikun.build can be copied: send its graph, and build that")
+        return self.build_again, (), {"device": self.device, "unused_inputs": self.unused_inputs}
 
     def variables(self, inputs: Mapping[str, Any]) -> dict[Variable, Any]:
         """The sizes and scalars of a call with these inputs, as the plan names them."""

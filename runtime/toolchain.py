@@ -1,22 +1,28 @@
-"""Clang and its linker, from the `ziglang` wheel, and the cache of the libraries that they build."""
+"""Clang and its linker, from the `ziglang` wheel, and the loading of the libraries that they build."""
 
 import _ctypes
 import contextlib
 import ctypes
 import functools
-import hashlib
 import importlib.util
+import logging
 import os
 import platform
 import re
 import subprocess
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-CACHED_FILES = 2000
+from ikun.model.fork_gate import delaying_forks
+from ikun.runtime.cache import cache_folder, content_of
+from ikun.runtime.cache import cached as cached
+
+_COPY = "ikun-loaded-"
+SLOW_LINK = 3.0  # seconds
 
 
 class CompileError(Exception):
@@ -35,17 +41,40 @@ def zig_path() -> Path | None:
     return Path(spec.origin).with_name("zig") if spec and spec.origin else None
 
 
-def zig(*arguments: str | Path, text: str = "") -> str:
+@delaying_forks()
+def zig(*arguments: str | Path, text: str = "", note_if_slow: str = "") -> str:
     """Runs one of Zig's tools with `text` as its input, and returns its output."""
-    command = [str(part) for part in (zig_path(), *arguments)]
-    done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
-    if done.returncode:
-        raise CompileError(done.stderr.strip() or f"the compiler ended with status {done.returncode}")
-    return done.stdout
+    command, pipe = [str(part) for part in (zig_path(), *arguments)], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, encoding="utf-8", errors="replace") as tool:
+        try:
+            try:
+                output, log = tool.communicate(text, SLOW_LINK if note_if_slow else None)
+            except subprocess.TimeoutExpired:
+                logging.getLogger("ikun").warning(note_if_slow)
+                output, log = tool.communicate()
+        finally:
+            tool.kill()  # after an interrupt
+    if tool.returncode:
+        raise CompileError(log.strip() or f"the compiler ended with status {tool.returncode}")
+    return output
+
+
+def system_headers(triple: str) -> list[str]:
+    """The flags with which `clang` finds the C library's headers, as Zig ships them."""
+    machine = triple.partition("-")[0]
+    if "macos" in triple:
+        folders = ["any-darwin-any"]
+    elif "windows" in triple:
+        folders = ["any-windows-any"]
+    else:
+        family = machine.removesuffix("_64")
+        folders = [f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any"]
+    home = Path(str(zig_path())).with_name("lib")
+    return [f"-isystem{folder}" for folder in (home / "include", *(home / "libc/include" / name for name in folders))]
 
 
 def clang(*arguments: str | Path, text: str, triple: str) -> str:
-    """Compiles `text`, with none of the system's headers."""
+    """Compiles `text`, with none of this machine's headers."""
     flags = (
         "-target",
         triple,
@@ -78,60 +107,50 @@ def link(object_file: Path, library: Path, triple: str) -> None:
         target = f"{triple.partition('-')[0]}-macos"
         zig("cc", "-target", target, "-shared", "-nostdlib", "-undefined", "dynamic_lookup", object_file, "-o", library)
     elif "windows" in triple:  # where nothing may stay undefined: Zig brings a C library
-        zig("cc", "-target", triple, "-shared", object_file, "-o", library)
+        note = "ikun: compiling the C library for Windows. This takes about a minute, and only the first time."
+        zig("cc", "-target", triple, "-shared", object_file, "-o", library, note_if_slow=note)
     else:
         zig("ld.lld", "-shared", "-Bsymbolic", "--threads=1", object_file, "-o", library)
 
 
-def cache_folder() -> Path:
-    """The user's or, where that cannot be written, one that lasts as long as this process."""
-    folder = Path(os.environ.get("IKUN_CACHE") or _users_cache(), "kernels")
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    return folder.absolute() if os.access(folder, os.W_OK) else Path(_temporary_cache().name)
+@delaying_forks()
+def load(build: Callable[[], Path], owner: object = None, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
+    """Loads the library that `build` gets from the cache, for as long as `owner` lives, or with none for good.
 
-
-def _users_cache() -> Path:
-    import platformdirs
-
-    return platformdirs.user_cache_path("ikun-studio", appauthor=False)
-
-
-@functools.cache
-def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="ikun-", ignore_cleanup_errors=True)
-
-
-def cached(key: str, suffix: str, make: Callable[[Path], object]) -> Path:
-    """The cache's file for `key`. If there is none, `make` writes it, in a folder of its own that is then removed."""
-    folder = cache_folder()
-    path = folder / (hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32] + suffix)
+    What is loaded is a copy, since a change to the file of a loaded library would kill the process.
+    """
+    content, name = content_of(build), f"{_COPY}{os.urandom(8).hex()}.so"
     try:
-        os.utime(path)
-    except FileNotFoundError:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            make(Path(scratch, path.name))
-            with Path(scratch, path.name).open("r+b") as made:
-                os.fsync(made.fileno())  # or a power cut could leave half a library under a good name
-            Path(scratch, path.name).replace(path)
-        if path.name.startswith("00"):  # one build in 256 pays for the listing
-            _drop_least_used(folder)
-    return path
-
-
-def _drop_least_used(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # another process may be doing the same
-        files = sorted((path for path in folder.iterdir() if path.is_file()), key=os.path.getmtime)
-        for path in files[:-CACHED_FILES]:
-            path.unlink()
-
-
-def load(library: Path, owner: object) -> ctypes.CDLL:
-    """Loads a library for as long as `owner` lives."""
-    try:
-        loaded = ctypes.CDLL(str(library))
-    except OSError as error:  # a function that is declared and defined nowhere
-        raise CompileError(str(error).removeprefix(f"{library}: ")) from None
-    unload = getattr(_ctypes, "FreeLibrary" if sys.platform == "win32" else "dlclose")
-    weakref.finalize(owner, unload, loaded._handle).atexit = False
+        copy, loaded = _load_copy(content, cache_folder() / name, mode)
+    except OSError:  # the folder is gone or full, or nothing in it may be run
+        try:
+            copy, loaded = _load_copy(content, Path(tempfile.gettempdir(), name), mode)
+        except OSError as error:
+            if error.errno:
+                raise
+            # A function that is declared and defined nowhere.
+            raise CompileError(str(error).rpartition(f"{name}: ")[2]) from None
+    if owner is not None:
+        weakref.finalize(owner, _unload, loaded._handle, copy).atexit = False
     return loaded
+
+
+def _load_copy(content: bytes, copy: Path, mode: int) -> tuple[Path, ctypes.CDLL]:
+    if sys.platform == "win32":  # where a copy cannot be removed while it is loaded, so those of ended processes stay
+        for old in copy.parent.glob(f"{_COPY}*"):
+            with contextlib.suppress(OSError):
+                if time.time() - old.stat().st_mtime > 60:
+                    old.unlink()
+    try:
+        with copy.open("xb") as file:
+            file.write(content)
+        return copy, ctypes.CDLL(str(copy), mode)
+    finally:
+        with contextlib.suppress(OSError):
+            copy.unlink()
+
+
+def _unload(handle: int, copy: Path) -> None:
+    getattr(_ctypes, "FreeLibrary" if sys.platform == "win32" else "dlclose")(handle)
+    with contextlib.suppress(OSError):
+        copy.unlink()

@@ -12,6 +12,8 @@ _INTEGER_RANGES = {
     **{f"uint{bits}": range(1 << bits) for bits in (8, 16, 32, 64)},
 }
 _FLOAT_FORMATS = {"float16": struct.Struct("<e"), "float32": struct.Struct("<f"), "float64": struct.Struct("<d")}
+# The bits of the fraction, the least exponent and the largest value.
+_FLOAT8_FORMATS = {"float8_e4m3fn": (3, -6, 448), "float8_e5m2": (2, -14, 57344)}
 
 
 def wrong_type(name: str, given: object, wanted: str) -> RunError:
@@ -39,6 +41,8 @@ def number(name: str, value: Any, dtype: str) -> Any:
             return layout.unpack(layout.pack(float(value)))[0]
         if dtype == "bfloat16":
             return struct.unpack("<f", struct.pack("<I", bfloat16_bits(value) << 16))[0]
+        if dtype in _FLOAT8_FORMATS:
+            return _rounded_to_float8(float(value), dtype)
         if dtype == "bool" or int(value) in _INTEGER_RANGES[dtype]:
             return value
     except OverflowError:
@@ -51,6 +55,25 @@ def bfloat16_bits(value: float) -> int:
         unit = 2.0 ** max(math.frexp(value)[1] - 8, -133)
         value = math.copysign(round(value / unit) * unit, value)
     return int.from_bytes(struct.pack("<f", value)[2:], "little")
+
+
+def _rounded_to_float8(value: float, dtype: str) -> float:
+    fraction_bits, least, largest = _FLOAT8_FORMATS[dtype]
+    if math.isnan(value) or (math.isinf(value) and dtype == "float8_e5m2"):
+        return value
+    unit = 2.0 ** (max(math.frexp(value)[1] - 1, least) - fraction_bits)
+    if abs(rounded := round(value / unit) * unit) > largest:
+        raise OverflowError
+    return math.copysign(rounded, value)
+
+
+def float8_bits(value: float, dtype: str) -> int:
+    fraction_bits, least, _ = _FLOAT8_FORMATS[dtype]
+    size, sign = abs(_rounded_to_float8(value, dtype)), 0x80 * (math.copysign(1, value) < 0)
+    if not math.isfinite(size):
+        return 0x7F if math.isnan(size) else sign | 0x7C
+    exponent = math.frexp(max(size, 2.0**least))[1] - 1
+    return sign | ((exponent - least << fraction_bits) + int(math.ldexp(size, fraction_bits - exponent)))
 
 
 def member(name: str, value: Any, key: str, keys: Sequence[str]) -> Any:

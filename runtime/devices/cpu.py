@@ -6,13 +6,13 @@ import os
 import struct
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ikun.lowering.plan import Launch
 from ikun.runtime import toolchain
 from ikun.runtime.arguments import Array
+from ikun.runtime.cache import cached
 from ikun.runtime.devices.host import MemoryHost
 from ikun.runtime.kernel import PlanKernel
 
@@ -22,21 +22,30 @@ if TYPE_CHECKING:
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 BYTES_WORTH_A_THREAD = 1 << 20
 
-# Each thread takes blocks from the task's counter until none are left.
+# What `crew.cpp` calls: one block of a launch. It may stop a thread that is between the two addresses of IKUN_CODE.
 _TASKS = """
 namespace on_host {}
 using namespace on_host;
 #ifdef _WIN32
 #define IKUN_EXPORT extern "C" __declspec(dllexport)
+#define IKUN_CODE nullptr, nullptr
 #else
 #define IKUN_EXPORT extern "C" __attribute__((visibility("default")))
+#define IKUN_CODE ikun_code_start, ikun_code_end
+#endif
+#ifdef __APPLE__
+extern const char ikun_code_start[] __asm("section$start$__TEXT$__text");
+extern const char ikun_code_end[] __asm("section$end$__TEXT$__text");
+#else
+extern const char ikun_code_start[] __asm("__ehdr_start") __attribute__((visibility("hidden")));
+extern const char ikun_code_end[] __asm("_etext") __attribute__((visibility("hidden")));
 #endif
 struct IkunPointer { void* to; template <typename T> operator T*() const { return (T*)to; } };
 struct IkunReference { void* to; template <typename T> operator const T&() const { return *(T*)to; } };
-struct IkunTask { int next, blocks; void* buffers[]; };
-#define IKUN_TASK(entry, ...) IKUN_EXPORT void ikun_task_##entry(IkunTask* task) { \\
-    for (int block; (block = __atomic_fetch_add(&task->next, 1, __ATOMIC_RELAXED)) < task->blocks;) \\
-        entry(__VA_ARGS__ block, task->blocks); }
+struct IkunEntry { void (*run)(void**, int, int); const char *code_start, *code_end; };
+#define IKUN_TASK(entry, ...) \\
+    static void ikun_block_##entry(void** buffers, int block, int blocks) { entry(__VA_ARGS__ block, blocks); } \\
+    IKUN_EXPORT const IkunEntry ikun_task_##entry = {ikun_block_##entry, IKUN_CODE};
 """
 
 
@@ -47,8 +56,8 @@ def load(compiled: "Compiled") -> PlanKernel:
 
 def _task(entry: str, launch: Launch) -> str:
     count = len(launch.buffers)
-    arguments = [f"IkunPointer{{task->buffers[{index}]}}," for index in range(count)]
-    info = f"IkunReference{{task->buffers + {count}}}," if launch.info else ""
+    arguments = [f"IkunPointer{{buffers[{index}]}}," for index in range(count)]
+    info = f"IkunReference{{buffers + {count}}}," if launch.info else ""
     return f"IKUN_TASK({entry}, {' '.join(arguments)} {info})\n"
 
 
@@ -70,16 +79,33 @@ def build_library(source: str) -> Path:
         toolchain.clang(*flags, "-c", "-o", library.with_suffix(".o"), text=source, triple=triple)
         toolchain.link(library.with_suffix(".o"), library, triple)
 
-    return toolchain.cached(f"{processor}{flags}{source}", ".so", make)
+    return cached(f"{processor}{flags}{source}", ".so", make)
+
+
+def build_crew(triple: str) -> Path:
+    source = Path(__file__).with_name("crew.cpp").read_text("utf-8")
+
+    def make(library: Path) -> None:
+        flags = ("-x", "c++", "-std=c++17", "-O1", "-fno-exceptions", "-fvisibility=hidden")
+        object_file = library.with_suffix(".o")
+        toolchain.clang(*flags, *toolchain.system_headers(triple), "-c", "-o", object_file, text=source, triple=triple)
+        toolchain.link(object_file, library, triple)
+
+    return cached(triple + source, ".so", make)
+
+
+def _address(library: ctypes.CDLL, symbol: str) -> int:
+    return ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
 
 
 class Library:
     def __init__(self, source: str, launches: Sequence[Launch]) -> None:
-        self.tasks: dict[str, Any] = {}
+        self.tasks: dict[str, int] = {}  # the address of each IkunEntry
         tasks = {variant.entry: _task(variant.entry, launch) for launch in launches for variant in launch.variants}
         if tasks:
-            loaded = toolchain.load(build_library(source + _TASKS + "".join(tasks.values())), self)
-            self.tasks = {entry: loaded[f"ikun_task_{entry}"] for entry in tasks}
+            _crew()
+            loaded = toolchain.load(lambda: build_library(source + _TASKS + "".join(tasks.values())), self)
+            self.tasks = {entry: _address(loaded, f"ikun_task_{entry}") for entry in tasks}
 
     @classmethod
     def of_host_kernels(cls, compiled: "Compiled") -> "Library":
@@ -88,32 +114,21 @@ class Library:
 
 
 class _Crew:
-    """The threads that help with a task. `crew.cpp` has the other half."""
+    """`crew.cpp`, which stays loaded since its threads live in it."""
 
     def __init__(self) -> None:
-        self.native = toolchain.load(build_library(Path(__file__).with_name("crew.cpp").read_text("utf-8")), self)
-        self._board = (ctypes.c_uint64 * 8)()
-        self._threads = ThreadPoolExecutor(max(CORES - 1, 1), "ikun-cpu")
-        self._in_use = threading.Lock()
-
-    def share(self, run: Any, task: Any, threads: int) -> None:
-        if not self._in_use.acquire(blocking=False):  # another caller is keeping the cores busy
-            run(task)
-            return
-        try:
-            for _ in range(self.native.offer(self._board, run, task, threads - 1)):
-                self._threads.submit(self.native.serve, self._board)
-        finally:  # even on an interrupt: the helpers must be done with the buffers before those are freed
-            try:
-                self.native.finish(self._board)
-            finally:
-                self._in_use.release()
+        native = toolchain.load(lambda: build_crew(toolchain.host_triple()))
+        # Called with the GIL, which it lets go of itself, so that it can raise what a signal's handler raised.
+        self.run = ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(("run", native))
+        self.copy = _address(native, "copy")
+        python = ctypes.pythonapi
+        main_thread = ctypes.c_size_t(threading.main_thread().ident or 0)
+        native.set_up(main_thread, python.PyEval_SaveThread, python.PyEval_RestoreThread, python.PyErr_CheckSignals)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=native.forget_threads)
 
 
-@functools.cache
-def _crew(process: int) -> _Crew:
-    """By process, since a fork's child has none of its parent's threads."""
-    return _Crew()
+_crew = functools.cache(_Crew)
 
 
 class CpuHost(MemoryHost):
@@ -127,13 +142,9 @@ class CpuHost(MemoryHost):
     def launch(
         self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
     ) -> None:
-        run = self.library.tasks[entry]
-        packed = struct.pack(f"ii{len(buffers)}P", 0, grid[0], *[buffer.ctypes.data for buffer in buffers]) + info
-        task, threads = ctypes.create_string_buffer(packed), min(grid[0], CORES)
-        if threads > 1:
-            _crew(os.getpid()).share(run, task, threads)
-        else:
-            run(task)
+        addresses, blocks = [buffer.ctypes.data for buffer in buffers], grid[0]
+        task = struct.pack(f"Pii{len(buffers)}P", self.library.tasks[entry], blocks, min(blocks, CORES), *addresses)
+        _crew().run(task + info)
 
     def copy(self, target: Array, source: Array, size: int, target_offset: int, source_offset: int) -> None:
         threads = min(size // BYTES_WORTH_A_THREAD, CORES)
@@ -141,7 +152,4 @@ class CpuHost(MemoryHost):
             super().copy(target, source, size, target_offset, source_offset)
             return
         addresses = target.ctypes.data + target_offset, source.ctypes.data + source_offset
-        crew = _crew(os.getpid())
-        crew.share(
-            crew.native.copy, ctypes.create_string_buffer(struct.pack("iiPPQ", 0, threads, *addresses, size)), threads
-        )
+        _crew().run(struct.pack("PiiPPN", _crew().copy, threads, threads, *addresses, size))

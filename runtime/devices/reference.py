@@ -19,6 +19,7 @@ from ikun.runtime import arguments
 from ikun.runtime.arguments import Array
 from ikun.runtime.building import build_program
 from ikun.runtime.kernel import Fields, Kernel
+from ikun.runtime.pickling import FlatProgram
 
 
 class ReferenceKernel(Kernel):
@@ -26,6 +27,7 @@ class ReferenceKernel(Kernel):
         described = signature(program)
         super().__init__(described, define(SignaturePrinter(described).bind_sizes())["bind_sizes"])
         self.program = program
+        self.build_again = functools.partial(_from_flat, FlatProgram(program))
         for node in walk(program.roots):
             if node.op == "foreign" and node.attr.language != "c":
                 problem = f"the interpreter cannot call {node.attr.language} code"
@@ -43,6 +45,10 @@ class ReferenceKernel(Kernel):
                 arguments.store(fields[output.name], [field_of(outputs[output.name], path) for path in output.fields])
                 outputs[output.name] = inputs[output.name]
         return outputs
+
+
+def _from_flat(flat: FlatProgram) -> ReferenceKernel:
+    return ReferenceKernel(flat.program)
 
 
 def call_foreign(call: Foreign, result: Scalar, operands: Sequence[Array]) -> Array:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -13,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ikun.model.errors import RunError
+from ikun.model.fork_gate import delaying_forks
 from ikun.runtime import toolchain
+from ikun.runtime.cache import cached
 from ikun.runtime.simulator.dialects import DIALECTS, Entry
 from ikun.runtime.simulator.instrument import DEVICE, READ_ONLY, instrument
 
@@ -23,7 +26,7 @@ RED_ZONE = 4096
 ENGINE_STACK = 1 << 16
 _SANITIZERS = "array-bounds,signed-integer-overflow,shift-exponent,integer-divide-by-zero,float-cast-overflow,return"
 
-_one_launch_at_a_time = threading.Lock()
+_LOOP_END = re.compile(r"^(?=  br .*!llvm\.loop )", re.M)
 
 
 class SimulatorFault(RunError):
@@ -83,12 +86,44 @@ def build_engine(triple: str) -> Path:
         )
         toolchain.link(object_file, library, triple)
 
-    return toolchain.cached(triple + _own_text(), ".so", make)
+    return cached(triple + _own_text(), ".so", make)
 
 
-@functools.cache
-def _engine() -> ctypes.CDLL:
-    return ctypes.CDLL(str(build_engine(toolchain.host_triple())), ctypes.RTLD_GLOBAL)
+class _Engine:
+    """A process has one, whose symbols all kernels share. It runs one launch at a time."""
+
+    _native: ctypes.CDLL
+
+    def __init__(self) -> None:
+        self.renew_locks()
+
+    def renew_locks(self) -> None:
+        self._loading, self._running = threading.Lock(), threading.Lock()
+
+    @delaying_forks()
+    def load(self) -> None:
+        with self._loading:
+            if not hasattr(self, "_native"):
+                self._native = toolchain.load(lambda: build_engine(toolchain.host_triple()), mode=ctypes.RTLD_GLOBAL)
+
+    def run(self, launch: _Launch) -> None:
+        """In slices, between which Python handles signals and may fork."""
+        with self._running:
+            try:
+                with delaying_forks():
+                    is_paused = self._native.ikun_sim_launch(ctypes.byref(launch))
+                while is_paused:
+                    with delaying_forks():
+                        is_paused = self._native.ikun_sim_resume()
+            except BaseException:
+                with delaying_forks():
+                    self._native.ikun_sim_cancel()
+                raise
+
+
+_engine = _Engine()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_engine.renew_locks)
 
 
 def build_library(source: str, target: str, triple: str) -> Path:
@@ -108,11 +143,12 @@ def build_library(source: str, target: str, triple: str) -> Path:
             triple=triple,
         )
         object_file = library.with_suffix(".o")
-        text = instrument(module) + f"@ikun_sim_stack = constant i64 {_stack_bound(module)}\n"
+        text = instrument(_LOOP_END.sub("  call void @ikun_sim_tick()\n", module)) + "declare void @ikun_sim_tick()\n"
+        text += f"@ikun_sim_stack = constant i64 {_stack_bound(module)}\n"
         toolchain.clang("-x", "ir", "-O0", "-w", "-c", "-o", object_file, text=text, triple=triple)
         toolchain.link(object_file, library, triple)
 
-    return toolchain.cached("\0".join((target, triple, source, _own_text())), ".so", make)
+    return cached("\0".join((target, triple, source, _own_text())), ".so", make)
 
 
 def _stack_bound(module: str) -> str:
@@ -134,8 +170,8 @@ class Program:
         self.source = source
         self._dialect = DIALECTS[target]
         self.entries = {entry.name: entry for entry in self._dialect.entries(source)}
-        self._engine = _engine()
-        self._library = toolchain.load(build_library(source, target, toolchain.host_triple()), self)
+        _engine.load()
+        self._library = toolchain.load(lambda: build_library(source, target, toolchain.host_triple()), self)
         needed = ctypes.c_uint64.in_dll(self._library, "ikun_sim_stack").value + ENGINE_STACK
         self._stack_size = 1 << max(18, needed.bit_length())  # of few sizes, so that the engine can keep its stacks
 
@@ -160,8 +196,7 @@ class Program:
             shared_limit=self._dialect.shared_bytes,
             resident_blocks=self._dialect.resident_blocks,
         )
-        with _one_launch_at_a_time:
-            self._engine.ikun_sim_launch(ctypes.byref(launch))
+        _engine.run(launch)
         if launch.message:
             raise self._fault(name, launch.message.decode(errors="replace"), (launch.line, launch.other_line))
 

@@ -1,4 +1,3 @@
-import multiprocessing
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,7 +5,7 @@ import numpy as np
 import pytest
 
 from ikun.runtime import build, timing, toolchain
-from ikun.runtime.devices import pool
+from ikun.runtime.devices import cpu, pool
 from tests.runtime.graphs import GRAPHS, VECTOR, floats, graph
 
 LARGE = 1 << 19
@@ -53,17 +52,6 @@ def test_threads_may_share_a_kernel(double):
     assert all((y == 2 * (x * scale)).all() for scale, y in enumerate(results))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_kernel_runs_in_a_forks_child(double):
-    x = floats(LARGE)
-    double(x=x)
-    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(int((double(x=x)["y"] != 2 * x).any())))
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
-
-
 def test_a_copy_is_shared_between_threads_with_its_offsets(double):
     source, target = np.arange(1 << 20, dtype=np.int32), np.zeros(1 << 20, np.int32)
     double.new_host().copy(target, source, 4 * 999_999, 8, 4)
@@ -76,23 +64,26 @@ def test_a_second_build_runs_no_compiler(double, monkeypatch):
     assert build(graph(VECTOR, {"y": "2 * x"}), on="cpu")(x=[1.0])["y"] == 2
 
 
-def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("IKUN_CACHE", str(tmp_path / "file"))
-    assert build(graph(VECTOR, {"y": "2 * x"}), on="cpu")(x=[1.0])["y"] == 2
-
-
-def test_the_cache_drops_what_was_used_least(tmp_path, monkeypatch):
-    monkeypatch.setenv("IKUN_CACHE", str(tmp_path))
-    monkeypatch.setattr(toolchain, "CACHED_FILES", 10)
-    monkeypatch.setattr("os.fsync", lambda file: None)
-    for key in range(400):
-        assert toolchain.cached(str(key), ".txt", lambda path: path.touch()).exists()
-    assert len(list(tmp_path.rglob("*.txt"))) < 400
-
-
 def test_timing_counts_launches_and_leaves_an_owned_input_alone():
     inputs = GRAPHS["owned"][1](100)
     measured = timing.time_kernel(build(GRAPHS["owned"][0], on="cpu"), inputs, budget=0.001)
     assert (inputs["x"] == floats(100)).all()
     assert [count for count, _ in measured.launches.values()] == [1]
+
+
+@pytest.mark.parametrize("triple", ["aarch64-linux-gnu", "aarch64-apple-macos11"])
+def test_the_crew_builds_for_other_machines(triple):
+    assert b"forget_threads" in cpu.build_crew(triple).read_bytes()
+
+
+def test_a_slow_link_for_windows_says_what_it_is_doing(tmp_path, monkeypatch, caplog):
+    (tmp_path / "cc").write_text("")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(toolchain, "zig_path", lambda: sys.executable)
+    monkeypatch.setattr(toolchain, "SLOW_LINK", 60)
+    toolchain.link(tmp_path / "a.o", tmp_path / "a.so", "x86_64-windows-gnu")
+    assert not caplog.text
+    (tmp_path / "cc").write_text("import time; time.sleep(0.1)")
+    monkeypatch.setattr(toolchain, "SLOW_LINK", 0.01)
+    toolchain.link(tmp_path / "a.o", tmp_path / "a.so", "x86_64-windows-gnu")
+    assert "only the first time" in caplog.text

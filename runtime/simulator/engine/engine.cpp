@@ -13,10 +13,14 @@ u64 ikun_sim_arguments[512];
 constexpr u32 MAX_RESIDENT = 64, PAUSES_FOR_A_BLOCK = 3;
 constexpr u64 POLLS_FOR_A_TURN = 256, POLLS_BEFORE_GIVING_UP = 1ul << 26, SCHEDULER_STACK = 1 << 16;
 
+constexpr u32 TICKS_IN_A_SLICE = 1 << 16;
+
 static Block* slots[MAX_RESIDENT];
 static List<char*> free_stacks, all_stacks;
 static u64 pooled_stack_size;
 static void *scheduler, *caller;
+static void* suspended;  // where the launch goes on in its next slice; null if none is under way
+static u32 ticks;
 static u64 polls, random_state;
 
 static u32 random_below(u32 limit) {
@@ -35,6 +39,11 @@ static void abandon_launch() {
     void* abandoned;
     switch_stack(&abandoned, caller);
     __builtin_unreachable();
+}
+
+// For each round of a loop and each turn of a thread. Now and then the caller gets to handle its signals.
+EXPORT void ikun_sim_tick() {
+    if (++ticks % TICKS_IN_A_SLICE == 0) switch_stack(&suspended, caller);
 }
 
 static void pause_block() {
@@ -66,6 +75,7 @@ static void thread_main() {
 }
 
 static void run_thread(Thread& one) {
+    ikun_sim_tick();
     if (one.state == NEW) {
         if (!free_stacks.count) {
             all_stacks.push(checked((char*)malloc(launch->stack_size)));
@@ -166,6 +176,11 @@ static void run_grid() {
     abandon_launch();
 }
 
+static void drop_stacks() {
+    for (char* stack : all_stacks) free(stack);
+    all_stacks.count = free_stacks.count = 0;
+}
+
 static void clean_up() {
     for (Block* slot : slots) {
         if (!slot || !slot->shared) continue;
@@ -178,17 +193,26 @@ static void clean_up() {
         slot->live = false;
     }
     release_regions();
-    bool keep = all_stacks.count <= MAX_THREADS && free_stacks.count == all_stacks.count;
-    if (!keep) pooled_stack_size = 0;
+    if (all_stacks.count > MAX_THREADS || free_stacks.count != all_stacks.count) drop_stacks();
 }
 
-static void drop_stacks() {
-    for (char* stack : all_stacks) free(stack);
-    all_stacks.count = free_stacks.count = 0;
+// Runs a slice of the launch, and says whether there is more. At a fault, its `message` is no longer empty.
+EXPORT int ikun_sim_resume() {
+    void* next = suspended;
+    suspended = nullptr;
+    switch_stack(&caller, next);
+    if (!suspended) clean_up();
+    return suspended != nullptr;
 }
 
-// Runs the launch. If it meets a fault, its `message` is no longer empty.
-EXPORT void ikun_sim_launch(Launch* requested) {
+EXPORT void ikun_sim_cancel() {
+    if (suspended) clean_up();
+    suspended = nullptr;
+}
+
+// Starts a launch, and runs its first slice.
+EXPORT int ikun_sim_launch(Launch* requested) {
+    ikun_sim_cancel();  // a fork's child may have inherited one
     launch = requested;
     if (launch->stack_size != pooled_stack_size) drop_stacks();
     pooled_stack_size = launch->stack_size;
@@ -196,9 +220,8 @@ EXPORT void ikun_sim_launch(Launch* requested) {
     ikun_sim_grid_size = launch->grid;
     ikun_sim_block_size = launch->block;
     block_threads = launch->block.x * launch->block.y * launch->block.z;
-    polls = random_state = 0;
+    polls = random_state = ticks = 0;
     static char stack[SCHEDULER_STACK];  // so that a fault in the scheduler, too, is a switch back to here
-    switch_stack(&caller, prepare_stack(stack + sizeof stack, run_grid));
-    clean_up();
-    if (!pooled_stack_size) drop_stacks();
+    suspended = prepare_stack(stack + sizeof stack, run_grid);
+    return ikun_sim_resume();
 }
