@@ -92,23 +92,24 @@ def encoder(path: Path, outputs: Sequence[Argument]) -> Callable[[Outputs], byte
     if not (node.dtype.is_float or node.dtype in (BOOL, U8) or is_deep):
         raise _no_picture(path, f"is {node.dtype}, and a picture holds u8, bool, or floats from 0 to 1")
     ends = (node.shape[0], node.shape[-1])
+    is_first = [size.op == "const" and size.attr in _CHANNELS for size in ends] == [True, False]
     if len(node.shape) == 3 and all(size.op == "const" and size.attr not in _CHANNELS for size in ends):
         raise _no_picture(path, "has neither a first nor a last axis of 1, 3 or 4 channels")
-    return partial(_as_picture, path)
+    return partial(_as_picture, path, is_first)
 
 
 def _no_picture(path: Path, why: str) -> GraphError:
     return GraphError(f"cannot write {path}: the output {why}. A .npy or .npz file holds any")
 
 
-def _as_picture(path: Path, outputs: Outputs) -> bytes:
-    """Laid out as a sample picture is read: channels last, or else first."""
+def _as_picture(path: Path, is_first: bool, outputs: Outputs) -> bytes:
+    """Channels are last, unless the type says that they are first or the last axis cannot hold them."""
     from PIL import Image
 
     (pixels,) = outputs.values()
     shape = list(pixels.shape)
     if pixels.ndim == 3:
-        pixels = pixels if shape[2] in _CHANNELS else np.moveaxis(pixels, 0, 2)
+        pixels = pixels if shape[2] in _CHANNELS and not is_first else np.moveaxis(pixels, 0, 2)
         if pixels.shape[2] not in _CHANNELS:
             raise _no_picture(path, f"has the shape {shape}, with neither a first nor a last axis of 1, 3 or 4")
         pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels

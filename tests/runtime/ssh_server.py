@@ -86,6 +86,12 @@ class Server:
         found = (line.split(None, 1) for line in listing.splitlines() if f"{self.folder}/" in line)
         return {int(pid): command for pid, command in found if "sshd_config" not in command}
 
+    def is_computing(self):
+        """Whether a far side's main thread is running, and not waiting for a request."""
+        far = [str(pid) for pid, command in self.processes().items() if "serve()" in command]
+        states = [subprocess.run(["ps", "-o", "state=", "-p", pid], capture_output=True).stdout for pid in far]
+        return any(state.startswith(b"R") for state in states)
+
     def disconnect(self):
         for address in list(link._links):
             link.disconnect(address)
@@ -99,7 +105,7 @@ class Server:
 @pytest.fixture(scope="module")
 def sshd(tmp_path_factory):
     if sys.platform == "win32" or not (SSHD and shutil.which("ssh") and shutil.which("ps")):
-        pytest.skip("it needs OpenSSH's server and client, and ps: apt install openssh-server openssh-client procps")
+        pytest.skip("needs sshd: `python3 app/start.py test --with-sshd` installs it, switched off")
     server = Server(tmp_path_factory.mktemp("sshd"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", server.path)

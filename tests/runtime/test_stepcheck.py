@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -6,8 +8,9 @@ from ikun.lowering import pipeline
 from ikun.lowering.trace import Pass, Rule
 from ikun.model.elaborate import elaborate
 from ikun.model.samples.data import Samples
+from ikun.runtime import DEVICES
 from ikun.runtime.compare import compare
-from ikun.runtime.stepcheck import check_steps
+from ikun.runtime.stepcheck import check_steps, conclusion
 from tests.examples import example
 from tests.model.graphs import f32, program_graph
 
@@ -49,6 +52,17 @@ def test_a_wrong_kernel_pass_is_named(monkeypatch):
     plant(monkeypatch, "schedule", sine_for_cosine)
     *right, wrong = check_steps(lowered("cos(x)"), "cuda", {"x": X})
     assert (right[-1].stage, wrong.stage, wrong.ok) == ("schedule", "planted", False)
+
+
+def test_with_no_simulator_and_no_gpu_the_kernels_steps_are_said_not_to_have_run(monkeypatch):
+    for name in ("cuda-sim", "cuda"):
+        monkeypatch.setitem(DEVICES, name, replace(DEVICES[name], lacks=lambda: "it needs WSL"))
+    lowering = lowered("exp(x)")
+    verdicts = list(check_steps(lowering, "cuda", {"x": X}))
+    assert len(verdicts) == len(lowering.stages) and all(each.ok for each in verdicts)
+    assert "every step before schedule agrees" in conclusion(verdicts) and "not run: it needs WSL" in conclusion(
+        verdicts
+    )
 
 
 def test_inputs_that_stop_the_graph_are_no_verdict_on_a_pass():
