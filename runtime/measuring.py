@@ -116,7 +116,11 @@ def traced_call(kernel: Kernel, inputs: Values) -> tuple[dict[str, Any], set[str
 
 
 def launch_note(kernel: Kernel, measured: Timing) -> str:
-    """Says so if the time is mostly that of launching from Python, and so tells little of the kernel."""
+    """Says so if a call's time is mostly that of launching from Python, and else nothing."""
+    if measured.call_seconds is not None:
+        whole = in_seconds(measured.call_seconds)
+        note = f"The times are the GPU's own. From Python a call takes {whole}, and most of that is launching."
+        return note if measured.call_seconds > 2 * measured.seconds else ""
     each, count = _launch_seconds(kernel.device), sum(count for count, _ in measured.launches.values())
     if measured.seconds > _LAUNCH_BOUND * each * max(count, 1):
         return ""
@@ -128,7 +132,8 @@ def launch_note(kernel: Kernel, measured: Timing) -> str:
 
 @functools.cache
 def _launch_seconds(device: str) -> float:
-    return _formula_seconds(device, "x + 1", 1)
+    empty = _time_formula(device, "x + 1", 1)
+    return empty.call_seconds or empty.seconds
 
 
 @functools.cache
@@ -138,7 +143,7 @@ def roofs(device: str) -> tuple[float, float]:
     lines += [f"v{chain} = v{chain} * x + 0.25" for _ in range(_LINKS) for chain in range(_CHAINS)]
     text = "\n".join([*lines, " + ".join(f"v{chain}" for chain in range(_CHAINS))])
     count = 1 << (20 if device_named(device).kind == "cpu" else 25)
-    seconds = _formula_seconds(device, text, count)
+    seconds = _time_formula(device, text, count).seconds
     return copy_rate(_formula_kernel(device, "x + 1")), count * 2 * _CHAINS * (_LINKS + 1) / seconds
 
 
@@ -151,8 +156,8 @@ def _formula_kernel(device: str, text: str) -> Kernel:
     return build(Graph(nodes), device)
 
 
-def _formula_seconds(device: str, text: str, count: int) -> float:
-    return time_kernel(_formula_kernel(device, text), device_named(device).keep(_halves, count), 0.05).seconds
+def _time_formula(device: str, text: str, count: int) -> Timing:
+    return time_kernel(_formula_kernel(device, text), device_named(device).keep(_halves, count), 0.05)
 
 
 def _halves(count: int) -> Values:

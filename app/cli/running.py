@@ -49,13 +49,14 @@ def bench(file: Path, on: str | None, inputs: Path | None, sizes: Sequence[str],
     timing, variables = time_kernel(kernel, placed), measuring.variables(kernel, placed)
     cost = explain.costs(compiled.lowering.stages[-1:], variables)[0]
     rate, ceiling, about = cost.bytes / timing.seconds, copy_rate(kernel), "about " * bool(cost.guessed)
+    from_python = f" on the GPU, {in_seconds(timing.call_seconds)} from Python" if timing.call_seconds else ""
     rows = [
         ("device", kernel.device),
         (
             "sizes",
             ", ".join(f"{one.size.name} = {variables[one.size]:,}" for one in kernel.signature.bindings) or "fixed",
         ),
-        ("a call", in_seconds(timing.seconds)),
+        ("a call", in_seconds(timing.seconds) + from_python),
         ("moved", f"{about}{in_bytes(cost.bytes)}, at {in_bytes(rate)}/s"),
         ("copy rate", f"{in_bytes(ceiling)}/s, of which this is {about}{rate / ceiling:.0%}"),
     ]

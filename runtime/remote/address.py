@@ -34,6 +34,11 @@ class Address:
     port: int | None = None
     python: str = "python3"
 
+    @property
+    def login(self) -> str:
+        """The command with which a user logs in."""
+        return f"`ssh {f'-p {self.port} ' if self.port else ''}{f'{self.user}@' if self.user else ''}{self.host}`"
+
     def command(self, script: str) -> list[str]:
         """The arguments of `ssh` that run a line of Python there."""
         python = re.sub(r"^~/", "./", self.python)  # a login starts in the home folder

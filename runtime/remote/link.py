@@ -30,6 +30,7 @@ _MOST_LOGIN_BYTES = 1 << 20
 _PIPE_BYTES = 1 << 20
 _CLOSING_SECONDS = 2
 _NOT_FOUND = (126, 127)  # a shell's statuses for a program that it cannot run
+_SSH_FAILED = 255
 _numbers = itertools.count()
 
 
@@ -77,7 +78,7 @@ class _Connection:
     """One run of `ssh`. Whatever interrupts a message closes it, which stops the far side too."""
 
     def __init__(self, address: Address) -> None:
-        self.address, self.is_open = address, True
+        self.address, self.is_open, self._has_started = address, True, False
         self._kept: set[int] = set()
         self._released: deque[int] = deque()
         self._sending, self._closed = threading.Lock(), threading.Event()
@@ -105,6 +106,7 @@ class _Connection:
                     raise EOFError
                 if len(heard := heard + more) > _MOST_LOGIN_BYTES:
                     raise wire.Malformed("the login prints without end")
+        self._has_started = True
         threading.Thread(target=self._beat, name="ikun-heartbeat", daemon=True).start()
 
     def ask(self, read: Callable[[Any, list[Any]], Any], request: object, keep_as: int | None = None) -> Any:
@@ -156,6 +158,8 @@ class _Connection:
         self.close()
         if self._ssh.returncode in _NOT_FOUND:
             return f"{said}. Install Python 3.11 or later there, or name one: end the address with ?python=PATH"
+        if self._ssh.returncode == _SSH_FAILED and not self._has_started:
+            return f"{said.rstrip('.')}. See whether {self.address.login} works in a terminal"
         return said or f"ssh ended with status {self._ssh.returncode}"
 
     def _beat(self) -> None:

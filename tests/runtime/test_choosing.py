@@ -123,3 +123,9 @@ def test_a_time_near_that_of_empty_launches_is_said_to_be_pythons(monkeypatch, s
     monkeypatch.setattr(measuring, "_launch_seconds", lambda device: 5e-6)
     note = measuring.launch_note(ikun.build(DOUBLE, on="cpu"), Timing(seconds, {"kernel": (launches, seconds)}))
     assert ("mostly Python's" in note) == is_noted
+
+
+@pytest.mark.parametrize(("from_python", "is_noted"), [(9e-6, True), (3e-6, False)])
+def test_a_gpus_own_time_is_set_beside_pythons_where_launching_is_most_of_it(from_python, is_noted):
+    note = measuring.launch_note(ikun.build(DOUBLE, on="cpu"), Timing(2e-6, {"kernel": (1, 2e-6)}, from_python))
+    assert ("From Python a call takes 9" in note) == is_noted == bool(note)

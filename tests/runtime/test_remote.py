@@ -37,7 +37,7 @@ DOUBLE, X = graph(VECTOR, {"y": "2 * x"}), floats(100)
 
 def endless():
     state = reg(sym("a", "f32"))
-    return graph_of(export("out", loop(text("s > 0", s=state), put(state, text("abs(s)", s=state)))))
+    return graph_of(export("out", loop(text("s > 0", s=state), put(state, text("s + 1", s=state)))))
 
 
 def run_there(on, code, **names):

@@ -4,13 +4,21 @@ from PySide6.QtCore import QPoint, Qt
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QFileDialog
 
+from ikun.emit.host.base import DeviceLost
+from ikun.gui.panes.device_picker import ANOTHER_MACHINE, DevicePicker
+from ikun.gui.shell import state as remembered
 from ikun.model.document.file import loads
+from ikun.model.errors import RunError
 from ikun.model.samples.data import Samples
 from ikun.runtime.tune import Choice, changes
 from ikun.runtime.worker import present
-from ikun.runtime.worker.jobs import Tuned
+from ikun.runtime.worker.jobs import ListDevices, Tuned
+from ikun.runtime.worker.session import failure_of
 from tests.examples import example
 from tests.model.graphs import export, f32, fn, graph_of, loop, node, op, program_graph, put, reg, sym, text
+from tests.runtime import ssh_server
+
+sshd = ssh_server.sshd
 
 
 def sampled(body, **inputs):
@@ -24,7 +32,7 @@ def listed(*values):
 
 def endless():
     state = reg(sym("a"))
-    return sampled(loop(text("s > 0", s=state), put(state, text("abs(s)", s=state)), id="loop"), a=("f32", {}))
+    return sampled(loop(text("s > 0", s=state), put(state, text("s + 1", s=state)), id="loop"), a=("f32", {}))
 
 
 def choose(studio, box, title):
@@ -231,6 +239,61 @@ def test_a_device_that_is_missing_says_what_it_needs(studio):
     missing = next(device for device in pane.devices._local if device.lacks)  # no machine has both CUDA and Metal
     run_on(studio, missing.name)
     assert missing.lacks in pane.banner.label.text() and not pane.is_running and not pane.button.isEnabled()
+
+
+def name_a_machine(studio, address):
+    picker = studio.panes.run.devices
+    choose(studio, picker.box, ANOTHER_MACHINE)
+    studio.type_into(picker.address, address)
+
+
+def test_a_host_is_named_run_on_stopped_remembered_and_forgotten(studio, sshd):
+    studio.live.runner.stop()  # the next one finds the server's ssh on its PATH
+    studio.open(endless(), "Run")
+    pane, on = studio.panes.run, sshd.address()
+    name_a_machine(studio, "-far")
+    assert "the host must start" in pane.banner.label.text() and not remembered.hosts()
+    studio.user.keys("Escape")
+    assert pane.devices.box.isVisible() and not pane.device.name.startswith("ssh:")
+    name_a_machine(studio, on.removeprefix("ssh://"))
+    assert remembered.hosts() == [on] == [pane.device.name] and not sshd.processes()
+    studio.user.click_on(pane.button)
+    studio.user.wait_until(lambda: pane.status.text == "Running on far…" and sshd.is_computing())
+    studio.user.click_on(pane.button)
+    studio.user.wait_until(lambda: not sshd.processes())
+    studio.change("a", sample={"value": -3})
+    studio.user.click_on(pane.button)
+    studio.settle()
+    assert (pane.report.device, pane.report.outcomes[0].agrees) == (on, True)
+    (later := DevicePicker()).offer([], "")
+    assert later.box.itemData(0) == on
+    studio.user.click_on(pane.devices.forget)
+    assert not remembered.hosts() and pane.devices.box.findData(on) == -1 and not pane.devices.is_chosen
+    studio.live.runner.stop()
+
+
+def test_until_a_device_is_chosen_the_graph_gets_one_that_can_run_it(studio):
+    call = node("CrossLangCall", sym("x", "f32"), language="metal", module_path="", function_name="sin", type="f32")
+    pane = studio.panes.run
+    pane.devices.is_chosen = False
+    studio.open(graph_of(export("y", call)), "Run")
+    for button in (pane.button, pane.banner.button):
+        studio.user.click_on(button)
+        studio.settle()
+    assert pane.report.device == pane.device.name in ("metal", "metal-sim")
+    assert ("Passed over cpu" in pane.banner.label.text()) == (pane.device.name == "metal-sim")
+
+
+def test_a_lost_device_gets_a_new_worker_and_another_error_does_not(studio, monkeypatch):
+    studio.open(pane="Run")
+    runner = studio.live.runner
+    for error, is_replaced in ((RunError("out of range"), False), (DeviceLost("CUDA_ERROR_LAUNCH_TIMEOUT"), True)):
+        process, failures = runner.start(), []
+        monkeypatch.setattr(process, "write", lambda _: None)  # this test answers in the worker's place
+        runner.ask(ListDevices(), failures.append, failures.append)
+        runner._deliver(failure_of(error))
+        assert [each.message for each in failures] == [error.message]
+        assert (runner.start() is not process) == is_replaced
 
 
 def test_a_run_error_selects_its_node(studio):
