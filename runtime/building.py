@@ -6,9 +6,12 @@ import importlib
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from ikun.model.errors import Diagnostic, GraphError, RunError, Severity
+from ikun.model.fork_gate import delaying_forks
 from ikun.runtime.choosing import SourceRefused, first_that_builds
 from ikun.runtime.devices import Device, device_named
 
@@ -39,6 +42,7 @@ def build(graph: Graph, on: str | None = None, trusted: bool = False) -> Kernel:
     return built.kernel
 
 
+@delaying_forks()
 def build_graph(graph: Graph, on: str | None, trusted: bool) -> Built:
     """As `build`, for a caller that shows the notice itself."""
     from ikun.model.document.graph import Graph
@@ -63,6 +67,7 @@ def build_program(program: Program, on: str | None = None, trusted: bool = False
     return build_with(program, on, trusted).kernel
 
 
+@delaying_forks()
 def build_with(
     program: Program, on: str | None, trusted: bool, compile_for: Callable[[str], Compiled] | None = None
 ) -> Built:
@@ -102,6 +107,7 @@ def _try_compiler(kernel: PlanKernel) -> None:
             kernel.new_host().run(lambda host: host.compile(launch.variants[0].entry))
 
 
+@delaying_forks()
 def load(compiled: Compiled, on: str) -> PlanKernel:
     """As `build`, from a source and its plan, which are trusted."""
     from ikun.runtime.toolchain import CompileError
@@ -117,6 +123,7 @@ def load(compiled: Compiled, on: str) -> PlanKernel:
     except OSError as error:
         raise RunError(f"cannot build for {on}: {error}") from None
     kernel.device = device.name
+    kernel.build_again = partial(load, replace(compiled, lowering=None), device.name)
     return kernel
 
 

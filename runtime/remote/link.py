@@ -22,6 +22,7 @@ from typing import Any
 
 from ikun.emit.host.base import DeviceLost
 from ikun.model.errors import GraphError, RunError
+from ikun.model.fork_gate import delaying_forks
 from ikun.runtime.remote import wire
 from ikun.runtime.remote.address import Address
 
@@ -204,7 +205,8 @@ def request(
         if not (link.connection and link.connection.is_alive):
             if link.connection:
                 link.connection.close()
-            link.connection = _Connection(address)
+            with delaying_forks():  # a child can close only the pipes that it knows of
+                link.connection = _Connection(address)
             link.connection.start()
         return link.connection.ask(read, (function, arguments))
 
