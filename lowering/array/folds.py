@@ -12,7 +12,7 @@ from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.monoids import neutral
-from ikun.model.ir.node import MONOIDS, Loop, Node, walk
+from ikun.model.ir.node import MONOIDS, SUMMED, Loop, Node, walk
 from ikun.model.ir.program import Program
 
 PARALLEL = Rules()
@@ -38,8 +38,8 @@ def _as_operator(b: Builder, step: Node) -> tuple[str, Node, Node] | None:
             return op, left, right
         case "sub", (left, right):
             return "add", left, b.prim("neg", right)
-        case "fma", (x, y, addend):
-            return "add", addend, b.prim("mul", x, y)
+        case "fma" | "mul_add", (x, y, addend):
+            return "add", addend, b.make("mul", (x, y), SUMMED, step.dtype)
         # An element that may fail is evaluated only as long as the outcome is open, which takes order.
         case "if", (cond, then, b.false) if not then.fallible:
             return "and", cond, then

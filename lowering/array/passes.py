@@ -7,7 +7,7 @@ from ikun.lowering.array.folds import parallelise, prune
 from ikun.lowering.array.fuse import fuse
 from ikun.lowering.array.hints import read_wishes
 from ikun.lowering.array.rewrite import Renamer, rewriting
-from ikun.lowering.array.simplify import ALGEBRA, CONSTANTS, STRENGTH
+from ikun.lowering.array.simplify import ALGEBRA, APPROXIMATIONS, CONSTANTS, STRENGTH
 from ikun.lowering.trace import Pass
 from ikun.model.ir.program import Program
 
@@ -21,7 +21,7 @@ ARRAY_PASSES: list[Pass[Program, Program]] = [
     Pass(
         "read-wishes", "Notes schedules and registers, and keeps the stages and contexts.", read_wishes, optional=False
     ),
-    Pass("fold-constants", "Computes now what does not depend on the inputs.", rewriting(CONSTANTS)),
+    Pass("fold-constants", "Computes now what does not depend on the inputs.", rewriting(CONSTANTS, APPROXIMATIONS)),
     Pass("fuse", "Computes each element where it is used, so that arrays between steps are never stored.", fuse),
     Pass("parallelise", "Finds the folds and scans that need not run in order.", parallelise),
     Pass("simplify", "Applies the algebra that keeps every result the same.", rewriting(CONSTANTS, ALGEBRA)),

@@ -4,12 +4,15 @@ import math
 
 from ikun.lowering.analysis.ranges import OPPOSITE
 from ikun.lowering.array.rewrite import Rewriter, Rules
-from ikun.model.ir.node import PRIMITIVES, Node, Table, cast_target
+from ikun.model.ir.node import MATHS, PRIMITIVES, Node, Table, cast_target
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I64
 
 CONSTANTS, ALGEBRA, STRENGTH = Rules(), Rules(), Rules()
+APPROXIMATIONS = Rules()
+"""Only for before fusion: after it, one copy of a value could be folded to other bits than a device gives the rest."""
 
+_APPROXIMATE = (MATHS - {"floor", "ceil", "round", "sqrt"}) | {"pow", "mul_add"}
 _ARITHMETIC = ("add", "sub", "mul", "neg")
 
 
@@ -17,7 +20,8 @@ def is_const(node: Node, value: float) -> bool:
     return node.op == "const" and node.attr == value
 
 
-@CONSTANTS.on(PRIMITIVES, "evaluate")
+@APPROXIMATIONS.on(_APPROXIMATE, "evaluate")
+@CONSTANTS.on(PRIMITIVES - _APPROXIMATE, "evaluate")
 def _evaluate(rw: Rewriter, node: Node) -> Node | None:
     """An operator whose operands are constants is a constant."""
     if any(arg.op != "const" for arg in node.args):

@@ -102,7 +102,7 @@ def program_cost(program: Program, sizes: Sizes) -> Cost:
             if node.args and all(arg.dtype in (I64, BOOL) for arg in node.args):
                 cost.addressing += times
             else:
-                cost.operations += times
+                cost.operations += times * (2 if node.op in ("fma", "mul_add") else 1)
         elif placed.inner is not None:
             if node.op in ("reduce", "prefix", "scatter"):
                 cost.operations += trips[placed.inner]

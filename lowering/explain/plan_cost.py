@@ -141,7 +141,7 @@ class _Thread:
                 known[op.results[0]] = integer_result(op.name, operands)
                 on_indices = all(operand.type in (INDEX, SMALL, BOOL) for operand in op.operands)
                 if op.name != "copy":
-                    self.counts[on_indices] += times
+                    self.counts[on_indices] += times * (2 if op.name in ("fma", "mul_add") else 1)
             elif op.name in ("udot", "atomic", "foreign"):
                 self.counts[0] += times
         return True

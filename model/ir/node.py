@@ -53,7 +53,7 @@ MATHS = frozenset(
 PRIMITIVES = (
     frozenset({"add", "sub", "mul", "truediv", "div", "floordiv", "mod", "neg", "abs", "min", "max", "pow", "fma"})
     | {"and", "or", "not", "isnan", "bit_and", "bit_or", "bit_xor", "bit_not", "shl", "shr", "popcount", "mulhi"}
-    | {"cast", "bitcast", "select", "quotient", "remainder"}
+    | {"cast", "bitcast", "select", "quotient", "remainder", "tf32", "mul_add"}
     | COMPARISONS
     | MATHS
 )
@@ -63,11 +63,16 @@ PRIMITIVES = (
 - `quotient` and `remainder` are for operands known to be at least 0 and at least 1 wherever they are evaluated.
 - `and`, `or` and `select(cond, a, b)` evaluate every operand.
 - Integer `pow` wraps; a negative exponent truncates as division would: 0, unless the base is 1 or -1.
+- `tf32` rounds an `f32` to 10 bits of fraction, ties away from zero.
+- `mul_add` is an `a * b + c` that the compiler contracted. It is `fma`, except on a processor that has none.
+- A float `mul` is rounded, unless its attr is `SUMMED`: the folds that add it up may then take it unrounded.
 - The bit operators are for integers: on bools the elaborator uses `and`, `or`, `ne` and `not`.
 """
 
 UNROUNDED = "unrounded"
 """The attribute of a `cast` from `f32` to a half type that changes only the type."""
+
+SUMMED = "summed"
 
 MONOIDS = frozenset({"add", "mul", "min", "max", "and", "or", "bit_and", "bit_or", "bit_xor"})
 """The primitives that are associative and commutative, and have a neutral element."""

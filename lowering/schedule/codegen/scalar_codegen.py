@@ -317,7 +317,7 @@ class Coder(ABC):
             for known, other in (operands, operands[::-1]):
                 if (number := k.number(known)) is not None:
                     return other if number == (op == "and") else known
-        return k.prim(op, *operands)
+        return k.prim(op, *operands, attr=node.attr)
 
     def _compares_as_index(self, node: Node) -> bool:
         if node.op == "cast" and node.dtype is I64 and node.args[0].dtype.is_integer:
