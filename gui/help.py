@@ -13,8 +13,10 @@ from ikun.model.editing.edit import text_of
 from ikun.model.editing.faces import Face, Faces, Row
 from ikun.model.editing.wiring import describe
 from ikun.model.errors import Diagnostic
+from ikun.model.language import standard
+from ikun.model.language.formula import is_built_in
 from ikun.model.language.kinds import KINDS
-from ikun.model.operators import OPERATORS
+from ikun.model.operators import OPERATORS, Operator
 from ikun.model.reference.usage import KIND_EXAMPLES, operator_example
 
 
@@ -74,15 +76,31 @@ def table(rows: list[tuple[str, str]]) -> str:
     return f"<table cellspacing='0' cellpadding='4'>{''.join(cells)}</table>"
 
 
+def _parameters(operator: Operator) -> list[tuple[str, str]]:
+    rows = []
+    for place, name in enumerate(operator.params):
+        repeats = operator.variadic and place == len(operator.params) - 1
+        optional = f"Left empty, it is {operator.defaults.get(name)!r}."
+        rows.append(
+            (name, "Takes a list of wires." if repeats else optional if operator.is_optional(place) else "Needed.")
+        )
+    return rows
+
+
 def node_page(graph: Graph, node: Node) -> str:
-    page = f"<h2>{escape(node.title)}</h2><p>{escape(summary(graph, node))}</p>"
-    if kind := KINDS.get(node.kind):
+    imported, operator = called_import(graph, node), OPERATORS.get(node.title)
+    title = text_of(imported, "symbol") if imported else node.title
+    is_standard = imported and text_of(imported, "module") == standard.MODULE and is_built_in(title)
+    page = f"<h2>{escape(title)}</h2><p>{escape(summary(graph, node))}</p>"
+    if operator:
+        page += f"<h4>Ports</h4>{table(_parameters(operator))}"
+    elif (kind := KINDS.get(node.kind)) and not imported:
         ports = [(p.name + "[]" * p.many, f"Takes {describe(p.accepts)}. {p.help}") for p in node.ports]
         settings = [(s.name, f"{', '.join(s.choices) or s.form.capitalize()}. {s.help}") for s in kind.settings]
         page += "".join(
             f"<h4>{name}</h4>{table(rows)}" for name, rows in (("Ports", ports), ("Settings", settings)) if rows
         )
-    if example := operator_example(node.title) if node.title in OPERATORS else KIND_EXAMPLES.get(node.kind):
+    if example := operator_example(title) if operator or is_standard else KIND_EXAMPLES.get(node.kind):
         page += f"<h4>Example</h4><p><code>{escape(example)}</code></p>"
     return page
 

@@ -12,11 +12,10 @@ from ikun.gui.widgets import guarded
 from ikun.gui.widgets.syntax import fault_format, formula_formats, qt_length
 from ikun.model.document.graph import Node
 from ikun.model.editing.catalogue import import_calls
-from ikun.model.editing.edit import parameters, text_of
+from ikun.model.editing.completion import completions
+from ikun.model.editing.edit import text_of
 from ikun.model.editing.settings import follow_text, syntax_fault
-from ikun.model.operators import OPERATORS
 
-_WORDS = ("map", "filter", "reduce", "lambda", "associative", "axis", "else", "inf", "nan", "True", "False")
 _ENTER = (Qt.Key.Key_Return, Qt.Key.Key_Enter)
 
 
@@ -112,22 +111,23 @@ class FormulaEditor(QPlainTextEdit):
             mark.cursor, mark.format = cursor, fault_format()
         self.setExtraSelections(marks)
 
-    def _word(self) -> str:
+    def _typed_so_far(self) -> tuple[str, str]:
+        """The word that ends at the cursor, and the text before that."""
         cursor = self.textCursor()
-        cursor.movePosition(QTextCursor.MoveOperation.StartOfBlock, QTextCursor.MoveMode.KeepAnchor)
-        found = re.search(r"\b[^\W\d]\w*$", cursor.selectedText()[-80:])
-        return found[0] if found else ""
+        cursor.movePosition(QTextCursor.MoveOperation.Start, QTextCursor.MoveMode.KeepAnchor)
+        before = cursor.selection().toPlainText()
+        found = re.search(r"\b[^\W\d]\w*$", before[-80:])
+        word = found[0] if found else ""
+        return word, before.removesuffix(word)
 
     def _offer(self) -> None:
-        word, popup = self._word(), self._popup
-        if word and not popup.isVisible():
-            nodes = self._document.graph.nodes()
-            known = {text_of(node, "name") for node in nodes if node.kind == "Symbol"}
-            known.update(name for node in nodes for name in parameters(node))
-            known.update(set(re.findall(r"[^\W\d]\w*", self.toPlainText())) - {word})
-            self._names.setStringList(sorted(known.union(OPERATORS, _WORDS)))
+        (word, before), popup = self._typed_so_far(), self._popup
+        follows_dot = bool(re.search(r"(?:[^\W\d]\w*|[)\]])\.$", before[-80:]))
+        if (word and not popup.isVisible()) or (follows_dot and not word):
+            self._names.setStringList(completions(self._document.graph, self.toPlainText(), before, word))
         self.completer.setCompletionPrefix(word)
-        if len(word) < 2 or word in self._names.stringList() or not self.completer.completionCount():
+        is_too_short = len(word) < 2 and not follows_dot
+        if is_too_short or word in self._names.stringList() or not self.completer.completionCount():
             popup.hide()
         else:
             area = self.cursorRect()
@@ -136,7 +136,7 @@ class FormulaEditor(QPlainTextEdit):
             self.completer.complete(area)
 
     def _complete(self, name: str) -> None:
-        self.insertPlainText(name[len(self._word()) :])
+        self.insertPlainText(name[len(self._typed_so_far()[0]) :])
 
     def event(self, event: QEvent) -> bool:
         if isinstance(event, QKeyEvent):

@@ -7,6 +7,7 @@ from pygments.token import Token, _TokenType
 from PySide6.QtGui import QColor, QTextCharFormat
 
 from ikun.gui.theme import theme
+from ikun.model.language.spellings import ATTRIBUTES, CONSTANTS, NUMPY
 
 _COLOURS = {
     Token.Comment: "muted",
@@ -15,6 +16,7 @@ _COLOURS = {
     Token.Keyword.Type: "teal",
     Token.Operator.Word: "violet",
     Token.Name.Function: "blue",
+    Token.Name.Attribute: "teal",
     Token.Name.Builtin: "blue",
     Token.Literal.Number: "orange",
     Token.Literal.String: "green",
@@ -33,7 +35,10 @@ class _FormulaLexer(RegexLexer):
         "root": [
             (r"#.*", Token.Comment),
             (r"'[^']*'?|\"[^\"]*\"?", Token.Literal.String),
-            (r"(lambda|if|else|and|or|not|True|False)\b", Token.Keyword),
+            (r"(lambda|if|else|and|or|not|True|False|None)\b", Token.Keyword),
+            (rf"np\.({'|'.join(CONSTANTS)})\b", Token.Literal.Number),
+            (rf"np\.({'|'.join(NUMPY)})\b|(?<=[\w)\]])\.({'|'.join(ATTRIBUTES)})\b", Token.Name.Builtin),
+            (r"\w+(?==[^=])", Token.Name.Attribute),
             (r"(inf|nan)\b|\.?\d(?:[eE][-+]|[\w.])*", Token.Literal.Number),
             (r"\w+(?=\()", Token.Name.Function),
             (r"\w+|.", Token.Text),

@@ -156,7 +156,7 @@ class Graph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         rows = [(node.id, node.kind, node.data, node.inputs) for node in self.nodes()]
-        return _unpickle, (rows, self.data, self.path)
+        return _unpickle, (rows, self.data, self.path, self.converted)
 
     @property
     def _sources(self) -> Any:
@@ -175,7 +175,7 @@ class Graph:
         return [Wire(id, target, *key) for _, target, key in edges]
 
     def copy(self) -> Graph:
-        return Graph(self.nodes(), self.data, self.path)
+        return Graph(self.nodes(), self.data, self.path, self.converted)
 
     def fresh_id(self, stem: str, taken: Container[str] = ()) -> str:
         """An id such as `map2` that is neither in the graph nor in `taken`."""
@@ -261,5 +261,5 @@ def _same_wires(node: Node, old: Node | None) -> bool:
     return node.inputs == (old.inputs if old else {})
 
 
-def _unpickle(rows: list[tuple[Any, ...]], data: dict[str, Any], path: Path | None) -> Graph:
-    return Graph((Node(*row) for row in rows), data, path)
+def _unpickle(rows: list[tuple[Any, ...]], data: dict[str, Any], path: Path | None, converted: bool) -> Graph:
+    return Graph((Node(*row) for row in rows), data, path, converted)

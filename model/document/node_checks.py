@@ -9,6 +9,7 @@ from ikun.model.document.graph import Node
 from ikun.model.errors import GraphError, Severity, did_you_mean
 from ikun.model.language.build_context import Refusal, Respell
 from ikun.model.language.kinds import KINDS, NODE_KEYS, Form, Kind, Setting
+from ikun.model.language.spellings import RENAMED, instead, is_foreign
 from ikun.model.language.types import parse_type
 from ikun.model.operators import OPERATORS
 
@@ -27,22 +28,17 @@ _WANTED = {
 MAX_COUNT = 1 << 16
 MOST_STRAYS = 8  # of the unknown keys or ports in one place that get a warning each
 _NOT_IN_NAMES = re.compile("[\0\ud800-\udfff]")  # JSON can hold half a surrogate pair, and no other file can
-OTHER_NAMES = {
-    "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow", "==": "eq",
-    "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "&": "bit_and", "|": "bit_or", "^": "bit_xor",
-    "<<": "shl", ">>": "shr", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow", "ln": "log",
-    "maximum": "max", "minimum": "min", "clip": "clamp", "arctan2": "atan2", "arange": "iota", "range": "iota",
-    "concatenate": "concat", "expand_dims": "expand", "float": "f32", "int": "i32", "float32": "f32", "int32": "i32",
-    "float16": "f16", "float64": "f64", "int64": "i64", "cumsum": "scan", "zeros": "full", "ones": "full",
-}  # fmt: skip
-"""What people who know NumPy or C would call an operator. Only for suggestions."""
 
 
 def unknown(what: str, word: str, key: str, candidates: Any, severity: Severity = Severity.ERROR) -> Refusal:
     """A misspelt `word`, with a suggestion that sets the node's `key` if there is one."""
-    near = OTHER_NAMES.get(word) if OTHER_NAMES.get(word) in candidates else did_you_mean(word, candidates)
+    near, advice = RENAMED.get(word), None
+    if near not in candidates:
+        near = did_you_mean(word, candidates)
+        if "add" in candidates and is_foreign(word) and (near is None or near in OPERATORS):
+            near, advice = None, instead(word)  # among the operators: `sinc` is no slip for `sin`
     remedies = [Respell(key, word, near)] if near and key else []
-    return Refusal(f"{what} '{word:.60}'", near and f"Did you mean '{near}'?", *remedies, severity=severity)
+    return Refusal(f"{what} '{word:.60}'", f"Did you mean '{near}'?" if near else advice, *remedies, severity=severity)
 
 
 def read_settings(node: Node) -> tuple[dict[str, Any], list[Refusal]]:

@@ -14,15 +14,17 @@ from ikun.model.editing.faces import Faces
 from ikun.model.editing.layout import CLUSTER_MARGIN, Point
 from ikun.model.editing.settings import literal, syntax_fault
 from ikun.model.editing.wiring import best_row, connect, declared_sort
-from ikun.model.editing.zones import names_read
+from ikun.model.editing.zones import names_read, open_ports
+from ikun.model.language import standard
+from ikun.model.language.formula import is_built_in
 from ikun.model.language.kinds import KINDS, Family, Sort
+from ikun.model.language.spellings import RENAMED
 from ikun.model.operators import OPERATORS
 from ikun.model.operators.table import Operator
 
-_SIGNS = {
-    "add": "+ plus", "sub": "- minus", "mul": "* times multiply", "truediv": "/ divide", "floordiv": "//", "mod": "%",
-    "pow": "** power", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "bit_and": "&",
-    "bit_or": "|", "bit_xor": "^", "bit_not": "~", "shl": "<<", "shr": ">>", "get_index": "[] gather", "scan": "cumsum",
+_KEYWORDS = {
+    "add": "plus", "sub": "minus", "mul": "times", "bit_not": "~", "get_index": "[] gather", "subscript": "[:] slice",
+    "member": ".T .mT .shape field", "matmul": "gemm matrix product", "conv": "convolution", "var": "variance",
 }  # fmt: skip
 _DECLARATION = re.compile(r"(\w+)\s*:\s*(\S.*)")
 _OUTPUT = re.compile(r"(?:->|→)\s*(\w+)|(\w+)\s*=(?!=)(.*)")
@@ -106,13 +108,15 @@ def _operator(operator: Operator) -> Entry:
         _node(f"{operator.name}_1", "Extension", {"name": operator.name}),
         f"{operator.signature}  {operator.help}",
     )
-    return Entry(operator.name, operator.group.capitalize(), help, (node,), keywords=_SIGNS.get(operator.name, ""))
+    others = [name for name, meaning in RENAMED.items() if meaning == operator.name and name not in OPERATORS]
+    keywords = " ".join([*others, *_KEYWORDS.get(operator.name, "").split()])
+    return Entry(operator.name, operator.group.capitalize(), help, (node,), keywords=keywords)
 
 
 @cache
 def built_in() -> tuple[Entry, ...]:
     entries = [_input("x", "f32[n]")]
-    keywords = {"Export": "output", "Repeat": "loop for while", "Choice": "if where select", "Reduce": "fold"}
+    keywords = {"Export": "output", "Repeat": "loop for while", "Choice": "if select", "Reduce": "fold"}
     for name, kind in KINDS.items():
         enters = "reg1" if name == "Repeat" else None
         entries.append(Entry(name, kind.family, kind.help, _plumbed(name), enters, keywords.get(name, "")))
@@ -147,7 +151,8 @@ def _call(definition: Definition, is_group: bool) -> Entry:
 def entries(graph: Graph) -> list[Entry]:
     """The built-in entries, the graph's own groups, and the functions of `std` and of the files beside it."""
     definitions = Definitions(graph)
-    return [*built_in(), *(_call(each, each.module in definitions.modules) for each in definitions.all())]
+    offered = (each for each in definitions.all() if each.module != standard.MODULE or each.symbol not in OPERATORS)
+    return [*built_in(), *(_call(each, each.module in definitions.modules) for each in offered)]
 
 
 def from_text(text: str) -> Entry | None:
@@ -218,8 +223,8 @@ def feed(edit: Edit, id: str, source: str, sort: Sort) -> None:
     graph = edit.graph
     node, named = graph[id], _symbols_by_name(edit, id)
     if node.kind == "Formula":  # names that the graph knows mean what they say
-        unknown = [name for name in names_read(node) if name not in named or name == graph[source].data.get("name")]
-        for name in set(names_read(node)) - set(unknown) if unknown else ():
+        unknown = [name for name in open_ports(node) if name not in named or name == graph[source].data.get("name")]
+        for name in set(open_ports(node)) - set(unknown) if unknown else ():
             node = node.with_input(name, source)
     if (row := best_row(graph, node, graph[source], sort)) and row.port:
         connect(edit, Wire(source, id, row.port.name, row.position))
@@ -238,19 +243,20 @@ def wire_names(edit: Edit, id: str) -> None:
     """Draws the wires that a new Formula's names stand for: each from the nearest Symbol of that name."""
     if edit.graph[id].kind == "Formula":
         named = _symbols_by_name(edit, id)
-        for name in names_read(edit.graph[id]):
+        for name in open_ports(edit.graph[id]):
             if name in named:
                 connect(edit, Wire(named[name], id, name))
 
 
 def import_calls(edit: Edit, id: str) -> None:
-    """Where a Formula calls a name that the graph lacks and the search offers, puts that function into the port."""
+    """Where a Formula calls a group or a function of a file beside the graph, puts that function into the port."""
     node = edit.graph[id]
     text = text_of(node, "text") if node.kind == "Formula" else ""
     if called := set(re.findall(r"(\w+)\s*\(", text)).intersection(names_read(node)):
         called -= {name for each in edit.graph.nodes() for name in parameters(each)}
-        for module, symbol, *_ in Definitions(edit.graph).all():
-            if symbol in called:
+        definitions = Definitions(edit.graph)
+        for module, symbol, *_ in definitions.all():
+            if symbol in called and (module in definitions.modules or not is_built_in(symbol)):
                 called.remove(symbol)
                 edit.put(function := _typed_in(edit.graph.fresh_id("import"), "Import", module=module, symbol=symbol))
                 connect(edit, Wire(function.id, id, symbol))

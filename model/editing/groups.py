@@ -26,8 +26,8 @@ from ikun.model.editing.layout import COLUMN_GAP, Point
 from ikun.model.editing.settings import set_setting
 from ikun.model.editing.zones import Scopes, is_name, names_read
 from ikun.model.errors import GraphError
+from ikun.model.language.formula import is_built_in
 from ikun.model.language.kinds import KINDS, Sort
-from ikun.model.operators import OPERATORS
 
 
 def _is_rigid(graph: Graph, wire: Wire) -> bool:
@@ -99,7 +99,7 @@ def _names_from_outside(everything: dict[str, Node], nodes: dict[str, Node], res
     declared = {name for node in everything.values() for name in parameters(node)}
     declared |= {text_of(node, "name") for node in everything.values() if node.kind == "Symbol" and not is_name(node)}
     free = {name for id in results for name in inner.free[id] if isinstance(name, str)}
-    return sorted(name for name in free if name in declared or name not in OPERATORS)
+    return sorted(name for name in free if name in declared or not (is_built_in(name) or name in ("np", "None")))
 
 
 def _adder(edit: Edit, level: Level) -> Callable[..., str]:

@@ -8,7 +8,7 @@ from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import Edit, parameters, text_of
 from ikun.model.editing.zones import Scopes, names_read
 from ikun.model.errors import GraphError
-from ikun.model.language.formula import FormulaError, parse, port_names
+from ikun.model.language.formula import FormulaError, free_names, parse, port_names
 from ikun.model.language.kinds import KINDS, Form, Setting
 
 LITERALS = ("Constant", "FloatConstant", "BooleanConstant", "StringConstant")
@@ -126,7 +126,7 @@ def follow_text(old: Node, node: Node) -> Node:
     if syntax_fault(text):
         return node
     names = port_names(text)
-    lost = [port for port in old.inputs if port not in names]
+    lost = [port for port in old.inputs if port not in free_names(text)]
     gained = [name for name in names if name not in {port.name for port in old.ports}]
     if len(lost) == len(gained) == 1:
         node = node.with_input(gained[0], old.inputs[lost[0]])

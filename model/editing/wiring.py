@@ -1,6 +1,7 @@
 """Making, moving and cutting wires, and deleting nodes."""
 
 import math
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
@@ -175,7 +176,8 @@ def type_into_port(edit: Edit, id: str, name: str, place: int, text: str) -> Non
     elif node is None:
         module, _, symbol = text.partition(".")
         if text.isidentifier():
-            node = Node("", "Extension" if text in OPERATORS else "Symbol", {"name": text})
+            is_operator = text in OPERATORS and text not in _own_names(graph)
+            node = Node("", "Extension" if is_operator else "Symbol", {"name": text})
         elif module.isidentifier() and symbol.isidentifier() and _names_a_function(graph, port, module, symbol):
             node = Node("", "Import", {"module": module, "symbol": symbol})
         else:
@@ -184,6 +186,17 @@ def type_into_port(edit: Edit, id: str, name: str, place: int, text: str) -> Non
     node = replace(node, id=old if old and is_inline(graph, graph[old]) else graph.fresh_id("value"))
     edit.put(node.with_data(inline=True))
     connect(edit, Wire(node.id, id, name, place))
+
+
+def _own_names(graph: Graph) -> set[str]:
+    """The graph's parameters, inputs and sizes."""
+    nodes = graph.nodes()
+    inputs = (
+        f"{text_of(node, 'name')} {type.partition('[')[2]}"
+        for node in nodes
+        if node.kind == "Symbol" and (type := text_of(node, "type"))
+    )
+    return {*re.findall(r"\w+", " ".join(inputs)), *(name for node in nodes for name in parameters(node))}
 
 
 def _names_a_function(graph: Graph, port: Port, module: str, symbol: str) -> bool:

@@ -7,6 +7,7 @@ from graphlib import TopologicalSorter
 
 from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import Rect, parameters, position, text_of
+from ikun.model.language.formula import free_names
 
 Variable = str | tuple[str]  # a name, or the id of a Reg
 _MOST_NESTED = 24  # zones that overlap more deeply than this, on average, would explain nothing and cost much
@@ -25,6 +26,15 @@ def names_read(node: Node) -> list[str]:
     """The names that the node itself looks up in its scope."""
     if node.kind == "Symbol":
         return [] if node.data.get("type") else [text_of(node, "name")]
+    return (
+        [name for name in sorted(free_names(text_of(node, "text"))) if not node.sources(name)]
+        if node.kind == "Formula"
+        else []
+    )
+
+
+def open_ports(node: Node) -> list[str]:
+    """The ports of a Formula that have no wire."""
     return [port.name for port in node.ports if not node.sources(port.name)] if node.kind == "Formula" else []
 
 

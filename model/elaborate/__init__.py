@@ -20,7 +20,19 @@ from ikun.model.ir.program import Program
 from ikun.model.ir.trampoline import run
 from ikun.model.language.build_context import Refusal, Trace
 from ikun.model.language.kinds import GRAPH_KEYS, KINDS, Sort
-from ikun.model.language.values import NOTHING, POISON, Absent, Exit, Function, Text, Value, Wish, describe, shape_of
+from ikun.model.language.values import (
+    NONE,
+    NOTHING,
+    POISON,
+    Absent,
+    Exit,
+    Function,
+    Text,
+    Value,
+    Wish,
+    describe,
+    shape_of,
+)
 
 __all__ = ["Elaboration", "elaborate"]
 
@@ -77,7 +89,7 @@ def _text(value: Value) -> str:
 def _sort(value: Value) -> Sort:
     if isinstance(value, Exit):
         return _sort(value.value)
-    if isinstance(value, Absent):
+    if isinstance(value, Absent) and value is not NONE:
         return Sort.NOTHING if value is NOTHING else Sort.STEP
     if isinstance(value, Wish):
         return KINDS[value.kind].gives
@@ -97,7 +109,7 @@ def elaborate(graph: Graph) -> Elaboration:
     exports = [term for node in root.exports() if (term := root.terms[node.id])]
     wired = linker.reached(exports)
     symbols = [term for term in linker.terms if term.kind == "Symbol" and term.unit is root and _declares(term)]
-    visitor = Visitor(b, Inputs(b, symbols, wired), sum(term.weight for term in linker.terms))
+    visitor = Visitor(b, Inputs(b, symbols, wired), linker.standard, sum(term.weight for term in linker.terms))
     interface = Interface(visitor, exports)
     found = [
         Diagnostic(None, Severity.WARNING, f"the file keeps, but nothing uses, the unknown key '{key}'")

@@ -6,7 +6,7 @@ from ikun.model.elaborate.terms import Term
 from ikun.model.elaborate.visitor import Scope, Visitor, rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Loop, Node, Scatter
-from ikun.model.ir.scalars import BOOL, U32
+from ikun.model.ir.scalars import BOOL, U8, U32
 from ikun.model.ir.trampoline import Deep
 from ikun.model.language.build_context import READS, WRITES, Constrain, Refusal, Site, unfit
 from ikun.model.language.values import POISON, Value, is_data, leaves, map_leaves
@@ -101,6 +101,10 @@ def _scatter(site: Site, array: Value, indices: list[Node], value: Value, combin
 
 
 def _apply(b: Builder, update: Scatter) -> Node:
+    if update.atomic and update.base.dtype.is_fp8:  # atomics have no 8-bit floats, so their bits are set
+        codes = map_elements(b, update.base, lambda old: b.bitcast(old, U8))
+        codes = b.scatter(update._replace(base=codes, value=b.bitcast(update.value, U8)))
+        return map_elements(b, codes, lambda code: b.bitcast(code, update.base.dtype))
     if update.combine != "ne":
         return b.scatter(update)
     # Exclusive or of bools is no monoid of the IR: it is done on integers.

@@ -13,7 +13,6 @@ from ikun.model.ir.node import Node, walk
 from ikun.model.ir.primitives import Array, working_dtype
 from ikun.model.ir.trampoline import run
 from ikun.model.language.build_context import Trace
-from ikun.model.language.formula import parse
 from ikun.model.language.types import fields_text
 from ikun.model.language.values import Struct, Value
 from ikun.model.operators.folds import Claim
@@ -42,7 +41,7 @@ def _unclaim(trace: Trace) -> tuple[Fix, ...]:
     term, changed = trace.term, None
     if term.part is not None:
         text = term.node.data["text"]
-        start, stop = parse(text).parts[term.part].operand_spans.get(("associative", 0), (0, 0))
+        start, stop = term.part.operand_spans.get(("associative", 0), (0, 0))
         changed = term.node.with_data(text=text[:start] + "False" + text[stop:]) if stop else None
     elif term.node.data.get("associative"):
         changed = term.node.with_data(associative=None)

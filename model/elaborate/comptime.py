@@ -5,6 +5,7 @@ from ikun.model.errors import RunError
 from ikun.model.ir.node import Node, Table, walk
 from ikun.model.language.build_context import Refusal, Site
 from ikun.model.language.values import Leaf, Literal, Untyped, Value, map_leaves, scalar_of
+from ikun.model.operators.elements import map_elements
 from ikun.model.operators.literals import typed
 
 MAX_TABLE = 1 << 20  # elements
@@ -57,7 +58,11 @@ def _constant(visitor: Visitor, site: Site, node: Node) -> Node:
         raise Refusal(
             f"the table has {array.size:,} elements, more than the limit of {MAX_TABLE:,}", "Make it an input."
         )
-    array = store(array, node.dtype)
-    if not node.shape:
-        return site.b.const(float(array) if node.dtype.is_float else int(array), node.dtype)
-    return site.b.table(Table(array.shape, array.tobytes()), node.dtype)
+    b, scalar, stored = site.b, node.dtype, store(array, node.dtype)
+    if scalar.is_half and stored.astype(array.dtype).tobytes() != array.tobytes():  # a Meta must not round
+        scalar, stored = scalar.working, array
+    if node.shape:
+        known = b.table(Table(stored.shape, stored.tobytes()), scalar)
+    else:
+        known = b.const(float(stored) if scalar.is_float else int(stored), scalar)
+    return known if scalar is node.dtype else map_elements(b, known, lambda element: b.unrounded(element, node.dtype))

@@ -7,7 +7,7 @@ from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate.terms import Term
 from ikun.model.errors import Diagnostic, Fix, Severity
 from ikun.model.language.build_context import CastOperand, Constrain, Refusal, Remedy, Respell, Trace
-from ikun.model.language.formula import parse
+from ikun.model.language.formula import METHOD
 
 
 def diagnostics(graph: Graph, traces: Iterable[Trace], worst: Severity = Severity.ERROR) -> Iterator[Diagnostic]:
@@ -26,7 +26,7 @@ def _diagnostic(graph: Graph, trace: Trace, refusal: Refusal, severity: Severity
     span, port, message = refusal.span, refusal.port, refusal.message
     if term.part is not None:
         text = term.node.data["text"]
-        span = parse(text).parts[term.part].span
+        span = term.part.span
         port = term.data["name"] if term.kind == "Symbol" else None
         excerpt = " ".join(text[span[0] : span[1]].split())
         if term.kind != "Symbol" and len(excerpt) < len(text.strip()):
@@ -52,8 +52,9 @@ def _operands(term: Term) -> list[tuple[str, int]]:
         return [("then", 0), ("else", 0)]
     if term.kind == "Reduce":
         return [("init", 0), ("x", 0)]
-    if term.kind == "Extension":
-        return [("args", place) for place in range(term.data["name"] == "scan", len(term.inputs["args"]))]
+    if term.kind in ("Extension", METHOD):
+        first = term.data["name"] in ("scan", "where", "einsum")
+        return [("args", place) for place in range(first, len(term.inputs["args"]))]
     return []
 
 
@@ -64,7 +65,7 @@ def _cast(graph: Graph, term: Term, cast: CastOperand) -> Fix | None:
     port, place = operands[cast.position]
     if term.part is not None:
         text = node.data["text"]
-        span = parse(text).parts[term.part].operand_spans.get((port, place))
+        span = term.part.operand_spans.get((port, place))
         if span is None:
             return None
         operand = text[span[0] : span[1]]
@@ -86,8 +87,7 @@ def _respelt(graph: Graph, term: Term, respell: Respell) -> Node | None:
         holders = [node, *(graph[wire.source] for wire in node.wires())]
         holder = next((each for each in holders if each.data.get(respell.key) == respell.old), None)
         return holder and holder.with_data(**{respell.key: respell.new})
-    text = node.data["text"]
-    part = parse(text).parts[term.part]
+    text, part = node.data["text"], term.part
     (start, stop), old, new = part.span, respell.old, respell.new
     if old == "truediv" and ("args", 1) in part.operand_spans and not text.startswith(old, start):
         start, stop, old, new = part.operand_spans["args", 0][1], part.operand_spans["args", 1][0], "/", "//"

@@ -8,11 +8,15 @@ from ikun.model.document.node_checks import unknown
 from ikun.model.elaborate.control import force, returned
 from ikun.model.elaborate.terms import Term
 from ikun.model.elaborate.visitor import Scope, Visitor, label, rule
+from ikun.model.errors import did_you_mean
 from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.trampoline import Deep
 from ikun.model.language.build_context import Refusal, Site, unfit
-from ikun.model.language.formula import COMBINATORS, PRIVATE
+from ikun.model.language.formula import COMBINATORS, METHOD, PRIVATE, is_built_in
+from ikun.model.language.spellings import CONSTANTS, NUMPY, instead, is_foreign
+from ikun.model.language.standard import standard_functions
 from ikun.model.language.values import (
+    NONE,
     NOTHING,
     POISON,
     Derived,
@@ -27,13 +31,10 @@ from ikun.model.language.values import (
 )
 from ikun.model.operators import OPERATORS, Operator
 from ikun.model.operators.arrays import function
+from ikun.model.operators.structure import has_field
+from ikun.model.operators.table import call
 
 MAX_NESTED_CALLS = 500
-_HABITS = {
-    **dict.fromkeys(["np", "numpy", "jnp", "math", "torch", "tl"], "Call an operator by its name alone, as in exp(x)."),
-    "where": "Write `a if condition else b`.",
-    "pi": "Write 3.141592653589793.",
-}
 
 
 class InputUse(NamedTuple):
@@ -53,7 +54,7 @@ def _string(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value:
 
 
 @rule("Symbol", "Size")
-def _symbol(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value:
+def _symbol(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value | Deep[Value]:
     name, inputs, declares = term.data["name"], visitor.inputs, term.data.get("type") is not None
     if name in scope.bindings and not declares:
         return scope.bindings[name]
@@ -73,20 +74,32 @@ def _symbol(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value:
         return NOTHING
     if name in OPERATORS:
         return OperatorFunction(OPERATORS[name], term.origins)
+    if name == "None":
+        return NONE
     if not visitor.compiling and term.free:  # a loose part of a function that is being drawn
         return POISON
+    if definition := visitor.standard.get(name):
+        return _imported(visitor.visit(definition, scope._replace(bindings={}), site), term)
     raise _unknown_name(visitor, term, scope, name)
 
 
 def _unknown_name(visitor: Visitor, term: Term, scope: Scope, name: str) -> Refusal:
     known: list[str] = []
+    in_text, member = term.part is not None, term.data.get("member")
+    if name == "np" and member:
+        mend = instead(member) or (f"Write {member}(...), without np." if is_built_in(member) else None)
+        near = None if mend or is_foreign(member) else did_you_mean(member, [*NUMPY, *CONSTANTS])
+        mend = f"Did you mean 'np.{near}'?" if near else mend or "The page on the language lists those that are."
+        return Refusal(f"np.{member:.60} is not supported", mend)
     if visitor.suggestions_left:
         visitor.suggestions_left -= 1
-        known += [*OPERATORS, *(COMBINATORS if term.part is not None else ()), *term.node.inputs, *term.unit.params]
+        known += [*term.node.inputs, *term.unit.params]
         known += [] if term.unit.module else [*visitor.inputs.declarations, *visitor.inputs.givers]
+        if term.data.get("function", True):  # a name that is not called is hardly a slip for a function's
+            known += [*OPERATORS, *standard_functions(), *(COMBINATORS if in_text else ())]
     refusal = unknown("unknown name", name, "name", known)
-    if name in _HABITS and term.part is not None:
-        refusal.mend, refusal.remedies = _HABITS[name], ()
+    if in_text and (member or name == "pi") and instead(name):
+        refusal.mend, refusal.remedies = instead(name), ()
     elif name in term.unit.params:
         refusal.mend = "It is a Lambda's parameter, but is used outside that Lambda. An input needs a type."
         refusal.remedies = ()
@@ -103,7 +116,8 @@ class OperatorFunction(Function):
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.monoid = self.operator.name if self.operator.name in MONOIDS else None
+        self.name = self.operator.meaning
+        self.monoid = self.name if self.name in MONOIDS else None
 
     def call(self, site: Site, args: Sequence[Value]) -> Deep[Value]:
         return (yield from _credited(site, self.origins, self.operator.apply(site, args, **self.settings)))
@@ -124,13 +138,24 @@ def _operator_settings(name: str, data: Mapping[str, Any]) -> dict[str, Any]:
     return {"unpacks": data["unpacks"]} if "unpacks" in data else {}
 
 
+def _operands(
+    visitor: Visitor, site: Site, term: Term, scope: Scope, operator: Operator | None
+) -> Deep[list[Value | None]]:
+    """The arguments, with None for each optional one that is left out."""
+    values = []
+    for place, child in enumerate(term.inputs["args"]):
+        is_gap = child is None and operator is not None and operator.is_optional(place)
+        values.append(None if is_gap else (yield visitor.item(child, "args", place, scope, site)))
+    return values
+
+
 @rule("Extension")
 def _extension(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
     operator = OPERATORS[term.data["name"]]
     settings = _operator_settings(operator.name, term.data)
     if not any(term.inputs["args"]):
         return OperatorFunction(operator, term.origins, settings)
-    args = yield from visitor.ports(term, "args", scope, site)
+    args = yield from _operands(visitor, site, term, scope, operator)
     if term.part is None and len(args) < operator.required:
         message = f"its argument '{operator.params[len(args)]}' is not wired"
         raise Refusal(message, f"Connect a node to it: the operator is {operator.signature}.", port="args")
@@ -184,23 +209,48 @@ def _lambda(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Valu
     return LambdaFunction(visitor, term, scope._replace(bindings=bindings))
 
 
-def arguments(values: Sequence[Value], port: str) -> Sequence[Value]:
+def arguments(values: Sequence[Value | None], port: str) -> list[Value]:
+    """Those that are given."""
     for value in values:
         if isinstance(value, Exit | Wish) or value is NOTHING:
             raise unfit(value, "each argument must be a value", port=port)
-    return values
+    return [value for value in values if value is not None]
 
 
 @rule("Apply")
 def _apply(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
     func = yield visitor.port(term, "func", scope, site)
-    args = arguments((yield from visitor.ports(term, "args", scope, site)), "args")
     name = term.data.get("operator")
+    operands = yield from _operands(visitor, site, term, scope, OPERATORS.get(name or ""))
+    args = arguments(operands, "args")
     # In `mean(x) - mean`, the call is still the operator.
     if name and func is not POISON and (isinstance(func, OperatorFunction) or not isinstance(func, Function)):
         operator = func.operator if isinstance(func, OperatorFunction) else OPERATORS[name]
-        return (yield from operator.apply(site, args, **_operator_settings(operator.name, term.data)))
-    callee, inner = function(func, "what is called", "func"), site.branch()
+        return (yield from operator.apply(site, operands, **_operator_settings(operator.name, term.data)))
+    callee = function(func, "what is called", "func")
+    params = (
+        [param.rstrip(PRIVATE) for param in callee.term.data["params"]] if isinstance(callee, LambdaFunction) else []
+    )
+    keywords = term.data.get("keywords", {})
+    if len(args) < len(operands) or any(key in params and params.index(key) != at for key, at in keywords.items()):
+        raise Refusal("keywords are for the built-in function of this name", "Give the arguments in order.")
+    return (yield from _called(site, callee, args))
+
+
+@rule(METHOD)
+def _method(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+    name, operator = term.data["name"], OPERATORS[term.data["operator"]]
+    receiver, *rest = operands = yield from _operands(visitor, site, term, scope, operator)
+    if receiver is None or not has_field(receiver, name):
+        return (yield from operator.apply(site, operands))
+    if term.data["keywords"]:
+        raise Refusal(f"the field '{name}' takes no keywords", "Give the arguments in order.")
+    field = function(call(site, "member", receiver, name), "what is called")
+    return (yield from _called(site, field, arguments(rest[: term.data["given"]], "args")))
+
+
+def _called(site: Site, callee: Function, args: Sequence[Value]) -> Deep[Value]:
+    inner = site.branch()
     result: Value = yield callee.call(inner, args)
     # Arguments are evaluated first, so one that the call might not need is still checked.
     for arg in args:
@@ -252,7 +302,11 @@ def _compose(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Val
 
 @rule("Import")
 def _import(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    value: Value = yield visitor.port(term, "body", scope._replace(bindings={}), site)
+    return _imported(visitor.port(term, "body", scope._replace(bindings={}), site), term)
+
+
+def _imported(visit: Deep[Value], term: Term) -> Deep[Value]:
+    value: Value = yield visit
     if not isinstance(value, LambdaFunction | Derived):
         return value
     return Derived(lambda site, args: _credited(site, term.origins, value.call(site, args)))

@@ -16,15 +16,18 @@ from ikun.model.document.node_checks import read_settings, unknown
 from ikun.model.elaborate.imports import find_file, read_library
 from ikun.model.errors import Severity
 from ikun.model.ir.trampoline import Deep, run
+from ikun.model.language import standard
 from ikun.model.language.build_context import Refusal
-from ikun.model.language.formula import FREE, MAX_LENGTH, PRIVATE, Formula, FormulaError, parse
+from ikun.model.language.formula import FREE, MAX_LENGTH, PRIVATE, Formula, FormulaError, Part, parse
 from ikun.model.language.kinds import KINDS
+from ikun.model.language.spellings import TAKE_DTYPE, TAKE_SEQUENCE, WITHOUT_EFFECT
 from ikun.model.operators import OPERATORS
 
 MAX_WORDS = 500_000
 MAX_DEPENDENCIES = 5_000_000  # of a term on a parameter or a Reg
 _WIRES_IN_A_VISIT = 8
 _NO_NAMES: frozenset[Any] = frozenset()
+_READ_SPECIALLY = {"np", *TAKE_DTYPE, *TAKE_SEQUENCE, *WITHOUT_EFFECT}  # unless the graph has its own by that name
 _LEAVES = {"Symbol", "Constant", "FloatConstant", "BooleanConstant", "StringConstant"}
 
 
@@ -39,7 +42,7 @@ class Term:
     unit: Unit
     findings: list[Refusal]
     label: str = ""
-    part: int | None = None  # its place in the Formula
+    part: Part | None = None  # of the Formula
     free: frozenset[Any] = _NO_NAMES  # the parameter names and the loops' Regs that its value depends on
     origins: frozenset[str] = _NO_NAMES
     scatters: bool = False  # whether there is a StateUpdate upstream
@@ -81,6 +84,15 @@ class Unit:
         symbols = [node.data for node in self.nodes.values() if node.kind == "Symbol"]
         words = (word for data in symbols for word in re.split(r"[\s\[\](),+*/-]+", str(data.get("type"))))
         return {*self.params, *(str(data.get("name")) for data in symbols), *words}
+
+    def may_bind(self, name: str, ports: Container[str]) -> bool:
+        """Whether a Formula with those wired ports may mean a function or a record of the graph's own by that name."""
+        return name in ports or name in self.params or (name == "np" and self._has_record_named_np)
+
+    @cached_property
+    def _has_record_named_np(self) -> bool:
+        symbols = (node.data for node in self.nodes.values() if node.kind == "Symbol")
+        return any(data.get("name") == "np" and "{" in str(data.get("type")) for data in symbols)
 
     def exports(self) -> list[Node]:
         """Those outside all Modules."""
@@ -143,7 +155,23 @@ class Linker:
         for id in self.root.nodes:
             if id not in self.root.terms:
                 run(self._link(self.root, id))
+        self.standard = self._standard_functions()
         self._find_free_names()
+
+    def _standard_functions(self) -> dict[str, Term | None]:
+        """The functions of `std` that a Symbol may turn out to stand for."""
+        names = {term.data.get("name") for term in self.terms if term.kind == "Symbol" and not term.data.get("type")}
+        wanted = [name for name in standard.standard_functions() if name in names]
+        if not wanted:
+            return {}
+        unit = self._file(standard.PATH, standard.MODULE)
+        ids = {name: unit.definitions(None)[name][0].id for name in wanted}
+        return {name: unit.terms[id] if id in unit.terms else run(self._link(unit, id)) for name, id in ids.items()}
+
+    def _file(self, path: Path, module: str) -> Unit:
+        if path not in self._files:
+            self._files[path] = Unit(read_library(path), module)
+        return self._files[path]
 
     def reached(self, roots: Iterable[Term], stops: Container[Term | None] = ()) -> set[Term]:
         """The roots and all that is upstream of them, but for what is only behind one of `stops`."""
@@ -201,13 +229,15 @@ class Linker:
     def _formula(
         self, unit: Unit, node: Node, text: str, wired: dict[str, tuple[Term | None, ...]], findings: list[Refusal]
     ) -> Term:
+        ports = {name: terms[0] for name, terms in wired.items() if terms and terms[0] is not None}
         try:
             formula = parse(text)
+            if own := frozenset(name for name in formula.free & _READ_SPECIALLY if unit.may_bind(name, ports)):
+                formula = parse(text, own)
         except FormulaError as error:
             return self._add(
                 "Formula", {}, wired, node, unit, [*findings, Refusal(error.message, error.mend, span=error.span)]
             )
-        ports = {name: terms[0] for name, terms in wired.items() if terms and terms[0] is not None}
         spelt = {name: _as_declared(name, ports, unit) for name in formula.free if not name.isascii()}
         for name in ports:
             if name not in formula.free and name not in spelt.values():
@@ -225,7 +255,8 @@ class Linker:
         self, unit: Unit, node: Node, formula: Formula, ports: Mapping[str, Term], spelt: Mapping[str, str]
     ) -> Term:
         made: list[Term | None] = []
-        for place, (kind, data, sources, *_) in enumerate(formula.parts):
+        for place, part in enumerate(formula.parts):
+            kind, data, sources, *_ = part
             if kind == FREE:
                 name = spelt.get(data["name"], data["name"])
                 is_operator = data["called"] and name in OPERATORS and name not in unit.params
@@ -234,13 +265,13 @@ class Linker:
                     continue
                 kind, data = "Symbol", {**data, "name": name}
             inputs = {
-                port: tuple(made[i] for i in at) if isinstance(at, tuple) else (made[at],)
+                port: tuple(None if i is None else made[i] for i in at) if isinstance(at, tuple) else (made[at],)
                 for port, at in sources.items()
             }
             if kind == "Apply" and inputs["func"][0] is None:
                 kind, data = "Extension", {**data, "name": data["operator"]}
                 del inputs["func"]
-            made.append(self._add(kind, data, inputs, node, unit, [], formula.labels.get(place, ""), place))
+            made.append(self._add(kind, data, inputs, node, unit, [], formula.labels.get(place, ""), part))
         root = made[formula.root]
         assert root is not None
         return root
@@ -248,10 +279,7 @@ class Linker:
     def _import(self, unit: Unit, module: str, symbol: str) -> Deep[Term | None]:
         home = unit
         if module not in unit.modules:
-            path = find_file(unit.graph.path, module, unit.modules)
-            if path not in self._files:
-                self._files[path] = Unit(read_library(path), module)
-            home = self._files[path]
+            home = self._file(find_file(unit.graph.path, module, unit.modules), module)
         exports = home.definitions(module if module in unit.modules else None)
         matches = exports.get(symbol)
         if not matches:

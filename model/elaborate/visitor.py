@@ -45,8 +45,9 @@ class OverBudget(Exception):
 
 
 class Visitor:
-    def __init__(self, b: Builder, inputs: Inputs, weight: int) -> None:
+    def __init__(self, b: Builder, inputs: Inputs, standard: Mapping[str, Term | None], weight: int) -> None:
         self.b, self.inputs = b, inputs
+        self.standard = standard  # the functions of `std` that the graph's Symbols name
         self.allowance = self.visits_left = BASE_VISITS + VISITS_FOR_EACH_TERM * weight
         self.compile_time_work = 0
         self.suggestions_left = 100  # each searches all names

@@ -13,25 +13,32 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ikun.model.ir.trampoline import Deep, run
+from ikun.model.language.calls import BadKeyword, Callee, arranged
+from ikun.model.language.spellings import CAST_FIRST, CONSTANTS, FOLDS, METHODS, NUMPY
+from ikun.model.language.standard import standard_functions
 from ikun.model.language.types import MAX_RANK
 from ikun.model.operators import OPERATORS
+from ikun.model.operators.indexing import HOLE
 from ikun.model.operators.scalar import MAX_LITERAL_BITS
 
 MAX_LENGTH = 64 << 10
 PRIVATE = "\0"  # ends the parameters of a lambda in the text, so that they capture no wire from outside it
 FREE = "Free"  # the kind of a part that reads a port
+METHOD = "Method"  # the kind of a part `x.name(...)`: an operator, unless `x` turns out to have a field of that name
 
 BINARY = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
     ast.Pow: "pow", ast.BitAnd: "bit_and", ast.BitOr: "bit_or", ast.BitXor: "bit_xor", ast.LShift: "shl",
-    ast.RShift: "shr",
+    ast.RShift: "shr", ast.MatMult: "matmul",
 }  # fmt: skip
 UNARY = {ast.USub: "neg", ast.Invert: "bit_not", ast.Not: "not"}
 COMPARE = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 COMBINATORS = {"map": "Map", "filter": "Filter", "reduce": "Reduce"}
+_FUNCTION_ARGUMENTS = {("scan", 0), ("tabulate", 0), ("astype", 1)}
 _CONSTANTS = {bool: "BooleanConstant", int: "Constant", float: "FloatConstant", str: "StringConstant"}
 
 Span = tuple[int, int]
+Inputs = int | tuple[int | None, ...]  # None is a gap, which takes the parameter's default
 
 
 class FormulaError(Exception):
@@ -45,7 +52,7 @@ class Part(NamedTuple):
 
     kind: str
     data: Mapping[str, Any]
-    inputs: Mapping[str, int | tuple[int, ...]]
+    inputs: Mapping[str, Inputs]
     span: Span
     operand_spans: Mapping[tuple[str, int], Span]  # by port and position, where the text writes them out
 
@@ -54,23 +61,36 @@ class Part(NamedTuple):
 class Formula:
     parts: tuple[Part, ...]
     root: int
-    ports: tuple[str, ...]  # the free names, less those that are used only as operators
+    ports: tuple[str, ...]  # the free names, less those that are used only as built-in functions
     free: frozenset[str]
     labels: Mapping[int, str]  # the names that the text gives to parts
 
 
-def parse(text: str) -> Formula:
-    """Raises FormulaError."""
+def parse(text: str, own: frozenset[str] = frozenset()) -> Formula:
+    """`own` has the free names that the graph gives a meaning, which wins over NumPy's. Raises FormulaError."""
     if len(text) > MAX_LENGTH:
         raise FormulaError(f"the text is longer than the limit of {MAX_LENGTH >> 10} KB", mend="Split it into nodes.")
-    return _read_short(text) if len(text) <= 500 else _read_long(text)
+    return _read_short(text, own) if len(text) <= 500 else _read_long(text, own)
 
 
-def _read(text: str) -> Formula:
-    return _Reader(text).read()
+def _read(text: str, own: frozenset[str]) -> Formula:
+    return _Reader(text, own).read()
 
 
 _read_short, _read_long = lru_cache(8192)(_read), lru_cache(32)(_read)
+
+
+def is_built_in(name: str) -> bool:
+    """Whether a name that is nothing else is a function."""
+    return name in OPERATORS or name in standard_functions()
+
+
+def free_names(text: str) -> frozenset[str]:
+    """The names that a wire could be given for: the ports, and also `np` and the built-in functions that it calls."""
+    try:
+        return parse(text).free
+    except FormulaError:
+        return frozenset()
 
 
 def port_names(text: str) -> tuple[str, ...]:
@@ -82,7 +102,8 @@ def port_names(text: str) -> tuple[str, ...]:
 
 
 class _Reader:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, own: frozenset[str]) -> None:
+        self.own = own
         self.parts: list[Part] = []
         self.names: dict[str, int] = {}  # assigned names and the parameters in scope
         self.free: set[str] = set()
@@ -141,7 +162,7 @@ class _Reader:
     def _spelt(self, name: str) -> str:
         return name if name.isascii() else self.spelling.get(name, name)
 
-    def _add(self, at: ast.expr, kind: str, data: Mapping[str, Any], /, **inputs: int | tuple[int, ...]) -> int:
+    def _add(self, at: ast.expr, kind: str, data: Mapping[str, Any], /, **inputs: Inputs) -> int:
         self.parts.append(Part(kind, data, inputs, self._span(at), {}))
         return len(self.parts) - 1
 
@@ -157,13 +178,15 @@ class _Reader:
         )
 
     def _constant(self, at: ast.expr, value: object) -> int:
+        if value is None:
+            return self._add(at, "Symbol", {"name": "None"})
         if type(value) not in _CONSTANTS:
             raise self._refuse(at, f"{value!r} is not a value that a graph can hold")
         if isinstance(value, int) and value.bit_length() > MAX_LITERAL_BITS:
             raise self._refuse(at, f"the literal has more than the limit of {MAX_LITERAL_BITS} bits")
         return self._add(at, _CONSTANTS[type(value)], {"value": value})
 
-    def _operator(self, at: ast.expr, name: str, *args: int, **data: Any) -> int:
+    def _operator(self, at: ast.expr, name: str, *args: int | None, **data: Any) -> int:
         return self._add(at, "Extension", {"name": name, **data}, args=args)
 
     def _choice(self, at: ast.expr, cond: int, then: int, otherwise: int) -> int:
@@ -192,8 +215,6 @@ class _Reader:
                 return self._constant(at, value)
             case ast.Name():
                 return self._name(at, as_function, called)
-            case ast.BinOp(op=ast.MatMult()):
-                raise self._refuse(at, "there is no @ operator", "Use dot(a, b) for vectors, and map it over rows.")
             case ast.BinOp(left=left, op=binary, right=right):
                 return self._infix(at, BINARY[type(binary)], [left, right], (yield self._values([left, right])))
             case ast.UnaryOp(op=unary, operand=operand):
@@ -222,16 +243,17 @@ class _Reader:
                 if not keys or len(pairs) != 2 * len(keys):
                     raise self._refuse(at, "a record is written {'x': a, 'y': b}")
                 return self._operator(at, "record", *(yield self._values(pairs)))
+            case ast.Attribute(attr=name) if self._is_numpy(at):
+                return self._numpy_value(at, name)
+            case ast.Attribute(value=ast.Name() as record, attr=name):
+                part = self._name(record, False, False, member=name)
+                return self._operator(at, "member", part, self._constant(at, self._spelt(name)))
             case ast.Attribute(value=record, attr=name):
                 return self._operator(at, "member", (yield self._value(record)), self._constant(at, self._spelt(name)))
-            case ast.Subscript(value=array, slice=index):
-                items = index.elts if isinstance(index, ast.Tuple) else [index]
-                if len(items) > MAX_RANK:
-                    raise self._refuse(at, "too many indices")
-                places = [place for place, item in enumerate(items) if _is_index(item)]
-                if places and places[-1] - places[0] >= len(places):
-                    return (yield from self._scattered_subscript(at, (yield self._value(array)), items, places))
-                return (yield from self._subscript(at, (yield self._value(array)), items))
+            case ast.Subscript():
+                return (yield from self._subscript(at))
+            case ast.Starred():
+                raise self._refuse(at, "`*` cannot unpack here", "reshape takes tuples among its sizes, with no `*`.")
             case ast.Lambda():
                 return (yield from self._lambda(at))
             case ast.Call():
@@ -240,17 +262,17 @@ class _Reader:
                 raise self._refuse(at, "comprehensions are not part of formulas", "Write map(lambda v: ..., x).")
         raise self._refuse(at, "this Python syntax is not part of formulas")
 
-    def _name(self, at: ast.Name, as_function: bool, called: bool) -> int:
+    def _name(self, at: ast.Name, as_function: bool, called: bool, member: str = "") -> int:
         if at.id in self.names:
             return self.names[at.id]
         if at.id in ("inf", "nan"):
             return self._constant(at, float(at.id))
         name = self._spelt(at.id)
         self.free.add(name)
-        if not (as_function and name in OPERATORS):
+        if not (as_function and is_built_in(name)):
             start = self._span(at)[0]
             self.ports[name] = min(self.ports.get(name, start), start)
-        return self._add(at, FREE, {"name": name, "called": called})
+        return self._add(at, FREE, {"name": name, "called": called, "function": as_function, "member": member})
 
     def _chain(self, at: ast.expr, every: bool, tests: list[int]) -> int:
         """`and` or `or` of the tests: each is evaluated only if those before it leave the answer open."""
@@ -275,33 +297,67 @@ class _Reader:
         self.names |= shadowed
         return self._add(at, "Lambda", {"params": params}, body=body)
 
+    def _is_numpy(self, at: ast.expr) -> bool:
+        """Whether it is `np.NAME`, with a name that we have and no other meaning for `np`."""
+        match at:
+            case ast.Attribute(value=ast.Name(id="np"), attr=name) if name in NUMPY or name in CONSTANTS:
+                if "np" not in self.names:
+                    self.free.add("np")
+                    return "np" not in self.own
+        return False
+
+    def _numpy_value(self, at: ast.expr, name: str) -> int:
+        if name in CONSTANTS:
+            return self._constant(at, CONSTANTS[name])
+        if name not in FOLDS:
+            return self._operator(at, NUMPY[name])
+        param = self._add(at, "Symbol", {"name": f"x{PRIVATE}"})
+        body = self._operator(at, NUMPY[name], param, self._constant(at, None))
+        return self._add(at, "Lambda", {"params": [f"x{PRIVATE}"]}, body=body)
+
+    def _callee(self, at: ast.Call) -> Callee:
+        match at.func:
+            case ast.Attribute(attr=name) if self._is_numpy(at.func) and name in NUMPY:
+                return Callee(f"np.{name}", NUMPY[name], folds_all=name in FOLDS)
+            case ast.Attribute(value=receiver, attr=name) if name in METHODS:
+                return Callee(name, METHODS[name], folds_all=name in FOLDS, receiver=receiver)
+            case ast.Name(id=name):
+                is_own = name in self.names or name in self.own
+                return Callee(name, name if name in OPERATORS else "", is_certain=not is_own)
+        return Callee("this function", "")
+
     def _call(self, at: ast.Call) -> Deep[int]:
-        name = at.func.id if isinstance(at.func, ast.Name) else ""
-        built_in = name not in self.names and name in COMBINATORS
-        operator = OPERATORS.get(name)
-        items, data, written = list(at.args), {}, {}
-        params = ("f", "init", "x") if name == "reduce" else operator.params if operator else ()
-        named = {keyword.arg: keyword for keyword in at.keywords}
-        if name in ("reduce", "scan") and (claim := named.pop("associative", None)):
-            if not isinstance(claim.value, ast.Constant) or not isinstance(claim.value.value, bool):
-                raise self._refuse(claim, "associative must be True or False")
-            data["associative"], written["associative", 0] = claim.value.value, claim.value
-        while len(items) < len(params) and params[len(items)] in named:
-            items.append(named.pop(params[len(items)]).value)
-        for keyword in named.values():
-            mend = f"It is written {operator.signature}." if operator else "Give the arguments in order."
-            raise self._refuse(
-                keyword, f"{name or 'this function'} takes no argument '{keyword.arg or '**'}' here", mend
-            )
-        takes_function = built_in or name in ("scan", "tabulate")
-        args = []
-        for place, item in enumerate(items):
-            args.append((yield self._value(item, as_function=takes_function and place == 0)))
-        if built_in:
-            return self._written(self._combinator(at, name, args, data), written)
-        func = yield self._value(at.func, as_function=True, called=bool(args))
-        part = self._add(at, "Apply", {"operator": name, **data} if operator else {}, func=func, args=tuple(args))
-        return self._written(part, written | {("args", place): item for place, item in enumerate(items)})
+        callee = self._callee(at)
+        try:
+            call = arranged(callee, at)
+        except BadKeyword as error:
+            raise self._refuse(error.keyword, error.message, error.mend) from None
+        is_combinator = callee.name in COMBINATORS and callee.name not in self.names
+        args: list[int | None] = []
+        for place, item in enumerate(call.args):
+            takes_function = (is_combinator and place == 0) or (callee.operator, place) in _FUNCTION_ARGUMENTS
+            args.append((yield self._value(item, as_function=takes_function)) if item else None)
+        written = {("args", place): item for place, item in enumerate(call.args) if item}
+        claim = {(keyword.arg, 0): keyword.value for keyword in at.keywords if keyword.arg == "associative"}
+        if is_combinator:
+            given = [arg for arg in args if arg is not None]
+            return self._written(self._combinator(at, callee.name, given, call.settings), claim)
+        type = (yield self._value(call.dtype, as_function=True)) if call.dtype else None
+        if type is not None and callee.operator in CAST_FIRST and args:
+            args[0] = self._operator(at, "astype", args[0], type)
+        if callee.receiver:
+            data = {"name": callee.name, "operator": callee.operator, "keywords": call.keywords, "given": len(at.args)}
+            part = self._add(at, METHOD, data, args=tuple(args))
+        elif callee.name.startswith("np."):
+            if not args:
+                raise self._refuse(at, f"{callee.name} is given no argument")
+            part = self._operator(at, callee.operator, *args)
+        else:
+            func = yield self._value(at.func, as_function=True, called=bool(args))
+            data = {"operator": callee.operator, **call.settings} if callee.operator else {}
+            part = self._add(at, "Apply", data | {"keywords": call.keywords}, func=func, args=tuple(args))
+        self._written(part, written | claim)
+        return part if type is None else self._operator(at, "astype", part, type)
 
     def _combinator(self, at: ast.Call, name: str, args: list[int], data: dict[str, bool]) -> int:
         if name == "map" and len(args) >= 2:
@@ -311,84 +367,31 @@ class _Reader:
             raise self._refuse(at, f"wrong number of arguments: it is written {name}({', '.join(ports)})")
         return self._add(at, COMBINATORS[name], data, **dict(zip(ports, args)))
 
-    def _subscript(self, at: ast.expr, array: int, items: Sequence[ast.expr], axis: int = 0) -> Deep[int]:
-        """`array[items]`, where the items start at `axis`. Later axes go first, so that earlier ones stay put."""
-        if not items:
-            return array
-        first = items[0]
-        if _is_constant(first, ...):
-            if not all(_is_constant(item, None) for item in items[1:]):
-                raise self._refuse(first, "only None can follow `...`", "Write a `:` for each axis.")
-            for _ in items[1:]:
-                array = self._operator(at, "expand", array, self._constant(at, -1))
-            return array
-        if _is_constant(first, None):
-            array = yield self._subscript(at, array, items[1:], axis)
-            return self._operator(at, "expand", array, self._constant(first, axis))
-        if isinstance(first, ast.Slice) and not (first.lower or first.upper or first.step):
-            return (yield from self._subscript(at, array, items[1:], axis + 1))
-        if axis:
-            row = self._row(at)
-            return self._over_rows(at, array, row, (yield self._subscript(at, row, items, axis - 1)))
-        if isinstance(first, ast.Slice):
-            return (yield from self._subscript(at, (yield self._slice(at, array, first)), items[1:], 1))
-        count = next((place for place, item in enumerate(items) if not _is_index(item)), len(items))
-        array = yield self._subscript(at, array, items[count:], count)
-        return self._operator(at, "get_index", array, *(yield self._values(items[:count])))
+    def _subscript(self, at: ast.Subscript) -> Deep[int]:
+        items = at.slice.elts if isinstance(at.slice, ast.Tuple) else [at.slice]
+        if len(items) > MAX_RANK:
+            raise self._refuse(at, "too many indices")
+        pattern, holes = [], list[ast.expr]()
+        for item in items:
+            if isinstance(item, ast.Slice):
+                bounds = [None if self._is_none(bound) else bound for bound in (item.lower, item.upper, item.step)]
+                pattern.append(":".join(HOLE * bool(bound) for bound in bounds).removesuffix(":"))
+                holes += filter(None, bounds)
+            elif self._is_none(item) or (isinstance(item, ast.Constant) and item.value is ...):
+                pattern.append("None" if self._is_none(item) else "...")
+            else:
+                pattern.append(HOLE)
+                holes.append(item)
+        array, *args = yield self._values([at.value, *holes])
+        if set(pattern) == {HOLE}:
+            return self._operator(at, "get_index", array, *args)
+        if pattern == [f"{HOLE}:{HOLE}"]:
+            return self._operator(at, "slice", array, *args)
+        if not pattern:
+            raise self._refuse(at, "the subscript is empty")
+        return self._operator(at, "subscript", array, self._constant(at, ", ".join(pattern)), *args)
 
-    def _scattered_subscript(self, at: ast.expr, array: int, items: Sequence[ast.expr], places: list[int]) -> Deep[int]:
-        """`x[i, :, j]`. As in NumPy, the axes of index arrays that stand apart come first in the result."""
-        array = yield self._subscript(at, array, [ast.Slice() if _is_index(item) else item for item in items])
-        for goal, place in enumerate(places):
-            for axis in reversed(range(goal, place)):
-                array = self._swapped(at, array, axis)
-        return self._operator(at, "get_index", array, *(yield self._values([items[place] for place in places])))
-
-    def _swapped(self, at: ast.expr, array: int, axis: int) -> int:
-        """With `axis` and the next exchanged. `permute` would need the rank, which is not known yet."""
-        if not axis:
-            return self._operator(at, "transpose", array)
-        row = self._row(at)
-        return self._over_rows(at, array, row, self._swapped(at, row, axis - 1))
-
-    def _row(self, at: ast.expr) -> int:
-        return self._add(at, "Symbol", {"name": f"row{len(self.parts)}{PRIVATE}{PRIVATE}"})
-
-    def _over_rows(self, at: ast.expr, array: int, row: int, body: int) -> int:
-        function = self._add(at, "Lambda", {"params": [self.parts[row].data["name"]]}, body=body)
-        return self._add(at, "Map", {}, f=function, x=(array,))
-
-    def _slice(self, at: ast.expr, array: int, bounds: ast.Slice) -> Deep[int]:
-        if bounds.lower or bounds.upper:
-            start = (yield self._value(bounds.lower)) if bounds.lower else self._constant(at, 0)
-            stop = (yield self._value(bounds.upper)) if bounds.upper else self._operator(at, "len", array)
-            array = self._operator(at, "slice", array, start, stop)
-        match bounds.step:
-            case None:
-                return array
-            case ast.Constant(value=int(stride)) if stride > 0:
-                backwards = False
-            case ast.UnaryOp(ast.USub(), ast.Constant(value=int(stride))) if stride and not (
-                bounds.lower or bounds.upper
-            ):
-                backwards = True
-            case _:
-                raise self._refuse(bounds, "a step must be a positive literal, or a negative one with no bounds")
-        length = self._operator(at, "len", array)
-        if stride == 1:  # so that the size is plainly the same
-            places = self._operator(at, "iota", length)
-        else:
-            step, padded = self._constant(at, stride), self._operator(at, "add", length, self._constant(at, stride - 1))
-            count = self._operator(at, "floordiv", padded, step)
-            places = self._operator(at, "mul", self._operator(at, "iota", count), step)
-        if backwards:
-            places = self._operator(at, "sub", self._operator(at, "sub", length, self._constant(at, 1)), places)
-        return self._operator(at, "get_index", array, places)
-
-
-def _is_constant(at: ast.expr, value: object) -> bool:
-    return isinstance(at, ast.Constant) and at.value is value
-
-
-def _is_index(at: ast.expr) -> bool:
-    return not (isinstance(at, ast.Slice) or _is_constant(at, None) or _is_constant(at, ...))
+    def _is_none(self, at: ast.expr | None) -> bool:
+        if isinstance(at, ast.Attribute):
+            return at.attr == "newaxis" and self._is_numpy(at)
+        return isinstance(at, ast.Constant) and at.value is None

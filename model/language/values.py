@@ -71,6 +71,7 @@ class Text:
 class Function(ABC):
     """Generic: each call is elaborated anew."""
 
+    name = ""  # set on a bare operator
     monoid: str | None = None  # set on a bare operator that is one
 
     @abstractmethod
@@ -110,9 +111,10 @@ class Absent(Enum):
     POISON = "?"  # downstream of a fault that has been reported
     NEVER = "stops"  # after a Trap: fits any type
     NOTHING = "nothing"  # an empty Seq, a ResourceDrop
+    NONE = "None"  # Python's, as an optional argument
 
 
-POISON, NEVER, NOTHING = Absent.POISON, Absent.NEVER, Absent.NOTHING
+POISON, NEVER, NOTHING, NONE = Absent.POISON, Absent.NEVER, Absent.NOTHING, Absent.NONE
 
 Leaf: TypeAlias = Node | Literal | Untyped
 Value: TypeAlias = Leaf | Struct | Text | Function | Exit | Wish | Absent
@@ -198,4 +200,4 @@ def mention(value: Value) -> str:
         return f"the literal {value.value!r:.40}"
     if value is NOTHING:
         return "no value"
-    return describe(value) if isinstance(value, Leaf | Struct) else f"a {describe(value)}"
+    return describe(value) if isinstance(value, Leaf | Struct) or value is NONE else f"a {describe(value)}"

@@ -1,16 +1,15 @@
 """The operators that make and rearrange arrays."""
 
-from collections.abc import Callable, Sequence
-from math import prod
+from collections.abc import Callable, Collection, Sequence
 
 from ikun.model.ir.builder import Builder, Shape
 from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
-from ikun.model.ir.scalars import I64
 from ikun.model.ir.trampoline import Deep
 from ikun.model.language.build_context import Refusal, Site, unfit
 from ikun.model.language.types import MAX_RANK
 from ikun.model.language.values import (
+    NONE,
     Function,
     Literal,
     Struct,
@@ -19,22 +18,21 @@ from ikun.model.language.values import (
     is_data,
     leaves,
     map_leaves,
+    shape_of,
     size_text,
 )
+from ikun.model.operators.arguments import data, listed, spelt_out
 from ikun.model.operators.elements import loop_vars, read, resized
-from ikun.model.operators.literals import carry, integers, settle, zip_leaves
+from ikun.model.operators.literals import settle
 from ikun.model.operators.sizes import (
     agree,
     array_shape,
-    at_most,
     axis_number,
     integer,
     normal,
-    same_shape,
     size,
-    widened,
 )
-from ikun.model.operators.structure import NOT_FROM_THE_END, rearranged, struct
+from ikun.model.operators.structure import rearranged, struct
 from ikun.model.operators.table import operator
 
 
@@ -64,7 +62,7 @@ def tabulated(site: Site, indices: Sequence[Node], f: Function, args: Sequence[V
     return map_leaves(inner.seal(result), lambda node: site.b.tabulate(indices, node), len(indices))
 
 
-def _viewed(
+def viewed(
     site: Site, x: Value, old_rank: int, shape: Shape, source: Callable[[list[Node]], Sequence[Node]], *uses: Node
 ) -> Value:
     """`x` with its first `old_rank` axes replaced by `shape`. `source` maps new indices to old ones, reading `uses`."""
@@ -74,6 +72,21 @@ def _viewed(
         return site.b.tabulate(indices, site.b.index(array, *source(indices)))
 
     return rearranged(site, x, build, len(shape) - old_rank)
+
+
+def remapped(site: Site, x: Value, axis: int, length: Node, source: Callable[[Node], Node], *uses: Node) -> Value:
+    """`x` with one axis of that length, read at `source(index)`."""
+    shape = (*shape_of(x)[:axis], length)
+    return viewed(site, x, axis + 1, shape, lambda at: [*at[:-1], source(at[-1])], *uses)
+
+
+def with_new_axes(site: Site, x: Value, places: Collection[int]) -> Value:
+    """`x` with an axis of size 1 at each of those places in the result."""
+    if not places:
+        return x
+    old, axes = iter(shape_of(x)), range(max(places) + 1)
+    shape = tuple(site.b.one if axis in places else next(old) for axis in axes)
+    return viewed(site, x, len(axes) - len(places), shape, lambda at: [at[a] for a in axes if a not in places])
 
 
 @operator("arrays", "iota n", "0, 1, ..., n - 1, as i64.")
@@ -88,11 +101,11 @@ def _tabulate(site: Site, f: Value, *sizes: Value) -> Deep[Value]:
     return (yield from tabulated(site, indices, function(f, "the first argument of tabulate"), indices))
 
 
-@operator("arrays", "full n value", "n copies of any value.")
+@operator("arrays", "full n value", "n copies of any value. n may be a tuple of sizes.")
 def _full(site: Site, n: Value, value: Value) -> Value:
     if not is_data(value):
         raise unfit(value, "the value of full must be a number, an array, a tuple or a record")
-    return _viewed(site, value, 0, (size(site, n),), lambda _: ())
+    return viewed(site, value, 0, tuple(size(site, each) for each in listed(site, n, "the size")), lambda _: ())
 
 
 @operator("arrays", "zip x...", "An array of tuples, from arrays of one length.")
@@ -110,8 +123,8 @@ def _unzip(site: Site, x: Value) -> Value:
 
 
 def permuted(site: Site, x: Value, order: Sequence[int]) -> Value:
-    shape, axes = array_shape(x, "the operand"), range(len(order))
-    return _viewed(site, x, len(order), tuple(shape[a] for a in order), lambda at: [at[order.index(a)] for a in axes])
+    shape, axes = shape_of(x), range(len(order))
+    return viewed(site, x, len(order), tuple(shape[a] for a in order), lambda at: [at[order.index(a)] for a in axes])
 
 
 @operator("arrays", "transpose x", "Swaps the first two axes.")
@@ -120,10 +133,16 @@ def _transpose(site: Site, x: Value) -> Value:
     return permuted(site, x, (1, 0))
 
 
-@operator("arrays", "permute x axis...", "Reorders the axes: axis k of the result is the k-th one given.")
-def _permute(site: Site, x: Value, *axes: Value) -> Value:
-    rank = len(array_shape(x, "the operand of permute"))
-    order = [axis_number(axis, rank) for axis in axes]
+@operator(
+    "arrays",
+    "permute x axis?...",
+    "Reorders the axes: axis k of the result is the k-th one given. With none, reverses them.",
+)
+def _permute(site: Site, x: Value, first: Value | None, *others: Value) -> Value:
+    rank = len(array_shape(data(x, "the operand of permute"), "the operand of permute", 0))
+    if first is None and not others:
+        return permuted(site, x, range(rank)[::-1])
+    order = [axis_number(axis, rank) for axis in spelt_out(site, [first or NONE, *others], "the axis")]
     if sorted(order) != list(range(rank)):
         raise Refusal(f"permute must name each of the {rank} axes of {describe(x)} once, but is given {order}")
     return permuted(site, x, order)
@@ -133,105 +152,72 @@ def _permute(site: Site, x: Value, *axes: Value) -> Value:
 def _expand(site: Site, x: Value, axis: Value) -> Value:
     if not is_data(x):
         raise unfit(x, "the operand of expand must be a number or an array")
-    shape = array_shape(x, "the operand of expand", 0)
-    place = axis_number(axis, len(shape) + 1)
-    return _viewed(site, x, place, (*shape[:place], site.b.one), lambda at: at[:place])
+    return with_new_axes(site, x, [axis_number(axis, len(shape_of(x)) + 1)])
 
 
-def _product(b: Builder, shape: Sequence[Node]) -> Node:
+def size_product(b: Builder, shape: Sequence[Node]) -> Node:
     total = b.one
     for length in shape:
         total = normal(b, b.prim("mul", total, length))
     return total
 
 
+def unflattened(b: Builder, flat: Node, shape: Shape) -> list[Node]:
+    """The indices of the element at a place in row-major order."""
+    indices = []
+    for length in shape[:0:-1]:
+        indices.append(b.prim("remainder", flat, length))
+        flat = b.prim("quotient", flat, length)
+    return [flat, *indices[::-1]] if shape else []
+
+
+def _reshaped(site: Site, x: Value, shape: Shape) -> Value:
+    b, old = site.b, shape_of(x)
+
+    def source(at: list[Node]) -> list[Node]:
+        flat = at[0] if at else b.zero
+        for index, length in zip(at[1:], shape[1:]):
+            flat = b.prim("add", b.prim("mul", flat, length), index)
+        return unflattened(b, flat, old)
+
+    return viewed(site, x, len(old), shape, source)
+
+
+def flattened(site: Site, x: Value) -> Value:
+    return x if len(shape_of(x)) == 1 else _reshaped(site, x, (size_product(site.b, shape_of(x)),))
+
+
 @operator(
-    "arrays", "reshape x n...", "The same elements in row-major order with other sizes. One may be the literal -1."
+    "arrays",
+    "reshape x shape...",
+    "The same elements in row-major order with other sizes, given one by one or as a tuple. One may be the literal -1.",
 )
-def _reshape(site: Site, x: Value, *sizes: Value) -> Value:
+def _reshape(site: Site, x: Value, *given: Value) -> Value:
+    sizes = spelt_out(site, given, "the size")
     b, old = site.b, array_shape(x, "the operand of reshape", 0)
     if not is_data(x):
         raise unfit(x, "the operand of reshape must be an array")
-    total = _product(b, old)
+    total = size_product(b, old)
     open_place = sizes.index(Literal(-1)) if Literal(-1) in sizes else None
     shape = [size(site, n) for place, n in enumerate(sizes) if place != open_place]
     if open_place is not None:
-        known = _product(b, shape)
+        known = size_product(b, shape)
         if total.op == known.op == "const":
             shape.insert(open_place, b.const(total.attr // max(known.attr, 1)))
         else:
             shape.insert(open_place, total if known is b.one else b.prim("floordiv", total, known))
-    wanted = _product(b, shape)
+    wanted = size_product(b, shape)
     if (Polynomial.of(total) - Polynomial.of(wanted)).value:
         raise Refusal(f"cannot reshape {describe(x)} to the sizes [{', '.join(map(size_text, shape))}]")
     if wanted is not total:
         site.require(b.prim("eq", wanted, total), "the new shape's size differs from the number of elements")
-
-    def source(at: list[Node]) -> list[Node]:
-        flat = at[0]
-        for index, length in zip(at[1:], shape[1:]):
-            flat = b.prim("add", b.prim("mul", flat, length), index)
-        indices = []
-        for length in old[:0:-1]:
-            indices.append(b.prim("remainder", flat, length))
-            flat = b.prim("quotient", flat, length)
-        return [flat, *indices[::-1]] if old else []
-
-    return _viewed(site, x, len(old), tuple(shape), source)
+    return _reshaped(site, x, tuple(shape))
 
 
-def _unwrapped(b: Builder, value: Node, depth: int = 6) -> Polynomial:
-    """An integer of any type as a polynomial, if its arithmetic does not wrap."""
-    if depth and value.op in ("add", "sub", "mul") and value.dtype is not I64:
-        first, second = (_unwrapped(b, arg, depth - 1) for arg in value.args)
-        if value.op != "mul":
-            return first + second if value.op == "add" else first - second
-        if prod(len(part.terms) for part in (first, second)) <= 4:
-            return first * second
-    return Polynomial.of(widened(b, value))
-
-
-@operator("arrays", "slice x start stop", "x[start:stop] along the first axis. It needs 0 <= start <= stop <= len(x).")
-def _slice(site: Site, x: Value, start: Value, stop: Value) -> Value:
-    b, length = site.b, array_shape(x, "what is sliced")[0]
-    first, last = integer(site, start, "the start"), integer(site, stop, "the stop")
-    valid = site.all(at_most(b, b.zero, first), at_most(b, first, last), at_most(b, last, length))
-    count = normal(b, b.prim("sub", last, first))
-    # `x[i:i + 3]` has three elements for an `i` of any type, unless the sum wraps.
-    ideal = _unwrapped(b, integers(site, stop, "the stop")) - _unwrapped(b, integers(site, start, "the start"))
-    if len(ideal.atoms) < len(Polynomial.of(count).atoms) and all(abs(n) < 1 << 62 for n in ideal.terms.values()):
-        valid, count = site.all(valid, b.prim("eq", count, ideal.build(b))), ideal.build(b)
-    site.require(valid, "the slice is out of range: it needs 0 <= start <= stop <= length", NOT_FROM_THE_END)
-    count = b.zero if count.op == "const" and count.attr < 0 else count
-    return _viewed(site, x, 1, (count,), lambda at: at if first is b.zero else [b.prim("add", first, at[0])], first)
-
-
-@operator("arrays", "concat a b", "The elements of a, then those of b.")
-def _concat(site: Site, a: Value, b: Value) -> Value:
-    for x in (a, b):
-        array_shape(x, "each operand of concat")
-    what = "the operands of concat"
-    return zip_leaves([a, b], lambda parts: carry(site, parts, _joined, what), what)
-
-
-def _joined(site: Site, parts: list[Node]) -> Node:
-    b, (first, second) = site.b, parts
-    split, inner = first.shape[0], same_shape(site, parts, "the operands of concat", 1)
-    indices = loop_vars(b, (normal(b, b.prim("add", split, second.shape[0])), *inner), parts)
-    head, *rest = indices
-    later = b.index(second, b.prim("sub", head, split), *rest)
-    return b.tabulate(indices, b.choose(b.prim("lt", head, split), b.index(first, *indices), later))
-
-
-def _moved(site: Site, x: Value, by: Value, axis: Value | None, source: Callable[[Node, Node, Node], Node]) -> Value:
+def _moved(site: Site, x: Value, by: Value, axis: int, source: Callable[[Node, Node, Node], Node]) -> Value:
     """`x` with one axis read at `source(index, by, length)`."""
-    shape = array_shape(x, "what is moved")
-    if axis is None and len(shape) > 1:
-        raise Refusal(f"{describe(x)} has several axes, and none is given", "Add the axis as the third argument.")
-    place, offset = axis_number(axis or Literal(0), len(shape)), integer(site, by, "the distance")
-    return _viewed(
-        site, x, place + 1, shape[: place + 1], lambda at: [*at[:-1], source(at[-1], offset, shape[place])], offset
-    )
+    offset, length = integer(site, by, "the distance"), shape_of(x)[axis]
+    return remapped(site, x, axis, length, lambda index: source(index, offset, length), offset)
 
 
 def _is_small(offset: Node) -> bool:
@@ -250,10 +236,17 @@ def _shift(site: Site, x: Value, by: Value, axis: Value | None = None) -> Value:
             offset = b.prim("min", offset, length)
         return b.prim("min", b.prim("max", b.prim("add", index, offset), b.zero), b.prim("sub", length, b.one))
 
-    return _moved(site, x, by, axis, source)
+    rank = len(array_shape(x, "what is moved"))
+    if axis is None and rank > 1:
+        raise Refusal(f"{describe(x)} has several axes, and none is given", "Add the axis as the third argument.")
+    return _moved(site, x, by, axis_number(axis or Literal(0), rank), source)
 
 
-@operator("arrays", "roll x by axis?", "Element i is x[i - by] along the axis, wrapping round, as in NumPy.")
+@operator(
+    "arrays",
+    "roll x by axis?",
+    "Element i is x[i - by] along the axis, or else in the flattened array, wrapping round. Both may be tuples.",
+)
 def _roll(site: Site, x: Value, by: Value, axis: Value | None = None) -> Value:
     b = site.b
 
@@ -262,7 +255,15 @@ def _roll(site: Site, x: Value, by: Value, axis: Value | None = None) -> Value:
             "mod", b.prim("sub", index, offset if _is_small(offset) else b.prim("mod", offset, length)), length
         )
 
-    return _moved(site, x, by, axis, source)
+    shape = array_shape(x, "what is moved")
+    rolled = x if axis else flattened(site, x)
+    distances = listed(site, by, "the distance")
+    axes = [axis_number(each, len(shape)) for each in listed(site, axis, "the axis")] if axis else [0]
+    if len(distances) != len(axes) and 1 not in (len(distances), len(axes)):
+        raise Refusal(f"roll is given {len(distances)} distances for {len(axes)} axes")
+    for turn in range(max(len(distances), len(axes))):
+        rolled = _moved(site, rolled, distances[turn % len(distances)], axes[turn % len(axes)], source)
+    return rolled if shape_of(rolled) == shape else _reshaped(site, rolled, shape)
 
 
 @operator("arrays", "copy x", "The same value: an explicit copy, which the compiler removes where it can.")

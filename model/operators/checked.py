@@ -100,7 +100,7 @@ def converted(site: Site, value: Node, target: Scalar) -> Node:
         return result
     cause = f"overflow in a cast: the value does not fit {target}"
     if target.is_float:
-        narrows = target.bytes == 2 or (source.is_float and source.bytes > target.bytes)
+        narrows = target.is_half or (source.is_float and source.bytes > target.bytes)
         return _finite_unless_given(site, result, (value,), cause) if narrows else result
     if source.is_float:
         value = b.cast(value, source.working)

@@ -1,27 +1,25 @@
-"""Reduce, scan, and the operators that fold an axis."""
+"""Reduce and scan, and how sums are accumulated."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.node import MONOIDS, Loop, Node
-from ikun.model.ir.scalars import BOOL, I32, I64, U8, U32, U64, Scalar
+from ikun.model.ir.scalars import F32, I32, I64, U32
 from ikun.model.ir.trampoline import Deep
-from ikun.model.language.build_context import Refusal, Site, unfit
-from ikun.model.language.values import Leaf, Literal, Struct, Value, describe, is_data, leaves, shape_of, with_leaves
+from ikun.model.language.build_context import Site, unfit
+from ikun.model.language.values import Leaf, Struct, Value, is_data, leaves, shape_of, with_leaves
 from ikun.model.operators.arrays import element, function, permuted
 from ikun.model.operators.carried import Carried, Start, attempt, broadcast_leaf, carried
 from ikun.model.operators.checked import finite, on_type, primitive
 from ikun.model.operators.elements import loop_vars, read
-from ikun.model.operators.literals import carry, meet, settle, settle_leaf, zip_leaves
-from ikun.model.operators.scalar import ANY, BITS, BOOLS, FLOATS, NUMBERS, Domain, check_domain
-from ikun.model.operators.sizes import agree, array_shape, axis_number
+from ikun.model.operators.literals import meet, settle, settle_leaf, zip_leaves
+from ikun.model.operators.scalar import ANY, BITS, BOOLS, NUMBERS, check_domain
+from ikun.model.operators.sizes import array_shape
 from ikun.model.operators.structure import spread
 from ikun.model.operators.table import operator
 
 _MONOID_DOMAINS = {"add": NUMBERS, "mul": NUMBERS, "min": ANY, "max": ANY, "and": BOOLS, "or": BOOLS}
-_UNSIGNED = Domain("unsigned integers", ("unsigned",), "u32")
+WIDENS = "Bools and narrow integers are widened to 32 bits first."
 
 
 class Claim(NamedTuple):
@@ -96,15 +94,6 @@ def _scan(site: Site, f: Value, init: Value, x: Value, associative: bool = False
     return fold(site, f, init, x, "scan", associative)
 
 
-def _along(site: Site, arrays: Sequence[Node], axis: Value | None, body: Callable[..., Node]) -> Node:
-    """`body(var, *elements)` for each position on the other axes, where `var` runs along `axis`."""
-    shape = array_shape(arrays[0], "the operand")
-    place = axis_number(axis or Literal(0), len(shape))
-    *others, var = loop_vars(site.b, (*shape[:place], *shape[place + 1 :], shape[place]), arrays)
-    indices = [*others[:place], var, *others[place:]]
-    return site.b.tabulate(others, body(var, *(read(site.b, array, indices) for array in arrays)))
-
-
 def _total(site: Site, monoid: str, var: Node, term: Node, start: Node | None = None) -> Node:
     """A monoid's fold of `term` over `var`; by default, a sum from 0 or a product from 1."""
     b, scalar = site.b, term.dtype
@@ -124,85 +113,16 @@ def _total(site: Site, monoid: str, var: Node, term: Node, start: Node | None = 
     return site.loop("fold", Loop(var, (state,), (start,), (primitive(site, monoid, state, term),)))[0]
 
 
-def _summed_in(scalar: Scalar) -> Scalar:
-    if scalar.is_float or scalar.bytes >= 4:
-        return scalar
-    return U32 if scalar.family == "unsigned" else I32
+def total_over(site: Site, monoid: str, variables: Sequence[Node], term: Node) -> Node:
+    """The sum or product of `term` over all those indices, the first outermost."""
+    for var in reversed(variables):
+        term = _total(site, monoid, var, term)
+    return term
 
 
-def _as(site: Site, value: Node, scalar: Scalar) -> Node:
-    return value if value.dtype is scalar else site.b.cast(value, scalar)
-
-
-def _sum(monoid: str, site: Site, var: Node, item: Node) -> Node:
-    return _total(site, monoid, var, _as(site, item, _summed_in(item.dtype)))
-
-
-def _mean(site: Site, var: Node, item: Node) -> Node:
-    b, working = site.b, item.dtype.working
-    total = _total(site, "add", var, b.cast(item, working))
-    return b.cast(primitive(site, "truediv", total, b.cast(var.extent, working)), item.dtype)
-
-
-def _extreme(monoid: str, site: Site, var: Node, item: Node) -> Node:
-    start = site.b.const(neutral_value(monoid, item.dtype), item.dtype)
-    return site.b.reduce(on_type(monoid, item.dtype), var, start, item)
-
-
-def _position(name: str, site: Site, var: Node, item: Node) -> Node:
-    return site.b.reduce(name, var, site.b.zero, site.b.cast(item, U8) if item.dtype is BOOL else item)
-
-
-def _axis_fold(name: str, domain: Domain, body: Callable[[Site, Node, Node], Node], help: str) -> None:
-    @operator("folds", f"{name} x axis?", help)
-    def build(site: Site, x: Value, axis: Value | None = None) -> Value:
-        shape = array_shape(x, f"the operand of {name}")
-        if name[:2] in ("am", "ar"):
-            length, b = shape[axis_number(axis or Literal(0), len(shape))], site.b
-            filled = b.const(length.attr > 0, BOOL) if length.op == "const" else b.prim("lt", b.zero, length)
-            site.require(filled, f"{name} of an empty axis")
-
-        def on_node(site: Site, nodes: list[Node]) -> Node:
-            check_domain(name, domain, nodes)
-            return _along(site, nodes, axis, partial(body, site))
-
-        what = f"the operands of {name}"
-        if name.startswith("arg"):
-            return on_node(site, meet(site, [x], what))
-        return carry(site, [x], on_node, what, floating=domain is FLOATS)
-
-
-_WIDENS = "Bools and narrow integers are widened to 32 bits first."
-_axis_fold("sum", ANY, partial(_sum, "add"), f"The sum along an axis, by default the first. {_WIDENS}")
-_axis_fold("prod", ANY, partial(_sum, "mul"), f"The product along an axis, by default the first. {_WIDENS}")
-_axis_fold("mean", FLOATS, _mean, "The mean of floats along an axis, by default the first.")
-for _monoid, _word in {"max": "greatest", "min": "least"}.items():
-    _axis_fold(f"a{_monoid}", ANY, partial(_extreme, _monoid), f"The {_word} along an axis that is not empty, or NaN.")
-for _name, _word in {"argmax": "greatest", "argmin": "least"}.items():
-    _axis_fold(_name, ANY, partial(_position, _name), f"The i64 index of the first {_word}, or of the first NaN.")
-_axis_fold("any", BOOLS, partial(_extreme, "max"), "Whether any holds along an axis, by default the first.")
-_axis_fold("all", BOOLS, partial(_extreme, "min"), "Whether all hold along an axis, by default the first.")
-
-
-def _inner_product(
-    name: str, domain: Domain, wide: Callable[[Scalar], Scalar], site: Site, vectors: list[Node]
-) -> Node:
-    check_domain(name, domain, vectors)
-    for vector in vectors:
-        if len(vector.shape) != 1:
-            raise Refusal(f"{name} takes vectors, but is given {describe(vector)}", "Map it over the rows of a matrix.")
-    length = agree(site, [vector.shape[0] for vector in vectors], "the vectors", vectors)
-    (var,), scalar = loop_vars(site.b, (length,), vectors), wide(vectors[0].dtype)
-    factors = (_as(site, read(site.b, vector, [var]), scalar) for vector in vectors)
-    return _total(site, "add", var, primitive(site, "mul", *factors))
-
-
-@operator("folds", "dot a b", f"The sum of the products of two vectors. {_WIDENS}")
-def _dot(site: Site, a: Value, b: Value) -> Value:
-    return carry(site, [a, b], partial(_inner_product, "dot", ANY, _summed_in), "the operands of dot")
-
-
-@operator("folds", "udot a b", "The dot product of two unsigned vectors, summed in u32 (u64 for u64).")
-def _udot(site: Site, a: Value, b: Value) -> Value:
-    vectors = meet(site, [a, b], "the operands of udot")
-    return _inner_product("udot", _UNSIGNED, lambda scalar: U64 if scalar is U64 else U32, site, vectors)
+def summand(site: Site, value: Node) -> Node:
+    """A scalar in the type that its sums and products have."""
+    scalar = value.dtype
+    if scalar.bytes >= (2 if scalar.is_float else 4):
+        return value
+    return site.b.cast(value, F32 if scalar.is_float else U32 if scalar.family == "unsigned" else I32)

@@ -6,18 +6,33 @@ from functools import partial
 
 from ikun.model.errors import did_you_mean
 from ikun.model.ir.builder import Shape
-from ikun.model.ir.node import Node
+from ikun.model.ir.node import Node, walk
+from ikun.model.ir.scalars import BOOL
 from ikun.model.language.build_context import READS, Refusal, Respell, Site, unfit
+from ikun.model.language.spellings import ATTRIBUTES, METHODS, instead, is_foreign
 from ikun.model.language.types import MAX_NESTING, MAX_RANK, tuple_names
-from ikun.model.language.values import NOTHING, Exit, Struct, Text, Value, describe, map_leaves, paths, shape_of
+from ikun.model.language.values import (
+    NOTHING,
+    Exit,
+    Leaf,
+    Literal,
+    Struct,
+    Text,
+    Value,
+    describe,
+    map_leaves,
+    paths,
+    scalar_of,
+    shape_of,
+)
 from ikun.model.operators.elements import loop_vars, read, resized, stretched
 from ikun.model.operators.literals import carry, integers, whole_number, zip_leaves
-from ikun.model.operators.sizes import array_shape, broadcast, broadcast_to, in_range, same_shape, widened
-from ikun.model.operators.table import OPERATORS, operator
+from ikun.model.operators.sizes import array_shape, broadcast, broadcast_to, in_range, normal, same_shape, widened
+from ikun.model.operators.table import call, operator
 
 MAX_FIELDS = 4096
 OUT_OF_RANGE = "an index is out of range"
-NOT_FROM_THE_END = "Positions run from 0, and never from the end: the last is len(x) - 1."
+ONLY_LITERALS_WRAP = "Positions run from 0 to len(x) - 1. Only a negative literal counts from the end."
 
 
 def rearranged(site: Site, value: Value, build: Callable[[Site, Node], Node], axes: int = 0) -> Value:
@@ -51,19 +66,52 @@ def _record(site: Site, *args: Value) -> Value:
     return struct(args[1::2], names)
 
 
+def has_field(value: Value, name: str) -> bool:
+    return isinstance(value, Struct) and name in value.names
+
+
 def _field_name(name: Value) -> str:
     if not isinstance(name, Text) or not name.value:
         raise unfit(name, "a field's name must be a string that is not empty")
     return name.value
 
 
-@operator("structure", "member record name", "A field of a record, or that field of every record in an array.")
+def _attribute(site: Site, x: Value, name: str) -> Value | None:
+    """What NumPy's arrays have under that name, if they do."""
+    shape = shape_of(x)
+    match name:
+        case "T":
+            return call(site, "permute", x)
+        case "mT":
+            array_shape(x, "the operand of .mT", 2)
+            return call(site, "swapaxes", x, -1, -2)
+        case "shape":
+            return struct(array_shape(x, "what has a shape"))
+        case "ndim":
+            return Literal(len(shape))
+        case "size":
+            return call(site, "len", call(site, "ravel", x))
+        case "dtype" if isinstance(x, Leaf):
+            return Text(scalar_of(x).name)
+    return None
+
+
+@operator(
+    "structure",
+    "member record name",
+    "x.name: a field of a record, or of every record in an array. Arrays have T, mT, shape, ndim, size and dtype.",
+)
 def _member(site: Site, record: Value, name: Value) -> Value:
     field = _field_name(name)
+    is_array = isinstance(record, Leaf) or bool(shape_of(record))
+    if is_array and not has_field(record, field) and (found := _attribute(site, record, field)):
+        return found
     if not isinstance(record, Struct):
-        meant = {"T": "transpose", "shape": "len", "size": "len", "max": "amax", "min": "amin"}.get(field, field)
-        mend = f"Use {meant}(x)." if meant in OPERATORS else None
-        raise unfit(record, f"to have a field '{field}' this must be a record", mend)
+        mend = f"It is a method: write x.{field}(...)." if field in METHODS else instead(field)
+        near = None if mend or is_foreign(field) else did_you_mean(field, [*ATTRIBUTES, *METHODS])
+        remedies = [Respell("value", field, near)] if near else []
+        mend = f"Did you mean '{near}'?" if near else mend
+        raise unfit(record, f"to have a field '{field}' this must be a record", mend, *remedies)
     if field not in record.names:
         near = did_you_mean(field, record.names)
         remedies = [Respell("value", field, near)] if near else []
@@ -89,18 +137,44 @@ def _len(site: Site, x: Value) -> Value:
     return array_shape(x, "the operand of len")[0]
 
 
-def _part(whole: Struct, index: Value) -> Value:
+def tuple_part(site: Site, whole: Struct, index: Value) -> Value:
+    if isinstance(index, Text):
+        return _member(site, whole, index)
     place = whole_number(index, f"the index into {describe(whole)}")
-    if not 0 <= place < len(whole.items):
+    if not -len(whole.items) <= place < len(whole.items):
         raise Refusal(f"index {place} is out of range for {describe(whole)}", f"Use 0 to {len(whole.items) - 1}.")
     return whole.items[place]
 
 
-def index_arrays(site: Site, x: Value, indices: Sequence[Value]) -> list[Node]:
+def too_many_indices(x: Value, count: int) -> Exception:
     rank = len(array_shape(x, "what is indexed"))
-    if len(indices) > rank:
-        raise Refusal(f"{describe(x)} is given {len(indices)} indices, but has {rank} ax{'i' if rank == 1 else 'e'}s")
-    return [integers(site, index, "an index") for index in indices]
+    return Refusal(f"{describe(x)} is given {count} indices, but has {rank} ax{'i' if rank == 1 else 'e'}s")
+
+
+def position(site: Site, index: Value, length: Node, what: str) -> Node:
+    """An index or a bound, of any integer type. A negative literal, alone or in a list, counts from the end."""
+    b, node = site.b, integers(site, index, what)
+
+    def is_written(node: Node) -> bool:
+        return node.op == "const" or (node.op == "stack" and all(map(is_written, node.args)))
+
+    def wrapped(node: Node) -> Node:
+        if node.op == "stack":
+            return b.stack([wrapped(item) for item in node.args])
+        return normal(b, b.prim("add", length, b.const(node.attr))) if node.attr < 0 else b.const(node.attr)
+
+    if isinstance(index, Node) or not is_written(node):
+        return node
+    return wrapped(node) if any(part.op == "const" and part.attr < 0 for part in walk([node])) else node
+
+
+def index_arrays(site: Site, x: Value, indices: Sequence[Value], from_end: bool = True) -> list[Node]:
+    shape = array_shape(x, "what is indexed")
+    if len(indices) > len(shape):
+        raise too_many_indices(x, len(indices))
+    if not from_end:
+        return [integers(site, index, "an index") for index in indices]
+    return [position(site, index, length, "an index") for index, length in zip(indices, shape)]
 
 
 def places(site: Site, shape: Shape, indices: Sequence[Node], at: Sequence[Node]) -> tuple[list[Node], Node]:
@@ -125,33 +199,43 @@ def _get_index(site: Site, x: Value, *indices: Value, unpacks: int | None = None
         if isinstance(indices[0], Text):
             x, indices = _member(site, x, indices[0]), indices[1:]
         elif isinstance(x, Struct) and rank == inner:
-            x, indices = _part(x, indices[0]), indices[1:]
+            x, indices = tuple_part(site, x, indices[0]), indices[1:]
         elif inner:
             raise Refusal("too many indices after an array of indices", "Index in two steps.")
         else:
             taken = rank if isinstance(x, Struct) else len(indices)
             nodes, indices = index_arrays(site, x, indices[:taken]), indices[taken:]
-            site.does(READS, "indexes an array")
-            inner = len(broadcast(site, nodes, "the indices"))
-            x = rearranged(site, x, partial(_gather, nodes), inner - len(nodes))
+            x = gathered(site, x, nodes)
+            inner = len(shape_of(x)) - rank + len(nodes)
     return x
 
 
-def _gather(indices: list[Node], site: Site, array: Node) -> Node:
+def gathered(site: Site, x: Value, indices: Sequence[Node], axis: int = 0) -> Value:
+    """`x` indexed along neighbouring axes, from `axis` on. The indices' own axes take their place."""
+    site.does(READS, "indexes an array")
+    shape = broadcast(site, indices, "the indices")
+    return rearranged(site, x, partial(_gather, indices, shape, axis), len(shape) - len(indices))
+
+
+def _gather(indices: Sequence[Node], shape: Shape, axis: int, site: Site, array: Node) -> Node:
     b = site.b
-    at = loop_vars(b, broadcast(site, indices, "the indices"), [array, *indices])
-    found, valid = places(site, array.shape, indices, at)
-    element = b.index(array, *found)
-    if not element.shape:
-        return b.tabulate(at, site.checked(valid, element, OUT_OF_RANGE, NOT_FROM_THE_END))
+    outer = loop_vars(b, (*array.shape[:axis], *shape), [array, *indices])
+    before, at = outer[:axis], outer[axis:]
+    found, valid = places(site, array.shape[axis:], indices, at)
+    element = b.index(array, *before, *found)
+    if not element.shape and not before:
+        return b.tabulate(at, site.checked(valid, element, OUT_OF_RANGE, ONLY_LITERALS_WRAP))
+    # A single index is checked before the loops, so that an empty result cannot hide it.
     inner = site.branch() if at else site
-    inner.require(valid, OUT_OF_RANGE, NOT_FROM_THE_END)
-    return b.tabulate(at, b.guard(inner.ok, element)) if at else element
+    inner.require(valid, OUT_OF_RANGE, ONLY_LITERALS_WRAP)
+    return b.tabulate(outer, b.guard(inner.ok, element) if at else element)
 
 
-@operator("structure", "get_or x default index...", "x[i, j], or the default where an index is out of range.")
+@operator(
+    "structure", "get_or x default index...", "x[i, j], or the default where an index is out of range or negative."
+)
 def _get_or(site: Site, x: Value, default: Value, *indices: Value) -> Value:
-    nodes = index_arrays(site, x, indices)
+    nodes = index_arrays(site, x, indices, from_end=False)
     outer = broadcast(site, nodes, "the indices")
     site.does(READS, "indexes an array")
     what = "the array and the default"
@@ -168,6 +252,10 @@ def _get_or(site: Site, x: Value, default: Value, *indices: Value) -> Value:
     return zip_leaves(
         [x, spread(default, x)], lambda parts: carry(site, parts, build, what), what, len(outer) - len(nodes)
     )
+
+
+def zero_like(leaf: Value) -> Literal:
+    return Literal(False if isinstance(leaf, Leaf) and scalar_of(leaf) is BOOL else 0)
 
 
 def spread(value: Value, like: Value) -> Value:

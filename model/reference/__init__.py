@@ -5,16 +5,20 @@ From the repository's root: `python -m ikun.model.reference`.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from ikun.model.document.graph import Graph
 from ikun.model.document.schema import schema
+from ikun.model.editing.definitions import Definitions
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import RunError
 from ikun.model.evaluate import evaluate
+from ikun.model.language import standard
 from ikun.model.language.kinds import KINDS, Family, Kind, Setting
+from ikun.model.language.spellings import METHODS, NUMPY
 from ikun.model.operators import GROUPS, OPERATORS
 from ikun.model.reference.usage import KIND_EXAMPLES, SAMPLES, example_graph, operator_example
 
@@ -76,16 +80,24 @@ def _operators_page() -> Iterator[str]:
     yield "works element by element share one scalar type, and broadcast. [The language](language.md#numbers) says how"
     yield f"numbers round and wrap. The examples read {_samples()}."
     for group in GROUPS:
-        yield from ("", f"## {group.title()}", "", "| Operator | Meaning | Example |", "| --- | --- | --- |")
-        for name, operator in OPERATORS.items():
-            if operator.group == group:
-                example = operator_example(name)
-                cells = (
-                    f"`{operator.signature}`",
-                    operator.help.replace("*", r"\*"),
-                    f"`{example}` → {outcome(example)}",
-                )
-                yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+        members = (operator for operator in OPERATORS.values() if operator.group == group)
+        yield from _table(group.title(), ((each.name, each.signature, each.help) for each in members))
+    functions = (each for each in Definitions(Graph()).of_module(standard.MODULE) if each.symbol not in OPERATORS)
+    yield from _table(
+        "The std library", ((f.symbol, f"{f.symbol}({', '.join(f.parameters)})", f.help) for f in functions)
+    )
+    yield from ("", "## NumPy's names", "", "Where the operator has another name, it follows in brackets.", "")
+    for title, names in (("After `np.`", NUMPY), ("As methods", METHODS)):
+        listed = (f"`{name}`" + f" (`{meaning}`)" * (name != meaning) for name, meaning in sorted(names.items()))
+        yield f"- **{title}:** {', '.join(listed)}."
+
+
+def _table(title: str, rows: Iterable[tuple[str, str, str]]) -> Iterator[str]:
+    yield from ("", f"## {title}", "", "| Operator | Meaning | Example |", "| --- | --- | --- |")
+    for name, signature, help in rows:
+        example = operator_example(name)
+        cells = (f"`{signature}`", re.sub(r"\*|\b_", r"\\\g<0>", help), f"`{example}` → {outcome(example)}")
+        yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
 def generated() -> dict[str, str]:

@@ -80,13 +80,26 @@ _ARGUMENTS = {
     "transpose len sum prod amax argmin": "m", "expand": "x, 1", "reshape": "m, n, r", "slice": "x, 1, n",
     "concat dot": "x, x", "shift roll": "x, 1, 0", "scan": "add, 0, x", "amin": "m, 1", "any all": "m > 1, 1",
     "udot": "u8(k + 200), u8(k)", "log log2 log1p sqrt rsqrt": "abs(x)", "f16 bf16 f32 f64 bool": "k",
+    "f8e4m3 f8e5m2 tf32": "x / 3", "sort argsort": "x", "top_k": "x, 2", "where": "x > 0, x, 0", "clip": "x, max=2",
+    "isinf isfinite": "1 / (x - 1)", "astype": "k, x.dtype", "promote": "f16(x)", "demote": "x / 3, f16(x)",
+    "log10": "abs(x)", "arcsin arccos arctanh": "x / 4", "trunc": "x / 2", "bin_index": "x, -4, 4, 8",
+    "subscript": 'm, ":, _:", -2', "take": "m, k, 1", "take_along_axis": "m, argmax(m, 1, True)", "swapaxes": "m, 0, 1",
+    "moveaxis": "m, 0, -1", "expand_dims": "x, (0, 2)", "squeeze": "x[None]", "ravel tril triu": "m",
+    "flip cumsum cumprod": "m, 1",
+    "broadcast_to": "x, (2, n)", "concatenate stack": "(x, -x)", "pad": "x, (1, 2)", "arange": "1, 10, 4",
+    "zeros ones": "(2, n)", "matmul": "m, m.T", "outer": "k, k", "einsum": '"ij,j->i", m, k',
+    "conv": "x[None], [[[1, 1]]], padding=1", "conv_transpose": "x[None], [[[1, 2]]], stride=2",
+    "max_pool avg_pool": "x, 2, stride=1",
+    "layer_norm": "x, 1, 0, 1e-5", "rms_norm": "x, 1, 1e-5", "histogram": "k, 3", "blur_axis": "x, 0",
+    "blur": "f32(m)", "hash": "k", "random random_normal": "7, iota(n)", "philox": "0, 0",
+    "philox4x32": "(0, 0), (0, 0, 0, 0)",
 }  # fmt: skip
 
 
 def operator_example(name: str) -> str:
-    """In the notation of `KIND_EXAMPLES`."""
+    """Of an operator or a function of `std`, in the notation of `KIND_EXAMPLES`."""
     arguments = next((text for names, text in _ARGUMENTS.items() if name in names.split()), None)
-    arguments = arguments or ("x", "x, 2")[OPERATORS[name].required - 1]
+    arguments = arguments or ("x", "x, 2")[name in OPERATORS and OPERATORS[name].required > 1]
     return f'Extension({arguments}, name="{name}")' if name in ("and", "or", "not") else f"{name}({arguments})"
 
 

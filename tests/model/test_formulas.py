@@ -7,7 +7,30 @@ import pytest
 
 from ikun.model.language.formula import parse, port_names
 from ikun.model.operators import OPERATORS
-from tests.model.graphs import bf16, f16, f32, f64, gives, i8, i16, i32, i64, stops, u8, u16, u32, u64
+from tests.model.graphs import (
+    bf16,
+    f16,
+    f32,
+    f64,
+    fn,
+    gives,
+    i8,
+    i16,
+    i32,
+    i64,
+    node,
+    op,
+    program_graph,
+    refused,
+    run_graph,
+    stops,
+    sym,
+    text,
+    u8,
+    u16,
+    u32,
+    u64,
+)
 
 inf, nan = math.inf, math.nan
 V, K = f32([0.5, -1.5, 2.25]), i32([4, 0, 7])
@@ -298,7 +321,59 @@ FOLDS = {
     "map(lambda e: sum(map(lambda i: sum(iota(i)), iota(e))), j)": i64([4, 0, 35]),
     "map(lambda r: sum(scan(add, 0, filter(lambda e: e % 3 == 0, r))), a)": i32([3, 6, 9]),
 }
-CASES = {text: want for table in (SYNTAX, LITERALS, STRUCTURE, ARRAYS, FOLDS) for text, want in table.items()}
+SPELLINGS = {
+    "k = -1\na[k, k - 1]": M[-1, -2],
+    "(v, j)[-1]": K,
+    "get_or(j, 9, -1)": i32(9),
+    "zip(v, j)[:, 1]": K,
+    "zip(v, a)[1:, 1, -1]": M[1:, -1],
+    "pts[::-1, 'y']": POINTS["y"][::-1],
+    "pts[None].T": POINTS[:, None],
+    "pts.shape[0]": i64(3),
+    "pad(pts, (0, 1))": np.array([*POINTS.tolist(), (0, 0)], POINTS.dtype),
+    "concatenate([pts, flip(pts)])": np.concatenate([POINTS, POINTS[::-1]]),
+    "rows, columns = a.shape\ncolumns - rows": i64(1),
+    "t.reshape(t.shape[:-2], -1)": T.reshape(2, -1),
+    "sum(a, keepdims=True)": M.sum(0, keepdims=True, dtype=i32),
+    "sum(a, axis=None)": i32(66),
+    "argmax(a)": M.argmax(0),
+    "var(f32(a), ddof=1)": f32(13),
+    "cumsum(u8(a) + 200)": np.cumsum(M + 200, dtype=u32),
+    "np.sum(a, dtype=np.float32)": f32(66),
+    "map(np.sum, t)": T.sum((1, 2), dtype=i32),
+    "reduce(np.maximum, 0, j)": i32(7),
+    "reduce(minimum, 9, j)": i32(0),
+    "where(yes, v[:, None], [1, 2])": np.stack([V, V], 1),
+    "d + where(v > 0, 0.1, np.pi)": f64(V) + np.where(V > 0, 0.1, np.pi),
+    "d + np.zeros(n) + sign(-0.1)": f64(V) - 1,
+    "sign(u8(j)) + u8(sign(j - 4))": u8([1, 255, 2]),
+    "relu(v * nan)": V * nan,
+    "isinf(j) | ~isfinite(j)": np.zeros(3, bool),
+    "tril(a > 4)": np.tril(M > 4),
+    "ones_like(v > 0)": np.ones(3, bool),
+    "full((2, n), 7)": np.full((2, 3), 7, i32),
+    "arange(two, 9, two)": np.arange(2, 9, 2),
+    "arange(n, 0)": np.arange(0),
+    "arange(stop=n)": np.arange(3),
+    "arange(9, 0, -two)": np.arange(9, 0, -2),
+    "i8(a * 10) @ i8(a * 10).T": M * 100 @ M.T,
+    "(a > 4) @ (a > 4).T": i32(M > 4) @ i32(M > 4).T,
+    "f8e4m3(v) @ f8e5m2(v * 0 + 2)": f32(2.5),
+    "a[:, :0] @ a[:, :0].T": np.zeros((3, 3), i32),
+    "einsum('ij->ji', u8(a))": u8(M.T),
+    "stop_gradient(pts)": POINTS,
+    "rms_norm(v * 0 + 2, epsilon=0, weight=3)": f32([3, 3, 3]),
+    "map(silu, v * 0)": V * 0,
+    "{'T': 1, 'sum': 2}.T": i32(1),
+    "{'sum': lambda: 5}.sum() + {'max': max}.max(1, 2)": i32(7),
+    "np = {'exp': neg, 'pi': 3}\nnp.exp(np.pi)": i32(-3),
+    "(lambda np: np.sum)({'sum': 4})": i32(4),
+    "stack = lambda r: r * 2\nstack([1, 2])": i32([2, 4]),
+    "(lambda softmax: softmax(j))(neg)": -K,
+}
+CASES = {
+    text: want for table in (SYNTAX, LITERALS, STRUCTURE, ARRAYS, FOLDS, SPELLINGS) for text, want in table.items()
+}
 
 
 @pytest.mark.parametrize("formula", CASES)
@@ -310,14 +385,27 @@ def test_formula(formula):
     ("formula", "pattern"),
     [
         ("v[3]", "range"),
-        ("v[-1]", "range"),
+        ("v[-4]", "range"),
+        ("v[-two]", "range"),
+        ("v[[0, -4]]", "range"),
+        ("v[-4:]", "range"),
+        ("a[:, :-two]", "range"),
+        ("a[:0, :9]", "range"),
+        ("a[:0, two + 2]", "range"),
+        ("a[:, 1:3:-1]", "range"),
+        ("take_along_axis(v, j)", "range"),
+        ("squeeze(a, 0)", "not 1"),
+        ("pad(v, -two)", "negative"),
+        ("pad(v[:two - 2], 1, 'edge')", "empty"),
+        ("a[:, :0].max()", "empty"),
+        ("max_pool(v, 4)", "larger"),
+        ("conv(a[:2][None], a[:, None], groups=2)", "multiple of groups"),
         ("a[j]", "range"),
         ("a[0, two + 2]", "range"),
         ("len(a[7])", "range"),
         ("pts[two + 1]", "range"),
         ("v[u64(-1)]", "range"),
         ("v[2:1]", "range"),
-        ("v[-1:]", "range"),
         ("len(v[:9])", "range"),
         ("v[u8(255):u8(255) + 2]", "range"),
         ("iota(-two)", "negative"),
@@ -413,8 +501,8 @@ def test_integers_wrap_at_their_own_width(dtype):
 def test_maths(name, dtype):
     a = dtype([0.25, 1.5, 2.5, 7])
     special = {"rsqrt": lambda x: x**-0.5, "sigmoid": lambda x: 1 / (1 + math.exp(-x)), "round": round}
-    exact = special.get(name) or getattr(math, name)
-    args = (-2,) * (name == "atan2")
+    exact = special.get(name) or getattr(math, name, None) or getattr(np, name)
+    a, args = a / 8 if name.startswith("arc") else a, (-2,) * (OPERATORS[name].required - 1)
     gives(f"{name}({', '.join(['a', *map(str, args)])})", dtype([exact(x, *args) for x in a.tolist()]), 1e-6, a=a)
 
 
@@ -450,10 +538,39 @@ def test_numbers(formula, a, want):
         ("t = t + u\nmap(lambda v: f(v) + t, v)", ("t", "u", "f", "v")),
         ("größe * µ", ("größe", "µ")),
         ("x +", ()),
+        ("np.sum(softmax(x).T, axis=None).astype(f16) * np.pi", ("x",)),
+        ("sort + np + np.where", ("sort", "np")),
     ],
 )
 def test_ports_follow_the_text(formula, ports):
     assert port_names(formula) == ports
+
+
+@pytest.mark.parametrize("name", ["sort", "where", "stack", "pad", "relu", "softmax", "T", "std", "np", "conv"])
+def test_a_name_of_the_graphs_own_wins_over_a_new_one(name):
+    doubled = text("lambda r: r * 2")
+    gives(text(f"{name}([j[0], 1])", **{name: doubled}), i32([8, 2]), j=K)
+    gives(node("Apply", fn(name, text(f"{name}([j[0], 1])")), doubled), i32([8, 2]), j=K)
+    gives(f"{name} + 1", K + 1, **{name: K})
+    assert run_graph(program_graph(f"{name} + 1", x=f"i32[{name}]"), x=K)["out"] == 4
+
+
+def test_a_record_named_np_wins_and_a_size_of_that_name_does_not():
+    record = np.array((2, 3), [("pi", i32), ("sum", i32)])
+    gives("np.pi + np.sum", i32(5), np=record)
+    gives(text("np.exp(np.e)", np=text("{'exp': neg, 'e': 1}")), i32(-1))
+    assert run_graph(program_graph("np.sum(i64(x)) + np", x="i32[np]"), x=K)["out"] == 14
+
+
+def test_keywords_never_reach_the_wrong_parameter_of_a_users_function():
+    own = text("lambda x, epsilon, weight: x")
+    refused(text("rms_norm(v, weight=1, epsilon=2)", rms_norm=own), "in order", v="f32[n]")
+    refused(text("clip(v, max=2)", clip=own), "in order", v="f32[n]")
+
+
+def test_an_optional_port_may_be_left_empty():
+    gives(op("clip", sym("j"), None, 5), np.minimum(K, 5), j=K)
+    gives(op("sum", sym("a"), sym("None"), True), i32([[66]]), a=M)
 
 
 def test_a_long_sum_needs_no_deep_stack():

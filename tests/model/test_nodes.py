@@ -271,7 +271,7 @@ class TestScatters:
         body = under("Atomic", node("Map", fn("r", put(text("full(3, 0)[r % 3]"), 1, combine="add")), sym("a")))
         gives(body, np.eye(3, dtype=i32) + 1, a=M)
 
-    @pytest.mark.parametrize("body", [atomic("j[j]", "1"), atomic("a[j]", "1"), put(text("a[0, -1]"), 1)])
+    @pytest.mark.parametrize("body", [atomic("j[j]", "1"), atomic("a[j]", "1"), put(text("a[0, -9]"), 1)])
     def test_an_index_out_of_range_stops_the_run(self, body):
         stops(body, "range", j=K, a=M)
 

@@ -29,6 +29,9 @@ def test_expanding_and_collapsing_keep_the_value(formula):
     "formula",
     [
         "(-2) ** j - (j - 1) * -j",
+        "t[1:, ..., None, ::-two, -1]",
+        "softmax(f32(a @ a.T)) - sum(v, keepdims=True)",
+        "conv(t, t, 2, dilation=1)[0]",
         "d = v - mean(v)\nmean(d * d)",
         "map(lambda e: e > 0 and 8 // e > 1, j[1:n])",
         "reduce(lambda l, r: {'x': l.x + r.x, 'y': r.y}, pts[0], pts, associative=True)",

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 from functools import cache
+from itertools import count
 from typing import Any
 
 from ikun.model.document.graph import Changes, Graph, Node, Wired
@@ -13,10 +14,12 @@ from ikun.model.editing.refactor.common import RESERVED, kept_keys, linked, refu
 from ikun.model.elaborate.terms import Linker, Term
 from ikun.model.errors import GraphError, Severity
 from ikun.model.ir.trampoline import Deep, run
-from ikun.model.language.formula import BINARY, COMPARE, PRIVATE, UNARY, FormulaError, parse
+from ikun.model.language.formula import BINARY, COMPARE, METHOD, PRIVATE, UNARY, FormulaError, parse
+from ikun.model.operators import OPERATORS, Operator
+from ikun.model.operators.indexing import HOLE, pattern_items
 
 _CONSTANTS = ("Constant", "FloatConstant", "BooleanConstant", "StringConstant")
-_WRITABLE = (*_CONSTANTS, "Symbol", "Extension", "Map", "Filter", "Reduce", "Choice", "Lambda", "Apply", "Wire")
+_WRITABLE = (*_CONSTANTS, "Symbol", "Extension", "Map", "Filter", "Reduce", "Choice", "Lambda", "Apply", "Wire", METHOD)
 _BINARY = {name: syntax for syntax, name in BINARY.items()}
 _UNARY = {name: syntax for syntax, name in UNARY.items()}
 _COMPARE = {name: syntax for syntax, name in COMPARE.items()}
@@ -95,10 +98,16 @@ class _Writer:
             return f"it is a {term.node.kind}"
         if term.kind == "Symbol" and term.data.get("type"):
             return "it declares an input"
-        if term.kind == "Symbol" and not (_is_plain(term.data["name"]) or term.data["name"] in self.params):
+        if term.kind == "Symbol" and not (
+            _is_plain(name := term.data["name"]) or name in self.params or name == "None"
+        ):
             return "its name is not a Python name"
-        if any(None in wired or not (wired or port == "args") for port, wired in term.inputs.items()):
-            return "a port is not wired"
+        operator = _operator_of(term)
+        for port, wired in term.inputs.items():
+            gaps = [place for place, child in enumerate(wired) if child is None]
+            is_default = port == "args" and operator and not operator.variadic and all(map(operator.is_optional, gaps))
+            if (gaps and not is_default) or not (wired or port == "args"):
+                return "a port is not wired"
         is_bare = term.kind == "Extension" and not term.inputs["args"]
         if is_bare and (term.data["name"] in RESERVED or term.data.get("associative")):
             return "that operator has no name there"
@@ -141,6 +150,8 @@ class _Writer:
         match term.kind, args:
             case "Wire", [body]:
                 return body
+            case "Symbol", _ if data["name"] == "None" and "None" not in self.params:
+                return ast.Constant(None)
             case "Symbol", _:
                 return _name(self.spelt(data["name"]))
             case "Lambda", [body]:
@@ -153,12 +164,60 @@ class _Writer:
             case "Choice", [cond, then, otherwise]:
                 return ast.IfExp(cond, then, otherwise)
             case "Apply", [func, *rest]:
-                return ast.Call(func, rest, claim)
+                return ast.Call(func, *_with_keywords(term, rest, claim))
+            case "Method", [receiver, *_]:
+                placed = _by_place(term, args)
+                keywords = [ast.keyword(param, placed[place]) for param, place in data["keywords"].items()]
+                method = ast.Attribute(receiver, data["name"], ast.Load())
+                return ast.Call(method, args[1 : 1 + data["given"]], keywords)
             case "Extension", _:
-                return _operator(data["name"], args, claim if data["name"] == "scan" else [])
+                return _operator(data["name"], *_with_keywords(term, args, claim if data["name"] == "scan" else []))
             case "Map" | "Filter" | "Reduce", _:
                 return ast.Call(_name(term.kind.lower()), args, claim)
         return _constant(data["value"])
+
+
+def _operator_of(term: Term) -> Operator | None:
+    return OPERATORS.get(term.data.get("name" if term.kind == "Extension" else "operator", ""))
+
+
+def _by_place(term: Term, args: list[ast.expr]) -> dict[int, ast.expr]:
+    return dict(zip((place for place, child in enumerate(term.inputs["args"]) if child), args))
+
+
+def _with_keywords(
+    term: Term, args: list[ast.expr], others: list[ast.keyword]
+) -> tuple[list[ast.expr], list[ast.keyword]]:
+    """An operator's arguments are named from its first gap on, and so are all but the first of its optional ones."""
+    operator, placed = _operator_of(term), _by_place(term, args)
+    if operator is None or operator.variadic or len(term.inputs["args"]) > len(operator.params):
+        return args, others
+    first_gap = next(place for place in count() if place not in placed)
+    plain = (
+        min(first_gap, operator.required + 1)
+        if term.kind == "Extension" and operator.name not in ("arange", "clip")
+        else first_gap
+    )
+    return args[:plain], [
+        *(ast.keyword(operator.params[place], arg) for place, arg in placed.items() if place >= plain),
+        *others,
+    ]
+
+
+def _subscript(array: ast.expr, pattern: str, args: list[ast.expr]) -> ast.expr | None:
+    """None if the pattern does not fit its arguments."""
+    items = pattern_items(pattern)
+    if items is None or pattern.count(HOLE) != len(args) or set(items) == {HOLE}:
+        return None
+    supply = iter(args)
+
+    def written(item: str) -> ast.expr:
+        if ":" in item:
+            return ast.Slice(*(next(supply) if bound else None for bound in item.split(":")))
+        return next(supply) if item == HOLE else ast.Constant(None if item == "None" else ...)
+
+    first, *rest = map(written, items)
+    return ast.Subscript(array, ast.Tuple([first, *rest], ast.Load()) if rest else first, ast.Load())
 
 
 def _port_order(port: str) -> int:
@@ -203,4 +262,6 @@ def _operator(name: str, args: list[ast.expr], keywords: list[ast.keyword]) -> a
             return ast.Subscript(array, ast.Tuple([first, *rest], ast.Load()) if rest else first, ast.Load())
         case "slice", [array, start, stop]:
             return ast.Subscript(array, ast.Slice(start, stop), ast.Load())
+        case "subscript", [array, ast.Constant(value=str(pattern)), *rest] if found := _subscript(array, pattern, rest):
+            return found
     return ast.Call(_name(name), args, keywords)

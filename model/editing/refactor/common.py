@@ -8,8 +8,7 @@ from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate.terms import Linker, Term
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.language.build_context import Refusal
-from ikun.model.language.formula import COMBINATORS, PRIVATE
-from ikun.model.operators import OPERATORS
+from ikun.model.language.formula import COMBINATORS, PRIVATE, is_built_in
 
 RESERVED = frozenset({*keyword.kwlist, *COMBINATORS, "inf", "nan"})
 _KEPT_KEYS = ("pos", "label", "comment", "group", "preview")
@@ -36,7 +35,7 @@ def unused_name(wish: str, taken: set[str]) -> str:
     """A name like `wish` that a Formula can use, which is then taken."""
     stem = wish if wish.isascii() and wish.isidentifier() else "v"
     name, number = stem, 1
-    while name in taken or name in RESERVED or name in OPERATORS:
+    while name in taken or name in RESERVED or name == "np" or is_built_in(name):
         number += 1
         name = f"{stem}{number}"
     taken.add(name)

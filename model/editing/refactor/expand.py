@@ -8,9 +8,10 @@ from ikun.model.editing.refactor.common import kept_keys, linked, refusal, symbo
 from ikun.model.elaborate import elaborate
 from ikun.model.elaborate.functions import OperatorFunction
 from ikun.model.elaborate.terms import Term
-from ikun.model.language.formula import PRIVATE
+from ikun.model.language.formula import METHOD, PRIVATE, Span
 from ikun.model.language.kinds import KINDS
 from ikun.model.language.values import Function
+from ikun.model.operators.structure import has_field
 
 
 def expand_formula(graph: Graph, id: str) -> Changes:
@@ -29,20 +30,28 @@ def expand_formula(graph: Graph, id: str) -> Changes:
     parts = [term for term in upstream(linker, root, sources) if term not in sources]
     taken = symbol_names(upstream(linker, root))
     spelt = cache(lambda name: unused_name(name.rstrip(PRIVATE), taken) if name.endswith(PRIVATE) else name)
-    calls_operator = _operator_calls(graph, id, parts)
+    calls_operator = _operator_calls(graph, parts)
     ids: dict[Term | None, str] = dict(sources)
     changes: dict[str, Node] = {}
     symbols: dict[str, str] = {}
     for term in parts:
         kind, data = term.kind, dict(term.data)
-        ports = {
-            port: wired for port, wired in term.inputs.items() if port != "func" or term.part not in calls_operator
-        }
+        is_operator = _place(term) in calls_operator
+        ports = {port: wired for port, wired in term.inputs.items() if port != "func" or not is_operator}
         if kind == "Symbol" and data["name"] in symbols:
             ids[term] = symbols[data["name"]]
             continue
-        if term.part in calls_operator:
+        called: dict[str, Wired] = {}
+        if is_operator:
             kind, data["name"] = "Extension", data["operator"]
+        elif kind == METHOD:
+            receiver, *args = ports["args"]
+            name = Node(graph.fresh_id("field", changes), "StringConstant", {"value": data["name"]})
+            field = Node(
+                graph.fresh_id("member", changes), "Extension", {"name": "member"}, {"args": (ids[receiver], name.id)}
+            )
+            changes |= {name.id: name, field.id: field}
+            kind, ports, called = "Apply", {"args": tuple(args[: data["given"]])}, {"func": field.id}
         elif kind == "Symbol":
             data["name"] = spelt(data["name"])
         elif kind == "Lambda":
@@ -53,7 +62,9 @@ def expand_formula(graph: Graph, id: str) -> Changes:
         data |= {"label": term.label} if term.label else {}
         data |= kept_keys(node) if term is root else {key: node.data[key] for key in ["group"] if key in node.data}
         many = {port.name for port in KINDS[kind].ports if port.many}
-        inputs: dict[str, Wired] = {p: tuple(ids[t] for t in w) if p in many else ids[w[0]] for p, w in ports.items()}
+        inputs: dict[str, Wired] = called | {
+            p: tuple(ids[t] if t else None for t in w) if p in many else ids[w[0]] for p, w in ports.items()
+        }
         ids[term] = id if term is root else graph.fresh_id(data["name"] if kind == "Extension" else kind, changes)
         changes[ids[term]] = Node(ids[term], kind, data, inputs)
         if kind == "Symbol":
@@ -62,13 +73,23 @@ def expand_formula(graph: Graph, id: str) -> Changes:
     return {new_id: new for new_id, new in changes.items() if new_id == id or new_id in wired}
 
 
-def _operator_calls(graph: Graph, id: str, parts: list[Term]) -> set[int | None]:
-    """The calls that mean an operator although its name has another use too, as in `mean(x) - mean`."""
-    doubtful = {term.part for term in parts if term.kind == "Apply" and "operator" in term.data}
+def _place(term: Term) -> tuple[str, Span | None]:
+    """What tells a call from all others, in any linking of the graph."""
+    return term.node.id, term.part.span if term.part and "operator" in term.data else None
+
+
+def _operator_calls(graph: Graph, parts: list[Term]) -> set[tuple[str, Span | None]]:
+    """The calls that mean an operator although the name may have another use, as in `mean(x) - mean` or `x.sum()`."""
+    doubtful = {_place(term) for term in parts if term.kind in ("Apply", METHOD) and "operator" in term.data}
     for trace in elaborate(graph).traces if doubtful else ():
-        if trace.term and trace.node == id and trace.term.part in doubtful and not trace.term.unit.module:
-            callee = trace.children[0].value
-            is_namesake = isinstance(callee, OperatorFunction) and callee.operator.name == trace.term.data["operator"]
-            if isinstance(callee, Function) and not is_namesake:
-                doubtful.remove(trace.term.part)
+        term = trace.term
+        if term and not term.unit.module and _place(term) in doubtful and trace.children:
+            first = trace.children[0].value
+            if term.kind == METHOD:
+                is_own = has_field(first, term.data["name"])
+            else:
+                is_namesake = isinstance(first, OperatorFunction) and first.operator.name == term.data["operator"]
+                is_own = isinstance(first, Function) and not is_namesake
+            if is_own:
+                doubtful.remove(_place(term))
     return doubtful

@@ -1,0 +1,68 @@
+"""Puts the arguments of a call in a Formula, with their keywords, in the order of the function's parameters."""
+
+import ast
+from typing import NamedTuple
+
+from ikun.model.language.spellings import KEYWORDS, TAKE_DTYPE, TAKE_SEQUENCE, WITHOUT_EFFECT, instead
+from ikun.model.language.standard import standard_functions
+from ikun.model.operators import OPERATORS
+
+
+class Callee(NamedTuple):
+    name: str  # as it is written
+    operator: str  # the one that the name stands for, if any
+    folds_all: bool = False  # the axis defaults to None
+    receiver: ast.expr | None = None  # of a method
+    is_certain: bool = True  # False where the graph may have a function of its own by this name
+
+    @property
+    def params(self) -> tuple[str, ...]:
+        if self.operator:
+            return OPERATORS[self.operator].params
+        return ("f", "init", "x") if self.name == "reduce" else standard_functions().get(self.name, ())
+
+
+class Call(NamedTuple):
+    args: list[ast.expr | None]  # None is a gap
+    keywords: dict[str, int]  # the parameters that were given by name, with their places
+    settings: dict[str, bool]
+    dtype: ast.expr | None
+
+
+class BadKeyword(Exception):
+    def __init__(self, keyword: ast.keyword, message: str, mend: str | None = None) -> None:
+        self.keyword, self.message, self.mend = keyword, message, mend
+
+
+def arranged(callee: Callee, at: ast.Call) -> Call:
+    params, operator = callee.params, OPERATORS.get(callee.operator)
+    given = dict(enumerate([callee.receiver, *at.args] if callee.receiver else at.args))
+    signature = operator.signature if operator else f"{callee.name}({', '.join(params)})"
+    usage = f"It is written {signature}."
+    keywords, settings, dtype = dict[str, int](), dict[str, bool](), None
+    for keyword in at.keywords:
+        name = keyword.arg or "**"
+        param = name if name in params else KEYWORDS.get(name, name)
+        if name == "associative" and callee.name in ("reduce", "scan"):
+            if not isinstance(keyword.value, ast.Constant) or not isinstance(keyword.value.value, bool):
+                raise BadKeyword(keyword, "associative must be True or False")
+            settings[name] = keyword.value.value
+        elif name == "dtype" and callee.operator in TAKE_DTYPE and callee.is_certain:
+            dtype = keyword.value
+        elif param in params:
+            if params.index(param) in given:
+                raise BadKeyword(keyword, f"{callee.name} is given its argument '{param}' twice", usage)
+            keywords[param], given[params.index(param)] = params.index(param), keyword.value
+        elif not (name in WITHOUT_EFFECT.get(callee.operator, ()) and callee.is_certain):
+            mend = " ".join(filter(None, [instead(name), usage if params else "Give the arguments in order."]))
+            raise BadKeyword(keyword, f"{callee.name} takes no argument '{name}' here", mend)
+    if callee.operator == "arange" and keywords.keys() == {"stop"} and 0 not in given:
+        given, keywords = {0: given[1]}, {}
+    for place in range(min(max(given, default=0), operator.required if operator else len(params))):
+        if place not in given:
+            raise BadKeyword(at.keywords[0], f"{callee.name} is not given its argument '{params[place]}'", usage)
+    if callee.folds_all and given:
+        given.setdefault(params.index("axis"), ast.copy_location(ast.Constant(None), at))
+    if callee.operator in TAKE_SEQUENCE and callee.is_certain and isinstance(arrays := given.get(0), ast.List):
+        given[0] = ast.copy_location(ast.Tuple(arrays.elts, ast.Load()), arrays)
+    return Call([given.get(place) for place in range(max(given, default=-1) + 1)], keywords, settings, dtype)

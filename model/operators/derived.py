@@ -1,0 +1,160 @@
+"""The element-by-element operators that are made of others, and NumPy's names for those that we have."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from ikun.model.ir.node import Node
+from ikun.model.ir.scalars import BOOL
+from ikun.model.language.build_context import Site, unfit
+from ikun.model.language.values import Leaf, Value, map_leaves, scalar_of, shape_of
+from ikun.model.operators.arguments import data, numbers, scalar_type
+from ikun.model.operators.choice import pick
+from ikun.model.operators.elements import map_elements
+from ikun.model.operators.literals import carry, common_scalar, typed
+from ikun.model.operators.scalar import FLOATS, check_domain
+from ikun.model.operators.sizes import elementwise
+from ikun.model.operators.table import alias, call, operator
+
+Step = Callable[..., Value]  # calls an operator by its name
+
+
+@operator("logic", "where condition x y", "x where the condition holds, and y elsewhere. All three broadcast.")
+def _where(site: Site, condition: Value, x: Value, y: Value) -> Value:
+    if not isinstance(condition, Leaf) or scalar_of(condition) is not BOOL:
+        raise unfit(condition, "the condition must be a bool", "Compare it, as in x != 0.")
+    cond = typed(site, condition, BOOL)
+    if cond.shape or shape_of(x) == shape_of(y) == ():
+        return pick(site, cond, x, y)
+    return carry(site, [x, y], lambda site, arms: elementwise(site, [cond, *arms], partial(site.b.prim, "select")))
+
+
+@operator("arithmetic", "clip x min? max?", "x, but at least min and at most max. Either may be None.")
+def _clip(site: Site, x: Value, low: Value | None, high: Value | None) -> Value:
+    x = call(site, "max", x, low) if low else numbers(x, "the operand of clip")
+    return call(site, "min", x, high) if high else x
+
+
+@operator("arithmetic", "sign a", "-1, 0 or 1, in the operand's type; NaN for NaN.")
+def _sign(site: Site, a: Value) -> Value:
+    op, scalar = partial(call, site), scalar_of(numbers(a, "the operand of sign"))
+    if not scalar.is_float:
+        return op("min", a, 1) if scalar.family == "unsigned" else op("clamp", a, -1, 1)
+    return op("where", op("gt", a, 0), 1, op("where", op("lt", a, 0), -1, op("abs", a)))
+
+
+@operator("arithmetic", "square a", "a * a.")
+def _square(site: Site, a: Value) -> Value:
+    return call(site, "mul", a, a)
+
+
+@operator("arithmetic", "relu a", "max(a, 0).")
+def _relu(site: Site, a: Value) -> Value:
+    return call(site, "max", a, 0)
+
+
+def _compared_with_infinity(relation: str, site: Site, a: Value) -> Value:
+    if scalar_of(numbers(a, "the operand")).is_float:
+        return call(site, relation, call(site, "abs", a), math.inf)
+    return call(site, "ne" if relation == "eq" else "eq", a, a)
+
+
+operator("comparison", "isinf a", "Whether a is inf or -inf.")(partial(_compared_with_infinity, "eq"))
+operator("comparison", "isfinite a", "Whether a is neither infinite nor NaN.")(partial(_compared_with_infinity, "lt"))
+
+
+@operator("casts", "astype x type", "Converts to a type that is given as f16, np.float16, 'f16' or y.dtype.")
+def _astype(site: Site, x: Value, type: Value) -> Value:
+    return call(site, scalar_type(type).name, x)
+
+
+@operator("casts", "promote x", "A half float as f32, so that the literals it meets are not rounded. All else stays.")
+def _promote(site: Site, x: Value) -> Value:
+    return call(site, x.dtype.working.name, x) if isinstance(x, Node) and x.dtype is not x.dtype.working else x
+
+
+@operator(
+    "casts",
+    "demote x like...",
+    "Undoes promote: x with the half type of the first of `like` that is not a literal, if it has one. It is rounded "
+    "only when it is cast or stored.",
+)
+def _demote(site: Site, x: Value, *like: Value) -> Value:
+    scalar = next((each.dtype for each in like if isinstance(each, Node)), None)
+    if not isinstance(x, Node) or scalar is None or not scalar.is_half or scalar.working is not x.dtype:
+        return x
+    return map_elements(site.b, x, lambda element: site.b.unrounded(element, scalar))
+
+
+@operator("casts", "stop_gradient x", "x, marked as a value through which no gradient flows.")
+def _stop_gradient(site: Site, x: Value) -> Value:
+    def marked(leaf: Value) -> Value:
+        return site.mark("copy", leaf, "stop_gradient") if isinstance(leaf, Node) else leaf
+
+    return map_leaves(data(x, "the operand of stop_gradient"), marked)
+
+
+def _maths(signature: str, help: str, body: Callable[..., Value]) -> None:
+    """A function of floats. `body(op, *args)` works on half floats in f32."""
+    name = signature.split()[0]
+
+    @operator("maths", signature, help)
+    def build(site: Site, *args: Value) -> Value:
+        common_scalar(args, f"the operands of {name}")
+        for arg in args:
+            if isinstance(arg, Node):
+                check_domain(name, FLOATS, [arg])
+        floats = (_promote(site, arg) if isinstance(arg, Node) else call(site, "mul", arg, 1.0) for arg in args)
+        return _demote(site, body(partial(call, site), *floats), *args)
+
+
+def _half_exp(op: Step, a: Value) -> Value:
+    """exp(abs(a)) / 2, which is finite a little further than exp is."""
+    root = op("exp", op("mul", op("abs", a), 0.5))
+    return op("mul", op("mul", root, 0.5), root)
+
+
+def _sinh(op: Step, a: Value) -> Value:
+    small = op("clamp", a, -20, 20)
+    near = op("mul", op("sub", op("expm1", small), op("expm1", op("neg", small))), 0.5)
+    return op("where", op("lt", op("abs", a), 20), near, op("mul", op("sign", a), _half_exp(op, a)))
+
+
+def _cosh(op: Step, a: Value) -> Value:
+    return op("add", _half_exp(op, a), op("truediv", 0.25, _half_exp(op, a)))
+
+
+def _other_side(op: Step, a: Value) -> Value:
+    return op("sqrt", op("mul", op("sub", 1, a), op("add", 1, a)))
+
+
+def _hypot(op: Step, a: Value, b: Value) -> Value:
+    long, short = (op(pick, op("abs", a), op("abs", b)) for pick in ("max", "min"))
+    ratio = op("truediv", short, op("where", op("eq", long, 0), 1, long))
+    length = op("mul", long, op("sqrt", op("fma", ratio, ratio, 1)))
+    return op("where", op("or", op("isinf", a), op("isinf", b)), math.inf, length)
+
+
+def _logaddexp(op: Step, a: Value, b: Value) -> Value:
+    gap = op("where", op("eq", a, b), 0, op("abs", op("sub", a, b)))  # equal infinities are 0 apart
+    return op("add", op("max", a, b), op("log1p", op("exp", op("neg", gap))))
+
+
+def _arctanh(op: Step, a: Value) -> Value:
+    return op("mul", op("sub", op("log1p", a), op("log1p", op("neg", a))), 0.5)
+
+
+_maths("log10 a", "The logarithm to base 10.", lambda op, a: op("mul", op("log2", a), math.log10(2)))
+_maths("reciprocal a", "1 / a.", lambda op, a: op("truediv", 1, a))
+_maths("trunc a", "Rounds towards 0.", lambda op, a: op("where", op("lt", a, 0), op("ceil", a), op("floor", a)))
+_maths("arcsin a", "The inverse of sin.", lambda op, a: op("atan2", a, _other_side(op, a)))
+_maths("arccos a", "The inverse of cos.", lambda op, a: op("atan2", _other_side(op, a), a))
+_maths("arctan a", "The inverse of tan.", lambda op, a: op("atan2", a, 1))
+_maths("sinh a", "The hyperbolic sine.", _sinh)
+_maths("cosh a", "The hyperbolic cosine.", _cosh)
+_maths("arctanh a", "The inverse of tanh.", _arctanh)
+_maths("hypot a b", "sqrt(a * a + b * b), without overflow on the way.", _hypot)
+_maths("logaddexp a b", "log(exp(a) + exp(b)), without overflow on the way.", _logaddexp)
+
+alias("minimum", "min")
+alias("maximum", "max")

@@ -1,0 +1,150 @@
+"""The operators that fold or scan along axes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ikun.model.ir.monoids import neutral_value
+from ikun.model.ir.node import Loop, Node
+from ikun.model.ir.scalars import BOOL, U8
+from ikun.model.language.build_context import Refusal, Site
+from ikun.model.language.values import Literal, Value
+from ikun.model.operators.arguments import axis_numbers, flag, is_list, numbers
+from ikun.model.operators.arrays import permuted, size_product, unflattened, with_new_axes
+from ikun.model.operators.checked import on_type, primitive
+from ikun.model.operators.elements import loop_vars, read
+from ikun.model.operators.folds import WIDENS, summand, total_over
+from ikun.model.operators.indexing import along
+from ikun.model.operators.literals import carry, meet
+from ikun.model.operators.scalar import ANY, BOOLS, FLOATS, Domain, check_domain
+from ikun.model.operators.sizes import array_shape, integer
+from ikun.model.operators.table import operator
+
+
+class Rows:
+    """The elements that one result is folded from."""
+
+    def __init__(self, site: Site, array: Node, axes: Sequence[int], uses: Sequence[Node]) -> None:
+        self.site, self.array, self.axes = site, array, sorted(axes)
+        self.kept = [axis for axis in range(len(array.shape)) if axis not in axes]
+        self.sizes = tuple(array.shape[axis] for axis in self.axes)
+        self.outer = loop_vars(site.b, tuple(array.shape[axis] for axis in self.kept), [array, *uses])
+        self.inner = loop_vars(site.b, self.sizes, [array, *uses, *self.outer])
+        self.item = self.at(self.inner)
+
+    def at(self, inner: Sequence[Node]) -> Node:
+        indices = dict(zip([*self.kept, *self.axes], [*self.outer, *inner]))
+        return read(self.site.b, self.array, (indices[axis] for axis in sorted(indices)))
+
+    @property
+    def count(self) -> Node:
+        return size_product(self.site.b, self.sizes)
+
+
+def _sum(monoid: str, site: Site, rows: Rows) -> Node:
+    return total_over(site, monoid, rows.inner, summand(site, rows.item))
+
+
+def _average(site: Site, rows: Rows, term: Node, count: Node) -> Node:
+    return primitive(site, "truediv", total_over(site, "add", rows.inner, term), site.b.cast(count, term.dtype))
+
+
+def _mean(site: Site, rows: Rows) -> Node:
+    b, scalar = site.b, rows.item.dtype
+    return b.unrounded(_average(site, rows, b.cast(rows.item, scalar.working), rows.count), scalar)
+
+
+def _spread(is_root: bool, site: Site, rows: Rows, ddof: Node) -> Node:
+    b, scalar = site.b, rows.item.dtype
+    item = b.cast(rows.item, scalar.working)
+    deviation = primitive(site, "sub", item, _average(site, rows, item, rows.count))
+    count = rows.count if ddof is b.zero else b.prim("max", b.prim("sub", rows.count, ddof), b.zero)
+    variance = _average(site, rows, primitive(site, "mul", deviation, deviation), count)
+    return b.unrounded(primitive(site, "sqrt", variance) if is_root else variance, scalar)
+
+
+def extreme(site: Site, monoid: str, variables: Sequence[Node], item: Node) -> Node:
+    start = site.b.const(neutral_value(monoid, item.dtype), item.dtype)
+    for var in reversed(variables):
+        item = site.b.reduce(on_type(monoid, item.dtype), var, start, item)
+    return item
+
+
+def _extreme(monoid: str, site: Site, rows: Rows) -> Node:
+    return extreme(site, monoid, rows.inner, rows.item)
+
+
+def _position(name: str, site: Site, rows: Rows) -> Node:
+    b = site.b
+    (var,) = rows.inner if len(rows.inner) == 1 else loop_vars(b, (rows.count,), [rows.array])
+    item = rows.at(unflattened(b, var, rows.sizes))
+    return b.reduce(name, var, b.zero, b.cast(item, U8) if item.dtype is BOOL else item)
+
+
+def _axis_fold(signature: str, domain: Domain, body: Callable[..., Node], help: str) -> None:
+    name = signature.split()[0]
+    needs_element, gives_index = name in ("amax", "amin", "argmax", "argmin"), name.startswith("arg")
+
+    @operator("folds", signature, help)
+    def build(site: Site, x: Value, axis: Value | None, keepdims: Value | None, *more: Value | None) -> Value:
+        b, shape = site.b, array_shape(x, f"the operand of {name}", int(axis is not None))
+        if gives_index and axis and is_list(axis):
+            raise Refusal(f"{name} takes one axis, or None for the flattened array")
+        axes, keeps = axis_numbers(site, axis, len(shape)), flag(keepdims, "keepdims")
+        extras = [integer(site, value or Literal(0), "ddof") for value in more]
+        for length in (shape[place] for place in axes if needs_element):
+            filled = b.const(length.attr > 0, BOOL) if length.op == "const" else b.prim("lt", b.zero, length)
+            site.require(filled, f"{name} of an empty axis")
+
+        def on_node(site: Site, nodes: list[Node]) -> Node:
+            check_domain(name, domain, nodes)
+            rows = Rows(site, nodes[0], axes, extras)
+            return b.tabulate(rows.outer, body(site, rows, *extras))
+
+        what = f"the operands of {name}"
+        if gives_index:
+            result: Value = on_node(site, meet(site, [x], what))
+        else:
+            result = carry(site, [x], on_node, what, floating=domain is FLOATS)
+        return with_new_axes(site, result, axes if keeps else [])
+
+
+_FIRST, _ALL = "x axis=0 keepdims=False", "x axis? keepdims=False ddof=0"
+_AXES = "along an axis, a tuple of them, or for None all"
+_axis_fold(f"sum {_FIRST}", ANY, partial(_sum, "add"), f"The sum {_AXES}. {WIDENS}")
+_axis_fold(f"prod {_FIRST}", ANY, partial(_sum, "mul"), f"The product {_AXES}. {WIDENS}")
+_axis_fold(f"mean {_FIRST}", FLOATS, _mean, f"The mean of floats {_AXES}.")
+_axis_fold(f"var {_ALL}", FLOATS, partial(_spread, False), f"The variance {_AXES}. It divides by the count less ddof.")
+_axis_fold(f"std {_ALL}", FLOATS, partial(_spread, True), "The standard deviation: the square root of var.")
+for _monoid, _word in {"max": "greatest", "min": "least"}.items():
+    _axis_fold(
+        f"a{_monoid} {_FIRST}", ANY, partial(_extreme, _monoid), f"The {_word}, or NaN, {_AXES}. None may be empty."
+    )
+for _name, _word in {"argmax": "greatest", "argmin": "least"}.items():
+    _help = f"The i64 index of the first {_word}, or of the first NaN, along an axis; for None, in the flattened array."
+    _axis_fold(f"{_name} {_FIRST}", ANY, partial(_position, _name), _help)
+_axis_fold(f"any {_FIRST}", BOOLS, partial(_extreme, "max"), f"Whether any holds {_AXES}.")
+_axis_fold(f"all {_FIRST}", BOOLS, partial(_extreme, "min"), f"Whether all hold {_AXES}.")
+
+
+def _running(monoid: str, site: Site, x: Value, axis: Value | None) -> Value:
+    x, place = along(site, numbers(x, "the operand"), axis)
+
+    def build(site: Site, nodes: list[Node]) -> Node:
+        check_domain("a scan", ANY, nodes)
+        b, rows = site.b, Rows(site, nodes[0], [place], ())
+        (var,), term = rows.inner, summand(site, rows.item)
+        start = b.const(monoid == "mul", term.dtype)
+        if not site.safe:
+            return b.tabulate(rows.outer, b.prefix(monoid, var, start, term))
+        state = b.state(term.dtype)
+        loop = Loop(var, (state,), (start,), (primitive(site, monoid, state, term),))
+        return b.tabulate(rows.outer, site.loop("scan", loop)[0])
+
+    result = carry(site, [x], build)
+    last = len(result.shape) - 1
+    return result if place == last else permuted(site, result, [*range(place), last, *range(place, last)])
+
+
+for _name, _monoid, _word in (("cumsum", "add", "sum"), ("cumprod", "mul", "product")):
+    _help = f"The running {_word} along an axis, or else of the flattened array. {WIDENS}"
+    operator("folds", f"{_name} x axis?", _help)(partial(_running, _monoid))
