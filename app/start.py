@@ -11,6 +11,7 @@ is left alone. `test --with-sshd` also installs OpenSSH's server, switched off, 
 # it: that is the python3 of macOS, which has to get as far as finding a newer one.
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
 import importlib.util
@@ -90,6 +91,7 @@ def missing_packages(testing: bool, with_sshd: bool) -> list[str]:
         **{package: not loads(library) for library, package in libraries.items()},
         "fonts-dejavu-core": not has_font(),
         "openssh-client": testing and not has_program("ssh"),
+        "procps": testing and not has_program("ps"),
         "openssh-server": with_sshd and not has_program("sshd"),
     }
     return [package for package, missing in is_missing.items() if missing]
@@ -137,14 +139,22 @@ def fingerprint() -> str:
     return hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr(state).encode()).hexdigest()
 
 
+def has_cuda_12_driver() -> bool:
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return 12000 <= version.value < 13000
+
+
 def install_project(testing: bool) -> None:
     if not venv_works():
         if not can_make_venv():
             raise SetupError(f"{sys.executable} cannot make an environment, since it lacks the ensurepip module")
         run(f"Making {VENV}", sys.executable, "-m", "venv", VENV)
-    extras = "test" if testing else "cpu,cuda,metal"
+    old_driver = ",cuda12" * has_cuda_12_driver()
+    extras = ("test" if testing else "cpu,cuda,metal") + old_driver
     stamp = VENV / "ikun-installed.txt"
-    enough = {f"{each} {fingerprint()}" for each in (extras, "test")}  # `test` takes in the others
+    enough = {f"{each} {fingerprint()}" for each in (extras, f"test{old_driver}")}  # `test` takes in the others
     if not stamp.exists() or stamp.read_text("utf-8") not in enough:
         pip = in_venv("python"), "-m", "pip", "install", "--disable-pip-version-check"
         run("Installing IKun Studio and its libraries there", *pip, "-e", f".[{extras}]")

@@ -145,7 +145,12 @@ def run(
     file: File,
     on: On = None,
     inputs: Inputs = None,
-    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Else, print.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "-o", "--output", metavar="OUT", help="A .npz file; for one output also .npy or a picture. Else, print."
+        ),
+    ] = None,
     size: Sizes = None,
     trust: Trust = False,
 ) -> None:
@@ -207,6 +212,20 @@ def draw(
     from ikun.gui import picture
 
     picture.draw(graph, output, dark)
+
+
+@app.command()
+def doctor(
+    on: On = None,
+    json: Annotated[Path | None, typer.Option("--json", metavar="PATH", help="Also save the report there.")] = None,
+    case: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run only this case, or those that match, as in '*scan*'.")
+    ] = None,
+) -> None:
+    """Check that a device gives right answers, and how fast it is."""
+    from ikun.cli import doctoring
+
+    doctoring.run(on, json, case or [])
 
 
 @app.command()

@@ -115,10 +115,12 @@ def _report(graph: Graph, lowering: pipeline.Lowering) -> Iterator[str]:
 
 def _verify(graph: Graph, lowering: pipeline.Lowering, target: str, trust: bool) -> None:
     from ikun.model.samples.data import Samples
-    from ikun.runtime.stepcheck import check_steps
+    from ikun.runtime.stepcheck import check_steps, conclusion
 
     inputs = Samples(graph).arguments(one.name for one in lowering.result.plan.signature.inputs)
+    verdicts = []
     for verdict in check_steps(lowering, target, inputs, trust):
+        verdicts.append(verdict)
         if not verdict.ok:
             raise RunError(f"after {verdict.stage}: {verdict.message}")
-    complain(["On the sample inputs, every step agrees with the interpreter."])
+    complain([conclusion(verdicts)])

@@ -28,21 +28,18 @@ def load_with_sizes(file: Path, sizes: Sequence[str]) -> Graph:
     return graph
 
 
-def check_output(path: Path | None, *inputs: Graph | Path | None, suffix: str = "") -> None:
+def check_output(path: Path | None, *inputs: Graph | Path | None) -> None:
     """Refuses, before the work is done, an output that is among the inputs or that plainly cannot be written."""
     if path is None:
         return
     protect_inputs([path], *inputs)
-    if suffix and path.suffix.lower() not in (suffix, ""):
-        raise GraphError(f"cannot write {path}: the result is a {suffix} file, so its name must end in that")
     if os.path.isdir(path):
         raise GraphError(f"cannot write {path}: it is a folder")
     if not os.path.isdir(path.parent):
         raise GraphError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def write(path: Path, content: bytes, *inputs: Graph | Path | None) -> None:
-    check_output(path, *inputs)
+def write(path: Path, content: bytes) -> None:
     try:
         write_atomically(path, content)
     except OSError as error:

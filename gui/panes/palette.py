@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QLineEdit, QMenu, QTreeWidget, QTreeWidgetItem, QW
 
 from ikun.gui.canvas.style import entry_style
 from ikun.gui.document import Document, Step
-from ikun.gui.widgets import as_html, column, row
+from ikun.gui.widgets import activate_on_return, as_html, column, row
 from ikun.gui.widgets.icons import icon
 from ikun.gui.widgets.picker import closeness
 from ikun.model.document.graph import Graph
@@ -56,6 +56,7 @@ class Palette(QWidget):
         self.filter.textChanged.connect(self._narrow)
         self.filter.returnPressed.connect(self._choose_current)
         self.tree.itemActivated.connect(self._choose_current)
+        activate_on_return(self.tree)
         self.tree.itemClicked.connect(lambda item: item.setExpanded(not item.isExpanded()))
         self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)
         self.tree.customContextMenuRequested.connect(self._offer_group_menu)

@@ -14,7 +14,7 @@ from PySide6.QtWidgets import (
 
 from ikun.gui.document import Document
 from ikun.gui.help import problem_text
-from ikun.gui.widgets import as_html, holding, row, without_mnemonics
+from ikun.gui.widgets import activate_on_return, as_html, holding, row, without_mnemonics
 from ikun.gui.widgets.icons import icon
 from ikun.model.editing.edit import drawn_in
 from ikun.model.editing.faces import Faces
@@ -74,6 +74,7 @@ class Problems(QTreeWidget):
         self.header().sectionResized.connect(self.scheduleDelayedItemsLayout)
         self.itemClicked.connect(self._jump)
         self.itemActivated.connect(self._jump)
+        activate_on_return(self)
 
     def watch(self, document: Document | None) -> None:
         if self._document:

@@ -177,6 +177,7 @@ MENUS = [
     Menu("&Help", [
         _canvas("Help on This Node", "F1", operations.show_help, "circle-help"),
         _window("Gestures and Shortcuts", "Ctrl+/", lambda window: window.show_shortcuts()),
+        _window("Check a Device…", "", lambda window: window.show_doctor()),
         _window("About IKun Studio", "", lambda window: window.show_about()),
     ]),
 ]

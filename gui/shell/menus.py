@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QObject, QPoint, Qt
 from PySide6.QtGui import QAction, QKeySequence
-from PySide6.QtWidgets import QMenu
+from PySide6.QtWidgets import QApplication, QMenu, QWidget
 
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.shell.commands import CONTEXT_MENU, MENUS, Command, Menu, Scope
@@ -20,7 +21,15 @@ if TYPE_CHECKING:
 
 
 def keys_of(action: QAction) -> str:
-    return action.shortcut().toString(QKeySequence.SequenceFormat.NativeText)
+    """Also while they are withheld from it."""
+    keys = QKeySequence(action.property("keys") or action.shortcut())
+    return keys.toString(QKeySequence.SequenceFormat.NativeText)
+
+
+def key_sequences(keys: str) -> list[QKeySequence]:
+    """On macOS, Qt's Ctrl is Cmd, and Cmd+Tab belongs to the system. There, Meta is the key marked control."""
+    on_mac = sys.platform == "darwin"
+    return [QKeySequence(one.replace("Ctrl", "Meta") if on_mac and "Tab" in one else one) for one in keys.split()]
 
 
 class Menus(QObject):
@@ -30,8 +39,21 @@ class Menus(QObject):
         self.actions: dict[str, QAction] = {}  # by the table's titles
         self.menus: dict[str, QMenu] = {}
         self._commands: dict[QAction, Command] = {}
+        self._is_withheld = False
         for menu in MENUS:
             window.menuBar().addMenu(self._build(menu))
+        application = QApplication.instance()
+        assert isinstance(application, QApplication)
+        application.focusChanged.connect(self._follow_focus)
+
+    def _follow_focus(self, _: QWidget | None, focused: QWidget | None) -> None:
+        """A native menu bar ignores a shortcut's context, so the canvas's keys would act in every pane."""
+        is_withheld = self._window.menuBar().isNativeMenuBar() and not isinstance(focused, Canvas)
+        if is_withheld != self._is_withheld:
+            self._is_withheld = is_withheld
+            for action, command in self._commands.items():
+                if command.scope is Scope.CANVAS:
+                    action.setShortcuts([] if is_withheld else key_sequences(command.keys))
 
     def _build(self, menu: Menu) -> QMenu:
         built = self.menus[menu.title.replace("&", "")] = QMenu(menu.title, self._window)
@@ -52,7 +74,8 @@ class Menus(QObject):
 
     def _action(self, command: Command) -> QAction:
         action = self.actions[command.title] = QAction(command.title, self._window)
-        action.setShortcuts([QKeySequence(keys) for keys in command.keys.split()])
+        action.setShortcuts(key_sequences(command.keys))
+        action.setProperty("keys", action.shortcut())
         action.setShortcutVisibleInContextMenu(True)
         if command.icon:
             action.setIcon(icon(command.icon))

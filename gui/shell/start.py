@@ -20,7 +20,7 @@ from ikun.gui.document import Document
 from ikun.gui.picture import thumbnail
 from ikun.gui.shell.state import recent_files
 from ikun.gui.theme import ASSETS, theme, ui_font
-from ikun.gui.widgets import as_html, column, guarded, holding, label, row
+from ikun.gui.widgets import activate_on_return, as_html, column, guarded, holding, label, row
 from ikun.gui.widgets.icons import application_icon, icon
 from ikun.model.document.file import SUFFIX, load
 
@@ -98,6 +98,7 @@ class StartPage(QWidget):
             listing.viewport().setCursor(Qt.CursorShape.PointingHandCursor)
             listing.itemClicked.connect(self._open)
             listing.itemActivated.connect(self._open)
+            activate_on_return(listing)
         self._none_recent = label("Graphs that you save or open appear here.", muted=True, wrap=True)
         self._undrawn: list[QListWidgetItem] = []
         self._drawer = QTimer(self, interval=0)  # one thumbnail at a time, so that the page responds at once

@@ -22,6 +22,7 @@ from ikun.gui.canvas import adding
 from ikun.gui.shell import files
 from ikun.gui.shell.commands import POINTER_GESTURES
 from ikun.gui.shell.docks import Docks
+from ikun.gui.shell.doctor import DoctorDialog
 from ikun.gui.shell.menus import Menus, keys_of
 from ikun.gui.shell.page import Page
 from ikun.gui.shell.start import StartPage
@@ -48,6 +49,7 @@ class Window(QMainWindow):
         super().__init__()
         self.pages: list[Page] = []  # in the order of their tabs, which follow the start page's
         self.page: Page | None = None  # the one in view
+        self.doctor: DoctorDialog | None = None
         self.tabs, self.start = QTabBar(), StartPage()
         self._canvases, self._body = QStackedWidget(), QStackedWidget()
         self.docks, self.menus = Docks(self._canvases), Menus(self)
@@ -268,6 +270,10 @@ class Window(QMainWindow):
             f"<h3>Pointer</h3>{help.table(POINTER_GESTURES)}<h3>Keys</h3>{help.table(keyed)}",
         )
 
+    def show_doctor(self) -> None:
+        self.doctor = self.doctor or DoctorDialog(self)
+        self.doctor.open_with_hosts()
+
     def show_about(self) -> None:
         version = next((found.version for found in metadata.distributions(name="ikun-studio")), "")
         ask(
@@ -306,4 +312,6 @@ class Window(QMainWindow):
         for page in list(self.pages):
             self.remove_page(page)
         self.docks.shut_down()
+        if self.doctor:
+            self.doctor.close()
         event.accept()

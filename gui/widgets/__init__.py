@@ -7,8 +7,9 @@ from html import escape
 from typing import ParamSpec, TypeVar, cast
 
 from PySide6.QtCore import QSize, Qt
-from PySide6.QtGui import QAction, QIcon, QPainter, QPaintEvent
+from PySide6.QtGui import QAction, QIcon, QKeySequence, QPainter, QPaintEvent, QShortcut
 from PySide6.QtWidgets import (
+    QAbstractItemView,
     QBoxLayout,
     QHBoxLayout,
     QHeaderView,
@@ -99,6 +100,17 @@ def action(
     return made
 
 
+def activate_on_return(view: QAbstractItemView) -> None:
+    """Qt does so itself everywhere but on macOS."""
+
+    def activate() -> None:
+        if view.currentIndex().isValid():
+            view.activated.emit(view.currentIndex())
+
+    for key in "Return", "Enter":
+        QShortcut(QKeySequence(key), view, activate).setContext(Qt.ShortcutContext.WidgetShortcut)
+
+
 def button(of: QAction) -> QToolButton:
     made = QToolButton(iconSize=QSize(15, 15))
     made.setDefaultAction(of)
@@ -143,6 +155,7 @@ class Table(QTreeWidget):
     def __init__(self, titles: list[str], most_rows: int, wide: int = 0) -> None:
         super().__init__()
         self._most_rows = most_rows
+        activate_on_return(self)
         self.setHeaderLabels(titles)
         self.setRootIsDecorated(False)
         self.setStyleSheet("QTreeView::item { padding: 2px 4px; }")

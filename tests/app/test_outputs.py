@@ -30,7 +30,6 @@ def inputs(command):
     return {path: path.read_bytes() for path in Path().iterdir()}
 
 
-@pytest.mark.xfail
 @pytest.mark.parametrize("line", COMMANDS)
 def test_an_input_is_refused_by_any_name_before_the_work(command, inputs, line, monkeypatch):
     monkeypatch.setattr("ikun.lowering.pipeline.PASSES", None)  # compiling would raise
@@ -63,8 +62,7 @@ def test_nor_an_input_of_the_backward_graph(command):
     assert "is an input of this command" in err
 
 
-@pytest.mark.xfail
-@pytest.mark.parametrize(("output", "why"), [("out.png", ".npz"), (".", "is a folder"), ("no/o.npz", "no folder")])
+@pytest.mark.parametrize(("output", "why"), [("out.txt", ".npz"), (".", "is a folder"), ("no/o.npz", "no folder")])
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(command, monkeypatch, output, why):
     monkeypatch.setattr("ikun.lowering.pipeline.PASSES", None)
     status, _, err = command(f"run g.json --on cpu -o {output}")

@@ -53,6 +53,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(start, "VENV", tmp_path / ".venv")
     monkeypatch.setattr(start, "loads", lambda library: package_of[library] in machine.packages)
     monkeypatch.setattr(start, "can_make_venv", lambda: any(name.endswith("-venv") for name in machine.packages))
+    monkeypatch.setattr(start, "has_cuda_12_driver", lambda: False)
     monkeypatch.setattr(start, "has_font", lambda: "fonts-dejavu-core" in machine.packages)
     monkeypatch.setattr(start, "has_program", lambda name: name == "apt-get" or name in programs())
     monkeypatch.setattr(start, "hand_over", lambda *command: machine.commands.append(list(map(str, command))))
@@ -60,7 +61,8 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
 
     def programs():
-        return [name for name, part in (("ssh", "client"), ("sshd", "server")) if f"openssh-{part}" in machine.packages]
+        homes = {"ssh": "openssh-client", "sshd": "openssh-server", "ps": "procps"}
+        return [name for name, package in homes.items() if package in machine.packages]
 
     return machine
 
@@ -83,6 +85,12 @@ def test_a_screen_brings_its_libraries(machine, monkeypatch):
     monkeypatch.setenv("DISPLAY", ":0")
     *_, packages, _ = machine.start()
     assert "libxcb-cursor0" in packages and "libegl1" not in packages
+
+
+def test_a_driver_for_cuda_12_brings_its_compiler(machine, monkeypatch):
+    machine.start("test")
+    monkeypatch.setattr(start, "has_cuda_12_driver", lambda: True)
+    assert machine.start()[0].endswith(",cuda12]")
 
 
 def test_pip_runs_again_after_a_change_or_a_failure(machine):

@@ -116,7 +116,8 @@ def test_the_cmake_bundle_builds_and_runs(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_bundles_readme_has_no_markup_of_the_users(kind):
-    page = MarkdownIt("gfm-like", {"linkify": False}).render(render_bundle(EVERYTHING, kind).files["README.md"])
+    (text,) = (text for name, text in render_bundle(EVERYTHING, kind).files.items() if name.endswith(".md"))
+    page = MarkdownIt("gfm-like", {"linkify": False}).render(text)
     assert "<img" not in page and "<b>" not in page
 
 

@@ -1,0 +1,1 @@
+"""Finds out whether a device gives right answers: `ikun doctor`, and Help > Check a Device."""

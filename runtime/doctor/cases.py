@@ -1,0 +1,174 @@
+"""The known-answer graphs. Between them they reach every schedule; tests/runtime/test_doctor.py holds that.
+
+The answers come from NumPy alone, so a fault that the compiler and the interpreter share still shows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy import float16 as f16
+from numpy import float32 as f32
+from numpy import float64 as f64
+from numpy import int32 as i32
+from numpy import uint32 as u32
+
+from ikun.runtime.doctor.case import Case, Term, formula, node
+
+
+def scatter(target: str, value: str, combine: str = "add") -> Term:
+    return node("WithConstraint", node("StateUpdate", target, value, combine=combine), node("AtomicConstraint"))
+
+
+def repeat(count: str, start: str, step: str) -> Term:
+    """`count` and `step` are formulas of the state `s`."""
+    state = node("Reg", start)
+    return node("Repeat", formula(count, **{"s": state} if "s" in count else {}), _update(state, step))
+
+
+def _update(state: Term, step: str) -> Term:
+    return node("StateUpdate", state, formula(step, s=state))
+
+
+def each(parameter: str, body: Term, array: str) -> Term:
+    return node("Map", node("Lambda", body, params=[parameter]), [array])
+
+
+def staged(first: str, then: str) -> Term:
+    """`then` is a formula of the stage `s`."""
+    return formula(then, s=node("Pipe", first, "'stage'"))
+
+
+def within(context: str, body: Term | str) -> Term:
+    return node("WithContext", node(f"{context}Context"), body)
+
+
+def owned(name: str, update: str) -> Term:
+    array = node("WithConstraint", name, node("OwnershipConstraint", ownership="Owned"))
+    return node("Export", formula(update, **{name: array}), name=name)
+
+
+def _softmax(a: Any, axis: int) -> Any:
+    weights = np.exp(f64(a))
+    return f32(weights / weights.sum(axis, keepdims=True))
+
+
+def _shift(a: Any, by: int, axis: int) -> Any:
+    return a.take(np.arange(a.shape[axis]) + by, axis, mode="clip")
+
+
+def _cross(a: Any) -> Any:
+    return _shift(a, -1, 0) + _shift(a, 1, 0) - _shift(a, -1, 1) + 2 * _shift(a, 1, 1)
+
+
+def _rounds(count: int, step: Callable[[Any], Any], state: Any) -> Any:
+    for _ in range(count):
+        state = step(state)
+    return state
+
+
+def _last_nonzero(values: Any) -> Any:
+    return np.append(i32(9), values)[np.maximum.accumulate((values != 0) * np.arange(1, len(values) + 1))]
+
+
+def _in_order(a: Any) -> Any:
+    rows = [np.zeros_like(a[0])]
+    for row in a:
+        rows.append(abs(rows[-1] - row))
+    return np.array(rows[1:])
+
+
+def _swapped(points: Any) -> Any:
+    return np.stack([points["w"], points["u"] + points["v"], points["u"]], 1).view(points.dtype)[:, 0]
+
+
+def _nearest(left: Any, right: Any) -> Any:
+    return ((right**2).sum(0) - 2 * left @ right).argmin(1)
+
+
+def _updated(function: Any, start: Any, places: Any, values: Any) -> Any:
+    function.at(start := start.copy(), places, values)
+    return start
+
+
+def _prefixes(a: Any) -> Any:
+    return (a * (np.arange(a.shape[1]) < (abs(a[:, :1]) * a.shape[1] // 4))).sum(1)
+
+
+_SOFTMAX = "map(lambda row: exp(row - amax(row)) / sum(exp(row - amax(row))), a)"
+_CROSS = "shift({0}, -1, 0) + shift({0}, 1, 0) - shift({0}, -1, 1) + 2 * shift({0}, 1, 1)".format
+_LAST = "lambda l, r: r if r != 0 else l"
+_PRODUCT = "map(lambda row: map(lambda column: dot(row, column), transpose({1})), {0})".format
+_NEAREST = "map(lambda row: argmin(map(lambda c: sum((row - c) ** 2), transpose(right))), left)"
+_SWAPPED = "map(lambda p: {'u': p.w, 'v': p.u + p.v, 'w': p.u}, points)"
+_ROWS = "r=68 c=516, r=300 c=47, r=5 c=4100, r=3 c=12000, r=2 c=32000, r=2 c=70004"
+_COLUMNS = "r=132 c=260, r=67 c=131, r=9001 c=4"
+_PRODUCTS = "m=264 k=40 p=136, m=67 k=19 p=35, m=24 k=1032 p=24, m=4 k=4104 p=8, m=1416 k=8 p=1416"
+_BINS = "n=70004 b=30011, n=300004 b=50"
+
+# fmt: off
+CASES = {case.name: case for case in (
+    Case("map", "2 * x + y", lambda x, y: 2 * x + y),
+    Case("broadcast", "f16(tanh(f32(halves) / 8 + f32(bias) / 4))",
+         lambda halves, bias: f16(np.tanh(f32(halves) / 8 + f32(bias) / 4)), "r=132 c=264, r=67 c=131"),
+    Case("maths", "sin(x) + exp(y / 4) * log(x * x + 1) / sqrt(y + 5)",
+         lambda x, y: np.sin(x) + np.exp(y / 4) * np.log(x * x + 1) / np.sqrt(y + 5)),
+    Case("in-place", owned("x", "x - 2 * y"), lambda x, y: x - 2 * y),
+    Case("gather", "x[places] + f32(ints // 3)", lambda x, places, ints: x[places] + f32(ints // 3)),
+    Case("bounds-check", "x[places // 2 + 600]",
+         lambda x, places: x[places // 2 + 600] if len(x) > 1200 else "out of range"),
+    Case("sum", "dot(x, y) + 1", lambda x, y: x @ y + 1),
+    Case("folds", ["argmax(x * f32(places))", "sum(longs)", "x * 2"],
+         lambda x, places, longs: ((x * f32(places)).argmax(), longs.sum(), x * 2)),
+    Case("short-fold", "sum(query[:100])", lambda query: u32(query[:100].sum()), "c=300"),
+    Case("fold-in-order", "reduce(lambda s, v: abs(s - v), 0.0, x)", lambda x: _in_order(x)[-1], "n=1027"),
+    Case("softmax", _SOFTMAX, lambda a: _softmax(a, 1), _ROWS),
+    Case("row-sums", "map(lambda row: udot(row, query), codes)", lambda codes, query: u32(codes) @ query, _ROWS),
+    Case("row-chain", ["a - amax(a, 1)[:, None]", "sum(a - amax(a, 1)[:, None])"],
+         lambda a: (a - a.max(1)[:, None], (a - a.max(1)[:, None]).sum(0)), f"{_ROWS}, r=9001 c=3"),
+    Case("ragged-rows", "map(lambda row: sum(row[:min(i64(abs(row[0])) * c // 4, c)]), a)", _prefixes,
+         "r=132 c=260, r=700 c=5"),
+    Case("staged-rows", each("row", staged("row * row", "s - roll(s, 1)"), "a"),
+         lambda a: a * a - np.roll(a * a, 1, 1), "r=132 c=260, r=67 c=131, r=2 c=5000"),
+    Case("column-sums", "sum(a)", lambda a: a.sum(0), _COLUMNS),
+    Case("column-passes", "a - sum(a)", lambda a: a - a.sum(0), "c=260 r=132, c=131 r=67, c=4 r=9001"),
+    Case("rows-and-columns", ["sum(a, 1)", "sum(a)"], lambda a: (a.sum(1), a.sum(0)),
+         "r=132 c=260, r=9001 c=3, r=2 c=40000"),
+    Case("scan", "scan(add, 0.0, x) * y", lambda x, y: x.cumsum() * y),
+    Case("scan-in-order", f"scan({_LAST}, 9, ints, associative=True)", lambda ints: _last_nonzero(ints)),
+    Case("filter", "filter(lambda v: v > 0, x)", lambda x: x[x > 0]),
+    Case("row-scans", "map(lambda row: scan(add, 0.0, row), a)", lambda a: a.cumsum(1), _ROWS),
+    Case("folded-scans", "map(lambda row: amax(scan(add, 0.0, row)), a)", lambda a: a.cumsum(1).max(1), _ROWS),
+    Case("column-scans", "scan(add, 0.0, a)", lambda a: a.cumsum(0), _COLUMNS),
+    Case("column-recurrence", "scan(lambda s, row: abs(s - row), 0.0, a)", _in_order, "c=1028 r=35"),
+    Case("row-filters", "map(lambda row: sum(scan(add, 0.0, filter(lambda v: v > 0, row))), a)",
+         lambda a: (a.clip(0).cumsum(1) * (a > 0)).sum(1), "r=700 c=20"),
+    Case("histogram", scatter("full(256, 0)[octets]", "1"), lambda octets: i32(np.bincount(octets, minlength=256))),
+    Case("scatter", scatter("totals[slots]", "x"), lambda x, totals, slots: _updated(np.add, totals, slots, x), _BINS),
+    Case("scatter-bytes", scatter("levels[slots]", "octets", "max"),
+         lambda octets, levels, slots: _updated(np.maximum, levels, slots, octets), _BINS),
+    Case("stencil", _CROSS("a"), _cross),
+    Case("staged-stencil", within("Spatial", staged(_CROSS("a"), _CROSS("s"))), lambda a: _cross(_cross(a))),
+    Case("repeated-stencil", repeat("6", "a", _CROSS("s")), lambda a: _rounds(6, _cross, a)),
+    Case("repeat-until", repeat("amax(s) < 30", "x", "s * 2 + 1"), lambda x: x * 8 + 7),
+    Case("repeat-in-map", each("v", repeat("s < 50", "v", "s + 7"), "ints"), lambda ints: 50 + (ints - 50) % 7),
+    Case("transpose", "transpose(a)", lambda a: a.T, "r=132 c=260, r=67 c=131, r=4 c=700"),
+    Case("records", _SWAPPED, _swapped),
+    Case("short-rows", "map(lambda v: v * sum(v), triples)", lambda triples: triples * triples.sum(1)[:, None]),
+    Case("product", _PRODUCT("left", "right"), lambda left, right: left @ right, _PRODUCTS),
+    Case("half-product", _PRODUCT("left16", "right16"),
+         lambda left16, right16: f16(np.dot(f32(left16), f32(right16))), _PRODUCTS),
+    Case("nearest", _NEAREST, _nearest, "m=2052 k=4 p=68, m=67 k=131 p=131, m=6 k=3 p=5"),
+    Case("host-and-streams", formula("h * s", h=within("Cpu", "amax(x)"), s=within("Async", "x + y")),
+         lambda x, y: x.max() * (x + y)),
+)}
+# fmt: on
+
+# The cases whose speed memory bounds, at sizes that no cache holds.
+TIMED = {
+    "map": "n=33554432",
+    "sum": "n=33554432",
+    "softmax": "r=8192 c=4096",
+    "scan": "n=33554432",
+    "transpose": "r=8192 c=4096",
+}
