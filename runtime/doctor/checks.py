@@ -1,6 +1,6 @@
 """Runs one case on a device, and compares; or times it."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from ikun.emit import Compiled, compile
 from ikun.lowering import explain, plan
 from ikun.model.errors import RunError
+from ikun.model.ir.size_expr import Aligned, Call, Expr
 from ikun.model.samples.data import Samples
 from ikun.model.samples.recipes import with_size
 from ikun.runtime import build, load, measuring
@@ -36,32 +37,51 @@ def check(case: Case, device: Device) -> int:
 
 
 def check_entry_points(case: Case, compiled: Compiled, device: Device, runs: Sequence[Sizes]) -> set[str]:
-    """Runs at each of the sizes, and then again without the variants that were launched, while that reaches others.
-
-    A variant is right wherever its condition holds, though an earlier one is faster. So those for unaligned data, and
-    for arrays past 2^31 elements, can be checked on ordinary inputs.
+    """Runs at each of the sizes. While a kernel has entry points left, the host then chooses as it would for unaligned
+    data, and as for arrays past 2^31 elements: what it takes for those is right for ordinary inputs too.
     """
     kernel = load(compiled, device.name)
     first = [(sizes, _verify(case, sizes, kernel)) for sizes in runs]
     launched = set[str]().union(*(entries for _, entries in first))
-    for sizes, entries in first:
-        reached = [one for one in compiled.plan.launches if any(each.entry in entries for each in one.variants)]
-        while any(each.entry not in launched for launch in reached for each in launch.variants):
-            rest = replace(compiled.plan, steps=tuple(_without(compiled.plan.steps, launched)))
-            if not (more := _verify(case, sizes, load(replace(compiled, plan=rest), device.name)) - launched):
-                break
-            launched |= more
+    variants = [{each.entry for each in launch.variants} for launch in compiled.plan.launches]
+    for is_denied in _tests_alignment, _tests_32_bits:
+        other = replace(compiled.plan, steps=tuple(_denying(compiled.plan.steps, is_denied)))
+        if other.steps != compiled.plan.steps:
+            kernel = load(replace(compiled, plan=other), device.name)
+            for sizes, entries in first:
+                if any(names & entries and names - launched for names in variants):
+                    launched |= _verify(case, sizes, kernel)
     return launched
 
 
-def _without(steps: Sequence[plan.Step], entries: Collection[str]) -> Iterator[plan.Step]:
+def _tests_alignment(condition: Expr) -> bool:
+    return isinstance(condition, Aligned)
+
+
+def _tests_32_bits(condition: Expr) -> bool:
+    match condition:
+        case Call("lt", (_, int(limit))):
+            return limit > 1 << 30
+    return False
+
+
+def _denying(steps: Sequence[plan.Step], is_denied: Callable[[Expr], bool]) -> Iterator[plan.Step]:
+    """The steps, with those tests false wherever they choose between kernels."""
+
+    def denied(condition: Expr) -> Expr:
+        if is_denied(condition):
+            return 0
+        return (
+            Call(condition.operation, tuple(map(denied, condition.args))) if isinstance(condition, Call) else condition
+        )
+
     for step in steps:
+        changes: dict[str, Any] = {name: tuple(_denying(body, is_denied)) for name, body in plan.bodies(step).items()}
         if isinstance(step, plan.Launch):
-            *others, last = step.variants
-            yield replace(step, variants=(*(each for each in others if each.entry not in entries), last))
-        else:
-            bodies: dict[str, Any] = {name: tuple(_without(body, entries)) for name, body in plan.bodies(step).items()}
-            yield replace(step, **bodies)
+            changes["variants"] = tuple(replace(each, when=denied(each.when)) for each in step.variants)
+        elif isinstance(step, plan.Branch):
+            changes["condition"] = denied(step.condition)
+        yield replace(step, **changes)
 
 
 def _verify(case: Case, sizes: Sizes, kernel: Kernel) -> set[str]:

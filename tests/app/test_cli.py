@@ -118,9 +118,9 @@ def test_run_reads_bf16_and_refuses_pickles(command):
 
 
 def test_export_needs_force_to_replace_other_work(command, tmp_path):
-    (tmp_path / "README.md").write_text("mine")
+    (tmp_path / "scale_cupy.py").write_text("mine")
     status, _, err = command("export g.json --as cupy -o .")
-    assert (status, (tmp_path / "README.md").read_text()) == (1, "mine")
+    assert (status, (tmp_path / "scale_cupy.py").read_text()) == (1, "mine")
     assert "--force" in err
     status, out, _ = command("export g.json --as cupy -o . --force")
     assert status == 0
