@@ -45,14 +45,14 @@ def _moved(arguments: Arguments, move: Callable[[np.ndarray], Any]) -> dict[str,
     return {name: move(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
 
 
-def _bound(function: Any, arguments: Arguments) -> Callable[[], Callable[[], Any]]:
-    return lambda: partial(function, *arguments.values())
+def _bound(function: Any, arguments: Arguments) -> Callable[[], Any]:
+    return partial(function, *arguments.values())
 
 
 def on_cpu(workload: Workload, arguments: Arguments) -> Iterator[Contender]:
     yield Contender(OURS, partial(ours, workload, arguments, "cpu"))
-    yield Contender("NumPy", _bound(_peer("numpy", workload), arguments))
-    yield Contender("Numba", _bound(_peer("numba", workload), arguments))
+    yield Contender("NumPy", lambda: _bound(_peer("numpy", workload), arguments))
+    yield Contender("Numba", lambda: _bound(_peer("numba", workload), arguments))
 
 
 def beside_torch(workload: Workload, arguments: Arguments) -> Iterator[Contender]:
@@ -60,20 +60,63 @@ def beside_torch(workload: Workload, arguments: Arguments) -> Iterator[Contender
     import torch
 
     yield Contender(OURS, partial(ours, workload, arguments, "cpu"))
-    yield _compiled(workload, _moved(arguments, torch.from_numpy))
+    torch.compiler.reset()
+    yield Contender("compile", partial(_compiled, workload, _moved(arguments, torch.from_numpy)))
 
 
-def _compiled(workload: Workload, tensors: Arguments, *wait: Callable[[Any], object]) -> Contender:
+def _compiled(workload: Workload, tensors: Arguments, mode: str = "default") -> Callable[[], Any]:
+    """Called once already, to see that it compiles: PyTorch has several ways of running eagerly without a word."""
+    import torch
+    from torch._dynamo.utils import counters
+
+    function, graphs = _peer("torch", workload), counters["stats"]["unique_graphs"]
+    call = _bound(torch.compile(lambda *args: function(*args), dynamic=False, mode=mode), tensors)
+    with torch._dynamo.config.patch(suppress_errors=False):
+        call()
+    if counters["stats"]["unique_graphs"] == graphs:
+        raise RuntimeError("torch.compile compiled nothing, and ran the function eagerly")
+    return call
+
+
+def _with_cuda_graphs(workload: Workload, tensors: Arguments) -> Callable[[], Any]:
     import torch
 
-    function = _peer("torch", workload)
-    torch.compiler.reset()
-    return Contender("compile", _bound(torch.compile(lambda *args: function(*args), dynamic=False), tensors), *wait)
+    own = {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in tensors.items()}
+    for value in own.values():
+        if isinstance(value, torch.Tensor):
+            torch._dynamo.mark_static_address(value)  # or each replay would first copy it
+    compiled = _compiled(workload, own, "reduce-overhead")
+
+    def call() -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled()
+
+    call()  # the first call warmed up, and this one records
+    return call
 
 
-def on_cuda(workload: Workload, arguments: Arguments, rehearse: bool = False) -> Iterator[Contender]:
-    """A rehearsal has the peers on the CPU, and IKun's CUDA in the simulator."""
+def _jitted(workload: Workload, arguments: Arguments, platform: str) -> Callable[[], Any]:
     import jax
+
+    device = jax.devices(platform)[0]  # left to itself, JAX takes the CPU if it finds no GPU
+    traced = _peer("jax", workload)
+    constants = [at for at, value in enumerate(arguments.values()) if isinstance(value, int)]
+    jitted = jax.jit(lambda *args: traced(*args), static_argnums=constants)
+    return _bound(jitted, _moved(arguments, lambda array: jax.device_put(array, device)))
+
+
+def _has_peer(library: str, workload: Workload) -> bool:
+    """If the library is missing, the contender is still entered, so that its failure is reported."""
+    try:
+        return _peer(library, workload) is not None
+    except ImportError:
+        return True
+
+
+def on_cuda(
+    workload: Workload, arguments: Arguments, rehearse: bool = False, small: bool = False
+) -> Iterator[Contender]:
+    """A rehearsal has the peers on the CPU, and IKun's CUDA in the simulator."""
     import torch
     from peers.in_torch import ONLY_COMPILED, ONLY_EAGER
 
@@ -81,18 +124,22 @@ def on_cuda(workload: Workload, arguments: Arguments, rehearse: bool = False) ->
         if not rehearse:
             torch.cuda.synchronize()
 
+    def in_cupy() -> Callable[[], Any]:
+        library = np if rehearse else importlib.import_module("cupy")
+        return _bound(_peer("cupy", workload), _moved(arguments, library.asarray))
+
     tensors = _moved(arguments, lambda array: torch.from_numpy(array).to("cpu" if rehearse else "cuda"))
     build = partial(ours, workload, arguments, "cuda-sim") if rehearse else partial(ours, workload, tensors, "cuda")
     yield Contender(OURS, build, wait)
-    function = _peer("torch", workload)
     if workload.name not in ONLY_COMPILED:
-        yield Contender("PyTorch", _bound(function, tensors), wait)
+        yield Contender("PyTorch", partial(_bound, _peer("torch", workload), tensors), wait)
     if workload.name not in ONLY_EAGER:
-        yield _compiled(workload, tensors, wait)
-    if traced := _peer("jax", workload):
-        constants = [at for at, value in enumerate(arguments.values()) if isinstance(value, int)]
-        jitted = jax.jit(lambda *args: traced(*args), static_argnums=constants)
-        yield Contender("JAX", _bound(jitted, _moved(arguments, jax.device_put)), jax.block_until_ready)
-    if direct := _peer("cupy", workload):
-        library = np if rehearse else importlib.import_module("cupy")
-        yield Contender("CuPy", _bound(direct, _moved(arguments, library.asarray)), wait)
+        torch.compiler.reset()
+        yield Contender("compile", partial(_compiled, workload, tensors), wait)
+        if small:
+            yield Contender("graphs", partial(_with_cuda_graphs, workload, tensors), wait)
+    if _has_peer("jax", workload):
+        jitted = partial(_jitted, workload, arguments, "cpu" if rehearse else "gpu")
+        yield Contender("JAX", jitted, lambda result: importlib.import_module("jax").block_until_ready(result))
+    if _has_peer("cupy", workload):
+        yield Contender("CuPy", in_cupy, wait)

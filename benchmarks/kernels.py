@@ -7,9 +7,11 @@
 
 It runs from a checkout with nothing installed but the dependencies. A time is that of a whole call from Python, with
 the inputs on the device: the least of several rounds on the CPU, and the median on a GPU, where calls queue up.
+At the small sizes, `graphs` is torch.compile with CUDA graphs.
 """
 
 import argparse
+import json
 import os
 import statistics
 import sys
@@ -18,6 +20,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatch
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import source_tree
@@ -30,7 +33,7 @@ from others import MORE, OTHERS  # noqa: E402
 from workloads import WORKLOADS, Workload  # noqa: E402
 
 Times, Clock = Mapping[str, float], Callable[[], float]
-GPU_PEERS = ("PyTorch", "compile", "JAX", "CuPy")
+GPU_PEERS = ("PyTorch", "compile", "graphs", "JAX", "CuPy")
 _ROUND_SECONDS, _SETTLE_SECONDS = 0.03, 0.15
 
 
@@ -64,6 +67,9 @@ def agree(workload: Workload, got: Sequence[np.ndarray], want: Sequence[np.ndarr
     return True
 
 
+absent: list[str] = []  # the peers that failed or disagreed, each with the workload
+
+
 class Race:
     """The contenders whose results agree with IKun's, of which there must be one."""
 
@@ -80,11 +86,13 @@ class Race:
                 if contender.name == OURS:
                     raise
                 note(f"{workload.name}: {contender.name} failed: {str(error).strip().splitlines()[:1]}")
+                absent.append(f"{contender.name} on {workload.name}")
                 continue
             if contender.name == OURS:
                 self.outputs = outputs_of(workload, result)
             elif not agree(workload, self.outputs, outputs_of(workload, result)):
                 note(f"{workload.name}: {contender.name} gives another result than {OURS}, and is left out")
+                absent.append(f"{contender.name} on {workload.name}")
                 continue
             self.calls[contender] = call
         if len(self.calls) < 2:
@@ -196,7 +204,11 @@ def cuda_targets(workloads: Sequence[Workload], options: argparse.Namespace, fai
     contenders, starts = partial(on_cuda, rehearse=options.rehearse), []
 
     def measure(workload: Workload, large: bool) -> Times:
-        race = checked_race(workload, workload.gpu if large and not options.rehearse else workload.small, contenders)
+        race = checked_race(
+            workload,
+            workload.gpu if large and not options.rehearse else workload.small,
+            partial(contenders, small=not large),
+        )
         times, first = race.times(options.rounds, statistics.median), race.first_result
         cells = [times[name] * 1e6 if name in times else None for name in (OURS, *GPU_PEERS)]
         cold = [first[name] * 1e3 if name in first else None for name in (OURS, "compile")]
@@ -224,9 +236,7 @@ def cuda_targets(workloads: Sequence[Workload], options: argparse.Namespace, fai
     large = each(workloads, partial(measure, large=True), failed)
     if options.others:
         for name, times in large.items():
-            yield Target(
-                f"{name}, against torch.compile", lead(times, ["compile" if "compile" in times else "PyTorch"]), 0.8, 1
-            )
+            yield Target(f"{name}, against torch.compile", lead(times, ["compile"]), 0.8, 1)
         return
     yield Target("large sizes, against the best peer, geometric mean", mean_lead(large.values(), GPU_PEERS), 1.6, 2)
     for name, times in large.items():
@@ -237,7 +247,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["*"])
     parser.add_argument("--on", choices=["cpu", "cuda"], help="by default, each of them that is here")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if a target that must hold is missed")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed, or a peer did not run")
+    parser.add_argument("--json", type=Path, metavar="PATH", help="write the targets and the failures there")
     parser.add_argument("--others", action="store_true", help="a second set, of kernels unlike the first twenty")
     parser.add_argument("--torch", action="store_true", help="on the CPU, race torch.compile and not NumPy or Numba")
     parser.add_argument("--small", action="store_true", help="only the small sizes, which show the cost of a call")
@@ -245,6 +256,9 @@ def main() -> int:
     parser.add_argument("--processor-time", action="store_true", help="for a busy machine; pin the run to one core")
     parser.add_argument("--rehearse", action="store_true", help="try the CUDA half with no GPU; the times mean nothing")
     options = parser.parse_args()
+    if options.check and options.rehearse:
+        parser.error("a rehearsal's times mean nothing, so there is nothing to check")
+    absent.clear()
     chosen = OTHERS + MORE if options.others else WORKLOADS
     workloads = [w for w in chosen if any(fnmatch(w.name, n) for n in options.names)]
     if not workloads:
@@ -266,7 +280,15 @@ def main() -> int:
         print(f"{title:<55}{ratio:6.2f}x   must {must}x, aim {aim}x: {verdict}")
     if failed:
         note(f"Failed: {', '.join(failed)}")
-    return int(bool(failed) or (options.check and not all(target.ratio >= target.must for target in targets)))
+    if absent:
+        note(f"Left out: {', '.join(absent)}")
+    if options.check and not targets:
+        note("These options have no target to check.")
+    if options.json:
+        rows = [target._asdict() | {"ratio": None if np.isnan(target.ratio) else target.ratio} for target in targets]
+        options.json.write_text(json.dumps({"targets": rows, "failed": failed, "absent": absent}, indent=1), "utf-8")
+    holds = targets and not absent and all(target.ratio >= target.must for target in targets)
+    return int(bool(failed) or (options.check and not holds))
 
 
 if __name__ == "__main__":
