@@ -19,8 +19,6 @@ jobs:
           - { os: macos-15, python: "3.13" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 30
-    env:
-      QT_QPA_PLATFORM: offscreen
     steps:
       - uses: actions/checkout@v5
         with:
@@ -28,15 +26,11 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - name: Install Qt's system libraries
-        if: runner.os == 'Linux'
-        run: |
-          sudo apt-get update
-          sudo apt-get install -y libgl1 libegl1 libglib2.0-0 libfontconfig1 libdbus-1-3 libxkbcommon0 fonts-dejavu-core
-      - run: python -m pip install ".[test]"
-      - run: ikun devices
-      # The tests skip a device that is missing, which here would hide the point of the job.
+      - run: python3 app/start.py test --with-sshd
+      # The tests skip what is missing, which here would hide the point of the job.
+      - name: Require Apple's compiler, which the tests pass whole sources to
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        run: xcrun -sdk macosx metal --version
       - name: Require Metal
-        if: runner.os == 'macOS'
-        run: ikun devices | grep -E '^metal +.* ready$'
-      - run: pytest -n auto
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        run: python3 app/start.py doctor --on metal
