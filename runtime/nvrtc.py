@@ -4,9 +4,11 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from ikun.emit.host.nvrtc import NVRTC_WHEELS, NvrtcError, installed_nvrtcs, nvrtc_for
-from ikun.runtime.toolchain import CompileError, cached
+from ikun.runtime.cache import cached, content_of
+from ikun.runtime.toolchain import CompileError
 
 DEFAULT_ARCHITECTURE = "sm_90"
 
@@ -58,9 +60,11 @@ def cubin(source: str, architecture: str, driver_major: int = max(NVRTC_WHEELS))
     with _compile_errors():
         compiler = nvrtc_for(architecture, driver_major)
         key = f"{compiler.version} {architecture} {source}"
-        return cached(
-            key, ".cubin", lambda path: path.write_bytes(compiler.compile(source, architecture).cubin)
-        ).read_bytes()
+
+        def make(path: Path) -> None:
+            path.write_bytes(compiler.compile(source, architecture).cubin)
+
+        return content_of(lambda: cached(key, ".cubin", make))
 
 
 def assemble(source: str, architecture: str = DEFAULT_ARCHITECTURE) -> Assembly:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from ikun.emit.bundles.folder import Bundle, WouldOverwrite, write_bundle
@@ -29,6 +30,7 @@ def render_bundle(graph: Graph, kind: str, backward: Graph | None = None, foreig
     """
     from ikun.emit.bundles import cmake, python_modules, source
     from ikun.emit.bundles.subject import Subject
+    from ikun.model.elaborate.imports import named_files
 
     if kind not in KINDS:
         raise GraphError(f"There is no bundle {kind!r}. The kinds are {', '.join(KINDS)}.")
@@ -41,4 +43,6 @@ def render_bundle(graph: Graph, kind: str, backward: Graph | None = None, foreig
         files = {"source": source.files, "cupy": python_modules.cupy, "mlx": python_modules.mlx, "cmake": cmake.files}[
             kind
         ](subject)
-    return Bundle(files, subject.notes)
+    inputs = named_files(graph) | (set() if backward is None else named_files(backward))
+    origin, shared = os.path.abspath(graph.path) if graph.path else None, cmake.SHARED if kind == "cmake" else ()
+    return Bundle(files, subject.notes, origin, tuple(sorted(map(str, inputs))), shared)

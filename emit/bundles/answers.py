@@ -23,7 +23,7 @@ from ikun.model.samples.data import Samples
 # The longest that an axis may be, and the most elements in all: the first that works is taken.
 ATTEMPTS = ((256, 4000), (32, 4000), (8, 4000), (2, 4000), (1 << 62, 100_000))
 BUDGET = 300_000_000  # of the interpreter's work, so that a loop that never ends does not hold up an export
-TOLERANCES = {"f16": 4e-3, "bf16": 3e-2, "f32": 2e-4, "f64": 1e-9}
+TOLERANCES = {"f8e4m3": 0.13, "f8e5m2": 0.26, "f16": 4e-3, "bf16": 3e-2, "f32": 2e-4, "f64": 1e-9}
 
 Fields = list[dict[str, Any]]
 

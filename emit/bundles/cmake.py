@@ -6,17 +6,24 @@ from collections.abc import Iterator
 from typing import Any
 
 from ikun.emit.bundles.answers import Case
-from ikun.emit.bundles.subject import Subject, described, plain
+from ikun.emit.bundles.subject import Subject, as_ascii, described, plain
 from ikun.emit.launchers.cpp import CppPrinter, c_type, string_literal
 from ikun.emit.launchers.python import type_text
 from ikun.lowering.plan import Record
 from ikun.model.ir.scalars import Scalar
+
+# One CMakeLists.txt builds all the kernels in its folder.
+SHARED = (
+    ("CMakeLists.txt", "The folder's own CMakeLists.txt is left as it is: include() the .ikun.cmake file there."),
+)
 
 
 def files(subject: Subject) -> dict[str, str]:
     compiled = subject.compiled("cuda")
     plan, printer = compiled.plan, CppPrinter(compiled.plan)
     body = printer.body()
+    if compiled.host_source:
+        subject.notes.append("The code of its CpuContext needs GCC or Clang, so on Windows it needs WSL.")
     # In a namespace and with C++ linkage, the kernels of two bundles can have one name.
     kernels = re.sub(r'^extern "C" ', "", compiled.source, flags=re.M)
     include = re.compile(r"^#include <cuda_\w+\.h>\n", re.M)
@@ -41,15 +48,18 @@ def files(subject: Subject) -> dict[str, str]:
         "includes": "".join(include.findall(kernels)),
         "faults": [string_literal(fault.message) for fault in plan.faults],
         "body": body,
+        "has_host_code": bool(compiled.host_source),
         "example": _example(printer, subject.case) if subject.case else None,
         "notes": [plain(note) for note in subject.notes],
     }
     values["narrow"] = re.search(
-        "__half|__nv_bfloat16", repr([values[key] for key in ("pointers", "scalars", "outputs", "records")])
+        "__half|__nv_bfloat16|__nv_fp8", repr([values[key] for key in ("pointers", "scalars", "outputs", "records")])
     )
-    templates = {f"{subject.name}.hpp": "launcher.h", f"{subject.name}.cu": "launcher.cu", "example.cpp": "example.cpp"}
-    templates |= {"CMakeLists.txt": "CMakeLists.txt", "README.md": "cmake.md"}
-    return {name: subject.render(template, **values) for name, template in templates.items()}
+    name = subject.name
+    code = {f"{name}.hpp": "launcher.h", f"ikun_{name}.cu": "launcher.cu", f"{name}_example.cpp": "example.cpp"}
+    others = {f"{name}.ikun.cmake": "kernel.cmake", "CMakeLists.txt": "CMakeLists.txt", subject.readme: "cmake.md"}
+    made = {file: subject.render(template, **values) for file, template in (code | others).items()}
+    return made | {file: as_ascii(made[file]) for file in code}
 
 
 def _example(printer: CppPrinter, case: Case) -> dict[str, Any]:
@@ -86,7 +96,12 @@ def _example(printer: CppPrinter, case: Case) -> dict[str, Any]:
 
 def _column(offset: int, dtype: Scalar, field: dict[str, Any]) -> dict[str, Any]:
     text = textwrap.fill(", ".join(_literal(value, dtype) for value in field["values"]), 108, subsequent_indent=" " * 8)
-    return field | {"offset": offset, "type": c_type(dtype), "as": c_type(dtype.working), "text": text}
+    return field | {
+        "offset": offset,
+        "type": c_type(dtype),
+        "as": "float" if dtype.is_fp8 else c_type(dtype.working),
+        "text": text,
+    }
 
 
 def _literal(value: Any, dtype: Scalar) -> str:

@@ -15,6 +15,7 @@ class Kernel(NamedTuple):
     name: str  # MLX keeps one library for each name
     inputs: list[str]
     outputs: list[str]
+    attribute: str  # for the end of the header: without it, M1 and M2 may allow fewer threads than the launch has
     body: str
     uses: str  # as `MlxKernel` has them
 
@@ -40,8 +41,9 @@ def split(compiled: Compiled, updates: Collection[tuple[str, str]]) -> tuple[str
         ]
         outputs = [f"ikun_buffer{slot}" for slot, use in enumerate(uses) if use != "r"]
         for entry in (variant.entry for variant in launch.variants):
-            body = _body("\n".join(lines[line] for line in compiled.entries[entry]), uses)
-            kernels[entry] = Kernel(entry, f"{entry}_{digest}", inputs, outputs, body, uses)
+            text = "\n".join(lines[line] for line in compiled.entries[entry])
+            attribute = "".join(re.findall(r"^\[\[max_total_threads_per_threadgroup\(\d+\)\]\]", text, re.M)) + "\n"
+            kernels[entry] = Kernel(entry, f"{entry}_{digest}", inputs, outputs, attribute, _body(text, uses), uses)
     return re.sub(r"\n{3,}", "\n\n", header), list(kernels.values())
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from ikun.emit import Compiled
 from ikun.emit.bundles import mlx_kernels, torch_operator
-from ikun.emit.bundles.subject import Subject, described, plain
+from ikun.emit.bundles.subject import Subject, as_ascii, described, plain
 from ikun.emit.launchers.python import Names, PlanPrinter, define, unfit_for_device_arrays
-from ikun.lowering.plan import Plan
+from ikun.lowering.plan import Plan, Record
 from ikun.lowering.plan.memory import PLAN_MEMORY
-from ikun.model.ir.scalars import BF16
+from ikun.model.ir.scalars import BF16, Scalar
 
 _TEMPLATE_NAMES = ("CUDA_SOURCE", "METAL_SOURCE", "KERNELS", "RunError", "outputs", "host", "device", "torch", "mx")
 
@@ -64,8 +64,17 @@ def _checked(subject: Subject, compiled: Compiled) -> Plan:
         raise subject.refusal("part of it runs in a CpuContext, which only the source and cmake bundles take")
     if reason := unfit_for_device_arrays(plan):
         raise subject.refusal(reason)
+    if subject.kind != "torch" and (dtype := _fp8_array(plan)):
+        raise subject.refusal(f"{subject.kind} has no {dtype} arrays. Hold their bits as u8, and use bitcast")
     define(PlanPrinter(plan).module())  # refuses now what Python would refuse on import
     return plan
+
+
+def _fp8_array(plan: Plan) -> Scalar | None:
+    """Only PyTorch has such arrays, and only for CUDA. A table is bytes in every library."""
+    elements = (buffer.element for buffer in plan.buffers.values() if buffer.role != "table")
+    types = (dtype for one in elements for _, dtype in (one.fields if isinstance(one, Record) else [("", one)]))
+    return next((dtype for dtype in types if dtype.is_fp8), None)
 
 
 def _module(subject: Subject, plan: Plan, parts: Carried, **values: Any) -> dict[str, str]:
@@ -74,8 +83,10 @@ def _module(subject: Subject, plan: Plan, parts: Carried, **values: Any) -> dict
     taken = (
         parts.names | printer.names.taken | {name for name in vars(builtins) if re.search(rf"\b{name}\b", parts.code)}
     )
-    function = Names(taken | {"keep_for_backward", "differentiate", "ml_dtypes", "tuple"})(0, subject.name)
-    names = Names([*_TEMPLATE_NAMES, "CupyHost", "MlxHost", "operator"])
+    function = Names(taken | {"keep_for_backward", "differentiate", "require_zero", "ml_dtypes", "tuple"})(
+        0, subject.name
+    )
+    names = Names([*_TEMPLATE_NAMES, "CupyHost", "MlxHost", "operator", *torch_operator.CHECKS])
     inputs = [(names(one.name, one.name), one) for one in plan.signature.inputs]
     values |= {
         "module": f"{subject.name}_{subject.kind}",
@@ -84,19 +95,23 @@ def _module(subject: Subject, plan: Plan, parts: Carried, **values: Any) -> dict
         "inputs": [(name, described(one) + (", updated in place" if one.owned else "")) for name, one in inputs],
         "outputs": [(one.name, plain(one.name), described(one)) for one, _ in plan.outputs],
         "plan": printer.module(),
+        "has_fp8": bool(_fp8_array(plan)),  # which opcheck cannot compare
         "has_records": any(one.fields[0].path for one in [*plan.signature.inputs, *(one for one, _ in plan.outputs)]),
     }
     made = {f"{values['module']}.py": subject.render(f"{subject.kind}.py", **values)}
     if subject.case:
         made[f"test_{values['module']}.py"] = subject.render("test.py", **values)
-        made[f"{subject.name}.answers.json"] = subject.case.as_json()
+        made[f"{values['module']}.answers.json"] = subject.case.as_json()
     notes = [plain(note) for note in subject.notes]
-    return made | {"README.md": subject.render("python.md", **values, notes=notes, tested=bool(subject.case))}
+    return made | {subject.readme: subject.render("python.md", **values, notes=notes, tested=bool(subject.case))}
 
 
 def torch(subject: Subject, backward: Subject | None) -> dict[str, str]:
     def versions(one: Subject, prefix: str) -> list[dict[str, Any]]:
         metal = one.metal_if_it_can()
+        if metal and (dtype := _fp8_array(metal.plan)):
+            one.notes.append(f"There is no Metal version: PyTorch has no {dtype} tensors on MPS.")
+            metal = None
         return [
             {
                 "target": compiled.target,
@@ -109,18 +124,20 @@ def torch(subject: Subject, backward: Subject | None) -> dict[str, str]:
             if compiled
         ]
 
-    operators = [torch_operator.Operator(subject.name, "", versions(subject, ""))]
-    gradient = None
-    if backward:
-        operators.append(
-            torch_operator.Operator(f"{subject.name}_backward", "backward_", versions(backward, "backward_"))
+    if not backward:
+        operators, gradient = [torch_operator.Operator(subject.name, "", versions(subject, ""))], None
+    else:
+        operators, gradient = torch_operator.with_gradient(
+            subject, versions(subject, ""), versions(backward, "backward_")
         )
-        gradient = torch_operator.gradient(subject, *operators)
         subject.notes += backward.notes
-    parts = carried("checks", "base", "nvrtc", "cuda_driver", "torch_arrays", "torch_cuda", "apple", "torch_mps")
+    parts = carried(
+        "checks", "base", "nvrtc", "cuda_driver", "torch_arrays", "torch_cuda", "apple", "torch_mps", "torch_autograd"
+    )
     parts.names.update(name for operator in operators for name in operator.defined)
     # PyTorch caches what it knows of an operator by name, also on disk: a changed graph must be a new operator.
     text = "".join(version["source"] + version["code"] for operator in operators for version in operator.versions)
+    text += repr(gradient)
     namespace = f"{subject.name}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
     return _module(subject, operators[0].plan, parts, operators=operators, gradient=gradient, namespace=namespace)
 
@@ -131,7 +148,7 @@ def cupy(subject: Subject) -> dict[str, str]:
     if any(buffer.element is BF16 and buffer.role != "table" for buffer in plan.buffers.values()):
         subject.notes.append("It has bf16 arrays, which need CuPy 14 and the ml_dtypes package.")
     parts = carried("checks", "base", "cupy_arrays", "cupy_raw")
-    source = string_literal(compiled.source)
+    source = string_literal(as_ascii(compiled.source))
     return _module(subject, plan, parts, source=source, entries=list(compiled.entries), bf16="bfloat16" in source)
 
 

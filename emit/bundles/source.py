@@ -24,7 +24,7 @@ def files(subject: Subject) -> dict[str, str]:
     arguments = [("input", plain(one.name), described(one)) for one in plan.signature.inputs]
     arguments += [("output", plain(one.name), described(one)) for one, _ in plan.outputs]
     notes = [plain(note) for note in subject.notes]
-    return made | {"README.md": subject.render("source.md", files=list(made), arguments=arguments, notes=notes)}
+    return made | {subject.readme: subject.render("source.md", files=list(made), arguments=arguments, notes=notes)}
 
 
 def plan_json(plan: Plan) -> str:

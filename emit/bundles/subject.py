@@ -1,6 +1,7 @@
 """The graph that is being exported, and what every kind of bundle asks of it."""
 
 import functools
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -32,6 +33,7 @@ class Subject:
         self.graph, self.kind, self.foreign = graph, kind, foreign
         self.program = elaborate(graph).checked()
         self.name = identifier(graph.name.lower(), "kernel").rstrip("_")
+        self.readme = f"README_{self.name}_{kind}.md"  # so that a folder can hold many bundles, and a README of its own
         self.notes: list[str] = []
 
     def refusal(self, reason: str) -> GraphError:
@@ -71,6 +73,11 @@ class Subject:
 def plain(text: str) -> str:
     """A user's text with nothing left that means anything to Markdown, a docstring or a comment."""
     return "".join(c if c.isalnum() or c in " _.,:+-*/()[]{}" else "?" for c in text).replace("*/", "* /")
+
+
+def as_ascii(code: str) -> str:
+    """C++ that means the same, for CuPy and MSVC, which write or read it in the locale's encoding."""
+    return re.sub(r"[^\0-\x7f]", lambda found: f"\\U{ord(found[0]):08x}", code)
 
 
 def described(parameter: Parameter) -> str:

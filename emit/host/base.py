@@ -1,15 +1,24 @@
 """What a launch plan asks of whatever runs it."""
 
 import contextlib
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ikun.model.errors import RunError
 
 
 class DeviceLost(RunError):
     """Every later call on the device will fail too. Only a new process can use it again."""
+
+
+class Extent(NamedTuple):
+    """Where an array lies."""
+
+    address: int
+    filled: int  # how many bytes from there on are surely its own
+    repeats: bool  # whether it is broadcast, so that several elements are in one place
 
 
 class Host(ABC):
@@ -43,6 +52,15 @@ class Host(ABC):
         self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
     ) -> None:
         """Runs `grid` blocks. The kernel takes the buffers and then, unless it is empty, `info` as a struct."""
+
+    def check_owned(self, arrays: Mapping[str, Extent]) -> None:
+        """Each element of the inputs that are updated in place needs memory of its own."""
+        for name, array in arrays.items():
+            if array.repeats:
+                raise RunError(f"input {name!r} is updated in place, so it cannot be a broadcast view")
+        for (name, one), (other_name, other) in itertools.combinations(arrays.items(), 2):
+            if one.filled and other.filled and -one.filled < one.address - other.address < other.filled:
+                raise RunError(f"inputs {name!r} and {other_name!r} are updated in place, so they cannot overlap")
 
     def scratch(self, key: str, count: int, dtype: str) -> Any:
         """As `allocate`, for a buffer that the caller never sees: it may be the one that `key` last had."""

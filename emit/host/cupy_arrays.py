@@ -6,6 +6,7 @@ from typing import Any
 
 import cupy
 
+from ikun.emit.host.base import Extent
 from ikun.emit.host.checks import wrong_type
 from ikun.model.errors import RunError
 
@@ -18,6 +19,8 @@ class CupyArrays:
         return int(buffer.data.ptr)
 
     def allocate(self, count: int, dtype: str) -> Any:
+        if dtype.startswith("float8"):
+            raise RunError(f"CuPy has no {dtype} arrays: pass PyTorch's or NumPy's")
         return cupy.empty(count, dtype)
 
     def array(self, name: str, value: Any, dtype: str) -> Any:
@@ -33,6 +36,11 @@ class CupyArrays:
 
     def part(self, array: Any, index: int) -> Any:
         return array[..., index].copy(order="C")
+
+    def extent(self, array: Any) -> Extent:
+        if array.flags.c_contiguous:
+            return Extent(array.data.ptr, array.nbytes, False)
+        return Extent(array.data.ptr, 1, any(size > 1 and not step for size, step in zip(array.shape, array.strides)))
 
     def apart(self, array: Any, owned: Any) -> Any:
         return array.copy() if cupy.may_share_memory(array, owned) else array

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ikun.emit.host.base import Extent
 from ikun.emit.host.checks import wrong_type
 from ikun.model.errors import RunError
 
@@ -23,8 +24,10 @@ class TorchArrays:
             raise wrong_type(name, value.dtype, dtype)
         if value.device != self.device:
             raise RunError(f"input {name!r} is on {value.device}, and another is on {self.device}")
-        if value.layout is not torch.strided:
-            raise wrong_type(name, value.layout, "a dense tensor")
+        if value.layout is not torch.strided or value.is_nested:
+            raise wrong_type(name, "a sparse or nested one", "a dense tensor")
+        if type(value) is not torch.Tensor and value.numel() and not value.data_ptr():  # it only wraps other tensors
+            raise wrong_type(name, type(value).__name__, "a plain tensor")
         if dtype == "bool":  # a view of bytes may hold any number, and the kernels count on 0 or 1
             value = value.view(torch.uint8) != 0
         return value.resolve_neg().contiguous()  # `z.conj().imag` keeps its sign in a flag
@@ -32,6 +35,13 @@ class TorchArrays:
     def part(self, array: Any, index: int) -> Any:
         """One field of an array of records."""
         return array[..., index].contiguous()
+
+    def extent(self, array: Any) -> Extent:
+        if array.is_contiguous():
+            return Extent(array.data_ptr(), array.nbytes, False)
+        return Extent(
+            array.data_ptr(), 1, any(size > 1 and not step for size, step in zip(array.shape, array.stride()))
+        )
 
     def apart(self, array: Any, owned: Any) -> Any:
         """`array`, or a copy if writing to `owned` would change it."""

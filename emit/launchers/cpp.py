@@ -11,6 +11,7 @@ from ikun.model.ir.scalars import I64, Scalar
 from ikun.model.ir.signature import variable
 
 _TYPES = {"bool": "bool", "f16": "__half", "bf16": "__nv_bfloat16", "f32": "float", "f64": "double"}
+_TYPES |= {"f8e4m3": "__nv_fp8_e4m3", "f8e5m2": "__nv_fp8_e5m2"}
 _OPERATIONS = {
     "add": "({} + {})",
     "sub": "({} - {})",
@@ -105,7 +106,9 @@ class CppPrinter:
         lines = []
         for one, dtype in self.dtypes.items():
             type_, name = c_type(dtype.working if dtype.is_float else I64), self.variable(one)
-            lines.append(f"[[maybe_unused]] {type_} {name} = {f'{type_}(inputs.{name})' if one in self.given else 0};")
+            lines.append(
+                f"[[maybe_unused]] {type_} {name} = {f'{type_}(inputs.{name})' if one in self.given else '{}'};"
+            )
         for binding in self.plan.signature.bindings:
             problem = string_literal(f"the size {binding.size.name} is negative")
             lines.append(f"host.require({self.variable(binding.size)} >= 0, {problem});")

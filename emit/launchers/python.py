@@ -30,6 +30,8 @@ STRUCT_CODES = {
     "u32": "I",
     "i64": "q",
     "u64": "Q",
+    "f8e4m3": "B",
+    "f8e5m2": "B",
     "f16": "e",
     "bf16": "H",
     "f32": "f",
@@ -343,7 +345,9 @@ class PlanPrinter(SignaturePrinter):
         layout, values, end = "<", [], 0
         for (_, dtype), offset, value in zip(launch.info.fields, launch.info.offsets, launch.values):
             layout += "x" * (offset - end) + STRUCT_CODES[dtype.name]
-            values.append(f"bfloat16_bits({self.expression(value)})" if dtype is BF16 else self.expression(value))
+            text = self.expression(value)
+            text = f"float8_bits({text}, {dtype.numpy_name!r})" if dtype.is_fp8 else text
+            values.append(f"bfloat16_bits({text})" if dtype is BF16 else text)
             end = offset + dtype.bytes
         return f"struct.pack({layout + 'x' * (launch.info.bytes - end)!r}, {', '.join(values)})"
 
@@ -365,6 +369,11 @@ class PlanPrinter(SignaturePrinter):
                 f"without_field_axis({parameter.name!r}, {array}.shape, {count})" if first.path else f"{array}.shape"
             ] * count
         owned = [parameter.name for parameter in self.signature.inputs if parameter.owned and parameter.name in arrays]
+        if owned:
+            given = (
+                f"{one.name!r}: host.extent({self.given(one)})" for one in self.signature.inputs if one.name in owned
+            )
+            body.append(f"host.check_owned({{{', '.join(given)}}})")
         for name in owned:
             body += [
                 f"{array} = host.apart({array}, {arrays[name]})" for other, array in arrays.items() if other != name

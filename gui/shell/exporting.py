@@ -71,12 +71,19 @@ def _compiled(window: Window, page: Page, job: Job[Result]) -> Result | None:
     return None
 
 
+def _protect_inputs(page: Page, path: Path) -> None:
+    from ikun.model.elaborate.overwriting import protect_inputs
+
+    protect_inputs([path], page.document.graph)
+
+
 def export_source(window: Window, page: Page, target: str) -> None:
     (language, suffix), name = SOURCES[target], page.document.graph.name
     with _reporting(window):
         if (source := _compiled(window, page, ExportSource(target))) is None:
             return
         if path := choose_new_file(window, f"Export {language}", name, f"{language} (*{suffix})", (suffix,)):
+            _protect_inputs(page, path)
             write_atomically(path, source.encode(errors="replace"))
             window.statusBar().showMessage(f"Exported {path}", 6000)
 
@@ -85,6 +92,7 @@ def export_picture(window: Window, page: Page, suffix: str) -> None:
     with _reporting(window):
         name = page.document.graph.name
         if path := choose_new_file(window, "Export Picture", name, f"Pictures (*{suffix})", (suffix,)):
+            _protect_inputs(page, path)
             save_picture(page.canvas.sheet, path)
             window.statusBar().showMessage(f"Exported {path}", 6000)
 

@@ -87,6 +87,16 @@ def test_a_bundle_asks_before_it_replaces_a_strangers_file(user, tmp_path, monke
         assert (mine.read_text() != "mine") == is_replaced
 
 
+def test_no_export_replaces_a_file_that_the_graph_reads(user, tmp_path, monkeypatch):
+    (mine := tmp_path / "mine.cu").write_text("mine")
+    graph = chain()
+    graph.apply({"y": graph["y"].with_data(sample={"fill": "file", "path": str(mine)})})
+    user.open(graph)
+    monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(mine), ""))
+    user.command("Export CUDA")
+    assert mine.read_text() == "mine" and "is an input" in user.asked[0]
+
+
 def test_exporting_a_faulty_graph_says_why_and_selects_the_node(user):
     graph = chain()
     graph.apply({"y": graph["y"].with_data(type="i32[n]")})

@@ -101,6 +101,7 @@ GRAPHS = {
         lambda n: {"x": floats(n)},
     ),
 }
+FP8 = graph({"q": "f8e4m3[n]", "s": "f8e5m2"}, {"out": "f8e5m2(f32(q) * f32(s))"})
 
 
 def assert_close(got, want):

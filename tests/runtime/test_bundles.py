@@ -1,6 +1,8 @@
 import ast
 import importlib.util
 import json
+import os
+import platform
 import re
 import runpy
 import shutil
@@ -19,6 +21,7 @@ from ikun.model.errors import GraphError
 from ikun.runtime import DEVICES, build
 from tests.runtime.graphs import (
     COUNTS,
+    FP8,
     GRAPHS,
     OWNED,
     REPEAT,
@@ -26,6 +29,7 @@ from tests.runtime.graphs import (
     SCALED_BACKWARD,
     VECTOR,
     assert_close,
+    document,
     floats,
     graph,
     node,
@@ -88,12 +92,20 @@ def test_a_bundle_checks_its_arguments_and_its_indices(kind, convert, exported, 
             module.sample(x=x, k=to_device(k))
 
 
+def test_torch_takes_fp8_on_cuda(exported, stand_in, driver, tmp_path):
+    stand_in("torch")
+    driver.knows(compile(FP8, "cuda"))
+    exported(FP8, "torch")
+    runpy.run_path(tmp_path / "test_sample_torch.py", run_name="__main__")
+    assert driver.launches and "no Metal version" in (tmp_path / "README_sample_torch.md").read_text()
+
+
 def test_a_self_test_can_fail(exported, stand_in, tmp_path):
     stand_in("cupy")
     exported(GRAPHS["fold"][0], "cupy")
-    answers = json.loads((tmp_path / "sample.answers.json").read_text())
+    answers = json.loads((tmp_path / "sample_cupy.answers.json").read_text())
     answers["outputs"]["total"][0]["values"][0] *= 1.001
-    (tmp_path / "sample.answers.json").write_text(json.dumps(answers))
+    (tmp_path / "sample_cupy.answers.json").write_text(json.dumps(answers))
     with pytest.raises(AssertionError, match="total differs"):
         runpy.run_path(tmp_path / "test_sample_cupy.py", run_name="__main__")
 
@@ -123,6 +135,8 @@ def test_a_second_graph_is_the_gradient(exported, stand_in):
         (SCALED, "torch", graph({"dy": "f32[n]"}, {"grad_x": "dy"}), "'dy' must be one of .*'grad_y'"),
         (SCALED, "torch", graph({"grad_y": "f32[n]"}, {"dx": "grad_y"}), "'dx' must be named grad_"),
         (SCALED, "torch", graph({"grad_y": "f32[n]"}, {"grad_x": "sum(grad_y)"}), "type of 'x'"),
+        (FP8, "cupy", None, "cupy has no f8e4m3"),
+        (FP8, "mlx", None, "mlx has no f8e4m3"),
         (SCALED, "cupy", SCALED_BACKWARD, "Only a torch"),
     ],
 )
@@ -166,7 +180,9 @@ def test_names_stay_text(kind, name, exported, stand_in, tmp_path, monkeypatch):
 
 
 EVERYTHING = graph(
-    VECTOR | {"y": "f32[n]", "steps": "i32", "p": "{on: bool, class: f16}[m]", HOSTILE: "bf16"},
+    VECTOR
+    | {"y": "f32[n]", "steps": "i32", "p": "{on: bool, class: f16}[m]", HOSTILE: "bf16"}
+    | {"tiny": "f8e4m3[m]", "scale": "f8e5m2"},
     {
         "x": "sum",
         "u": "repeat",
@@ -174,6 +190,7 @@ EVERYTHING = graph(
         "total": "sum(y * y)",
         "side": "side",
         "cpu": "cpu",
+        "scaled": "f8e5m2(f32(tiny) * f32(scale))",
     }
     | {"q": "map(lambda v: (not v.on, [1.5, 2.5][i32(v.on)]), p)", "ramp": "iota(sum(y > 0))", "int": f"in{HOSTILE}"},
     *REPEAT,
@@ -186,10 +203,12 @@ EVERYTHING = graph(
 
 @pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
 def test_the_cmake_bundle_builds_and_its_example_passes(tmp_path):
-    write_bundle(render_bundle(EVERYTHING, "cmake"), tmp_path)
+    for subject, kind in (EVERYTHING, "cmake"), (EVERYTHING, "source"), (SCALED, "cmake"):
+        write_bundle(render_bundle(subject, kind), tmp_path)
     options = ["-DCMAKE_CUDA_ARCHITECTURES=90-virtual", "-DCMAKE_CXX_FLAGS=-fPIC"]
     subprocess.run(["cmake", "-S", tmp_path, "-B", tmp_path / "build", *options], check=True)
-    subprocess.run(["cmake", "--build", tmp_path / "build"], check=True)
+    subprocess.run(["cmake", "--build", tmp_path / "build", "--target", "int_example"], check=True)
+    assert "sample_known_answers" in (tmp_path / "build" / "CTestTestfile.cmake").read_text()
     objects = [*tmp_path.glob("build/CMakeFiles/*.dir/*.o")]
     status, outside_workspace = cudart.run_example(tmp_path, objects, compile(EVERYTHING, "cuda"))
     assert status == 0
@@ -208,7 +227,7 @@ def test_every_example_exports_as_every_kind_that_can_take_it(path):
         except GraphError as error:
             refusals.append((kind, str(error)))
             continue
-        assert "README.md" in files
+        assert f"README_{example.name}_{kind}.md" in files
         for name in (name for name in files if name.endswith(".py")):
             ast.parse(files[name])
     assert all(
@@ -226,7 +245,7 @@ def test_the_self_tests_pass_on_a_gpu_without_ikun(kind, device, tmp_path):
         folder = tmp_path / name
         write_bundle(render_bundle(GRAPHS[name][0], kind), folder)
         (folder / "ikun.py").write_text("raise ImportError")
-        commands = [["cmake", "-B", "build"], ["cmake", "--build", "build"], [folder / "build" / "example"]]
+        commands = [["cmake", "-B", "build"], ["cmake", "--build", "build"], [folder / "build" / "sample_example"]]
         for command in commands if kind == "cmake" else [[sys.executable, f"test_sample_{kind}.py"]]:
             subprocess.run(command, cwd=folder, check=True)
 
@@ -251,7 +270,7 @@ def test_a_failed_export_leaves_the_folder_as_it_was(tmp_path, monkeypatch, fold
     before, replace = {path: path.read_bytes() for path in tmp_path.iterdir()}, Path.replace
 
     def fail_on_the_last(path, target):
-        if path.name == "c.cu":
+        if target.name == "c.cu":
             raise OSError(28, "No space left on device")
         return replace(path, target)
 
@@ -259,6 +278,83 @@ def test_a_failed_export_leaves_the_folder_as_it_was(tmp_path, monkeypatch, fold
     with pytest.raises(GraphError, match="No space"):
         write_bundle(Bundle({"a.cu": "new", "b.cu": "new", "c.cu": "new"}, []), tmp_path / folder)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def saved(folder, file, name, formula="x + 1"):
+    (folder / file).write_text(document(VECTOR, {"y": formula}, name=name))
+    return ikun.load(folder / file)
+
+
+def test_exports_share_a_folder_with_each_other_and_with_a_readme(tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    subjects = saved(tmp_path, "a.ikun.json", "first"), saved(tmp_path, "b.ikun.json", "second", "x * 2")
+    bundles = [render_bundle(subject, kind) for subject in subjects for kind in KINDS]
+    for bundle in bundles:
+        write_bundle(bundle, tmp_path)
+    assert all((tmp_path / name).read_text() == text for bundle in bundles for name, text in bundle.files.items())
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
+def test_a_graph_replaces_its_own_export_and_not_a_namesakes(tmp_path):
+    for formula in ("x + 1", "x + 2"):
+        write_bundle(render_bundle(saved(tmp_path, "a.ikun.json", "same", formula), "cupy"), tmp_path / "out")
+    namesake = render_bundle(saved(tmp_path, "b.ikun.json", "same", "x + 3"), "cupy")
+    with pytest.raises(WouldOverwrite, match="same_cupy"):
+        write_bundle(namesake, tmp_path / "out")
+    (tmp_path / "a.ikun.json").unlink()
+    assert write_bundle(namesake, tmp_path / "out")
+
+
+def test_a_projects_own_cmakelists_stays(tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text("project(mine)")
+    bundle = render_bundle(SCALED, "cmake")
+    assert tmp_path / "sample.ikun.cmake" in write_bundle(bundle, tmp_path, force=True)
+    assert (tmp_path / "CMakeLists.txt").read_text() == "project(mine)"
+    assert "include()" in bundle.notes[-1]
+
+
+@pytest.mark.parametrize("role", ["graph", "backward", "sample", "hard link"])
+def test_not_even_force_replaces_a_file_that_the_export_read(role, tmp_path):
+    precious = tmp_path / "sample_torch.answers.json"
+    subject, backward = saved(tmp_path, precious.name if role == "graph" else "a.ikun.json", "sample"), None
+    if role == "backward":
+        precious.write_text(document({"grad_y": "f32[n]"}, {"grad_x": "grad_y"}))
+        backward = ikun.load(precious)
+    elif role == "sample":
+        precious.write_text("data")
+        subject.apply({"inx": subject["inx"].with_data(sample={"fill": "file", "path": precious.name})})
+    elif role == "hard link":
+        os.link(subject.path, precious)
+    before = precious.read_bytes()
+    with pytest.raises(GraphError, match="is an input"):
+        write_bundle(render_bundle(subject, "torch", backward), tmp_path, force=True)
+    assert precious.read_bytes() == before
+
+
+def test_files_are_made_in_the_folder_whose_permissions_they_should_inherit(tmp_path, monkeypatch):
+    homes, write_bytes = set(), Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", lambda path, data: (homes.add(path.parent), write_bytes(path, data)))
+    for text in ("one", "two"):
+        write_bundle(Bundle({"a.cu": text}, []), tmp_path)
+    assert homes == {tmp_path}
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".ikun-export.json", "a.cu"]
+
+
+def test_what_a_compiler_reads_is_ascii(exported, stand_in):
+    stand_in("cupy")
+    subject = graph({"größe": "f32[长度]"}, {"é": "größe + 1"})
+    assert exported(subject, "cupy").CUDA_SOURCE.isascii()
+    assert all(text.isascii() for name, text in render_bundle(subject, "cmake").files.items() if name[-3:] != ".md")
+
+
+@pytest.mark.parametrize("kind", ["torch", "mlx"])
+def test_the_metal_bundles_refuse_an_intel_mac(kind, exported, stand_in, monkeypatch):
+    library = stand_in(kind)
+    module = exported(SCALED, kind)
+    for fact, value in ("system", "Darwin"), ("machine", "x86_64"), ("version", "RELEASE_X86_64"):
+        monkeypatch.setattr(platform, fact, lambda value=value: value)
+    with pytest.raises(module.RunError, match="Intel Mac"):
+        module.sample(2.0, library.array(floats(3)) if kind == "mlx" else library.tensor(floats(3)).to("mps"))
 
 
 def test_a_sample_file_is_not_copied_into_a_bundle(tmp_path):

@@ -17,7 +17,7 @@ from ikun.model.errors import RunError
 from ikun.runtime import build, load, nvrtc, timing
 from ikun.runtime.devices import buffer_cache, probe
 from ikun.runtime.toolchain import CompileError
-from tests.runtime.graphs import GRAPHS, VECTOR, assert_close, floats, graph, without_records
+from tests.runtime.graphs import GRAPHS, OWNED, VECTOR, assert_close, floats, graph, node, without_records
 from tests.runtime.stand_ins import libcuda, memory
 
 DOUBLE, MASKED = graph(VECTOR, {"y": "2 * x"}), graph({"m": "bool[n]"}, {"y": "f32(m)"})
@@ -107,6 +107,21 @@ def test_wrong_tensors_are_refused(driver, stand_in):
             kernel(x=x, **inputs)
     with pytest.raises(RunError, match="only NumPy"):
         on_cuda(driver, graph({"x": "f32[n]"}, {"pair": "(x[0], 1)"}))(x=x)
+
+
+def test_arrays_that_are_updated_in_place_need_memory_of_their_own(driver, stand_in):
+    second = node("other", "WithConstraint", {"body": "iny", "constraint": "owned"})
+    doubled = node("twice", "Formula", {"v": "other"}, text="2 * v")
+    kernel = on_cuda(driver, graph(VECTOR | {"y": "f32[n]"}, {"x": "sum", "y": "twice"}, *OWNED, second, doubled))
+    torch, cupy, values = stand_in("torch"), stand_in("cupy"), memory.on_device(floats(8))
+    for wrap in lambda values: torch.Tensor(values, "cuda"), cupy.ndarray:
+        with pytest.raises(RunError, match="cannot overlap"):
+            kernel(x=wrap(values[:4]), y=wrap(values[3:7]))
+        with pytest.raises(RunError, match="broadcast"):
+            kernel(x=wrap(values[:4]), y=wrap(np.broadcast_to(values[7:], 4)))
+        want = 2 * values[1::2]
+        kernel(x=wrap(values[::2]), y=wrap(values[1::2]))
+        assert_close(values[1::2], want)
 
 
 def test_any_byte_of_a_bool_array_but_0_is_true(driver, stand_in):

@@ -5,13 +5,13 @@ import pytest
 
 from ikun.emit import compile
 from ikun.runtime import build, simulator
-from tests.runtime.graphs import GRAPHS, SCALED, SCALED_BACKWARD, floats, without_records
+from tests.runtime.graphs import FP8, GRAPHS, SCALED, SCALED_BACKWARD, VECTOR, floats, graph, without_records
 
 torch = pytest.importorskip("torch")
 
 
-def on_cpu(exported, graph, backward=None):
-    module = vars(exported(graph, "torch", backward))
+def on_cpu(exported, forward, backward=None):
+    module = vars(exported(forward, "torch", backward))
 
     class Simulated(module["TorchMpsHost"]):
         def __init__(self, source_graph):
@@ -35,7 +35,7 @@ def on_cpu(exported, graph, backward=None):
 
         module[f"{prefix}operator"].register_kernel("cpu", kernel)
 
-    run_on_cpu("", graph)
+    run_on_cpu("", forward)
     if backward:
         run_on_cpu("backward_", backward)
     return module
@@ -64,3 +64,87 @@ def test_its_gradient_is_autograds(exported):
     torch.library.opcheck(module["operator"], (0.5, x))
     got, want = (torch.autograd.grad(y.sum(), x) for y in (module["sample"](0.5, x), torch.exp(0.5 * x)))
     torch.testing.assert_close(got, want)
+
+
+def eager_and_compiled(function):
+    torch.compiler.reset()
+    return function, torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+def test_a_scalar_tensor_gets_its_gradient(exported):
+    forward = graph({"a": "f32"} | VECTOR, {"y": "sum(a * x * x)"})
+    backward = graph(
+        {"a": "f32", "grad_y": "f32"} | VECTOR, {"grad_a": "grad_y * sum(x * x)", "grad_x": "2 * grad_y * a * x"}
+    )
+    sample, x = on_cpu(exported, forward, backward)["sample"], torch.from_numpy(floats(9)).requires_grad_()
+    want = torch.autograd.grad((x.sum() * x * x).sum() + (2.5 * x * x).sum(), x)
+    for loss in eager_and_compiled(lambda x: sample(x.sum(), x) + sample(2.5, x)):
+        torch.testing.assert_close(torch.autograd.grad(loss(x), x), want)
+
+
+def test_a_derivative_that_is_not_there_is_refused_and_never_zero(exported):
+    module, x = on_cpu(exported, SCALED, SCALED_BACKWARD), torch.from_numpy(floats(9))
+    a, sample = torch.tensor(0.5, requires_grad=True), module["sample"]
+    with pytest.raises(module["RunError"], match=r"'a' requires grad.*grad_a"):
+        sample(a, x)
+    with torch.no_grad():
+        torch.testing.assert_close(sample(a, x), torch.exp(0.5 * x))
+    for forward_mode in (
+        lambda: torch.func.jvp(lambda x: sample(0.5, x), (x,), (x,)),
+        lambda: torch.func.jvp(lambda a: sample(a, x), (a.detach(),), (a.detach(),)),
+        lambda: torch.func.jacfwd(torch.vmap(lambda x: sample(0.5, x)))(x.view(3, 3)),
+    ):
+        with pytest.raises(module["RunError"], match="forward-mode"):
+            forward_mode()
+    with torch.autograd.forward_ad.dual_level():
+        sample(0.5, x)
+        with pytest.raises(module["RunError"], match="forward-mode"):
+            sample(0.5, torch.autograd.forward_ad.make_dual(x, x))
+
+
+def test_an_update_in_place_is_not_taken_for_the_identity(exported):
+    module, x = on_cpu(exported, GRAPHS["owned"][0]), torch.ones(3, requires_grad=True)
+    for arguments in (x * 1, torch.ones(3)), (torch.ones(3), x):
+        with pytest.raises(module["RunError"], match="in place has no gradient"):
+            module["sample"](*arguments)
+
+
+def test_an_output_whose_gradient_is_not_read_may_not_reach_the_loss(exported):
+    backward = graph({"grad_y": "f32[n]", "grad_z": "f32[n]"}, {"grad_x": "2 * grad_y"})
+    module = on_cpu(exported, graph(VECTOR, {"y": "2 * x", "z": "3 * x"}), backward)
+    x = torch.ones(4, requires_grad=True)
+    for function in eager_and_compiled(module["sample"]):
+        assert torch.autograd.grad(function(x)[0].sum(), x)[0].tolist() == [2] * 4
+        for loss in sum(function(x)).sum(), function(x)[1].sum():
+            with pytest.raises(module["RunError"], match="does not read grad_z"):
+                loss.backward()
+
+
+def test_a_tensor_is_read_for_what_it_means(exported):
+    sample = on_cpu(exported, graph(VECTOR | {"m": "bool[k]"}, {"y": "copy(x)", "z": "f32(m)"}))["sample"]
+    mask = torch.tensor([255, 0, 2], dtype=torch.uint8).view(torch.bool)
+    for x in torch.tensor([[1.0, -2.0, 3.0]])[:, 1], torch.tensor([1 + 2j]).conj().imag:
+        assert [one.tolist() for one in sample(x=x, m=mask)] == [[-2], [1, 0, 1]]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API")
+def test_a_tensor_that_is_not_plain_memory_is_refused(exported):
+    module, x = exported(SCALED, "torch"), torch.ones(3)
+    host = module.TorchArrays()
+    host.device = x.device
+    for value in x.to_sparse(), torch.nested.nested_tensor([x]), torch.masked.masked_tensor(x, x > 0):
+        with pytest.raises(module.RunError, match=r"dense tensor|plain tensor"):
+            host.array("x", value, "float32")
+    assert host.array("x", torch.nn.Parameter(x), "float32").data_ptr() == x.data_ptr()
+
+
+def test_fp8_tensors(exported):
+    module, q = on_cpu(exported, FP8), torch.tensor([1.0, -3.0, 0.25]).to(torch.float8_e4m3fn)
+    out = module["sample"](q=q, s=2.0)
+    assert (out.dtype, out.tolist()) == (torch.float8_e5m2, [2, -6, 0.5])
+
+
+@pytest.mark.parametrize(("name", "waits"), [("elementwise", False), ("gather", True), ("filter", True)])
+def test_an_operator_that_waits_is_kept_out_of_cuda_graphs(name, waits, exported):
+    operator = exported(GRAPHS[name][0], "torch").operator._opoverload
+    assert (torch.Tag.cudagraph_unsafe in operator.tags) == waits

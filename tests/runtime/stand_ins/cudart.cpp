@@ -7,7 +7,7 @@
 extern "C" {
 void* (*allocate_hook)(size_t);
 int (*launch_hook)(const char*, const unsigned*, const unsigned*, void**);
-int pool_allocations;
+int pool_allocations, has_pools = 1;
 
 static std::map<const void*, const char*>& names() {
     static std::map<const void*, const char*> known;
@@ -25,7 +25,12 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
     return cudaError_t(launch_hook(names().at(function), &grid.x, &block.x, arguments));
 }
 cudaError_t cudaMalloc(void** out, size_t size) { return *out = allocate_hook(size), cudaSuccess; }
-cudaError_t cudaMallocAsync(void** out, size_t size, cudaStream_t) { return pool_allocations++, cudaMalloc(out, size); }
+cudaError_t cudaMallocAsync(void** out, size_t size, cudaStream_t) {
+    return has_pools ? (pool_allocations++, cudaMalloc(out, size)) : cudaErrorNotSupported;
+}
+cudaError_t cudaDeviceGetAttribute(int* out, cudaDeviceAttr attribute, int) {
+    return *out = has_pools, attribute == cudaDevAttrMemoryPoolsSupported ? cudaSuccess : cudaErrorInvalidValue;
+}
 cudaError_t cudaMemset(void* to, int value, size_t size) { return std::memset(to, value, size), cudaSuccess; }
 cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t) { return cudaMemset(to, value, size); }
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind) {
@@ -37,6 +42,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
 const char* cudaGetErrorString(cudaError_t) { return "the launch failed"; }
 
 #define SUCCEEDS(name, ...) cudaError_t name(__VA_ARGS__) { return cudaSuccess; }
+SUCCEEDS(cudaGetDevice, int*)
 SUCCEEDS(cudaFree, void*)
 SUCCEEDS(cudaFreeAsync, void*, cudaStream_t)
 SUCCEEDS(cudaStreamCreate, cudaStream_t*)

@@ -12,7 +12,7 @@ from tests.runtime.stand_ins.libcuda import Driver
 
 
 def run_example(folder, objects, compiled):
-    """The example's exit status, and how many allocations did not fit the workspace."""
+    """The example's exit status, with memory pools and without, and how many allocations did not fit the workspace."""
     library = folder / "example.so"
     command = [
         "nvcc",
@@ -48,6 +48,8 @@ def run_example(folder, objects, compiled):
     for name, hook in ("allocate_hook", allocate), ("launch_hook", launch):
         c_void_p.in_dll(loaded, name).value = ctypes.cast(hook, c_void_p).value
     status = loaded.main()
+    c_int.in_dll(loaded, "has_pools").value = 0
+    status = status or loaded.main()
     assert not driver.errors, driver.errors
     return status, c_int.in_dll(loaded, "pool_allocations").value
 

@@ -14,6 +14,7 @@ class ndarray(memory.DeviceArray):
     device = SimpleNamespace(id=0)
     dtype = property(lambda self: self.values.dtype)
     size = property(lambda self: self.values.size)
+    strides = property(lambda self: self.values.strides)
     flags = property(lambda self: self.values.flags)
     data = property(lambda self: SimpleNamespace(ptr=memory.address_of(self.values) if self.size else 0))
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ikun.runtime import simulator, toolchain
+from ikun.runtime import cache, simulator, toolchain
 from tests.runtime.stand_ins import memory
 
 SOURCE = """
@@ -72,7 +72,7 @@ def _install():
         toolchain.clang("-x", "c", "-c", "-o", object_file, text=SOURCE, triple=triple)
         toolchain.zig("ld.lld", "-shared", "-soname", "libcuda.so.1", object_file, "-o", library)
 
-    library = ctypes.CDLL(str(toolchain.cached(SOURCE, ".so", make)), ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(str(cache.cached(SOURCE, ".so", make)), ctypes.RTLD_GLOBAL)
     c_void_p.in_dll(library, "lookup").value = ctypes.cast(_lookup, c_void_p).value
 
 

@@ -1,6 +1,7 @@
 """The part of `mlx.core` that the `mlx` bundle uses."""
 
 import functools
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -60,6 +61,8 @@ def _metal_kernel(*, name, input_names, output_names, source, header):
 
     def run(*, inputs, output_shapes, output_dtypes, grid, threadgroup, init_value=None):
         assert output_names
+        bound = re.search(r"max_total_threads_per_threadgroup\((\d+)\)\]\]\s*$", header)
+        assert bound and np.prod(threadgroup) <= int(bound[1]), "the pipeline may allow fewer threads"
         buffers, arguments = [], []
         for key, one in zip(input_names, inputs, strict=True):
             space = "constant" if one.size < 8 else "device"

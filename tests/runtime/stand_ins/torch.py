@@ -11,6 +11,7 @@ from ikun.runtime import simulator
 from tests.runtime.stand_ins import memory
 
 _DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
+_DTYPES += " float8_e4m3fn float8_e5m2"
 _BY_NAME = {name: np.dtype(name) for name in _DTYPES.split()}
 _DYNAMIC = 7919  # stands for a size that only a run gives
 current_stream, strided, waits = 0, "strided", []
@@ -32,7 +33,7 @@ def device(kind, index=0):
 
 
 class Tensor(memory.DeviceArray):
-    layout = strided
+    layout, requires_grad, is_nested = strided, False, False
 
     def __init__(self, values, on):
         self.values, self.device, self.version = values, device(on), 0
@@ -61,6 +62,12 @@ class Tensor(memory.DeviceArray):
 
     def clone(self):
         return self.to(self.device)
+
+    def is_contiguous(self):
+        return self.values.flags.c_contiguous
+
+    def stride(self):
+        return [step // self.element_size() for step in self.values.strides]
 
     def contiguous(self):
         return self if self.values.flags.c_contiguous else self.clone()
@@ -148,6 +155,11 @@ def _results(result):
     return () if result is None else result if isinstance(result, tuple) else (result,)
 
 
+def _opcheck(operator, arguments):
+    assert not any(isinstance(one, Tensor) and "float8" in one.dtype.name for one in arguments), "allclose has no fp8"
+    operator(*arguments)
+
+
 class _Library:
     def __init__(self, source):
         self._program = simulator.Program(source, "metal")
@@ -163,9 +175,9 @@ class _Library:
 
 
 library = SimpleNamespace(
-    custom_op=lambda name, *, mutates_args: lambda function: _Operator(function, mutates_args),
+    custom_op=lambda name, *, mutates_args, tags=(): lambda function: _Operator(function, mutates_args),
     get_ctx=lambda: SimpleNamespace(new_dynamic_size=lambda: _DYNAMIC),
-    opcheck=lambda operator, arguments: operator(*arguments),
+    opcheck=_opcheck,
 )
 mps = SimpleNamespace(compile_shader=_Library)
 cuda = SimpleNamespace(
@@ -173,5 +185,8 @@ cuda = SimpleNamespace(
     device=contextlib.nullcontext,
     current_stream=lambda: SimpleNamespace(synchronize=lambda: waits.append(current_stream)),
 )
-autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=_increment_version))
+autograd = SimpleNamespace(
+    graph=SimpleNamespace(increment_version=_increment_version), forward_ad=SimpleNamespace(_current_level=-1)
+)
+Tag = SimpleNamespace(cudagraph_unsafe="cudagraph_unsafe")
 _C = SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: current_stream)
