@@ -80,7 +80,7 @@ def lacks_cuda() -> str | None:
 
         from ikun.emit.host.cuda_driver import current_gpu
     except ImportError:
-        return f"{_install('cuda')}, or [cuda12] with a driver before 580"
+        return f'{_install("cuda")}, or "ikun-studio[cuda12]" with a driver before 580'
     from ikun.emit.host.nvrtc import OLDEST_FOR_CUDA_13, NvrtcError, capability, nvrtc_for
 
     status = _init_status()
@@ -156,7 +156,7 @@ def lacks_metal() -> str | None:
         return _install("metal") if sys.platform == "darwin" else "it needs a Mac"
     if device is None:
         return "this Mac has no Metal device"
-    if sys.platform == "darwin" and int(platform.mac_ver()[0].partition(".")[0]) < 13:
+    if sys.platform == "darwin" and int(platform.release().partition(".")[0]) < 22:  # Darwin's: mac_ver may say 10.16
         return "it needs macOS 13 or later, for Metal 3"
     # Intel's GPUs choose a width of 8 to 32 for each pipeline, and many of AMD's have 64.
     if not device.name().startswith("Apple"):

@@ -7,6 +7,7 @@ import sys
 import threading
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -17,7 +18,7 @@ from ikun.model.errors import RunError
 from ikun.runtime import build, load, nvrtc, timing
 from ikun.runtime.devices import buffer_cache, probe
 from ikun.runtime.toolchain import CompileError
-from tests.runtime.graphs import GRAPHS, OWNED, VECTOR, assert_close, floats, graph, node, without_records
+from tests.runtime.graphs import FP8, GRAPHS, OWNED, VECTOR, assert_close, floats, graph, node, without_records
 from tests.runtime.stand_ins import libcuda, memory
 
 DOUBLE, MASKED = graph(VECTOR, {"y": "2 * x"}), graph({"m": "bool[n]"}, {"y": "f32(m)"})
@@ -130,6 +131,16 @@ def test_any_byte_of_a_bool_array_but_0_is_true(driver, stand_in):
     for given in as_tensor(torch, mask), cupy.asarray(mask):
         given.values.view(np.uint8)[:] = [255, 0, 2]
         assert kernel(m=given)["y"].tolist() == [1, 0, 1]
+
+
+def test_fp8_arrays_are_numpys_or_pytorchs(driver, stand_in):
+    torch, cupy, _ = map(stand_in, ("torch", "cupy", "Metal"))
+    cuda, q = on_cuda(driver, FP8), np.float32([1, -3, 0.25]).astype(ml_dtypes.float8_e4m3fn)
+    for kernel, given in (cuda, q), (cuda, as_tensor(torch, q)), (build(FP8, on="metal"), q):
+        out = kernel(q=given, s=2.0)["out"]
+        assert (out.dtype, out.tolist()) == (ml_dtypes.float8_e5m2, [2, -6, 0.5])
+    with pytest.raises(RunError, match="CuPy has no float8_e5m2"):
+        on_cuda(driver, graph(VECTOR, {"y": "f8e5m2(x)"}))(x=cupy.asarray(floats(3)))
 
 
 class Immutable(memory.DeviceArray):
