@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from ikun.model.ir.builder import Builder, Shape
-from ikun.model.ir.node import Node
+from ikun.model.ir.node import Node, walk
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.trampoline import Deep
 from ikun.model.language.build_context import Refusal, Site, unfit
@@ -25,6 +25,7 @@ from ikun.model.operators.arguments import data, listed, spelt_out
 from ikun.model.operators.elements import loop_vars, read, resized
 from ikun.model.operators.literals import settle
 from ikun.model.operators.sizes import (
+    check_before_loop,
     agree,
     array_shape,
     axis_number,
@@ -59,6 +60,8 @@ def tabulated(site: Site, indices: Sequence[Node], f: Function, args: Sequence[V
             raise Refusal(message, "Consume it inside the function, with a Reduce or sum.")
         if len(node.shape) + len(indices) > MAX_RANK:
             raise Refusal(f"an array would have more than {MAX_RANK} axes")
+    if all(node.shape for node in leaves(result)):
+        check_before_loop(site, inner, indices)
     return map_leaves(inner.seal(result), lambda node: site.b.tabulate(indices, node), len(indices))
 
 

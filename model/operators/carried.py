@@ -22,7 +22,7 @@ from ikun.model.language.values import (
 )
 from ikun.model.operators.elements import resized
 from ikun.model.operators.literals import carry, common_scalar, settle, typed, zip_leaves
-from ikun.model.operators.sizes import agree, broadcast_to, differ, grows
+from ikun.model.operators.sizes import agree, broadcast_to, check_before_loop, differ, grows
 
 Step = Callable[[Site, Value], Deep[Value]]  # from the carried value to its next
 
@@ -97,7 +97,10 @@ def _round(site: Site, start: Value, step: Step, what: str, var: Node | None) ->
             agree(inner, sizes, f"{what} and its next value")
         return resized(b, node, state.shape)
 
-    steps = inner.seal(zip_leaves([old, new], conformed, f"{what} and its next value"))
+    following = zip_leaves([old, new], conformed, f"{what} and its next value")
+    if var and all(state.shape for state in states):
+        check_before_loop(site, inner, [var], states)
+    steps = inner.seal(following)
     for state, init in [*zip(states, inits), *([(var, b.zero)] if var else [])]:
         site.note(Start(state, init))
     return Carried(form, tuple(states), tuple(inits), tuple(leaves(steps)))

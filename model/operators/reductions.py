@@ -23,21 +23,24 @@ from ikun.model.operators.table import operator
 class Rows:
     """The elements that one result is folded from."""
 
-    def __init__(self, site: Site, array: Node, axes: Sequence[int], uses: Sequence[Node]) -> None:
-        self.site, self.array, self.axes = site, array, sorted(axes)
-        self.kept = [axis for axis in range(len(array.shape)) if axis not in axes]
-        self.sizes = tuple(array.shape[axis] for axis in self.axes)
-        self.outer = loop_vars(site.b, tuple(array.shape[axis] for axis in self.kept), [array, *uses])
-        self.inner = loop_vars(site.b, self.sizes, [array, *uses, *self.outer])
-        self.item = self.at(self.inner)
-
-    def at(self, inner: Sequence[Node]) -> Node:
-        indices = dict(zip([*self.kept, *self.axes], [*self.outer, *inner]))
-        return read(self.site.b, self.array, (indices[axis] for axis in sorted(indices)))
-
-    @property
-    def count(self) -> Node:
-        return size_product(self.site.b, self.sizes)
+    def __init__(self, site: Site, array: Node, axes: Sequence[int], uses: Sequence[Node], flat: bool = False) -> None:
+        b, kept = site.b, [axis for axis in range(len(array.shape)) if axis not in axes]
+        # Neighbouring axes become one loop, and so one launch. Not over other folds: a product would lose its tiles.
+        runs: list[list[int]] = []
+        for axis in sorted(axes):
+            if runs and runs[-1][-1] == axis - 1 and (flat or not array.depth):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        sizes = [tuple(array.shape[axis] for axis in run) for run in runs or [[]] * flat]
+        extents = tuple(each[0] if len(each) == 1 else size_product(b, each) for each in sizes)
+        self.outer = loop_vars(b, tuple(array.shape[axis] for axis in kept), [array, *uses])
+        self.inner = loop_vars(b, extents, [array, *uses, *self.outer])
+        self.count = size_product(b, extents)
+        indices = dict(zip(kept, self.outer))
+        for run, var, each in zip(runs, self.inner, sizes):
+            indices.update(zip(run, unflattened(b, var, each)))
+        self.item = read(b, array, (indices[axis] for axis in sorted(indices)))
 
 
 def _sum(monoid: str, site: Site, rows: Rows) -> Node:
@@ -74,9 +77,7 @@ def _extreme(monoid: str, site: Site, rows: Rows) -> Node:
 
 
 def _position(name: str, site: Site, rows: Rows) -> Node:
-    b = site.b
-    (var,) = rows.inner if len(rows.inner) == 1 else loop_vars(b, (rows.count,), [rows.array])
-    item = rows.at(unflattened(b, var, rows.sizes))
+    b, (var,), item = site.b, rows.inner, rows.item
     return b.reduce(name, var, b.zero, b.cast(item, U8) if item.dtype is BOOL else item)
 
 
@@ -97,7 +98,7 @@ def _axis_fold(signature: str, domain: Domain, body: Callable[..., Node], help: 
 
         def on_node(site: Site, nodes: list[Node]) -> Node:
             check_domain(name, domain, nodes)
-            rows = Rows(site, nodes[0], axes, extras)
+            rows = Rows(site, nodes[0], axes, extras, flat=gives_index)
             return b.tabulate(rows.outer, body(site, rows, *extras))
 
         what = f"the operands of {name}"

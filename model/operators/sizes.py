@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from ikun.model.ir.builder import Builder, Shape
-from ikun.model.ir.node import Node
+from ikun.model.ir.node import Node, walk
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64, U64
 from ikun.model.language.build_context import Refusal, Site, unfit
@@ -59,6 +59,24 @@ def at_most(b: Builder, low: Node, high: Node) -> Node:
         if _never_negative(gap * -1 - 1):
             return b.false
     return b.prim("le", low, high)
+
+
+def check_before_loop(site: Site, inner: Site, indices: Sequence[Node], states: Sequence[Node] = ()) -> None:
+    """Moves the checks on sizes that all rounds share out of a loop. An empty result would never make them."""
+    b, pending, seen, shared, own = site.b, [inner.ok], set[Node](), site.branch(), site.branch()
+    while pending:
+        if (check := pending.pop()) in seen:
+            continue
+        seen.add(check)
+        if check.op == "guard":
+            pending += reversed(check.args)
+        else:
+            reads_nothing = not check.depth and not any(part.shape for part in walk([check]))
+            (shared if reads_nothing and check.free.isdisjoint([*indices, *states]) else own).after(check)
+    if shared.ok is not b.true:
+        has_rounds = site.all(*(at_most(b, b.one, index.extent) for index in indices))
+        site.after(shared.ok if has_rounds is b.true else b.choose(has_rounds, shared.ok, b.true))
+        inner.ok = own.ok
 
 
 def in_range(site: Site, index: Node, length: Node) -> Node:
