@@ -14,7 +14,7 @@ from importlib import metadata
 from typing import Any
 
 from ikun.model.errors import GraphError, RunError
-from ikun.runtime.devices import DEVICES, best_device, device_named
+from ikun.runtime.devices import DEVICES, best_device, device_named, probe
 from ikun.runtime.doctor import checks
 from ikun.runtime.doctor.cases import CASES, TIMED
 
@@ -24,7 +24,8 @@ def describe(on: str | None, patterns: Sequence[str]) -> dict[str, Any]:
         if not fnmatch.filter(CASES, pattern):
             return {"refusal": f"There is no case {pattern!r}. The cases are {', '.join(CASES)}."}
     names = [name for name in CASES if not patterns or any(fnmatch.fnmatch(name, each) for each in patterns)]
-    device = device_named(on) if on else best_device()
+    # A GPU that cannot be used is what its owner needs to hear about, rather than that the CPU is well.
+    device = device_named(on) if on else DEVICES["cuda"] if probe.has_nvidia_gpu() else best_device()
     missing = device.lacks()
     versions = {"IKun Studio": _own_version()} | ({} if missing and device.address else device.versions())
     if missing:

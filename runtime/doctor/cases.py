@@ -104,7 +104,7 @@ _SWAPPED = "map(lambda p: {'u': p.w, 'v': p.u + p.v, 'w': p.u}, points)"
 _ROWS = "r=68 c=516, r=300 c=47, r=5 c=4100, r=3 c=12000, r=2 c=32000, r=2 c=70004"
 _COLUMNS = "r=132 c=260, r=67 c=131, r=9001 c=4"
 _PRODUCTS = "m=264 k=40 p=136, m=67 k=19 p=35, m=24 k=1032 p=24, m=4 k=4104 p=8, m=1416 k=8 p=1416"
-_BINS = "n=70004 b=30011, n=300004 b=50"
+_BINS = "n=70004 b=30011, n=300004 b=52"
 
 # fmt: off
 CASES = {case.name: case for case in (
@@ -138,7 +138,8 @@ CASES = {case.name: case for case in (
     Case("scan-in-order", f"scan({_LAST}, 9, ints, associative=True)", lambda ints: _last_nonzero(ints)),
     Case("filter", "filter(lambda v: v > 0, x)", lambda x: x[x > 0]),
     Case("row-scans", "map(lambda row: scan(add, 0.0, row), a)", lambda a: a.cumsum(1), _ROWS),
-    Case("folded-scans", "map(lambda row: amax(scan(add, 0.0, row)), a)", lambda a: a.cumsum(1).max(1), _ROWS),
+    Case("folded-scans", "map(lambda row: amax(scan(add, 0.0, row)), a)", lambda a: a.cumsum(1).max(1),
+         "r=132 c=260, r=2 c=40000, r=3 c=5001"),
     Case("column-scans", "scan(add, 0.0, a)", lambda a: a.cumsum(0), _COLUMNS),
     Case("column-recurrence", "scan(lambda s, row: abs(s - row), 0.0, a)", _in_order, "c=1028 r=35"),
     Case("row-filters", "map(lambda row: sum(scan(add, 0.0, filter(lambda v: v > 0, row))), a)",
@@ -152,7 +153,7 @@ CASES = {case.name: case for case in (
     Case("repeated-stencil", repeat("6", "a", _CROSS("s")), lambda a: _rounds(6, _cross, a)),
     Case("repeat-until", repeat("amax(s) < 30", "x", "s * 2 + 1"), lambda x: x * 8 + 7),
     Case("repeat-in-map", each("v", repeat("s < 50", "v", "s + 7"), "ints"), lambda ints: 50 + (ints - 50) % 7),
-    Case("transpose", "transpose(a)", lambda a: a.T, "r=132 c=260, r=67 c=131, r=4 c=700"),
+    Case("transpose", "transpose(a)", lambda a: a.T, "r=132 c=260, r=67 c=131, r=4 c=700, r=701 c=3"),
     Case("records", _SWAPPED, _swapped),
     Case("short-rows", "map(lambda v: v * sum(v), triples)", lambda triples: triples * triples.sum(1)[:, None]),
     Case("product", _PRODUCT("left", "right"), lambda left, right: left @ right, _PRODUCTS),

@@ -44,7 +44,7 @@ def check_entry_points(case: Case, compiled: Compiled, device: Device, runs: Seq
     first = [(sizes, _verify(case, sizes, kernel)) for sizes in runs]
     launched = set[str]().union(*(entries for _, entries in first))
     variants = [{each.entry for each in launch.variants} for launch in compiled.plan.launches]
-    for is_denied in _tests_alignment, _tests_32_bits:
+    for is_denied in _is_alignment_test, is_32_bit_test:
         other = replace(compiled.plan, steps=tuple(_denying(compiled.plan.steps, is_denied)))
         if other.steps != compiled.plan.steps:
             kernel = load(replace(compiled, plan=other), device.name)
@@ -54,11 +54,11 @@ def check_entry_points(case: Case, compiled: Compiled, device: Device, runs: Seq
     return launched
 
 
-def _tests_alignment(condition: Expr) -> bool:
+def _is_alignment_test(condition: Expr) -> bool:
     return isinstance(condition, Aligned)
 
 
-def _tests_32_bits(condition: Expr) -> bool:
+def is_32_bit_test(condition: Expr) -> bool:
     match condition:
         case Call("lt", (_, int(limit))):
             return limit > 1 << 30

@@ -16,7 +16,7 @@ from ikun.lowering.trace import Rule
 from ikun.model.ir.size_expr import conjuncts
 from ikun.runtime import DEVICES
 from ikun.runtime.doctor.cases import CASES
-from ikun.runtime.doctor.checks import check_entry_points
+from ikun.runtime.doctor.checks import check_entry_points, is_32_bit_test
 
 MODULES = [
     importlib.import_module(found.name) for found in pkgutil.walk_packages(schedule.__path__, f"{schedule.__name__}.")
@@ -31,17 +31,25 @@ def launch_sites():
                 yield module.__file__, range(node.lineno, node.end_lineno + 1)
 
 
+def terms(condition):
+    return {"offsets fit 32 bits" if is_32_bit_test(term) else term for term in conjuncts(condition)} - {1}
+
+
 def reachable_entries(steps, true=frozenset(), false=()):
-    """All but those that contradict a branch round them, which has found `true` to hold and each of `false` not to."""
+    """All but those that no input can reach, given that the branches round them found `true` to hold, and each of
+    `false` not to.
+    """
     if any(condition <= true for condition in false):
         return
     for step in steps:
         if isinstance(step, plan.Launch):
+            passed_over = [*false]
             for variant in step.variants:
-                if not any(condition <= true.union(conjuncts(variant.when)) for condition in false):
+                if not any(condition <= true | terms(variant.when) for condition in passed_over):
                     yield variant.entry
+                passed_over.append(terms(variant.when))
         elif isinstance(step, plan.Branch):
-            condition = set(conjuncts(step.condition))
+            condition = terms(step.condition)
             yield from reachable_entries(step.then, true | condition, false)
             yield from reachable_entries(step.otherwise, true, (*false, condition))
         else:
