@@ -112,14 +112,15 @@ def _as_packages(advice: str, python: str) -> str:
     """The far side has no install of ours, so it is told to install what an extra brings."""
     from importlib import metadata
 
-    def command(found: re.Match[str]) -> str:
+    def packages(found: re.Match[str]) -> str:
         needs = (line.partition(";") for line in metadata.requires("ikun-studio") or ())
-        packages = [f'"{package.strip()}"' for package, _, marker in needs if f'extra == "{found["extra"]}"' in marker]
-        return f"{python} -m {found['pip']}{' '.join(packages)}" if packages else found[0]
+        named = [f'"{package.strip()}"' for package, _, marker in needs if f'extra == "{found[1]}"' in marker]
+        return " ".join(named) or found[0]
 
     with contextlib.suppress(metadata.PackageNotFoundError):
-        return re.sub(r'(?P<pip>pip install (-U )?)"ikun-studio\[(?P<extra>\w+)\]"', command, advice)
-    return advice
+        advice = re.sub(r'(?:"ikun-studio)?\[(\w+)\]"?', packages, advice)
+        advice = re.sub(r"the \w+ extra", "more packages", advice)
+    return advice.replace("pip install", f"{python} -m pip install")
 
 
 def _versions(name: str) -> dict[str, str]:

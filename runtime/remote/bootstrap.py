@@ -8,7 +8,7 @@ import sys
 sys.path[:] = filter(None, sys.path)  # the user's own `random.py` in the home folder is not ours to import
 
 OLDEST_PYTHON, OLDEST_NUMPY = (3, 11), 2
-_OR_ANOTHER = "or name another Python: end the address with ?python=PATH"
+_OR_ANOTHER = "or end the address with ?python=PATH to name another, such as a virtual environment's"
 _UPLOAD_SECONDS = 600
 
 

@@ -17,7 +17,7 @@ import weakref
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from ikun.emit.host.base import DeviceLost
@@ -57,8 +57,8 @@ class _Pickler(pickle.Pickler):
         return value.number
 
     def reducer_override(self, value: object) -> Any:
-        """A Windows path cannot be made on another system."""
-        return (PurePosixPath, (value.as_posix(),)) if isinstance(value, Path) else NotImplemented
+        """A Path goes as text: its class differs between systems, and between versions of Python."""
+        return (str, (str(value),)) if isinstance(value, Path) else NotImplemented
 
 
 @functools.cache
