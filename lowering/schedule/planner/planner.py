@@ -6,20 +6,19 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import product
 
-from ikun.lowering.analysis.demand import demand
 from ikun.lowering.analysis.forms import (
     evaluated,
     folds_a_scan,
     is_long_fold,
-    is_loop,
     is_work,
     passed_axis,
     unguarded,
     within,
 )
-from ikun.lowering.analysis.placement import Need, checks, round_variables
+from ikun.lowering.analysis.placement import checks
 from ikun.lowering.array.distribute import distributed
-from ikun.lowering.plan import Allocate, Branch, Copy, Require, Zero, flatten
+from ikun.lowering.plan import Copy, paths
+from ikun.lowering.plan.paths import ALWAYS
 from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.codegen.frame import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import Host, Stored
@@ -29,10 +28,11 @@ from ikun.lowering.schedule.gpu.folded_scans import folded_scans
 from ikun.lowering.schedule.gpu.maps import one_by_one
 from ikun.lowering.schedule.gpu.rows_and_columns import crosses, rows_and_columns
 from ikun.lowering.schedule.planner.choose import Form, Kind, form_of, schedule_maps
+from ikun.lowering.schedule.planner.host_checks import require_on_host
 from ikun.lowering.schedule.planner.kernel_groups import SIBLINGS, Batch
-from ikun.lowering.trace import Log
+from ikun.lowering.schedule.planner.lazy_arrays import LazyArrays
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Node, nest, walk, whole_of
+from ikun.model.ir.node import Node, nest, whole_of
 from ikun.model.ir.scalars import Scalar
 
 _HINTS = {"reduce": "total", "prefix": "scanned", "positions": "positions", "scatter": "updated", "part": "state"}
@@ -53,14 +53,18 @@ class Planner:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.stage_names: dict[Node, str] = {}
+        self._lazy = LazyArrays(host, self)
 
     def store(self, writes: Sequence[Write]) -> None:
         """Computes each node into its target, which is allocated here if it has not been."""
-        Batch(self, [Write(self.checked(write.node), write.target) for write in writes], []).run()
+        writes = [Write(self.checked(write.node), write.target) for write in writes]
+        with self._lazy.shared_first([write.node for write in writes]):
+            Batch(self, writes, []).run()
 
     def compute(self, nodes: Sequence[Node]) -> None:
         """Does all the work under `nodes` that must come before a kernel can use them."""
-        Batch(self, [], nodes).run()
+        with self._lazy.shared_first(nodes):
+            Batch(self, [], nodes).run()
 
     def materialise(self, node: Node) -> Stored:
         if (stored := self.host.stored(node)) is None:
@@ -101,23 +105,13 @@ class Planner:
             node = node.args[1]
         return node
 
-    def assure(self, ok: Node, path: h.Expr = 1) -> None:
-        """Stops the run unless `ok`, wherever `path` holds. A check on sizes costs no kernel."""
-        host = self.host
-        for check in checks(ok):
-            if host.number(check) == 1 or check.op == "const":
-                continue
-            if check.op == "trap":
-                host.steps.append(Require(h.call("not", path), check.attr))
-            elif check.op == "if" and (cond := host.expr(check.args[0], is_size=True)) is not None:
-                self.assure(check.args[1], h.every(path, cond))
-                self.assure(check.args[2], h.every(path, h.call("not", cond)))
-            else:
-                host.either(path, partial(self._run_check, check), lambda: None)
-            if path == 1:
-                host.scopes[-1].numbers[check] = 1
-        if path == 1:
-            host.scopes[-1].numbers[ok] = 1
+    def assure(self, ok: Node) -> None:
+        """Stops the run unless `ok`. A check on sizes costs no kernel."""
+        for check, path in require_on_host(self.host, ok):
+            self.host.either(paths.condition([path]), partial(self._run_check, check), lambda: None)
+            if path == ALWAYS:
+                self.host.scopes[-1].numbers[check] = 1
+        self.host.scopes[-1].numbers |= dict.fromkeys([ok, *checks(ok)], 1)
 
     def _run_check(self, check: Node) -> None:
         if check.op == "force":
@@ -139,12 +133,7 @@ class Planner:
     def job(self, writes: Sequence[Write], nodes: Sequence[Node], but: Sequence[Node] = ()) -> Iterator[Job]:
         """Readies what a kernel for the loops `nodes` will read, other than `but`."""
         host = self.host
-        late = self._late(nodes, but)
-        self.compute([node for node, needs in late.items() if 1 in needs.values()])
-        with host.scope() as scope:
-            scope.stored |= self._compute_as_needed(
-                {node: needs for node, needs in late.items() if self.pending([node])}
-            )
+        with self._lazy.captured_by(nodes, but):
             origins = frozenset[str]().union(*(node.origins for node in nodes))
             reached = origins
             if host.program.wishes:
@@ -159,54 +148,6 @@ class Planner:
             return stage
         final = any(host.buffers[write.target.buffer].role != "scratch" for write in writes)
         return host.program.name if final else f"{host.program.name}_{writes[0].target.buffer}"
-
-    def _late(self, nodes: Sequence[Node], but: Sequence[Node]) -> dict[Node, dict[Node, h.Expr | None]]:
-        """What loops capture but is not yet computed. For each such loop: when it needs that, if sizes alone tell."""
-        late: dict[Node, dict[Node, h.Expr | None]] = defaultdict(dict)
-        for loop in filter(is_loop, nodes):
-            for node, need in self.host.placement.body(loop).captured.items():
-                if node not in but and any(work not in but for work in self.pending([node])):
-                    late[node][loop] = 1 if self.host.placement.safe(node) else self._has_rounds(loop, node, need)
-        return late
-
-    def _has_rounds(self, loop: Node, node: Node, need: Need) -> h.Expr | None:
-        variables = round_variables(loop)
-        extents = [var.extent for var in variables if var.extent not in _ends_with(node)]
-        if need is Need.MAYBE or not all(extent.free <= loop.free for extent in extents):
-            return None
-        return self.host.unless_given(*(h.call("lt", 0, self.size(extent)) for extent in extents))
-
-    def _is_needed(self, node: Node, needs: Mapping[Node, h.Expr | None]) -> h.Expr | None:
-        """Whether any of those loops needs `node`; None if that shows only as they run, and so is left to them."""
-        host, conditions = self.host, [cond for cond in needs.values() if cond is not None]
-        asked = [demand(host.b, host.placement, loop, node) for loop, cond in needs.items() if cond is None]
-        known = distributed(host.b, [needed for needed in asked if needed], Log(host.target), host.has)
-        return h.joined("or", 0, *conditions, *map(self.number, known)) if len(known) == len(asked) else None
-
-    def _compute_as_needed(self, late: Mapping[Node, Mapping[Node, h.Expr | None]]) -> dict[Node, Stored]:
-        """Each result is right only where its own loops need it, so nothing else may take it for the node's value."""
-        conditions = {node: self._is_needed(node, needs) for node, needs in late.items()}
-        left_to_threads = set(walk(node for node, cond in conditions.items() if cond is None))
-        wanted = {node: cond for node, cond in conditions.items() if cond is not None and node not in left_to_threads}
-        return {node: where for node, cond in wanted.items() for where in self._compute_if(cond, node)}
-
-    def _compute_if(self, cond: h.Expr, node: Node) -> list[Stored]:
-        """Where `node` is not needed it is zeros, since a thread may load it before it knows that."""
-        host, stored = self.host, list[Stored]()
-        lengths = [host.size(size) if host.expr(size, is_size=True) is not None else 0 for size in node.shape]
-
-        def compute() -> None:
-            where = self.materialise(node)
-            stored.append(where._replace(buffer=host.resident(where.buffer)))
-
-        with host.aside() as steps:
-            host.either(cond, compute, lambda: None)
-        buffers = {step.buffer for step in flatten(steps) if isinstance(step, Allocate)}
-        for buffer in (where.buffer for where in stored if cond != 1 and where.buffer in buffers):
-            unneeded = Allocate(buffer, h.product(*lengths)), Zero(buffer)
-            host.steps += [Allocate(buffer, 0), Branch(h.call("not", cond), unneeded)]
-        host.steps += steps
-        return stored
 
     def copy(self, write: Write) -> None:
         """Copies an array that the host has, or that is cheap to compute, to its target."""
@@ -288,12 +229,3 @@ class Planner:
     def in_one_thread(self, writes: Sequence[Write], nodes: Sequence[Node]) -> None:
         with self.job(list(map(self.allocated, writes)), nodes) as job:
             one_by_one(job, 0) if self.host.target.gpu else cpu.in_one_task(job)
-
-
-def _ends_with(array: Node) -> list[Node]:
-    """Sizes that, at 0, leave `array` nothing to evaluate, so that it cannot fail."""
-    while array.op == "mark":
-        array = array.args[0]
-    if array.op == "prefix" and not array.args[1].fallible:
-        return [array.args[0].extent]
-    return [var.extent for var in nest(array)[0]]
