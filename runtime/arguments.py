@@ -1,7 +1,9 @@
 """The calling convention for NumPy arrays and Python numbers, on every device."""
 
 import functools
+import itertools
 import math
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +16,8 @@ from ikun.lowering.plan import Record
 from ikun.model.errors import RunError, did_you_mean
 from ikun.model.ir import structured
 from ikun.model.ir.scalars import Scalar
-from ikun.model.ir.signature import Parameter
+from ikun.model.ir.signature import Field, Parameter
+from ikun.runtime.conversion import LISTS, as_array, is_tensor
 
 Array = NDArray[Any]
 
@@ -37,34 +40,86 @@ def fields_of(parameter: Parameter, value: Any) -> list[Any]:
     """An input's fields, with their types checked: each an array of any strides, or if it has no axes a number."""
     fields = []
     for field in parameter.fields:
-        part = value
-        for depth, key in enumerate(field.path):
-            part = checks.member(parameter.name, part, key, keys_at(parameter, field.path[:depth]))
-        name, dtype = field_name(parameter, field), field.dtype.numpy_name
-        fields.append(_array(name, part, dtype) if field.shape else checks.number(name, part, dtype))
-    if parameter.owned and not all(f.flags.writeable for f in fields if isinstance(f, np.ndarray)):
-        raise RunError(f"input {parameter.name!r} is Owned, so it must be writable")
+        part = _column(parameter, field, value, parameter.rank) if field.path else value
+        name = field_name(parameter, field)
+        if not field.shape:
+            fields.append(checks.number(name, part, field.dtype.numpy_name))
+            continue
+        fields.append(as_array(name, part, field.dtype, len(field.shape)))
+        if parameter.owned:
+            _claim(name, part, fields[-1], field)
     return fields
 
 
-def _array(name: str, value: Any, dtype: str) -> Array:
-    if type(value) is not np.ndarray:
-        value = _as_numpy(name, value, dtype)
-    if value.dtype != dtype and value.dtype.newbyteorder() != dtype:
-        raise checks.wrong_type(name, value.dtype, dtype)
-    return value  # type: ignore[no-any-return]
+def _column(parameter: Parameter, field: Field, value: Any, axes: int) -> Any:
+    """One field of records with so many axes. As in NumPy, a list or a tuple along an axis holds whole records."""
+    if axes and isinstance(value, LISTS) and not hasattr(value, "_fields"):
+        return [_column(parameter, field, row, axes - 1) for row in _rows(parameter, value)]
+    for depth, key in enumerate(field.path):
+        keys = keys_at(parameter, field.path[:depth])
+        # A signature does not tell an inner record of arrays from an inner array of records.
+        has_axes = axes or len(field.shape) > parameter.rank
+        if depth and has_axes and type(value) is tuple and all(isinstance(item, tuple) for item in value):
+            raise _rows_or_columns(parameter)
+        value = checks.member(parameter.name, value, key, keys)
+    return value
 
 
-def _as_numpy(name: str, value: Any, dtype: str) -> Array:
+def _rows(parameter: Parameter, value: Sequence[Any]) -> Sequence[Any]:
+    if any(hasattr(row, "shape") and not getattr(getattr(row, "dtype", None), "names", None) for row in value):
+        raise _rows_or_columns(parameter)
+    return value
+
+
+def _rows_or_columns(parameter: Parameter) -> RunError:
+    mend = "Give a structured array, or a dict with an array for each field"
+    return RunError(f"input {parameter.name!r} has a tuple or list that could hold records or columns. {mend}")
+
+
+def _claim(name: str, value: Any, array: Array, field: Field) -> None:
+    """Refuses an Owned input whose caller would not see what is written to `array`."""
+    if not array.size:
+        return
+    if array is not value and as_array(name, value, field.dtype, array.ndim).ctypes.data != array.ctypes.data:
+        problem = f"an array that can be written in place, and this {type(value).__name__} can only be copied"
+    elif not array.flags.writeable:
+        problem = "writable"
+    elif _overlaps_itself(array):
+        problem = "an array with its own memory for each element, not a broadcast or overlapping view"
+    else:
+        if array is not value and is_tensor(value):
+            sys.modules["torch"].autograd.graph.increment_version(value)  # so that autograd notices the write
+        return
+    raise RunError(f"input {name!r} is Owned, so it must be {problem}")
+
+
+def _overlaps_itself(array: Array) -> bool:
+    """Two elements that overlap differ first on some axis, and by symmetry one of them may be at 0 up to there."""
+    if array.flags.forc:
+        return False
+    starts = (array[(0,) * axis] for axis in range(array.ndim))
+    return any(_overlap(start[:1], start[1:]) for start in starts)
+
+
+def _overlap(first: Array, second: Array) -> bool:
     try:
-        if isinstance(value, (list, tuple)):  # its numbers take the input's type, as a literal would
-            numbers = np.array(value, object)
-            return np.array([checks.number(name, item, dtype) for item in numbers.flat], dtype).reshape(numbers.shape)
-        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            return np.from_dlpack(value)
-        return np.asarray(value)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise RunError(f"input {name!r} cannot be read as a NumPy array, which this device needs: {error}") from None
+        return bool(np.shares_memory(first, second, max_work=100_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def check_apart(owned: Sequence[tuple[str, Array]]) -> None:
+    """Refuses named fields of Owned inputs that share memory: one result would replace the other."""
+    for (name, field), (other_name, other) in itertools.combinations(owned, 2):
+        if _overlap(field, other):
+            raise RunError(f"inputs {name!r} and {other_name!r} are both Owned, so they must not share memory")
+
+
+def canonical(field: Array) -> Array:
+    """With every true byte as 1. NumPy takes any but 0 for true, and Pillow gives 255; kernels add up the bytes."""
+    if field.dtype.kind == "b" and field.view(np.uint8).max(initial=0) > 1:
+        return np.asarray(field.view(np.uint8) != 0)
+    return field
 
 
 @functools.cache
@@ -76,6 +131,7 @@ def record_dtype(record: Record) -> np.dtype[Any]:
 
 def to_buffers(value: Any, fields: Sequence[Array], elements: Sequence[Scalar | Record]) -> list[Array]:
     """An input's array fields as flat, contiguous buffers of `elements`, with no copy where they already are so."""
+    fields = [canonical(field) for field in fields]
     if not elements or not isinstance(elements[0], Record):
         return [_flat(field, storage(element)[0]) for field, element in zip(fields, elements)]
     dtype = record_dtype(elements[0])
@@ -83,7 +139,7 @@ def to_buffers(value: Any, fields: Sequence[Array], elements: Sequence[Scalar | 
         value = np.zeros(fields[0].shape, dtype)
         for index, field in enumerate(fields):
             value[f"f{index}"] = field
-    return [value.reshape(-1).view(storage(elements[0])[0])]
+    return [np.asarray(value).reshape(-1).view(storage(elements[0])[0])]
 
 
 def _flat(array: Array, dtype: str) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from ikun.runtime.arguments import Array
 
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-10}
+_TOLERANCES |= {"float8_e4m3fn": 0.13, "float8_e5m2": 0.26}
 _FEW = 0.005
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ikun.emit.launchers.python import PlanPrinter, define, variables
+from ikun.emit.launchers.python import PlanPrinter, define, field_name, variables
 from ikun.lowering.plan import Plan, Result
 from ikun.model.errors import RunError
-from ikun.model.ir.scalars import BF16
+from ikun.model.ir.primitives import stored_dtype
+from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import Signature
 from ikun.model.ir.size_expr import Variable
 from ikun.runtime import arguments
@@ -35,6 +36,12 @@ class Kernel(ABC):
         self.build_again: Callable[[], Kernel] | None = None
         self._names = [parameter.name for parameter in signature.inputs]
         self._bind_sizes = bind_sizes
+        self._owned_fields = [
+            (field_name(one, field), one.name, number)
+            for one in signature.inputs
+            for number, field in enumerate(one.fields)
+            if one.owned
+        ]
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         with run_errors():
@@ -58,6 +65,8 @@ class Kernel(ABC):
         """Each input's fields, and the values of the variables."""
         values = arguments.in_order(inputs, self._names, self.unused_inputs)
         fields = {one.name: arguments.fields_of(one, value) for one, value in zip(self.signature.inputs, values)}
+        if len(self._owned_fields) > 1:
+            arguments.check_apart([(title, fields[name][number]) for title, name, number in self._owned_fields])
         facts = (field.shape if type(field) is np.ndarray else field for some in fields.values() for field in some)
         return fields, self._bind_sizes(*facts)
 
@@ -65,10 +74,11 @@ class Kernel(ABC):
     def _run(self, inputs: Mapping[str, Any], fields: Fields, values: tuple[Any, ...]) -> dict[str, Any]: ...
 
 
-def _teach_numpy(dtypes: Iterable[object]) -> None:
-    """The name "bfloat16", if it is needed: importing ml_dtypes takes longer than most builds."""
-    if BF16 in dtypes:
-        import ml_dtypes  # noqa: F401
+def _teach_numpy(elements: Iterable[object]) -> None:
+    """Names such as "bfloat16", if they are needed: importing ml_dtypes takes longer than most builds."""
+    for element in elements:
+        if isinstance(element, Scalar):
+            stored_dtype(element)
 
 
 @contextlib.contextmanager

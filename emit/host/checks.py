@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ikun.model.errors import RunError
@@ -25,10 +25,21 @@ def wrong_shape(name: str, given: Sequence[int], declared: str, wanted: object =
     return RunError(f"input {name!r} has shape {tuple(given)}, but must have shape {declared}{needs}")
 
 
+def missing_values(name: str) -> RunError:
+    return RunError(f"input {name!r} has masked or missing values, which a kernel cannot skip. Fill or drop them first")
+
+
+def is_masked(value: Any) -> bool:
+    mask = getattr(value, "mask", None)
+    return str(getattr(mask, "dtype", "")) == "bool" and bool(mask.any())  # type: ignore[union-attr]
+
+
 def number(name: str, value: Any, dtype: str) -> Any:
     """`value` as a Python number that a scalar of `dtype` holds. An array with no axes must have that very type."""
     if not isinstance(value, (int, float)):
-        if getattr(value, "shape", None) != ():
+        if is_masked(value):
+            raise missing_values(name)
+        if getattr(value, "shape", None) != () or not hasattr(value, "dtype"):
             given = f"an array of shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
             raise wrong_type(name, given, f"one {dtype}")
         if str(getattr(value.dtype, "name", value.dtype)).rpartition(".")[2] != dtype:
@@ -77,14 +88,17 @@ def float8_bits(value: float, dtype: str) -> int:
 
 
 def member(name: str, value: Any, key: str, keys: Sequence[str]) -> Any:
-    """One field of a record or tuple with the fields `keys`: from a structured array, a mapping or a tuple."""
+    """One field of a record or tuple with the fields `keys`: by name from whatever has names, else by place."""
+    if isinstance(value, tuple) and not set(keys).isdisjoint(getattr(value, "_fields", ())):
+        value = dict(zip(value._fields, value))  # type: ignore[attr-defined]
+    given = tuple(value.keys()) if hasattr(value, "keys") else getattr(getattr(value, "dtype", None), "names", None)
     if isinstance(value, tuple) and len(value) == len(keys):
         return value[keys.index(key)]
-    if getattr(value, "shape", None) == (len(keys),) and not getattr(value.dtype, "names", None):
+    if given is None and getattr(value, "shape", None) == (len(keys),):
         return value[keys.index(key)]
-    given = tuple(value) if isinstance(value, Mapping) else getattr(getattr(value, "dtype", None), "names", None)
     if set(given or ()) != set(keys):
         has = f"one with {', '.join(map(repr, given))}" if given else getattr(value, "dtype", type(value).__name__)
+        has = f"a tuple of {len(value)}" if isinstance(value, tuple) else has
         raise wrong_type(name, has, f"a record with the fields {', '.join(map(repr, keys))}")
     return value[key]
 

@@ -141,7 +141,9 @@ class SamplePanel(Pane):
         self.controls, self._updates, self._drag = {}, [], None
         sizes = [self._size_entry(name) for name in self._sizes if name not in self._inputs]
         blocks = [_pairs(sizes)] if sizes else []
-        blocks += [(self._array if field.sizes else self._scalar)(each.name, field) for each, field in fields]
+        for each, field in fields:
+            has_fill = field.sizes or self._recipe(each.name, field).is_given
+            blocks.append((self._array if has_fill else self._scalar)(each.name, field))
         note = [] if blocks else [label("Each Symbol with a type gets a sample here.", muted=True, wrap=True)]
         if old := self._scroll.takeWidget():
             old.deleteLater()  # one of its controls may be in the middle of a signal

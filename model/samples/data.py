@@ -1,5 +1,6 @@
 """Makes the sample inputs that a graph describes. The same graph gives the same numbers everywhere."""
 
+import hashlib
 import math
 import pathlib
 import zlib
@@ -11,15 +12,16 @@ import numpy as np
 
 from ikun.model.document.graph import Graph
 from ikun.model.ir import size_expr
+from ikun.model.ir.fitting import fitted
 from ikun.model.ir.primitives import Array, stored_dtype
-from ikun.model.ir.scalars import BF16, BOOL, Scalar
+from ikun.model.ir.scalars import BOOL, Number, Scalar
 from ikun.model.ir.signature import variable
 from ikun.model.ir.structured import field_of
 from ikun.model.language.types import Size, Type
+from ikun.model.samples.images import read_image
 from ikun.model.samples.recipes import Field, Input, Path, Recipe, inputs_of, sizes_of
 
 MOST_ELEMENTS, _MOST_KEPT = 1 << 28, 1 << 22
-_IMAGE_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")  # for some others Pillow starts a program
 
 
 class Samples:
@@ -33,10 +35,12 @@ class Samples:
         self._given: dict[tuple[str, Path], Array] = {}
         for each in self.inputs.values():
             for field in each.fields:
-                if field.sizes and (recipe := each.recipe(field)).fill in ("file", "values"):
+                if (recipe := each.recipe(field)).is_given:
                     data = self._given[each.name, field.path] = self._read(each, field, recipe)
                     for size, length in zip(field.sizes, data.shape):
                         self._bind(size, length, each.name)
+                    if each.name in self.sizes and not data.ndim:  # the input is itself a size
+                        self.sizes[each.name], self.fixed_by[each.name] = int(data), each.name
 
     @property
     def variables(self) -> dict[size_expr.Variable, Any]:
@@ -63,11 +67,9 @@ class Samples:
         each = self.inputs[name]
         field = next(field for field in each.fields if field.path == path)
         recipe, shape = each.recipe(field), self._shape(each, field.sizes)
-        if not shape:
-            value = self.sizes.get(name, recipe.value)
-            if not field.dtype.is_float and not field.dtype.lowest <= value <= field.dtype.highest:
-                raise each.fault(f"its sample value {value} does not fit {field.dtype}")
-            return np.array(value, stored_dtype(field.dtype))
+        if not shape and not recipe.is_given:
+            _held(each, field, "value", recipe.value)
+            return _held(each, field, "value", self.sizes.get(name, recipe.value))
         if (data := self._given.get((name, path))) is not None:
             if data.shape != shape:
                 raise each.fault(f"its sample has shape {data.shape}, but {each.type} needs {shape} here")
@@ -79,8 +81,11 @@ class Samples:
             if high not in self.sizes:
                 raise each.fault(f"its sample's 'high' is {high!r}, which is neither a number nor a size")
             high = self.sizes[high] - 1
-        spans = {"normal": (recipe.mean, recipe.deviation), "constant": (recipe.value, 0)}
-        span = spans.get(recipe.fill, (recipe.low, high))
+        if recipe.fill == "constant":
+            return np.broadcast_to(_held(each, field, "value", recipe.value), shape)
+        span = (recipe.mean, recipe.deviation) if recipe.fill == "normal" else (recipe.low, high)
+        for setting, bound in zip(("mean",) if recipe.fill == "normal" else ("low", "high"), span):
+            _held(each, field, setting, bound if field.dtype.is_float else round(bound))
         seed = (int(recipe.seed), zlib.crc32(repr((name, path)).encode(errors="replace")))
         generate = _generate if math.prod(shape) <= _MOST_KEPT else _generate.__wrapped__
         return generate(recipe.fill, field.dtype, shape, seed, *span)
@@ -117,16 +122,25 @@ class Samples:
             raise each.fault("no sample file is chosen")
         try:
             if recipe.fill == "values":
-                data = np.array(recipe.values, stored_dtype(field.dtype))
+                data = _listed(recipe.values, field.dtype)
             elif not (file := self._folder / recipe.path).is_file():
                 raise FileNotFoundError("there is no such file")
             else:
-                data = _load(file, file.stat().st_mtime_ns, recipe.key, each.name, field)
+                data = _load(file, _digest(file), recipe.key, each.name, field)
         except Exception as error:  # each reader has exceptions of its own
             raise each.fault(f"{source} cannot be read: {error}") from None
+        if not field.sizes and data.size == 1:
+            return data.reshape(())
         if data.ndim != len(field.sizes):
             raise each.fault(f"the shape {data.shape} of {source} does not fit {each.type}")
         return data
+
+
+def _held(each: Input, field: Field, setting: str, value: Number) -> Array:
+    try:
+        return fitted(np.array([value], object), field.dtype).reshape(())
+    except ValueError as error:
+        raise each.fault(f"its sample {setting} {error}") from None
 
 
 def _length(size: Size, sizes: Mapping[str, int]) -> int:
@@ -135,10 +149,30 @@ def _length(size: Size, sizes: Mapping[str, int]) -> int:
     return sizes[size] if isinstance(size, str) else size
 
 
+def _listed(values: Any, dtype: Scalar) -> Array:
+    """As objects, so that a long integer keeps its last digits. A file spells infinities and NaN as text."""
+    items = np.array(values, object)
+    numbers = [float(item) if isinstance(item, str) else item for item in items.flat]
+    if wrong := [item for item in numbers if not isinstance(item, int | float)]:
+        raise ValueError(f"{wrong[0]!r:.40} is not a number")
+    return fitted(np.array(numbers, object).reshape(items.shape), dtype)
+
+
+def _digest(file: pathlib.Path) -> bytes:
+    """A file can change and keep its size and its time."""
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").digest()
+
+
 @lru_cache(maxsize=8)
-def _load(file: pathlib.Path, _modified: int, key: str, name: str, field: Field) -> Array:
-    if file.suffix.lower() not in (".npy", ".npz"):
-        return _finish(_image(file, field), field.dtype)
+def _load(file: pathlib.Path, _version: bytes, key: str, name: str, field: Field) -> Array:
+    is_array = file.suffix.lower() in (".npy", ".npz")
+    converted = fitted(_read_array(file, key, name, field) if is_array else read_image(file, field), field.dtype)
+    converted.flags.writeable = False
+    return converted
+
+
+def _read_array(file: pathlib.Path, key: str, name: str, field: Field) -> Array:
     data = np.load(file, allow_pickle=False)
     if isinstance(data, np.lib.npyio.NpzFile):
         with data as archive:
@@ -147,30 +181,9 @@ def _load(file: pathlib.Path, _modified: int, key: str, name: str, field: Field)
                 raise ValueError(f"it has no array {key!r}, only {', '.join(map(repr, archive.files))}")
             data = archive[key]
     data = field_of(data, field.path) if data.dtype.names else data
-    if field.dtype is BF16 and data.dtype == "V2":
-        data = data.view(stored_dtype(BF16))
-    with np.errstate(all="ignore"):
-        converted: Array = data.astype(stored_dtype(field.dtype))
-    if not field.dtype.is_float and not np.array_equal(converted, data):
-        raise ValueError(f"its {data.dtype} values do not fit {field.dtype}")
-    converted.flags.writeable = False
-    return converted
-
-
-def _image(file: pathlib.Path, field: Field) -> Array:
-    """Grey for two axes; else channels last, or first where only the first size is 1, 3 or 4. Floats are 0 to 1."""
-    from PIL import Image, ImageOps
-
-    modes: dict[Size, str] = {1: "L", 3: "RGB", 4: "RGBA"}
-    first = len(field.sizes) == 3 and field.sizes[0] in modes and field.sizes[2] not in modes
-    channel = {"r": 0, "g": 1, "b": 2, "a": 3}.get(field.path[-1]) if field.path else None
-    mode = modes.get(field.sizes[0 if first else 2], "RGB") if len(field.sizes) == 3 else "L"
-    with Image.open(file, formats=_IMAGE_FORMATS) as image:
-        pixels = np.asarray(ImageOps.exif_transpose(image).convert(mode if channel is None else "RGBA"))
-    pixels = pixels if channel is None else pixels[..., channel]
-    if len(field.sizes) == 3:
-        pixels = np.moveaxis(np.atleast_3d(pixels), 2, 0 if first else 2)
-    return pixels / 255 if field.dtype.is_float else pixels.astype(float)
+    if field.dtype.needs_ml_dtypes and data.dtype == f"V{field.dtype.bytes}":  # a file has these as plain bytes
+        data = data.view(stored_dtype(field.dtype))
+    return np.asarray(data)
 
 
 @lru_cache(maxsize=16)
@@ -180,8 +193,6 @@ def _generate(
     """`first` and `second` are the fill's two numbers: its low and high, or its mean and deviation."""
     random, count = np.random.default_rng(seed), math.prod(shape)
     match fill:
-        case "constant":
-            return _finish(np.full(shape, float(first)), dtype)
         case "normal":
             return _finish(first + second * random.standard_normal(shape), dtype)
         case "ramp":
@@ -198,11 +209,13 @@ def _generate(
 
 
 def _finish(values: Array, dtype: Scalar) -> Array:
-    if not dtype.is_float:
+    """The tails of a normal distribution end where the type does."""
+    if dtype.format:
+        values = np.clip(values, -dtype.format.largest, dtype.format.largest)
+    else:
         highest = 1 if dtype is BOOL else np.nextafter(float(dtype.highest + 1), 0)
         values = np.clip(np.rint(values), dtype.lowest, highest)
-    with np.errstate(over="ignore"):
-        result = np.ascontiguousarray(values.astype(stored_dtype(dtype)))
+    result = np.ascontiguousarray(values.astype(stored_dtype(dtype)))
     result.flags.writeable = False
     return result
 

@@ -34,7 +34,7 @@ FILLS = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one field of an input is made. A scalar is its `value`, on a slider from `low` to `high`.
+    """How one field of an input is made. Unless given, a scalar is its `value`, on a slider from `low` to `high`.
 
     An array's `high` may name a size: it is then the last index below that size.
     """
@@ -49,6 +49,11 @@ class Recipe:
     values: Any = ()
     path: str = ""
     key: str = ""
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the data is the user's own."""
+        return self.fill in ("file", "values")
 
 
 class Field(NamedTuple):

@@ -74,6 +74,7 @@ def build_library(source: str) -> Path:
     (native, processor), triple = _native_flags(), toolchain.host_triple()
     flags = (*native, "-std=c++17", "-O3", "-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fno-rtti")
     flags += ("-fno-strict-aliasing", "-fno-threadsafe-statics", "-fvisibility=hidden", "-w")
+    flags += ("-fno-finite-loops",)  # C++ may assume that a loop ends, and make up the result of one that does not
 
     def make(library: Path) -> None:
         toolchain.clang(*flags, "-c", "-o", library.with_suffix(".o"), text=source, triple=triple)

@@ -38,7 +38,7 @@ class ReferenceKernel(Kernel):
         given = {}
         for one in self.signature.inputs:
             arrays = [np.asarray(value, field.dtype.numpy_name) for field, value in zip(one.fields, fields[one.name])]
-            given[one.name] = arguments.assemble(one, arrays)
+            given[one.name] = arguments.assemble(one, list(map(arguments.canonical, arrays)))
         outputs = evaluate(self.program, given, call_foreign)
         for output in self.program.outputs:
             if output.owned and all(type(field) is np.ndarray for field in fields[output.name]):

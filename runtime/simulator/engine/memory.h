@@ -194,6 +194,7 @@ EXPORT void ikun_sim_trap(u32 check, u32 line) {
         case 11: what = "undefined behaviour: a function ends without returning its value"; break;
         case 18: what = "out of bounds: an index is outside its array"; break;
         case 20: what = "undefined behaviour: a shift by a negative count, or by the width or more"; break;
+        case 254: what = "undefined behaviour: in Metal, % of a negative operand"; break;
         case 255: what = "the kernel trapped"; break;
     }
     fault(line ? line : ikun_sim_line, 0, "%s, in thread %u of block %u", what, thread->index, block->index);
