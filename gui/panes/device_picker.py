@@ -93,6 +93,8 @@ class DevicePicker(QWidget):
             return
         self.box.hide()
         self.forget.hide()
+        self.address.setText(self._current if self._current.startswith("ssh:") else "")
+        self.address.selectAll()
         self.address.show()
         self.address.setFocus()
         self.advised.emit(
@@ -100,6 +102,12 @@ class DevicePicker(QWidget):
             "end the address with ?python=~/venv/bin/python",
             "blue",
         )
+
+    def finish_typing(self) -> bool:
+        """Takes the address that is being typed, if one is. False if that is no address."""
+        if not self.address.isHidden():
+            self._add()
+        return self.address.isHidden()
 
     def _add(self) -> None:
         text = self.address.text().strip().removeprefix("ssh://")
@@ -111,13 +119,11 @@ class DevicePicker(QWidget):
             self.advised.emit(str(error), "red")
             return
         state.remember_hosts([name, *state.hosts()])
-        self.address.clear()
         self._fill()
         self._choose(name)
 
     def _forget(self) -> None:
         state.remember_hosts(name for name in state.hosts() if name != self._current)
-        self.address.setText(self._current)  # so that a mistyped one can be corrected
         self._fill()
         self._choose(self._best, by_user=False)
 

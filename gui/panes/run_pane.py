@@ -129,6 +129,8 @@ class RunPane(Pane):
 
     def _begin(self, task: Callable[[], None]) -> DeviceInfo | None:
         """The device to do `task` on. If the devices are not yet known, `task` is called again once they are."""
+        if not self.devices.finish_typing():
+            return None
         device, self._task = self.device, task
         if device and device.lacks:
             return None

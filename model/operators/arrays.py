@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from ikun.model.ir.builder import Builder, Shape
-from ikun.model.ir.node import Node, walk
+from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.trampoline import Deep
 from ikun.model.language.build_context import Refusal, Site, unfit
@@ -25,10 +25,10 @@ from ikun.model.operators.arguments import data, listed, spelt_out
 from ikun.model.operators.elements import loop_vars, read, resized
 from ikun.model.operators.literals import settle
 from ikun.model.operators.sizes import (
-    check_before_loop,
     agree,
     array_shape,
     axis_number,
+    check_before_loop,
     integer,
     normal,
     size,

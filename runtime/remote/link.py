@@ -26,7 +26,7 @@ from ikun.model.fork_gate import delaying_forks
 from ikun.runtime.remote import wire
 from ikun.runtime.remote.address import Address
 
-_LAYERS = ("model", "lowering", "emit", "runtime")
+_LAYERS = ("assets", "model", "lowering", "emit", "runtime")
 _MOST_LOGIN_BYTES = 1 << 20
 _PIPE_BYTES = 1 << 20
 _CLOSING_SECONDS = 2

@@ -72,7 +72,8 @@ def _failure(error: Exception) -> tuple[str, str, str | None]:
             return "machine", "it is out of memory", None
         case ModuleNotFoundError(name="ml_dtypes"):
             return "machine", f"this graph's types need ml_dtypes: {sys.executable} -m pip install ml_dtypes", None
-    return "machine", "".join(traceback.format_exception(error)).strip(), None
+    *frames, cause = traceback.format_exception(error)
+    return "machine", "".join([cause, *frames]).strip(), None
 
 
 def _listen(channel: wire.Channel, inbox: SimpleQueue[list[Any]]) -> None:

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from ikun.model.ir.scalars import SCALARS
-from tests.conformance.cases import Case, Cases, Stops, over
-from tests.model.graphs import export, f16, f32, i32, node, op, put, sym, under
+from tests.conformance.cases import Case, Cases, over
+from tests.model.graphs import export, f16, f32, i32, op, put, sym, under
 
 SPELLINGS, PRODUCTS = Cases(), Cases()
 _DTYPES = {name: np.dtype(scalar.numpy_name) for name, scalar in SCALARS.items()}
@@ -71,7 +71,9 @@ _NAMES = {name: _cast(name) for name in SCALARS} | {
 def _drawn(rng, type, sizes):
     name, _, axes = type.rstrip("]").partition("[")
     shape = [sizes[axis] if axis in sizes else int(axis) for axis in axes.split(", ")]
-    values = rng.standard_normal(shape) if SCALARS[name].is_float else rng.integers(0, 2 if name == "bool" else 5, shape)
+    values = (
+        rng.standard_normal(shape) if SCALARS[name].is_float else rng.integers(0, 2 if name == "bool" else 5, shape)
+    )
     return values.astype(_DTYPES[name])
 
 
@@ -114,10 +116,16 @@ case(
     ROWS,
     x=MATRIX,
 )
-case("folds_of_several_axes", floats("x.max() + np.sum(x * x) + x.std()", "x.mean(axis=(0, 2)) + np.min(x, (-1, 0))"), CUBES, x=CUBE)
+case(
+    "folds_of_several_axes",
+    floats("x.max() + np.sum(x * x) + x.std()", "x.mean(axis=(0, 2)) + np.min(x, (-1, 0))"),
+    CUBES,
+    x=CUBE,
+)
 case(
     "views",
-    floats("x.T + np.moveaxis(x.mT, 0, -1) + np.swapaxes(x, 0, 2)") | {"x.reshape(x.shape[0], -1).astype(np.float16)": "f16"},
+    floats("x.T + np.moveaxis(x.mT, 0, -1) + np.swapaxes(x, 0, 2)")
+    | {"x.reshape(x.shape[0], -1).astype(np.float16)": "f16"},
     CUBES,
     tolerance=2e-7,
     x=CUBE,
@@ -135,7 +143,13 @@ case(
     ROWS,
     x=MATRIX,
 )
-case("running_folds", floats("np.flip(np.cumsum(np.flip(x, 1), 1), 1) + np.cumprod(1 + x / 64, axis=0)"), ROWS, tolerance=1e-4, x=MATRIX)
+case(
+    "running_folds",
+    floats("np.flip(np.cumsum(np.flip(x, 1), 1), 1) + np.cumprod(1 + x / 64, axis=0)"),
+    ROWS,
+    tolerance=1e-4,
+    x=MATRIX,
+)
 case("einsum", floats("einsum('bij,bkj->bik', x, x) + einsum('bij->bi', x)[..., None]"), CUBES, x=CUBE)
 case("matrix_and_vector", floats("(x @ v) @ x + v @ v"), ROWS, tolerance=1e-4, x=MATRIX, v="f32[c]")
 
@@ -189,10 +203,14 @@ large(
     "product_dequantised", floats("f32(a) @ f32(f16(f32(w) * f32(scale)))"), [(1, 128, 64), (70, 136, 130)], None, 1e-4,
     a="f16[m, k]", w="i8[k, n]", scale="f16[n]",
 )  # fmt: skip
-large("two_layers", {"relu(x @ u) @ w": "f16"}, [(300, 200)], None, 4e-3, x="f16[m, 64]", u="f16[64, n]", w="f16[n, 64]")
+large(
+    "two_layers", {"relu(x @ u) @ w": "f16"}, [(300, 200)], None, 4e-3, x="f16[m, 64]", u="f16[64, n]", w="f16[n, 64]"
+)
 
 PICTURES = [(1, 3, 9, 9, 5), (2, 32, 18, 35, 40)]
-large("conv_f16", {"relu(conv(x, f, padding=1))": "f16"}, PICTURES, None, 2e-3, x="f16[b, c, h, w]", f="f16[o, c, 3, 3]")
+large(
+    "conv_f16", {"relu(conv(x, f, padding=1))": "f16"}, PICTURES, None, 2e-3, x="f16[b, c, h, w]", f="f16[o, c, 3, 3]"
+)
 large("conv_strided", floats("conv(x, f, stride=2, padding=2, dilation=2)"), PICTURES, x=IMAGE, f="f32[o, c, 3, 3]")
 large("conv_transposed", floats("conv_transpose(x, f, stride=2)"), [(2, 17, 6, 9, 20)], x=IMAGE, f="f32[c, o, 3, 3]")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ikun
-from ikun.runtime import DEVICES, nvrtc
+from ikun.runtime import DEVICES
 from tests.conformance.spellings import PRODUCTS, SPELLINGS
 from tests.model.graphs import f32, program_graph
 

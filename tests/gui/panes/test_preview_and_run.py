@@ -253,6 +253,9 @@ def test_a_host_is_named_run_on_stopped_remembered_and_forgotten(studio, sshd):
     pane, on = studio.panes.run, sshd.address()
     name_a_machine(studio, "-far")
     assert "the host must start" in pane.banner.label.text() and not remembered.hosts()
+    studio.user.click_on(pane.button)
+    assert not pane.is_running and pane.report is None
+    studio.user.click_on(pane.devices.address)
     studio.user.keys("Escape")
     assert pane.devices.box.isVisible() and not pane.device.name.startswith("ssh:")
     name_a_machine(studio, on.removeprefix("ssh://"))
