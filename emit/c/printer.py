@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ikun.emit.c import tree
 from ikun.emit.c.dialect import Dialect
 from ikun.emit.c.tree import Binary, Block, Call, Conditional, Expr, Origins, Statement, Unary
+from ikun.lowering.kernel.names import ascii_text
 
 COLUMNS = 110
 INDENT = "    "
@@ -27,10 +28,11 @@ class Line(NamedTuple):
 
 
 def comment(text: str, indent: str = "", origins: Origins = frozenset()) -> list[Line]:
-    """Any text as `//` lines, none of which can end early, run on into the next, or hide what it holds."""
+    """Any text as `//` lines of ASCII, none of which can end early, run on into the next, or hide what it holds."""
     lines = []
     for paragraph in text.split("\n"):
         shown = paragraph if paragraph.isprintable() else "".join(_visible(character) for character in paragraph)
+        shown = ascii_text(shown)
         shown = shown.replace("*/", "* /").replace("/*", "/ *").replace("??/", "? ?/")
         room = max(COLUMNS - len(indent) - 3, 40)
         parts = [shown]
@@ -47,7 +49,7 @@ def _remarked(code: str, statement: Statement) -> str:
     room = COLUMNS - len(code) - 5
     if not isinstance(statement, tree.Evaluate) or not statement.remark or room < 16:
         return code
-    return f"{code}  {comment(textwrap.shorten(statement.remark, room, placeholder='...'))[0].text}"
+    return f"{code}  {comment(textwrap.shorten(ascii_text(statement.remark), room, placeholder='...'))[0].text}"
 
 
 def _visible(character: str) -> str:

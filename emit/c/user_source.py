@@ -2,13 +2,20 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple
+
+from ikun.lowering.kernel.names import ascii_text, stem
 
 _TOKEN = re.compile(
     r"""(?P<comment>//[^\n]*|/\*.*?\*/)|(?P<directive>^[ \t]*\#(?:\\\n|[^\n])*)"""
     r"""|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|\S""",
     re.DOTALL | re.MULTILINE,
+)
+_SPELT = re.compile(
+    r"""(?P<comment>//[^\n]*|/\*.*?\*/)|(?P<quoted>"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')"""
+    r"|(?P<word>(?:\w|[^\x00-\x7f\s])+)|[^\x00-\x7f]",
+    re.DOTALL,
 )
 _TYPE_WORD = re.compile(r"const|unsigned|signed|float|int|short|char|long|bool|void|u?int\d+_t")
 _TAGS = ("struct", "enum", "union", "class")
@@ -26,6 +33,28 @@ class Declaration(NamedTuple):
     words: list[str]
     start: int  # where a keyword can go
     is_function: bool
+
+
+def in_ascii(text: str) -> str:
+    """The same program, for any encoding: names are respelt apart from all others, and quoted characters escaped."""
+    taken = set(re.findall(r"\w+", text))
+    names: dict[str, str] = {}
+
+    def respelt(found: re.Match[str]) -> str:
+        part = found[0]
+        if part.isascii():
+            return part
+        if found.lastgroup == "comment":
+            return ascii_text(part)
+        if found.lastgroup == "quoted":
+            return "".join(each if each.isascii() else f"\\U{ord(each):08x}" for each in part)
+        if found.lastgroup == "word" and part not in names:
+            spellings = (f"{stem(part)}_{number or ''}" for number in count())  # with `_`, none is a keyword
+            names[part] = next(name for name in spellings if name not in taken)
+            taken.add(names[part])
+        return names.get(part, " ")
+
+    return _SPELT.sub(respelt, text)
 
 
 def tokens(text: str) -> list[Token]:

@@ -52,7 +52,7 @@ class _File:
 
     def __init__(self, first: Foreign, namespace: str, dialect: Dialect, helpers: Helpers) -> None:
         self.first, self.namespace, self.dialect, self.helpers = first, namespace, dialect, helpers
-        self.text = "\n".join(re.split(r"\r\n?|\n", first.source)).removeprefix("\ufeff").strip()
+        self.text = user_source.in_ascii(re.sub(r"\r\n?", "\n", first.source).removeprefix("\ufeff").strip())
         self.declarations = list(user_source.declarations(self.text))
         self.functions = {each.name: each for each in self.declarations if each.is_function}
         self.nodes: set[str] = set()

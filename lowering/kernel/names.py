@@ -5,6 +5,12 @@ import unicodedata
 from functools import lru_cache
 
 LONGEST = 40
+_PUNCTUATION = dict(
+    zip(
+        "\u2010\u2013\u2014\u2212\u2018\u2019\u201c\u201d\xd7\u2026\u2192\u2264\u2265\u2260\xb2\xb3",
+        ["-", "-", "-", "-", "'", "'", '"', '"', "x", "...", "->", "<=", ">=", "!=", "^2", "^3"],
+    )
+)
 
 _WORDS = (
     # C and C++
@@ -45,6 +51,20 @@ def stem(text: str, fallback: str = "value") -> str:
     spelt = "".join(map(_ascii, unicodedata.normalize("NFKD", text[: 2 * LONGEST])))
     name = "_".join(re.findall("[A-Za-z0-9]+", spelt))[:LONGEST].rstrip("_") or fallback
     return f"{fallback}_{name}" if name[0].isdigit() else name
+
+
+def ascii_text(text: str) -> str:
+    """Prose in ASCII: letters as in identifiers, and by code point what has no such spelling."""
+    return re.sub(r"[^\x00-\x7f]", lambda found: _spelt(found[0]), unicodedata.normalize("NFC", text))
+
+
+def _spelt(character: str) -> str:
+    """None becomes blank, `*` or `/`, so a comment ends where it did."""
+    if character in _PUNCTUATION:
+        return _PUNCTUATION[character]
+    if character.isalpha() and unicodedata.name(character, "").startswith(("LATIN", "GREEK", "MICRO")):
+        return stem(character)
+    return character.encode("unicode_escape").decode()
 
 
 def _ascii(character: str) -> str:
