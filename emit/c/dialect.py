@@ -32,7 +32,10 @@ class Dialect:
     barriers: Mapping[str, str] = field(default_factory=dict)
     atomics: Mapping[str, str] = field(default_factory=dict)  # on integers, for the library's `native_atomic`
     shuffles_words: bool = False  # a shuffle takes at most 32 bits a component
+    careful_division: bool = False  # `/` and `%` are not trusted with a negative operand, or a `u32` near its top
+    contracts_in_statement: bool = True  # and no further, by its preamble; without this, only `rounded_mul` is safe
     host_condition: str = ""  # holds for the compilers that build the host's code
+    host_preamble: tuple[str, ...] = ()
 
     def bits_function(self, source: Scalar, target: Scalar) -> str:
         """What takes the bits of one type as the other, if there is such a function."""
@@ -68,6 +71,10 @@ CUDA = Dialect(
         **_c_maths(_LIBM | {"rsqrt", "fmin", "fmax"}, "f32", "{}f"),
         **_c_maths(_LIBM | {"rsqrt", "fmin", "fmax"}, "f64", "{}"),
         **{name: name for name in ("min", "max", "isnan")},
+        "mul_add.f32": "fmaf",
+        "mul_add.f64": "fma",
+        "rounded_mul.f32": "__fmul_rn",
+        "rounded_mul.f64": "__dmul_rn",
         "popcount.u32": "__popc",
         "popcount.u64": "__popcll",
         "mulhi.i32": "__mulhi",
@@ -124,7 +131,9 @@ CUDA = Dialect(
         "warp_barrier.device": "__syncwarp()",
         "fence": "__threadfence()",
     },
+    contracts_in_statement=False,
     host_condition="!defined(__CUDACC_RTC__) && !defined(__CUDA_ARCH__)",
+    host_preamble=("#pragma nv_diag_suppress 1675  // nvcc hands GCC's pragma on, but warns that it does not know it",),
 )
 
 METAL = Dialect(
@@ -138,6 +147,7 @@ METAL = Dialect(
         "#if __METAL_VERSION__ >= 320",
         "#pragma METAL fp math_mode(safe)",
         "#endif",
+        "#pragma METAL fp contract(on)  // a product that has a variable is rounded, and so the same at every use",
     ),
     types=_types(i8="char", u8="uchar", i16="short", u16="ushort", u32="uint", i64="long", u64="ulong")
     | {"f16": "half", "bf16": "bfloat"},
@@ -146,6 +156,7 @@ METAL = Dialect(
         **_c_maths((_LIBM | {"rsqrt"}) - {"erf", "expm1", "log1p", "atan2"}, "f32", "precise::{}"),
         **_c_maths(_EXACT | {"fmin", "fmax"}, "f32", "{}"),
         **{name: name for name in ("min", "max", "isnan", "popcount", "mulhi")},
+        "mul_add": "fma",
         "f16_to_float": "float",
         "float_to_f16": "half",
         "bf16_to_float": "float",
@@ -188,13 +199,23 @@ METAL = Dialect(
     atomics={"set": "atomic_exchange_explicit"}
     | {name: f"atomic_fetch_{name.removeprefix('bit_')}_explicit" for name in ("min", "max", *_FETCHES)},
     shuffles_words=True,
+    careful_division=True,
     host_condition="!defined(__METAL_VERSION__)",
 )
 
 CPU = Dialect(
     name="cpu",
     title="C++",
-    preamble=(),
+    preamble=(
+        "// A product that has a variable must be rounded, so that it is the same at every use.",
+        "#if defined(__clang__)",
+        "#pragma clang fp contract(on)",
+        "#elif defined(__GNUC__)",
+        '#pragma GCC optimize("fp-contract=off")',
+        "#elif defined(_MSC_VER)",
+        "#pragma fp_contract(off)",
+        "#endif",
+    ),
     types=_types(),
     long_suffix="LL",
     functions={
@@ -212,7 +233,7 @@ CPU = Dialect(
     spaces={"device": "", "shared": "", "local": ""},
     shared="{}",
     shared_aligned="{}",
-    restrict=" __restrict__",
+    restrict=" __restrict",
     geometry={"block_index": "block_index", "grid_size": "block_count"},
     geometry_parameters={"block_index": "int block_index", "grid_size": "int block_count"},
     barriers={"fence": "__atomic_thread_fence(__ATOMIC_SEQ_CST)"},

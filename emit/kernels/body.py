@@ -60,6 +60,7 @@ class Body:
         self.uses = Counter(operand for op in self.ops for operand in op.operands)
         self.uses.update(value for op in self.ops for region in op.regions for value in region.yields)
         self.uses.update(kernel.body.yields)
+        self.makers = {result: op for op in self.ops for result in op.results}
         self.users = {operand: op for op in self.ops for operand in op.operands}
         self.hints = Hints(self.ops, kernel.body.arguments, self.users, self.uses)
         self._handlers: Mapping[str, Handler] = {}

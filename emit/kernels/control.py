@@ -8,6 +8,7 @@ from ikun.emit.kernels.body import BRIEF, Body, Handler
 from ikun.emit.kernels.inlining import Cargo
 from ikun.lowering.kernel.builder import scalar_of
 from ikun.lowering.kernel.ir import Op, Value
+from ikun.lowering.kernel.termination import may_spin
 from ikun.model.ir.scalars import BOOL
 
 
@@ -114,6 +115,8 @@ def _while(body: Body, op: Op) -> None:
             leave: Block = [tree.Jump(body.origins, "break")]
             body.add(tree.If(cargo.origins, body.terms.negation(holds).expr, leave, []))
             holds = body.terms.literal(True, BOOL)
+        if may_spin(op, body.makers):
+            body.add(Evaluate(op.origins, tree.Call("keep_looping", ())))
         body.run(rounds)
     body.add(tree.While(cargo.origins, holds.expr, block, op.attr))
 

@@ -16,7 +16,7 @@ from ikun.lowering.kernel.builder import scalar_of
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op
 from ikun.lowering.kernel.ops import GEOMETRY, SHUFFLES
 from ikun.lowering.plan import Record
-from ikun.model.ir.node import COMPARISONS, PRIMITIVES
+from ikun.model.ir.node import COMPARISONS, PRIMITIVES, SUMMED
 from ikun.model.ir.scalars import BOOL, I32, U32, Scalar
 
 # How much of a line an operator is likely to need beside its operands. Conditions break well over lines.
@@ -42,12 +42,16 @@ def _primitive(body: Body, op: Op) -> None:
         for operand in op.operands[1:]:  # C would skip it
             if (cargo := values.cargo(operand)) and cargo.ordered:
                 values.declare(operand)
+    # On a CPU, only a plain `+` lets a loop's sum be vectorised.
+    accumulates = op.name == "mul_add" and op.attr == SUMMED and not body.terms.dialect.warp
     unsigned = any(operand in body.unsigned and values.cargo(operand) for operand in op.operands)
     last = values.cargo(op.operands[-1])
     reads_an_array = last and not last.reads <= body.accesses.variables
     args, cargo = body.take(op, _BESIDE.get(op.name, 42))
     if op.name == "copy":
         term = args[0]
+    elif accumulates:
+        term = Term(Binary("+", args[2].expr, Binary("*", args[0].expr, args[1].expr)), scalar_of(result))
     elif op.name in _EAGER and reads_an_array:  # compilers keep the branch of a && or || that guards a load
         term = Term(Binary(_EAGER[op.name], args[0].expr, args[1].expr), I32)
     else:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ikun.emit.c.scope import Frame, Scope
 from ikun.emit.c.terms import Term, Terms
-from ikun.emit.c.tree import Block, Declare, Origins, Var
+from ikun.emit.c.tree import Block, Declare, Expr, Origins, Var
 from ikun.lowering.kernel.ir import Value
 from ikun.model.ir.scalars import Scalar
 
@@ -89,9 +89,12 @@ class Values:
         waiting = self._waiting.get(value)
         return waiting.cargo if waiting else None
 
-    def width(self, value: Value) -> int:
+    def peek(self, value: Value) -> Expr:
         waiting = self._waiting.get(value)
-        return len(self.terms.show((waiting.term if waiting else self.known[value]).expr))
+        return (waiting.term if waiting else self.known[value]).expr
+
+    def width(self, value: Value) -> int:
+        return len(self.terms.show(self.peek(value)))
 
     def take(self, values: Iterable[Value], into: Cargo, room: int) -> list[Term]:
         """The terms of one op's operands. What they bring is added to `into`."""

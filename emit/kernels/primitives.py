@@ -72,6 +72,8 @@ def _float(terms: Terms, name: str, args: list[Term], dtype: Scalar) -> Term:
             other = args[0] if args[1] is bounds[-1] else args[1]
             return terms.call("at_most" if name == "min" else "at_least", dtype, other, bounds[-1])
         return terms.call(f"{name}_nan", dtype, *args)
+    if name == "mul_add" and terms.helpers.always_fuses:
+        return terms.call("fma", dtype, *args)
     return terms.call(_HELPERS.get(name, name), dtype, *args)
 
 
@@ -82,8 +84,10 @@ def _integer(terms: Terms, name: str, args: list[Term], dtype: Scalar) -> Term:
         return _integer(terms, "add", [_integer(terms, "mul", args[:2], dtype), last], dtype)
     if name in ("shl", "shr") and not plain and not (last.number is not None and 0 <= last.number < dtype.bits):
         return _promoted(terms, _HELPERS[name], args, dtype)
+    if name in ("quotient", "remainder") and dtype is U32 and last.number is None and terms.dialect.careful_division:
+        name = "floordiv" if name == "quotient" else "mod"
     if name in ("div", "floordiv", "mod"):
-        truncates = name == "div" or dtype.family == "unsigned"
+        truncates = dtype.family == "unsigned" or (name == "div" and not terms.dialect.careful_division)
         if truncates and last.number is not None and last.number > 0:
             return _binary(terms, "%" if name == "mod" else "/", first, last, dtype)
         return _promoted(terms, "divide" if name == "div" else _HELPERS[name], args, dtype)

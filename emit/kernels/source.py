@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from ikun.emit.c import msvc
 from ikun.emit.c.dialect import CPU, DIALECTS, Dialect
-from ikun.emit.c.helpers import Helpers
+from ikun.emit.c.helpers import Helpers, words
 from ikun.emit.c.printer import INDENT, Line, Printer, comment
 from ikun.emit.c.scope import Structs
 from ikun.emit.kernels.body import Unit
@@ -52,7 +53,8 @@ def source(module: Module, plan: Plan | None, target: str) -> Text:
     text.append(_unit([kernel for kernel in module.kernels if kernel not in on_host], dialect, plan))
     text.paragraph(_plain("#endif") * guarded)
     if on_host:
-        text.paragraph(_plain(f"// The kernels that run on the host, as C++17.\n#if {dialect.host_condition}"))
+        opening = ["// The kernels that run on the host, as C++17.", f"#if {dialect.host_condition}"]
+        text.paragraph(_plain("\n".join([*opening, *dialect.host_preamble])))
         start = len(text.lines)
         text.append(_unit(on_host, CPU, plan, "on_host"))
         text.host = range(start + 1, len(text.lines))
@@ -67,6 +69,7 @@ def _plain(text: str, origins: frozenset[str] = frozenset()) -> list[Line]:
 def _unit(kernels: Sequence[Kernel], dialect: Dialect, plan: Plan | None, namespace: str = "") -> Text:
     helpers, structs, printer = Helpers(dialect), Structs(), Printer(dialect)
     foreign = ForeignCode(kernels, dialect, helpers)
+    helpers.always_fuses = bool(namespace)  # a GPU does, and may compute the same value
     helpers.packs_words = all(
         pointer_type(op.operands[0]).element.bytes % 4 == 0
         for kernel in kernels
@@ -102,10 +105,13 @@ def _unit(kernels: Sequence[Kernel], dialect: Dialect, plan: Plan | None, namesp
                 code.entries[entry.name] = spans[-1]
         code.kernels[kernel.name] = range(spans[0].start, spans[-1].stop)
 
-    needed = helpers.definitions("\n".join([*(line.text for line in code.lines), foreign.needs]))
+    mentions = "\n".join([*(line.text for line in code.lines), foreign.needs])
+    needed = helpers.definitions(mentions)
     text = Text()
     text.paragraph(_plain("\n".join(dialect.preamble)))
     text.paragraph(_plain("\n".join([each for each in needed if each.startswith("#include")] + foreign.includes)))
+    if dialect is CPU:
+        text.paragraph(_plain(msvc.stand_ins(words("\n".join([*needed, mentions])))))
     text.paragraph(_plain(f"namespace {namespace} {{") * bool(namespace))
     text.paragraph(_plain("\n".join(each for each in needed if each.startswith("using"))))
     for definition in sorted(needed, key=lambda text: not text.startswith(("#", "constexpr"))):

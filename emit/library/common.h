@@ -17,6 +17,13 @@ using f8e4m3 = unsigned char;  // its bits
 //: f8e5m2 mention
 using f8e5m2 = unsigned char;  // its bits
 
+//: keep_looping mention
+// A compiler may assume that a loop with no side effect ends, and make up its result. This is a side effect.
+$inline void keep_looping() {
+    volatile bool looping = true;
+    if (looping) return;
+}
+
 //: min_nan float
 // Unlike fmin, keeps a NaN.
 $inline $T min_nan($T a, $T b) { return a < b || a != a ? a : b; }

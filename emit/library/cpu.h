@@ -1,7 +1,18 @@
-// Definitions for C++ with no headers, for Clang and GCC. helpers.py explains the format.
+// Definitions for C++ with no headers, for Clang and GCC; msvc.py supplies their built-ins.
+// helpers.py explains the format.
 
 //: ALWAYS_INLINE mention
+#ifdef _MSC_VER
+#define ALWAYS_INLINE __forceinline
+#else
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#endif
+//: NEVER_INLINE mention
+#ifdef _MSC_VER
+#define NEVER_INLINE __declspec(noinline)
+#else
+#define NEVER_INLINE __attribute__((noinline))
+#endif
 //: INFINITY mention
 #ifndef INFINITY
 #define INFINITY __builtin_inff()
@@ -26,14 +37,33 @@ $inline T min(T a, T b) { return b < a ? b : a; }
 template <typename T>
 $inline T max(T a, T b) { return b > a ? b : a; }
 
+//: mul_add float
+// Rounds once, unless the processor would have to emulate that.
+$inline $T mul_add($T a, $T b, $T c) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+    return $fma(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
 //: mulhi i32
 $inline int mulhi(int a, int b) { return int(i64(a) * b >> 32); }
 //: mulhi u32
 $inline unsigned mulhi(unsigned a, unsigned b) { return unsigned(u64(a) * b >> 32); }
+//: high_product mention
+$inline u64 high_product(u64 a, u64 b) {
+#ifdef __SIZEOF_INT128__
+    return u64(__uint128_t(a) * b >> 64);
+#else
+    const u64 low = 0xffffffff, middle = (a >> 32) * (b & low) + ((a & low) * (b & low) >> 32);
+    return (a >> 32) * (b >> 32) + (middle >> 32) + (((a & low) * (b >> 32) + (middle & low)) >> 32);
+#endif
+}
 //: mulhi i64
-$inline i64 mulhi(i64 a, i64 b) { return i64(__int128_t(a) * b >> 64); }
+$inline i64 mulhi(i64 a, i64 b) { return i64(high_product(a, b) - (a < 0 ? b : 0) - (b < 0 ? a : 0)); }
 //: mulhi u64
-$inline u64 mulhi(u64 a, u64 b) { return u64(__uint128_t(a) * b >> 64); }
+$inline u64 mulhi(u64 a, u64 b) { return high_product(a, b); }
 
 //: f16_to_float f16
 $inline float f16_to_float(f16 x) {

@@ -156,7 +156,7 @@ $inline float $NAME(float y, float x) {
 
 //: far_remainder mention
 // Out of line, or the compiler would call the C library whether it is needed or not.
-static __attribute__((noinline)) float far_remainder(float a, float b) { return __builtin_fmodf(a, b); }
+static NEVER_INLINE float far_remainder(float a, float b) { return __builtin_fmodf(a, b); }
 //: fmod f32
 // In double, a quotient this small leaves an exact remainder.
 $inline float $NAME(float a, float b) {

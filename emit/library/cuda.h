@@ -28,6 +28,10 @@
 //: ALL_LANES mention
 constexpr unsigned ALL_LANES = 0xffffffff;
 
+//: keep_looping mention
+// A compiler may assume that a loop with no side effect ends, and make up its result. This one costs nothing.
+$inline void keep_looping() { asm volatile(""); }
+
 //: min_nan f32
 // Unlike fminf, keeps a NaN.
 $inline float min_nan(float a, float b) { return a != a || b != b ? NAN : fminf(a, b); }
@@ -112,14 +116,17 @@ $inline void store_pack(T* to, const T* from) {
 // Adds the dot product of N bytes to `total`, four at a time.
 template <int N>
 $inline unsigned udot(const u8* a, const u8* b, unsigned total) {
+    int i = 0;
+#if __CUDA_ARCH__ >= 610
     #pragma unroll
-    for (int i = 0; i + 4 <= N; i += 4) {
+    for (; i + 4 <= N; i += 4) {
         unsigned left, right;
         memcpy(&left, a + i, 4);
         memcpy(&right, b + i, 4);
         total = __dp4a(left, right, total);
     }
-    for (int i = N / 4 * 4; i < N; ++i) total += a[i] * b[i];
+#endif
+    for (; i < N; ++i) total += a[i] * b[i];
     return total;
 }
 

@@ -27,6 +27,40 @@ inline float $NAME(float a, float b) {
     return isnan(a + b) || large == 0 ? fabs(a + b) : large * precise::sqrt(1 + ratio * ratio);
 }
 
+//: divide u32
+// Apple's compiler is reported to divide a constant near 2^32 wrongly, so half of the dividend is divided.
+inline uint divide(uint a, uint b) {
+    const uint even = b == 0 ? 0 : (a >> 1) / b * 2;
+    return even + (b != 0 && a - even * b >= b);
+}
+//: floor_div u32
+inline uint floor_div(uint a, uint b) { return $divide(a, b); }
+//: floor_mod u32
+inline uint floor_mod(uint a, uint b) { return b == 0 ? 0 : a - $divide(a, b) * b; }
+//: magnitude signed
+// Metal leaves % undefined for a negative operand, so signed integers are divided as their magnitudes.
+inline $U magnitude($T x) { return x < 0 ? -$U(x) : $U(x); }
+//: divide signed
+// Truncates, and is defined for every divisor.
+inline $T divide($T a, $T b) {
+    const $U quotient = b == 0 ? 0 : $magnitude(a) / magnitude(b);
+    return $T((a < 0) != (b < 0) ? -quotient : quotient);
+}
+//: floor_div signed
+// Rounds down, as in Python, and is defined for every divisor.
+inline $T floor_div($T a, $T b) {
+    if (b == 0) return 0;
+    const $U quotient = $magnitude(a) / magnitude(b);
+    return $T((a < 0) == (b < 0) ? quotient : -quotient - (quotient * magnitude(b) != magnitude(a)));
+}
+//: floor_mod signed
+// The remainder with the divisor's sign, as in Python.
+inline $T floor_mod($T a, $T b) {
+    const $U rest = b == 0 ? 0 : $magnitude(a) % magnitude(b);
+    const $U size = rest != 0 && (a < 0) != (b < 0) ? magnitude(b) - rest : rest;
+    return $T(b < 0 ? -size : size);
+}
+
 //: f8e5m2_to_float f8e5m2
 // It is the upper byte of a half.
 inline float f8e5m2_to_float(f8e5m2 x) { return float(as_type<half>(ushort(x << 8))); }

@@ -1,7 +1,8 @@
 """What kernel IR can say: one record for each op. Generic passes ask these, and know few ops by name.
 
 `index` and `small` arithmetic is plain C, and the two may be mixed, which gives `index`. Other integers wrap.
-Floats of 8 and 16 bits are only moved, chosen and converted. Offsets count elements.
+Floats of 8 and 16 bits are only moved, chosen and converted. Offsets count elements. Every float op rounds its
+result, so only `fma` and `mul_add` are fused.
 """
 
 from collections.abc import Callable, Iterable, Sequence

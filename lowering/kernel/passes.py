@@ -13,9 +13,7 @@ from ikun.lowering.trace import Lowered, Pass
 
 KERNEL_PASSES: list[Pass[Lowered, Lowered]] = [
     Pass("fold-kernels", "Folds constants, copies, and branches and loops whose course is known.", each_body(fold)),
-    Pass(
-        "select-instructions", "Turns divisions by powers of two into shifts and masks.", each_body(select_instructions)
-    ),
+    Pass("select-instructions", "Picks shifts, masks and fused multiply-adds.", each_body(select_instructions)),
     Pass("hoist", "Moves arithmetic that a loop repeats unchanged out of it.", each_body(hoist)),
     Pass("share-kernels", "Computes and loads each value of a kernel once.", each_body(share)),
     Pass("settle-conditions", "Drops the tests whose outcome a branch has decided.", each_body(settle_conditions)),

@@ -33,6 +33,12 @@ class Dialect:
     shared_bytes: int
     resident_blocks: int
     max_grid: tuple[int, int, int]
+    contraction_pragma: str = ""  # a pattern that finds how far the source lets a compiler contract
+
+    def contraction_flag(self, source: str) -> str:
+        """Unless the source forbids it, a GPU's compiler contracts across statements."""
+        modes = re.findall(self.contraction_pragma, _without_comments(source)) if self.contraction_pragma else []
+        return f"-ffp-contract={modes[-1] if modes else 'fast'}"
 
 
 def _without_comments(source: str) -> str:
@@ -135,5 +141,6 @@ DIALECTS = {
         shared_bytes=32 * 1024,
         resident_blocks=1,  # Metal promises no progress between threadgroups
         max_grid=(2**32 - 1,) * 3,
+        contraction_pragma=r"#pragma METAL fp contract\((off|on|fast)\)",
     ),
 }

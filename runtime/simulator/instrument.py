@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from ikun.runtime.simulator.contraction import contracted
 from ikun.runtime.toolchain import CompileError
 
 DEVICE, SHARED, READ_ONLY = range(3)  # the engine's Space
@@ -31,6 +32,15 @@ _HOOKS = ("read", "write", "atomic_read", "atomic_write", "atomic_update")
 _DECLARATIONS = "".join(f"declare void @ikun_sim_{hook}(ptr, i64, i32, i32)\n" for hook in _HOOKS) + (
     "declare void @ikun_sim_trap(i32, i32)\n@ikun_sim_line = external global i32\n"
 )
+_REMAINDER = re.compile(r"srem (i\d+) (\S+), (\S+)")
+_CHECK_SIGNS = """define internal void @ikun_sim_check_signs(i1 %negative, i32 %line) {
+  br i1 %negative, label %undefined, label %defined
+undefined:
+  call void @ikun_sim_trap(i32 254, i32 %line)
+  br label %defined
+defined:
+  ret void
+}"""
 
 
 def instrument(module: str) -> str:
@@ -46,20 +56,22 @@ def instrument(module: str) -> str:
         if file in own_files and not name.startswith("ikun_sim_")
     }
 
+    checks_signs = "@ikun_sim_no_negative_remainders(" in code
+
     def instrumented(function: re.Match[str]) -> str:
         head, body = function.groups()
         number = re.search(r"!dbg !(\d+)", head)
         own_line = own_functions.get(number[1]) if number else None
         if own_line:
             _refuse_generic_pointers(head, body, own_line)
-        checked = _checked_body(_one_address_space(body), lines if own_line else {})
+        checked = _checked_body(_one_address_space(body), lines if own_line else {}, checks_signs)
         return "\n".join(["", head, *checked, "}"])
 
     statics: list[str] = []
     variables, define, functions = code.partition("\ndefine ")
     code = _GLOBAL.sub(lambda match: _registered(match, statics), variables) + define + functions
     code = _ATTACHMENT.sub("", _one_address_space(_FUNCTION.sub(instrumented, code))).replace(" spir_kernel ", " ")
-    return "\n".join([code, _DECLARATIONS, *_statics_table(statics), ""])
+    return "\n".join([contracted(code), _DECLARATIONS, _CHECK_SIGNS, *_statics_table(statics), ""])
 
 
 def _one_address_space(text: str) -> str:
@@ -79,7 +91,7 @@ def _size(type_: str) -> str:
     return str(_SIZES.get(type_) or f"ptrtoint (ptr getelementptr ({type_}, ptr null, i32 1) to i64)")
 
 
-def _checked_body(body: str, lines: dict[str, str]) -> Iterator[str]:
+def _checked_body(body: str, lines: dict[str, str], checks_signs: bool) -> Iterator[str]:
     """A header's function has no `lines`: the engine then takes the line that called it."""
     private: set[str] = set()  # pointers into the thread's own variables
     for text, result, operation, opcode, location in _INSTRUCTION.findall(body):
@@ -88,6 +100,11 @@ def _checked_body(body: str, lines: dict[str, str]) -> Iterator[str]:
         elif opcode in ("getelementptr", "bitcast"):
             if (base := _GEP_BASE.match(operation)) and (base[1] or base[2]) in private:
                 private.add(result)
+        elif opcode == "srem" and checks_signs and (remainder := _REMAINDER.match(operation)):
+            type_, dividend, divisor = remainder.groups()
+            yield f"  %signs{result[1:]} = or {type_} {dividend}, {divisor}"
+            yield f"  %negative{result[1:]} = icmp slt {type_} %signs{result[1:]}, 0"
+            yield f"  call void @ikun_sim_check_signs(i1 %negative{result[1:]}, i32 {lines.get(location, '0')})"
         elif opcode in _ACCESSING and operation.rpartition(", align")[0].rpartition(", ptr ")[2] not in private:
             line = lines.get(location, "0")
             if opcode == "call" and (trap := _TRAP.match(operation)):

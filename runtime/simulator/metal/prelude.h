@@ -63,6 +63,9 @@ template <typename To, typename From> constexpr To as_type(From x) { return __bu
 
 extern "C" __global const ikun_sim_dim ikun_sim_thread, ikun_sim_block, ikun_sim_block_size, ikun_sim_grid_size;
 
+// For the instrumenter: Metal leaves `%` undefined if an operand is negative.
+extern "C" void ikun_sim_no_negative_remainders() {}
+
 namespace ikun_sim {
 // A position as the type that the parameter has: a scalar, or a vector of two or three.
 template <typename T> T position(uint x, uint y, uint z) {
