@@ -50,8 +50,10 @@ class Compiled:
 @delaying_forks()
 def compile(graph: Graph, target: str) -> Compiled:
     """The graph as source for `target`: "cuda", "metal" or "cpu". Raises a GraphError for a fault of the graph."""
+    from ikun.model.document.file import require_graph
     from ikun.model.elaborate import elaborate
 
+    require_graph(graph, "compile")
     target_named(target)
     elaboration = elaborate(graph)
     compiled = compile_program(elaboration.checked(), target)

@@ -210,8 +210,16 @@ def _member(key: str, value: object) -> str:
     return f"  {_encode(key)}: {_encode(value)}"
 
 
+def require_graph(value: object, function: str) -> None:
+    """For the public functions, to which a path or a Python function is easily given."""
+    if not isinstance(value, Graph):
+        given = "ikun.load(path)" if isinstance(value, str | os.PathLike) else "one that ikun.load read from its file"
+        raise GraphError(f"ikun.{function} takes a graph, not a {type(value).__name__}. Give it {given}.")
+
+
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Writes a graph file. Whatever happens, the old file stays whole until the new one is."""
+    require_graph(graph, "save")
     # A lone surrogate, which JSON allows and UTF-8 does not, becomes its JSON escape.
     content = dumps(graph).encode("utf-8", "backslashreplace")
     try:

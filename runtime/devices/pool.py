@@ -1,7 +1,9 @@
 """Large arrays whose memory is used again once they are freed. New pages cost as much as a streaming kernel does."""
 
 import contextlib
+import weakref
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,44 +11,49 @@ from ikun.runtime.arguments import Array
 
 SMALLEST, MOST_KEPT = 1 << 20, 512 << 20
 
-# Oldest first. Only single calls change it, so it needs no lock, which a finaliser could not safely take.
-_free: deque["_Block"] = deque()
+# Those that may be used again, lent or free, oldest first. A thread owns the block that it removes, so no lock is
+# needed. Nor is a finaliser, in which a KeyboardInterrupt would be lost.
+_blocks: deque["_Block"] = deque()
 
 
 class _Block:
     def __init__(self, size: int) -> None:
         self.memory = np.empty(size + 64, np.uint8)
         self.size, self.address = size, self.memory.ctypes.data + -self.memory.ctypes.data % 64
+        self.lease: Callable[[], _Lease | None] = lambda: None
 
 
 class _Lease:
     """The base of an array and of all its views, so it dies with the last of them."""
 
     def __init__(self, block: _Block, size: int) -> None:
-        self._block, self._free = block, _free
+        self._block, block.lease = block, weakref.ref(self)
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (block.address, False)}
-
-    def __del__(self) -> None:
-        self._free.append(self._block)
-        while sum([block.size for block in self._free.copy()]) > MOST_KEPT:
-            with contextlib.suppress(IndexError):
-                self._free.popleft()
 
 
 def release() -> None:
     """Gives back all the memory that is kept for reuse."""
-    _free.clear()
+    _blocks.clear()
 
 
 def empty(count: int, dtype: str) -> Array:
     size = count * np.dtype(dtype).itemsize
     if not SMALLEST <= size <= MOST_KEPT:
         return np.empty(count, dtype)
-    for block in reversed(_free.copy()):
-        if size <= block.size <= size + size // 4:
-            with contextlib.suppress(ValueError):  # another thread took it
-                _free.remove(block)
-                break
-    else:
-        block = _Block(size)
-    return np.asarray(_Lease(block, size)).view(dtype)
+    lease = _Lease(block := _take_free(size) or _Block(size), size)
+    _blocks.append(block)
+    excess = sum([each.size for each in _blocks.copy()]) - MOST_KEPT
+    with contextlib.suppress(IndexError):
+        while excess > 0:
+            excess -= _blocks.popleft().size
+    return np.asarray(lease).view(dtype)
+
+
+def _take_free(size: int) -> _Block | None:
+    for block in reversed(_blocks.copy()):
+        if size <= block.size <= size + size // 4 and not block.lease():
+            with contextlib.suppress(ValueError):  # another thread is taking it
+                _blocks.remove(block)
+                if not block.lease():  # or has taken it since
+                    return block
+    return None

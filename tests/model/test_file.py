@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import ikun
 from ikun.model.document import drafts, file
 from ikun.model.document.file import dumps, load, loads, save
 from ikun.model.document.graph import Node
@@ -234,3 +235,10 @@ def test_a_save_leaves_the_draft_of_another_that_is_under_way(tmp_path, monkeypa
         monkeypatch.setattr(drafts, "_nameless_file", lambda folder: None)
     save(loads(SCALE), tmp_path / "a")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": SCALE, "b": SCALE}
+
+
+def test_what_is_not_a_graph_is_named(tmp_path):
+    with pytest.raises(GraphError, match=r"ikun\.save takes a graph, not a str"):
+        save("a.ikun.json", loads(SCALE))
+    with pytest.raises(GraphError, match=r"ikun\.compile takes a graph, not a function"):
+        ikun.compile(lambda x: x, "cpu")

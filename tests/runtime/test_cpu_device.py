@@ -31,12 +31,12 @@ def test_the_pool_is_bounded(monkeypatch):
     monkeypatch.setattr(pool, "MOST_KEPT", 5 << 20)
     arrays = [pool.empty(2 << 20, "uint8") for _ in range(4)]
     del arrays
-    assert 0 < sum(block.size for block in pool._free) <= 5 << 20
+    assert 0 < sum(block.size for block in pool._blocks) <= 5 << 20
 
 
 def test_measuring_the_copy_rate_keeps_no_memory(double):
     assert timing.copy_rate(double, 2 << 20) > 0
-    assert not pool._free
+    assert not pool._blocks
 
 
 def test_many_short_launches_in_a_row_each_see_the_last():
