@@ -19,7 +19,6 @@ from pathlib import Path
 
 from ikun.model.fork_gate import delaying_forks
 from ikun.runtime.cache import cache_folder, content_of
-from ikun.runtime.cache import cached as cached
 
 _COPY = "ikun-loaded-"
 SLOW_LINK = 3.0  # seconds

@@ -135,7 +135,13 @@ def build_library(source: str, target: str, triple: str) -> Path:
         module = toolchain.clang(
             *dialect.flags,
             *("-I", FOLDER / target, "-include", FOLDER / target / "prelude.h"),
-            *("-O0", "-fsigned-char", "-ffp-contract=off", "-fno-math-errno", "-ftrivial-auto-var-init=pattern"),
+            *(
+                "-O0",
+                "-fsigned-char",
+                dialect.contraction_flag(source),
+                "-fno-math-errno",
+                "-ftrivial-auto-var-init=pattern",
+            ),
             *(f"-fsanitize={_SANITIZERS}", "-fsanitize-trap=all", "-fno-sanitize-debug-trap-reasons"),
             *("-fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables", "-Werror=return-type"),
             *("-gline-tables-only", "-Xclang", "-disable-llvm-passes", "-S", "-emit-llvm", "-o", "-"),
