@@ -1,25 +1,17 @@
-"""The process that touches the device. It answers each line of JSON with one, and ends when its input does."""
+"""The doctor's jobs, in the process that touches the device."""
 
-import faulthandler
 import fnmatch
-import json
-import os
-import queue
-import signal
 import sys
-import threading
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
-from typing import Any
 
-from ikun.model.errors import GraphError, RunError
 from ikun.runtime.devices import DEVICES, best_device, device_named, probe
 from ikun.runtime.doctor import checks
 from ikun.runtime.doctor.cases import CASES, TIMED
+from ikun.runtime.doctor.child import Answer, serve
 
 
-def describe(on: str | None, patterns: Sequence[str]) -> dict[str, Any]:
+def describe(on: str | None, patterns: Sequence[str]) -> Answer:
     for pattern in patterns:
         if not fnmatch.filter(CASES, pattern):
             return {"refusal": f"There is no case {pattern!r}. The cases are {', '.join(CASES)}."}
@@ -40,43 +32,21 @@ def _own_version() -> str:
     return next((each.version for each in metadata.distributions(name="ikun-studio")), "not installed")
 
 
-def check(on: str, case: str) -> dict[str, Any]:
-    return {"entry_points": checks.check(CASES[case], device_named(on))}
+def check(on: str, case: str) -> Answer:
+    try:
+        return {"entry_points": checks.check(CASES[case], device_named(on))}
+    except checks.CannotRun as reason:
+        return {"not_run": str(reason)}
 
 
-def time(on: str, case: str) -> dict[str, Any]:
+def time(on: str, case: str) -> Answer:
     rate, copy = checks.rates(CASES[case], TIMED[case], device_named(on))
     return {"bytes_per_second": rate, "copy_bytes_per_second": copy}
 
 
-JOBS: dict[str, Callable[..., dict[str, Any]]] = {"describe": describe, "check": check, "time": time}
-
-
-def serve() -> None:
-    faulthandler.enable()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the parent, which then ends this
-    # Drivers and compilers may print, or read: they get neither end of the conversation.
-    asked, answered = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    requests = queue.SimpleQueue[str]()
-
-    def listen() -> None:
-        for line in asked:
-            requests.put(line)
-        os._exit(0)  # even from under a kernel that never ends
-
-    threading.Thread(target=listen, daemon=True).start()
-    while True:
-        job, *arguments = json.loads(requests.get())
-        try:
-            answer = JOBS[job](*arguments)
-        except (checks.WrongAnswer, GraphError, RunError) as error:
-            answer = {"failure": str(error)}
-        except Exception:
-            answer = {"failure": traceback.format_exc(-4).rstrip()}
-        print(json.dumps(answer), file=answered, flush=True)
+def main() -> None:
+    serve({"describe": describe, "check": check, "time": time})
 
 
 if __name__ == "__main__":
-    serve()
+    main()

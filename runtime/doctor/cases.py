@@ -160,8 +160,8 @@ CASES = {case.name: case for case in (
     Case("half-product", _PRODUCT("left16", "right16"),
          lambda left16, right16: f16(np.dot(f32(left16), f32(right16))), _PRODUCTS),
     Case("nearest", _NEAREST, _nearest, "m=2052 k=4 p=68, m=67 k=131 p=131, m=6 k=3 p=5"),
-    Case("host-and-streams", formula("h * s", h=within("Cpu", "amax(x)"), s=within("Async", "x + y")),
-         lambda x, y: x.max() * (x + y)),
+    Case("streams", formula("amax(x) * s", s=within("Async", "x + y")), lambda x, y: x.max() * (x + y)),
+    Case("host", formula("top * y", top=within("Cpu", "amax(x)")), lambda x, y: x.max() * y),
 )}
 # fmt: on
 

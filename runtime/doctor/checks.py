@@ -14,7 +14,7 @@ from ikun.model.samples.data import Samples
 from ikun.model.samples.recipes import with_size
 from ikun.runtime import build, load, measuring
 from ikun.runtime.compare import compare, parts
-from ikun.runtime.devices import Device
+from ikun.runtime.devices import Device, probe
 from ikun.runtime.doctor.case import Case, Sizes, parse_sizes
 from ikun.runtime.kernel import Kernel, PlanKernel
 
@@ -22,12 +22,20 @@ from ikun.runtime.kernel import Kernel, PlanKernel
 _GROWTH, _MODEST_GROWTH = 48, 4
 
 
-class WrongAnswer(Exception):
-    pass
+_Reason: Any = str | None
+
+
+class CannotRun(Exception):
+    """The device may be sound, and still lack what this case needs."""
+
+
+def require_host_compiler(compiled: Compiled, device: Device) -> None:
+    if compiled.host_source and (reason := device.ask(_Reason, probe.lacks_compiler)):
+        raise CannotRun(f"it has kernels for the CPU, and {reason}")
 
 
 def check(case: Case, device: Device) -> int:
-    """Gives how many entry points were launched. Raises WrongAnswer, or whatever the device raises."""
+    """Gives how many entry points were launched. A wrong answer is a RunError."""
     if device.target is None:
         for sizes in case.runs():
             _verify(case, sizes, build(case.graph(), device.name))
@@ -40,6 +48,7 @@ def check_entry_points(case: Case, compiled: Compiled, device: Device, runs: Seq
     """Runs at each of the sizes. While a kernel has entry points left, the host then chooses as it would for unaligned
     data, and as for arrays past 2^31 elements: what it takes for those is right for ordinary inputs too.
     """
+    require_host_compiler(compiled, device)
     kernel = load(compiled, device.name)
     first = [(sizes, _verify(case, sizes, kernel)) for sizes in runs]
     launched = set[str]().union(*(entries for _, entries in first))
@@ -98,7 +107,7 @@ def _verify(case: Case, sizes: Sizes, kernel: Kernel) -> set[str]:
         fault = f"the run did not stop with {answers!r}" if isinstance(answers, str) else _difference(outputs, answers)
     if fault:
         where = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-        raise WrongAnswer(f"at {where}: {fault}" + f"\nlaunched: {', '.join(sorted(launched))}" * bool(launched))
+        raise RunError(f"at {where}: {fault}" + f"\nlaunched: {', '.join(sorted(launched))}" * bool(launched))
     return launched
 
 

@@ -11,6 +11,7 @@ from ikun.lowering.explain.units import in_bytes
 class Result:
     case: str
     failure: str = ""
+    not_run: str = ""  # why
     entry_points: int = 0  # that were launched
 
 
@@ -44,6 +45,10 @@ class Report:
         return len(self.cases) + len(self.timed)
 
     @property
+    def right(self) -> list[Result]:
+        return [each for each in self.results if not each.failure and not each.not_run]
+
+    @property
     def failures(self) -> dict[str, str]:
         found = {each.case: each.failure for each in self.results}
         found |= {f"{each.case}, when timed": each.failure for each in self.speeds}
@@ -51,7 +56,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return not self.missing and not self.failures and 0 < self.done == self.total
+        return bool(self.right) and not self.failures and self.done == self.total
 
     @property
     def verdict(self) -> str:
@@ -60,7 +65,7 @@ class Report:
         if self.failures:
             return f"FAILED on {self.device}: {len(self.failures)} of {self.done} checks."
         if not self.passed:
-            return f"Not finished: {self.done} of {self.total or 'the'} checks have run."
+            return f"Not finished: {len(self.right) + len(self.speeds)} of {self.total or 'the'} checks have run."
         return f"All is well on {self.device}, after {self.seconds:.0f} s."
 
     def as_json(self) -> str:
@@ -70,13 +75,14 @@ class Report:
         facts = {"device": self.device, **self.versions} if self.device else {}
         width = max(map(len, [*facts, *self.timed]), default=0)
         paragraphs = ["\n".join(f"{name:{width}}  {value}" for name, value in facts.items()), *self.notes]
-        if good := [each for each in self.results if not each.failure]:
+        if good := self.right:
             launched = sum(each.entry_points for each in good)
             heading = f"Passed {len(good)} of {len(self.cases)} cases" + f", in {launched} entry points" * bool(
                 launched
             )
             names = textwrap.fill(", ".join(each.case for each in good), 98, break_on_hyphens=False)
             paragraphs.append(f"{heading}:\n{textwrap.indent(names, '  ')}")
+        paragraphs += [f"Not run, {each.case}: {each.not_run}" for each in self.results if each.not_run]
         if timed := [each for each in self.speeds if not each.failure]:
             paragraphs.append("\n".join(_speed_line(each, width) for each in timed))
         paragraphs += [f"Failed {name}:\n{textwrap.indent(why, '  ')}" for name, why in self.failures.items()]

@@ -38,7 +38,7 @@ def planted(compiled, on):
     return load(dataclasses.replace(compiled, source=source), on)
 
 checks.load = planted
-__main__.serve()
+__main__.main()
 """
 
 
@@ -70,6 +70,15 @@ def test_it_goes_on_after_a_hang(planted, monkeypatch):
     report = examine.examine("cuda-sim", ["transpose", "records"], progress)
     assert report.failures == {"transpose": "it did not end within 1 s"}
     assert report.results[1].entry_points > 1
+
+
+@needs_cpu
+def test_a_case_that_needs_what_is_not_installed_has_not_passed_or_failed(command, monkeypatch):
+    script = "import ikun.runtime.doctor.__main__ as jobs; jobs.probe.lacks_compiler = lambda: 'no Zig'; jobs.main()"
+    monkeypatch.setattr(examine, "COMMAND", (sys.executable, "-P", "-c", script))
+    status, out, _ = command("doctor --on cuda-sim --case host --case map")
+    assert status == 0 and "Passed 1 of 2" in out and "Not run, host: it has kernels for the CPU, and no Zig" in out
+    assert command("doctor --on cuda-sim --case host")[0] == 1
 
 
 def test_a_stopped_run_has_not_passed():
