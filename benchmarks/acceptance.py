@@ -97,7 +97,8 @@ class Part:
             with contextlib.closing(Child(JOBS, self.stop)) as child:
                 listed = child.ask(["names", job], PATIENCE)
             if "failure" in listed:
-                return self.record("listing the cases", listed)
+                self.record("listing the cases", listed)
+                return
             names = listed["names"]
         requests = {str(name): [job, self.on, name, *arguments] for name in names[: self.options.most]}
         self.run({name: partial(Child.ask, request=one, patience=PATIENCE) for name, one in requests.items()}, jobs)
@@ -172,7 +173,8 @@ def sanitizer(part: Part) -> None:
 def large(part: Part) -> None:
     elements = part.options.elements
     if elements >= 1 << 31 and not DEVICES[part.on].is_fast:
-        return part.record("large", {"not_run": "a simulator is too slow: rehearse with --elements"})
+        part.record("large", {"not_run": "a simulator is too slow: rehearse with --elements"})
+        return
     part.details["elements"] = elements
     part.run_jobs("large", elements, jobs=1)  # each takes up to 10 GB of the host's memory
 
@@ -219,7 +221,10 @@ def benchmarks(part: Part) -> None:
             answer = part.command(
                 sys.executable, HERE / "kernels.py", "--on", part.on, "--check", "--json", figures, *names
             )
-            return answer | (json.loads(figures.read_bytes()) if figures.exists() else {})
+            found = json.loads(figures.read_bytes()) if figures.exists() else {}
+        if found.get("absent") and not found["failed"]:
+            return found | {"output": answer["output"], "not_run": f"peers are missing: {', '.join(found['absent'])}"}
+        return answer | found
 
     part.run({"kernels.py": check}, 1)
 

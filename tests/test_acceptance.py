@@ -43,6 +43,13 @@ def test_each_part_runs_or_says_that_it_has_not(acceptance):
     assert (status, record["passed"]) == (3, False)
 
 
+def test_it_goes_on_after_a_failure(acceptance, tmp_path):
+    next(tmp_path.glob("bare/lib/*/site-packages/jinja2")).unlink()
+    status, record = acceptance("--part bundles --part random --most 1")
+    assert (status, [part["status"] for part in record["parts"].values()]) == (1, ["failed", "passed"])
+    assert "jinja2" in record["parts"]["bundles"]["checks"]["torch softmax"]["failure"]
+
+
 def test_what_finds_no_time_has_not_passed(acceptance):
     status, record = acceptance("--part random --seconds 0")
     assert (status, record["parts"]["random"]["counts"]) == (3, {"not run": 300})

@@ -126,13 +126,11 @@ def export(
     """Write a bundle that needs nothing of IKun's."""
     from ikun.emit.bundles import WouldOverwrite, render_bundle, write_bundle
     from ikun.model.document.file import load
-    from ikun.model.elaborate.overwriting import protect_inputs
     from ikun.model.errors import GraphError
     from ikun.runtime.devices.reference import call_foreign
 
     graph, gradient = load(file), load(backward) if backward else None
     bundle = render_bundle(graph, kind, gradient, call_foreign if trust else None)
-    protect_inputs((output / name for name in bundle.files), graph, gradient)
     try:
         say(map(str, write_bundle(bundle, output, force)))
     except WouldOverwrite as error:
