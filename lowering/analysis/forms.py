@@ -7,9 +7,10 @@ from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.placement import Need, Placement, Sweep, outside
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import Loop, Node, nest, whole_of
+from ikun.model.ir.node import UNROUNDED, Loop, Node, nest, whole_of
 
 Known = Callable[[Node], bool]
+_MOVES = ("index", "tabulate", "stack", "guard", "if", "select", "mark", "neg", "abs", "min", "max")
 SHORT_LOOP, _MOST_UNROLLED, _MOST_UPDATES = 16, 64, 32
 
 
@@ -103,6 +104,22 @@ def unguarded(node: Node) -> Node:
     while node.op == "guard":
         node = node.args[1]
     return node
+
+
+def is_rounded(node: Node) -> bool:
+    """Whether storing `node` in its own type loses nothing. A half that is computed is held with more bits."""
+    pending, seen = [node], set[Node]()
+    while pending and node.dtype.is_half:
+        if (each := pending.pop()) in seen or each.op in ("input", "table", "trap", "bitcast"):
+            continue
+        seen.add(each)
+        if each.op in _MOVES:
+            pending += (arg for arg in each.args if arg.dtype is node.dtype)
+        elif each.op == "const" and each.attr in (0, 1, inf, -inf):
+            continue
+        elif each.op != "cast" or each.attr == UNROUNDED:
+            return False
+    return True
 
 
 def results_of(b: Builder, node: Node) -> list[Node]:

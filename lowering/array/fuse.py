@@ -7,7 +7,7 @@ from functools import partial, reduce
 from math import inf
 
 from ikun.lowering.analysis.cost import Cost, is_element, operations
-from ikun.lowering.analysis.forms import is_short, updates_in_place
+from ikun.lowering.analysis.forms import is_rounded, is_short, unguarded, updates_in_place
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.trace import Log
@@ -243,5 +243,17 @@ def _is_cheaper_stored(array: Node, element: Sequence[Node], uses: int) -> bool:
     return Cost(bytes=2 * max(array.dtype.bytes, 4)).time < Cost(operations=uses * work / _NEIGHBOURS).time
 
 
+def _with_own_roundings(program: Program) -> Program:
+    """A half output that other values use is rounded apart from them, so that none reads it back from its buffer."""
+    b, rounded = program.builder, {root: root for root in program.roots}
+    halves = [root for root in program.roots if not is_rounded(root)]
+    used = {arg for node in walk(map(unguarded, program.roots)) for arg in node.args} if halves else ()
+    for root in (root for root in halves if unguarded(root) in used):
+        b.origins, variables = root.origins, [b.var(size) for size in root.shape]
+        rounded[root] = b.tabulate(variables, b.cast(b.index(root, *variables), root.dtype))
+    return program.with_roots(rounded)
+
+
 def fuse(program: Program, log: Log) -> Program:
+    program = _with_own_roundings(program)
     return dataclasses.replace(_Fuser(program, log).program(program), fused=True)

@@ -25,6 +25,7 @@ from ikun.model.evaluate.batch import (
     try_to_allocate,
     wanted,
 )
+from ikun.model.evaluate.broadcasts import Broadcasts, Element
 from ikun.model.ir.node import MATHS, PRIMITIVES, Foreign, Node, cast_target, walk
 from ikun.model.ir.primitives import Array, meaning, store, stored_dtype, working_dtype
 from ikun.model.ir.scalars import Scalar
@@ -81,6 +82,7 @@ class Evaluator:
         nodes = list(walk(roots))
         # A frame keeps the value of every node in a loop's body, so long bodies get fewer lanes.
         self.max_lanes = min(_MOST_LANES, max(_FEWEST_LANES, _LIVE_ELEMENTS // (len(nodes) or 1)))
+        self.broadcasts = Broadcasts(nodes)
         self._sources = {node.serial: _arrays_read(node) for node in nodes if not node.free}
         self._readers = Counter(serial for sources in self._sources.values() for serial in sources)
         self._readers.update(root.serial for root in roots)
@@ -163,6 +165,11 @@ class Evaluator:
                 missing = either(missing, batch.missing)
             arrays.append(batch.array)
         return arrays, missing
+
+    def within(self, element: Element, frame: Frame, demand: Demand) -> Deep[tuple[Frame, Array | None]]:
+        """The frame in which to evaluate the body of `element`, and the lanes that it misses."""
+        arrays, missing = yield from self.values([*element.checks, *element.indices], frame, demand)
+        return frame.inner(list(zip(element.variables, arrays[len(element.checks) :]))), missing
 
     def lengths(self, node: Node, frame: Frame) -> tuple[int, ...]:
         """The node's shape, in a frame with one lane."""
@@ -273,6 +280,10 @@ def _stack(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> De
 
 @form("index")
 def _index(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+    if element := evaluator.broadcasts.elements.get(node):
+        inner, missing = yield from evaluator.within(element, frame, demand)
+        value: Batch = yield evaluator.value(element.body, inner, demand)
+        return Batch(value.array, either(missing, value.missing))
     # `x[i][j]` is read in one step: `x[i]` alone might be a whole row for every lane.
     base, steps = node, []
     while base.op == "index":

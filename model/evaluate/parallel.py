@@ -22,12 +22,13 @@ from ikun.model.evaluate.batch import (
     with_length,
 )
 from ikun.model.evaluate.core import STORE_WORK, Evaluator, TooManyLanes, UncheckedAccess, form
+from ikun.model.evaluate.products import contracted, product_of
 from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.node import Node, Scatter
 from ikun.model.ir.primitives import MEANINGS, Array, working_dtype
 from ikun.model.ir.trampoline import Deep
 
-_SPARE_ROUNDS = 16
+_SPARE_ROUNDS, _PRODUCTS_FOR_AN_ADDITION = 16, 8
 
 
 class Extent(NamedTuple):
@@ -149,7 +150,26 @@ def reduced(
         total = ufunc(total, ufunc.reduce(terms, -1, total.dtype))
         return missed
 
-    missing = yield from in_chunks(evaluator, var, span, frame, body)
+    def multiply(inner: Frame, demand: Demand) -> Deep[Array | None]:
+        nonlocal total
+        assert product
+        rounds, missed = len(inner.rounds), None
+        for read in product.through:
+            inner, more = yield from evaluator.within(read, inner, demand)
+            missed = either(missed, more)
+        factors, more = yield from evaluator.values(product.factors, inner, demand)
+        sums = contracted(*(with_length(factor, frame.depth, rounds) for factor in factors))
+        evaluator.spend(sums.size * (1 + rounds // _PRODUCTS_FOR_AN_ADDITION))
+        total = total + sums
+        return either(missed, more)
+
+    product = product_of(evaluator.broadcasts, element) if monoid == "add" and span.counts.size == 1 else None
+    # Each factor is held for all its own lanes, but the products are not.
+    held = max(prod(frame.lanes(product.variables(each) - {var})) for each in product.factors) if product else 0
+    if product and 1 < held < span.lanes and span.demand is None:
+        missing = yield from in_chunks(evaluator, var, span._replace(lanes=held), frame, multiply)
+    else:
+        missing = yield from in_chunks(evaluator, var, span, frame, body)
     return Batch(np.asarray(total).astype(dtype, copy=False), either(missing, start.missing))
 
 
