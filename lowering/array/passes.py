@@ -2,6 +2,7 @@
 
 from ikun.lowering.array.batching import batch
 from ikun.lowering.array.checks import RANGES, hoist_checks
+from ikun.lowering.array.contraction import contract
 from ikun.lowering.array.distribute import distribute
 from ikun.lowering.array.folds import parallelise, prune
 from ikun.lowering.array.fuse import fuse
@@ -22,6 +23,7 @@ ARRAY_PASSES: list[Pass[Program, Program]] = [
         "read-wishes", "Notes schedules and registers, and keeps the stages and contexts.", read_wishes, optional=False
     ),
     Pass("fold-constants", "Computes now what does not depend on the inputs.", rewriting(CONSTANTS, APPROXIMATIONS)),
+    Pass("contract", "Joins a product with the sums that use it, at all its uses or at none.", contract),
     Pass("fuse", "Computes each element where it is used, so that arrays between steps are never stored.", fuse),
     Pass("parallelise", "Finds the folds and scans that need not run in order.", parallelise),
     Pass("simplify", "Applies the algebra that keeps every result the same.", rewriting(CONSTANTS, ALGEBRA)),

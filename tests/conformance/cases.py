@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from unittest import TestCase
 
 import numpy as np
-import pytest
 
 import ikun
 from ikun.model.document.graph import Graph
@@ -46,9 +46,9 @@ class Case:
         for number, (given, want) in enumerate(self.runs(np.random.default_rng(0))[:most_runs]):
             handed = {name: value.copy("CF"[number % 2]) for name, value in given.items()}
             if isinstance(want, Stops):
-                with pytest.raises(ikun.RunError, match=f"(?is){want.pattern}") as caught:
+                with TestCase().assertRaisesRegex(ikun.RunError, f"(?is){want.pattern}") as caught:
                     kernel(**handed)
-                assert not isinstance(caught.value, SimulatorFault)
+                assert not isinstance(caught.exception, SimulatorFault)
                 continue
             results.append((number, kernel(**handed), want if isinstance(want, dict) else {"out": want}))
             for name in given.keys() - results[-1][2].keys():  # one named as an output may be Owned
