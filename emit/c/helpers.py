@@ -70,7 +70,6 @@ class Helpers:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.packs_words = False  # every element of a pack is whole words, so shorter definitions will do
-        self.always_fuses = False  # even on a processor that must emulate it
         self._library = _library(dialect)
         self._asked: set[tuple[object, ...]] = set()
         self._texts: dict[str, None] = {}  # each after those that it uses

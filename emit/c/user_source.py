@@ -46,6 +46,8 @@ def in_ascii(text: str) -> str:
             return part
         if found.lastgroup == "comment":
             return ascii_text(part)
+        if part[0] == '"' and not text.endswith(("L", "u", "U"), 0, found.start()):
+            return "".join(chr(byte) if byte < 128 else f"\\{byte:o}" for byte in part.encode(errors="replace"))
         if found.lastgroup == "quoted":
             return "".join(each if each.isascii() else f"\\U{ord(each):08x}" for each in part)
         if found.lastgroup == "word" and part not in names:

@@ -72,8 +72,6 @@ def _float(terms: Terms, name: str, args: list[Term], dtype: Scalar) -> Term:
             other = args[0] if args[1] is bounds[-1] else args[1]
             return terms.call("at_most" if name == "min" else "at_least", dtype, other, bounds[-1])
         return terms.call(f"{name}_nan", dtype, *args)
-    if name == "mul_add" and terms.helpers.always_fuses:
-        return terms.call("fma", dtype, *args)
     return terms.call(_HELPERS.get(name, name), dtype, *args)
 
 

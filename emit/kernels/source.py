@@ -69,7 +69,6 @@ def _plain(text: str, origins: frozenset[str] = frozenset()) -> list[Line]:
 def _unit(kernels: Sequence[Kernel], dialect: Dialect, plan: Plan | None, namespace: str = "") -> Text:
     helpers, structs, printer = Helpers(dialect), Structs(), Printer(dialect)
     foreign = ForeignCode(kernels, dialect, helpers)
-    helpers.always_fuses = bool(namespace)  # a GPU does, and may compute the same value
     helpers.packs_words = all(
         pointer_type(op.operands[0]).element.bytes % 4 == 0
         for kernel in kernels
