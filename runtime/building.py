@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -45,12 +44,10 @@ def build(graph: Graph, on: str | None = None, trusted: bool = False) -> Kernel:
 @delaying_forks()
 def build_graph(graph: Graph, on: str | None, trusted: bool) -> Built:
     """As `build`, for a caller that shows the notice itself."""
-    from ikun.model.document.graph import Graph
+    from ikun.model.document.file import require_graph
     from ikun.model.elaborate import elaborate
 
-    if not isinstance(graph, Graph):
-        given = "ikun.load(path)" if isinstance(graph, str | os.PathLike) else "one that ikun.load read from its file"
-        raise GraphError(f"ikun.build takes a graph, not a {type(graph).__name__}. Give it {given}.")
+    require_graph(graph, "build")
     built = build_with(elaborate(graph).checked(), on, trusted)
     built.kernel.unused_inputs = unused_inputs(graph)
     return built

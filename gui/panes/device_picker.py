@@ -80,9 +80,11 @@ class DevicePicker(QWidget):
         devices = sorted([*self._local, *far], key=lambda device: device.lacks is not None)
         self._listed = {device.name: device for device in devices}
         self.box.clear()
+        short = [device.name.partition("?")[0] for device in devices]
         for number, device in enumerate(devices):
             symbol = "circle-help" if device.lacks else "plug" if device in far else "cpu"
-            self.box.addItem(icon(symbol), device.name.removeprefix("ssh://"), device.name)
+            title = short[number] if short.count(short[number]) == 1 else device.name
+            self.box.addItem(icon(symbol), title.removeprefix("ssh://"), device.name)
             tip = f"{device.summary}\n{device.name}" if device in far else device.lacks or device.summary
             self.box.setItemData(number, as_html(tip), Qt.ItemDataRole.ToolTipRole)
         self.box.addItem(icon("plus"), ANOTHER_MACHINE)
