@@ -22,7 +22,7 @@ import ikun
 from ikun.cli import main
 from ikun.model.samples.data import Samples
 from ikun.runtime import measuring, nvrtc, tune
-from ikun.runtime.devices import device_named
+from ikun.runtime.devices import _as_packages, device_named
 from ikun.runtime.remote import link, wire
 from ikun.runtime.remote.address import Address, parse
 from tests.model.graphs import export, graph_of, loop, put, reg, sym, text
@@ -225,11 +225,18 @@ def test_what_the_far_side_lacks_is_named_with_its_command(sshd):
     assert f'{plain} -m pip install "ziglang==' in device_named(sshd.address(python=plain)).lacks()
     if sys.platform == "linux":
         advice = device_named(sshd.address("cuda", python=plain)).lacks()
-        assert f'{plain} -m pip install "cuda-bindings' in advice and "ikun-studio" not in advice
+        assert f'{plain} -m pip install "cuda-bindings' in advice and "ikun-studio[cuda]" not in advice
     on = sshd.address(python=sshd.python_with("numpy", "ziglang"))
     assert (ikun.build(DOUBLE, on=on)(x=X)["y"] == 2 * X).all()
     with pytest.raises(ikun.RunError, match="-m pip install ml_dtypes"):
         ikun.build(GRAPHS["narrow"][0], on=on)
+
+
+def test_advice_for_the_far_side_names_the_packages_of_each_extra(monkeypatch):
+    needs = ["numpy>=2", 'new>=13; sys_platform != "darwin" and extra == "cuda"', 'old<13; extra == "cuda12"']
+    monkeypatch.setattr("importlib.metadata.requires", lambda _: needs)
+    advice = _as_packages('it needs the cuda extra: pip install "ikun-studio[cuda]", or "ikun-studio[cuda12]"', "py")
+    assert advice == 'it needs more packages: py -m pip install "new>=13", or "old<13"'
 
 
 def test_the_pythons_path_stays_text(sshd):
@@ -242,9 +249,13 @@ def test_a_login_may_print_and_the_home_folder_is_not_imported_from(sshd):
     sshd.disconnect()
     (sshd.folder / "tempfile.py").write_text("raise SystemExit('imported from the home folder')")
     chatty = sshd.folder / "chatty"
-    chatty.write_text(f'#!/bin/sh\nprintf Welcome\ncd\nexec {shlex.quote(str(sshd.python))} "$@"\n')
+    chatty.write_text(
+        f'#!/bin/sh\nprintf Welcome\ncd\nunset IKUN_CACHE XDG_CACHE_HOME\nexec {shlex.quote(str(sshd.python))} "$@"\n'
+    )
     chatty.chmod(0o755)
     assert device_named(sshd.address(python=chatty)).versions()["NumPy"] == np.__version__
+    ikun.build(DOUBLE, on=sshd.address(python=chatty))
+    assert any((sshd.folder / ".cache/ikun-studio/kernels").iterdir())
 
 
 def test_cuda_runs_there_on_the_stand_in_driver(sshd):
