@@ -20,6 +20,7 @@ class Target:
     doubles: bool = True
     wide_atomics: bool = True
     blocks_cooperate: bool = False  # a block may wait for another, and a fence orders their memory
+    converts_fp8_pairs: bool = False  # one instruction converts two 8-bit floats
     resident_blocks: int = 0  # how many blocks of 256 threads keep a large device busy
     shared_bytes: int = 0
     launch_bytes: int = 64 << 10  # what one block moves in the time that a launch takes
@@ -28,7 +29,15 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("cuda", "CUDA", gpu=True, blocks_cooperate=True, resident_blocks=1024, shared_bytes=48 << 10),
+        Target(
+            "cuda",
+            "CUDA",
+            gpu=True,
+            blocks_cooperate=True,
+            converts_fp8_pairs=True,
+            resident_blocks=1024,
+            shared_bytes=48 << 10,
+        ),
         Target(
             "metal", "Metal", gpu=True, doubles=False, wide_atomics=False, resident_blocks=512, shared_bytes=32 << 10
         ),

@@ -16,6 +16,7 @@ from ikun.emit.kernels.contract import Errors
 from ikun.emit.kernels.foreign import ForeignCode
 from ikun.emit.kernels.inlining import Cargo, Values
 from ikun.emit.kernels.memory import Accesses, pointer_type
+from ikun.emit.kernels.rounding import reaching_sums
 from ikun.emit.kernels.routines import Routines
 from ikun.emit.kernels.value_names import Hints
 from ikun.lowering.kernel.effects import Memory
@@ -62,6 +63,7 @@ class Body:
         self.uses.update(kernel.body.yields)
         self.makers = {result: op for op in self.ops for result in op.results}
         self.users = {operand: op for op in self.ops for operand in op.operands}
+        self.reaching_sums = set() if terms.dialect.contracts_in_statement else reaching_sums(kernel.body, self.memory)
         self.hints = Hints(self.ops, kernel.body.arguments, self.users, self.uses)
         self._handlers: Mapping[str, Handler] = {}
         self.repeatable: set[Value] = set()  # written out at each use

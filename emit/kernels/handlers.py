@@ -12,7 +12,7 @@ from ikun.emit.kernels.control import CONTROL
 from ikun.emit.kernels.inlining import Cargo
 from ikun.emit.kernels.memory import pointer_type
 from ikun.emit.kernels.primitives import primitive
-from ikun.lowering.kernel.builder import scalar_of
+from ikun.lowering.kernel.builder import element_of, scalar_of
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op
 from ikun.lowering.kernel.ops import GEOMETRY, SHUFFLES
 from ikun.lowering.plan import Record
@@ -42,8 +42,13 @@ def _primitive(body: Body, op: Op) -> None:
         for operand in op.operands[1:]:  # C would skip it
             if (cargo := values.cargo(operand)) and cargo.ordered:
                 values.declare(operand)
+    is_float = scalar_of(result).is_float
     # On a CPU, only a plain `+` lets a loop's sum be vectorised.
     accumulates = op.name == "mul_add" and op.attr == SUMMED and not body.terms.dialect.warp
+    if is_float and (accumulates or op.name in ("add", "sub")):
+        for operand in op.operands[-1 if accumulates else 0 :]:
+            if _is_product(values.peek(operand)):  # C would contract it
+                values.declare(operand)
     unsigned = any(operand in body.unsigned and values.cargo(operand) for operand in op.operands)
     last = values.cargo(op.operands[-1])
     reads_an_array = last and not last.reads <= body.accesses.variables
@@ -52,6 +57,8 @@ def _primitive(body: Body, op: Op) -> None:
         term = args[0]
     elif accumulates:
         term = Term(Binary("+", args[2].expr, Binary("*", args[0].expr, args[1].expr)), scalar_of(result))
+    elif op.name == "mul" and is_float and result in body.reaching_sums:
+        term = body.terms.call("rounded_mul", scalar_of(result), *args)
     elif op.name in _EAGER and reads_an_array:  # compilers keep the branch of a && or || that guards a load
         term = Term(Binary(_EAGER[op.name], args[0].expr, args[1].expr), I32)
     else:
@@ -67,6 +74,12 @@ def _primitive(body: Body, op: Op) -> None:
         _define_unsigned(body, op, term, cargo)
     else:
         body.define(op, term, cargo, not (cargo.reads or cargo.ordered) and _is_evident(body, op, term))
+
+
+def _is_product(expr: tree.Expr) -> bool:
+    while isinstance(expr, tree.Unary):
+        expr = expr.operand
+    return isinstance(expr, Binary) and expr.operator == "*"
 
 
 def _is_evident(body: Body, op: Op, term: Term) -> bool:
@@ -224,6 +237,15 @@ def _pack(body: Body, op: Op) -> None:
     body.add(Evaluate(cargo.origins, body.accesses.pack(op, args)))
 
 
+def _convert_pack(body: Body, op: Op) -> None:
+    (*arrays, width), cargo = body.take(op)
+    body.settle(op)
+    target, source = (element_of(array) for array in op.operands[:2])
+    name = f"floats_to_{target}" if target.is_fp8 else f"{source}_to_floats"
+    function = f"{body.terms.helpers.function(name, source)}<{body.terms.show(width.expr)}>"
+    body.add(Evaluate(cargo.origins, tree.Call(function, tuple(array.expr for array in arrays))))
+
+
 def _udot(body: Body, op: Op) -> None:
     args, cargo = body.take(op)
     cargo.reads |= body.memory.effects(op).reads
@@ -257,6 +279,7 @@ HANDLERS: dict[str, Handler] = {
     "view": _view,
     "load": _load,
     "store": _store,
+    "convert_pack": _convert_pack,
     "udot": _udot,
     "shared": lambda body, op: None,  # declared at the top
 }

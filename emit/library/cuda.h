@@ -25,6 +25,12 @@
 #ifndef NAN  // NVRTC has no <math.h>
 #define NAN __int_as_float(0x7fffffff)
 #endif
+//: FP8_INSTRUCTIONS mention
+#if __CUDA_ARCH__ >= 890  // before that, NVIDIA's header converts with doubles and loops
+#define FP8_INSTRUCTIONS 1
+#else
+#define FP8_INSTRUCTIONS 0
+#endif
 //: ALL_LANES mention
 constexpr unsigned ALL_LANES = 0xffffffff;
 
@@ -41,7 +47,7 @@ $inline float max_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(
 
 //: float_to_f8e4m3 f32
 $inline f8e4m3 float_to_f8e4m3(float x) {
-#if __CUDA_ARCH__ >= 890
+#if FP8_INSTRUCTIONS
     return __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3);
 #else
     return encode_fp8<3, 0x7e>(x);
@@ -49,7 +55,7 @@ $inline f8e4m3 float_to_f8e4m3(float x) {
 }
 //: float_to_f8e5m2 f32
 $inline f8e5m2 float_to_f8e5m2(float x) {
-#if __CUDA_ARCH__ >= 890
+#if FP8_INSTRUCTIONS
     return __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E5M2);
 #else
     return encode_fp8<2, 0x7b>(x);
@@ -57,7 +63,7 @@ $inline f8e5m2 float_to_f8e5m2(float x) {
 }
 //: f8e4m3_to_float f8e4m3
 $inline float f8e4m3_to_float(f8e4m3 x) {
-#if __CUDA_ARCH__ >= 890
+#if FP8_INSTRUCTIONS
     return __half2float(__nv_cvt_fp8_to_halfraw(x, __NV_E4M3));
 #else
     return decode_fp8<3, 0x7e>(x);
@@ -66,6 +72,42 @@ $inline float f8e4m3_to_float(f8e4m3 x) {
 //: f8e5m2_to_float f8e5m2
 // It is the upper byte of a half.
 $inline float f8e5m2_to_float(f8e5m2 x) { return __half2float(__ushort_as_half(x << 8)); }
+//: floats_to_f8e4m3 f32
+template <int N>
+$inline void floats_to_f8e4m3(f8e4m3* to, const float* from) {
+    constexpr int PAIRED = FP8_INSTRUCTIONS ? N / 2 * 2 : 0;
+    #pragma unroll
+    for (int i = 0; i < PAIRED; i += 2) {
+        const auto pair = __nv_cvt_float2_to_fp8x2(make_float2(from[i], from[i + 1]), __NV_SATFINITE, __NV_E4M3);
+        memcpy(to + i, &pair, 2);
+    }
+    #pragma unroll
+    for (int i = PAIRED; i < N; ++i) to[i] = $float_to_f8e4m3(from[i]);
+}
+//: floats_to_f8e5m2 f32
+template <int N>
+$inline void floats_to_f8e5m2(f8e5m2* to, const float* from) {
+    constexpr int PAIRED = FP8_INSTRUCTIONS ? N / 2 * 2 : 0;
+    #pragma unroll
+    for (int i = 0; i < PAIRED; i += 2) {
+        const auto pair = __nv_cvt_float2_to_fp8x2(make_float2(from[i], from[i + 1]), __NV_SATFINITE, __NV_E5M2);
+        memcpy(to + i, &pair, 2);
+    }
+    #pragma unroll
+    for (int i = PAIRED; i < N; ++i) to[i] = $float_to_f8e5m2(from[i]);
+}
+//: f8e4m3_to_floats f8e4m3
+template <int N>
+$inline void f8e4m3_to_floats(float* to, const f8e4m3* from) {
+    constexpr int PAIRED = FP8_INSTRUCTIONS ? N / 2 * 2 : 0;
+    #pragma unroll
+    for (int i = 0; i < PAIRED; i += 2) {
+        const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(from[i] | from[i + 1] << 8, __NV_E4M3));
+        to[i] = pair.x, to[i + 1] = pair.y;
+    }
+    #pragma unroll
+    for (int i = PAIRED; i < N; ++i) to[i] = $f8e4m3_to_float(from[i]);
+}
 
 //: Pack mention
 // Moves in accesses as wide as its size allows, up to 16 bytes.

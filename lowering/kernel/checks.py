@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Pointer, Value
 from ikun.lowering.plan import Record
 from ikun.model.ir.node import MATHS, MONOIDS, Foreign
-from ikun.model.ir.scalars import BOOL, F32, I64, SCALARS, U8, U32, Scalar
+from ikun.model.ir.scalars import BOOL, F8E4M3, F8E5M2, F32, I64, SCALARS, U8, U32, Scalar
 
 Type = Scalar | Pointer | Record | None
 ATOMICS = ("add", "min", "max", "bit_and", "bit_or", "bit_xor", "set")
@@ -137,6 +137,11 @@ def pack(op: Op) -> bool:
     element = _element(array, "local")
     alike = element is not None and element == _element(pointer, "device", "shared")
     return alike and width.type is SMALL and _offsets(at, offset, *count)
+
+
+def conversion_of_pack(op: Op) -> bool:
+    elements = {_element(array, "local") for array in op.operands[:2]}
+    return elements in ({F32, F8E4M3}, {F32, F8E5M2}) and op.operands[2].type is SMALL
 
 
 def udot(op: Op) -> bool:

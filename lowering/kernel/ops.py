@@ -111,6 +111,14 @@ OPS: dict[str, Definition] = {
         reads=(0,),
         writes=(2,),
     ),
+    "convert_pack": Definition(
+        "to from width",
+        "Casts all of one local array into another, between `f32` and an 8-bit float.",
+        checks.conversion_of_pack,
+        results=0,
+        reads=(1,),
+        writes=(0,),
+    ),
     "udot": Definition(
         "a at_a b at_b width total", "`total` plus the dot product of two runs of bytes.", checks.udot, reads=(0, 2)
     ),

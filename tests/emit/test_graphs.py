@@ -94,7 +94,7 @@ static inline uint32_t mix(uint32_t bits) {
 
 
 def calling(folder, *nodes, function="sigmoid", text=LIBRARY, language="c", body="call + sigmoid(0 * p0) + call2"):
-    (folder / "library.h").write_text(text)
+    (folder / "library.h").write_text(text, encoding="utf-8")
     call = {"kind": "CrossLangCall", "language": language, "type": "f32", "inputs": {"args": ["p0"]}}
     own = call | {"id": "call", "module_path": "library.h" if text else "", "function_name": function}
     built_in = call | {"id": "call2", "module_path": "", "function_name": "expm1f", "language": "c"}

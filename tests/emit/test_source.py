@@ -37,7 +37,7 @@ def body(bench, ops):
         (
             """%2: f32 = load %x, %i; %3: f32 = mul %a, %2; %4: f32 = load %y, %i; %5: f32 = add %4, %3
             store %y, %i, %5""",
-            ["y[i] += a * x[i];"],
+            ["y[i] += __fmul_rn(a, x[i]);"],
         ),
         (
             "%2: f32 = load %y, %0; %3: f32 = load %y, %1; store %y, %0, %3; store %y, %1, %2",
