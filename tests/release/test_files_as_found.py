@@ -146,7 +146,7 @@ INPUTS_AS_FOUND = {
 
 @pytest.mark.parametrize("variant", INPUTS_AS_FOUND)
 def test_inputs_as_found(variant, ikun_command):
-    assert run_on(INPUTS_AS_FOUND[variant], ikun_command) == (0, "")
+    assert run_on(INPUTS_AS_FOUND[variant], ikun_command) == (0, "device: reference\n")
     with np.load("out.npz") as outputs:
         np.testing.assert_array_equal(outputs["y"], 2 * X)
 
