@@ -1,11 +1,11 @@
 """The functions that a graph can call by name, and what the places of a list port are called."""
 
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from ikun import assets
-from ikun.model.document.file import SUFFIX, load
+from ikun.model.document.file import SUFFIX, loads
 from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import ids_of_kind, is_inline, parameters, text_of
 from ikun.model.editing.settings import syntax_fault
@@ -46,9 +46,10 @@ def _exported(graph: Graph, module: str, exports: list[Node]) -> list[Definition
 
 
 @lru_cache(maxsize=256)
-def _read(path: Path, modified: int) -> list[Definition]:
+def _read(path: Path, content: bytes) -> list[Definition]:
+    """By content, since a file can change and keep its time."""
     try:
-        graph = load(path)
+        graph = loads(content)
     except GraphError:
         return []
     return _exported(graph, path.name.removesuffix(SUFFIX), [node for node in graph.nodes() if node.kind == "Export"])
@@ -56,10 +57,10 @@ def _read(path: Path, modified: int) -> list[Definition]:
 
 def _in_file(path: Path) -> list[Definition]:
     try:
-        status = path.stat()
+        is_small = path.is_file() and path.stat().st_size < _LARGEST_NEIGHBOUR
+        return _read(path, path.read_bytes()) if is_small else []
     except (OSError, ValueError):
         return []
-    return _read(path, status.st_mtime_ns) if path.is_file() and status.st_size < _LARGEST_NEIGHBOUR else []
 
 
 class Definitions:
@@ -67,6 +68,7 @@ class Definitions:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self._of_file = cache(_in_file)
 
     @cached_property
     def modules(self) -> dict[str, Node]:
@@ -84,7 +86,7 @@ class Definitions:
     def of_module(self, name: str) -> list[Definition]:
         if module := self.modules.get(name):
             return _exported(self.graph, name, [self.graph[id] for id in module.sources("items") if id])
-        return _in_file(self._files[name]) if name in self._files else []
+        return self._of_file(self._files[name]) if name in self._files else []
 
     def all(self) -> list[Definition]:
         return [each for name in {**self.modules, **self._files} for each in self.of_module(name)]

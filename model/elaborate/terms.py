@@ -31,7 +31,7 @@ _READ_SPECIALLY = {"np", *TAKE_DTYPE, *TAKE_SEQUENCE, *WITHOUT_EFFECT}  # unless
 _LEAVES = {"Symbol", "Constant", "FloatConstant", "BooleanConstant", "StringConstant"}
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)  # a repr would unfold the DAG
 class Term:
     """A node of a graph, or one that a Formula stands for."""
 

@@ -70,7 +70,7 @@ def unfit(value: Value, wanted: str, mend: str | None = None, *remedies: Remedy,
     return Refusal(f"{wanted}, but it is {mention(value)}", mend, *remedies, port=port)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)  # a repr would unfold the DAG
 class Trace:
     """One visit of one node. Together the traces are a DAG of all that was elaborated."""
 

@@ -146,7 +146,7 @@ _kind("StringConstant", Family.VALUE, "Text for use while compiling: a field, a 
 
 _kind("Symbol", Family.INTERFACE,
       "With a type, an input of the kernel. Without one, the nearest enclosing Lambda's parameter of that name, "
-      "else the input, size or operator of that name.",
+      "else the input, size, operator or std function of that name.",
       Setting("name", Form.NAME, "x"),
       Setting("type", Form.TYPE, None, "Such as f32, f16[rows, 4] or {x: f32, y: f32}[n].", optional=True))
 _kind("Export", Family.INTERFACE,

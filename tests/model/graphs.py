@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import dataclass
+from unittest import SkipTest, TestCase
 
 import ml_dtypes
 import numpy as np
-import pytest
 
 from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate import elaborate
@@ -142,7 +142,7 @@ def run_graph(graph, **values):
         return build(graph, on=device)(**{name: value.copy() for name, value in values.items()})
     except GraphError as error:
         if device.startswith("metal") and "f64" in str(error):
-            pytest.skip("Metal has no f64")
+            raise SkipTest("Metal has no f64") from None
         raise
 
 
@@ -167,14 +167,14 @@ def gives(body, want, tolerance=0.0, **values):
 
 
 def stops(body, pattern, **values):
-    with pytest.raises(RunError, match=pattern) as caught:
+    with TestCase().assertRaisesRegex(RunError, pattern) as caught:
         run(body, **values)
-    return caught.value
+    return caught.exception
 
 
 def refused(body, pattern, *others, **types):
     """The errors, of which one must match."""
-    with pytest.raises(GraphError, match=pattern) as caught:
+    with TestCase().assertRaisesRegex(GraphError, pattern) as caught:
         elaborate(program_graph(body, *others, **types)).checked()
-    assert all(found.node and found.severity is Severity.ERROR for found in caught.value.diagnostics)
-    return caught.value.diagnostics
+    assert all(found.node and found.severity is Severity.ERROR for found in caught.exception.diagnostics)
+    return caught.exception.diagnostics
