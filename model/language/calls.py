@@ -3,7 +3,7 @@
 import ast
 from typing import NamedTuple
 
-from ikun.model.language.spellings import KEYWORDS, TAKE_DTYPE, TAKE_SEQUENCE, WITHOUT_EFFECT, instead
+from ikun.model.language.spellings import ALONG_LAST_AXIS, KEYWORDS, TAKE_DTYPE, TAKE_SEQUENCE, WITHOUT_EFFECT, instead
 from ikun.model.language.standard import standard_functions
 from ikun.model.operators import OPERATORS
 
@@ -49,6 +49,10 @@ def arranged(callee: Callee, at: ast.Call) -> Call:
             settings[name] = keyword.value.value
         elif name == "dtype" and callee.operator in TAKE_DTYPE and callee.is_certain:
             dtype = keyword.value
+        elif name == "axis" and callee.name in ALONG_LAST_AXIS:
+            if ast.unparse(keyword.value) != "-1":
+                mend = f"Write {callee.name}(moveaxis(x, axis, -1))."
+                raise BadKeyword(keyword, f"{callee.name} works along the last axis only", mend)
         elif param in params:
             if params.index(param) in given:
                 raise BadKeyword(keyword, f"{callee.name} is given its argument '{param}' twice", usage)

@@ -217,6 +217,8 @@ class _Reader:
                 return self._name(at, as_function, called)
             case ast.BinOp(left=left, op=binary, right=right):
                 return self._infix(at, BINARY[type(binary)], [left, right], (yield self._values([left, right])))
+            case ast.UnaryOp(ast.USub(), ast.Constant(value=int() | float() as number)) if type(number) is not bool:
+                return self._constant(at, -number)
             case ast.UnaryOp(op=unary, operand=operand):
                 part: int = yield self._value(operand)
                 return self._operator(at, UNARY[type(unary)], part) if type(unary) in UNARY else part

@@ -63,6 +63,9 @@ CAST_FIRST = frozenset(
 TAKE_DTYPE = CAST_FIRST | {"arange", "full", "zeros", "ones", "copy"}
 """`dtype=` casts the result of these, and of some the operand too."""
 
+ALONG_LAST_AXIS = frozenset({"softmax", "logsumexp", "variance"})
+"""Functions of `std` that may be told `axis=-1`."""
+
 TAKE_SEQUENCE = frozenset({"concatenate", "stack"})
 """Their first argument may be a list of arrays whose shapes differ."""
 

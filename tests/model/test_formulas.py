@@ -363,6 +363,7 @@ SPELLINGS = {
     "einsum('ij->ji', u8(a))": u8(M.T),
     "stop_gradient(pts)": POINTS,
     "rms_norm(v * 0 + 2, epsilon=0, weight=3)": f32([3, 3, 3]),
+    "softmax(f32(a[:, :2] * 0), axis=-1)": np.full((3, 2), 0.5, f32),
     "map(silu, v * 0)": V * 0,
     "{'T': 1, 'sum': 2}.T": i32(1),
     "{'sum': lambda: 5}.sum() + {'max': max}.max(1, 2)": i32(7),
