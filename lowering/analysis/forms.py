@@ -10,7 +10,7 @@ from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import UNROUNDED, Loop, Node, nest, whole_of
 
 Known = Callable[[Node], bool]
-_MOVES = ("index", "tabulate", "stack", "guard", "if", "select", "mark", "neg", "abs", "min", "max")
+_MOVES = ("index", "tabulate", "stack", "guard", "if", "select", "mark", "neg", "abs", "min", "max", "sort")
 SHORT_LOOP, _MOST_UNROLLED, _MOST_UPDATES = 16, 64, 32
 
 
@@ -37,12 +37,22 @@ def is_long_fold(node: Node) -> bool:
     return is_parallel_fold(node) and not is_short(node)
 
 
+def is_small_sort(sort: Node) -> bool:
+    """Whether one thread can sort it in registers."""
+    return fits_locally([sort.args[0].extent])
+
+
+def same_sort(first: Node, second: Node) -> bool:
+    """Whether two nodes are the values or the positions of one sort, which are computed together."""
+    return first.op == second.op == "sort" and (first.args, first.attr[0]) == (second.args, second.attr[0])
+
+
 def is_straight(placement: Placement, loop: Node) -> bool:
     """Whether `loop`, with the loops in it, is little enough to unroll in full."""
 
     def rounds(outer: Node) -> float:
         inner = (rounds(node) for node in placement.body(outer).inside if is_loop(node))
-        extent = outer.args[0].extent if outer.op not in ("while", "scatter") else None
+        extent = outer.args[0].extent if outer.op not in ("while", "scatter", "sort") else None
         return extent.attr * max(inner, default=1) if extent and extent.op == "const" else inf
 
     return rounds(loop) <= _MOST_UNROLLED

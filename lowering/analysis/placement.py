@@ -43,7 +43,7 @@ def outside(node: Node) -> Sequence[Node]:
             return node.args[:1]
         case "tabulate" | "positions":
             return (node.args[0].extent,)
-        case "reduce" | "prefix":
+        case "reduce" | "prefix" | "sort":
             return (node.args[0].extent, node.args[1])
         case "fold" | "scan" | "while":
             loop = Loop.of(node)
@@ -66,7 +66,7 @@ def repeated(loop: Node) -> dict[Node, Need]:
     if loop.op == "scatter":
         valid, *update = loop.args[loop.bound + 1 :]
         return dict.fromkeys(update, _behind(valid)) | {valid: Need.ALWAYS}
-    return {loop.args[2 if loop.op in ("reduce", "prefix") else 1]: Need.ALWAYS}
+    return {loop.args[2 if loop.op in ("reduce", "prefix", "sort") else 1]: Need.ALWAYS}
 
 
 def round_variables(loop: Node) -> list[Node]:

@@ -29,9 +29,10 @@ class Interval(NamedTuple):
 
 
 def counted(node: Node) -> Node | None:
-    """The variable whose rounds `node` counts or picks among: a Filter's size or position, or an argmax."""
-    if node.op == "index" and node.args[0].op == "positions":
-        return node.args[0].args[0]
+    """The variable whose rounds `node` counts or picks among: a Filter's size or position, an argsort or argmax."""
+    array = node.args[0] if node.op == "index" else node
+    if array is not node and (array.op == "positions" or (array.op == "sort" and array.attr.positions)):
+        return array.args[0]
     if node.op == "reduce" and (node.attr in ("argmax", "argmin") or is_count(node)):
         return node.args[0]
     return None

@@ -108,7 +108,7 @@ def _join_checks(rw: Rewriter, node: Node) -> Node | None:
     return rw.b.guard(second if repeats else rw.b.guard(first, second), value)
 
 
-@HOISTING.on(PRIMITIVES | {"index", "mark", "if", "reduce", "prefix"}, "check first")
+@HOISTING.on(PRIMITIVES | {"index", "mark", "if", "reduce", "prefix", "sort"}, "check first")
 def _check_first(rw: Rewriter, node: Node) -> Node | None:
     """A check that is the same for every element moves out of the expression."""
     movable = node.fallible and not (node.op == "mark" and node.attr.kind in CONTEXTS)
@@ -118,7 +118,7 @@ def _check_first(rw: Rewriter, node: Node) -> Node | None:
     return rw.b.guard(_joined(rw, oks), rw.b.remake(node, [bare for _, bare in peeled])) if oks else None
 
 
-@HOISTING.on("tabulate reduce prefix scatter", "check once")
+@HOISTING.on("tabulate reduce prefix sort scatter", "check once")
 def _check_once(rw: Rewriter, node: Node) -> Node | None:
     """A check that is the same in every round is made once, before the loop, if there is a round."""
     b, args, extents = rw.b, list(node.args), [var.extent for var in node.args[: node.bound]]

@@ -7,7 +7,18 @@ from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import Cost, cost_of, is_element, operations
 from ikun.lowering.analysis.demand import demand, is_needed_alike
-from ikun.lowering.analysis.forms import Known, carries_much, folds_a_scan, is_for_host, is_short, passed_axis, within
+from ikun.lowering.analysis.forms import (
+    SHORT_LOOP,
+    Known,
+    carries_much,
+    folds_a_scan,
+    is_for_host,
+    is_short,
+    is_small_sort,
+    passed_axis,
+    same_sort,
+    within,
+)
 from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.array.rewrite import Renamer
 from ikun.lowering.target import Target
@@ -25,6 +36,7 @@ _IN_AN_ARM = Rule(
     "store checked fold", "A row's fold that may fail, and that only some elements use, runs before them."
 )
 _MASKED = (_REPEATED, _IN_AN_ARM)
+_BY_ELEMENT = ("prefix", "scan", "sort")
 _MOST_SIDE_BY_SIDE = 4
 _MANY_CALLS = 4
 
@@ -46,7 +58,7 @@ def _is_long_fold(node: Node) -> bool:
 
 def _is_long_loop(node: Node) -> bool:
     carries_arrays = node.op == "while" and any(state.shape for state in node.args[: node.bound])
-    return _is_long_fold(node) or node.op in ("prefix", "scan", "positions", "scatter") or carries_arrays
+    return _is_long_fold(node) or node.op in ("prefix", "scan", "positions", "scatter", "sort") or carries_arrays
 
 
 def _is_window(load: Node) -> bool:
@@ -73,6 +85,8 @@ class InnerLoops:
         self._outermost = [loop for loop in loops if not self.own(loop) and loop not in self.rows]
         self.over_arrays = set(filter(self._has_own_rounds, loops))
         self.split = set(filter(self.has_folds_for_elements, self._outermost))
+        sorts = [loop for loop in loops if loop.op == "sort" and not is_small_sort(loop)]
+        self._in_keys = set(walk([sort.args[2] for sort in sorts], lambda node: bool(self.own(node))))
         self.masks: dict[Node, Node] = {}  # for a lifted fold: where it must be computed, if not everywhere
         self.lifted = dict(self._choose()) | {node: _COSTLY for loop in self._outermost for node in self._costly(loop)}
 
@@ -87,9 +101,13 @@ class InnerLoops:
         return node.free - self._given
 
     def _scan_under(self, node: Node) -> Node | None:
-        """The scan, if `node` reads an element of one that depends on a loop variable."""
-        if not is_element(node) or (scan := whole_of(node.args[0])).op not in ("prefix", "scan") or not self.own(scan):
+        """The scan or sort, if `node` reads an element of one that depends on a loop variable."""
+        if not is_element(node) or (scan := whole_of(node.args[0])).op not in _BY_ELEMENT or not self.own(scan):
             return None
+        if scan.op == "sort":  # a thread sorts a short array itself, such as the window of a median
+            length = scan.args[0].extent
+            is_own = is_small_sort(scan) and (length.attr <= SHORT_LOOP or node.args[1].op == "const")
+            return scan if self._target.gpu and not is_own else None
         return scan if self._target.gpu or self._is_in_step(node) else None
 
     def _is_in_step(self, read: Node) -> bool:
@@ -164,6 +182,8 @@ class InnerLoops:
         alike: dict[Node, dict[Node, list[_Site]]] = defaultdict(dict)
         for node, found in self._sites().items():
             regular = self.regular(node)
+            if (sort := self._scan_under(node)) and sort.op == "sort":  # its two results are judged together
+                regular = self.b.index(self.b.sort(sort.attr._replace(positions=True), *sort.args), regular.args[1])
             alike[self.closed(regular, self.axes(regular))][node] = found
         for nodes in alike.values():
             sites = [(node, site) for node, found in nodes.items() for site in found]
@@ -195,6 +215,8 @@ class InnerLoops:
             return None
         if any(self._is_repeated(node, site) for node, site in sites):
             return _REPEATED
+        if self._target.gpu and first in self._in_keys:
+            return _NESTED
         if first.op == "mark":
             return _STAGED
         if self.short_axis(first) and all(site.is_in_maps for _, site in sites):
@@ -244,8 +266,9 @@ class InnerLoops:
         """Whether the maps round a scan's element can be computed by the scan's own kernel."""
         inside = [node for loop in site.loops for node in self.placement.body(loop).inside]
         others = [node for node in inside if node.bound and node.op not in ("tabulate", "reduce")]
-        innermost = site.is_in_maps and site.loops[-1].args[1].op != "tabulate"
-        return innermost and self._is_in_step(read) and others == [self._scan_under(read)]
+        innermost, own = site.is_in_maps and site.loops[-1].args[1].op != "tabulate", self._scan_under(read)
+        assert own
+        return innermost and self._is_in_step(read) and all(each is own or same_sort(each, own) for each in others)
 
     def _needs_own_schedule(self, fold: Node, site: _Site) -> bool:
         """Whether the threads of the kernel round this site are shared out in a way that does not suit `fold`."""

@@ -195,7 +195,9 @@ class _Printer:
         title = f"{head.text} for {spans}".lstrip() if spans else head.text
 
         # A value whose only use is as this loop's element needs no name.
-        is_only_use = node.op in ("tabulate", "reduce", "prefix") and element.scope is inner and element.uses == 1
+        is_only_use = (
+            node.op in ("tabulate", "reduce", "prefix", "sort") and element.scope is inner and element.uses == 1
+        )
         is_direct = is_only_use and element in self._statements and not element.node.label
         first = self.body(inner, skip=element if is_direct else None)
         lines = first + (self._statements[element] if is_direct else ending)
@@ -221,6 +223,10 @@ def _loop_parts(node: Node, phrases: Mapping[Node, _Phrase]) -> tuple[Line, list
             return line(f"{node.op} {node.attr} from {{}}", node.args[1]), [line("{}", node.args[2])]
         case "positions":
             return line("the {} positions", node.args[2]), [line("where {}", node.args[1])]
+        case "sort":
+            title = f"{'argsort' * node.attr.positions or 'sort'}{' descending' * node.attr.descending}"
+            title += "" if node.args[1] is node.args[0].extent else ", the first {},"
+            return line(title, node.args[1]), [line("{}", node.args[2])]
         case "scatter":
             update = Scatter.of(node)
             how = f"atomic {update.combine}" if update.atomic else update.combine

@@ -106,6 +106,8 @@ def program_cost(program: Program, sizes: Sizes) -> Cost:
         elif placed.inner is not None:
             if node.op in ("reduce", "prefix", "scatter"):
                 cost.operations += trips[placed.inner]
+            elif node.op == "sort":
+                cost.operations += trips[placed.inner] * count(node.shape).bit_length()
             if owners[placed.inner] is placed:
                 launch = placed
                 cost.launches += times

@@ -82,7 +82,7 @@ def _describe(node: Node) -> tuple[Kind, str, str]:
             return "array", "array" if node.op == "tabulate" else node.op, _type(node)
         case "reduce" | "prefix":
             return "loop", node.op, node.attr
-        case "fold" | "scan" | "while" | "positions" | "scatter" | "state":
+        case "fold" | "scan" | "while" | "positions" | "sort" | "scatter" | "state":
             return "loop", node.op, label
         case "mark":
             return "mark", node.attr.kind, "" if node.attr.setting is None else plain(str(node.attr.setting))

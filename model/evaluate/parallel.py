@@ -224,6 +224,21 @@ def _positions(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -
     return Batch(np.argsort(~keep, -1, kind="stable")[..., :longest], missing)
 
 
+@form("sort")
+def _sort(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+    (var, count, key), (descending, gives_positions) = node.args, node.attr
+    (keys,), missing = yield from tabulated(evaluator, node.free, [var], [key], frame, demand)
+    (length, kept), missed = yield from evaluator.values([var.extent, count], frame, demand)
+    keys, is_padding = np.broadcast_arrays(keys, np.arange(keys.shape[-1]) >= length[..., None])
+    evaluator.spend(keys.size * STORE_WORK)
+    if descending:  # backwards and back again, so that equals keep their order
+        order = keys.shape[-1] - 1 - np.lexsort((keys[..., ::-1], ~is_padding[..., ::-1]))[..., ::-1]
+    else:
+        order = np.lexsort((keys, is_padding))
+    order = order[..., : max(int(kept.max()), 0)]
+    return Batch(order if gives_positions else np.take_along_axis(keys, order, -1), either(missing, missed))
+
+
 @form("scatter")
 def _scatter(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
     update, depth = Scatter.of(node), frame.depth

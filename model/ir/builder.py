@@ -4,7 +4,20 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from ikun.model.ir.node import BARRIERS, COMPARISONS, LOOPS, UNROUNDED, Fault, Foreign, Loop, Mark, Node, Scatter, Table
+from ikun.model.ir.node import (
+    BARRIERS,
+    COMPARISONS,
+    LOOPS,
+    UNROUNDED,
+    Fault,
+    Foreign,
+    Loop,
+    Mark,
+    Node,
+    Order,
+    Scatter,
+    Table,
+)
 from ikun.model.ir.scalars import BOOL, I64, Number, Scalar
 
 Shape = tuple[Node, ...]
@@ -76,6 +89,8 @@ class Builder:
                 return (args[0].extent,)
             case "positions":
                 return (args[2],)
+            case "sort":
+                return (args[1],)
             case "scatter":
                 return args[bound].shape
             case "stack":
@@ -162,6 +177,10 @@ class Builder:
         """Where `keep` holds. A Filter is a gather at these."""
         kept = self.reduce("add", var, self.zero, self.cast(keep, I64))
         return self.make("positions", (var, keep, kept), None, I64, 1)
+
+    def sort(self, order: Order, var: Node, count: Node, key: Node) -> Node:
+        """`count` is at most the extent of `var`."""
+        return self.make("sort", (var, count, key), order, I64 if order.positions else key.dtype, 1)
 
     def scatter(self, update: Scatter) -> Node:
         args = (*update.vars, update.base, update.valid, update.value, *update.indices)

@@ -25,6 +25,7 @@ evaluated, and only `if` and `guard` can leave an argument unneeded. A loop of n
 | fold, scan, while | see `Loop` | the number of states | several results, read by `part` |
 | part | loop | which | a final state; of a `scan`, the array of that state after each round |
 | positions | var, keep, count | | the `count` values of `var` for which `keep` holds, ascending |
+| sort | var, count, key | `Order` | the first `count` of the scalars `key` in that order, or their values of `var` |
 | scatter | see `Scatter` | (combine, atomic) | a copy of an array with some elements updated |
 | if | cond, then, else | | the chosen arm; `cond` is a scalar, and the arms have one shape |
 | trap | *shape | `Fault` | stops the run. A GPU thread cannot stop, so it goes on with zeros (false) |
@@ -77,7 +78,7 @@ SUMMED = "summed"
 MONOIDS = frozenset({"add", "mul", "min", "max", "and", "or", "bit_and", "bit_or", "bit_xor"})
 """The primitives that are associative and commutative, and have a neutral element."""
 
-LOOPS = frozenset({"tabulate", "reduce", "prefix", "fold", "scan", "while", "positions", "scatter"})
+LOOPS = frozenset({"tabulate", "reduce", "prefix", "fold", "scan", "while", "positions", "scatter", "sort"})
 
 
 class Fault(NamedTuple):
@@ -92,6 +93,13 @@ class Table(NamedTuple):
 
     shape: tuple[int, ...]
     data: bytes
+
+
+class Order(NamedTuple):
+    """How a `sort` goes. It is stable, NaN is the greatest, and the two zeros are equal."""
+
+    descending: bool
+    positions: bool  # it gives where each key was, in place of the key
 
 
 class Foreign(NamedTuple):

@@ -28,6 +28,7 @@ from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.codegen.plan_builder import Host, UnfitError
 from ikun.lowering.schedule.codegen.scalar_codegen import Coder, Result, View
 from ikun.lowering.schedule.codegen.thread_scratch import Slabs
+from ikun.lowering.schedule.codegen.thread_sort import sort_in_thread
 from ikun.lowering.schedule.codegen.updates import Updates
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.node import Loop, Node, Scatter
@@ -57,7 +58,7 @@ class Sequential(Coder):
         """`roots` are what the kernel will evaluate."""
         super().__init__(frame)
         self.slabs: Slabs | None = None
-        self._open_loops = 0
+        self._open_loops, self._roots = 0, roots
         if may_not_end(self.host, roots):
             self.failed = frame.variable(frame.const(False, BOOL), "failed")
 
@@ -165,9 +166,20 @@ class Sequential(Coder):
             return self._scan(node)
         if node.op == "mark":
             return self.result(node.args[0])
+        if node.op == "sort":
+            return self._sort(node)
         target = self.memory(node.dtype, node.shape, node.label or "items")
         self.write(node, target)
         return target
+
+    def _sort(self, node: Node) -> View:
+        """Defines both results, if the kernel may come to need the other."""
+        nodes = within(self.placement, evaluated(self.placement, self._roots, self.host.has))
+        wanted = node.attr.positions or any(each.op == "sort" and each.attr.positions for each in nodes)
+        views = sort_in_thread(self, node, self.memory, wanted)
+        for positions, view in zip((False, True), views):
+            self.define(self.host.b.sort(node.attr._replace(positions=positions), *node.args), view)
+        return views[int(node.attr.positions)]
 
     def write_all(self, writes: Sequence[Write], rows: Sequence[Node], row: Operand) -> None:
         """Stores `rows`, one for each of `writes`, as its row number `row`."""
@@ -185,7 +197,7 @@ class Sequential(Coder):
         k.origins = node.origins or k.origins
         if not node.shape:
             k.store(target.pointer, k.add(target.offset, row), self.raw(node), target.field)
-        elif self.has(node) or node.op in ("index", "part", "mark"):
+        elif self.has(node) or node.op in ("index", "part", "mark", "sort"):
             self._copy(node.shape, self.view(node), target, row)
         elif node.op == "tabulate" and (found := streamed_scan(self.placement, node.args[1:], node.args[0], self.has)):
             self._write_scanned(node, *found, target, row)

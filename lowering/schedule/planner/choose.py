@@ -27,6 +27,7 @@ from ikun.lowering.schedule.gpu.columns import columns
 from ikun.lowering.schedule.gpu.maps import elementwise, one_by_one
 from ikun.lowering.schedule.gpu.rows import STAGE_ELEMENTS, rows
 from ikun.lowering.schedule.gpu.scans import row_scans, scan_of
+from ikun.lowering.schedule.gpu.sorting import sort_rows, sorted_rows
 from ikun.lowering.schedule.gpu.tiles import schedule_tiled
 from ikun.lowering.target import fits_locally
 from ikun.model.ir import size_expr as h
@@ -40,6 +41,7 @@ class Kind(Enum):
     COLUMNS = auto()
     ROW_SCANS = auto()
     COLUMN_SCANS = auto()
+    SORTS = auto()
     ONE_BY_ONE = auto()
 
 
@@ -80,6 +82,8 @@ def form_of(host: Host, array: Node) -> Form:
     scratch = [node for node in within(placement, nodes) if takes_scratch(node)]
     if element.shape:
         return in_order._replace(extents=extents)
+    if host.target.gpu and any(node.op == "sort" for node in loops) and (found := sorted_rows(host, [array])):
+        return Form(Kind.SORTS, extents, (host.b.const(found.indices.index(found.place)), found.closed))
     if scratch and rank > 1 and scanned_axis(host, element, variables[:-1]) is not None:
         return Form(Kind.COLUMN_SCANS, extents, (array,))
     if not host.target.gpu:
@@ -167,6 +171,8 @@ def _schedule_form(job: Job, form: Form) -> None:
             _staged_rows(job, form)
         case Kind.ROW_SCANS if scan := scan_of(host, (domain := Domain(job, rank)).elements):
             row_scans(job, domain, scan)
+        case Kind.SORTS if found := sorted_rows(host, [write.node for write in job.writes]):
+            sort_rows(job, found)
         case Kind.COLUMN_SCANS:
             variables = [host.b.var(extent) for extent in form.extents]
             axis = scanned_axis(host, opened(host, job.writes[0].node, variables), variables[:-1]) or 0

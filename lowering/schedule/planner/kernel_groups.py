@@ -15,6 +15,7 @@ from ikun.lowering.analysis.forms import (
     is_parallel_scan,
     is_work,
     results_of,
+    same_sort,
 )
 from ikun.lowering.analysis.offsets import volume
 from ikun.lowering.analysis.ranges import is_count
@@ -28,6 +29,7 @@ from ikun.lowering.schedule.gpu.rows_and_columns import crosses
 from ikun.lowering.schedule.gpu.scan_tile import Scan
 from ikun.lowering.schedule.gpu.scans import filter_of, scan_of, whole_scan
 from ikun.lowering.schedule.gpu.scatters import plan_scatter, runs_in_parallel
+from ikun.lowering.schedule.gpu.sorting import sort_rows, sorted_rows
 from ikun.lowering.schedule.gpu.whole_reduction import whole_fold
 from ikun.lowering.schedule.planner import contexts, loops
 from ikun.lowering.schedule.planner.choose import Kind, form_of
@@ -44,7 +46,7 @@ _MOST_SIBLINGS = 32  # folds in one kernel: each takes registers and shared memo
 SIBLINGS = Rule("fuse siblings", "Maps or folds over one range share a kernel, and read their inputs once.")
 _EPILOGUE = Rule("fuse into fold", "What is computed from a fold's result is computed by the block that finishes it.")
 _ROW_CHAIN = Rule("fuse row passes", "Maps that read a stored fold only in its own row join that fold's kernel.")
-_CONSUMER = Rule("fuse into scan", "A map over a scan or a Filter is applied as each element is written.")
+_CONSUMER = Rule("fuse into scan", "A map over a scan, a Filter or a sort is applied as each element is written.")
 
 
 class Batch:
@@ -75,7 +77,7 @@ class Batch:
         """Fields of a record, views, and choices that the device makes, are written by a map like any other."""
         host, node = self.host, write.node
         listed = node.op == "stack" and len(node.args) <= LONGEST_CHOICE and len(node.shape) > 1
-        mapped = write.target.field or listed or node.op == "index" or self._is_chosen_on_device(node)
+        mapped = write.target.field or listed or node.op in ("index", "sort") or self._is_chosen_on_device(node)
         return Write(as_map(host, node), write.target) if node.shape and node.op != "tabulate" and mapped else write
 
     def _is_chosen_on_device(self, node: Node) -> bool:
@@ -134,7 +136,7 @@ class Batch:
         if node.op == "reduce":  # a filter counts as it goes
             filters = (each for user in users for each in body(user).captured if each.op == "positions")
             return all(user.shape[0] is node for user in users) and any(each.args[2] is node for each in filters)
-        return node.op == "positions" or is_parallel_scan(node)
+        return node.op in ("positions", "sort") or is_parallel_scan(node)
 
     def _writes_for(self, node: Node) -> list[Write]:
         if all(target in self.written for target in self.wanted[node]):
@@ -169,6 +171,8 @@ class Batch:
             self._stage(node)
         elif node.op == "scatter":
             self._scatter(node)
+        elif node.op == "sort":
+            self._sort(node, [])
         elif node.op == "positions" or is_parallel_scan(node):
             self._scan(node)
             return
@@ -293,7 +297,9 @@ class Batch:
             users = [node for node in rest if node in self.users[source]]
             if not users or source.op in ("reduce", "tabulate") or host.is_settled(source):
                 continue
-            if len(users) == len(self.users[source]) and self._scan_into(source, users):
+            if source.op == "sort":
+                rest = self._sort(source, rest)
+            elif len(users) == len(self.users[source]) and self._scan_into(source, users):
                 host.log.fired(_CONSUMER, source.origins)
                 rest = [node for node in rest if node not in users]
             else:
@@ -302,6 +308,34 @@ class Batch:
         if writes := [write for node in rest for write in self._writes_for(node)]:
             self.planner.maps(writes)
             self._done(writes)
+
+    def _sort(self, node: Node, maps: Sequence[Node]) -> list[Node]:
+        """Computes a sort's values and positions, with `maps` if nothing else needs them. Gives the other maps."""
+        host, results = self.host, [each for each in self.order if same_sort(each, node)]
+        users = set[Node]().union(*(self.users[result] for result in results))
+        fused = [each for each in maps if each in users]
+        if users.issubset(fused) and self.waiting.issuperset(results) and self._sort_into(results, fused):
+            host.log.fired(_CONSUMER, node.origins)
+            return [each for each in maps if each not in users]
+        copies = [as_map(host, result) for result in results]
+        for result, copy in zip(results, copies):
+            self.wanted[copy] = [write.target for write in self._writes_for(result)]
+        if not self._sort_into(results, copies):
+            self.planner.in_one_thread(writes := [w for copy in copies for w in self._writes_for(copy)], results)
+            self._done(writes)
+        host.scopes[-1].stored |= {result: host.where(copy) for result, copy in zip(results, copies)}
+        return list(maps)
+
+    def _sort_into(self, results: Sequence[Node], maps: Sequence[Node]) -> bool:
+        host, planner = self.host, self.planner
+        writes = [planner.allocated(write) for node in maps for write in self._writes_for(node)]
+        planner.size(results[0].args[0].extent)
+        with planner.job(writes, [*results, *maps], but=results) as job:
+            if not (rows := sorted_rows(host, maps)):
+                return False
+            sort_rows(job, rows) if host.target.gpu else cpu.in_one_task(job)
+        self._done(writes)
+        return True
 
     def _scan(self, node: Node) -> None:
         every = results_of(self.host.b, node)

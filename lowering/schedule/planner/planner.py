@@ -35,7 +35,14 @@ from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, nest, whole_of
 from ikun.model.ir.scalars import Scalar
 
-_HINTS = {"reduce": "total", "prefix": "scanned", "positions": "positions", "scatter": "updated", "part": "state"}
+_HINTS = {
+    "reduce": "total",
+    "prefix": "scanned",
+    "positions": "positions",
+    "sort": "sorted",
+    "scatter": "updated",
+    "part": "state",
+}
 _FOLDED = {"add": "sums", "mul": "products", "min": "minima", "max": "maxima", "argmin": "places", "argmax": "places"}
 
 
@@ -46,6 +53,8 @@ def _hint(node: Node) -> str:
         return _FOLDED.get(element.attr, "folded")
     if node.op == "tabulate" and element.op == "index" and whole_of(element.args[0]).op in ("prefix", "scan"):
         return "scanned"
+    if node.op == "tabulate" and element.op == "index" and element.args[0].op == "sort":
+        return "order" if element.args[0].attr.positions else "sorted"
     return element.label or _HINTS.get(node.op, "stored" if node.shape else "value")
 
 
