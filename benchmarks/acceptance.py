@@ -160,7 +160,9 @@ def sanitizer(part: Part) -> None:
     def check(tool: str, _: Child) -> Answer:
         if part.on != "cuda" or not program:
             return {"not_run": "it needs the cuda device and compute-sanitizer"}
-        answer = part.command(program, "--tool", tool, "--error-exitcode", 9, *JOBS, part.on)
+        # The bindings ask the driver for functions that it may not have, and a call that matters is checked anyway.
+        quiet = ["--report-api-errors", "no"] if tool == "memcheck" else []
+        answer = part.command(program, "--tool", tool, *quiet, "--error-exitcode", 9, *JOBS, part.on)
         if "Device not supported" in answer["output"]:
             return {"not_run": "compute-sanitizer does not support this device"}
         if answer.keys() == {"output"} and "SUMMARY: 0 " not in answer["output"]:

@@ -13,7 +13,7 @@ from ikun.runtime.devices import DEVICES
 
 _BEST = "The best device here"
 _ABOUT = (
-    "Runs graphs with known answers, which between them reach every schedule, and times a few. It takes about a "
+    "Runs graphs with known answers, which between them reach every schedule, and times a few. It takes up to a "
     "minute. For a GPU on another machine, type its address: ssh://user@host/cuda"
 )
 

@@ -91,5 +91,5 @@ class Report:
 
 def _speed_line(speed: Speed, width: int) -> str:
     rate, copy = speed.bytes_per_second, speed.copy_bytes_per_second
-    share = f"{rate / copy:4.0%} of a copy's {in_bytes(copy)}/s"
+    share = f"{rate / copy:4.0%} of a copy's {in_bytes(copy):>7}/s"
     return f"{speed.case:{width}}  {in_bytes(rate):>8}/s  {share}  at {speed.sizes}"
