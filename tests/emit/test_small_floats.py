@@ -9,6 +9,7 @@ import pytest
 import ikun
 from ikun.runtime import nvrtc
 from tests.lowering.kit import graph
+from tests.model.graphs import inside, put, sym, text, under
 
 DEVICES = ("reference", "cpu", "cuda-sim", "metal-sim")
 FORMATS = {"f8e4m3": ml_dtypes.float8_e4m3fn, "f8e5m2": ml_dtypes.float8_e5m2}
@@ -76,13 +77,29 @@ def test_moving_them_keeps_every_bit(device):
         "chosen": "x if at > 99 else -1.5",
         "bits": 'bitcast(x, "i8")',
         "retyped": 'bitcast(bitcast(x, "i8"), "f8e4m3")',
+        "scattered": under("Atomic", put(text("x[at]"), sym("x"))),
         "records": "zip(x, at)",
     }
     got = ikun.build(graph(outputs, x="f8e5m2[256]", at="i32[256]"), on=device)(x=x, at=at)
     assert got.pop("records")["f0"].tobytes() == CODES.tobytes()
     wanted = [CODES[at], np.tile(CODES, 2), CODES.reshape(16, 16).T, np.where(at > 99, CODES, 0xBE), CODES, CODES]
-    for name, codes in zip(outputs, wanted):
+    for name, codes in zip(outputs, [*wanted, CODES[np.argsort(at)]]):
         np.testing.assert_array_equal(got[name].view(np.uint8), codes, name)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_may_be_a_scalar_input_and_a_scalar_output(device):
+    kernel = ikun.build(graph({"wide": "f32(a) + f32(b)", "same": "b"}, a="f8e4m3", b="f8e5m2"), on=device)
+    assert float(kernel(a=-1.75, b=FORMATS["f8e5m2"](0.5))["wide"]) == -1.25
+    assert float(kernel(a=0.0, b=-math.inf)["same"]) == -math.inf
+
+
+@pytest.mark.parametrize(("name", "last", "first"), [("f8e4m3", 464, 464.1), ("f8e5m2", 61439, 61440)])
+def test_a_safe_context_stops_where_a_cast_saturates(name, last, first):
+    kernel = ikun.build(graph(inside("Safe", text(f"{name}(x)")), x="f32[n]"), on="cpu")
+    assert kernel(x=np.float32([last, math.nan]))["out"][0] == finite_sizes(name)[-1]
+    with pytest.raises(ikun.RunError, match=f"does not fit {name}"):
+        kernel(x=np.float32([-first]))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -117,4 +134,6 @@ def test_cuda_converts_in_hardware_where_there_is_any():
     assert not old.warnings and not new.warnings
     assert "e5m2x2" not in old.ptx and ".f64" not in old.ptx
     assert "cvt.rn.satfinite.e5m2x2.f32" in new.ptx and "cvt.rn.f16x2.e4m3x2" in new.ptx
+    widest = new.entry_ptx(next(iter(compiled.entries)))
+    assert widest.count("e5m2x2.f32") == widest.count("f16x2.e4m3x2") == 8  # for 16 elements
     assert "ld.global.nc.v4" in new.ptx and "st.global.v4" in new.ptx
