@@ -13,8 +13,8 @@ from ikun.model.editing.edit import text_of
 from ikun.model.editing.faces import Face, Faces, Row
 from ikun.model.editing.wiring import describe
 from ikun.model.errors import Diagnostic
+from ikun.model.formula import is_built_in
 from ikun.model.language import standard
-from ikun.model.language.formula import is_built_in
 from ikun.model.language.kinds import KINDS
 from ikun.model.operators import OPERATORS, Operator
 from ikun.model.reference.usage import KIND_EXAMPLES, operator_example

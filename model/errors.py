@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import islice
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ikun.model.document.graph import Changes
+from typing import Any
 
 
 class Severity(StrEnum):
@@ -23,7 +20,7 @@ class Fix:
     """A one-click mend: pass `changes` to `Graph.apply`."""
 
     title: str
-    changes: Changes
+    changes: Mapping[str, Any]  # by id: the graph node as it is to be, or None to remove it
 
 
 @dataclass(frozen=True, slots=True)

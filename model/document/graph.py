@@ -5,18 +5,17 @@ Every edit is `Graph.apply(changes)`: it is all or nothing, and returns the chan
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import networkx as nx
 
 from ikun.model.errors import Diagnostic, GraphError, Severity
+from ikun.model.formula import port_names
 from ikun.model.gc_pause import paused_collector
-from ikun.model.language.formula import port_names
 from ikun.model.language.kinds import KINDS, Port
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 Wired = str | None | tuple[str | None, ...]  # what is on a port: a node's id, nothing, or a list of those
 
@@ -91,7 +90,11 @@ Changes = Mapping[str, Node | None]  # by id: the node as it is to be, or None t
 
 
 class Graph:
-    """`dag` is for reading: its edges run from a value to its user, keyed `(port, position)`."""
+    """`dag` is the only store, and is changed only by `apply`.
+
+    Its edges run from a value to its user, keyed `(port, position)`. Each of its nodes has the attribute `node`, and
+    for queries that node's `kind` and `data`.
+    """
 
     def __init__(
         self,
@@ -103,30 +106,14 @@ class Graph:
         self.data: dict[str, Any] = dict(data or {})  # the file's own keys: name, frames...
         self.path = path  # where imports and foreign sources are looked for
         self.converted = converted  # read from another program's format: `path` is not ours to save over
-        # The nodes stay as they were given until `dag` is first used: compiling a file never needs it, and
-        # importing networkx takes longer than all the rest.
-        self._given = given = {node.id: node for node in nodes}
-        self._dag: nx.MultiDiGraph[str] | None = None
+        self.dag: nx.MultiDiGraph[str] = nx.MultiDiGraph()
         self._ranks: dict[str, int] = {}  # outlives a node, so that undoing its removal restores the file's order
-        sources = {id: [wire.source for wire in node.wires()] for id, node in given.items() if node.inputs}
-        for id, wired in sources.items():
-            if not all(map(given.__contains__, wired)):
-                _check_wires(given[id], given.__contains__)
-        _check_cycles(sources, lambda id: sources.get(id, ()))
-
-    @property
-    def dag(self) -> nx.MultiDiGraph[str]:
-        if self._dag is None:
-            import networkx as nx
-
-            given, self._given, self._dag = self._given, {}, nx.MultiDiGraph()
-            with paused_collector():
-                self._write(given, dict.fromkeys(given))
-        return self._dag
-
-    @property
-    def _ids(self) -> Collection[str]:
-        return self._given if self._dag is None else self._dag
+        given = {node.id: node for node in nodes}
+        for node in given.values():
+            _check_wires(node, given.__contains__)
+        with paused_collector():
+            self._write(given, dict.fromkeys(given))
+        _check_cycles((id for id, node in given.items() if node.inputs), self.dag.predecessors)
 
     @property
     def name(self) -> str:
@@ -135,39 +122,25 @@ class Graph:
         return name if isinstance(name, str) and name else stem or "kernel"
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self.dag)
 
     def __contains__(self, id: object) -> bool:
-        return id in self._ids
+        return id in self.dag
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._ids)
+        return iter(self.dag)
 
     def __getitem__(self, id: str) -> Node:
-        if self._dag is None:
-            return self._given[id]
-        stored = self._dag.nodes[id]
-        slots = {port: [None] * (1 if length is None else length) for port, length in stored["lengths"].items()}
-        for source, keys in self._sources[id].items():
-            for port, position in keys:
-                slots[port][position] = source
-        inputs = {port: slots[port][0] if n is None else tuple(slots[port]) for port, n in stored["lengths"].items()}
-        return Node(id, stored["kind"], stored["data"], inputs)
+        node: Node = self.dag.nodes[id]["node"]
+        return node
 
     def __reduce__(self) -> tuple[Any, ...]:
         rows = [(node.id, node.kind, node.data, node.inputs) for node in self.nodes()]
         return _unpickle, (rows, self.data, self.path, self.converted)
 
-    @property
-    def _sources(self) -> Any:
-        # The public views wrap every level of this mapping, which makes reading a node five times slower.
-        return self.dag._pred  # type: ignore[attr-defined]
-
     def nodes(self) -> list[Node]:
         """Every node, in the file's order."""
-        if self._dag is None:
-            return list(self._given.values())
-        return [self[id] for id in sorted(self._dag, key=self._ranks.__getitem__)]
+        return [self[id] for id in sorted(self.dag, key=self._ranks.__getitem__)]
 
     def uses(self, id: str) -> list[Wire]:
         """The wires that leave a node."""
@@ -187,9 +160,7 @@ class Graph:
 
     def would_cycle(self, source: str, target: str) -> bool:
         """Whether a wire from `source` into `target` would close a loop."""
-        from networkx import has_path
-
-        return has_path(self.dag, target, source)
+        return nx.has_path(self.dag, target, source)
 
     def apply(self, changes: Changes) -> dict[str, Node | None]:
         """Adds, replaces and removes nodes, and returns the changes that undo that.
@@ -206,7 +177,7 @@ class Graph:
             _check_wires(node, lambda id: changes[id] is not None if id in changes else id in dag)
         self._write(changes, undo)
         try:
-            _check_cycles((node.id for node in rewired), self._sources.__getitem__)
+            _check_cycles((node.id for node in rewired), dag.predecessors)
         except GraphError:
             self._write(undo, changes)
             raise
@@ -220,8 +191,7 @@ class Graph:
                 if old is not None:
                     dag.remove_node(id)
                 continue
-            lengths = {port: len(wired) if isinstance(wired, tuple) else None for port, wired in node.inputs.items()}
-            dag.add_node(id, kind=node.kind, data=node.data, lengths=lengths)
+            dag.add_node(id, node=node, kind=node.kind, data=node.data)
             self._ranks.setdefault(id, len(self._ranks))
             if not _same_wires(node, old):
                 if old is not None:

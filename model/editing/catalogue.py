@@ -15,8 +15,8 @@ from ikun.model.editing.layout import CLUSTER_MARGIN, Point
 from ikun.model.editing.settings import literal, syntax_fault
 from ikun.model.editing.wiring import best_row, connect, declared_sort
 from ikun.model.editing.zones import names_read, open_ports
+from ikun.model.formula import is_built_in
 from ikun.model.language import standard
-from ikun.model.language.formula import is_built_in
 from ikun.model.language.kinds import KINDS, Family, Sort
 from ikun.model.language.spellings import RENAMED
 from ikun.model.operators import OPERATORS

@@ -4,8 +4,8 @@ import re
 
 from ikun.model.document.graph import Graph
 from ikun.model.editing.edit import parameters, text_of
-from ikun.model.language.calls import Callee
-from ikun.model.language.formula import COMBINATORS
+from ikun.model.formula import COMBINATORS
+from ikun.model.formula.calls import Callee
 from ikun.model.language.spellings import ATTRIBUTES, CONSTANTS, METHODS, NUMPY, TAKE_DTYPE
 from ikun.model.language.standard import standard_functions
 from ikun.model.operators import OPERATORS

@@ -10,7 +10,7 @@ from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import ids_of_kind, is_inline, parameters, text_of
 from ikun.model.editing.settings import syntax_fault
 from ikun.model.errors import GraphError
-from ikun.model.language.formula import PRIVATE, parse
+from ikun.model.formula import PRIVATE, parse
 from ikun.model.language.kinds import Port
 from ikun.model.operators import OPERATORS
 

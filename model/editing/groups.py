@@ -26,7 +26,7 @@ from ikun.model.editing.layout import COLUMN_GAP, Point
 from ikun.model.editing.settings import set_setting
 from ikun.model.editing.zones import Scopes, is_name, names_read
 from ikun.model.errors import GraphError
-from ikun.model.language.formula import is_built_in
+from ikun.model.formula import is_built_in
 from ikun.model.language.kinds import KINDS, Sort
 
 

@@ -8,7 +8,7 @@ from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import Edit, parameters, text_of
 from ikun.model.editing.zones import Scopes, names_read
 from ikun.model.errors import GraphError
-from ikun.model.language.formula import FormulaError, free_names, parse, port_names
+from ikun.model.formula import FormulaError, free_names, parse, port_names
 from ikun.model.language.kinds import KINDS, Form, Setting
 
 LITERALS = ("Constant", "FloatConstant", "BooleanConstant", "StringConstant")

@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 
 from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import Rect, parameters, position, text_of
-from ikun.model.language.formula import free_names
+from ikun.model.formula import free_names
 
 Variable = str | tuple[str]  # a name, or the id of a Reg
 _MOST_NESTED = 24  # zones that overlap more deeply than this, on average, would explain nothing and cost much

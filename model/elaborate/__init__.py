@@ -12,7 +12,7 @@ from ikun.model.elaborate.functions import LambdaFunction, signature_text
 from ikun.model.elaborate.inputs import Inputs
 from ikun.model.elaborate.interface import Interface
 from ikun.model.elaborate.terms import Linker, Term, updated_regs
-from ikun.model.elaborate.visitor import OverBudget, Scope, Visitor, upstream
+from ikun.model.elaborate.visitor import LexicalScope, OverBudget, Visitor, upstream
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.gc_pause import paused_collector
 from ikun.model.ir.builder import Builder
@@ -27,9 +27,9 @@ from ikun.model.language.values import (
     Absent,
     Exit,
     Function,
+    Modifier,
     Text,
     Value,
-    Wish,
     describe,
     shape_of,
 )
@@ -91,7 +91,7 @@ def _sort(value: Value) -> Sort:
         return _sort(value.value)
     if isinstance(value, Absent) and value is not NONE:
         return Sort.NOTHING if value is NOTHING else Sort.STEP
-    if isinstance(value, Wish):
+    if isinstance(value, Modifier):
         return KINDS[value.kind].gives
     if isinstance(value, Function | Text):
         return Sort.STRING if isinstance(value, Text) else Sort.FUNCTION
@@ -129,7 +129,7 @@ def elaborate(graph: Graph) -> Elaboration:
         traces += _sweep(visitor, linker, interface.traces)
     except OverBudget as error:
         found.append(_over_budget(graph, visitor, error, Severity.WARNING))
-    # A fault that an earlier one kept the outputs from reaching is an error too.
+    # An earlier fault can stop the visit before a later one upstream of an output, which is still an error.
     others = traces[len(interface.traces) :]
     needed = wired if program is None and interface.outputs else set()
     found += diagnostics(graph, (trace for trace in others if trace.term in needed))
@@ -164,16 +164,18 @@ def _sweep(visitor: Visitor, linker: Linker, compiled: list[Trace]) -> Iterator[
         return
     visitor.compiling, visitor.visits_left = False, visitor.allowance
     # A loose node that is wired from inside a function sees that function's parameters.
-    inherited: dict[Term, Scope] = {}
+    inherited: dict[Term, LexicalScope] = {}
     for term in own:
         sources = [scope for child in term.children() if (scope := scopes.get(child) or inherited.get(child))]
-        inherited[term] = Scope({name: s.bindings[name] for s in sources for name in term.free if name in s.bindings})
+        inherited[term] = LexicalScope(
+            {name: s.bindings[name] for s in sources for name in term.free if name in s.bindings}
+        )
     seen = set(compiled)
     for term in reversed(own):
         if term not in scopes:
-            site = visitor.root_site(term)
-            run(visitor.visit(term, inherited[term], site))
-            for trace in upstream(site.trace.children, seen=seen):
+            ctx = visitor.root_context(term)
+            run(visitor.visit(term, inherited[term], ctx))
+            for trace in upstream(ctx.trace.children, seen=seen):
                 scopes.setdefault(trace.term, trace.scope)
                 yield trace
         bound = updated_regs(term) if term.kind == "Repeat" else term.data.get("params", ())

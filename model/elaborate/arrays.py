@@ -3,14 +3,15 @@
 from ikun.model.elaborate.control import condition
 from ikun.model.elaborate.loops import update_of_reg
 from ikun.model.elaborate.terms import Term
-from ikun.model.elaborate.visitor import Scope, Visitor, rule
+from ikun.model.elaborate.visitor import LexicalScope, Visitor, rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Loop, Node, Scatter
 from ikun.model.ir.scalars import BOOL, U8, U32
 from ikun.model.ir.trampoline import Deep
-from ikun.model.language.build_context import READS, WRITES, Constrain, Refusal, Site, unfit
+from ikun.model.language.build_context import READS, WRITES, BuildContext, Constrain, Refusal, unfit
+from ikun.model.language.functions import function
 from ikun.model.language.values import POISON, Value, is_data, leaves, map_leaves
-from ikun.model.operators.arrays import element, function, tabulated
+from ikun.model.operators.arrays import element, tabulated
 from ikun.model.operators.checked import on_type, primitive
 from ikun.model.operators.elements import loop_vars, map_elements, read
 from ikun.model.operators.folds import fold
@@ -21,19 +22,19 @@ from ikun.model.operators.structure import OUT_OF_RANGE, index_arrays, places, s
 
 
 @rule("Map")
-def map_rule(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    f = yield visitor.port(term, "f", scope, site)
-    arrays = yield from visitor.ports(term, "x", scope, site, least=1)
+def map_rule(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
+    f = yield visitor.port(term, "f", scope, ctx)
+    arrays = yield from visitor.ports(term, "x", scope, ctx, least=1)
     body = function(f, "f", "f")
-    var = site.b.var(agree(site, [array_shape(x, "x", port="x")[0] for x in arrays], "the arrays", arrays))
-    return (yield from tabulated(site, [var], body, [element(site.b, settle(site, x), var) for x in arrays]))
+    var = ctx.b.var(agree(ctx, [array_shape(x, "x", port="x")[0] for x in arrays], "the arrays", arrays))
+    return (yield from tabulated(ctx, [var], body, [element(ctx.b, settle(ctx, x), var) for x in arrays]))
 
 
 @rule("Filter")
-def _filter(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    f, x = (yield visitor.port(term, "f", scope, site)), (yield visitor.port(term, "x", scope, site))
-    b, test, inner = site.b, function(f, "f", "f"), site.branch()
-    var, x = b.var(array_shape(x, "x", port="x")[0]), settle(site, x)
+def _filter(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
+    f, x = (yield visitor.port(term, "f", scope, ctx)), (yield visitor.port(term, "x", scope, ctx))
+    b, test, inner = ctx.b, function(f, "f", "f"), ctx.branch()
+    var, x = b.var(array_shape(x, "x", port="x")[0]), settle(ctx, x)
     keep = condition(inner, (yield test.call(inner, [element(b, x, var)])), "the result of f", "f")
     if keep.shape:
         raise unfit(keep, "the result of f must be a single bool", "Fold it with any or all.", port="f")
@@ -43,59 +44,59 @@ def _filter(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Valu
 
 
 @rule("Reduce")
-def _reduce(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+def _reduce(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
     values = []
     for port in ("f", "init", "x"):
-        values.append((yield visitor.port(term, port, scope, site)))
+        values.append((yield visitor.port(term, port, scope, ctx)))
     f, init, x = values
-    return (yield from fold(site, f, init, x, "fold", term.data.get("associative", False), ports=True))
+    return (yield from fold(ctx, f, init, x, "fold", term.data.get("associative", False), ports=True))
 
 
 @rule("StateUpdate")
-def _state_update(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+def _state_update(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
     target = term.child("target")
     if target and target.kind == "Reg":
-        return (yield from update_of_reg(visitor, site, term, scope))
+        return (yield from update_of_reg(visitor, ctx, term, scope))
     if not target or target.kind != "Extension" or target.data.get("name") != "get_index":
-        old = yield visitor.port(term, "target", scope, site)
-        yield visitor.port(term, "value", scope, site)
+        old = yield visitor.port(term, "target", scope, ctx)
+        yield visitor.port(term, "value", scope, ctx)
         raise unfit(old, "the target must be a Reg, or get_index(array, indices)", port="target")
-    array, *indices = yield from visitor.ports(target, "args", scope, site, least=1)
-    value, combine = (yield visitor.port(term, "value", scope, site)), term.data["combine"]
+    array, *indices = yield from visitor.ports(target, "args", scope, ctx, least=1)
+    value, combine = (yield visitor.port(term, "value", scope, ctx)), term.data["combine"]
     if not indices:
         raise Refusal("the target's get_index has no index", port="target")
     if POISON in (array, *indices) or not is_data(value):
         raise unfit(POISON if is_data(value) else value, "the value must be a number or an array", port="value")
-    nodes = index_arrays(site, array, indices)
+    nodes = index_arrays(ctx, array, indices)
     if any(node.shape for node in nodes) and not scope.atomic and visitor.compiling:
         message = "it scatters with an array of indices, which may collide, and has no AtomicConstraint"
         raise Refusal(message, "Put it under a WithConstraint with an AtomicConstraint.", Constrain("AtomicConstraint"))
-    site.does(*((WRITES, "scatters") if combine == "set" else (READS | WRITES, f"scatters with {combine}")))
-    return _scatter(site, array, nodes, value, combine)
+    ctx.does(*((WRITES, "scatters") if combine == "set" else (READS | WRITES, f"scatters with {combine}")))
+    return _scatter(ctx, array, nodes, value, combine)
 
 
-def _scatter(site: Site, array: Value, indices: list[Node], value: Value, combine: str) -> Value:
-    b, outer, what = site.b, broadcast(site, indices, "the indices"), "the array and the scattered value"
+def _scatter(ctx: BuildContext, array: Value, indices: list[Node], value: Value, combine: str) -> Value:
+    b, outer, what = ctx.b, broadcast(ctx, indices, "the indices"), "the array and the scattered value"
     first = leaves(array)[0]
     is_whole = len(leaves(array)) == 1 and len(first.shape) == len(indices)
     if not outer:
-        site.require(places(site, first.shape, indices, ())[1], OUT_OF_RANGE)
+        ctx.require(places(ctx, first.shape, indices, ())[1], OUT_OF_RANGE)
 
     def field(pair: list[Value]) -> Node:
-        base, new = meet(site, pair, what)
-        new = broadcast_to(site, new, (*outer, *base.shape[len(indices) :]), what)
+        base, new = meet(ctx, pair, what)
+        new = broadcast_to(ctx, new, (*outer, *base.shape[len(indices) :]), what)
         if combine != "set":
             check_domain(combine, NUMBERS if combine == "add" else BITS if "bit" in combine else ANY, [base])
         elif outer and not is_whole:
-            return _last_writer_wins(site, base, indices, new)
+            return _last_writer_wins(ctx, base, indices, new)
         variables = loop_vars(b, new.shape, [base, new, *indices])
-        found, valid = places(site, base.shape, indices, variables[: len(outer)])
-        valid = b.true if valid is b.true or not outer else b.check(valid, site.fault(OUT_OF_RANGE))
+        found, valid = places(ctx, base.shape, indices, variables[: len(outer)])
+        valid = b.true if valid is b.true or not outer else b.check(valid, ctx.fault(OUT_OF_RANGE))
         at = (*found, *variables[len(outer) :])
         update = Scatter(
             tuple(variables), base, valid, read(b, new, variables), at, on_type(combine, base.dtype), bool(outer)
         )
-        return _checked_sums(site, update) if site.safe and combine == "add" else _apply(b, update)
+        return _checked_sums(ctx, update) if ctx.safe and combine == "add" else _apply(b, update)
 
     return zip_leaves([array, spread(value, array)], field, what)
 
@@ -113,33 +114,33 @@ def _apply(b: Builder, update: Scatter) -> Node:
     return map_elements(b, bits, lambda bit: b.cast(bit, BOOL))
 
 
-def _checked_sums(site: Site, update: Scatter) -> Node:
+def _checked_sums(ctx: BuildContext, update: Scatter) -> Node:
     """A scatter that adds, inside a SafeContext: one update at a time, each with its check."""
-    b = site.b
+    b = ctx.b
 
     def updated(array: Node, variables: tuple[Node, ...]) -> Node:
         if variables:
             state = b.state(array.dtype, array.shape)
-            return site.loop("fold", Loop(variables[0], (state,), (array,), (updated(state, variables[1:]),)))[0]
-        total = primitive(site, "add", b.index(array, *update.indices), update.value)
+            return ctx.loop("fold", Loop(variables[0], (state,), (array,), (updated(state, variables[1:]),)))[0]
+        total = primitive(ctx, "add", b.index(array, *update.indices), update.value)
         return b.scatter(Scatter((), array, update.valid, b.guard(update.valid, total), update.indices, "set", False))
 
     return updated(update.base, update.vars)
 
 
-def _last_writer_wins(site: Site, base: Node, indices: list[Node], new: Node) -> Node:
+def _last_writer_wins(ctx: BuildContext, base: Node, indices: list[Node], new: Node) -> Node:
     """Sets rows or records, never mixing two updates in one: finds each place's last update, and gathers that."""
-    b, count = site.b, len(indices)
+    b, count = ctx.b, len(indices)
     outer = new.shape[: len(new.shape) - len(base.shape) + count]
     variables = loop_vars(b, outer, [*base.shape[:count], *indices])
-    found, valid = places(site, base.shape, indices, variables)
+    found, valid = places(ctx, base.shape, indices, variables)
     number = variables[0]
     for variable in variables[1:]:
         number = b.prim("add", b.prim("mul", number, variable.extent), variable)
     nobody = b.tabulate(loop_vars(b, base.shape[:count], ()), b.const(-1))
-    checked = b.check(valid, site.fault(OUT_OF_RANGE))
+    checked = b.check(valid, ctx.fault(OUT_OF_RANGE))
     writers = b.scatter(Scatter(tuple(variables), nobody, checked, number, tuple(found), "max", True))
-    site.after(b.force(writers))
+    ctx.after(b.force(writers))
     at = loop_vars(b, base.shape, [base, new, writers])
     writer = rest = b.index(writers, *at[:count])
     source = []

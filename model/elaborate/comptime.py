@@ -3,7 +3,7 @@
 from ikun.model.elaborate.visitor import Visitor
 from ikun.model.errors import RunError
 from ikun.model.ir.node import Node, Table, walk
-from ikun.model.language.build_context import Refusal, Site
+from ikun.model.language.build_context import BuildContext, Refusal
 from ikun.model.language.values import Leaf, Literal, Untyped, Value, map_leaves, scalar_of
 from ikun.model.operators.elements import map_elements
 from ikun.model.operators.literals import typed
@@ -12,25 +12,26 @@ MAX_TABLE = 1 << 20  # elements
 MAX_WORK = 300_000_000  # in the evaluator's units, for the whole graph: about a second
 
 
-def evaluated(visitor: Visitor, site: Site, value: Value, ok: Node) -> Value:
+def evaluated(visitor: Visitor, ctx: BuildContext, value: Value, ok: Node) -> Value:
     """`value` as constants and tables, once `ok` has passed."""
-    if ok is not site.b.true:
-        _constant(visitor, site, ok)
+    if ok is not ctx.b.true:
+        _constant(visitor, ctx, ok)
 
     def known(leaf: Value) -> Value:
         if not isinstance(leaf, Leaf) or isinstance(leaf, Literal):
             return leaf
-        node = _constant(visitor, site, typed(site, leaf, scalar_of(leaf)))
+        node = _constant(visitor, ctx, typed(ctx, leaf, scalar_of(leaf)))
         if isinstance(leaf, Node):
             return node
-        return Untyped(leaf.default, node.shape, (leaf,), lambda _, nodes: _constant(visitor, site, nodes[0]))
+        return Untyped(leaf.default, node.shape, (leaf,), lambda _, nodes: _constant(visitor, ctx, nodes[0]))
 
     return map_leaves(value, known)
 
 
-def _constant(visitor: Visitor, site: Site, node: Node) -> Node:
+def _constant(visitor: Visitor, ctx: BuildContext, node: Node) -> Node:
     if node.op in ("const", "table"):
         return node
+    # Imported here, since it needs NumPy, which compiling a graph with no Meta does not.
     from ikun.model.evaluate import Evaluator, OutOfBudget, UncheckedAccess
     from ikun.model.ir.primitives import store
 
@@ -58,7 +59,7 @@ def _constant(visitor: Visitor, site: Site, node: Node) -> Node:
         raise Refusal(
             f"the table has {array.size:,} elements, more than the limit of {MAX_TABLE:,}", "Make it an input."
         )
-    b, scalar, stored = site.b, node.dtype, store(array, node.dtype)
+    b, scalar, stored = ctx.b, node.dtype, store(array, node.dtype)
     if scalar.is_half and stored.astype(array.dtype).tobytes() != array.tobytes():  # a Meta must not round
         scalar, stored = scalar.working, array
     if node.shape:

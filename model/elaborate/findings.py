@@ -6,8 +6,8 @@ from dataclasses import replace
 from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate.terms import Term
 from ikun.model.errors import Diagnostic, Fix, Severity
+from ikun.model.formula import METHOD
 from ikun.model.language.build_context import CastOperand, Constrain, Refusal, Remedy, Respell, Trace
-from ikun.model.language.formula import METHOD
 
 
 def diagnostics(graph: Graph, traces: Iterable[Trace], worst: Severity = Severity.ERROR) -> Iterator[Diagnostic]:

@@ -7,30 +7,28 @@ from typing import Any, NamedTuple
 from ikun.model.document.node_checks import unknown
 from ikun.model.elaborate.control import force, returned
 from ikun.model.elaborate.terms import Term
-from ikun.model.elaborate.visitor import Scope, Visitor, label, rule
+from ikun.model.elaborate.visitor import LexicalScope, Visitor, label, rule
 from ikun.model.errors import did_you_mean
+from ikun.model.formula import COMBINATORS, METHOD, PRIVATE, is_built_in
 from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.trampoline import Deep
-from ikun.model.language.build_context import Refusal, Site, unfit
-from ikun.model.language.formula import COMBINATORS, METHOD, PRIVATE, is_built_in
+from ikun.model.language.build_context import BuildContext, Refusal, unfit
+from ikun.model.language.functions import Derived, Inlinable, function
 from ikun.model.language.spellings import CONSTANTS, NUMPY, instead, is_foreign
 from ikun.model.language.standard import standard_functions
 from ikun.model.language.values import (
     NONE,
     NOTHING,
     POISON,
-    Derived,
     Exit,
-    Function,
     Literal,
+    Modifier,
     Text,
     Value,
-    Wish,
     describe,
     leaves,
 )
 from ikun.model.operators import OPERATORS, Operator
-from ikun.model.operators.arrays import function
 from ikun.model.operators.structure import has_field
 from ikun.model.operators.table import call
 
@@ -44,17 +42,17 @@ class InputUse(NamedTuple):
 
 
 @rule("Constant", "FloatConstant", "BooleanConstant")
-def _number(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value:
+def _number(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Value:
     return Literal(term.data["value"])
 
 
 @rule("StringConstant")
-def _string(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value:
+def _string(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Value:
     return Text(term.data["value"])
 
 
 @rule("Symbol", "Size")
-def _symbol(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value | Deep[Value]:
+def _symbol(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Value | Deep[Value]:
     name, inputs, declares = term.data["name"], visitor.inputs, term.data.get("type") is not None
     if name in scope.bindings and not declares:
         return scope.bindings[name]
@@ -63,13 +61,13 @@ def _symbol(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value | D
             raise Refusal(f"it needs the input '{name}' of its own file", "Make that a parameter of a Lambda.")
     elif name in inputs.declarations:
         inputs.check_agreement(name, [term] if declares else None)
-        site.note(InputUse(name))
+        ctx.note(InputUse(name))
         return inputs.value(name)
     elif name in inputs.unreadable:
         raise Refusal(f"the input '{name}' has a type that cannot be read, in node '{inputs.unreadable[name]}'")
     elif name in inputs.givers:
-        site.note(InputUse(name))
-        return site.b.size(name)
+        ctx.note(InputUse(name))
+        return ctx.b.size(name)
     if term.kind == "Size":
         return NOTHING
     if name in OPERATORS:
@@ -79,11 +77,11 @@ def _symbol(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value | D
     if not visitor.compiling and term.free:  # a loose part of a function that is being drawn
         return POISON
     if definition := visitor.standard.get(name):
-        return _imported(visitor.visit(definition, scope._replace(bindings={}), site), term)
+        return _imported(visitor.visit(definition, scope._replace(bindings={}), ctx), term)
     raise _unknown_name(visitor, term, scope, name)
 
 
-def _unknown_name(visitor: Visitor, term: Term, scope: Scope, name: str) -> Refusal:
+def _unknown_name(visitor: Visitor, term: Term, scope: LexicalScope, name: str) -> Refusal:
     known: list[str] = []
     in_text, member = term.part is not None, term.data.get("member")
     if name == "np" and member:
@@ -110,7 +108,7 @@ def _unknown_name(visitor: Visitor, term: Term, scope: Scope, name: str) -> Refu
 
 
 @dataclass(eq=False)
-class OperatorFunction(Function):
+class OperatorFunction(Inlinable):
     operator: Operator
     origins: frozenset[str]
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -119,17 +117,17 @@ class OperatorFunction(Function):
         self.name = self.operator.meaning
         self.monoid = self.name if self.name in MONOIDS else None
 
-    def call(self, site: Site, args: Sequence[Value]) -> Deep[Value]:
-        return (yield from _credited(site, self.origins, self.operator.apply(site, args, **self.settings)))
+    def call(self, ctx: BuildContext, args: Sequence[Value]) -> Deep[Value]:
+        return (yield from _credited(ctx, self.origins, self.operator.apply(ctx, args, **self.settings)))
 
 
-def _credited(site: Site, origins: frozenset[str], call: Deep[Value]) -> Deep[Value]:
-    outer = site.b.origins
-    site.b.origins = outer and outer | origins
+def _credited(ctx: BuildContext, origins: frozenset[str], call: Deep[Value]) -> Deep[Value]:
+    outer = ctx.b.origins
+    ctx.b.origins = outer and outer | origins
     try:
         return (yield from call)
     finally:
-        site.b.origins = outer
+        ctx.b.origins = outer
 
 
 def _operator_settings(name: str, data: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,27 +137,27 @@ def _operator_settings(name: str, data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _operands(
-    visitor: Visitor, site: Site, term: Term, scope: Scope, operator: Operator | None
+    visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope, operator: Operator | None
 ) -> Deep[list[Value | None]]:
     """The arguments, with None for each optional one that is left out."""
     values = []
     for place, child in enumerate(term.inputs["args"]):
         is_gap = child is None and operator is not None and operator.is_optional(place)
-        values.append(None if is_gap else (yield visitor.item(child, "args", place, scope, site)))
+        values.append(None if is_gap else (yield visitor.item(child, "args", place, scope, ctx)))
     return values
 
 
 @rule("Extension")
-def _extension(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+def _extension(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
     operator = OPERATORS[term.data["name"]]
     settings = _operator_settings(operator.name, term.data)
     if not any(term.inputs["args"]):
         return OperatorFunction(operator, term.origins, settings)
-    args = yield from _operands(visitor, site, term, scope, operator)
+    args = yield from _operands(visitor, ctx, term, scope, operator)
     if term.part is None and len(args) < operator.required:
         message = f"its argument '{operator.params[len(args)]}' is not wired"
         raise Refusal(message, f"Connect a node to it: the operator is {operator.signature}.", port="args")
-    return (yield from operator.apply(site, args, **settings))
+    return (yield from operator.apply(ctx, args, **settings))
 
 
 class Recursion(Exception):
@@ -167,13 +165,13 @@ class Recursion(Exception):
 
 
 @dataclass(eq=False)
-class LambdaFunction(Function):
+class LambdaFunction(Inlinable):
     visitor: Visitor
     term: Term
-    scope: Scope
+    scope: LexicalScope
     signatures: list[tuple[Sequence[Value], Value]] = field(default_factory=list)
 
-    def call(self, site: Site, args: Sequence[Value]) -> Deep[Value]:
+    def call(self, ctx: BuildContext, args: Sequence[Value]) -> Deep[Value]:
         term, open_calls = self.term, self.visitor.open_calls
         params = term.data["params"]
         names = [name.rstrip(PRIVATE) for name in params]
@@ -185,12 +183,12 @@ class LambdaFunction(Function):
         for name, param, arg in zip(names, params, args):
             if self.visitor.compiling and not param.endswith(PRIVATE * 2):
                 label(arg, name)
-        inner = Scope(
-            {**self.scope.bindings, **dict(zip(params, args))}, self.scope.safe or site.safe, self.scope.atomic
+        inner = LexicalScope(
+            {**self.scope.bindings, **dict(zip(params, args))}, self.scope.safe or ctx.safe, self.scope.atomic
         )
         open_calls[term] += 1
         try:
-            result = returned(site, (yield self.visitor.port(term, "body", inner, site)))
+            result = returned(ctx, (yield self.visitor.port(term, "body", inner, ctx)))
         except Recursion as recursion:
             if recursion.args[0] is not term or open_calls[term] > 1:
                 raise
@@ -202,9 +200,9 @@ class LambdaFunction(Function):
 
 
 @rule("Lambda")
-def _lambda(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+def _lambda(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
     if term.child("body") is None:
-        return (yield from visitor.port(term, "body", scope, site))
+        return (yield from visitor.port(term, "body", scope, ctx))
     bindings = {name: scope.bindings[name] for name in term.free if name in scope.bindings}
     return LambdaFunction(visitor, term, scope._replace(bindings=bindings))
 
@@ -212,21 +210,21 @@ def _lambda(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Valu
 def arguments(values: Sequence[Value | None], port: str) -> list[Value]:
     """Those that are given."""
     for value in values:
-        if isinstance(value, Exit | Wish) or value is NOTHING:
+        if isinstance(value, Exit | Modifier) or value is NOTHING:
             raise unfit(value, "each argument must be a value", port=port)
     return [value for value in values if value is not None]
 
 
 @rule("Apply")
-def _apply(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    func = yield visitor.port(term, "func", scope, site)
+def _apply(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
+    func = yield visitor.port(term, "func", scope, ctx)
     name = term.data.get("operator")
-    operands = yield from _operands(visitor, site, term, scope, OPERATORS.get(name or ""))
+    operands = yield from _operands(visitor, ctx, term, scope, OPERATORS.get(name or ""))
     args = arguments(operands, "args")
     # In `mean(x) - mean`, the call is still the operator.
-    if name and func is not POISON and (isinstance(func, OperatorFunction) or not isinstance(func, Function)):
+    if name and func is not POISON and (isinstance(func, OperatorFunction) or not isinstance(func, Inlinable)):
         operator = func.operator if isinstance(func, OperatorFunction) else OPERATORS[name]
-        return (yield from operator.apply(site, operands, **_operator_settings(operator.name, term.data)))
+        return (yield from operator.apply(ctx, operands, **_operator_settings(operator.name, term.data)))
     callee = function(func, "what is called", "func")
     params = (
         [param.rstrip(PRIVATE) for param in callee.term.data["params"]] if isinstance(callee, LambdaFunction) else []
@@ -234,30 +232,30 @@ def _apply(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value
     keywords = term.data.get("keywords", {})
     if len(args) < len(operands) or any(key in params and params.index(key) != at for key, at in keywords.items()):
         raise Refusal("keywords are for the built-in function of this name", "Give the arguments in order.")
-    return (yield from _called(site, callee, args))
+    return (yield from _called(ctx, callee, args))
 
 
 @rule(METHOD)
-def _method(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+def _method(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
     name, operator = term.data["name"], OPERATORS[term.data["operator"]]
-    receiver, *rest = operands = yield from _operands(visitor, site, term, scope, operator)
+    receiver, *rest = operands = yield from _operands(visitor, ctx, term, scope, operator)
     if receiver is None or not has_field(receiver, name):
-        return (yield from operator.apply(site, operands))
+        return (yield from operator.apply(ctx, operands))
     if term.data["keywords"]:
         raise Refusal(f"the field '{name}' takes no keywords", "Give the arguments in order.")
-    field = function(call(site, "member", receiver, name), "what is called")
-    return (yield from _called(site, field, arguments(rest[: term.data["given"]], "args")))
+    field = function(call(ctx, "member", receiver, name), "what is called")
+    return (yield from _called(ctx, field, arguments(rest[: term.data["given"]], "args")))
 
 
-def _called(site: Site, callee: Function, args: Sequence[Value]) -> Deep[Value]:
-    inner = site.branch()
+def _called(ctx: BuildContext, callee: Inlinable, args: Sequence[Value]) -> Deep[Value]:
+    inner = ctx.branch()
     result: Value = yield callee.call(inner, args)
     # Arguments are evaluated first, so one that the call might not need is still checked.
     for arg in args:
         fallible = {leaf for leaf in leaves(arg) if isinstance(leaf, Node) and leaf.fallible}
         if fallible and not _surely_needs([inner.ok, *leaves(result)], fallible):
-            force(site, arg)
-    site.after(inner.ok)
+            force(ctx, arg)
+    ctx.after(inner.ok)
     return result
 
 
@@ -281,44 +279,44 @@ def _surely_needs(results: Sequence[Value], wanted: set[Node]) -> bool:
 
 
 @rule("Closure")
-def _closure(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    body = yield visitor.port(term, "body", scope, site)
-    captures = arguments((yield from visitor.ports(term, "captures", scope, site)), "captures")
+def _closure(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
+    body = yield visitor.port(term, "body", scope, ctx)
+    captures = arguments((yield from visitor.ports(term, "captures", scope, ctx)), "captures")
     inner = function(body, "the body", "body")
-    return Derived(lambda site, args: inner.call(site, [*captures, *args]))
+    return Derived(lambda ctx, args: inner.call(ctx, [*captures, *args]))
 
 
 @rule("Compose")
-def _compose(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    f, g = (yield visitor.port(term, "f", scope, site)), (yield visitor.port(term, "g", scope, site))
+def _compose(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
+    f, g = (yield visitor.port(term, "f", scope, ctx)), (yield visitor.port(term, "g", scope, ctx))
     outer, inner = function(f, "f", "f"), function(g, "g", "g")
 
-    def composed(site: Site, args: Sequence[Value]) -> Deep[Value]:
-        result: Value = yield outer.call(site, [(yield inner.call(site, args))])
+    def composed(ctx: BuildContext, args: Sequence[Value]) -> Deep[Value]:
+        result: Value = yield outer.call(ctx, [(yield inner.call(ctx, args))])
         return result
 
     return Derived(composed)
 
 
 @rule("Import")
-def _import(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    return _imported(visitor.port(term, "body", scope._replace(bindings={}), site), term)
+def _import(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
+    return _imported(visitor.port(term, "body", scope._replace(bindings={}), ctx), term)
 
 
 def _imported(visit: Deep[Value], term: Term) -> Deep[Value]:
     value: Value = yield visit
     if not isinstance(value, LambdaFunction | Derived):
         return value
-    return Derived(lambda site, args: _credited(site, term.origins, value.call(site, args)))
+    return Derived(lambda ctx, args: _credited(ctx, term.origins, value.call(ctx, args)))
 
 
 @rule("Export", "Wire")
-def _export(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    return (yield from visitor.port(term, "body", scope, site))
+def _export(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
+    return (yield from visitor.port(term, "body", scope, ctx))
 
 
 @rule("Module")
-def _module(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Value:
+def _module(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Value:
     names = set()
     for item in filter(None, term.inputs["items"]):
         if item.kind != "Export":

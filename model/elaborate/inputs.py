@@ -120,7 +120,7 @@ class Inputs:
         return widened(self.b, value)
 
     def check_agreement(self, name: str, terms: Sequence[Term] | None = None) -> None:
-        """Refuses any of `terms` that differs from the declaration in force; by default, its rivals for that place."""
+        """Refuses any of `terms` whose type differs from the input's. By default, checks the unwired declarations."""
         first, *others = self.declarations[name]
         for term in terms or ([] if first in self._wired else others):
             type = term.data["type"]

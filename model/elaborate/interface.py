@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Sequence
 
 from ikun.model.elaborate.functions import InputUse
-from ikun.model.elaborate.hints import InputWish
+from ikun.model.elaborate.hints import InputModifier
 from ikun.model.elaborate.inputs import argument
 from ikun.model.elaborate.resources import check_references, ownerships, refuse
 from ikun.model.elaborate.terms import Term
-from ikun.model.elaborate.visitor import Scope, Visitor, label, upstream
+from ikun.model.elaborate.visitor import LexicalScope, Visitor, label, upstream
 from ikun.model.ir.node import Node
 from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.signature import signature
 from ikun.model.ir.trampoline import run
-from ikun.model.language.build_context import FAILED, Abandoned, Refusal, Site, Trace
+from ikun.model.language.build_context import FAILED, Abandoned, BuildContext, Refusal, Trace
 from ikun.model.language.values import Exit, Function, Value, describe, leaves, map_leaves, paths, shape_of
 from ikun.model.operators.literals import settle
 from ikun.model.operators.sizes import differ
@@ -30,7 +30,7 @@ class Interface:
         self.exports = sorted(exports, key=lambda term: (*_place([term], term.data.get("name", "")), term.node.id))
         self.roots: list[Trace] = []
         self.traces: list[Trace] = []
-        self.outputs: dict[str, tuple[Site, Value]] = {}
+        self.outputs: dict[str, tuple[BuildContext, Value]] = {}
         self.definitions = 0
 
     def elaborate(self, name: str) -> Program | None:
@@ -40,7 +40,7 @@ class Interface:
         self.traces = list(upstream(self.roots))
         owners = ownerships(self.traces)
         check_references(self.traces, owners)
-        split = {n.name for t in self.traces for n in t.notes if isinstance(n, InputWish) and n.wish == "soa"}
+        split = {n.name for t in self.traces for n in t.notes if isinstance(n, InputModifier) and n.modifier == "soa"}
         owned = {n for n, how in owners.items() if how in ("Owned", "Linear") and n in self.outputs}
         owned = {name for name in owned if shape_of(self.inputs.value(name))}
         outputs = [self._output(name, name in owned, name in split) for name in self.outputs]
@@ -64,41 +64,41 @@ class Interface:
         return any(trace.effects & FAILED for trace in self.traces)
 
     def _export(self, export: Term) -> None:
-        site = self.visitor.root_site(export)
-        self.roots.append(site.trace)
-        value = run(self.visitor.visit(export, Scope({}), site))
+        ctx = self.visitor.root_context(export)
+        self.roots.append(ctx.trace)
+        value = run(self.visitor.visit(export, LexicalScope({}), ctx))
         name = export.data.get("name", "")
         if isinstance(value, Function):
             self.definitions += 1
         elif name in self.outputs and name:
             other = self.outputs[name][0].trace.node
-            refuse(site.trace, f"there are two outputs named '{name}': this, and node '{other}'", "Rename one.")
+            refuse(ctx.trace, f"there are two outputs named '{name}': this, and node '{other}'", "Rename one.")
         else:
-            self.outputs[name] = site, value
+            self.outputs[name] = ctx, value
 
     def _output(self, name: str, owned: bool, input_is_split: bool) -> Argument | None:
-        site, value = self.outputs[name]
-        site.b.origins = frozenset({site.trace.node})
+        ctx, value = self.outputs[name]
+        ctx.b.origins = frozenset({ctx.trace.node})
         try:
             if isinstance(value, Exit):
                 raise Refusal("a Return stands outside any Lambda", "Wire its value straight to the Export.")
-            value = settle(site, value, "an output")
-            owned = owned and self._fits_its_input(site, name, value)
+            value = settle(ctx, value, "an output")
+            owned = owned and self._fits_its_input(ctx, name, value)
         except Refusal as refusal:
-            site.note(refusal, FAILED)
+            ctx.note(refusal, FAILED)
             return None
         except Abandoned:
             return None
-        layout = _layout_next_to(site.trace)
+        layout = _layout_next_to(ctx.trace)
         if layout:
             value = map_leaves(
                 value, lambda node: node.args[0] if node.op == "mark" and node.attr.kind == layout else node
             )
         label(value, name)
         split = len(leaves(value)[0].shape) > 0 and (layout == "soa" or (owned and input_is_split))
-        return argument(name, site.trace.node, site.seal(value), split and not isinstance(value, Node), owned)
+        return argument(name, ctx.trace.node, ctx.seal(value), split and not isinstance(value, Node), owned)
 
-    def _fits_its_input(self, site: Site, name: str, value: Value) -> bool:
+    def _fits_its_input(self, ctx: BuildContext, name: str, value: Value) -> bool:
         """Whether an output can be stored in the Owned input of its name."""
         old = self.inputs.value(name)
         pairs = list(zip(leaves(old), leaves(value)))
@@ -110,7 +110,7 @@ class Interface:
             message = f"the output is {describe(value)}, but is stored in the Owned input '{name}', {describe(old)}"
             raise Refusal(message, "Give it that type, or another name.")
         if any(a.shape != b.shape for a, b in pairs):
-            site.warn(f"its size may differ from that of the Owned input '{name}', so it gets memory of its own")
+            ctx.warn(f"its size may differ from that of the Owned input '{name}', so it gets memory of its own")
             return False
         return True
 

@@ -2,11 +2,11 @@
 
 from ikun.model.elaborate.control import condition, marked
 from ikun.model.elaborate.terms import Term, updates
-from ikun.model.elaborate.visitor import Scope, Visitor, label, rule
+from ikun.model.elaborate.visitor import LexicalScope, Visitor, label, rule
 from ikun.model.ir.node import Loop, Node
 from ikun.model.ir.scalars import BOOL
 from ikun.model.ir.trampoline import Deep
-from ikun.model.language.build_context import DIVERGES, FAILED, Abandoned, Refusal, Site, unfit
+from ikun.model.language.build_context import DIVERGES, FAILED, Abandoned, BuildContext, Refusal, unfit
 from ikun.model.language.values import (
     NEVER,
     POISON,
@@ -27,13 +27,13 @@ from ikun.model.operators.structure import struct
 
 
 @rule("Reg")
-def _reg(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+def _reg(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
     if term in scope.bindings:
         return scope.bindings[term]
-    value: Value = yield visitor.port(term, "value", scope, site)
+    value: Value = yield visitor.port(term, "value", scope, ctx)
     if not is_data(value):
         raise unfit(value, "a Reg must hold a number, an array, a tuple or a record", port="value")
-    return marked(site, value, "register")
+    return marked(ctx, value, "register")
 
 
 def _loop_updates(visitor: Visitor, term: Term) -> dict[Term, Term]:
@@ -60,23 +60,23 @@ def _loop_updates(visitor: Visitor, term: Term) -> dict[Term, Term]:
 
 
 @rule("Repeat")
-def _repeat(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
-    b, regs = site.b, _loop_updates(visitor, term)
+def _repeat(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
+    b, regs = ctx.b, _loop_updates(visitor, term)
     starts = []
     for reg in regs:
-        starts.append((yield _start(visitor, site, reg, scope)))
-    before = site.trial()
+        starts.append((yield _start(visitor, ctx, reg, scope)))
+    before = ctx.trial()
     count = yield visitor.port(term, "count", scope, before)
     var = None
     if not (isinstance(count, Leaf) and scalar_of(count) is BOOL) and not before.trace.effects & FAILED:
-        site.adopt(before)
+        ctx.adopt(before)
         if count is not NEVER and not (isinstance(count, Leaf) and scalar_of(count).is_integer):
             raise unfit(count, "count must be an integer, or a bool to loop while it holds", port="count")
-        rounds = integer(site, Literal(0) if count is NEVER else count, "count")
+        rounds = integer(ctx, Literal(0) if count is NEVER else count, "count")
         var = b.var(b.const(max(rounds.attr, 0)) if rounds.op == "const" else b.prim("max", rounds, b.zero))
     conditions: list[Node] = []
 
-    def step(inner: Site, old: Value) -> Deep[Value]:
+    def step(inner: BuildContext, old: Value) -> Deep[Value]:
         if any(isinstance(leaf, Untyped) for leaf in leaves(old)):
             visitor.inferred_loops.add(term)
         olds = old.items if len(regs) > 1 and isinstance(old, Struct) else (old,)
@@ -102,34 +102,34 @@ def _repeat(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Valu
     outer, visitor.open_regs = visitor.open_regs, visitor.open_regs | dict.fromkeys(regs, term)
     try:
         start, what = (struct(starts), "the Regs") if len(regs) > 1 else (starts[0], "the Reg")
-        found = yield from carried(site, start, step, what, var, tries_defaults=term not in visitor.inferred_loops)
+        found = yield from carried(ctx, start, step, what, var, tries_defaults=term not in visitor.inferred_loops)
     finally:
         visitor.open_regs = outer
     if var is None:
-        site.does(DIVERGES, "is a while loop")
+        ctx.does(DIVERGES, "is a while loop")
     loop = Loop(var, found.states, found.inits, found.steps, condition=None if var else conditions[-1])
-    result = with_leaves(found.form, site.loop("fold" if var else "while", loop))
+    result = with_leaves(found.form, ctx.loop("fold" if var else "while", loop))
     body = term.child("body")
     if body and body.kind == "Seq":
         result = result if len(regs) > 1 else struct([result])
-        visitor.record(body, scope, site, result)
+        visitor.record(body, scope, ctx, result)
     return result
 
 
-def _start(visitor: Visitor, site: Site, reg: Term, scope: Scope) -> Deep[Value]:
+def _start(visitor: Visitor, ctx: BuildContext, reg: Term, scope: LexicalScope) -> Deep[Value]:
     if reg.child("value") is None:
-        return (yield from visitor.visit(reg, scope, site))
-    return (yield from visitor.port(reg, "value", scope, site))
+        return (yield from visitor.visit(reg, scope, ctx))
+    return (yield from visitor.port(reg, "value", scope, ctx))
 
 
-def update_of_reg(visitor: Visitor, site: Site, term: Term, scope: Scope) -> Deep[Value]:
+def update_of_reg(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
     reg = term.child("target")
-    old = yield visitor.port(term, "target", scope, site)
-    new: Value = yield visitor.port(term, "value", scope, site)
+    old = yield visitor.port(term, "target", scope, ctx)
+    new: Value = yield visitor.port(term, "value", scope, ctx)
     if reg not in scope.bindings and visitor.compiling:
         raise Refusal("it updates a Reg outside any Repeat", "Wire it, or a Seq of such updates, to a Repeat's body.")
     if not is_data(new):
         raise unfit(new, "the value must be a number, an array, a tuple or a record", port="value")
     if term.data["combine"] == "set":
         return new
-    return (yield from OPERATORS[term.data["combine"]].apply(site, [old, new]))
+    return (yield from OPERATORS[term.data["combine"]].apply(ctx, [old, new]))

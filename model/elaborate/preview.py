@@ -44,11 +44,11 @@ def preview(elaboration: Elaboration, id: str, element: Sequence[int] = ()) -> P
     if value is NEVER or not is_data(value):
         return None
     visitor = elaboration.visitor
-    b, site = visitor.b, visitor.root_site(trace.term)
+    b, ctx = visitor.b, visitor.root_context(trace.term)
     starts = {n.state: n.value for visit in elaboration.traces for n in visit.notes if isinstance(n, Start)}
     try:
-        site.after(trace.ok or b.true)
-        value = site.seal(settle(site, value))
+        ctx.after(trace.ok or b.true)
+        value = ctx.seal(settle(ctx, value))
     except Refusal:
         return None
     around = [leaf for bound in trace.scope.bindings.values() for leaf in leaves(bound) if isinstance(leaf, Node)]
@@ -58,12 +58,12 @@ def preview(elaboration: Elaboration, id: str, element: Sequence[int] = ()) -> P
         variables |= found
         pending += [starts[variable] for variable in found if variable in starts]
     chosen: dict[Node, Node] = {}
-    counts, site = list[Node](), site.branch()
+    counts, ctx = list[Node](), ctx.branch()
 
     def choose(variable: Node) -> Node:
         if variable.op == "var":
             count = _substituted(b, variable.extent, chosen)
-            site.require(b.prim("lt", b.zero, count), "there is no element to show")
+            ctx.require(b.prim("lt", b.zero, count), "there is no element to show")
             if variable not in starts:
                 counts.append(count)
                 wanted = element[len(counts) - 1] if len(counts) <= len(element) else 0
@@ -74,8 +74,8 @@ def preview(elaboration: Elaboration, id: str, element: Sequence[int] = ()) -> P
         if variable.op != "var" and variable not in starts:
             return None
         chosen[variable] = choose(variable)
-    outputs = [argument("value", id, site.seal(map_leaves(value, lambda node: _substituted(b, node, chosen))))]
-    outputs += [argument("counts", id, b.guard(site.ok, b.stack(counts)))] if counts else []
+    outputs = [argument("value", id, ctx.seal(map_leaves(value, lambda node: _substituted(b, node, chosen))))]
+    outputs += [argument("counts", id, b.guard(ctx.ok, b.stack(counts)))] if counts else []
     roots = (node for output in outputs for node in output.fields.values())
     read = (node for node in walk(roots) if node.op in ("input", "size"))
     names = visitor.inputs.needed({node.attr if node.op == "size" else node.attr[0] for node in read})

@@ -5,7 +5,7 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from ikun.model.elaborate.hints import InputWish, input_behind
+from ikun.model.elaborate.hints import InputModifier, input_behind
 from ikun.model.elaborate.visitor import upstream
 from ikun.model.language.build_context import FAILED, Refusal, Trace
 from ikun.model.language.kinds import OWNERSHIPS
@@ -33,13 +33,15 @@ def ownerships(traces: Sequence[Trace]) -> dict[str, str]:
     found: dict[str, str] = {}
     for trace in traces:
         for note in trace.notes:
-            if isinstance(note, InputWish) and note.wish in OWNERSHIPS:
-                known = found.get(note.name, note.wish)
-                if (known in OWNERSHIPS[2:]) != (note.wish in OWNERSHIPS[2:]):
-                    refuse(trace, f"the input '{note.name}' is both {known} and {note.wish}", "Keep one constraint.")
-                elif note.wish == "Linear" and found.get(note.name) != "Linear":
+            if isinstance(note, InputModifier) and note.modifier in OWNERSHIPS:
+                known = found.get(note.name, note.modifier)
+                if (known in OWNERSHIPS[2:]) != (note.modifier in OWNERSHIPS[2:]):
+                    refuse(
+                        trace, f"the input '{note.name}' is both {known} and {note.modifier}", "Keep one constraint."
+                    )
+                elif note.modifier == "Linear" and found.get(note.name) != "Linear":
                     _check_linear(trace, note.name, traces)
-                found[note.name] = max(known, note.wish, key=OWNERSHIPS.index)
+                found[note.name] = max(known, note.modifier, key=OWNERSHIPS.index)
     return found
 
 

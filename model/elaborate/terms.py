@@ -15,10 +15,10 @@ from ikun.model.document.graph import Graph, Node
 from ikun.model.document.node_checks import read_settings, unknown
 from ikun.model.elaborate.imports import find_file, read_library
 from ikun.model.errors import Severity
+from ikun.model.formula import FREE, MAX_LENGTH, PRIVATE, Formula, FormulaError, Part, parse
 from ikun.model.ir.trampoline import Deep, run
 from ikun.model.language import standard
 from ikun.model.language.build_context import Refusal
-from ikun.model.language.formula import FREE, MAX_LENGTH, PRIVATE, Formula, FormulaError, Part, parse
 from ikun.model.language.kinds import KINDS
 from ikun.model.language.spellings import TAKE_DTYPE, TAKE_SEQUENCE, WITHOUT_EFFECT
 from ikun.model.operators import OPERATORS
@@ -39,7 +39,7 @@ class Term:
     data: Mapping[str, Any]
     inputs: dict[str, tuple[Term | None, ...]]
     node: Node
-    unit: Unit
+    unit: LinkedFile
     findings: list[Refusal]
     label: str = ""
     part: Part | None = None  # of the Formula
@@ -57,7 +57,7 @@ class Term:
 
 
 @dataclass(eq=False)
-class Unit:
+class LinkedFile:
     """One file. `module` is empty for the user's own graph."""
 
     graph: Graph
@@ -148,10 +148,10 @@ def updated_regs(repeat: Term) -> list[Term]:
 
 class Linker:
     def __init__(self, graph: Graph) -> None:
-        self.root = Unit(graph, "")
+        self.root = LinkedFile(graph, "")
         self.terms: list[Term] = []  # each after its inputs
-        self._files: dict[Path, Unit] = {}
-        self._open: set[tuple[Unit, str]] = set()
+        self._files: dict[Path, LinkedFile] = {}
+        self._open: set[tuple[LinkedFile, str]] = set()
         for id in self.root.nodes:
             if id not in self.root.terms:
                 run(self._link(self.root, id))
@@ -168,9 +168,9 @@ class Linker:
         ids = {name: unit.definitions(None)[name][0].id for name in wanted}
         return {name: unit.terms[id] if id in unit.terms else run(self._link(unit, id)) for name, id in ids.items()}
 
-    def _file(self, path: Path, module: str) -> Unit:
+    def _file(self, path: Path, module: str) -> LinkedFile:
         if path not in self._files:
-            self._files[path] = Unit(read_library(path), module)
+            self._files[path] = LinkedFile(read_library(path), module)
         return self._files[path]
 
     def reached(self, roots: Iterable[Term], stops: Container[Term | None] = ()) -> set[Term]:
@@ -181,7 +181,7 @@ class Linker:
                 reached.update(term.children())
         return reached
 
-    def _link(self, unit: Unit, id: str) -> Deep[Term | None]:
+    def _link(self, unit: LinkedFile, id: str) -> Deep[Term | None]:
         node, linked = unit.nodes[id], unit.terms
         self._open.add((unit, id))
         inputs: dict[str, tuple[Term | None, ...]] = {}
@@ -227,7 +227,12 @@ class Linker:
         return term
 
     def _formula(
-        self, unit: Unit, node: Node, text: str, wired: dict[str, tuple[Term | None, ...]], findings: list[Refusal]
+        self,
+        unit: LinkedFile,
+        node: Node,
+        text: str,
+        wired: dict[str, tuple[Term | None, ...]],
+        findings: list[Refusal],
     ) -> Term:
         ports = {name: terms[0] for name, terms in wired.items() if terms and terms[0] is not None}
         try:
@@ -252,7 +257,7 @@ class Linker:
         return self._add("Wire", {}, {"body": (root,)}, node, unit, findings) if findings else root
 
     def _parts(
-        self, unit: Unit, node: Node, formula: Formula, ports: Mapping[str, Term], spelt: Mapping[str, str]
+        self, unit: LinkedFile, node: Node, formula: Formula, ports: Mapping[str, Term], spelt: Mapping[str, str]
     ) -> Term:
         made: list[Term | None] = []
         for place, part in enumerate(formula.parts):
@@ -276,7 +281,7 @@ class Linker:
         assert root is not None
         return root
 
-    def _import(self, unit: Unit, module: str, symbol: str) -> Deep[Term | None]:
+    def _import(self, unit: LinkedFile, module: str, symbol: str) -> Deep[Term | None]:
         home = unit
         if module not in unit.modules:
             home = self._file(find_file(unit.graph.path, module, unit.modules), module)
@@ -322,7 +327,7 @@ class Linker:
             term.origins = _NO_NAMES if term.unit.module else frozenset(origins)
 
 
-def _as_declared(name: str, ports: Iterable[str], unit: Unit) -> str:
+def _as_declared(name: str, ports: Iterable[str], unit: LinkedFile) -> str:
     """Python composes a name's accents, so a formula's "é" may stand for a declared "e" with an accent after it."""
     if name in ports or name in unit.names:
         return name

@@ -5,29 +5,29 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from ikun.model.elaborate.inputs import Inputs
 from ikun.model.elaborate.terms import Term
 from ikun.model.errors import Severity
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node
 from ikun.model.ir.trampoline import Deep
-from ikun.model.language.build_context import FAILED, Abandoned, Refusal, Site, Trace
+from ikun.model.language.build_context import FAILED, Abandoned, BuildContext, Refusal, Trace
 from ikun.model.language.values import POISON, Struct, Value, leaves, paths
-
-if TYPE_CHECKING:
-    from ikun.model.elaborate.inputs import Inputs
 
 BASE_VISITS, VISITS_FOR_EACH_TERM = 30_000, 12
 
 
-class Scope(NamedTuple):
+class LexicalScope(NamedTuple):
     bindings: Mapping[Any, Value]  # by a parameter's name, or by the term of a Reg
     safe: bool = False  # inside a SafeContext
     atomic: bool = False  # under an AtomicConstraint
 
 
-Rule = Callable[["Visitor", Site, Term, Scope], Any]  # gives the value; a generator if it visits other terms
+Rule = Callable[
+    ["Visitor", BuildContext, Term, LexicalScope], Any
+]  # gives the value; a generator if it visits other terms
 AnyRule = TypeVar("AnyRule", bound=Rule)
 RULES: dict[str, Rule] = {}
 
@@ -58,17 +58,17 @@ class Visitor:
         self.compiling = True  # False for nodes that no output needs: they leave no mark on the program
         self._traces: dict[tuple[Any, ...], Trace] = {}
 
-    def root_site(self, term: Term) -> Site:
-        return Site(
+    def root_context(self, term: Term) -> BuildContext:
+        return BuildContext(
             self.b, Trace(None, None, term.node.id), term.node.title, frozenset(), False, self.b.true, self.charge
         )
 
-    def visit(self, term: Term, scope: Scope, site: Site) -> Deep[Value]:
-        """The term's value. Its checks and findings go to `site`."""
+    def visit(self, term: Term, scope: LexicalScope, ctx: BuildContext) -> Deep[Value]:
+        """The term's value. Its checks and findings go to `ctx`."""
         key = (term, scope.safe, scope.atomic and term.scatters, *map(scope.bindings.get, term.free))
         trace = self._traces.get(key)
         if trace is None:
-            own = self.open(term, scope, site)
+            own = self.open(term, scope, ctx)
             trace, b, outer = own.trace, self.b, self.b.origins
             b.origins = own.origins
             try:
@@ -87,57 +87,57 @@ class Visitor:
                 label(trace.value, term.label)
             trace.ok = own.ok
             self._traces[key] = trace
-        self.absorb(trace, site)
+        self.absorb(trace, ctx)
         return trace.value
 
-    def charge(self, site: Site, visits: int) -> None:
+    def charge(self, ctx: BuildContext, visits: int) -> None:
         self.visits_left -= visits
         if self.visits_left < 0:
-            raise OverBudget(site.trace.node, len(set(self.open_regs.values())))
+            raise OverBudget(ctx.trace.node, len(set(self.open_regs.values())))
 
-    def open(self, term: Term, scope: Scope, site: Site) -> Site:
-        """The site of a new visit. A term from another file is answered for by the node that brought it in."""
-        self.charge(site, term.weight)
+    def open(self, term: Term, scope: LexicalScope, ctx: BuildContext) -> BuildContext:
+        """The context of a new visit. Findings in another file's term are reported on the node that imports it."""
+        self.charge(ctx, term.weight)
         if term.unit.module:
-            trace, title, origins = Trace(term, scope, site.trace.node), site.title, self.b.origins
+            trace, title, origins = Trace(term, scope, ctx.trace.node), ctx.title, self.b.origins
         else:
             trace, title, origins = Trace(term, scope, term.node.id), term.node.title, term.origins
         if term.findings:
             trace.notes = tuple(term.findings)
             trace.effects = FAILED if any(finding.severity is Severity.ERROR for finding in term.findings) else 0
-        return Site(
+        return BuildContext(
             self.b, trace, title, origins if self.compiling else frozenset(), scope.safe, self.b.true, self.charge
         )
 
-    def absorb(self, trace: Trace, site: Site) -> None:
-        site.trace.children.append(trace)
-        site.trace.effects |= trace.effects
+    def absorb(self, trace: Trace, ctx: BuildContext) -> None:
+        ctx.trace.children.append(trace)
+        ctx.trace.effects |= trace.effects
         if trace.ok is not None and trace.ok is not self.b.true:
-            site.after(trace.ok)
+            ctx.after(trace.ok)
 
-    def record(self, term: Term, scope: Scope, site: Site, value: Value) -> None:
-        """Notes the value of a term that another's rule took apart."""
-        trace = self.open(term, scope, site).trace
+    def record(self, term: Term, scope: LexicalScope, ctx: BuildContext, value: Value) -> None:
+        """Records the value of a term that is not visited itself, such as the Seq in a Repeat, to show its type."""
+        trace = self.open(term, scope, ctx).trace
         trace.value = value
-        self.absorb(trace, site)
+        self.absorb(trace, ctx)
 
-    def port(self, term: Term, port: str, scope: Scope, site: Site) -> Deep[Value]:
+    def port(self, term: Term, port: str, scope: LexicalScope, ctx: BuildContext) -> Deep[Value]:
         """The value on a port that takes one wire."""
-        return self.item(term.child(port), port, 0, scope, site)
+        return self.item(term.child(port), port, 0, scope, ctx)
 
-    def ports(self, term: Term, port: str, scope: Scope, site: Site, least: int = 0) -> Deep[list[Value]]:
+    def ports(self, term: Term, port: str, scope: LexicalScope, ctx: BuildContext, least: int = 0) -> Deep[list[Value]]:
         """The values on a port that takes a list."""
         values = []
         for place, child in enumerate(term.inputs[port] or (None,) * least):
-            values.append((yield self.item(child, port, place, scope, site)))
+            values.append((yield self.item(child, port, place, scope, ctx)))
         return values
 
-    def item(self, child: Term | None, port: str, place: int, scope: Scope, site: Site) -> Deep[Value]:
-        return self.visit(child, scope, site) if child else self._unwired(site, port, place)
+    def item(self, child: Term | None, port: str, place: int, scope: LexicalScope, ctx: BuildContext) -> Deep[Value]:
+        return self.visit(child, scope, ctx) if child else self._unwired(ctx, port, place)
 
-    def _unwired(self, site: Site, port: str, place: int) -> Deep[Value]:
+    def _unwired(self, ctx: BuildContext, port: str, place: int) -> Deep[Value]:
         where = f"place {place + 1} of port '{port}'" if place else f"port '{port}'"
-        site.note(Refusal(f"{where} is not wired", "Connect a node to it.", port=port), FAILED)
+        ctx.note(Refusal(f"{where} is not wired", "Connect a node to it.", port=port), FAILED)
         return POISON
         yield
 

@@ -20,8 +20,8 @@ Demand = Array | None
 """The lanes that need a value, as a mask; None for all of them. Only a lane in demand may stop the run."""
 
 
-class Batch(NamedTuple):
-    """`missing` marks lanes whose value was not made, as they would trap or take long. They were not in `demand`."""
+class Lanes(NamedTuple):
+    """A value in every lane. `missing` marks lanes outside `demand` that were skipped, as they may trap or be slow."""
 
     array: Array
     missing: Array | None = None
@@ -29,25 +29,25 @@ class Batch(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Frame:
+class LoopFrame:
     """One round of a sequential loop, or some rounds of a parallel one, which then has an axis."""
 
-    parent: Frame | None
+    parent: LoopFrame | None
     depth: int  # how many batch axes there are
     variables: frozenset[Node] = frozenset()
-    values: dict[int, Batch] = field(default_factory=dict)  # by a node's serial
+    values: dict[int, Lanes] = field(default_factory=dict)  # by a node's serial
     rounds: range = range(1)
 
-    def inner(self, bound: Sequence[tuple[Node, Array]], rounds: range | None = None) -> Frame:
-        values = {variable.serial: Batch(array) for variable, array in bound}
+    def inner(self, bound: Sequence[tuple[Node, Array]], rounds: range | None = None) -> LoopFrame:
+        values = {variable.serial: Lanes(array) for variable, array in bound}
         variables = frozenset(variable for variable, _ in bound)
-        return Frame(self, self.depth + (rounds is not None), variables, values, rounds or range(1))
+        return LoopFrame(self, self.depth + (rounds is not None), variables, values, rounds or range(1))
 
-    def along(self, var: Node, rounds: range) -> Frame:
+    def along(self, var: Node, rounds: range) -> LoopFrame:
         """A frame with a new axis for those rounds."""
         return self.inner([(var, np.arange(rounds.start, rounds.stop).reshape((1,) * self.depth + (-1,)))], rounds)
 
-    def home(self, node: Node) -> Frame:
+    def home(self, node: Node) -> LoopFrame:
         """The frame that holds the node's value: the innermost that binds one of its variables."""
         frame = self
         while frame.parent is not None and frame.variables.isdisjoint(node.free):

@@ -12,9 +12,9 @@ import numpy as np
 
 from ikun.model.errors import RunError
 from ikun.model.evaluate.batch import (
-    Batch,
     Demand,
-    Frame,
+    Lanes,
+    LoopFrame,
     both,
     deepened,
     either,
@@ -35,7 +35,7 @@ from ikun.model.ir.trampoline import Deep, run
 ForeignCall = Callable[[Foreign, Scalar, list[Array]], Array]
 """Runs a CrossLangCall with that result type on 1-D arrays of one length, all in their stored forms."""
 
-Form = Callable[["Evaluator", Node, Frame, Demand], Any]  # gives a Batch; a generator if it needs other nodes
+Form = Callable[["Evaluator", Node, LoopFrame, Demand], Any]  # gives a Lanes; a generator if it needs other nodes
 AnyForm = TypeVar("AnyForm", bound=Form)
 FORMS: dict[str, Form] = {}
 
@@ -64,7 +64,7 @@ class UncheckedAccess(AssertionError):
 class TooManyLanes(Exception):
     """Asks the loop that made `frame` to take `factor` times fewer rounds at once."""
 
-    def __init__(self, frame: Frame, factor: int) -> None:
+    def __init__(self, frame: LoopFrame, factor: int) -> None:
         self.frame, self.factor = frame, factor
 
 
@@ -78,7 +78,7 @@ class Evaluator:
     ) -> None:
         """`inputs` has the inputs by name, and the sizes by theirs."""
         self.inputs, self.foreign, self.budget, self.work = inputs, foreign, budget, 0
-        self.root = Frame(None, 0)
+        self.root = LoopFrame(None, 0)
         nodes = list(walk(roots))
         # A frame keeps the value of every node in a loop's body, so long bodies get fewer lanes.
         self.max_lanes = min(_MOST_LANES, max(_FEWEST_LANES, _LIVE_ELEMENTS // (len(nodes) or 1)))
@@ -104,14 +104,14 @@ class Evaluator:
 
     def assume(self, node: Node, array: Array) -> None:
         """Gives an input or a size its working value directly."""
-        self.root.values[node.serial] = Batch(array)
+        self.root.values[node.serial] = Lanes(array)
 
     def spend(self, work: int) -> None:
         self.work += work
         if self.budget is not None and self.work > self.budget:
             raise OutOfBudget
 
-    def reserve(self, frame: Frame, elements: int) -> None:
+    def reserve(self, frame: LoopFrame, elements: int) -> None:
         """Before making that many elements at once: has an enclosing loop take fewer rounds, if one can."""
         if elements > 2 * self.max_lanes:
             outermost, inner = None, frame
@@ -120,28 +120,28 @@ class Evaluator:
             if outermost is not None:
                 raise TooManyLanes(outermost, -(-elements // self.max_lanes))
 
-    def value(self, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+    def value(self, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
         known = frame.values.get(node.serial)
         if known is not None and (known.missing is None or not wanted(demand, known.missing)):
             return known
         home = frame if not frame.variables.isdisjoint(node.free) else frame.home(node)
         if home is not frame:
-            found: Batch | None = home.values.get(node.serial)
+            found: Lanes | None = home.values.get(node.serial)
             if found is None or found.missing is not None:
                 found = yield self.value(
                     node, home, None if demand is None else narrowed(demand, home.lanes(node.free))
                 )
             if home.depth < frame.depth:
                 missing = None if found.missing is None else deepened(found.missing, home.depth, frame.depth)
-                found = Batch(deepened(found.array, home.depth, frame.depth), missing)
+                found = Lanes(deepened(found.array, home.depth, frame.depth), missing)
             frame.values[node.serial] = found
             return found
         if known is not None:  # lanes that were asked for before stay made, so that demands cannot take turns for ever
             demand = None if demand is None or known.demand is None else demand | known.demand
         made = FORMS[node.op](self, node, frame, demand)
-        result: Batch = (yield from made) if type(made) is GeneratorType else made
+        result: Lanes = (yield from made) if type(made) is GeneratorType else made
         if result.missing is not None:
-            result = Batch(result.array, result.missing, demand) if result.missing.any() else Batch(result.array)
+            result = Lanes(result.array, result.missing, demand) if result.missing.any() else Lanes(result.array)
         if self.budget is not None:
             self.spend(NODE_WORK + result.array.size * _ELEMENT_WORK.get(node.op, 0))
         frame.values[node.serial] = result
@@ -155,7 +155,7 @@ class Evaluator:
             if not self._readers[serial]:
                 self.root.values.pop(serial, None)
 
-    def values(self, nodes: Sequence[Node], frame: Frame, demand: Demand) -> Deep[tuple[list[Array], Array | None]]:
+    def values(self, nodes: Sequence[Node], frame: LoopFrame, demand: Demand) -> Deep[tuple[list[Array], Array | None]]:
         """Their arrays, and the lanes that any of them misses."""
         arrays, missing, known = [], None, frame.values
         for node in nodes:
@@ -166,12 +166,12 @@ class Evaluator:
             arrays.append(batch.array)
         return arrays, missing
 
-    def within(self, element: Element, frame: Frame, demand: Demand) -> Deep[tuple[Frame, Array | None]]:
+    def within(self, element: Element, frame: LoopFrame, demand: Demand) -> Deep[tuple[LoopFrame, Array | None]]:
         """The frame in which to evaluate the body of `element`, and the lanes that it misses."""
         arrays, missing = yield from self.values([*element.checks, *element.indices], frame, demand)
         return frame.inner(list(zip(element.variables, arrays[len(element.checks) :]))), missing
 
-    def lengths(self, node: Node, frame: Frame) -> tuple[int, ...]:
+    def lengths(self, node: Node, frame: LoopFrame) -> tuple[int, ...]:
         """The node's shape, in a frame with one lane."""
         lengths = []
         for size in node.shape:
@@ -181,7 +181,7 @@ class Evaluator:
                 lengths.append(0)
         return tuple(lengths)
 
-    def nothing(self, node: Node, frame: Frame) -> Array:
+    def nothing(self, node: Node, frame: LoopFrame) -> Array:
         """A stand-in for a value that was not made."""
         return np.zeros((1,) * frame.depth + (0,) * len(node.shape), working_dtype(node.dtype))
 
@@ -201,55 +201,55 @@ def _arrays_read(node: Node) -> set[int]:
 
 
 @form("const")
-def _const(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Batch:
-    return Batch(np.array(node.attr, working_dtype(node.dtype)))
+def _const(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Lanes:
+    return Lanes(np.array(node.attr, working_dtype(node.dtype)))
 
 
 @form("table")
-def _table(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Batch:
+def _table(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Lanes:
     stored = np.frombuffer(node.attr.data, stored_dtype(node.dtype)).reshape(node.attr.shape)
-    return Batch(stored.astype(working_dtype(node.dtype), copy=False))
+    return Lanes(stored.astype(working_dtype(node.dtype), copy=False))
 
 
 @form("size")
-def _size(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Batch:
-    return Batch(np.array(evaluator.inputs[node.attr], np.int64))
+def _size(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Lanes:
+    return Lanes(np.array(evaluator.inputs[node.attr], np.int64))
 
 
 @form("input")
-def _input(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Batch:
+def _input(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Lanes:
     name, path = node.attr
     array = field_of(np.asarray(evaluator.inputs[name]), path)
-    return Batch(store(array, node.dtype).astype(working_dtype(node.dtype), copy=False))
+    return Lanes(store(array, node.dtype).astype(working_dtype(node.dtype), copy=False))
 
 
 @form(*PRIMITIVES)
-def _primitive(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _primitive(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     arrays, missing = yield from evaluator.values(node.args, frame, demand)
-    return Batch(np.asarray(meaning(node.op, node.args[0].dtype, cast_target(node))(*arrays)), missing)
+    return Lanes(np.asarray(meaning(node.op, node.args[0].dtype, cast_target(node))(*arrays)), missing)
 
 
 @form("mark")
-def _mark(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _mark(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     return evaluator.value(node.args[0], frame, demand)
 
 
 @form("force")
-def _force(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _force(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     forced = yield evaluator.value(node.args[0], frame, demand)
-    return Batch(np.ones((1,) * frame.depth, bool), forced.missing)
+    return Lanes(np.ones((1,) * frame.depth, bool), forced.missing)
 
 
 @form("trap")
-def _trap(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Batch:
+def _trap(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Lanes:
     if demand is None or demand.any():
         raise RunError(node.attr.message, node.attr.node)
-    return Batch(evaluator.nothing(node, frame), np.ones((1,) * frame.depth, bool))
+    return Lanes(evaluator.nothing(node, frame), np.ones((1,) * frame.depth, bool))
 
 
 @form("if", "guard")
-def _choose(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
-    test: Batch = yield evaluator.value(node.args[0], frame, demand)
+def _choose(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+    test: Lanes = yield evaluator.value(node.args[0], frame, demand)
     known = None if test.missing is None else ~test.missing
     arms = []
     for arm, lanes in zip(node.args[1:], (test.array, None)):
@@ -257,7 +257,7 @@ def _choose(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> D
         assert chosen is not None
         count = np.count_nonzero(chosen)
         if count == chosen.size:
-            result: Batch = yield evaluator.value(arm, frame, demand)
+            result: Lanes = yield evaluator.value(arm, frame, demand)
             return result
         if count:
             arms.append((chosen, (yield evaluator.value(arm, frame, both(demand, chosen)))))
@@ -265,25 +265,25 @@ def _choose(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> D
     for chosen, batch in arms:
         missing = either(missing, None if batch.missing is None else batch.missing & chosen)
     if len(arms) == 2:
-        return Batch(selected(test.array, arms[0][1].array, arms[1][1].array), missing)
+        return Lanes(selected(test.array, arms[0][1].array, arms[1][1].array), missing)
     if node.op == "guard" and wanted(demand, both(known, ~test.array)):
         raise AssertionError(f"{node} is guarded by a check that failed without a trap")
     missing = either(missing, ~test.array if node.op == "guard" else None)
-    return Batch(arms[0][1].array if arms else evaluator.nothing(node, frame), missing)
+    return Lanes(arms[0][1].array if arms else evaluator.nothing(node, frame), missing)
 
 
 @form("stack")
-def _stack(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _stack(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     items, missing = yield from evaluator.values(node.args, frame, demand)
-    return Batch(joined([deepened(item, frame.depth, frame.depth + 1) for item in items], frame.depth), missing)
+    return Lanes(joined([deepened(item, frame.depth, frame.depth + 1) for item in items], frame.depth), missing)
 
 
 @form("index")
-def _index(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _index(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     if element := evaluator.broadcasts.elements.get(node):
         inner, missing = yield from evaluator.within(element, frame, demand)
-        value: Batch = yield evaluator.value(element.body, inner, demand)
-        return Batch(value.array, either(missing, value.missing))
+        value: Lanes = yield evaluator.value(element.body, inner, demand)
+        return Lanes(value.array, either(missing, value.missing))
     # `x[i][j]` is read in one step: `x[i]` alone might be a whole row for every lane.
     base, steps = node, []
     while base.op == "index":
@@ -299,14 +299,14 @@ def _index(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> De
                 raise UncheckedAccess(node)
             missing, indices[place] = either(missing, outside), np.where(outside, 0, index)
             if not length:
-                return Batch(evaluator.nothing(node, frame), missing)
+                return Lanes(evaluator.nothing(node, frame), missing)
     if node.shape and (lanes := max(index.size for index in indices)) > 1:
         evaluator.reserve(frame, lanes * prod(array.shape[depth + len(indices) :]))
-    return Batch(np.asarray(gathered(array, indices, depth)), missing)
+    return Lanes(np.asarray(gathered(array, indices, depth)), missing)
 
 
 @form("foreign")
-def _foreign(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _foreign(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     args, missing = yield from evaluator.values(node.args, frame, demand)
     if evaluator.foreign is None:
         raise RunError(f"CrossLangCall '{node.attr.node}': foreign code runs only with consent (trust)", node.attr.node)
@@ -317,4 +317,4 @@ def _foreign(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> 
     if asked.any():
         given = [store(np.broadcast_to(array, lanes)[asked], arg.dtype) for array, arg in zip(args, node.args)]
         result[asked] = evaluator.foreign(node.attr, node.dtype, given)
-    return Batch(result, either(missing, None if mask is None else ~asked))
+    return Lanes(result, either(missing, None if mask is None else ~asked))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ikun.model.evaluate.batch import (
-    Batch,
     Demand,
-    Frame,
+    Lanes,
+    LoopFrame,
     both,
     deepened,
     either,
@@ -31,7 +31,7 @@ from ikun.model.ir.trampoline import Deep
 _SPARE_ROUNDS, _PRODUCTS_FOR_AN_ADDITION = 16, 8
 
 
-class Extent(NamedTuple):
+class TripCount(NamedTuple):
     """How many rounds a loop makes."""
 
     counts: Array  # in each lane
@@ -45,7 +45,7 @@ class Extent(NamedTuple):
         return None if self.counts.size == 1 else index < self.counts[..., None]
 
 
-def extent(evaluator: Evaluator, free: frozenset[Node], var: Node, frame: Frame, demand: Demand) -> Deep[Extent]:
+def extent(evaluator: Evaluator, free: frozenset[Node], var: Node, frame: LoopFrame, demand: Demand) -> Deep[TripCount]:
     lanes = frame.lanes(free)
     demand = narrowed(demand, lanes)
     counts, missing, _ = yield evaluator.value(var.extent, frame, demand)
@@ -55,11 +55,15 @@ def extent(evaluator: Evaluator, free: frozenset[Node], var: Node, frame: Frame,
         needed = max(int(np.where(demand, counts, 0).max()), 0)
         rounds = min(rounds, needed + _SPARE_ROUNDS)
         missing = either(missing, counts > rounds)
-    return Extent(counts, rounds, missing, demand, prod(lanes))
+    return TripCount(counts, rounds, missing, demand, prod(lanes))
 
 
 def in_chunks(
-    evaluator: Evaluator, var: Node, span: Extent, frame: Frame, body: Callable[[Frame, Demand], Deep[Array | None]]
+    evaluator: Evaluator,
+    var: Node,
+    span: TripCount,
+    frame: LoopFrame,
+    body: Callable[[LoopFrame, Demand], Deep[Array | None]],
 ) -> Deep[Array | None]:
     """Runs `body`, which gives the lanes that it misses, for all rounds. It must change nothing until it is done."""
     evaluator.reserve(frame, span.lanes * min(span.rounds, evaluator.max_lanes))
@@ -88,7 +92,7 @@ def tabulated(
     free: frozenset[Node],
     variables: Sequence[Node],
     nodes: Sequence[Node],
-    frame: Frame,
+    frame: LoopFrame,
     demand: Demand,
     guarded: bool = False,
 ) -> Deep[tuple[list[Array], Array | None]]:
@@ -101,7 +105,7 @@ def tabulated(
         others, missed = yield from evaluator.values(nodes[guarded:], frame, both(demand, first[0] if first else None))
         return first + others, either(missing, both(missed, first[0]) if first and missed is not None else missed)
     var, depth = variables[0], frame.depth
-    span: Extent = yield from extent(evaluator, free, var, frame, demand)
+    span: TripCount = yield from extent(evaluator, free, var, frame, demand)
     if not span.rounds:
         axes = (1,) * depth + (0,) * len(variables)
         return [np.zeros(axes + (0,) * len(node.shape), working_dtype(node.dtype)) for node in nodes], span.missing
@@ -110,7 +114,7 @@ def tabulated(
         try_to_allocate(span.rounds * span.lanes)
     chunks: list[list[Array]] = []
 
-    def body(inner: Frame, demand: Demand) -> Deep[Array | None]:
+    def body(inner: LoopFrame, demand: Demand) -> Deep[Array | None]:
         arrays, missed = yield from tabulated(evaluator, free | {var}, variables[1:], nodes, inner, demand, guarded)
         if guarded and (active := span.active(inner.values[var.serial].array)) is not None:
             arrays[0] = arrays[0] & deepened(active, depth + 1, depth + len(variables))
@@ -123,9 +127,9 @@ def tabulated(
 
 
 @form("tabulate")
-def _tabulate(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _tabulate(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     (array,), missing = yield from tabulated(evaluator, node.free, node.args[:1], node.args[1:], frame, demand)
-    return Batch(array, missing)
+    return Lanes(array, missing)
 
 
 def _accumulator(dtype: np.dtype[np.generic], monoid: str) -> np.dtype[np.generic]:
@@ -134,13 +138,20 @@ def _accumulator(dtype: np.dtype[np.generic], monoid: str) -> np.dtype[np.generi
 
 
 def reduced(
-    evaluator: Evaluator, loop: Node, monoid: str, var: Node, start: Batch, element: Node, frame: Frame, demand: Demand
-) -> Deep[Batch]:
-    span: Extent = yield from extent(evaluator, loop.free, var, frame, demand)
+    evaluator: Evaluator,
+    loop: Node,
+    monoid: str,
+    var: Node,
+    start: Lanes,
+    element: Node,
+    frame: LoopFrame,
+    demand: Demand,
+) -> Deep[Lanes]:
+    span: TripCount = yield from extent(evaluator, loop.free, var, frame, demand)
     ufunc, dtype = MEANINGS[monoid], start.array.dtype
     total = start.array.astype(_accumulator(dtype, monoid))
 
-    def body(inner: Frame, demand: Demand) -> Deep[Array | None]:
+    def body(inner: LoopFrame, demand: Demand) -> Deep[Array | None]:
         nonlocal total
         (terms,), missed = yield from evaluator.values([element], inner, demand)
         terms = with_length(terms, frame.depth, len(inner.rounds))
@@ -150,7 +161,7 @@ def reduced(
         total = ufunc(total, ufunc.reduce(terms, -1, total.dtype))
         return missed
 
-    def multiply(inner: Frame, demand: Demand) -> Deep[Array | None]:
+    def multiply(inner: LoopFrame, demand: Demand) -> Deep[Array | None]:
         nonlocal total
         assert product
         rounds, missed = len(inner.rounds), None
@@ -170,21 +181,21 @@ def reduced(
         missing = yield from in_chunks(evaluator, var, span._replace(lanes=held), frame, multiply)
     else:
         missing = yield from in_chunks(evaluator, var, span, frame, body)
-    return Batch(np.asarray(total).astype(dtype, copy=False), either(missing, start.missing))
+    return Lanes(np.asarray(total).astype(dtype, copy=False), either(missing, start.missing))
 
 
 @form("reduce")
-def _reduce(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _reduce(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     var, init, element = node.args
-    start: Batch = yield evaluator.value(init, frame, demand)
+    start: Lanes = yield evaluator.value(init, frame, demand)
     if node.attr not in ("argmax", "argmin"):
         return (yield from reduced(evaluator, node, node.attr, var, start, element, frame, demand))
-    span: Extent = yield from extent(evaluator, node.free, var, frame, demand)
+    span: TripCount = yield from extent(evaluator, node.free, var, frame, demand)
     find, beats = (np.argmax, np.greater) if node.attr == "argmax" else (np.argmin, np.less)
     worst = np.array(neutral_value(node.attr, element.dtype), working_dtype(element.dtype))
     best, where = worst, np.zeros((1,) * frame.depth, np.int64)
 
-    def body(inner: Frame, demand: Demand) -> Deep[Array | None]:
+    def body(inner: LoopFrame, demand: Demand) -> Deep[Array | None]:
         nonlocal best, where
         (terms,), missed = yield from evaluator.values([element], inner, demand)
         if (active := span.active(inner.values[var.serial].array)) is not None:
@@ -196,36 +207,43 @@ def _reduce(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> D
         return missed
 
     missing = yield from in_chunks(evaluator, var, span, frame, body)
-    return Batch(np.where(span.counts > 0, where, start.array), either(missing, start.missing))
+    return Lanes(np.where(span.counts > 0, where, start.array), either(missing, start.missing))
 
 
 def running(
-    evaluator: Evaluator, loop: Node, monoid: str, var: Node, start: Batch, element: Node, frame: Frame, demand: Demand
-) -> Deep[Batch]:
+    evaluator: Evaluator,
+    loop: Node,
+    monoid: str,
+    var: Node,
+    start: Lanes,
+    element: Node,
+    frame: LoopFrame,
+    demand: Demand,
+) -> Deep[Lanes]:
     (terms,), missing = yield from tabulated(evaluator, loop.free, [var], [element], frame, demand)
     whole = joined([start.array[..., None], terms], frame.depth)
     totals = MEANINGS[monoid].accumulate(whole, -1, _accumulator(whole.dtype, monoid))
-    return Batch(totals[..., 1:].astype(whole.dtype, copy=False), either(missing, start.missing))
+    return Lanes(totals[..., 1:].astype(whole.dtype, copy=False), either(missing, start.missing))
 
 
 @form("prefix")
-def _prefix(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _prefix(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     var, init, element = node.args
     start = yield evaluator.value(init, frame, demand)
     return (yield from running(evaluator, node, node.attr, var, start, element, frame, demand))
 
 
 @form("positions")
-def _positions(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _positions(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     (keep,), missing = yield from tabulated(evaluator, node.free, node.args[:1], node.args[1:2], frame, demand, True)
     if not frame.depth:
-        return Batch(np.flatnonzero(keep), missing)
+        return Lanes(np.flatnonzero(keep), missing)
     longest = int(np.count_nonzero(keep, -1).max())
-    return Batch(np.argsort(~keep, -1, kind="stable")[..., :longest], missing)
+    return Lanes(np.argsort(~keep, -1, kind="stable")[..., :longest], missing)
 
 
 @form("sort")
-def _sort(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _sort(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     (var, count, key), (descending, gives_positions) = node.args, node.attr
     (keys,), missing = yield from tabulated(evaluator, node.free, [var], [key], frame, demand)
     (length, kept), missed = yield from evaluator.values([var.extent, count], frame, demand)
@@ -236,13 +254,13 @@ def _sort(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Dee
     else:
         order = np.lexsort((keys, is_padding))
     order = order[..., : max(int(kept.max()), 0)]
-    return Batch(order if gives_positions else np.take_along_axis(keys, order, -1), either(missing, missed))
+    return Lanes(order if gives_positions else np.take_along_axis(keys, order, -1), either(missing, missed))
 
 
 @form("scatter")
-def _scatter(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _scatter(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     update, depth = Scatter.of(node), frame.depth
-    base: Batch = yield evaluator.value(update.base, frame, demand)
+    base: Lanes = yield evaluator.value(update.base, frame, demand)
     parts = [update.valid, update.value, *update.indices]
     arrays, missing = yield from tabulated(evaluator, node.free, update.vars, parts, frame, demand, True)
     shape = np.broadcast_shapes(base.array.shape[:depth] + (1,) * len(update.vars), *(array.shape for array in arrays))
@@ -264,4 +282,4 @@ def _scatter(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> 
         totals = result.astype(_accumulator(result.dtype, update.combine) if update.vars else result.dtype, copy=False)
         MEANINGS[update.combine].at(totals.reshape(-1), places, values.astype(totals.dtype))
         result = totals.astype(result.dtype, copy=False)
-    return Batch(result, either(either(missing, base.missing), np.asarray(outside)))
+    return Lanes(result, either(either(missing, base.missing), np.asarray(outside)))

@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from ikun.model.evaluate.batch import (
-    Batch,
     Demand,
-    Frame,
+    Lanes,
+    LoopFrame,
     both,
     deepened,
     either,
@@ -21,7 +21,7 @@ from ikun.model.evaluate.batch import (
     with_length,
 )
 from ikun.model.evaluate.core import Evaluator, form
-from ikun.model.evaluate.parallel import Extent, extent, reduced, running, tabulated
+from ikun.model.evaluate.parallel import TripCount, extent, reduced, running, tabulated
 from ikun.model.ir.node import MONOIDS, Loop, Node
 from ikun.model.ir.primitives import Array
 from ikun.model.ir.trampoline import Deep
@@ -29,18 +29,18 @@ from ikun.model.ir.trampoline import Deep
 _FEWEST_TO_PACK = 1024
 
 
-def _results(arrays: Sequence[Array], missing: Array | None) -> Batch:
+def _results(arrays: Sequence[Array], missing: Array | None) -> Lanes:
     """The value of a loop with several results, for `part` to read."""
     whole = np.empty(len(arrays), object)
     for place, array in enumerate(arrays):
         whole[place] = np.asarray(array)
-    return Batch(whole, missing)
+    return Lanes(whole, missing)
 
 
 @form("part")
-def _part(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _part(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     whole = yield evaluator.value(node.args[0], frame, demand)
-    return Batch(whole.array[node.attr], whole.missing)
+    return Lanes(whole.array[node.attr], whole.missing)
 
 
 def _monoid_term(loop: Loop, state: Node, step: Node) -> Node | None:
@@ -53,7 +53,7 @@ def _monoid_term(loop: Loop, state: Node, step: Node) -> Node | None:
 
 
 @form("fold", "scan")
-def _fold(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _fold(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     loop = Loop.of(node)
     assert loop.var is not None
     states, missing = yield from evaluator.values(loop.inits, frame, demand)
@@ -63,7 +63,7 @@ def _fold(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Dee
     elif len(terms) == len(states):
         whole, missed = running if node.op == "scan" else reduced, None
         for place, (step, term) in enumerate(zip(loop.steps, terms)):
-            result = yield whole(evaluator, node, step.op, loop.var, Batch(states[place]), term, frame, demand)
+            result = yield whole(evaluator, node, step.op, loop.var, Lanes(states[place]), term, frame, demand)
             states[place], missed = result.array, either(missed, result.missing)
     else:
         states, missed = yield from _in_order(evaluator, node, loop, states, frame, demand)
@@ -71,10 +71,10 @@ def _fold(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Dee
 
 
 def _in_order(
-    evaluator: Evaluator, node: Node, loop: Loop, states: list[Array], frame: Frame, demand: Demand
+    evaluator: Evaluator, node: Node, loop: Loop, states: list[Array], frame: LoopFrame, demand: Demand
 ) -> Deep[tuple[list[Array], Array | None]]:
     assert loop.var is not None
-    span: Extent = yield from extent(evaluator, node.free, loop.var, frame, demand)
+    span: TripCount = yield from extent(evaluator, node.free, loop.var, frame, demand)
     depth, missing = frame.depth, span.missing
     history: list[list[Array]] = [[] for _ in states]
     if node.op == "scan":
@@ -97,12 +97,12 @@ def _in_order(
 
 
 def _in_log_steps(
-    evaluator: Evaluator, node: Node, loop: Loop, inits: list[Array], frame: Frame, demand: Demand
+    evaluator: Evaluator, node: Node, loop: Loop, inits: list[Array], frame: LoopFrame, demand: Demand
 ) -> Deep[tuple[list[Array], Array | None]]:
     """After each step, every place holds the fold of twice as many elements up to itself."""
     assert loop.var is not None
     depth = frame.depth
-    span: Extent = yield from extent(evaluator, node.free, loop.var, frame, demand)
+    span: TripCount = yield from extent(evaluator, node.free, loop.var, frame, demand)
     elements, missing = yield from tabulated(evaluator, node.free, [loop.var], loop.elements, frame, demand)
     rows = [joined([deepened(init, depth, depth + 1), rest], depth) for init, rest in zip(inits, elements)]
     outer, stride = None if span.demand is None else span.demand[..., None], 1
@@ -132,7 +132,7 @@ def _in_log_steps(
 
 
 @form("while")
-def _while(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> Deep[Batch]:
+def _while(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
     loop, lanes = Loop.of(node), frame.lanes(node.free)
     demand = narrowed(demand, lanes)
     states, missing = yield from evaluator.values(loop.inits, frame, demand)
@@ -141,7 +141,7 @@ def _while(evaluator: Evaluator, node: Node, frame: Frame, demand: Demand) -> De
 
 
 def _until_done(
-    evaluator: Evaluator, loop: Loop, states: list[Array], frame: Frame, demand: Demand, active: Array | None
+    evaluator: Evaluator, loop: Loop, states: list[Array], frame: LoopFrame, demand: Demand, active: Array | None
 ) -> Deep[tuple[list[Array], Array | None]]:
     """Runs until no lane in demand goes on. When most lanes are done, the rest go on by themselves."""
     assert loop.condition is not None
@@ -188,7 +188,7 @@ def _captured(loop: Loop) -> list[Node] | None:
 
 
 def _packed(
-    evaluator: Evaluator, loop: Loop, states: list[Array], frame: Frame, demand: Demand, active: Array
+    evaluator: Evaluator, loop: Loop, states: list[Array], frame: LoopFrame, demand: Demand, active: Array
 ) -> Deep[tuple[list[Array], Array | None] | None]:
     """The loop's results, from running the active lanes alone. None if packing them would copy arrays."""
     captured = _captured(loop)
@@ -206,8 +206,8 @@ def _packed(
         return array.reshape(1) if array.size == 1 else np.broadcast_to(array, lanes)[chosen]
 
     variables = frozenset(variable for node in captured for variable in node.free)
-    known = {node.serial: Batch(pack(array)) for node, array in zip(captured, values)}
-    line = Frame(evaluator.root, 1, variables, known)
+    known = {node.serial: Lanes(pack(array)) for node, array in zip(captured, values)}
+    line = LoopFrame(evaluator.root, 1, variables, known)
     finals, missed = yield _until_done(
         evaluator, loop, list(map(pack, states)), line, demand if demand is None else pack(demand), None
     )

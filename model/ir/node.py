@@ -31,7 +31,7 @@ evaluated, and only `if` and `guard` can leave an argument unneeded. A loop of n
 | trap | *shape | `Fault` | stops the run. A GPU thread cannot stop, so it goes on with zeros (false) |
 | guard | ok, value | | `value` if `ok`, else zeros; `ok` can be false only after a trap |
 | force | value | | true, once all of `value` has been evaluated |
-| mark | value | `Mark` | `value`, with the user's wish for how it is computed |
+| mark | value | `Mark` | `value`, with the user's hint for how it is computed |
 
 A loop's variables are its first `bound` arguments. They never occur free in the loop as a whole, but a loop may bind
 the very variable that an enclosing loop binds, if it does not use the outer one. So the value of a node belongs to

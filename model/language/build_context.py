@@ -1,4 +1,4 @@
-"""Where array IR is being built: on whose behalf, behind which run-time checks, and with what findings."""
+"""The context in which a node's array IR is built: its builder, the run-time checks so far, and its findings."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ Remedy = CastOperand | Respell | Constrain
 
 
 class Refusal(Exception):
-    """A finding about the node that is being elaborated. Raised, it poisons that node's value."""
+    """An error or warning about the node being elaborated. If it is raised, the node's value becomes POISON."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Refusal(Exception):
 
 
 class Abandoned(Exception):
-    """An operand has no value, for a reason that is already known: so neither has this node."""
+    """An operand has no value, for a reason that is already reported, so this node has none either."""
 
     def __init__(self, value: Absent) -> None:
         self.value = value
@@ -76,7 +76,7 @@ class Trace:
 
     term: Any
     scope: Any
-    node: str  # the node of the user's graph that answers for it
+    node: str  # the node of the user's graph on which its findings are reported
     value: Value = POISON
     ok: Node | None = None
     effects: int = 0  # its own and those upstream
@@ -85,8 +85,8 @@ class Trace:
 
 
 @dataclass(slots=True, eq=False)
-class Site:
-    """Values are kept bare of guards. `ok` gathers their checks in order, until `seal` puts it round a result."""
+class BuildContext:
+    """Values carry no guards while they are built. `ok` collects their checks in order, and `seal` applies it."""
 
     b: Builder
     trace: Trace
@@ -94,21 +94,21 @@ class Site:
     origins: frozenset[str]
     safe: bool
     ok: Node
-    charge: Callable[[Site, int], None]  # counts visits against the budget for inlining
+    charge: Callable[[BuildContext, int], None]  # counts visits against the budget for inlining
 
-    def branch(self) -> Site:
-        """For code that may not run: it gathers checks of its own."""
-        return Site(self.b, self.trace, self.title, self.origins, self.safe, self.b.true, self.charge)
+    def branch(self) -> BuildContext:
+        """A context for conditional code, which collects its checks apart from this one's."""
+        return BuildContext(self.b, self.trace, self.title, self.origins, self.safe, self.b.true, self.charge)
 
-    def trial(self) -> Site:
-        """For an attempt that leaves no finding, unless it is adopted."""
+    def trial(self) -> BuildContext:
+        """A context for a speculative attempt. Its findings are dropped unless it is passed to `adopt`."""
         return replace(self, trace=Trace(None, None, self.trace.node), ok=self.b.true)
 
-    def on_behalf_of(self, other: Site) -> Site:
-        """A trial here whose marks and faults name the node of `other`."""
+    def on_behalf_of(self, other: BuildContext) -> BuildContext:
+        """A `trial` whose marks and run-time errors name the node of `other`."""
         return replace(self, trace=Trace(None, None, other.trace.node), title=other.title, ok=self.b.true)
 
-    def adopt(self, trial: Site) -> None:
+    def adopt(self, trial: BuildContext) -> None:
         self.trace.children += trial.trace.children
         self.trace.notes += trial.trace.notes
         self.trace.effects |= trial.trace.effects
@@ -122,7 +122,7 @@ class Site:
         self.note(Refusal(message, mend, severity=Severity.WARNING))
 
     def does(self, effects: int, how: str) -> None:
-        self.note(Deed(effects, how), effects)
+        self.note(EffectNote(effects, how), effects)
 
     def fault(self, cause: str) -> Fault:
         return Fault(self.trace.node, f"{self.title} '{self.trace.node}': {cause}")
@@ -165,7 +165,7 @@ class Site:
         return value if self.ok is self.b.true else map_leaves(value, lambda node: self.b.guard(self.ok, node))
 
     def loop(self, op: str, loop: Loop) -> list[Node]:
-        """Its results. It is credited to this node alone, which is where a warning about it belongs."""
+        """Builds the loop and gives its results. Only this node is its origin, so warnings about it appear here."""
         outer, self.b.origins = self.b.origins, self.b.origins & {self.trace.node}
         results = self.b.loop(op, loop)
         self.b.origins = outer
@@ -175,8 +175,8 @@ class Site:
         return self.b.mark(Mark(kind, self.trace.node, setting), value)
 
 
-class Deed(NamedTuple):
-    """A note of an effect, for the message of an EffectConstraint."""
+class EffectNote(NamedTuple):
+    """Records a side effect, for the message of an EffectConstraint."""
 
     effects: int
     how: str

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from ikun.model.ir.builder import Shape
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import BOOL, F32, I32, I64, U64, Number, Scalar
-from ikun.model.ir.trampoline import Deep
 from ikun.model.language.types import fields_text
-
-if TYPE_CHECKING:
-    from ikun.model.language.build_context import Site
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -68,26 +63,11 @@ class Text:
     value: str
 
 
-class Function(ABC):
-    """Generic: each call is elaborated anew."""
+class Function:
+    """A function as a value on a wire. `functions.Inlinable` says how to call one."""
 
     name = ""  # set on a bare operator
     monoid: str | None = None  # set on a bare operator that is one
-
-    @abstractmethod
-    def call(self, site: Site, args: Sequence[Value]) -> Deep[Value]: ...
-
-
-@dataclass(eq=False)
-class Derived(Function):
-    """A function that is defined by other functions."""
-
-    define: Callable[[Site, Sequence[Value]], Deep[Value]]
-
-    def call(self, site: Site, args: Sequence[Value]) -> Deep[Value]:
-        site.charge(site, 1)  # a function made of two others may double the calls, and visit nothing
-        result: Value = yield self.define(site, args)
-        return result
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -100,7 +80,7 @@ class Exit:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Wish:
+class Modifier:
     """A context or a constraint."""
 
     kind: str
@@ -117,7 +97,7 @@ class Absent(Enum):
 POISON, NEVER, NOTHING, NONE = Absent.POISON, Absent.NEVER, Absent.NOTHING, Absent.NONE
 
 Leaf: TypeAlias = Node | Literal | Untyped
-Value: TypeAlias = Leaf | Struct | Text | Function | Exit | Wish | Absent
+Value: TypeAlias = Leaf | Struct | Text | Function | Exit | Modifier | Absent
 
 
 def paths(value: Value, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Value]]:
@@ -189,7 +169,7 @@ def describe(value: Value, outer: int = 0) -> str:
         return fields_text(value.names, [describe(item, value.rank) for item in value.items], value.is_tuple) + axes
     if isinstance(value, Exit):
         return describe(value.value)
-    if isinstance(value, Wish):
+    if isinstance(value, Modifier):
         return "context" if value.kind.endswith("Context") else "constraint"
     return value.value if isinstance(value, Absent) else "string" if isinstance(value, Text) else "function"
 

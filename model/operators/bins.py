@@ -5,7 +5,7 @@ from functools import partial
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import F32, F64, I32, I64, U64
-from ikun.model.language.build_context import Site
+from ikun.model.language.build_context import BuildContext
 from ikun.model.language.values import Leaf, Literal, Value, scalar_of
 from ikun.model.operators.arguments import numbers
 from ikun.model.operators.literals import settle_leaf
@@ -62,8 +62,8 @@ def _whole(value: Leaf) -> Leaf:
     "The i32 number of the bin that x falls in, of that many equal ones from low to high. The outer bins take what is "
     "beyond them. Integers are binned exactly, and floats in f32, or in f64 if one is.",
 )
-def _bin_index(site: Site, *args: Value) -> Value:
-    b, (*given, bins) = site.b, (numbers(arg, "each argument of bin_index") for arg in args)
+def _bin_index(ctx: BuildContext, *args: Value) -> Value:
+    b, (*given, bins) = ctx.b, (numbers(arg, "each argument of bin_index") for arg in args)
     given = [_whole(value) for value in given]
     scalars = [scalar_of(value) for value in given]
     may_be_negative = any(v.value < 0 if isinstance(v, Literal) else scalar_of(v).family == "signed" for v in given)
@@ -78,5 +78,5 @@ def _bin_index(site: Site, *args: Value) -> Value:
         found = b.prim("max", place(x, low, high, count), b.const(0, I32))
         return b.prim("min", found, b.prim("sub", count, b.const(1, I32)))
 
-    converted = [*(call(site, working.name, value) for value in given), call(site, "i32", bins)]
-    return elementwise(site, [settle_leaf(site, value) for value in converted], clamped)
+    converted = [*(call(ctx, working.name, value) for value in given), call(ctx, "i32", bins)]
+    return elementwise(ctx, [settle_leaf(ctx, value) for value in converted], clamped)

@@ -5,7 +5,7 @@ import math
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import BOOL, F32, Scalar
-from ikun.model.language.build_context import Site
+from ikun.model.language.build_context import BuildContext
 from ikun.model.operators.literals import rounded
 
 _ON_BOOLS = {"bit_and": "and", "bit_or": "or", "bit_xor": "ne", "bit_not": "not", "min": "and", "max": "or"}
@@ -20,20 +20,20 @@ def on_type(name: str, scalar: Scalar) -> str:
     return "truediv" if name == "div" and scalar.is_float else name
 
 
-def primitive(site: Site, name: str, *args: Node) -> Node:
-    b, scalar = site.b, args[0].dtype
+def primitive(ctx: BuildContext, name: str, *args: Node) -> Node:
+    b, scalar = ctx.b, args[0].dtype
     name = on_type(name, scalar)
     result = b.prim(name, *args)
-    if site.safe and result.dtype.is_float and name not in _STAY_FINITE:
-        return _finite_unless_given(site, result, args, f"{name} made a NaN or an infinity from finite operands")
-    if site.safe and result.dtype.is_integer:
-        result = site.checked(_fits(b, result, *args), result, f"integer overflow in {name} of {scalar}")
+    if ctx.safe and result.dtype.is_float and name not in _STAY_FINITE:
+        return _finite_unless_given(ctx, result, args, f"{name} made a NaN or an infinity from finite operands")
+    if ctx.safe and result.dtype.is_integer:
+        result = ctx.checked(_fits(b, result, *args), result, f"integer overflow in {name} of {scalar}")
     if name in _DIVISIONS and scalar.is_integer:
         divisor = args[1]
         nonzero = (
             b.const(divisor.attr != 0, BOOL) if divisor.op == "const" else b.prim("ne", divisor, b.const(0, scalar))
         )
-        result = site.checked(nonzero, result, "integer division by zero")
+        result = ctx.checked(nonzero, result, "integer division by zero")
     return result
 
 
@@ -42,14 +42,14 @@ def finite(b: Builder, value: Node) -> Node:
     return b.prim("lt", b.prim("abs", stored), b.const(math.inf, value.dtype))
 
 
-def _finite_unless_given(site: Site, result: Node, args: tuple[Node, ...], cause: str) -> Node:
-    b = site.b
+def _finite_unless_given(ctx: BuildContext, result: Node, args: tuple[Node, ...], cause: str) -> Node:
+    b = ctx.b
     floats = [arg for arg in args if arg.dtype.is_float]
     if any(arg.op == "const" and not math.isfinite(arg.attr) for arg in floats):
         return result
-    given = site.all(*(finite(b, arg) for arg in floats if arg.op != "const"))
+    given = ctx.all(*(finite(b, arg) for arg in floats if arg.op != "const"))
     fine = finite(b, result) if given is b.true else b.prim("or", finite(b, result), b.prim("not", given))
-    return site.checked(fine, result, cause)
+    return ctx.checked(fine, result, cause)
 
 
 def _fits(b: Builder, result: Node, first: Node, second: Node | None = None) -> Node:
@@ -91,22 +91,22 @@ def _power_fits(b: Builder, result: Node, base: Node, exponent: Node) -> Node:
     return prim("or", small, prim("and", near, prim("eq", prim("lt", result, zero), negative)))
 
 
-def converted(site: Site, value: Node, target: Scalar) -> Node:
-    b, source = site.b, value.dtype
+def converted(ctx: BuildContext, value: Node, target: Scalar) -> Node:
+    b, source = ctx.b, value.dtype
     if target is BOOL:
         return value if source is BOOL else b.prim("ne", value, b.const(0, source))
     result = b.cast(value, target)
-    if not site.safe or source is BOOL or result is value:
+    if not ctx.safe or source is BOOL or result is value:
         return result
     cause = f"overflow in a cast: the value does not fit {target}"
     if target.is_float:
         narrows = target.is_half or (source.is_float and source.bytes > target.bytes)
-        return _finite_unless_given(site, result, (value,), cause) if narrows else result
+        return _finite_unless_given(ctx, result, (value,), cause) if narrows else result
     if source.is_float:
         value = b.cast(value, source.working)
         below = rounded(target.lowest - 1, value.dtype)
         low = b.prim("gt" if below < target.lowest else "ge", value, b.const(below, value.dtype))
-        return site.checked(site.all(low, b.prim("lt", value, b.const(target.highest + 1, value.dtype))), result, cause)
+        return ctx.checked(ctx.all(low, b.prim("lt", value, b.const(target.highest + 1, value.dtype))), result, cause)
     low = b.prim("ge", value, b.const(target.lowest, source)) if source.lowest < target.lowest else b.true
     high = b.prim("le", value, b.const(target.highest, source)) if source.highest > target.highest else b.true
-    return site.checked(site.all(low, high), result, cause)
+    return ctx.checked(ctx.all(low, high), result, cause)

@@ -1,7 +1,7 @@
 """Choosing between two leaves."""
 
 from ikun.model.ir.node import Node
-from ikun.model.language.build_context import Refusal, Site
+from ikun.model.language.build_context import BuildContext, Refusal
 from ikun.model.language.values import Leaf, Literal, Untyped, Value, describe, shape_of
 from ikun.model.operators.elements import loop_vars, read, resized
 from ikun.model.operators.literals import carry
@@ -10,20 +10,20 @@ from ikun.model.operators.sizes import differ, elementwise
 MAX_EXACT_ARMS = 16
 
 
-def pick(site: Site, cond: Node, then: Value, otherwise: Value) -> Leaf:
+def pick(ctx: BuildContext, cond: Node, then: Value, otherwise: Value) -> Leaf:
     """A scalar `cond` evaluates one arm; an array selects between whole values."""
     # A literal takes the type of the other arm, shape and all.
     stretches = [not isinstance(arm, Node) or arm.op == "const" for arm in (then, otherwise)]
 
-    def build(site: Site, arms: list[Node]) -> Node:
+    def build(ctx: BuildContext, arms: list[Node]) -> Node:
         if cond.shape:
-            return elementwise(site, [cond, *arms], lambda *parts: site.b.prim("select", *parts), "the Choice's ports")
+            return elementwise(ctx, [cond, *arms], lambda *parts: ctx.b.prim("select", *parts), "the Choice's ports")
         for place, (arm, other) in enumerate((arms, arms[::-1])):
             if stretches[place] and not arm.shape:
-                arms[place] = resized(site.b, arm, other.shape)
-        return _either(site, cond, *arms)
+                arms[place] = resized(ctx.b, arm, other.shape)
+        return _either(ctx, cond, *arms)
 
-    result = carry(site, [then, otherwise], build, "the arms")
+    result = carry(ctx, [then, otherwise], build, "the arms")
     if isinstance(result, Untyped):
         counts = [1 if isinstance(arm, Literal) else arm.arms for arm in result.operands]
         if all(counts) and sum(counts) <= MAX_EXACT_ARMS and (cond.shape or shape_of(then) == shape_of(otherwise)):
@@ -31,8 +31,8 @@ def pick(site: Site, cond: Node, then: Value, otherwise: Value) -> Leaf:
     return result
 
 
-def _either(site: Site, cond: Node, then: Node, otherwise: Node) -> Node:
-    b = site.b
+def _either(ctx: BuildContext, cond: Node, then: Node, otherwise: Node) -> Node:
+    b = ctx.b
     if then.shape == otherwise.shape:
         return cond if then is b.true and otherwise is b.false else b.choose(cond, then, otherwise)
     if len(then.shape) != len(otherwise.shape) or any(map(differ, then.shape, otherwise.shape)):

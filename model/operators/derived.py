@@ -6,7 +6,7 @@ from functools import partial
 
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import BOOL
-from ikun.model.language.build_context import Site, unfit
+from ikun.model.language.build_context import BuildContext, unfit
 from ikun.model.language.values import Leaf, Value, map_leaves, scalar_of, shape_of
 from ikun.model.operators.arguments import data, numbers, scalar_type
 from ikun.model.operators.choice import pick
@@ -20,43 +20,43 @@ Step = Callable[..., Value]  # calls an operator by its name
 
 
 @operator("logic", "where condition x y", "x where the condition holds, and y elsewhere. All three broadcast.")
-def _where(site: Site, condition: Value, x: Value, y: Value) -> Value:
+def _where(ctx: BuildContext, condition: Value, x: Value, y: Value) -> Value:
     if not isinstance(condition, Leaf) or scalar_of(condition) is not BOOL:
         raise unfit(condition, "the condition must be a bool", "Compare it, as in x != 0.")
-    cond = typed(site, condition, BOOL)
+    cond = typed(ctx, condition, BOOL)
     if cond.shape or shape_of(x) == shape_of(y) == ():
-        return pick(site, cond, x, y)
-    return carry(site, [x, y], lambda site, arms: elementwise(site, [cond, *arms], partial(site.b.prim, "select")))
+        return pick(ctx, cond, x, y)
+    return carry(ctx, [x, y], lambda ctx, arms: elementwise(ctx, [cond, *arms], partial(ctx.b.prim, "select")))
 
 
 @operator("arithmetic", "clip x min? max?", "x, but at least min and at most max. Either may be None.")
-def _clip(site: Site, x: Value, low: Value | None, high: Value | None) -> Value:
-    x = call(site, "max", x, low) if low else numbers(x, "the operand of clip")
-    return call(site, "min", x, high) if high else x
+def _clip(ctx: BuildContext, x: Value, low: Value | None, high: Value | None) -> Value:
+    x = call(ctx, "max", x, low) if low else numbers(x, "the operand of clip")
+    return call(ctx, "min", x, high) if high else x
 
 
 @operator("arithmetic", "sign a", "-1, 0 or 1, in the operand's type; NaN for NaN.")
-def _sign(site: Site, a: Value) -> Value:
-    op, scalar = partial(call, site), scalar_of(numbers(a, "the operand of sign"))
+def _sign(ctx: BuildContext, a: Value) -> Value:
+    op, scalar = partial(call, ctx), scalar_of(numbers(a, "the operand of sign"))
     if not scalar.is_float:
         return op("min", a, 1) if scalar.family == "unsigned" else op("clamp", a, -1, 1)
     return op("where", op("gt", a, 0), 1, op("where", op("lt", a, 0), -1, op("abs", a)))
 
 
 @operator("arithmetic", "square a", "a * a.")
-def _square(site: Site, a: Value) -> Value:
-    return call(site, "mul", a, a)
+def _square(ctx: BuildContext, a: Value) -> Value:
+    return call(ctx, "mul", a, a)
 
 
 @operator("arithmetic", "relu a", "max(a, 0).")
-def _relu(site: Site, a: Value) -> Value:
-    return call(site, "max", a, 0)
+def _relu(ctx: BuildContext, a: Value) -> Value:
+    return call(ctx, "max", a, 0)
 
 
-def _compared_with_infinity(relation: str, site: Site, a: Value) -> Value:
+def _compared_with_infinity(relation: str, ctx: BuildContext, a: Value) -> Value:
     if scalar_of(numbers(a, "the operand")).is_float:
-        return call(site, relation, call(site, "abs", a), math.inf)
-    return call(site, "ne" if relation == "eq" else "eq", a, a)
+        return call(ctx, relation, call(ctx, "abs", a), math.inf)
+    return call(ctx, "ne" if relation == "eq" else "eq", a, a)
 
 
 operator("comparison", "isinf a", "Whether a is inf or -inf.")(partial(_compared_with_infinity, "eq"))
@@ -64,13 +64,13 @@ operator("comparison", "isfinite a", "Whether a is neither infinite nor NaN.")(p
 
 
 @operator("casts", "astype x type", "Converts to a type that is given as f16, np.float16, 'f16' or y.dtype.")
-def _astype(site: Site, x: Value, type: Value) -> Value:
-    return call(site, scalar_type(type).name, x)
+def _astype(ctx: BuildContext, x: Value, type: Value) -> Value:
+    return call(ctx, scalar_type(type).name, x)
 
 
 @operator("casts", "promote x", "A half float as f32, so that the literals it meets are not rounded. All else stays.")
-def _promote(site: Site, x: Value) -> Value:
-    return call(site, x.dtype.working.name, x) if isinstance(x, Node) and x.dtype is not x.dtype.working else x
+def _promote(ctx: BuildContext, x: Value) -> Value:
+    return call(ctx, x.dtype.working.name, x) if isinstance(x, Node) and x.dtype is not x.dtype.working else x
 
 
 @operator(
@@ -79,17 +79,17 @@ def _promote(site: Site, x: Value) -> Value:
     "Undoes promote: x with the half type of the first of `like` that is not a literal, if it has one. It is rounded "
     "only when it is cast or stored.",
 )
-def _demote(site: Site, x: Value, *like: Value) -> Value:
+def _demote(ctx: BuildContext, x: Value, *like: Value) -> Value:
     scalar = next((each.dtype for each in like if isinstance(each, Node)), None)
     if not isinstance(x, Node) or scalar is None or not scalar.is_half or scalar.working is not x.dtype:
         return x
-    return map_elements(site.b, x, lambda element: site.b.unrounded(element, scalar))
+    return map_elements(ctx.b, x, lambda element: ctx.b.unrounded(element, scalar))
 
 
 @operator("casts", "stop_gradient x", "x, marked as a value through which no gradient flows.")
-def _stop_gradient(site: Site, x: Value) -> Value:
+def _stop_gradient(ctx: BuildContext, x: Value) -> Value:
     def marked(leaf: Value) -> Value:
-        return site.mark("copy", leaf, "stop_gradient") if isinstance(leaf, Node) else leaf
+        return ctx.mark("copy", leaf, "stop_gradient") if isinstance(leaf, Node) else leaf
 
     return map_leaves(data(x, "the operand of stop_gradient"), marked)
 
@@ -99,13 +99,13 @@ def _maths(signature: str, help: str, body: Callable[..., Value]) -> None:
     name = signature.split()[0]
 
     @operator("maths", signature, help)
-    def build(site: Site, *args: Value) -> Value:
+    def build(ctx: BuildContext, *args: Value) -> Value:
         common_scalar(args, f"the operands of {name}")
         for arg in args:
             if isinstance(arg, Node):
                 check_domain(name, FLOATS, [arg])
-        floats = (_promote(site, arg) if isinstance(arg, Node) else call(site, "mul", arg, 1.0) for arg in args)
-        return _demote(site, body(partial(call, site), *floats), *args)
+        floats = (_promote(ctx, arg) if isinstance(arg, Node) else call(ctx, "mul", arg, 1.0) for arg in args)
+        return _demote(ctx, body(partial(call, ctx), *floats), *args)
 
 
 def _half_exp(op: Step, a: Value) -> Value:

@@ -18,7 +18,7 @@ def loop_vars(b: Builder, shape: Shape, uses: Iterable[Node]) -> list[Node]:
 
 
 def read(b: Builder, array: Node, indices: Iterable[Node]) -> Node:
-    """`array[indices]`. The read is credited to the array alone, as thousands of nodes may share it."""
+    """`array[indices]`. Its origins are only the array's, since thousands of nodes may share the read."""
     outer, b.origins = b.origins, array.origins or b.origins
     element = b.index(array, *indices)
     b.origins = outer

@@ -8,7 +8,7 @@ from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64
-from ikun.model.language.build_context import Refusal, Site, unfit
+from ikun.model.language.build_context import BuildContext, Refusal, unfit
 from ikun.model.language.values import Struct, Text, Value, describe, shape_of
 from ikun.model.operators.arguments import data
 from ikun.model.operators.arrays import flattened, permuted, remapped, with_new_axes
@@ -40,29 +40,31 @@ def _unwrapped(b: Builder, value: Node, depth: int = 6) -> Polynomial:
     return Polynomial.of(widened(b, value))
 
 
-def _span(site: Site, start: Node, stop: Node, length: Node, backwards: bool) -> Node:
+def _span(ctx: BuildContext, start: Node, stop: Node, length: Node, backwards: bool) -> Node:
     """How many elements lie from `start` up to `stop`, or down to it, once that is checked."""
-    b = site.b
+    b = ctx.b
     low, high = (stop, start) if backwards else (start, stop)
     least, most = (b.const(-1), normal(b, b.prim("sub", length, b.one))) if backwards else (b.zero, length)
     first, last = widened(b, low), widened(b, high)
-    valid = site.all(at_most(b, least, first), at_most(b, first, last), at_most(b, last, most))
+    valid = ctx.all(at_most(b, least, first), at_most(b, first, last), at_most(b, last, most))
     count = normal(b, b.prim("sub", last, first))
     # `x[i:i + 3]` has three elements for an `i` of any type, unless the sum wraps.
     ideal = _unwrapped(b, high) - _unwrapped(b, low)
     if len(ideal.atoms) < len(Polynomial.of(count).atoms) and all(abs(n) < 1 << 62 for n in ideal.terms.values()):
-        valid, count = site.all(valid, b.prim("eq", count, ideal.build(b))), ideal.build(b)
+        valid, count = ctx.all(valid, b.prim("eq", count, ideal.build(b))), ideal.build(b)
     rule = "0 <= stop <= start < length" if backwards else "0 <= start <= stop <= length"
     cause = f"the slice is out of range: it needs {rule}"
     if valid is not b.true and count.free != valid.free:
         # A Map's result has this size, so the part of the check that all its elements share must stand alone.
-        site.require(at_most(b, b.zero, count), cause)
-    site.require(valid, cause, ONLY_LITERALS_WRAP)
+        ctx.require(at_most(b, b.zero, count), cause)
+    ctx.require(valid, cause, ONLY_LITERALS_WRAP)
     return b.zero if count.op == "const" and count.attr < 0 else count
 
 
-def _sliced(site: Site, x: Value, axis: int, start: Value | None, stop: Value | None, step: Value | None) -> Value:
-    b, length = site.b, shape_of(x)[axis]
+def _sliced(
+    ctx: BuildContext, x: Value, axis: int, start: Value | None, stop: Value | None, step: Value | None
+) -> Value:
+    b, length = ctx.b, shape_of(x)[axis]
     stride = whole_number(step, "a slice's step") if step else 1
     if not 0 < abs(stride) < 1 << 62:
         raise Refusal(f"a slice's step cannot be {stride}")
@@ -70,12 +72,12 @@ def _sliced(site: Site, x: Value, axis: int, start: Value | None, stop: Value | 
         return x
 
     def bound(value: Value, what: str) -> Node:
-        integer(site, value, what)
-        return position(site, value, length, what)
+        integer(ctx, value, what)
+        return position(ctx, value, length, what)
 
     ends = (b.zero, length) if stride > 0 else (normal(b, b.prim("sub", length, b.one)), b.const(-1))
     first = bound(start, "the start") if start else ends[0]
-    count = _span(site, first, bound(stop, "the stop") if stop else ends[1], length, stride < 0)
+    count = _span(ctx, first, bound(stop, "the stop") if stop else ends[1], length, stride < 0)
     apart, origin = b.const(abs(stride)), widened(b, first)
     if apart is not b.one:
         count = b.prim("floordiv", normal(b, b.prim("add", count, b.const(abs(stride) - 1))), apart)
@@ -90,7 +92,7 @@ def _sliced(site: Site, x: Value, axis: int, start: Value | None, stop: Value | 
             else b.prim("add", origin, offset)
         )
 
-    return remapped(site, x, axis, count, source, origin)
+    return remapped(ctx, x, axis, count, source, origin)
 
 
 @operator(
@@ -99,17 +101,17 @@ def _sliced(site: Site, x: Value, axis: int, start: Value | None, stop: Value | 
     "x[start:stop] along the first axis. It needs 0 <= start <= stop <= len(x). A negative literal counts "
     "from the end.",
 )
-def _slice(site: Site, x: Value, start: Value, stop: Value) -> Value:
-    return _subscript(site, x, Text("_:_"), start, stop)
+def _slice(ctx: BuildContext, x: Value, start: Value, stop: Value) -> Value:
+    return _subscript(ctx, x, Text("_:_"), start, stop)
 
 
-def _taken(site: Site, x: Value, indices: dict[int, Value], in_place: bool) -> Value:
+def _taken(ctx: BuildContext, x: Value, indices: dict[int, Value], in_place: bool) -> Value:
     """`x` indexed along those axes. The indices' own axes take the place of the first, or else lead the result."""
     shape, axes = shape_of(x), list(indices)
-    nodes = [position(site, indices[axis], shape[axis], "an index") for axis in axes]
+    nodes = [position(ctx, indices[axis], shape[axis], "an index") for axis in axes]
     if not in_place:
-        x = permuted(site, x, [*axes, *(axis for axis in range(axes[-1]) if axis not in indices)])
-    return gathered(site, x, nodes, axes[0] if in_place else 0)
+        x = permuted(ctx, x, [*axes, *(axis for axis in range(axes[-1]) if axis not in indices)])
+    return gathered(ctx, x, nodes, axes[0] if in_place else 0)
 
 
 def pattern_items(pattern: str) -> list[str] | None:
@@ -136,7 +138,7 @@ def _items(pattern: Value, args: Sequence[Value]) -> list[tuple[str, list[Value 
     "subscript x pattern index?...",
     'Any subscript. The pattern has _ for each further argument: x[:, 1:k] is subscript(x, ":, _:_", 1, k).',
 )
-def _subscript(site: Site, x: Value, pattern: Value, *args: Value | None) -> Value:
+def _subscript(ctx: BuildContext, x: Value, pattern: Value, *args: Value | None) -> Value:
     items = _items(pattern, [arg for arg in args if arg is not None])
     if isinstance(x, Struct) and x.is_tuple and not x.rank and len(items) == 1 and ":" in items[0][0]:
         return _tuple_slice(x, items[0][1])
@@ -154,18 +156,18 @@ def _subscript(site: Site, x: Value, pattern: Value, *args: Value | None) -> Val
         elif item == HOLE and first:
             indices[axis] = first
         elif item != "...":
-            x = _sliced(site, x, axis - len(new_axes), first, *bounds)
+            x = _sliced(ctx, x, axis - len(new_axes), first, *bounds)
         axis += rank - named if item == "..." else 1
-    x = with_new_axes(site, x, new_axes)
+    x = with_new_axes(ctx, x, new_axes)
     if indices:
         places = [place for place, (item, _) in enumerate(items) if item == HOLE]
-        x = _taken(site, x, indices, places[-1] - places[0] < len(places))
+        x = _taken(ctx, x, indices, places[-1] - places[0] < len(places))
     outer = len(shape_of(x))
     for index in parts:
         if isinstance(x, Struct) and x.rank == outer:
-            x = tuple_part(site, x, index)
+            x = tuple_part(ctx, x, index)
         elif len(shape_of(x)) > outer:
-            x = _taken(site, x, {outer: index}, True)
+            x = _taken(ctx, x, {outer: index}, True)
         else:
             raise too_many_indices(whole, named + len(parts))
     return x
@@ -179,17 +181,17 @@ def _tuple_slice(whole: Struct, bounds: Sequence[Value | None]) -> Value:
     return struct(items)
 
 
-def along(site: Site, x: Value, axis: Value | None) -> tuple[Value, int]:
+def along(ctx: BuildContext, x: Value, axis: Value | None) -> tuple[Value, int]:
     """The array and the axis that NumPy works along: with None, the only axis of the flattened array."""
     if axis is None:
-        return flattened(site, x), 0
+        return flattened(ctx, x), 0
     return x, axis_number(axis, len(array_shape(x, "the operand")))
 
 
 @operator("arrays", "take x indices axis?", "The elements at those indices along an axis, or of the flattened array.")
-def _take(site: Site, x: Value, indices: Value, axis: Value | None) -> Value:
-    x, place = along(site, x, axis)
-    return _taken(site, x, {place: indices}, True)
+def _take(ctx: BuildContext, x: Value, indices: Value, axis: Value | None) -> Value:
+    x, place = along(ctx, x, axis)
+    return _taken(ctx, x, {place: indices}, True)
 
 
 @operator(
@@ -197,8 +199,8 @@ def _take(site: Site, x: Value, indices: Value, axis: Value | None) -> Value:
     "take_along_axis x indices axis=-1",
     "Each row along the axis, read at its own row of indices, such as argsort gives. The other axes broadcast.",
 )
-def _take_along_axis(site: Site, x: Value, indices: Value, axis: Value | None) -> Value:
-    b, (x, place) = site.b, along(site, x, axis)
+def _take_along_axis(ctx: BuildContext, x: Value, indices: Value, axis: Value | None) -> Value:
+    b, (x, place) = ctx.b, along(ctx, x, axis)
     shape = shape_of(x)
     if len(shape_of(indices)) != len(shape):
         raise unfit(indices, f"the indices must have as many axes as {describe(x)}", "Add an axis, as in i[:, None].")
@@ -207,5 +209,5 @@ def _take_along_axis(site: Site, x: Value, indices: Value, axis: Value | None) -
         at = loop_vars(b, tuple(n if other == axis else b.one for other, n in enumerate(shape)), ())
         return b.tabulate(at, at[axis])
 
-    chosen = position(site, indices, shape[place], "an index")
-    return gathered(site, x, [chosen if axis == place else counting(axis) for axis in range(len(shape))])
+    chosen = position(ctx, indices, shape[place], "an index")
+    return gathered(ctx, x, [chosen if axis == place else counting(axis) for axis in range(len(shape))])

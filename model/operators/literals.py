@@ -1,4 +1,4 @@
-"""How literals take types: they wait, exact, until they meet a typed value."""
+"""The typing of literals. A literal stays exact until it meets a typed value, whose type it then takes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import cast
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import BOOL, F32, I32, I64, U64, Number, Scalar
 from ikun.model.ir.trampoline import Deep, run
-from ikun.model.language.build_context import CastOperand, Refusal, Site, unfit
+from ikun.model.language.build_context import BuildContext, CastOperand, Refusal, unfit
 from ikun.model.language.values import (
     NEVER,
     Leaf,
@@ -41,7 +41,7 @@ def rounded(number: Number, scalar: Scalar) -> float:
     return size if number > 0 else -size
 
 
-def _constant(site: Site, literal: Literal, scalar: Scalar) -> Node:
+def _constant(ctx: BuildContext, literal: Literal, scalar: Scalar) -> Node:
     number = literal.value
     if (literal.default is BOOL) != (scalar is BOOL):
         raise Refusal(f"{mention(literal)} cannot be {scalar}", "Bools and numbers do not mix; cast one of them.")
@@ -50,7 +50,7 @@ def _constant(site: Site, literal: Literal, scalar: Scalar) -> Node:
         if math.isinf(nearest) and (nearest != number or not scalar.format.has_infinity):
             mend = f"Use a wider float type, or {'inf' if scalar.format.has_infinity else 'a cast, which saturates'}."
             raise Refusal(f"{mention(literal)} does not fit {scalar}", mend)
-        return site.b.const(nearest, scalar)
+        return ctx.b.const(nearest, scalar)
     if isinstance(number, float):
         mend = f"Write {int(number)}, or cast" if number.is_integer() and abs(number) < 1e18 else "Cast"
         raise Refusal(
@@ -59,25 +59,25 @@ def _constant(site: Site, literal: Literal, scalar: Scalar) -> Node:
     if not scalar.lowest <= number <= scalar.highest:
         message = f"{mention(literal)} does not fit {scalar}, which holds {scalar.lowest} to {scalar.highest}"
         raise Refusal(message, "Cast what it meets to a wider type.")
-    return site.b.const(number, scalar)
+    return ctx.b.const(number, scalar)
 
 
-def typed(site: Site, value: Value, scalar: Scalar) -> Node:
+def typed(ctx: BuildContext, value: Value, scalar: Scalar) -> Node:
     """A leaf that has, or can take, that scalar type."""
     if isinstance(value, Node) and value.dtype is scalar:
         return value
     if isinstance(value, Literal):
-        return _constant(site, value, scalar)
+        return _constant(ctx, value, scalar)
     if isinstance(value, Untyped):
-        return run(_make(site, value, scalar))
+        return run(_make(ctx, value, scalar))
     if value is NEVER:
-        return site.b.const(0, scalar)
+        return ctx.b.const(0, scalar)
     raise unfit(value, f"this must be {scalar}", "Nothing converts silently: add a cast.")
 
 
-def _make(site: Site, value: Literal | Untyped, scalar: Scalar) -> Deep[Node]:
+def _make(ctx: BuildContext, value: Literal | Untyped, scalar: Scalar) -> Deep[Node]:
     if isinstance(value, Literal):
-        return _constant(site, value, scalar)
+        return _constant(ctx, value, scalar)
     if scalar not in value.made:
         if scalar is BOOL or (value.default.is_float and not scalar.is_float):
             kind = "float" if value.default.is_float else "integer"
@@ -85,26 +85,26 @@ def _make(site: Site, value: Literal | Untyped, scalar: Scalar) -> Deep[Node]:
         working = value.default if value.integral and scalar.is_float else scalar
         operands = []
         for operand in value.operands:
-            operands.append((yield _make(site, operand, working)))
+            operands.append((yield _make(ctx, operand, working)))
         node = value.build(working, operands)
         if node.dtype is not scalar:
-            node = map_elements(site.b, node, lambda element: site.b.cast(element, scalar))
+            node = map_elements(ctx.b, node, lambda element: ctx.b.cast(element, scalar))
         value.made[scalar] = node
     return value.made[scalar]
 
 
-def settle(site: Site, value: Value, what: str = "this") -> Value:
-    """Data with its literals left alone: they take their default types."""
-    return map_leaves(value, lambda leaf: settle_leaf(site, leaf, what))
+def settle(ctx: BuildContext, value: Value, what: str = "this") -> Value:
+    """Gives each literal in the data its default type."""
+    return map_leaves(value, lambda leaf: settle_leaf(ctx, leaf, what))
 
 
-def settle_leaf(site: Site, leaf: Value, what: str = "this") -> Node:
+def settle_leaf(ctx: BuildContext, leaf: Value, what: str = "this") -> Node:
     if isinstance(leaf, Node):
         return leaf
     if isinstance(leaf, Literal | Untyped):
-        return typed(site, leaf, I64 if leaf.default is U64 else leaf.default)
+        return typed(ctx, leaf, I64 if leaf.default is U64 else leaf.default)
     if leaf is NEVER:
-        return typed(site, leaf, F32)
+        return typed(ctx, leaf, F32)
     raise unfit(leaf, f"{what} must be a number, an array, a tuple or a record")
 
 
@@ -150,35 +150,35 @@ def _differing(what: str, first: Node, second: Node, first_place: int, second_pl
     )
 
 
-def meet(site: Site, values: Sequence[Value], what: str) -> list[Node]:
+def meet(ctx: BuildContext, values: Sequence[Value], what: str) -> list[Node]:
     """Those leaves, with the one scalar type that they must share."""
     scalar, _ = common_scalar(values, what)
-    return [typed(site, value, scalar) for value in values]
+    return [typed(ctx, value, scalar) for value in values]
 
 
 def carry(
-    site: Site,
+    ctx: BuildContext,
     values: Sequence[Value],
-    build: Callable[[Site, list[Node]], Node],
+    build: Callable[[BuildContext, list[Node]], Node],
     what: str = "the operands",
     integral: bool = False,
     floating: bool = False,
 ) -> Leaf:
-    """`build` on leaves of one type, giving that type. If they are all literals, so is the result."""
+    """Runs `build`, which keeps the scalar type. If all operands are literals, it reruns once their type is known."""
     scalar, is_default = common_scalar(values, what)
     if not is_default:
-        return build(site, [typed(site, value, scalar) for value in values])
+        return build(ctx, [typed(ctx, value, scalar) for value in values])
     scalar = F32 if floating else scalar
     operands = cast(tuple[Literal | Untyped, ...], tuple(Literal(0) if value is NEVER else value for value in values))
     # Building once on stand-ins finds the shape, the checks and any fault.
-    shape = build(site, [site.b.input("", scalar, operand.shape) for operand in operands]).shape
+    shape = build(ctx, [ctx.b.input("", scalar, operand.shape) for operand in operands]).shape
 
     def again(_: Scalar, nodes: list[Node]) -> Node:
-        outer, site.b.origins = site.b.origins, site.origins
+        outer, ctx.b.origins = ctx.b.origins, ctx.origins
         try:
-            return build(site.trial(), nodes)
+            return build(ctx.trial(), nodes)
         finally:
-            site.b.origins = outer
+            ctx.b.origins = outer
 
     return Untyped(scalar, shape, operands, again, integral and not scalar.is_float)
 
@@ -214,12 +214,12 @@ def whole_number(value: Value, what: str) -> int:
     raise unfit(value, f"{what} must be an integer literal")
 
 
-def integers(site: Site, value: Value, what: str) -> Node:
+def integers(ctx: BuildContext, value: Value, what: str) -> Node:
     """A scalar or an array of any integer type."""
     if isinstance(value, Literal) and value.default.is_integer:
-        return typed(site, value, I64)
+        return typed(ctx, value, I64)
     if isinstance(value, Leaf) and scalar_of(value).is_integer:
-        return settle_leaf(site, value)
+        return settle_leaf(ctx, value)
     is_mask = isinstance(value, Leaf) and scalar_of(value) is BOOL and value.shape
     mend = "A Filter keeps elements by a condition." if is_mask else "Cast it with i32() or i64()."
     if not isinstance(value, Leaf):

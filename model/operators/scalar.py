@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ikun.model.ir.node import COMPARISONS, Node
 from ikun.model.ir.scalars import BOOL, F32, F64, SCALARS, U8, Number, Scalar
-from ikun.model.language.build_context import CastOperand, Refusal, Respell, Site, unfit
+from ikun.model.language.build_context import BuildContext, CastOperand, Refusal, Respell, unfit
 from ikun.model.language.types import scalar_named
 from ikun.model.language.values import NEVER, Leaf, Literal, Text, Untyped, Value, describe, scalar_of
 from ikun.model.operators.checked import converted, primitive
@@ -21,7 +21,7 @@ MAX_LITERAL_BITS = 4096
 SMALL_POWER = 16
 
 
-class Domain(NamedTuple):
+class TypeDomain(NamedTuple):
     """The scalar types that an operator takes, and the one to suggest in place of another."""
 
     text: str
@@ -29,12 +29,12 @@ class Domain(NamedTuple):
     suggested: str = "i32"
 
 
-NUMBERS = Domain("numbers", ("signed", "unsigned", "float"))
-FLOATS = Domain("floats", ("float",), "f32")
-INTEGERS = Domain("integers", ("signed", "unsigned"))
-BITS = Domain("integers or bools", ("signed", "unsigned", "bool"))
-BOOLS = Domain("bools", ("bool",))
-ANY = Domain("scalars", ("signed", "unsigned", "float", "bool"))
+NUMBERS = TypeDomain("numbers", ("signed", "unsigned", "float"))
+FLOATS = TypeDomain("floats", ("float",), "f32")
+INTEGERS = TypeDomain("integers", ("signed", "unsigned"))
+BITS = TypeDomain("integers or bools", ("signed", "unsigned", "bool"))
+BOOLS = TypeDomain("bools", ("bool",))
+ANY = TypeDomain("scalars", ("signed", "unsigned", "float", "bool"))
 
 _SAME_IN_FLOATS = {"add", "sub", "mul", "neg", "abs", "min", "max", "clamp", "fma"}
 
@@ -44,7 +44,7 @@ def _refuse_fp8(name: str, operand: Node, place: int) -> NoReturn:
     raise Refusal(message, "Cast it with f32().", CastOperand(place, "f32"))
 
 
-def check_domain(name: str, domain: Domain, operands: Sequence[Node]) -> None:
+def check_domain(name: str, domain: TypeDomain, operands: Sequence[Node]) -> None:
     scalar = operands[0].dtype
     if scalar.is_fp8:
         _refuse_fp8(name, operands[0], 0)
@@ -62,18 +62,18 @@ def check_domain(name: str, domain: Domain, operands: Sequence[Node]) -> None:
     raise Refusal(message, f"Cast it with {domain.suggested}().", *casts)
 
 
-def _on_literals(site: Site, args: Sequence[Value], again: Callable[..., Value]) -> Value | None:
+def _on_literals(ctx: BuildContext, args: Sequence[Value], again: Callable[..., Value]) -> Value | None:
     """Distributes an operator over Choices of literals, so that each outcome is computed exactly."""
     trees = _trees(args)
     if not trees or math.prod(tree.arms for tree in trees) > MAX_EXACT_ARMS:
         return None
-    broadcast(site, args, "the operands")
+    broadcast(ctx, args, "the operands")
     cond = trees[0].cond
     assert cond is not None
     arms = [arg.operands if isinstance(arg, Untyped) and arg.cond is cond else (arg, arg) for arg in args]
-    outcomes = [again(site.trial(), *operands) for operands in zip(*arms)]
+    outcomes = [again(ctx.trial(), *operands) for operands in zip(*arms)]
     # An outcome that is left to run time may stop the run, and a Choice on an array would evaluate it regardless.
-    return pick(site, cond, *outcomes) if all(map(_is_known, outcomes)) else None
+    return pick(ctx, cond, *outcomes) if all(map(_is_known, outcomes)) else None
 
 
 def _trees(args: Sequence[Value]) -> list[Untyped]:
@@ -95,7 +95,7 @@ def _is_known(outcome: Value) -> bool:
     return isinstance(outcome, Literal) or (isinstance(outcome, Untyped) and outcome.cond is not None)
 
 
-def _folded(domain: Domain, exact: Callable[..., Any] | None, numbers: list[Number]) -> Literal | None:
+def _folded(domain: TypeDomain, exact: Callable[..., Any] | None, numbers: list[Number]) -> Literal | None:
     """What Python makes of the operator; None where it raises, and the device's rules decide."""
     kinds = {type(number) for number in numbers}
     if exact is None or (bool in kinds and (len(kinds) > 1 or "bool" not in domain.families)):
@@ -122,7 +122,7 @@ def _check_bits(bits: float) -> None:
 def _pointwise(
     group: str,
     signature: str,
-    domain: Domain,
+    domain: TypeDomain,
     exact: Callable[..., Any] | None,
     help: str,
     body: Callable[..., Node] | None = None,
@@ -131,25 +131,25 @@ def _pointwise(
     name = signature.split()[0]
     gives_bool = name in COMPARISONS or name == "isnan"
 
-    def on_nodes(site: Site, nodes: list[Node]) -> Node:
+    def on_nodes(ctx: BuildContext, nodes: list[Node]) -> Node:
         check_domain(name, domain, nodes)
-        return elementwise(site, nodes, partial(body, site) if body else partial(primitive, site, name))
+        return elementwise(ctx, nodes, partial(body, ctx) if body else partial(primitive, ctx, name))
 
     @operator(group, signature, help)
-    def build(site: Site, *args: Value) -> Value:
+    def build(ctx: BuildContext, *args: Value) -> Value:
         # A count such as `(1 if a else 0) + (1 if b else 0)` is better left a sum than made a table.
         is_tally = name not in ("pow", "shl") and len(_trees(args)) > 1 and all(map(_is_small, args))
         if not isinstance(args[0], Node) and not is_tally:
             numbers = [arg.value for arg in args if isinstance(arg, Literal)]
-            known = _folded(domain, exact, numbers) if len(numbers) == len(args) else _on_literals(site, args, build)
+            known = _folded(domain, exact, numbers) if len(numbers) == len(args) else _on_literals(ctx, args, build)
             if known is not None:
                 return known
         what = f"the operands of {name}"
         if stored := [arg for arg in args if isinstance(arg, Node) and arg.dtype.is_fp8]:
             _refuse_fp8(name, stored[0], args.index(stored[0]))  # before it is told to meet the other's type
         if gives_bool:
-            return on_nodes(site, meet(site, args, what))
-        return carry(site, args, on_nodes, what, integral=name not in _SAME_IN_FLOATS, floating=domain is FLOATS)
+            return on_nodes(ctx, meet(ctx, args, what))
+        return carry(ctx, args, on_nodes, what, integral=name not in _SAME_IN_FLOATS, floating=domain is FLOATS)
 
 
 def _exact_power(base: Number, exponent: Number) -> Any:
@@ -183,34 +183,34 @@ def _exact_popcount(a: int) -> int:
     return a.bit_count()
 
 
-def _power(site: Site, base: Node, exponent: Node) -> Node:
+def _power(ctx: BuildContext, base: Node, exponent: Node) -> Node:
     scalar, k = base.dtype, exponent.attr if exponent.op == "const" else math.inf
     if not abs(k) <= SMALL_POWER or k != int(k) or (k < 0 and not scalar.is_float):
-        return primitive(site, "pow", base, exponent)
-    one = site.b.const(1, scalar)
+        return primitive(ctx, "pow", base, exponent)
+    one = ctx.b.const(1, scalar)
     result = base if k else one
     for _ in range(abs(int(k)) - 1):
-        result = primitive(site, "mul", result, base)
-    return primitive(site, "truediv", one, result) if k < 0 else result
+        result = primitive(ctx, "mul", result, base)
+    return primitive(ctx, "truediv", one, result) if k < 0 else result
 
 
-def _fma(site: Site, a: Node, b: Node, c: Node) -> Node:
+def _fma(ctx: BuildContext, a: Node, b: Node, c: Node) -> Node:
     if a.dtype.is_float:
-        return primitive(site, "fma", a, b, c)
-    return primitive(site, "add", primitive(site, "mul", a, b), c)
+        return primitive(ctx, "fma", a, b, c)
+    return primitive(ctx, "add", primitive(ctx, "mul", a, b), c)
 
 
-def _clamp(site: Site, x: Node, low: Node, high: Node) -> Node:
-    return primitive(site, "min", primitive(site, "max", x, low), high)
+def _clamp(ctx: BuildContext, x: Node, low: Node, high: Node) -> Node:
+    return primitive(ctx, "min", primitive(ctx, "max", x, low), high)
 
 
-def _ordered(name: str, site: Site, a: Node, b: Node) -> Node:
-    return site.b.prim(name, *(site.b.cast(side, U8) if side.dtype is BOOL else side for side in (a, b)))
+def _ordered(name: str, ctx: BuildContext, a: Node, b: Node) -> Node:
+    return ctx.b.prim(name, *(ctx.b.cast(side, U8) if side.dtype is BOOL else side for side in (a, b)))
 
 
-def _on_floats(name: str, site: Site, a: Node) -> Node:
+def _on_floats(name: str, ctx: BuildContext, a: Node) -> Node:
     """An integer is already whole, and never NaN."""
-    return primitive(site, name, a) if a.dtype.is_float else site.b.false if name == "isnan" else a
+    return primitive(ctx, name, a) if a.dtype.is_float else ctx.b.false if name == "isnan" else a
 
 
 _min, _max = _extreme(min), _extreme(max)
@@ -268,7 +268,7 @@ _pointwise("maths", "round a", NUMBERS, _whole(round), "Rounds to the nearest; t
 # fmt: on
 
 
-def _cast_literal(site: Site, number: Number, target: Scalar) -> Node:
+def _cast_literal(ctx: BuildContext, number: Number, target: Scalar) -> Node:
     result: Number
     if target.format:
         result = rounded(number, target)
@@ -284,41 +284,41 @@ def _cast_literal(site: Site, number: Number, target: Scalar) -> Node:
         else:
             result = (number - target.lowest) % (1 << target.bits) + target.lowest
     cause = f"overflow in a cast: the value does not fit {target}"
-    return site.checked(site.b.const(fits or not site.safe, BOOL), site.b.const(result, target), cause)
+    return ctx.checked(ctx.b.const(fits or not ctx.safe, BOOL), ctx.b.const(result, target), cause)
 
 
-def _cast(target: Scalar, site: Site, value: Value) -> Value:
+def _cast(target: Scalar, ctx: BuildContext, value: Value) -> Value:
     if isinstance(value, Literal):
-        return _cast_literal(site, value.value, target)
-    if (spread := _on_literals(site, [value], partial(_cast, target))) is not None:
+        return _cast_literal(ctx, value.value, target)
+    if (spread := _on_literals(ctx, [value], partial(_cast, target))) is not None:
         return spread
     if value is NEVER:
-        return typed(site, value, target)
+        return typed(ctx, value, target)
     if not isinstance(value, Leaf):
         raise unfit(value, f"the operand of {target} must be a number or an array of numbers")
     scalar = scalar_of(value)
-    node = typed(site, value, F64 if isinstance(value, Untyped) and scalar.is_float and target is F64 else scalar)
+    node = typed(ctx, value, F64 if isinstance(value, Untyped) and scalar.is_float and target is F64 else scalar)
     if node.dtype is target is target.working:
         return node
 
     def convert(element: Node) -> Node:
-        element = site.b.cast(element, F32) if element.dtype.is_fp8 else element
-        return (_to_fp8 if target.is_fp8 else converted)(site, element, target)
+        element = ctx.b.cast(element, F32) if element.dtype.is_fp8 else element
+        return (_to_fp8 if target.is_fp8 else converted)(ctx, element, target)
 
-    return elementwise(site, [node], convert)
+    return elementwise(ctx, [node], convert)
 
 
-def _to_fp8(site: Site, value: Node, target: Scalar) -> Node:
+def _to_fp8(ctx: BuildContext, value: Node, target: Scalar) -> Node:
     """A SafeContext stops where the cast saturates, which is from halfway to the next value that might have been."""
-    b, result = site.b, site.b.cast(value, target)
-    if not site.safe:
+    b, result = ctx.b, ctx.b.cast(value, target)
+    if not ctx.safe:
         return result
     assert target.format
     largest, wide = target.format.largest, F64 if value.dtype is F64 else F32
     halfway = largest + 2.0 ** (math.frexp(largest)[1] - target.format.fraction_bits - 2)
     beyond = "ge" if math.isinf(rounded(halfway, target)) else "gt"
     saturates = b.prim(beyond, b.prim("abs", b.cast(value, wide)), b.const(halfway, wide))
-    return site.checked(b.prim("not", saturates), result, f"overflow in a cast: the value does not fit {target}")
+    return ctx.checked(b.prim("not", saturates), result, f"overflow in a cast: the value does not fit {target}")
 
 
 for _scalar in SCALARS.values():
@@ -330,16 +330,16 @@ for _scalar in SCALARS.values():
 
 
 @operator("casts", "tf32 x", "The f32 rounded to 10 bits of fraction, ties away from zero, as matrix units take it.")
-def _tf32(site: Site, value: Value) -> Value:
+def _tf32(ctx: BuildContext, value: Value) -> Value:
     if not isinstance(value, Leaf):
         raise unfit(value, "the operand of tf32 must be a number or an array of numbers")
     if isinstance(value, Node) and value.dtype is not F32:
         raise Refusal(f"tf32 needs f32, but is given {describe(value)}", "Cast it with f32().", CastOperand(0, "f32"))
-    return elementwise(site, [typed(site, value, F32)], partial(primitive, site, "tf32"))
+    return elementwise(ctx, [typed(ctx, value, F32)], partial(primitive, ctx, "tf32"))
 
 
 @operator("bits", "bitcast x type", 'The same bits as another type of the same width: bitcast(x, "u32").')
-def _bitcast(site: Site, value: Value, name: Value) -> Value:
+def _bitcast(ctx: BuildContext, value: Value, name: Value) -> Value:
     if not isinstance(name, Text):
         raise unfit(name, 'the type must be a string, such as "u32"')
     target = scalar_named(name.value)
@@ -347,10 +347,10 @@ def _bitcast(site: Site, value: Value, name: Value) -> Value:
         raise Refusal(f"'{name.value}' is not a type to bitcast to", f"Use one of {' '.join(list(SCALARS)[1:])}.")
     if isinstance(value, Literal) and value.default is not BOOL:
         family = "f" if value.default.is_float else "i" if value.value < 0 else "u"
-        value = typed(site, value, SCALARS.get(f"{family}{target.bits}", value.default))
+        value = typed(ctx, value, SCALARS.get(f"{family}{target.bits}", value.default))
     if not isinstance(value, Leaf):
         raise unfit(value, "the operand of bitcast must be a number or an array of numbers")
-    node = settle_leaf(site, value)
+    node = settle_leaf(ctx, value)
     if node.dtype.bytes != target.bytes or node.dtype is BOOL:
         raise Refusal(f"bitcast needs types of one width, but is given {node.dtype} and {target}", "Cast it first.")
-    return elementwise(site, [node], lambda element: site.b.bitcast(element, target))
+    return elementwise(ctx, [node], lambda element: ctx.b.bitcast(element, target))

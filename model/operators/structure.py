@@ -8,7 +8,7 @@ from ikun.model.errors import did_you_mean
 from ikun.model.ir.builder import Shape
 from ikun.model.ir.node import Node, walk
 from ikun.model.ir.scalars import BOOL
-from ikun.model.language.build_context import READS, Refusal, Respell, Site, unfit
+from ikun.model.language.build_context import READS, BuildContext, Refusal, Respell, unfit
 from ikun.model.language.spellings import ATTRIBUTES, METHODS, instead, is_foreign
 from ikun.model.language.types import MAX_NESTING, MAX_RANK, tuple_names
 from ikun.model.language.values import (
@@ -35,9 +35,9 @@ OUT_OF_RANGE = "an index is out of range"
 ONLY_LITERALS_WRAP = "Positions run from 0 to len(x) - 1. Only a negative literal counts from the end."
 
 
-def rearranged(site: Site, value: Value, build: Callable[[Site, Node], Node], axes: int = 0) -> Value:
+def rearranged(ctx: BuildContext, value: Value, build: Callable[[BuildContext, Node], Node], axes: int = 0) -> Value:
     """`build` on the array of each field; it adds that many axes. Literals stay literals."""
-    return map_leaves(value, lambda leaf: carry(site, [leaf], lambda site, nodes: build(site, nodes[0])), axes)
+    return map_leaves(value, lambda leaf: carry(ctx, [leaf], lambda ctx, nodes: build(ctx, nodes[0])), axes)
 
 
 def struct(items: Sequence[Value], names: Sequence[str] | None = None, rank: int = 0) -> Struct:
@@ -52,12 +52,12 @@ def struct(items: Sequence[Value], names: Sequence[str] | None = None, rank: int
 
 
 @operator("structure", "tuple item...", "A tuple of those values.")
-def _tuple(site: Site, *items: Value) -> Value:
+def _tuple(ctx: BuildContext, *items: Value) -> Value:
     return struct(items)
 
 
 @operator("structure", "record name value...", 'A record: record("x", a, "y", b).')
-def _record(site: Site, *args: Value) -> Value:
+def _record(ctx: BuildContext, *args: Value) -> Value:
     if len(args) % 2:
         raise Refusal("record is given a name with no value", 'It is written record("x", a, "y", b).')
     names = [_field_name(name) for name in args[::2]]
@@ -76,21 +76,21 @@ def _field_name(name: Value) -> str:
     return name.value
 
 
-def _attribute(site: Site, x: Value, name: str) -> Value | None:
+def _attribute(ctx: BuildContext, x: Value, name: str) -> Value | None:
     """What NumPy's arrays have under that name, if they do."""
     shape = shape_of(x)
     match name:
         case "T":
-            return call(site, "permute", x)
+            return call(ctx, "permute", x)
         case "mT":
             array_shape(x, "the operand of .mT", 2)
-            return call(site, "swapaxes", x, -1, -2)
+            return call(ctx, "swapaxes", x, -1, -2)
         case "shape":
             return struct(array_shape(x, "what has a shape"))
         case "ndim":
             return Literal(len(shape))
         case "size":
-            return call(site, "len", call(site, "ravel", x))
+            return call(ctx, "len", call(ctx, "ravel", x))
         case "dtype" if isinstance(x, Leaf):
             return Text(scalar_of(x).name)
     return None
@@ -101,10 +101,10 @@ def _attribute(site: Site, x: Value, name: str) -> Value | None:
     "member record name",
     "x.name: a field of a record, or of every record in an array. Arrays have T, mT, shape, ndim, size and dtype.",
 )
-def _member(site: Site, record: Value, name: Value) -> Value:
+def _member(ctx: BuildContext, record: Value, name: Value) -> Value:
     field = _field_name(name)
     is_array = isinstance(record, Leaf) or bool(shape_of(record))
-    if is_array and not has_field(record, field) and (found := _attribute(site, record, field)):
+    if is_array and not has_field(record, field) and (found := _attribute(ctx, record, field)):
         return found
     if not isinstance(record, Struct):
         mend = f"It is a method: write x.{field}(...)." if field in METHODS else instead(field)
@@ -120,26 +120,26 @@ def _member(site: Site, record: Value, name: Value) -> Value:
 
 
 @operator("structure", "array item...", "An array of those values, which have one type.")
-def _array(site: Site, *items: Value) -> Value:
-    def stack(site: Site, nodes: list[Node]) -> Node:
-        shape = same_shape(site, nodes, "the items")
+def _array(ctx: BuildContext, *items: Value) -> Value:
+    def stack(ctx: BuildContext, nodes: list[Node]) -> Node:
+        shape = same_shape(ctx, nodes, "the items")
         if len(shape) >= MAX_RANK:
             raise Refusal(f"an array would have more than {MAX_RANK} axes")
-        return site.b.stack([resized(site.b, node, shape) for node in nodes])
+        return ctx.b.stack([resized(ctx.b, node, shape) for node in nodes])
 
-    return zip_leaves(items, lambda parts: carry(site, parts, stack, "the items"), "the items", 1)
+    return zip_leaves(items, lambda parts: carry(ctx, parts, stack, "the items"), "the items", 1)
 
 
 @operator("structure", "len x", "The length of the first axis, as i64.")
-def _len(site: Site, x: Value) -> Value:
+def _len(ctx: BuildContext, x: Value) -> Value:
     if isinstance(x, Struct) and not x.rank:
-        return site.b.const(len(x.items))
+        return ctx.b.const(len(x.items))
     return array_shape(x, "the operand of len")[0]
 
 
-def tuple_part(site: Site, whole: Struct, index: Value) -> Value:
+def tuple_part(ctx: BuildContext, whole: Struct, index: Value) -> Value:
     if isinstance(index, Text):
-        return _member(site, whole, index)
+        return _member(ctx, whole, index)
     place = whole_number(index, f"the index into {describe(whole)}")
     if not -len(whole.items) <= place < len(whole.items):
         raise Refusal(f"index {place} is out of range for {describe(whole)}", f"Use 0 to {len(whole.items) - 1}.")
@@ -151,9 +151,9 @@ def too_many_indices(x: Value, count: int) -> Exception:
     return Refusal(f"{describe(x)} is given {count} indices, but has {rank} ax{'i' if rank == 1 else 'e'}s")
 
 
-def position(site: Site, index: Value, length: Node, what: str) -> Node:
+def position(ctx: BuildContext, index: Value, length: Node, what: str) -> Node:
     """An index or a bound, of any integer type. A negative literal, alone or in a list, counts from the end."""
-    b, node = site.b, integers(site, index, what)
+    b, node = ctx.b, integers(ctx, index, what)
 
     def is_written(node: Node) -> bool:
         return node.op == "const" or (node.op == "stack" and all(map(is_written, node.args)))
@@ -168,65 +168,65 @@ def position(site: Site, index: Value, length: Node, what: str) -> Node:
     return wrapped(node) if any(part.op == "const" and part.attr < 0 for part in walk([node])) else node
 
 
-def index_arrays(site: Site, x: Value, indices: Sequence[Value], from_end: bool = True) -> list[Node]:
+def index_arrays(ctx: BuildContext, x: Value, indices: Sequence[Value], from_end: bool = True) -> list[Node]:
     shape = array_shape(x, "what is indexed")
     if len(indices) > len(shape):
         raise too_many_indices(x, len(indices))
     if not from_end:
-        return [integers(site, index, "an index") for index in indices]
-    return [position(site, index, length, "an index") for index, length in zip(indices, shape)]
+        return [integers(ctx, index, "an index") for index in indices]
+    return [position(ctx, index, length, "an index") for index, length in zip(indices, shape)]
 
 
-def places(site: Site, shape: Shape, indices: Sequence[Node], at: Sequence[Node]) -> tuple[list[Node], Node]:
+def places(ctx: BuildContext, shape: Shape, indices: Sequence[Node], at: Sequence[Node]) -> tuple[list[Node], Node]:
     """The elements of the index arrays at a position, and whether they are all in range for `shape`."""
-    found = [widened(site.b, stretched(site.b, index, at)) for index in indices]
-    return found, site.all(*map(partial(in_range, site), found, shape))
+    found = [widened(ctx.b, stretched(ctx.b, index, at)) for index in indices]
+    return found, ctx.all(*map(partial(in_range, ctx), found, shape))
 
 
 @operator(
     "structure", "get_index x index...", "x[i, j]: an element, a row, or a tuple's part. Arrays of indices gather."
 )
-def _get_index(site: Site, x: Value, *indices: Value, unpacks: int | None = None) -> Value:
+def _get_index(ctx: BuildContext, x: Value, *indices: Value, unpacks: int | None = None) -> Value:
     if unpacks is not None:
-        count = _len(site, x) if isinstance(x, Struct) or shape_of(x) else None
+        count = _len(ctx, x) if isinstance(x, Struct) or shape_of(x) else None
         if not isinstance(count, Node) or (count.op == "const" and count.attr != unpacks):
             raise unfit(x, f"to be unpacked into {unpacks} names this must have {unpacks} parts")
         if count.op != "const":
-            site.require(site.b.prim("eq", count, site.b.const(unpacks)), f"the size to unpack is not {unpacks}")
+            ctx.require(ctx.b.prim("eq", count, ctx.b.const(unpacks)), f"the size to unpack is not {unpacks}")
     inner = 0  # leading axes that earlier indices brought
     while indices:
         rank = len(shape_of(x))
         if isinstance(indices[0], Text):
-            x, indices = _member(site, x, indices[0]), indices[1:]
+            x, indices = _member(ctx, x, indices[0]), indices[1:]
         elif isinstance(x, Struct) and rank == inner:
-            x, indices = tuple_part(site, x, indices[0]), indices[1:]
+            x, indices = tuple_part(ctx, x, indices[0]), indices[1:]
         elif inner:
             raise Refusal("too many indices after an array of indices", "Index in two steps.")
         else:
             taken = rank if isinstance(x, Struct) else len(indices)
-            nodes, indices = index_arrays(site, x, indices[:taken]), indices[taken:]
-            x = gathered(site, x, nodes)
+            nodes, indices = index_arrays(ctx, x, indices[:taken]), indices[taken:]
+            x = gathered(ctx, x, nodes)
             inner = len(shape_of(x)) - rank + len(nodes)
     return x
 
 
-def gathered(site: Site, x: Value, indices: Sequence[Node], axis: int = 0) -> Value:
+def gathered(ctx: BuildContext, x: Value, indices: Sequence[Node], axis: int = 0) -> Value:
     """`x` indexed along neighbouring axes, from `axis` on. The indices' own axes take their place."""
-    site.does(READS, "indexes an array")
-    shape = broadcast(site, indices, "the indices")
-    return rearranged(site, x, partial(_gather, indices, shape, axis), len(shape) - len(indices))
+    ctx.does(READS, "indexes an array")
+    shape = broadcast(ctx, indices, "the indices")
+    return rearranged(ctx, x, partial(_gather, indices, shape, axis), len(shape) - len(indices))
 
 
-def _gather(indices: Sequence[Node], shape: Shape, axis: int, site: Site, array: Node) -> Node:
-    b = site.b
+def _gather(indices: Sequence[Node], shape: Shape, axis: int, ctx: BuildContext, array: Node) -> Node:
+    b = ctx.b
     outer = loop_vars(b, (*array.shape[:axis], *shape), [array, *indices])
     before, at = outer[:axis], outer[axis:]
-    found, valid = places(site, array.shape[axis:], indices, at)
+    found, valid = places(ctx, array.shape[axis:], indices, at)
     element = b.index(array, *before, *found)
     if not element.shape and not before:
-        return b.tabulate(at, site.checked(valid, element, OUT_OF_RANGE, ONLY_LITERALS_WRAP))
+        return b.tabulate(at, ctx.checked(valid, element, OUT_OF_RANGE, ONLY_LITERALS_WRAP))
     # A single index is checked before the loops, so that an empty result cannot hide it.
-    inner = site.branch() if at else site
+    inner = ctx.branch() if at else ctx
     inner.require(valid, OUT_OF_RANGE, ONLY_LITERALS_WRAP)
     return b.tabulate(outer, b.guard(inner.ok, element) if at else element)
 
@@ -234,23 +234,23 @@ def _gather(indices: Sequence[Node], shape: Shape, axis: int, site: Site, array:
 @operator(
     "structure", "get_or x default index...", "x[i, j], or the default where an index is out of range or negative."
 )
-def _get_or(site: Site, x: Value, default: Value, *indices: Value) -> Value:
-    nodes = index_arrays(site, x, indices, from_end=False)
-    outer = broadcast(site, nodes, "the indices")
-    site.does(READS, "indexes an array")
+def _get_or(ctx: BuildContext, x: Value, default: Value, *indices: Value) -> Value:
+    nodes = index_arrays(ctx, x, indices, from_end=False)
+    outer = broadcast(ctx, nodes, "the indices")
+    ctx.does(READS, "indexes an array")
     what = "the array and the default"
 
-    def build(site: Site, parts: list[Node]) -> Node:
-        b, (array, otherwise) = site.b, parts
+    def build(ctx: BuildContext, parts: list[Node]) -> Node:
+        b, (array, otherwise) = ctx.b, parts
         inner = array.shape[len(nodes) :]
         each = len(otherwise.shape) > len(inner)  # a default for each index
-        otherwise = broadcast_to(site, otherwise, (*outer, *inner) if each else inner, what)
+        otherwise = broadcast_to(ctx, otherwise, (*outer, *inner) if each else inner, what)
         at = loop_vars(b, outer, [array, otherwise, *nodes])
-        found, valid = places(site, array.shape, nodes, at)
+        found, valid = places(ctx, array.shape, nodes, at)
         return b.tabulate(at, b.choose(valid, b.index(array, *found), read(b, otherwise, at if each else ())))
 
     return zip_leaves(
-        [x, spread(default, x)], lambda parts: carry(site, parts, build, what), what, len(outer) - len(nodes)
+        [x, spread(default, x)], lambda parts: carry(ctx, parts, build, what), what, len(outer) - len(nodes)
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ikun.model.ir.scalars import Number
 from ikun.model.ir.trampoline import Deep
-from ikun.model.language.build_context import Abandoned, Refusal, Site
+from ikun.model.language.build_context import Abandoned, BuildContext, Refusal
 from ikun.model.language.values import NONE, POISON, Literal, Text, Value
 
 Build = TypeVar("Build", bound=Callable[..., Any])
@@ -23,7 +23,7 @@ class Operator:
     variadic: bool  # the last parameter repeats
     defaults: Mapping[str, Number | str]  # an optional parameter that is not here defaults to None
     help: str
-    build: Callable[..., Any]  # (site, *args) -> the value; a generator if it calls functions. It checks the types.
+    build: Callable[..., Any]  # (ctx, *args) -> the value; a generator if it calls functions. It checks the types.
     meaning: str  # its own name, or that of the operator for which it is another name
 
     @property
@@ -51,11 +51,11 @@ class Operator:
                 given[place] = None
         return given
 
-    def apply(self, site: Site, args: Sequence[Value | None], **settings: Any) -> Deep[Value]:
+    def apply(self, ctx: BuildContext, args: Sequence[Value | None], **settings: Any) -> Deep[Value]:
         given = self.completed(args)
         if POISON in args:
             raise Abandoned(POISON)
-        result = self.build(site, *given, **settings)
+        result = self.build(ctx, *given, **settings)
         value: Value = (yield from result) if isinstance(result, GeneratorType) else result
         return value
 
@@ -90,8 +90,8 @@ def alias(name: str, meaning: str) -> None:
     )
 
 
-def call(site: Site, name: str, *args: Value | Number | str) -> Value:
+def call(ctx: BuildContext, name: str, *args: Value | Number | str) -> Value:
     """An operator that calls no function, as a step in building another."""
     known = OPERATORS[name]
-    value: Value = known.build(site, *known.completed([_as_value(arg) for arg in args]))
+    value: Value = known.build(ctx, *known.completed([_as_value(arg) for arg in args]))
     return value

@@ -8,7 +8,7 @@ from ikun.model.ir.builder import Builder, Shape
 from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
-from ikun.model.language.build_context import Refusal, Site
+from ikun.model.language.build_context import BuildContext, Refusal
 from ikun.model.language.values import Leaf, Literal, Text, Value, describe
 from ikun.model.operators.arguments import flag, for_each_axis, is_list, listed, numbers, word
 from ikun.model.operators.checked import primitive
@@ -26,7 +26,7 @@ MAX_AXES = 3
 _EACH = "is a number, or a tuple with one for each axis"
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """How a window slides along one axis."""
 
     length: Node  # of the axis
@@ -41,15 +41,15 @@ class Window(NamedTuple):
         """From the first tap to the last."""
         return (Polynomial.of(self.taps) - 1) * self.dilation
 
-    def places(self, site: Site, ceil_mode: bool = False) -> Node:
+    def places(self, ctx: BuildContext, ceil_mode: bool = False) -> Node:
         """How many times it fits, once it is checked that it does."""
-        b, length = site.b, Polynomial.of(self.length)
+        b, length = ctx.b, Polynomial.of(self.length)
         slack = length + self.before + self.after - self.reach - 1
         if (slack + 1).terms != length.terms:  # a window that keeps the size also fits an empty axis
             fits = at_most(b, b.zero, (slack + (self.stride - 1) * ceil_mode).build(b))
             if fits is b.false:
                 raise Refusal("the window is larger than the padded input")
-            site.require(fits, "the window is larger than the padded input")
+            ctx.require(fits, "the window is larger than the padded input")
         if not ceil_mode:
             return _divided(b, slack + self.stride, self.stride)
         # The last window may hang over the padding, but must start before it.
@@ -68,34 +68,34 @@ def _divided(b: Builder, total: Polynomial, divisor: int) -> Node:
 
 
 def _windows(
-    site: Site, lengths: Shape, taps: Shape, stride: Value, padding: Value | None, dilation: Value | None
-) -> list[Window]:
+    ctx: BuildContext, lengths: Shape, taps: Shape, stride: Value, padding: Value | None, dilation: Value | None
+) -> list[SlidingWindow]:
     count, none = len(lengths), Polynomial.constant(0)
-    strides = for_each_axis(site, stride, count, "the stride", 1)
-    dilations = for_each_axis(site, dilation or Literal(1), count, "the dilation", 1)
-    windows = [Window(*each, none, none) for each in zip(lengths, taps, strides, dilations)]
+    strides = for_each_axis(ctx, stride, count, "the stride", 1)
+    dilations = for_each_axis(ctx, dilation or Literal(1), count, "the dilation", 1)
+    windows = [SlidingWindow(*each, none, none) for each in zip(lengths, taps, strides, dilations)]
     if not isinstance(padding, Text):
-        widths = map(Polynomial.constant, for_each_axis(site, padding or Literal(0), count, "the padding", 0))
+        widths = map(Polynomial.constant, for_each_axis(ctx, padding or Literal(0), count, "the padding", 0))
         return [window._replace(before=width, after=width) for window, width in zip(windows, widths)]
     if word(padding, "the padding, if it is not a number,", ("same", "valid")) == "valid":
         return windows
     if max(strides) > 1:
         raise Refusal("the padding 'same' needs a stride of 1", "Give the padding as a number.")
-    halves = [Polynomial.of(_divided(site.b, window.reach, 2)) for window in windows]
+    halves = [Polynomial.of(_divided(ctx.b, window.reach, 2)) for window in windows]
     return [window._replace(before=half, after=window.reach - half) for window, half in zip(windows, halves)]
 
 
 def _tapped(
-    site: Site, x: Node, leading: Sequence[Node], windows: Sequence[Window], places: Sequence[Node],
+    ctx: BuildContext, x: Node, leading: Sequence[Node], windows: Sequence[SlidingWindow], places: Sequence[Node],
     taps: Sequence[Node], fill: float, overhangs: bool = False,
 ) -> Node:  # fmt: skip
     """The element of `x` under those taps of the window at those places."""
-    b = site.b
+    b = ctx.b
     indices = [(w.start(i) + Polynomial.atom(k) * w.dilation).build(b) for w, i, k in zip(windows, places, taps)]
     outside = [(False, False)] * len(leading) + [
         (bool(w.before.terms), bool(w.after.terms) or overhangs) for w in windows
     ]
-    return bordered(site, x, [*leading, *indices], outside, b.const(fill, x.dtype))
+    return bordered(ctx, x, [*leading, *indices], outside, b.const(fill, x.dtype))
 
 
 class _Filters(NamedTuple):
@@ -108,22 +108,22 @@ class _Filters(NamedTuple):
     groups: Node
 
     @classmethod
-    def of(cls, site: Site, name: str, x: Value, weight: Value, groups: Value | None) -> "_Filters":
-        b = site.b
+    def of(cls, ctx: BuildContext, name: str, x: Value, weight: Value, groups: Value | None) -> "_Filters":
+        b = ctx.b
         shape, filters = numbers(x, f"the input of {name}").shape, numbers(weight, f"the weight of {name}").shape
         count = len(filters) - 2
         if not 1 <= count <= MAX_AXES or len(shape) - count not in (1, 2):
             message = f"{name} cannot take the input {describe(x)} with the weight {describe(weight)}"
             mend = "The input is [batch, channels, ...] or [channels, ...], and the weight has two axes of channels, "
             raise Refusal(message, mend + "each before the same one to three axes.")
-        many = normal(b, integer(site, groups or Literal(1), "groups"))
+        many = normal(b, integer(ctx, groups or Literal(1), "groups"))
         if at_most(b, b.one, many) is b.false:
             raise Refusal("groups must be at least 1")
-        site.require(at_most(b, b.one, many), "groups must be at least 1")
+        ctx.require(at_most(b, b.one, many), "groups must be at least 1")
         return cls(shape[: -count - 1], shape[-count - 1], shape[-count:], filters[2:], many)
 
-    def in_each_group(self, site: Site, channels: Node) -> Node:
-        b, groups = site.b, self.groups
+    def in_each_group(self, ctx: BuildContext, channels: Node) -> Node:
+        b, groups = ctx.b, self.groups
         factor, rest = Polynomial.of(channels).split(groups)
         if groups is b.one or (groups.op != "const" and not rest.terms):
             return channels if groups is b.one else factor.build(b)
@@ -132,7 +132,7 @@ class _Filters(NamedTuple):
             if channels.attr % groups.attr:
                 raise Refusal(f"{cause}: {channels.attr} is not one of {groups.attr}")
             return b.const(channels.attr // groups.attr)
-        site.require(b.prim("eq", b.prim("mod", channels, groups), b.zero), cause)
+        ctx.require(b.prim("eq", b.prim("mod", channels, groups), b.zero), cause)
         return b.prim("floordiv", channels, groups)
 
     def source(self, b: Builder, result: Node, results: Node, inner: Node) -> Node:
@@ -143,8 +143,8 @@ class _Filters(NamedTuple):
         return group if inner.extent is b.one else b.prim("add", b.prim("mul", group, inner.extent), inner)
 
 
-def _weighted(site: Site, inner: Sequence[Node], element: Node, weight: Node) -> Node:
-    return total_over(site, "add", inner, primitive(site, "mul", summand(site, element), summand(site, weight)))
+def _weighted(ctx: BuildContext, inner: Sequence[Node], element: Node, weight: Node) -> Node:
+    return total_over(ctx, "add", inner, primitive(ctx, "mul", summand(ctx, element), summand(ctx, weight)))
 
 
 @operator(
@@ -154,25 +154,25 @@ def _weighted(site: Site, inner: Sequence[Node], element: Node, weight: Node) ->
     f"[results, channels / groups, ...]. Each of stride, padding and dilation {_EACH}; padding may be 'same'. {WIDENS}",
 )
 def _conv(
-    site: Site, x: Value, weight: Value, stride: Value | None, padding: Value | None, dilation: Value | None,
+    ctx: BuildContext, x: Value, weight: Value, stride: Value | None, padding: Value | None, dilation: Value | None,
     groups: Value | None,
 ) -> Value:  # fmt: skip
-    b, given = site.b, _Filters.of(site, "conv", x, weight, groups)
-    windows = _windows(site, given.lengths, given.taps, stride or Literal(1), padding, dilation)
+    b, given = ctx.b, _Filters.of(ctx, "conv", x, weight, groups)
+    windows = _windows(ctx, given.lengths, given.taps, stride or Literal(1), padding, dilation)
 
-    def build(site: Site, nodes: list[Node]) -> Node:
+    def build(ctx: BuildContext, nodes: list[Node]) -> Node:
         (x, weight), (results, inputs) = nodes, nodes[1].shape[:2]
-        agree(site, [given.channels, normal(b, b.prim("mul", inputs, given.groups))], "the channels", nodes)
-        each, uses = given.in_each_group(site, results), [*nodes, given.groups]
-        outer = loop_vars(b, (*given.batch, results, *(window.places(site) for window in windows)), uses)
+        agree(ctx, [given.channels, normal(b, b.prim("mul", inputs, given.groups))], "the channels", nodes)
+        each, uses = given.in_each_group(ctx, results), [*nodes, given.groups]
+        outer = loop_vars(b, (*given.batch, results, *(window.places(ctx) for window in windows)), uses)
         channel, *taps = inner = loop_vars(b, (inputs, *given.taps), [*uses, *outer])
         *batch, result = outer[: -len(taps)]
         element = _tapped(
-            site, x, [*batch, given.source(b, result, each, channel)], windows, outer[-len(taps) :], taps, 0
+            ctx, x, [*batch, given.source(b, result, each, channel)], windows, outer[-len(taps) :], taps, 0
         )
-        return b.tabulate(outer, _weighted(site, inner, element, read(b, weight, [result, *inner])))
+        return b.tabulate(outer, _weighted(ctx, inner, element, read(b, weight, [result, *inner])))
 
-    return carry(site, factors(site, [x, weight]), build, "the input and the weight")
+    return carry(ctx, factors(ctx, [x, weight]), build, "the input and the weight")
 
 
 @operator(
@@ -182,12 +182,12 @@ def _conv(
     "[channels, results / groups, ...].",
 )
 def _conv_transpose(
-    site: Site, x: Value, weight: Value, stride: Value | None, padding: Value | None, output_padding: Value | None,
-    groups: Value | None, dilation: Value | None,
+    ctx: BuildContext, x: Value, weight: Value, stride: Value | None, padding: Value | None,
+    output_padding: Value | None, groups: Value | None, dilation: Value | None,
 ) -> Value:  # fmt: skip
-    b, given = site.b, _Filters.of(site, "conv_transpose", x, weight, groups)
-    windows = _windows(site, given.lengths, given.taps, stride or Literal(1), _in_numbers(padding), dilation)
-    extras = for_each_axis(site, output_padding or Literal(0), len(windows), "output_padding", 0)
+    b, given = ctx.b, _Filters.of(ctx, "conv_transpose", x, weight, groups)
+    windows = _windows(ctx, given.lengths, given.taps, stride or Literal(1), _in_numbers(padding), dilation)
+    extras = for_each_axis(ctx, output_padding or Literal(0), len(windows), "output_padding", 0)
     if any(extra >= max(window.stride, window.dilation) for window, extra in zip(windows, extras)):
         raise Refusal("output_padding must be less than the stride or the dilation")
     sizes = [
@@ -197,13 +197,13 @@ def _conv_transpose(
     for length in sizes:
         if at_most(b, b.zero, length) is b.false:
             raise Refusal("the padding is larger than the result")
-        site.require(at_most(b, b.zero, length), "the padding is larger than the result")
+        ctx.require(at_most(b, b.zero, length), "the padding is larger than the result")
 
-    def build(site: Site, nodes: list[Node]) -> Node:
+    def build(ctx: BuildContext, nodes: list[Node]) -> Node:
         (x, weight), (inputs, each) = nodes, nodes[1].shape[:2]
-        channels, uses = agree(site, [given.channels, inputs], "the channels", nodes), [*nodes, given.groups]
+        channels, uses = agree(ctx, [given.channels, inputs], "the channels", nodes), [*nodes, given.groups]
         outer = loop_vars(b, (*given.batch, normal(b, b.prim("mul", each, given.groups)), *sizes), uses)
-        channel, *taps = inner = loop_vars(b, (given.in_each_group(site, channels), *given.taps), [*uses, *outer])
+        channel, *taps = inner = loop_vars(b, (given.in_each_group(ctx, channels), *given.taps), [*uses, *outer])
         *batch, result = outer[: -len(taps)]
         source, indices, tests = given.source(b, result, each, channel), [], []
         for window, place, tap in zip(windows, outer[-len(taps) :], taps):
@@ -212,11 +212,11 @@ def _conv_transpose(
             indices.append(spread if stride is b.one else b.prim("floordiv", spread, stride))
             tests += [b.prim("le", b.zero, indices[-1]), b.prim("lt", indices[-1], window.length)]
             tests += [] if stride is b.one else [b.prim("eq", b.prim("mod", spread, stride), b.zero)]
-        element = b.choose(site.all(*tests), read(b, x, [*batch, source, *indices]), b.const(0, x.dtype))
+        element = b.choose(ctx.all(*tests), read(b, x, [*batch, source, *indices]), b.const(0, x.dtype))
         own = result if given.groups is b.one else b.prim("remainder", result, each)
-        return b.tabulate(outer, _weighted(site, inner, element, read(b, weight, [source, own, *taps])))
+        return b.tabulate(outer, _weighted(ctx, inner, element, read(b, weight, [source, own, *taps])))
 
-    return carry(site, factors(site, [x, weight]), build, "the input and the weight")
+    return carry(ctx, factors(ctx, [x, weight]), build, "the input and the weight")
 
 
 def _in_numbers(padding: Value | None) -> Value | None:
@@ -226,31 +226,31 @@ def _in_numbers(padding: Value | None) -> Value | None:
 
 
 class _Pool(NamedTuple):
-    windows: list[Window]
+    windows: list[SlidingWindow]
     shape: Shape  # of the result
     overhangs: bool
 
     @classmethod
     def of(
-        cls, site: Site, x: Leaf, size: Value, stride: Value | None, padding: Value | None, dilation: Value | None,
-        ceil_mode: Value | None,
+        cls, ctx: BuildContext, x: Leaf, size: Value, stride: Value | None, padding: Value | None,
+        dilation: Value | None, ceil_mode: Value | None,
     ) -> "_Pool":  # fmt: skip
-        b, overhangs = site.b, flag(ceil_mode, "ceil_mode")
-        count = len(listed(site, size, "the size")) if is_list(size) else max(len(x.shape) - 2, 1)
+        b, overhangs = ctx.b, flag(ceil_mode, "ceil_mode")
+        count = len(listed(ctx, size, "the size")) if is_list(size) else max(len(x.shape) - 2, 1)
         if not count <= min(MAX_AXES, len(x.shape)):
             mend = "With one size, x is [batch, channels, ...]. A tuple of sizes pools that many of the last axes."
             raise Refusal(f"cannot pool {count} axes of {describe(x)}", mend)
-        taps = tuple(map(b.const, for_each_axis(site, size, count, "the size", 1)))
-        windows = _windows(site, x.shape[-count:], taps, stride or size, _in_numbers(padding), dilation)
+        taps = tuple(map(b.const, for_each_axis(ctx, size, count, "the size", 1)))
+        windows = _windows(ctx, x.shape[-count:], taps, stride or size, _in_numbers(padding), dilation)
         if any(2 * window.before.offset > window.taps.attr for window in windows):
             raise Refusal("the padding may be at most half the size of the window")
-        return cls(windows, (*x.shape[:-count], *(window.places(site, overhangs) for window in windows)), overhangs)
+        return cls(windows, (*x.shape[:-count], *(window.places(ctx, overhangs) for window in windows)), overhangs)
 
-    def loops(self, site: Site, x: Node, fill: float) -> tuple[list[Node], list[Node], Node]:
+    def loops(self, ctx: BuildContext, x: Node, fill: float) -> tuple[list[Node], list[Node], Node]:
         """The indices of the result, those within a window, and the element there."""
-        outer, count = loop_vars(site.b, self.shape, [x]), len(self.windows)
-        taps = loop_vars(site.b, tuple(window.taps for window in self.windows), [x, *outer])
-        return outer, taps, _tapped(site, x, outer[:-count], self.windows, outer[-count:], taps, fill, self.overhangs)
+        outer, count = loop_vars(ctx.b, self.shape, [x]), len(self.windows)
+        taps = loop_vars(ctx.b, tuple(window.taps for window in self.windows), [x, *outer])
+        return outer, taps, _tapped(ctx, x, outer[:-count], self.windows, outer[-count:], taps, fill, self.overhangs)
 
 
 @operator(
@@ -259,15 +259,15 @@ class _Pool(NamedTuple):
     "PyTorch's max_pool1d, 2d and 3d: the greatest in each window. With one size, x is [batch, channels, ...]; a tuple "
     "of sizes pools that many of the last axes. The stride is the size unless it is given.",
 )
-def _max_pool(site: Site, x: Value, size: Value, *options: Value | None) -> Value:
-    pool = _Pool.of(site, numbers(x, "the input of max_pool"), size, *options)
+def _max_pool(ctx: BuildContext, x: Value, size: Value, *options: Value | None) -> Value:
+    pool = _Pool.of(ctx, numbers(x, "the input of max_pool"), size, *options)
 
-    def build(site: Site, nodes: list[Node]) -> Node:
+    def build(ctx: BuildContext, nodes: list[Node]) -> Node:
         check_domain("max_pool", ANY, nodes)
-        outer, taps, element = pool.loops(site, nodes[0], neutral_value("max", nodes[0].dtype))
-        return site.b.tabulate(outer, extreme(site, "max", taps, element))
+        outer, taps, element = pool.loops(ctx, nodes[0], neutral_value("max", nodes[0].dtype))
+        return ctx.b.tabulate(outer, extreme(ctx, "max", taps, element))
 
-    return carry(site, [x], build)
+    return carry(ctx, [x], build)
 
 
 @operator(
@@ -277,24 +277,24 @@ def _max_pool(site: Site, x: Value, size: Value, *options: Value | None) -> Valu
     "zeros, unless count_include_pad is False.",
 )
 def _avg_pool(
-    site: Site, x: Value, size: Value, stride: Value | None, padding: Value | None, ceil_mode: Value | None,
+    ctx: BuildContext, x: Value, size: Value, stride: Value | None, padding: Value | None, ceil_mode: Value | None,
     count_include_pad: Value | None,
 ) -> Value:  # fmt: skip
-    b, pool = site.b, _Pool.of(site, numbers(x, "the input of avg_pool"), size, stride, padding, None, ceil_mode)
+    b, pool = ctx.b, _Pool.of(ctx, numbers(x, "the input of avg_pool"), size, stride, padding, None, ceil_mode)
     counts_padding = flag(count_include_pad, "count_include_pad")
 
-    def counted(window: Window, place: Node) -> Node:
+    def counted(window: SlidingWindow, place: Node) -> Node:
         if not pool.overhangs and (counts_padding or not window.before.terms):
             return window.taps
         start, end = window.start(place), Polynomial.of(window.length) + window.after * counts_padding
         stop = b.prim("min", (start + window.reach + 1).build(b), end.build(b))
         return b.prim("sub", stop, start.build(b) if counts_padding else b.prim("max", start.build(b), b.zero))
 
-    def build(site: Site, nodes: list[Node]) -> Node:
+    def build(ctx: BuildContext, nodes: list[Node]) -> Node:
         check_domain("avg_pool", FLOATS, nodes)
-        scalar, (outer, taps, element) = nodes[0].dtype, pool.loops(site, nodes[0], 0)
+        scalar, (outer, taps, element) = nodes[0].dtype, pool.loops(ctx, nodes[0], 0)
         count = reduce(partial(b.prim, "mul"), map(counted, pool.windows, outer[-len(taps) :]))
-        total = total_over(site, "add", taps, b.cast(element, scalar.working))
-        return b.tabulate(outer, b.unrounded(primitive(site, "truediv", total, b.cast(count, total.dtype)), scalar))
+        total = total_over(ctx, "add", taps, b.cast(element, scalar.working))
+        return b.tabulate(outer, b.unrounded(primitive(ctx, "truediv", total, b.cast(count, total.dtype)), scalar))
 
-    return carry(site, [x], build, floating=True)
+    return carry(ctx, [x], build, floating=True)

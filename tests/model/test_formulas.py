@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from ikun.model.language.formula import parse, port_names
+from ikun.model.formula import parse, port_names
 from ikun.model.operators import OPERATORS
 from tests.model.graphs import (
     bf16,

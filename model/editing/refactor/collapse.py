@@ -13,8 +13,8 @@ from ikun.model.document.graph import Changes, Graph, Node, Wired
 from ikun.model.editing.refactor.common import RESERVED, kept_keys, linked, refusal, symbol_names, unused_name, upstream
 from ikun.model.elaborate.terms import Linker, Term
 from ikun.model.errors import GraphError, Severity
+from ikun.model.formula import BINARY, COMPARE, METHOD, PRIVATE, UNARY, FormulaError, parse
 from ikun.model.ir.trampoline import Deep, run
-from ikun.model.language.formula import BINARY, COMPARE, METHOD, PRIVATE, UNARY, FormulaError, parse
 from ikun.model.operators import OPERATORS, Operator
 from ikun.model.operators.indexing import HOLE, pattern_items
 

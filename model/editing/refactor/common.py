@@ -7,8 +7,8 @@ from typing import Any
 from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate.terms import Linker, Term
 from ikun.model.errors import Diagnostic, GraphError, Severity
+from ikun.model.formula import COMBINATORS, PRIVATE, is_built_in
 from ikun.model.language.build_context import Refusal
-from ikun.model.language.formula import COMBINATORS, PRIVATE, is_built_in
 
 RESERVED = frozenset({*keyword.kwlist, *COMBINATORS, "inf", "nan"})
 _KEPT_KEYS = ("pos", "label", "comment", "group", "preview")

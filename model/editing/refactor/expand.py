@@ -8,7 +8,7 @@ from ikun.model.editing.refactor.common import kept_keys, linked, refusal, symbo
 from ikun.model.elaborate import elaborate
 from ikun.model.elaborate.functions import OperatorFunction
 from ikun.model.elaborate.terms import Term
-from ikun.model.language.formula import METHOD, PRIVATE, Span
+from ikun.model.formula import METHOD, PRIVATE, Span
 from ikun.model.language.kinds import KINDS
 from ikun.model.language.values import Function
 from ikun.model.operators.structure import has_field

@@ -22,7 +22,7 @@ class Callee(NamedTuple):
         return ("f", "init", "x") if self.name == "reduce" else standard_functions().get(self.name, ())
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     args: list[ast.expr | None]  # None is a gap
     keywords: dict[str, int]  # the parameters that were given by name, with their places
     settings: dict[str, bool]
@@ -34,7 +34,7 @@ class BadKeyword(Exception):
         self.keyword, self.message, self.mend = keyword, message, mend
 
 
-def arranged(callee: Callee, at: ast.Call) -> Call:
+def arranged(callee: Callee, at: ast.Call) -> Arguments:
     params, operator = callee.params, OPERATORS.get(callee.operator)
     given = dict(enumerate([callee.receiver, *at.args] if callee.receiver else at.args))
     signature = operator.signature if operator else f"{callee.name}({', '.join(params)})"
@@ -69,4 +69,4 @@ def arranged(callee: Callee, at: ast.Call) -> Call:
         given.setdefault(params.index("axis"), ast.copy_location(ast.Constant(None), at))
     if callee.operator in TAKE_SEQUENCE and callee.is_certain and isinstance(arrays := given.get(0), ast.List):
         given[0] = ast.copy_location(ast.Tuple(arrays.elts, ast.Load()), arrays)
-    return Call([given.get(place) for place in range(max(given, default=-1) + 1)], keywords, settings, dtype)
+    return Arguments([given.get(place) for place in range(max(given, default=-1) + 1)], keywords, settings, dtype)

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ikun.model.formula.calls import BadKeyword, Callee, arranged
 from ikun.model.ir.trampoline import Deep, run
-from ikun.model.language.calls import BadKeyword, Callee, arranged
 from ikun.model.language.spellings import CAST_FIRST, CONSTANTS, FOLDS, METHODS, NUMPY
 from ikun.model.language.standard import standard_functions
 from ikun.model.language.types import MAX_RANK
