@@ -49,7 +49,7 @@ class _Recording(_Wrapped):
 
     def read(self, buffer: Any, code: str) -> Any:
         self.values.append(self._host.read(buffer, code))
-        self._has_decided |= bool(self.values[-1])  # a check that passed reads 0
+        self._has_decided = True
         return self.values[-1]
 
     def launch(self, *arguments: Any) -> None:
@@ -67,6 +67,9 @@ class _Replay(_Wrapped):
 
     def read(self, buffer: Any, code: str) -> Any:
         return next(self._values)
+
+    def report(self, status: Any, faults: object) -> None:
+        return
 
 
 class _Stopwatch(_Wrapped):

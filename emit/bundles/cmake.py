@@ -7,7 +7,8 @@ from typing import Any
 
 from ikun.emit.bundles.answers import Case
 from ikun.emit.bundles.subject import Subject, as_ascii, described, plain
-from ikun.emit.launchers.cpp import CppPrinter, c_type, string_literal
+from ikun.emit.host.assertion import assertion_kernel, string_literal
+from ikun.emit.launchers.cpp import CppPrinter, c_type
 from ikun.emit.launchers.python import type_text
 from ikun.lowering.plan import Record
 from ikun.model.ir.scalars import Scalar
@@ -47,6 +48,9 @@ def files(subject: Subject) -> dict[str, str]:
         "kernels": include.sub("", kernels).strip(),
         "includes": "".join(include.findall(kernels)),
         "faults": [string_literal(fault.message) for fault in plan.faults],
+        "assertion": assertion_kernel([fault.message for fault in plan.faults]).replace(
+            'extern "C" __global__', "__global__"
+        ),
         "body": body,
         "has_host_code": bool(compiled.host_source),
         "example": _example(printer, subject.case) if subject.case else None,

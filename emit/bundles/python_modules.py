@@ -132,7 +132,8 @@ def torch(subject: Subject, backward: Subject | None) -> dict[str, str]:
         )
         subject.notes += backward.notes
     parts = carried(
-        "checks", "base", "nvrtc", "cuda_driver", "torch_arrays", "torch_cuda", "apple", "torch_mps", "torch_autograd"
+        *("checks", "base", "nvrtc", "assertion", "cuda_driver", "apple"),
+        *("torch_arrays", "torch_cuda", "torch_mps", "torch_autograd"),
     )
     parts.names.update(name for operator in operators for name in operator.defined)
     # PyTorch caches what it knows of an operator by name, also on disk: a changed graph must be a new operator.
@@ -147,7 +148,7 @@ def cupy(subject: Subject) -> dict[str, str]:
     plan = _checked(subject, compiled)
     if any(buffer.element is BF16 and buffer.role != "table" for buffer in plan.buffers.values()):
         subject.notes.append("It has bf16 arrays, which need CuPy 14 and the ml_dtypes package.")
-    parts = carried("checks", "base", "cupy_arrays", "cupy_raw")
+    parts = carried("checks", "base", "assertion", "cupy_arrays", "cupy_raw")
     source = string_literal(as_ascii(compiled.source))
     return _module(subject, plan, parts, source=source, entries=list(compiled.entries), bf16="bfloat16" in source)
 

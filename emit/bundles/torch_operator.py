@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ikun.emit.bundles.subject import Subject
 from ikun.emit.launchers.python import PlanPrinter, as_tuple, field_name, keys_at, variables
-from ikun.lowering.plan import Let, Plan, Read, Report, flatten
+from ikun.lowering.plan import Let, Plan, Read, flatten
 from ikun.model.ir import size_expr
 from ikun.model.ir.signature import Field, Parameter
 
@@ -65,8 +65,8 @@ class Operator:
 
     @property
     def waits(self) -> bool:
-        """Whether a call reads anything back from the GPU, which a CUDA graph cannot capture."""
-        reads = any(isinstance(step, Read | Report) for step in flatten(self.plan.steps))
+        """Whether a call reads a value back from the GPU, which a CUDA graph cannot capture."""
+        reads = any(isinstance(step, Read) for step in flatten(self.plan.steps))
         return reads or bool(self.scalar_tensors)
 
     @property

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from ikun.model.errors import RunError
 
+Faults = Sequence[tuple[str, str | None]]  # each with its message and its graph node
+
 
 class DeviceLost(RunError):
     """Every later call on the device will fail too. Only a new process can use it again."""
@@ -23,6 +25,9 @@ class Extent(NamedTuple):
 
 class Host(ABC):
     """A buffer is whatever `allocate` gives. Work may be queued: only `read` must wait for it."""
+
+    architecture = 0  # of an NVIDIA GPU: 80 for sm_80
+    most_shared = 0  # the bytes of shared memory that a block may ask for there
 
     @abstractmethod
     def allocate(self, count: int, dtype: str) -> Any:
@@ -49,9 +54,35 @@ class Host(ABC):
 
     @abstractmethod
     def launch(
-        self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
+        self,
+        entry: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        buffers: Sequence[Any],
+        info: bytes,
+        shared: int = 0,
     ) -> None:
-        """Runs `grid` blocks. The kernel takes the buffers and then, unless it is empty, `info` as a struct."""
+        """Runs `grid` blocks. The kernel takes the buffers and then, unless it is empty, `info` as a struct.
+
+        `shared` is in bytes of dynamic shared memory, which only CUDA has.
+        """
+
+    def supports(self, architecture: int, shared: int) -> bool:
+        """Whether the GPU is `sm_<architecture>` or later, and gives a block that much shared memory."""
+        return architecture <= self.architecture and shared <= self.most_shared
+
+    def require_architecture(self, least: int) -> None:
+        if self.architecture < least:
+            raise RunError(f"the kernels are for sm_{least} or later, and this GPU is sm_{self.architecture}")
+
+    def require_shared(self, entry: str, shared: int) -> None:
+        if self.most_shared < shared:
+            raise RunError(f"{entry} needs {shared} bytes of shared memory, and this GPU gives {self.most_shared}")
+
+    def report(self, status: Any, faults: Faults) -> None:
+        """Stops the run if a kernel has left the number of a fault in `status`."""
+        if fault := self.read(status, "I"):
+            raise RunError(*faults[fault - 1])
 
     def check_owned(self, arrays: Mapping[str, Extent]) -> None:
         """Each element of the inputs that are updated in place needs memory of its own."""

@@ -13,13 +13,19 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ikun.emit.host.base import DeviceLost, Host
+from ikun.emit.host.assertion import ASSERTION_ENTRY, assertion_kernel
+from ikun.emit.host.base import DeviceLost, Faults, Host
+from ikun.emit.host.nvrtc import nvrtc_for
 from ikun.model.errors import RunError
 
 MOST_KEPT_ELEMENTS = 1 << 16
 # After these, cuda.h says, the context or the whole process is unusable.
 STICKY_ERRORS = {214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
-NOT_INITIALIZED, LAUNCH_TIMEOUT = 3, 702
+STICKY_CAUSES = {
+    702: ": the display's watchdog stopped a kernel that ran for too long",
+    710: ": a check failed in a kernel, and the driver has printed which",
+}
+NOT_INITIALIZED = 3
 FORKED = (
     "CUDA was initialised before this process was forked, and does not survive that. "
     'Start processes with multiprocessing.get_context("spawn")'
@@ -34,7 +40,7 @@ def checked(result: tuple[Any, ...]) -> Any:
     if status == NOT_INITIALIZED:  # though cuInit was called, perhaps by another library in the parent
         raise DeviceLost(FORKED)
     if status in STICKY_ERRORS:
-        cause = ": the display's watchdog stopped a kernel that ran for too long" if status == LAUNCH_TIMEOUT else ""
+        cause = STICKY_CAUSES.get(status, "")
         raise DeviceLost(f"CUDA reports {status.name}{cause}. This process must restart before it can use the GPU")
     raise RunError(f"CUDA reports {status.name}")
 
@@ -47,9 +53,9 @@ class Gpu:
         self.ordinal, self.process = ordinal, os.getpid()
         self.device = checked(driver.cuDeviceGet(ordinal))
         self.driver_version = int(checked(driver.cuDriverGetVersion()))  # 12040 is CUDA 12.4
-        self.architecture = (
-            f"sm_{self.attribute('COMPUTE_CAPABILITY_MAJOR')}{self.attribute('COMPUTE_CAPABILITY_MINOR')}"
-        )
+        self.capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.architecture = f"sm_{self.capability}"
+        self.most_shared = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
 
     def attribute(self, name: str) -> int:
         which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -100,9 +106,12 @@ class CudaModule:
         self._unloaders: list[Any] = []
         self._local = threading.local()
 
-    def function(self, entry: str, on: Gpu) -> Any:
+    def function(self, entry: str, on: Gpu, source: str = "") -> Any:
+        """An entry point of the module's, or of a `source` of its own."""
         if (entry, on.ordinal) not in self._functions:
-            module = checked(driver.cuModuleLoadData(self._cubin(entry, on.architecture, on.driver_version // 1000)))
+            gpu = on.architecture, on.driver_version // 1000
+            cubin = nvrtc_for(*gpu).compile(source, on.architecture).cubin if source else self._cubin(entry, *gpu)
+            module = checked(driver.cuModuleLoadData(cubin))
             self._unloaders.append(on.release_with(self, driver.cuModuleUnload, module))
             self._functions[entry, on.ordinal] = checked(driver.cuModuleGetFunction(module, entry.encode()))
         return self._functions[entry, on.ordinal]
@@ -125,6 +134,7 @@ class CudaHost(Host):
 
     def __init__(self, module: CudaModule, on: Gpu, stream: int) -> None:
         self.module, self.gpu, self.ordinal = module, on, on.ordinal
+        self.architecture, self.most_shared = on.capability, on.most_shared
         self.stream = driver.CUstream(stream)
         self._can_be_captured, self._is_captured = bool(stream), False
         self._prepared: dict[str, tuple[Any, ...]] = {}
@@ -157,21 +167,32 @@ class CudaHost(Host):
                 driver.cuCtxPopCurrent()
 
     def launch(
-        self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
+        self,
+        entry: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        buffers: Sequence[Any],
+        info: bytes,
+        shared: int = 0,
     ) -> None:
-        function, pack_into, values, pointers, _ = self._prepared.get(entry) or self._prepare(entry, buffers, info)
+        prepared = self._prepared.get(entry) or self._prepare(entry, buffers, info, shared)
+        function, pack_into, values, pointers, _ = prepared
         pack_into(values, 0, *map(self.address, buffers), info)
-        result = driver.cuLaunchKernel(function, *grid, *block, 0, self.stream, pointers, 0)
+        result = driver.cuLaunchKernel(function, *grid, *block, shared, self.stream, pointers, 0)
         if result[0]:
             checked(result)
 
-    def _prepare(self, entry: str, buffers: Sequence[Any], info: bytes) -> tuple[Any, ...]:
+    def _prepare(self, entry: str, buffers: Sequence[Any], info: bytes, shared: int) -> tuple[Any, ...]:
         layout = struct.Struct(f"{len(buffers)}Q{len(info)}s")
         values = (ctypes.c_uint64 * (layout.size // 8 + 1))()
         pointers = (ctypes.c_void_p * (len(buffers) + 1))(
             *range(ctypes.addressof(values), 2**64, 8)[: len(buffers) + 1]
         )
         function = self.module.function(entry, self.gpu)
+        if shared:  # past 48 KB it must be asked for
+            self.require_shared(entry, shared)
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, limit, shared))
         self._prepared[entry] = function, layout.pack_into, values, ctypes.addressof(pointers), pointers
         return self._prepared[entry]
 
@@ -200,9 +221,15 @@ class CudaHost(Host):
         self.wait()
         return struct.unpack_from(code, value.raw)[0]
 
+    def report(self, status: Any, faults: Faults) -> None:
+        if not self._is_captured:
+            return super().report(status, faults)
+        self.module.function(ASSERTION_ENTRY, self.gpu, assertion_kernel([message for message, _ in faults]))
+        return self.launch(ASSERTION_ENTRY, (1, 1, 1), (1, 1, 1), [status], b"")
+
     def refuse_capture(self) -> None:
         if self._is_captured:
-            raise RunError("a CUDA graph cannot capture this call: it waits for a check, a size or a CpuContext")
+            raise RunError("a CUDA graph cannot capture this call: it waits for a size, a condition or a CpuContext")
 
     def wait(self) -> None:
         checked(driver.cuStreamSynchronize(self.stream))

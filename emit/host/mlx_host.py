@@ -72,7 +72,13 @@ class MlxHost(Host):
         return struct.unpack_from(code, bytes(mx.view(buffer.flat()[:SHORTEST], mx.uint8).tolist()))[0]
 
     def launch(
-        self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
+        self,
+        entry: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        buffers: Sequence[Any],
+        info: bytes,
+        shared: int = 0,
     ) -> None:
         run, uses = self.kernels[entry]
         read = [slot for slot, use in zip(buffers, uses) if use in "ru"]

@@ -46,7 +46,13 @@ class TorchMpsHost(TorchArrays, Host):
         return struct.unpack(code, bytes(bytes_of(buffer)[: struct.calcsize(code)].tolist()))[0]
 
     def launch(
-        self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
+        self,
+        entry: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        buffers: Sequence[Any],
+        info: bytes,
+        shared: int = 0,
     ) -> None:
         tensors = [buffer if buffer.numel() else on_mps(b"") for buffer in buffers]  # an empty one has no memory
         threads = [blocks * size for blocks, size in zip(grid, block)]

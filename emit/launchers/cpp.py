@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ikun.emit.host.assertion import string_literal
 from ikun.emit.launchers.python import Names, swapped_buffers, variables
 from ikun.lowering import plan as steps
 from ikun.lowering.kernel.names import identifier
@@ -30,16 +31,11 @@ _OPERATIONS = {
     "or": "({} || {})",
     "select": "({} ? {} : {})",
 }
-_RESERVED = "inputs outputs info kernels floor_div floor_mod least greatest ceil_pow2 aligned rounds faults"
+_RESERVED = "inputs outputs info kernels floor_div floor_mod least greatest ceil_pow2 aligned supports rounds faults"
 
 
 def c_type(dtype: Scalar) -> str:
     return _TYPES.get(dtype.name) or f"{dtype.numpy_name}_t"
-
-
-def string_literal(text: str) -> str:
-    plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode(errors="replace"))
-    return f'"{"".join(plain)}"'
 
 
 def _indented(lines: Sequence[str]) -> list[str]:
@@ -60,6 +56,8 @@ class CppPrinter:
         self._members = Names((), identifier)  # of the Outputs struct
         every = list(steps.flatten(plan.steps))
         self._swapped = swapped_buffers(plan)
+        entries = (launch.variants[-1].entry for launch in plan.launches if launch.place == "device")
+        self._any_kernel = next((f"(const void*)kernels::{entry}" for entry in entries), "")
         self._streams = list(dict.fromkeys(step.stream for step in every if isinstance(step, steps.Fork | steps.Join)))
         for step in every:
             if isinstance(step, steps.Let | steps.Read) and step.variable not in self.dtypes:
@@ -109,6 +107,11 @@ class CppPrinter:
             lines.append(
                 f"[[maybe_unused]] {type_} {name} = {f'{type_}(inputs.{name})' if one in self.given else '{}'};"
             )
+        if self.plan.arch and self._any_kernel:
+            problem = (
+                f"the kernels are for sm_{self.plan.arch} or later, and the GPU or the build is for an earlier one"
+            )
+            lines.append(f'host.require(supports({self._any_kernel}, {self.plan.arch}, 0), "{problem}");')
         for binding in self.plan.signature.bindings:
             problem = string_literal(f"the size {binding.size.name} is negative")
             lines.append(f"host.require({self.variable(binding.size)} >= 0, {problem});")
@@ -174,7 +177,7 @@ class CppPrinter:
             case steps.Launch():
                 yield from ["{", *_indented(list(self._launch(step))), "}"]
             case steps.Branch():
-                yield from [f"if ({self.expression(step.condition)}) {{", *_indented(self._steps(step.then))]
+                yield from [f"if ({self._test(step.condition, step)}) {{", *_indented(self._steps(step.then))]
                 yield from ["} else {", *_indented(self._steps(step.otherwise)), "}"] if step.otherwise else ["}"]
             case steps.While():
                 leave = f"if (!({self.expression(step.condition)}) || host.has_measured(rounds)) break;"
@@ -186,6 +189,12 @@ class CppPrinter:
             case steps.Join():
                 yield f"host.join({self._streams.index(step.stream)});"
 
+    def _test(self, condition: size_expr.Expr, choice: steps.Variant | steps.Branch) -> str:
+        if not steps.depends_on_gpu(choice):
+            return self.expression(condition)
+        supports = f"supports({self._any_kernel}, {choice.arch}, {choice.shared})"
+        return supports if condition == 1 else f"{self._operand(condition)} && {supports}"
+
     def _launch(self, launch: steps.Launch) -> Iterator[str]:
         arguments = [self.buffer(name) for name in launch.buffers]
         if launch.info:
@@ -196,7 +205,7 @@ class CppPrinter:
             yield f"struct {{ {self.members(launch.info)} }} info = {{{', '.join(values)}}};"
         for number, variant in enumerate(launch.variants):
             if number < len(launch.variants) - 1:
-                yield f"{'else ' * bool(number)}if ({self.expression(variant.when)})"
+                yield f"{'else ' * bool(number)}if ({self._test(variant.when, variant)})"
             elif number:
                 yield "else"
             if launch.place == "host":
@@ -206,5 +215,6 @@ class CppPrinter:
             else:
                 grid, block = (", ".join(map(self.expression, sizes)) for sizes in (variant.grid, variant.block))
                 pointers = ", ".join([*(f"&{name}.data" for name in arguments), *["&info"] * bool(launch.info)])
-                call = f"host.launch((const void*)kernels::{variant.entry}, {{{grid}}}, {{{block}}}, {{{pointers}}});"
+                given = f"{{{grid}}}, {{{block}}}, {{{pointers}}}" + f", {variant.shared}" * bool(variant.shared)
+                call = f"host.launch((const void*)kernels::{variant.entry}, {given});"
             yield f"    {call}" if len(launch.variants) > 1 else call

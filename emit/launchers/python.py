@@ -37,7 +37,7 @@ STRUCT_CODES = {
     "f32": "f",
     "f64": "d",
 }
-_RESERVED = {*keyword.kwlist, *vars(checks), "host", "entry", "grid", "block", "fault", "min", "max", "all", "len"}
+_RESERVED = {*keyword.kwlist, *vars(checks), "host", "entry", "grid", "block", "shared", "min", "max", "all", "len"}
 _RESERVED |= {"zip", "pair", "torch", "device", "FAULTS"}
 _DEFINED = ("bind_sizes", "run_plan", "call")
 
@@ -253,6 +253,7 @@ class PlanPrinter(SignaturePrinter):
             for name, table in self.plan.buffers.items()
             if table.role == "table"
         ]
+        first = [f"host.require_architecture({self.plan.arch})"] if self.plan.arch else []
         results = (
             as_tuple(
                 [as_tuple(map(self.buffer, buffers)), as_tuple(self.shape(field.shape) for field in output.fields)]
@@ -262,7 +263,7 @@ class PlanPrinter(SignaturePrinter):
         return _function(
             f"{self.prefix}run_plan",
             parameters,
-            [*tables, *self._steps(self.plan.steps), f"return {as_tuple(results)}"],
+            [*first, *tables, *self._steps(self.plan.steps), f"return {as_tuple(results)}"],
         )
 
     def _host(self, placed: Buffer | steps.Launch | str) -> str:
@@ -303,12 +304,11 @@ class PlanPrinter(SignaturePrinter):
             case steps.Read():
                 yield f"{self.variable(step.variable)} = {self._read(step.buffer)}"
             case steps.Report():
-                yield f"if fault := {self._read(step.buffer)}:"
-                yield f"    raise RunError(*{self.prefix.upper()}FAULTS[fault - 1])"
+                yield f"{self._host(step.buffer)}.report({self.buffer(step.buffer)}, {self.prefix.upper()}FAULTS)"
             case steps.Launch():
                 yield from self._launch(step)
             case steps.Branch():
-                yield from [f"if {self.expression(step.condition)}:", *_indented(self._steps(step.then))]
+                yield from [f"if {self._test(step.condition, step)}:", *_indented(self._steps(step.then))]
                 yield from ["else:", *_indented(self._steps(step.otherwise))] if step.otherwise else []
             case steps.While() if not step.test:
                 yield from [f"while {self.expression(step.condition)}:", *_indented(self._steps(step.body))]
@@ -325,19 +325,28 @@ class PlanPrinter(SignaturePrinter):
         assert isinstance(element, Scalar)
         return f"{self._host(name)}.read({self.buffer(name)}, {STRUCT_CODES[element.name]!r})"
 
+    def _test(self, condition: size_expr.Expr, choice: steps.Variant | steps.Branch) -> str:
+        if not steps.depends_on_gpu(choice):
+            return self.expression(condition)
+        supports = f"host.supports({choice.arch}, {choice.shared})"
+        return supports if condition == 1 else f"{supports} and ({self.expression(condition)})"
+
     def _launch(self, launch: steps.Launch) -> Iterator[str]:
+        shared = ", shared" * any(variant.shared for variant in launch.variants)
         choices = [
-            f"entry, grid, block = {v.entry!r}, {self.shape(v.grid)}, {self.shape(v.block)}" for v in launch.variants
+            f"entry, grid, block{shared} = {one.entry!r}, {self.shape(one.grid)}, {self.shape(one.block)}"
+            + f", {one.shared}" * bool(shared)
+            for one in launch.variants
         ]
         if len(choices) == 1:
             yield choices[0]
         else:
             for number, (variant, choice) in enumerate(zip(launch.variants[:-1], choices)):
-                yield from [f"{'elif' if number else 'if'} {self.expression(variant.when)}:", f"    {choice}"]
+                yield from [f"{'elif' if number else 'if'} {self._test(variant.when, variant)}:", f"    {choice}"]
             yield from ["else:", f"    {choices[-1]}"]
         buffers = as_tuple(map(self.buffer, launch.buffers))
         yield "if all(grid):"
-        yield f"    {self._host(launch)}.launch(entry, grid, block, {buffers}, {self._info(launch)})"
+        yield f"    {self._host(launch)}.launch(entry, grid, block, {buffers}, {self._info(launch)}{shared})"
 
     def _info(self, launch: steps.Launch) -> str:
         if not launch.info:

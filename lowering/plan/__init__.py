@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ikun.lowering.target import STATIC_SHARED_BYTES
 from ikun.model.ir.node import Fault
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import Parameter, Signature
@@ -143,11 +144,13 @@ class Variant:
     when: Expr
     grid: tuple[Expr, Expr, Expr]
     block: tuple[Expr, Expr, Expr]
+    shared: int = 0  # bytes of dynamic shared memory. A kernel that has any has no static shared memory
+    arch: int = 0  # the least NVIDIA architecture that can run it: 80 for sm_80
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Runs the first variant whose condition holds; that of the last always does.
+    """Runs the first variant whose condition holds and whose `arch` and `shared` the GPU has, or else the last.
 
     Every variant takes `buffers` in order and then, if there is one, the `info` struct with `values` in its fields.
     """
@@ -165,9 +168,13 @@ class Launch:
 
 @dataclass(frozen=True)
 class Branch:
+    """Runs `then` if `condition` holds and the GPU has `arch` and `shared`, as for a variant."""
+
     condition: Expr
     then: tuple["Step", ...]
     otherwise: tuple["Step", ...] = ()
+    shared: int = 0
+    arch: int = 0
 
 
 @dataclass(frozen=True)
@@ -212,10 +219,16 @@ class Plan:
     buffers: Mapping[str, Buffer]
     steps: tuple[Step, ...]
     faults: tuple[Fault, ...]
+    arch: int = 0  # if the source is for one NVIDIA architecture: an earlier GPU is refused
 
     @property
     def launches(self) -> list[Launch]:
         return [step for step in flatten(self.steps) if isinstance(step, Launch)]
+
+
+def depends_on_gpu(choice: Variant | Branch) -> bool:
+    """Whether some GPUs cannot take it, so that the host must ask."""
+    return bool(choice.arch) or choice.shared > STATIC_SHARED_BYTES
 
 
 def bodies(step: Step) -> dict[str, tuple[Step, ...]]:

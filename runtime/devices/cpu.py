@@ -141,7 +141,13 @@ class CpuHost(MemoryHost):
         return self
 
     def launch(
-        self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
+        self,
+        entry: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        buffers: Sequence[Any],
+        info: bytes,
+        shared: int = 0,
     ) -> None:
         addresses, blocks = [buffer.ctypes.data for buffer in buffers], grid[0]
         task = struct.pack(f"Pii{len(buffers)}P", self.library.tasks[entry], blocks, min(blocks, CORES), *addresses)

@@ -193,7 +193,13 @@ class MetalHost(DeviceHost):
         return struct.unpack_from(code, buffer.array.view(np.uint8).data)[0]
 
     def launch(
-        self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
+        self,
+        entry: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        buffers: Sequence[Any],
+        info: bytes,
+        shared: int = 0,
     ) -> None:
         pipeline = self.pipelines[entry]
         if block[0] * block[1] * block[2] > (limit := pipeline.maxTotalThreadsPerThreadgroup()):

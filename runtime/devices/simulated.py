@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ikun.lowering.target import most_shared_bytes
 from ikun.runtime import simulator
 from ikun.runtime.arguments import Array
 from ikun.runtime.devices.cpu import CpuHost, Library
@@ -15,6 +16,8 @@ from ikun.runtime.kernel import PlanKernel
 
 if TYPE_CHECKING:
     from ikun.emit import Compiled
+
+SIMULATED_ARCHITECTURE = 90  # unless the source is for another
 
 
 def load(compiled: "Compiled") -> PlanKernel:
@@ -28,6 +31,9 @@ class SimulatedHost(MemoryHost):
 
     def __init__(self, program: simulator.Program, compiled: "Compiled", cpu: MemoryHost) -> None:
         self.program, self.compiled, self.cpu = program, compiled, cpu
+        if compiled.target == "cuda":
+            self.architecture = compiled.plan.arch or SIMULATED_ARCHITECTURE
+            self.most_shared = most_shared_bytes(self.architecture)
         self._counters: dict[str, Array] = {}
         self._forked: dict[str, list[Callable[[], None]]] = {}
         self._queue: list[Callable[[], None]] | None = None
@@ -71,13 +77,22 @@ class SimulatedHost(MemoryHost):
         self._submit(partial(super().copy, target, source, size, target_offset, source_offset))
 
     def launch(
-        self, entry: str, grid: Sequence[int], block: Sequence[int], buffers: Sequence[Any], info: bytes
+        self,
+        entry: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        buffers: Sequence[Any],
+        info: bytes,
+        shared: int = 0,
     ) -> None:
-        self._submit(partial(self._launch, entry, grid, block, [*buffers, info] if info else buffers))
+        self.require_shared(entry, shared)
+        self._submit(partial(self._launch, entry, grid, block, [*buffers, info] if info else buffers, shared))
 
-    def _launch(self, entry: str, grid: Sequence[int], block: Sequence[int], arguments: Sequence[Any]) -> None:
+    def _launch(
+        self, entry: str, grid: Sequence[int], block: Sequence[int], arguments: Sequence[Any], shared: int
+    ) -> None:
         try:
-            self.program.launch(entry, grid, block, arguments)
+            self.program.launch(entry, grid, block, arguments, shared)
         except simulator.SimulatorFault as fault:
             # A helper's line comes from no node: then the kernel's own are the nearest.
             known = [nodes for line in fault.lines for nodes in self.compiled.origins[line - 1 : line]]

@@ -182,7 +182,12 @@ class Program:
         self._stack_size = 1 << max(18, needed.bit_length())  # of few sizes, so that the engine can keep its stacks
 
     def launch(
-        self, name: str, grid: Sequence[int], block: Sequence[int], arguments: Sequence[NDArray[Any] | bytes]
+        self,
+        name: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        arguments: Sequence[NDArray[Any] | bytes],
+        shared: int = 0,
     ) -> None:
         """Runs `grid` blocks. An argument is a contiguous array for a buffer, or the bytes of a struct or scalar."""
         entry = self.entries[name]
@@ -199,7 +204,7 @@ class Program:
             grid=grid,
             block=block,
             stack_size=self._stack_size,
-            shared_limit=self._dialect.shared_bytes,
+            shared_limit=shared or self._dialect.shared_bytes,
             resident_blocks=self._dialect.resident_blocks,
         )
         _engine.run(launch)

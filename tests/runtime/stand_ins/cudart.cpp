@@ -6,8 +6,9 @@
 
 extern "C" {
 void* (*allocate_hook)(size_t);
-int (*launch_hook)(const char*, const unsigned*, const unsigned*, void**);
+int (*launch_hook)(const char*, const unsigned*, const unsigned*, size_t, void**);
 int pool_allocations, has_pools = 1;
+static std::map<const void*, size_t> asked_shared;
 
 static std::map<const void*, const char*>& names() {
     static std::map<const void*, const char*> known;
@@ -21,14 +22,21 @@ void __cudaRegisterVar() {}
 void __cudaRegisterFunction(void**, const char* function, char*, const char* name) { names()[function] = name; }
 char __cudaInitModule(void**) { return 0; }
 
-cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t, cudaStream_t) {
-    return cudaError_t(launch_hook(names().at(function), &grid.x, &block.x, arguments));
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t) {
+    if (shared > 48 << 10 && shared > asked_shared[function]) return cudaErrorInvalidValue;
+    return cudaError_t(launch_hook(names().at(function), &grid.x, &block.x, shared, arguments));
+}
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) { return out->ptxVersion = 90, cudaSuccess; }
+cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribute, int value) {
+    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value > 227 << 10) return cudaErrorInvalidValue;
+    return asked_shared[function] = value, cudaSuccess;
 }
 cudaError_t cudaMalloc(void** out, size_t size) { return *out = allocate_hook(size), cudaSuccess; }
 cudaError_t cudaMallocAsync(void** out, size_t size, cudaStream_t) {
     return has_pools ? (pool_allocations++, cudaMalloc(out, size)) : cudaErrorNotSupported;
 }
 cudaError_t cudaDeviceGetAttribute(int* out, cudaDeviceAttr attribute, int) {
+    if (attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin) return *out = 227 << 10, cudaSuccess;
     return *out = has_pools, attribute == cudaDevAttrMemoryPoolsSupported ? cudaSuccess : cudaErrorInvalidValue;
 }
 cudaError_t cudaMemset(void* to, int value, size_t size) { return std::memset(to, value, size), cudaSuccess; }
@@ -48,6 +56,7 @@ SUCCEEDS(cudaFreeAsync, void*, cudaStream_t)
 SUCCEEDS(cudaStreamCreate, cudaStream_t*)
 SUCCEEDS(cudaStreamCreateWithFlags, cudaStream_t*, unsigned)
 SUCCEEDS(cudaStreamSynchronize, cudaStream_t)
+SUCCEEDS(cudaStreamIsCapturing, cudaStream_t, cudaStreamCaptureStatus*)
 SUCCEEDS(cudaStreamDestroy, cudaStream_t)
 SUCCEEDS(cudaStreamWaitEvent, cudaStream_t, cudaEvent_t, unsigned)
 SUCCEEDS(cudaEventCreateWithFlags, cudaEvent_t*, unsigned)

@@ -36,11 +36,11 @@ def run_example(folder, objects, compiled):
         kept.append(memory.allocate(size))
         return memory.address_of(kept[-1])
 
-    @ctypes.CFUNCTYPE(c_int, c_char_p, POINTER(c_uint), POINTER(c_uint), POINTER(c_void_p))
-    def launch(mangled, grid, block, parameters):
+    @ctypes.CFUNCTYPE(c_int, c_char_p, POINTER(c_uint), POINTER(c_uint), c_size_t, POINTER(c_void_p))
+    def launch(mangled, grid, block, shared, parameters):
         try:
             length, rest = re.search(r"7kernels(\d+)(.*)", mangled.decode()).groups()
-            driver.launch(rest[: int(length)], grid[:3], block[:3], parameters)
+            driver.launch(rest[: int(length)], grid[:3], block[:3], shared, parameters)
         except Exception as error:
             driver.errors.append(error)
         return len(driver.errors)

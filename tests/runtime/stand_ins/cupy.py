@@ -60,21 +60,33 @@ def may_share_memory(first, second):
 _program = functools.cache(simulator.Program)
 
 
-def RawKernel(code, name, options=()):
+class RawKernel:
     """`grid` counts blocks, strides are ignored, and of NumPy's arrays only one of one element can be passed."""
 
-    def launch(grid, block, arguments):
-        assert 'extern "C"' in code and all(isinstance(part, tuple) for part in (grid, block, arguments))
+    def __init__(self, code, name, options=()):
+        self.code, self.name, self.max_dynamic_shared_size_bytes = code, name, 48 << 10
+
+    def __call__(self, grid, block, arguments, shared_mem=0):
+        assert shared_mem <= self.max_dynamic_shared_size_bytes <= Device.attributes["MaxSharedMemoryPerBlockOptin"]
+        assert 'extern "C"' in self.code and all(isinstance(part, tuple) for part in (grid, block, arguments))
         assert all(isinstance(one, ndarray) or one.size == 1 for one in arguments)
         passed = [memory.at(one.data.ptr) if isinstance(one, ndarray) else one.tobytes() for one in arguments]
-        _program(code, "cuda").launch(name, grid, block, passed)
+        if _streams[-1].is_capturing():
+            _streams[-1].captured.append(self.name)
+        else:
+            _program(self.code, "cuda").launch(self.name, grid, block, passed, shared_mem)
 
-    return launch
+
+class Device(contextlib.nullcontext):
+    compute_capability, attributes = "90", {"MaxSharedMemoryPerBlockOptin": 227 << 10}
 
 
 class Stream:
     def __init__(self, non_blocking=False):
-        self.ptr = id(self)
+        self.ptr, self.captured = id(self), None
+
+    def is_capturing(self):
+        return self.captured is not None
 
     def __enter__(self):
         _streams.append(self)
@@ -95,7 +107,7 @@ class Stream:
 _streams, waits = [Stream()], []
 cuda = SimpleNamespace(
     Stream=Stream,
-    Device=contextlib.nullcontext,
+    Device=Device,
     get_current_stream=lambda: _streams[-1],
     is_available=lambda: True,
     runtime=SimpleNamespace(getDevice=int),

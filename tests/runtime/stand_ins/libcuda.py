@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from ikun.emit.host.assertion import ASSERTION_ENTRY
 from ikun.runtime import cache, simulator, toolchain
 from tests.runtime.stand_ins import memory
 
@@ -26,6 +27,7 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, unsigned
 """
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE, INVALID_DEVICE, NO_BINARY_FOR_GPU = 1, 2, 3, 100, 101, 209
 NO_CONTEXT, ILLEGAL_STATE, NOT_FOUND, CAPTURING, UNJOINED, ISOLATION, UNKNOWN = 201, 401, 500, 900, 904, 905, 999
+ASSERT = 710
 HANDLE, OUT = c_uint64, POINTER(c_uint64)
 CONTEXT = 0xC0
 KERNEL_MS, LAUNCH_MS = 1.0, 9.0  # what the clock gives the GPU for a kernel, and Python for launching it
@@ -82,7 +84,7 @@ class Driver:
     def __init__(self):
         self.calls, self.errors, self.launches = [], [], []
         self.version, self.capability, self.room, self.sticky_error = 13000, (9, 0), 1 << 30, 0
-        self.process = os.getpid()
+        self.process, self.most_shared = os.getpid(), 227 << 10
         self.capturing = {}  # by stream: the work so far, which streams that were forked from it share
         self.objects, self.allocations = {}, {}
         self._entries, self._thread, self._now = {}, threading.local(), 0.0
@@ -150,7 +152,7 @@ class Driver:
 
     @entry(POINTER(c_int), c_int, c_int, needs_context=False)
     def cuDeviceGetAttribute(self, out, attribute, device):
-        out[0] = {16: 132, 75: self.capability[0], 76: self.capability[1], 115: 0}[attribute]
+        out[0] = {16: 132, 75: self.capability[0], 76: self.capability[1], 97: self.most_shared, 115: 0}[attribute]
 
     @entry(OUT, c_int, needs_context=False)
     def cuDevicePrimaryCtxRetain(self, out, device):
@@ -193,33 +195,47 @@ class Driver:
     def cuModuleGetFunction(self, out, module, name):
         if b".text." + name + b"\0" not in self._get(module, "module").cubin:
             return NOT_FOUND
-        return self._new(out, "function", name=name.decode(), module=module)
+        return self._new(out, "function", name=name.decode(), module=module, most_shared=48 << 10)
+
+    @entry(HANDLE, c_int, c_int)
+    def cuFuncSetAttribute(self, function, attribute, value):
+        if attribute != 8 or value > self.most_shared:
+            return INVALID_VALUE
+        self._get(function, "function").most_shared = value
+        return 0
 
     @entry(HANDLE, *[c_uint] * 7, HANDLE, POINTER(c_void_p), c_void_p)
     def cuLaunchKernel(self, handle, *arguments):
         *sizes, shared, stream, parameters, extra = arguments
-        assert not shared and not extra
+        assert not extra
         function = self._get(handle, "function")
+        if shared > function.most_shared:
+            return INVALID_VALUE
         self.launches.append((function.name, stream))
         values = self._values(function.name, parameters)  # which are copied at once
 
         def work():
             self._get(function.module, "module")
-            self._run(function.name, sizes[:3], sizes[3:], *values)
+            self._run(function.name, sizes[:3], sizes[3:], shared, *values)
 
-        self._queue(stream, work)
+        return self._queue(stream, work)
 
-    def launch(self, name, grid, block, parameters):
-        self._run(name, grid, block, *self._values(name, parameters))
+    def launch(self, name, grid, block, shared, parameters):
+        self._run(name, grid, block, shared, *self._values(name, parameters))
 
     def _values(self, name, parameters):
+        if name == ASSERTION_ENTRY:
+            return [c_uint64.from_address(parameters[0]).value], []
         launch = self._entries[name][1]
         count = len(launch.buffers)
         addresses = [c_uint64.from_address(parameters[index]).value for index in range(count)]
         return addresses, [ctypes.string_at(parameters[count], launch.info.bytes)] if launch.info else []
 
-    def _run(self, name, grid, block, addresses, info):
-        self._entries[name][0].launch(name, grid, block, [*map(memory.at, addresses), *info])
+    def _run(self, name, grid, block, shared, addresses, info):
+        if name != ASSERTION_ENTRY:
+            self._entries[name][0].launch(name, grid, block, [*map(memory.at, addresses), *info], shared)
+        elif memory.at(addresses[0], 4).any():
+            self.sticky_error = ASSERT
         self._now += KERNEL_MS
 
     @entry(OUT, c_size_t)
