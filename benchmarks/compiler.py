@@ -69,9 +69,9 @@ class Bench:
         self.wait(lambda: perf_counter() > until and not self.live.compiler.is_busy and not self.live.previewer.is_busy)
 
     def open(self, path: Path) -> Document:
-        for page in list(self.window.pages):
-            self.window.remove_page(page)
-        files.open_path(self.window, path)
+        for page in list(self.window.bench.pages):
+            self.window.bench.remove_page(page)
+        files.open_path(self.window.bench, path)
         self.settle()
         return self.live.document
 
@@ -195,8 +195,8 @@ def main() -> int:
             missed |= milliseconds > limit
             verdict = "MISSED  " if milliseconds > limit else ""
             print(f"{title:42}{milliseconds:8.1f}{limit:8}  {verdict}{where}".rstrip())
-        for page in list(bench.window.pages):
-            bench.window.remove_page(page)
+        for page in list(bench.window.bench.pages):
+            bench.window.bench.remove_page(page)
         bench.window.close()
         application.quit()
     if hasattr(os, "getloadavg"):

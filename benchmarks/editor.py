@@ -174,23 +174,23 @@ def measure_ours(bench: Bench, folder: Path) -> None:
             bench.settle()
 
     for _ in range(3):
-        assert window.page is not None
-        window.resize(window.size().grownBy(_lacking(window.page.canvas)))
+        assert window.bench.page is not None
+        window.resize(window.size().grownBy(_lacking(window.bench.page.canvas)))
         rest()
     bench.figures["memory when empty"] = megabytes()
     write_ours(bench.count, path := folder / "big.ikun.json")
-    bench.time("open", lambda: files.open_path(window, path))
-    assert window.page is not None
-    canvas, document = window.page.canvas, window.page.document
+    bench.time("open", lambda: files.open_path(window.bench, path))
+    assert window.bench.page is not None
+    canvas, document = window.bench.page.canvas, window.bench.page.document
     rest()
-    assert len(canvas.sheet.boxes) == bench.count and len(document.types) >= bench.count - 1
+    assert len(canvas.drawing.boxes) == bench.count and len(document.types) >= bench.count - 1
 
     middle, ids = (bench.centre[0] + 100, bench.centre[1] + 100), [f"n{number}" for number in bench.block]
     bench.time_view(canvas, lambda zoom: canvas.look_at(middle, zoom), lambda: document.select(ids))
     assert all(document.graph[f"n{number}"].data["pos"][0] != bench.nodes[number][0] for number in bench.block)
     bench.figures["memory of the worker"] = megabytes(compiler.process.processId()) if compiler.process else 0
 
-    document.select(list(canvas.sheet.boxes)[-1000:])
+    document.select(list(canvas.drawing.boxes)[-1000:])
     operations.copy(canvas)
     edits: dict[str, Callable[[], object]] = {
         "select all": lambda: operations.select_all(canvas),
@@ -220,7 +220,7 @@ from ikun.gui import main
 application = QApplication([])
 window = main.open_window(None)
 application.processEvents()
-assert window.page.canvas.stage.nodes
+assert window.bench.page.canvas.scene_items.nodes
 print(time.time(), time.process_time(), flush=True)
 window.close()
 """

@@ -48,8 +48,8 @@ class Sitting:
         self.user, self.panes = User(self.window), self.window.docks.panes
         self.workers = {name: getattr(self.panes.live, name) for name in WORKERS}
         (kept := folder / "kept.ikun.json").write_bytes((EXAMPLES / "add_rmsnorm.ikun.json").read_bytes())
-        files.open_path(self.window, kept)
-        self.kept = self.window.pages[-1]
+        files.open_path(self.window.bench, kept)
+        self.kept = self.window.bench.pages[-1]
 
     def rest(self) -> None:
         QTest.qWait(1)
@@ -57,7 +57,7 @@ class Sitting:
 
     def pick(self) -> str:
         """Clicks a node."""
-        id = self.random.choice(sorted(self.user.canvas.sheet.boxes))
+        id = self.random.choice(sorted(self.user.canvas.drawing.boxes))
         self.user.canvas.look_at(self.user.header(id), self.random.uniform(0.6, 1.0))
         self.user.click(self.user.header(id))
         return id
@@ -124,13 +124,13 @@ class Sitting:
     def lap(self) -> None:
         share = GESTURES_A_LAP // FILES_A_LAP // 2
         for path in example_paths()[:FILES_A_LAP]:
-            files.open_path(self.window, path)
+            files.open_path(self.window.bench, path)
             self.run()
             self.edit(share)
             self.run()
             self.user.answers[:] = ["Discard"]
             self.user.keys("Ctrl+W")
-            self.window.show_page(self.kept)
+            self.window.bench.show_page(self.kept)
             self.edit(share)
             self.kept.document.undo_stack.setIndex(0)
             self.user.keys("Ctrl+S")

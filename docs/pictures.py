@@ -33,7 +33,7 @@ def main() -> None:
         window.grab(area or window.rect()).save(str(IMAGES / f"{name}.png"))
 
     def open_example(name: str) -> None:
-        files.open_path(window, EXAMPLES / f"{name}.ikun.json")
+        files.open_path(window.bench, EXAMPLES / f"{name}.ikun.json")
         application.processEvents()
 
     window.resize(1500, 900)
@@ -43,8 +43,8 @@ def main() -> None:
     while not lowering.steps:
         QTest.qWait(50)
     lowering.scrubber.setValue([step.name for step in lowering.steps].index("fuse"))
-    assert window.page is not None
-    window.page.document.select(["total"])
+    assert window.bench.page is not None
+    window.bench.page.document.select(["total"])
     shoot("editor")
 
     open_example("mandelbrot")
@@ -53,7 +53,7 @@ def main() -> None:
 
     theme.use("light")
     open_example("heat")
-    canvas = window.page.canvas
+    canvas = window.bench.page.canvas
     canvas.document.select(["u"])
     operations.add_after(canvas, inserting=False)
     picker = window.findChild(Picker)
@@ -63,7 +63,7 @@ def main() -> None:
     shoot("search", QRect(canvas.mapTo(window, QPoint()), canvas.size()))
     picker.dismiss()
 
-    window.show_page(None)
+    window.bench.show_page(None)
     window.resize(1366, 700)
     shoot("start")
     window.close()

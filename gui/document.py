@@ -14,7 +14,7 @@ from ikun.model.document.graph import Changes, Graph, Node
 from ikun.model.editing.arrange import laid_out
 from ikun.model.editing.edit import DRAWING_KEYS, Edit, Level, drawn_in, level_of
 from ikun.model.editing.wiring import declared_sort, settle
-from ikun.model.errors import Diagnostic, Fix, GraphError
+from ikun.model.errors import Diagnostic, Fix, GraphError, Severity
 from ikun.model.language.kinds import Sort
 
 Made = TypeVar("Made")
@@ -183,6 +183,9 @@ class Document(QObject):
     def problems_on(self, id: str) -> list[Diagnostic]:
         """Those of a node, and of what is typed into its ports."""
         return self._problems.get(id, [])
+
+    def problems_by_severity(self) -> list[Diagnostic]:
+        return sorted(self.diagnostics, key=lambda problem: list(Severity).index(problem.severity))
 
     def sort_of(self, node: Node) -> Sort:
         return self.sorts.get(node.id) or declared_sort(node)

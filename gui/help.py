@@ -10,7 +10,7 @@ from ikun.gui.widgets import as_html, column
 from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.definitions import Definitions, called_import
 from ikun.model.editing.edit import text_of
-from ikun.model.editing.faces import Face, Faces, Row
+from ikun.model.editing.faces import Face, Row
 from ikun.model.editing.wiring import describe
 from ikun.model.errors import Diagnostic
 from ikun.model.formula import is_built_in
@@ -33,15 +33,6 @@ def summary(graph: Graph, node: Node) -> str:
         if node.kind in KINDS
         else "A kind that this release does not know. It is saved back intact."
     )
-
-
-def node_title(graph: Graph, id: str) -> str:
-    """What the user would call a node: the canvas shows no ids."""
-    if id not in graph:
-        return id
-    names = (graph[id].data.get(key) for key in ("label", "name", "text", "value"))
-    name = " ".join(str(next((name for name in names if name is not None), Faces(graph).of(graph[id]).title)).split())
-    return name if len(name) <= 24 else f"{name[:23]}…"
 
 
 def problem_text(problem: Diagnostic) -> str:

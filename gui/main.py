@@ -14,8 +14,8 @@ from PySide6.QtWidgets import QApplication
 
 from ikun.gui.shell import files
 from ikun.gui.shell.start import EXAMPLES
-from ikun.gui.shell.state import recent_files, settings
 from ikun.gui.shell.window import Window
+from ikun.gui.state import recent_files, settings
 from ikun.gui.theme import theme
 from ikun.gui.widgets.dialogs import ask
 from ikun.model.document.file import SUFFIX
@@ -70,16 +70,16 @@ def open_window(path: Path | None) -> Window:
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
     if path is None and not recent_files():
-        files.open_path(window, EXAMPLES / f"softmax{SUFFIX}")
+        files.open_path(window.bench, EXAMPLES / f"softmax{SUFFIX}")
     window.show()
     if path is not None:
-        files.open_path(window, path)
-    QTimer.singleShot(0, window, partial(files.offer_recovery, window))
+        files.open_path(window.bench, path)
+    QTimer.singleShot(0, window, partial(files.offer_recovery, window.bench))
     return window
 
 
 def _copy_unsaved_work(window: Window) -> None:
-    for page in window.pages:
+    for page in window.bench.pages:
         page.recovery.write()
 
 

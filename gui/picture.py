@@ -9,7 +9,7 @@ from PySide6.QtSvg import QSvgGenerator
 from PySide6.QtWidgets import QApplication
 
 from ikun.gui.canvas import backdrop
-from ikun.gui.canvas.geometry import Sheet
+from ikun.gui.canvas.geometry import Drawing
 from ikun.gui.canvas.node_painter import look_of, paint_node
 from ikun.gui.canvas.style import ZONE_COLOURS, cable_path, cable_pen, node_style, qrect
 from ikun.gui.document import Document
@@ -24,8 +24,8 @@ _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")  # Qt writes 
 _PNG_SCALE, _MOST_PIXELS, _LONGEST_SIDE = 2.0, 40e6, 16_000
 
 
-def _area(sheet: Sheet) -> Rect:
-    return (sheet.bounds() or Rect(0, 0, 200, 100)).grown(24)
+def _area(drawing: Drawing) -> Rect:
+    return (drawing.bounds() or Rect(0, 0, 200, 100)).grown(24)
 
 
 def _fit(painter: QPainter, size: QSize, area: Rect, most_scale: float) -> float:
@@ -39,31 +39,31 @@ def _fit(painter: QPainter, size: QSize, area: Rect, most_scale: float) -> float
     return scale
 
 
-def _paint(device: QPaintDevice, size: QSize, sheet: Sheet, most_scale: float) -> None:
+def _paint(device: QPaintDevice, size: QSize, drawing: Drawing, most_scale: float) -> None:
     with QPainter(device) as painter:
-        scale = _fit(painter, size, area := _area(sheet), most_scale)
-        backdrop.paint_areas(painter, sheet, area)
-        backdrop.paint_reroutes(painter, sheet, list(sheet.cables))
-        for cable in sheet.cables:
-            painter.strokePath(cable_path(cable.points), cable_pen(sheet.document.sort_of(cable.source.node)))
-        for box in sheet.boxes.values():
+        scale = _fit(painter, size, area := _area(drawing), most_scale)
+        backdrop.paint_areas(painter, drawing, area)
+        backdrop.paint_reroutes(painter, drawing, list(drawing.cables))
+        for cable in drawing.cables:
+            painter.strokePath(cable_path(cable.points), cable_pen(drawing.document.sort_of(cable.source.node)))
+        for box in drawing.boxes.values():
             painter.translate(box.rect.left, box.rect.top)
-            paint_node(painter, look_of(sheet, box)._replace(selected=False), detailed=scale > 0.25)
+            paint_node(painter, look_of(drawing, box)._replace(selected=False), detailed=scale > 0.25)
             painter.translate(-box.rect.left, -box.rect.top)
 
 
-def thumbnail(sheet: Sheet, size: QSize) -> QImage:
+def thumbnail(drawing: Drawing, size: QSize) -> QImage:
     """Text would be too small to read, so this shows the graph's shape alone, in bold colours."""
     image, colours = QImage(size, QImage.Format.Format_RGB32), theme.colours
     with QPainter(image) as painter:
-        pixel = size.width() / 250 / _fit(painter, size, _area(sheet).grown(20), size.width() / 900)
+        pixel = size.width() / 250 / _fit(painter, size, _area(drawing).grown(20), size.width() / 900)
         painter.setPen(Qt.PenStyle.NoPen)
-        for zone, rect in sheet.zones():
+        for zone, rect in drawing.zones():
             painter.setBrush(translucent(colours.named(ZONE_COLOURS[zone.kind]), 0.14))
             painter.drawRoundedRect(qrect(rect), 4 * pixel, 4 * pixel)
-        for cable in sheet.cables:
+        for cable in drawing.cables:
             painter.strokePath(cable_path(cable.points), QPen(mix(colours.canvas, colours.muted, 0.8), pixel))
-        for box in sheet.boxes.values():
+        for box in drawing.boxes.values():
             tint, body = colours.named(node_style(box.node)[0]), qrect(box.rect)
             for area, share in (
                 (body, 0.42 if colours.dark else 0.3),
@@ -74,19 +74,19 @@ def thumbnail(sheet: Sheet, size: QSize) -> QImage:
     return image
 
 
-def save_picture(sheet: Sheet, path: Path) -> None:
+def save_picture(drawing: Drawing, path: Path) -> None:
     """The kind of picture follows from the file's name."""
-    extent, buffer = qrect(_area(sheet)).size(), QBuffer()
+    extent, buffer = qrect(_area(drawing)).size(), QBuffer()
     buffer.open(QIODevice.OpenModeFlag.WriteOnly)
     if path.suffix.lower() == ".svg":
         generator = QSvgGenerator()
         generator.setOutputDevice(buffer)
-        generator.setTitle(sheet.document.graph.name)
+        generator.setTitle(drawing.document.graph.name)
         generator.setDescription("An IKun graph")
         generator.setResolution(96)
         generator.setSize(extent.toSize())
         generator.setViewBox(QRectF(0, 0, extent.width(), extent.height()))
-        _paint(generator, extent.toSize(), sheet, 1.0)
+        _paint(generator, extent.toSize(), drawing, 1.0)
         text = _NOT_XML.sub("", bytes(buffer.data().data()).decode(errors="replace"))
         family = ui_font().family()  # a viewer elsewhere may lack it
         content = text.replace(f'font-family="{family}"', f'font-family="{family}, DejaVu Sans, sans-serif"').encode()
@@ -94,7 +94,7 @@ def save_picture(sheet: Sheet, path: Path) -> None:
         fitting = (_MOST_PIXELS / (extent.width() * extent.height())) ** 0.5
         scale = min(_PNG_SCALE, fitting, _LONGEST_SIDE / max(extent.width(), extent.height()))
         image = QImage((extent * scale).toSize().expandedTo(QSize(1, 1)), QImage.Format.Format_RGB32)
-        _paint(image, image.size(), sheet, scale)
+        _paint(image, image.size(), drawing, scale)
         QImageWriter(buffer, b"png").write(image)
         content = bytes(buffer.data().data())
     else:
@@ -114,7 +114,7 @@ def draw(graph: Graph, path: Path, dark: bool = False) -> None:
     document.set_analysis(found.types, found.sorts, found.diagnostics)
     before, theme.colours = theme.colours, DARK if dark else LIGHT
     try:
-        save_picture(Sheet(document), path)
+        save_picture(Drawing(document), path)
     finally:
         theme.colours = before
         document.setParent(None)

@@ -1,11 +1,12 @@
 """Adding nodes: by search, from the palette, at the end of a wire or in the middle of one."""
 
-from __future__ import annotations
-
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+from PySide6.QtCore import QMimeData
 
 from ikun.gui.canvas.style import entry_style
+from ikun.gui.canvas.view import GraphView
 from ikun.gui.widgets.picker import Choice, Picker
 from ikun.model.document.graph import Graph, Wire
 from ikun.model.editing import catalogue, wiring
@@ -17,9 +18,7 @@ from ikun.model.editing.layout import COLUMN_GAP, Point
 from ikun.model.editing.settings import syntax_fault
 from ikun.model.language.kinds import Sort
 
-if TYPE_CHECKING:
-    from ikun.gui.canvas.canvas import Canvas
-
+_MIME_TYPE = "application/x-ikun-entry"
 SOCKET_DEPTH = 36  # of a typical first socket, so that a node lands with it near the pointer
 
 
@@ -32,18 +31,33 @@ class Place(NamedTuple):
     wanted: Sort | None = None  # what those take
 
 
-def fits(canvas: Canvas, entry: Entry, place: Place) -> bool:
-    document = canvas.document
+def _key(entry: Entry) -> bytes:
+    return ascii((entry.title, str(entry.section), entry.keywords)).encode()
+
+
+def drag_data(entry: Entry) -> QMimeData:
+    data = QMimeData()
+    data.setData(_MIME_TYPE, _key(entry))
+    return data
+
+
+def dragged_entry(graph: Graph, data: QMimeData) -> Entry | None:
+    key = data.data(_MIME_TYPE).data()
+    return next((entry for entry in catalogue.entries(graph) if _key(entry) == key), None) if key else None
+
+
+def fits(view: GraphView, entry: Entry, place: Place) -> bool:
+    document = view.document
     if place.source and not entry.takes(document.sort_of(document.graph[place.source])):
         return False
     return place.wanted is None or entry.gives(place.wanted)
 
 
-def search(canvas: Canvas, place: Place) -> Picker:
+def search(view: GraphView, place: Place) -> Picker:
     def choice(entry: Entry) -> Choice:
         return Choice(
             entry.title,
-            partial(add, canvas, entry, place),
+            partial(add, view, entry, place),
             entry.section,
             entry_style(entry),
             entry.help,
@@ -52,11 +66,11 @@ def search(canvas: Canvas, place: Place) -> Picker:
 
     def typed(text: str) -> Choice | str:
         if entry := catalogue.from_text(text):
-            return choice(entry) if fits(canvas, entry, place) else f"This {entry.section} cannot be wired here."
+            return choice(entry) if fits(view, entry, place) else f"This {entry.section} cannot be wired here."
         return f"As an expression: {str(syntax_fault(text.strip())).removeprefix('line 1: ')}"
 
-    choices = [choice(entry) for entry in catalogue.entries(canvas.document.graph) if fits(canvas, entry, place)]
-    return Picker(canvas, "Search, or type an expression", choices, canvas.to_pixel(place.point).toPoint(), typed)
+    choices = [choice(entry) for entry in catalogue.entries(view.document.graph) if fits(view, entry, place)]
+    return Picker(view, "Search, or type an expression", choices, view.to_pixel(place.point).toPoint(), typed)
 
 
 def _room_for_wires(graph: Graph, id: str, new: list[str]) -> float:
@@ -68,9 +82,9 @@ def _room_for_wires(graph: Graph, id: str, new: list[str]) -> float:
     return max(ends, default=rect.left) - rect.left
 
 
-def add(canvas: Canvas, entry: Entry, place: Place) -> None:
-    document, graph, added, new = canvas.document, canvas.document.graph, "", list[str]()
-    showed_all = canvas.shows_all()
+def add(view: GraphView, entry: Entry, place: Place) -> None:
+    document, graph, added, new = view.document, view.document.graph, "", list[str]()
+    showed_all = view.shows_all()
     with document.edit(f"Add {entry.section if entry.section in ('Formula', 'Output') else entry.title}") as edit:
         point = place.point[0], place.point[1] - (SOCKET_DEPTH if place.source or place.into else 0)
         added, enters = catalogue.add(edit, entry, point, place.wanted or Sort.VALUE)
@@ -91,4 +105,4 @@ def add(canvas: Canvas, entry: Entry, place: Place) -> None:
             keep_clear(edit, new)
     document.reveal(new)
     document.select([added])
-    canvas.show_all_if_it_fits(may_shrink=showed_all)
+    view.show_all_if_it_fits(may_shrink=showed_all)

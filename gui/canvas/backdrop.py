@@ -8,7 +8,8 @@ from functools import lru_cache
 from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPainterPath, QPen, QPolygonF
 
-from ikun.gui.canvas.geometry import Box, Cable, Sheet
+from ikun.gui.canvas.boxes import Box, Cable
+from ikun.gui.canvas.geometry import Drawing
 from ikun.gui.canvas.node_painter import worst
 from ikun.gui.canvas.style import ZONE_COLOURS, cable_pen, node_style, qrect, sort_colour
 from ikun.gui.theme import mix, theme, translucent, ui_font
@@ -55,12 +56,12 @@ def _outline(rect: Rect, outsiders: tuple[Rect, ...] = ()) -> QPainterPath:
     return outline.subtracted(gaps) if outsiders else outline
 
 
-def paint_areas(painter: QPainter, sheet: Sheet, area: Rect, selected: Collection[int] = ()) -> None:
+def paint_areas(painter: QPainter, drawing: Drawing, area: Rect, selected: Collection[int] = ()) -> None:
     """The frames and the zones in `area`, the smaller over the larger. `selected` are indices of frames."""
     area = area.grown(2)
-    found: list[tuple[Frame | Zone, Rect]] = [(frame, frame.rect) for frame in sheet.frames if frame.rect.meets(area)]
-    found += [(zone, rect) for zone, rect in sheet.zones() if rect.meets(area)]
-    wired = [box for box in sheet.boxes_in(area.grown(2 * _GAP)) if box.cables_in or box.cables_out] if found else []
+    found: list[tuple[Frame | Zone, Rect]] = [(frame, frame.rect) for frame in drawing.frames if frame.rect.meets(area)]
+    found += [(zone, rect) for zone, rect in drawing.zones() if rect.meets(area)]
+    wired = [box for box in drawing.boxes_in(area.grown(2 * _GAP)) if box.cables_in or box.cables_out] if found else []
     for each, rect in sorted(found, key=lambda pair: pair[1].left - pair[1].right):
         if isinstance(each, Frame):
             _paint_frame(painter, each, each.index in selected)
@@ -98,20 +99,20 @@ def _paint_zone(painter: QPainter, zone: Zone, rect: QRectF, outline: QPainterPa
     painter.drawText(QRectF(rect.left() + CLUSTER_MARGIN, rect.top() + 5, rect.width() - 20, 18), _LEFT, zone.title)
 
 
-def paint_reroutes(painter: QPainter, sheet: Sheet, cables: list[Cable]) -> None:
+def paint_reroutes(painter: QPainter, drawing: Drawing, cables: list[Cable]) -> None:
     painter.setRenderHint(QPainter.RenderHint.Antialiasing)
     painter.setPen(Qt.PenStyle.NoPen)
     for cable in cables:
         for bend in cable.bends:
-            painter.setBrush(cable_pen(sheet.document.sort_of(cable.source.node)).color())
+            painter.setBrush(cable_pen(drawing.document.sort_of(cable.source.node)).color())
             painter.drawEllipse(QPointF(*bend), 4, 4)
 
 
 class Overview:
     """Every box as a plain rectangle and every cable as a straight line, drawn in a few batches."""
 
-    def __init__(self, sheet: Sheet) -> None:
-        self._sheet = sheet
+    def __init__(self, drawing: Drawing) -> None:
+        self._drawing = drawing
         self.invalidate()
 
     def invalidate(self) -> None:
@@ -129,29 +130,29 @@ class Overview:
             self._lines[cable].setLine(*cable.points[0], *cable.points[-1])
 
     def _gather_rects(self) -> None:
-        self._rects = {box: qrect(box.rect) for box in self._sheet.boxes.values()}
+        self._rects = {box: qrect(box.rect) for box in self._drawing.boxes.values()}
         for box, rect in self._rects.items():
-            problems = self._sheet.document.problems_on(box.id)
+            problems = self._drawing.document.problems_on(box.id)
             is_faulty = problems and worst(problems) == Severity.ERROR
             self._rects_by_colour["red" if is_faulty else node_style(box.node)[0]].append(rect)
 
     def _gather_lines(self) -> None:
-        self._lines = {cable: QLineF(*cable.points[0], *cable.points[-1]) for cable in self._sheet.cables}
-        for box in self._sheet.boxes.values():
+        self._lines = {cable: QLineF(*cable.points[0], *cable.points[-1]) for cable in self._drawing.cables}
+        for box in self._drawing.boxes.values():
             if box.cables_out:
                 lines = [self._lines[cable] for cable in box.cables_out]
-                self._lines_by_sort[self._sheet.document.sort_of(box.node)] += lines
+                self._lines_by_sort[self._drawing.document.sort_of(box.node)] += lines
 
     def paint(self, painter: QPainter, cables: bool = True) -> None:
         if not self._rects:
             self._gather_rects()
         if cables and not self._lines:
             self._gather_lines()
-        colours, boxes = theme.colours, self._sheet.boxes
+        colours, boxes = theme.colours, self._drawing.boxes
         painter.setRenderHint(QPainter.RenderHint.Antialiasing, False)
         painter.setPen(QPen(colours.border, 0))
         painter.setBrush(Qt.BrushStyle.NoBrush)
-        painter.drawRects([qrect(frame.rect) for frame in self._sheet.frames])
+        painter.drawRects([qrect(frame.rect) for frame in self._drawing.frames])
         for sort, lines in self._lines_by_sort.items() if cables else ():
             painter.setPen(QPen(mix(colours.canvas, sort_colour(sort), 0.45), 0))
             painter.drawLines(lines)
@@ -159,6 +160,6 @@ class Overview:
         for name, rects in self._rects_by_colour.items():
             painter.setBrush(colours.red if name == "red" else mix(colours.canvas, colours.named(name), 0.62))
             painter.drawRects(rects)
-        if selected := [self._rects[boxes[id]] for id in self._sheet.document.selection if id in boxes]:
+        if selected := [self._rects[boxes[id]] for id in self._drawing.document.selection if id in boxes]:
             painter.setBrush(mix(colours.accent, colours.text, 0.55))
             painter.drawRects(selected)

@@ -1,6 +1,6 @@
 """The canvas: turns the pointer into gestures, and explains what it is over."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 
 from PySide6.QtCore import QEvent, QPoint, QPointF, QRect, QRectF, Qt, QTimer, Signal
@@ -20,18 +20,17 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QApplication, QToolTip, QWidget
 
 from ikun.gui.canvas import adding, gestures
+from ikun.gui.canvas.boxes import Box, Cable
 from ikun.gui.canvas.editors import Editors, is_editable
-from ikun.gui.canvas.geometry import Box, Cable, Hit, Part
+from ikun.gui.canvas.geometry import Hit, Part
 from ikun.gui.canvas.node_painter import field_rect
 from ikun.gui.canvas.view import GraphView
 from ikun.gui.canvas.wire_drag import DragFromOutput, DragFromPort
 from ikun.gui.document import Document
 from ikun.gui.help import tooltip
-from ikun.gui.panes.palette import dragged_entry
-from ikun.gui.widgets import guarded, label
+from ikun.gui.widgets import guarded
 from ikun.model.editing import wiring
 from ikun.model.editing.definitions import Definitions
-from ikun.model.editing.frames import Frame
 from ikun.model.editing.layout import Point
 
 _CURSORS = {
@@ -54,68 +53,18 @@ class Canvas(GraphView):
         self._pixel: QPointF | None = None  # of the pointer, while it is over the canvas
         self._space_is_down = False
         self._explained: tuple[str, QPoint] | None = None
-        self._overlay: Callable[[QPainter], None] | None = None
         self._scroller = QTimer(self, interval=16)
         self._scroller.timeout.connect(self._scroll_past_edge)
-        self.message = label(wrap=True)
-        self.message.setParent(self)
-        self.message.setObjectName("message")
-        self.message.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
-        self.message.hide()
-        self._message_timer = QTimer(self, singleShot=True, interval=6000)
-        self._message_timer.timeout.connect(self.message.hide)
         self.setAcceptDrops(True)
         self.setAccessibleName("Canvas")
         self.viewport().setMouseTracking(True)
-        document.refused.connect(self.say)
-        document.meaning_changed.connect(self.message.hide)
         document.value_found.connect(self._explain_again)
         document.about_to_change.connect(self.cancel_gesture)
-
-    def say(self, text: str) -> None:
-        """Shows why something was not done, for a few seconds."""
-        self.message.setText(text)
-        width = min(self.message.fontMetrics().size(0, text).width() + 30, self.width() - 40)
-        self.message.setGeometry((self.width() - width) // 2, 10, width, self.message.heightForWidth(width))
-        self.message.setVisible(bool(text))
-        self._message_timer.start()
-
-    def show_over(self, paint: Callable[[QPainter], None] | None) -> None:
-        """Paints something over the graph, outside any gesture, until it is called again."""
-        self._overlay = paint
-        self.viewport().update()
 
     def pointer(self) -> Point:
         """Where new things go: under the pointer, or else in the middle."""
         is_inside = self._pixel is not None and self.viewport().rect().contains(self._pixel.toPoint())
-        return self.to_sheet(self._pixel) if self._pixel is not None and is_inside else self.centre()
-
-    def selected_boxes(self) -> list[Box]:
-        boxes = (self.sheet.boxes[id] for id in self.document.selection if id in self.sheet.boxes)
-        return sorted(boxes, key=lambda box: (box.rect, box.id))
-
-    def selected_frames(self) -> list[Frame]:
-        return [frame for frame in self.sheet.frames if frame.index in self.document.selected_frames]
-
-    def carried(self) -> tuple[set[str], list[Frame]]:
-        """The selection, with all that its frames hold."""
-        chosen = self.selected_frames()
-        held = (box.id for frame in chosen for box in self.sheet.boxes_in(frame.rect) if frame.rect.holds(box.rect))
-        frames = [frame for frame in self.sheet.frames if any(each.rect.holds(frame.rect) for each in chosen)]
-        return {*held, *(box.id for box in self.selected_boxes())}, frames
-
-    def cable_for(self, box: Box, point: Point, but: Collection[Cable]) -> Cable | None:
-        """The wire under a dragged node that the node could join."""
-        middle = (box.rect.left + box.rect.right) / 2, (box.rect.top + box.rect.bottom) / 2
-        hit = self.sheet.cable_at(point, 12, but) or self.sheet.cable_at(middle, min(box.face.height / 2, 28), but)
-        if hit is None or (cable := hit.cable) is None or cable.row.port is None:
-            return None
-        has_port = wiring.best_row(
-            self.document.graph, box.node, cable.source.node, self.document.sort_of(cable.source.node)
-        )
-        if has_port and not wiring.misfit(box.node, cable.target.node, cable.row.port):
-            return None if self.document.graph.would_cycle(box.id, cable.target.id) else cable
-        return None
+        return self.to_graph(self._pixel) if self._pixel is not None and is_inside else self.centre()
 
     def open_box(self, box: Box) -> bool:
         """Enters the group that the node calls, if it calls one."""
@@ -141,7 +90,7 @@ class Canvas(GraphView):
         self.setFocus()
         self.editors.finish()
         self._pixel, self._button = event.position(), event.button()
-        point = self.to_sheet(event.position())
+        point = self.to_graph(event.position())
         if event.button() == Qt.MouseButton.RightButton:
             is_cutting = event.modifiers() & Qt.KeyboardModifier.ControlModifier
             menu = partial(self._open_menu, event.position().toPoint())
@@ -154,7 +103,7 @@ class Canvas(GraphView):
             self.gesture = self._gesture_at(point, event.modifiers())
 
     def _gesture_at(self, point: Point, modifiers: Qt.KeyboardModifier) -> gestures.Gesture:
-        hit, document = self.sheet.hit(point, self.zoom), self.document
+        hit, document = self.drawing.hit(point, self.zoom), self.document
         toggling = bool(modifiers & _TOGGLING)
         if hit.cable and modifiers & Qt.KeyboardModifier.AltModifier:
             return gestures.Gesture(self, point, partial(self._cut, hit.cable))
@@ -175,8 +124,11 @@ class Canvas(GraphView):
             return gestures.BoxSelect(self, point, toggling)
         ids, frames = {hit.box.id} if hit.box else set(), {hit.frame.index} if hit.frame else set()
         if hit.zone:
-            area = dict(self.sheet.zones())[hit.zone]
-            ids, frames = set(hit.zone.members), {frame.index for frame in self.sheet.frames if area.holds(frame.rect)}
+            area = dict(self.drawing.zones())[hit.zone]
+            ids, frames = (
+                set(hit.zone.members),
+                {frame.index for frame in self.drawing.frames if area.holds(frame.rect)},
+            )
         if toggling:
             document.select(document.selection ^ ids, document.selected_frames ^ frames)
             return gestures.Move(self, point)
@@ -190,13 +142,13 @@ class Canvas(GraphView):
 
     @guarded
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
-        self._pixel, point = event.position(), self.to_sheet(event.position())
+        self._pixel, point = event.position(), self.to_graph(event.position())
         if self.gesture:
             self.gesture.move_to(point)
             if self.gesture.scrolls and not self._scroller.isActive():
                 self._scroller.start()
         elif not self._space_is_down:
-            hit = self.sheet.hit(point, self.zoom) if self.is_detailed else Hit(Part.NOTHING)
+            hit = self.drawing.hit(point, self.zoom) if self.is_detailed else Hit(Part.NOTHING)
             plain = Qt.CursorShape.IBeamCursor if self._field_under(hit, point) else Qt.CursorShape.ArrowCursor
             self.viewport().setCursor(_CURSORS.get(hit.part, plain))
 
@@ -214,7 +166,7 @@ class Canvas(GraphView):
             ]
             if any(beyond):
                 self.pan(-QPointF(*(max(-25.0, min(25.0, each / 3)) for each in beyond)))
-                self.gesture.move_to(self.to_sheet(pixel))
+                self.gesture.move_to(self.to_graph(pixel))
 
     def _end_gesture(self) -> gestures.Gesture | None:
         gesture, self.gesture = self.gesture, None
@@ -240,8 +192,8 @@ class Canvas(GraphView):
             self.mousePressEvent(event)
             return
         self.cancel_gesture()
-        point = self.to_sheet(event.position())
-        hit = self.sheet.hit(point, self.zoom)
+        point = self.to_graph(event.position())
+        hit = self.drawing.hit(point, self.zoom)
         if hit.box:
             if not self.open_box(hit.box) and hit.part is Part.HEADER:
                 self.editors.edit_title(hit.box)
@@ -256,7 +208,7 @@ class Canvas(GraphView):
             adding.search(self, adding.Place(point))
 
     def _open_menu(self, pixel: QPoint) -> None:
-        hit = self.sheet.hit(self.to_sheet(QPointF(pixel)), self.zoom)
+        hit = self.drawing.hit(self.to_graph(QPointF(pixel)), self.zoom)
         if hit.box and hit.box.id not in self.document.selection:
             self.document.select([hit.box.id])
         elif hit.frame:
@@ -269,7 +221,7 @@ class Canvas(GraphView):
 
     def _explain(self, pixel: QPoint) -> str | None:
         """Shows the tooltip of the node at a pixel, or of a wire's source, and returns that node."""
-        hit = self.sheet.hit(self.to_sheet(QPointF(pixel)), self.zoom)
+        hit = self.drawing.hit(self.to_graph(QPointF(pixel)), self.zoom)
         box = None if self.gesture else hit.cable.source if hit.cable else hit.box
         text = tooltip(self.document, box.node, box.face, hit.row) if box else ""
         QToolTip.showText(self.mapToGlobal(pixel), text, self.viewport(), QRect(pixel, pixel).adjusted(-8, -8, 8, 8))
@@ -292,8 +244,6 @@ class Canvas(GraphView):
     def drawForeground(self, painter: QPainter, rect: QRectF | QRect) -> None:
         if self.gesture and self.gesture.has_begun:
             self.gesture.paint(painter)
-        if self._overlay:
-            self._overlay(painter)
         super().drawForeground(painter, rect)
 
     # Keys that are held; the others are the window's commands
@@ -333,8 +283,8 @@ class Canvas(GraphView):
     # Drops from the palette
 
     def _drop_place(self, event: QDropEvent) -> adding.Place:
-        point, entry = self.to_sheet(event.position()), dragged_entry(self.document.graph, event.mimeData())
-        hit = self.sheet.cable_at(point, 12)
+        point, entry = self.to_graph(event.position()), adding.dragged_entry(self.document.graph, event.mimeData())
+        hit = self.drawing.cable_at(point, 12)
         self.show_over(None)
         if entry and hit and (cable := hit.cable) and cable.row.port:
             place = adding.Place(point, cable.source.id, (cable.wire,), cable.row.port.accepts)
@@ -345,7 +295,7 @@ class Canvas(GraphView):
 
     @guarded
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        event.setAccepted(dragged_entry(self.document.graph, event.mimeData()) is not None)
+        event.setAccepted(adding.dragged_entry(self.document.graph, event.mimeData()) is not None)
 
     @guarded
     def dragMoveEvent(self, event: QDragMoveEvent) -> None:
@@ -359,7 +309,7 @@ class Canvas(GraphView):
     def dropEvent(self, event: QDropEvent) -> None:
         place = self._drop_place(event)
         self.show_over(None)
-        if entry := dragged_entry(self.document.graph, event.mimeData()):
+        if entry := adding.dragged_entry(self.document.graph, event.mimeData()):
             self.setFocus()
             adding.add(self, entry, place)
             event.accept()

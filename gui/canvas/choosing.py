@@ -4,12 +4,11 @@ from functools import partial
 
 import networkx as nx
 
+from ikun.gui.canvas.boxes import Cable
 from ikun.gui.canvas.canvas import Canvas
-from ikun.gui.canvas.geometry import Cable
 from ikun.gui.canvas.operations import only_box
 from ikun.gui.canvas.style import node_style
 from ikun.gui.help import problem_text
-from ikun.gui.panes.problems import by_severity
 from ikun.gui.widgets.picker import Choice, Picker
 from ikun.model.document.graph import Wire
 from ikun.model.editing import wiring
@@ -28,9 +27,9 @@ def _pick(canvas: Canvas, prompt: str, choices: list[Choice], when_none: str) ->
 def find(canvas: Canvas) -> None:
     """Searches titles, kinds, ids, settings and comments, in groups too, and the frames in view."""
     document, graph, faces, choices = canvas.document, canvas.document.graph, Faces(canvas.document.graph), []
-    for node in sorted(graph.nodes(), key=lambda node: node.id not in canvas.sheet.boxes):
+    for node in sorted(graph.nodes(), key=lambda node: node.id not in canvas.drawing.boxes):
         if not is_inline(graph, node):
-            face = canvas.sheet.boxes[node.id].face if node.id in canvas.sheet.boxes else faces.of(node)
+            face = canvas.drawing.boxes[node.id].face if node.id in canvas.drawing.boxes else faces.of(node)
             texts = " ".join(filter(None, [*(row.text for row in face.rows), text_of(node, "comment")]))
             group = level_of(graph, node)
             detail = f"in {text_of(graph[group], 'name')}" if group else document.types.get(node.id, "")
@@ -38,7 +37,7 @@ def find(canvas: Canvas) -> None:
             choices.append(
                 Choice(face.title, reveal, detail[:28], node_style(node), texts, f"{node.id} {node.kind} {texts}")
             )
-    for frame in canvas.sheet.frames:
+    for frame in canvas.drawing.frames:
         title, _, comment = frame.text.partition("\n")
         choices.append(
             Choice(title, partial(_show_frame, canvas, frame.index), "frame", (frame.colour, "frame"), comment)
@@ -63,7 +62,7 @@ def connect(canvas: Canvas) -> None:
             wiring.connect(edit, wire)
 
     ranked = []
-    for box in canvas.sheet.boxes.values():
+    for box in canvas.drawing.boxes.values():
         for row in box.face.rows if box.id not in upstream else ():
             if row.port and row.port.accepts & sort and row.source != source.id:
                 title = f"{box.face.title} {row.label or f'{row.port.name} (another)'}"
@@ -91,7 +90,7 @@ def pick_wire(canvas: Canvas, rerouting: bool) -> None:
             else:
                 wiring.disconnect(edit, [cable.wire])
 
-    boxes = canvas.selected_boxes()
+    boxes = canvas.drawing.selected_boxes()
     cables = dict.fromkeys(c for box in boxes for c in (*box.cables_in, *sorted(box.cables_out, key=lambda c: c.wire)))
     titles = {cable: f"{cable.source.face.title} → {cable.target.face.title} {cable.row.label}" for cable in cables}
     choices = [Choice(title, partial(act, cable), "", node_style(cable.source.node)) for cable, title in titles.items()]
@@ -112,7 +111,7 @@ def mend(canvas: Canvas) -> None:
             ("accent", "wand-sparkles"),
             problem_text(problem),
         )
-        for problem in sorted(by_severity(document), key=lambda problem: is_elsewhere(problem.node))
+        for problem in sorted(document.problems_by_severity(), key=lambda problem: is_elsewhere(problem.node))
         for fix in problem.fixes
     ]
     _pick(canvas, "Mend", choices, "No problem has a mend to offer")

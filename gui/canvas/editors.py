@@ -9,7 +9,7 @@ from PySide6.QtCore import QEvent, QObject, QRect, QRectF, Qt, Signal
 from PySide6.QtGui import QFocusEvent, QKeyEvent
 from PySide6.QtWidgets import QCompleter, QLineEdit, QMenu, QPlainTextEdit, QWidget
 
-from ikun.gui.canvas.geometry import Box
+from ikun.gui.canvas.boxes import Box
 from ikun.gui.canvas.node_painter import field_rect
 from ikun.gui.canvas.style import qrect
 from ikun.gui.canvas.view import GraphView
@@ -130,7 +130,7 @@ class Editors(QObject):
             type_setting(edit, id, name, text)
 
     def _step(self, id: str, number: int, step: int) -> None:
-        if box := self._view.sheet.boxes.get(id):
+        if box := self._view.drawing.boxes.get(id):
             rows = box.face.rows[number + 1 :] if step > 0 else box.face.rows[: max(number, 0)][::-1]
             typed = (row for row in rows if is_editable(row) and not (row.setting and row.setting.form == Form.BOOLEAN))
             if row := next(typed, None):

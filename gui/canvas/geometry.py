@@ -3,72 +3,21 @@
 import math
 from collections.abc import Collection, Iterable
 from enum import Enum, auto
-from itertools import pairwise
 from typing import NamedTuple
 
+from ikun.gui.canvas.boxes import Box, Cable
 from ikun.gui.canvas.zone_areas import ZoneAreas
 from ikun.gui.document import Document, Step
-from ikun.model.document.graph import Node, Wire
+from ikun.model.editing import wiring
 from ikun.model.editing.edit import Rect, around, is_inline, level_of, nodes_at, position, reroutes
-from ikun.model.editing.faces import HEADER, Face, Faces, Role, Row
+from ikun.model.editing.faces import HEADER, Faces, Role, Row
 from ikun.model.editing.frames import Frame, frames_at, heading_height
 from ikun.model.editing.layout import Point
-from ikun.model.editing.routing import curve_points
 from ikun.model.editing.zones import Zone, title_area
 
 DETAIL_ZOOM, FEW_NODES = 0.4, 150  # further out, a graph of more nodes is drawn as an overview
 _SOCKET_REACH, _CABLE_REACH, _GRIP = 10.0, 6.0, 18.0
 _DEFINING_KINDS = ("Module", "Export", "Lambda")  # these name the ports of the nodes that call them
-
-
-class Box:
-    __slots__ = ("cables_in", "cables_out", "face", "id", "node", "rect")
-
-    def __init__(self, node: Node, face: Face) -> None:
-        self.id, self.node, self.face = node.id, node, face
-        self.rect = face.rect(*(position(node) or (0, 0)))
-        self.cables_in: list[Cable] = []
-        self.cables_out: set[Cable] = set()
-
-    @property
-    def output(self) -> Point:
-        return self.rect.right, self.rect.top + self.face.output
-
-    def socket(self, row: Row) -> Point:
-        return self.rect.left, self.rect.top + row.middle
-
-
-class Cable:
-    __slots__ = ("bends", "points", "rect", "row", "source", "target")
-
-    def __init__(self, source: Box, target: Box, row: Row, bends: list[Point]) -> None:
-        self.source, self.target, self.row, self.bends = source, target, row, bends
-        self.route()
-
-    def route(self) -> None:
-        (x0, y0), (x1, y1) = start, end = self.source.output, self.target.socket(self.row)
-        self.points = [start, *self.bends, end]
-        if self.bends or x1 < x0:
-            self.rect = around(Rect(x, y, x, y) for x, y in self.points).grown(60)
-        else:
-            self.rect = Rect(x0 - 8, y0 - 3, x1 + 8, y1 + 3) if y0 < y1 else Rect(x0 - 8, y1 - 3, x1 + 8, y0 + 3)
-
-    @property
-    def wire(self) -> Wire:
-        assert self.row.port is not None
-        return Wire(self.source.id, self.target.id, self.row.port.name, self.row.position)
-
-    def nearest(self, point: Point) -> tuple[float, int]:
-        """How far the point is from the cable, and how many reroutes come before that place."""
-        stretches = enumerate(map(curve_points, pairwise(self.points)))
-        return min((_distance(point, a, b), number) for number, curve in stretches for a, b in pairwise(curve))
-
-
-def _distance(point: Point, start: Point, end: Point) -> float:
-    dx, dy = end[0] - start[0], end[1] - start[1]
-    along = ((point[0] - start[0]) * dx + (point[1] - start[1]) * dy) / (dx * dx + dy * dy or 1)
-    along = max(0.0, min(1.0, along))
-    return math.dist(point, (start[0] + along * dx, start[1] + along * dy))
 
 
 class Part(Enum):
@@ -94,13 +43,13 @@ class Hit(NamedTuple):
     bend: int = 0  # the reroute that was hit, or how many come before the place
 
 
-class Sheet:
+class Drawing:
     def __init__(self, document: Document) -> None:
         self.document = document
         self.boxes: dict[str, Box] = {}
         self.cables: dict[Cable, None] = {}
         self.frames: list[Frame] = []
-        self.areas = ZoneAreas(self)
+        self.areas = ZoneAreas()
         self.rebuild()
 
     def rebuild(self) -> None:
@@ -175,11 +124,11 @@ class Sheet:
             cable.route()
         for cable in outer:
             cable.route()
-        self.areas.follow_drag({box.id for box in boxes})
+        self.areas.follow_drag({box.id for box in boxes}, self.boxes, self.frames)
 
     def zones(self) -> list[tuple[Zone, Rect]]:
         """Outermost first."""
-        return self.areas.all()
+        return self.areas.all(self.document.graph, self.boxes, self.frames)
 
     def is_detailed_at(self, zoom: float) -> bool:
         return zoom >= DETAIL_ZOOM or len(self.boxes) <= FEW_NODES
@@ -193,6 +142,33 @@ class Sheet:
             rects += [Rect(x, y, x, y) for cable in self.cables for x, y in cable.bends]
             rects += [rect for _, rect in self.zones()] if zones else []
         return around(rects) if rects else None
+
+    def selected_boxes(self) -> list[Box]:
+        boxes = (self.boxes[id] for id in self.document.selection if id in self.boxes)
+        return sorted(boxes, key=lambda box: (box.rect, box.id))
+
+    def selected_frames(self) -> list[Frame]:
+        return [frame for frame in self.frames if frame.index in self.document.selected_frames]
+
+    def carried(self) -> tuple[set[str], list[Frame]]:
+        """The selection, with all that its frames hold."""
+        chosen = self.selected_frames()
+        held = (box.id for frame in chosen for box in self.boxes_in(frame.rect) if frame.rect.holds(box.rect))
+        frames = [frame for frame in self.frames if any(each.rect.holds(frame.rect) for each in chosen)]
+        return {*held, *(box.id for box in self.selected_boxes())}, frames
+
+    def cable_for(self, box: Box, point: Point, but: Collection[Cable]) -> Cable | None:
+        """The wire under a dragged node that the node could join."""
+        middle = (box.rect.left + box.rect.right) / 2, (box.rect.top + box.rect.bottom) / 2
+        hit = self.cable_at(point, 12, but) or self.cable_at(middle, min(box.face.height / 2, 28), but)
+        if hit is None or (cable := hit.cable) is None or cable.row.port is None:
+            return None
+        has_port = wiring.best_row(
+            self.document.graph, box.node, cable.source.node, self.document.sort_of(cable.source.node)
+        )
+        if has_port and not wiring.misfit(box.node, cable.target.node, cable.row.port):
+            return None if self.document.graph.would_cycle(box.id, cable.target.id) else cable
+        return None
 
     def boxes_in(self, area: Rect) -> list[Box]:
         left, top, right, bottom = area

@@ -1,18 +1,16 @@
 """What a drag does, from the press to the release. The document changes once, on release."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QPainter, QPen, QPolygonF
 
-from ikun.gui.canvas.geometry import Cable
+from ikun.gui.canvas.boxes import Cable
 from ikun.gui.canvas.style import cable_path, plain_rect
+from ikun.gui.canvas.view import GraphView
 from ikun.gui.theme import theme, translucent
 from ikun.model.editing import wiring
 from ikun.model.editing.arrange import move
@@ -21,22 +19,19 @@ from ikun.model.editing.frames import Frame, put_frame
 from ikun.model.editing.layout import Point
 from ikun.model.editing.routing import curve_points
 
-if TYPE_CHECKING:
-    from ikun.gui.canvas.canvas import Canvas
-
 
 class Gesture:
     """Until the pointer has moved a few pixels, it is a click."""
 
     scrolls = True  # whether the view follows the pointer past its edge
 
-    def __init__(self, canvas: Canvas, start: Point, on_click: Callable[[], object] | None = None) -> None:
-        self.canvas, self.document, self.sheet = canvas, canvas.document, canvas.sheet
+    def __init__(self, view: GraphView, start: Point, on_click: Callable[[], object] | None = None) -> None:
+        self.view, self.document, self.drawing = view, view.document, view.drawing
         self.start = self.point = start
         self.has_begun, self._on_click = False, on_click
 
     def move_to(self, point: Point) -> None:
-        if not self.has_begun and math.dist(point, self.start) * self.canvas.zoom > 3:
+        if not self.has_begun and math.dist(point, self.start) * self.view.zoom > 3:
             self.has_begun = True
             self.begin()
         if self.has_begun:
@@ -53,7 +48,7 @@ class Gesture:
         pass
 
     def drag(self, previous: Point) -> None:
-        self.canvas.viewport().update()
+        self.view.viewport().update()
 
     def drop(self) -> None:
         pass
@@ -73,26 +68,26 @@ class Pan(Gesture):
     scrolls = False
 
     def begin(self) -> None:
-        self.canvas.viewport().setCursor(Qt.CursorShape.ClosedHandCursor)
+        self.view.viewport().setCursor(Qt.CursorShape.ClosedHandCursor)
 
     def drag(self, previous: Point) -> None:
-        self.canvas.pan((QPointF(*self.point) - QPointF(*self.start)) * self.canvas.zoom)
+        self.view.pan((QPointF(*self.point) - QPointF(*self.start)) * self.view.zoom)
 
 
 class SteerByMinimap(Gesture):
     scrolls = False
 
-    def __init__(self, canvas: Canvas, start: Point) -> None:
-        super().__init__(canvas, start)
+    def __init__(self, view: GraphView, start: Point) -> None:
+        super().__init__(view, start)
         self.move_to(start)
 
     def move_to(self, point: Point) -> None:
-        self.canvas.look_at(self.canvas.minimap.point_at(self.canvas.to_pixel(point)), self.canvas.zoom)
+        self.view.look_at(self.view.minimap.point_at(self.view.to_pixel(point)), self.view.zoom)
 
 
 class BoxSelect(Gesture):
-    def __init__(self, canvas: Canvas, start: Point, adding: bool) -> None:
-        super().__init__(canvas, start, None if adding else lambda: canvas.document.select(()))
+    def __init__(self, view: GraphView, start: Point, adding: bool) -> None:
+        super().__init__(view, start, None if adding else lambda: view.document.select(()))
         self._kept = (self.document.selection, self.document.selected_frames) if adding else (frozenset(), frozenset())
 
     def _area(self) -> QRectF:
@@ -101,8 +96,8 @@ class BoxSelect(Gesture):
     def drop(self) -> None:
         area = plain_rect(self._area())
         ids, frames = (
-            {box.id for box in self.sheet.boxes_in(area)},
-            {f.index for f in self.sheet.frames if area.holds(f.rect)},
+            {box.id for box in self.drawing.boxes_in(area)},
+            {f.index for f in self.drawing.frames if area.holds(f.rect)},
         )
         self.document.select(ids | self._kept[0], frames | self._kept[1])
 
@@ -110,7 +105,7 @@ class BoxSelect(Gesture):
         painter.setPen(QPen(theme.colours.accent, 0))
         painter.setBrush(translucent(theme.colours.accent, 0.12))
         painter.drawRect(self._area())
-        for box in self.sheet.boxes_in(plain_rect(self._area())) if self.canvas.is_detailed else ():
+        for box in self.drawing.boxes_in(plain_rect(self._area())) if self.view.is_detailed else ():
             painter.drawRoundedRect(QRectF(box.rect.left, box.rect.top, box.face.width, box.face.height), 6, 6)
 
 
@@ -118,8 +113,8 @@ class Move(Gesture):
     """Moves the selection; a frame takes along what it holds. A loose node that is dropped on a wire joins it."""
 
     def begin(self) -> None:
-        self._ids, self._frames = self.canvas.carried()
-        self._boxes = [self.sheet.boxes[id] for id in self._ids]
+        self._ids, self._frames = self.drawing.carried()
+        self._boxes = [self.drawing.boxes[id] for id in self._ids]
         cables = list(dict.fromkeys(cable for box in self._boxes for cable in (*box.cables_in, *box.cables_out)))
         self._inner = [cable for cable in cables if cable.source.id in self._ids and cable.target.id in self._ids]
         self._outer = [
@@ -136,15 +131,15 @@ class Move(Gesture):
         """Whole steps, so that going back leaves no trace."""
         dx, dy, self._offset = offset[0] - self._offset[0], offset[1] - self._offset[1], offset
         if moving := {frame.index for frame in self._frames}:
-            self.sheet.frames = [
-                replace(f, rect=f.rect.moved(dx, dy)) if f.index in moving else f for f in self.sheet.frames
+            self.drawing.frames = [
+                replace(f, rect=f.rect.moved(dx, dy)) if f.index in moving else f for f in self.drawing.frames
             ]
-        self.canvas.shift(self._boxes, self._inner, self._outer, dx, dy)
+        self.view.shift(self._boxes, self._inner, self._outer, dx, dy)
 
     def drag(self, previous: Point) -> None:
         self._show_at((round(self.point[0] - self.start[0]), round(self.point[1] - self.start[1])))
         if self._loose:
-            self._under = self.canvas.cable_for(self._loose, self.point, self._inner + self._outer)
+            self._under = self.drawing.cable_for(self._loose, self.point, self._inner + self._outer)
 
     def cancel(self) -> None:
         self._show_at((0, 0))
@@ -172,7 +167,7 @@ class Cut(Gesture):
     def drag(self, previous: Point) -> None:
         self._stroke.append(QPointF(*self.point))
         knife = QLineF(*previous, *self.point)
-        for cable in self.sheet.cables_in(
+        for cable in self.drawing.cables_in(
             around([Rect(*previous, *previous), Rect(*self.point, *self.point)]).grown(1)
         ):
             pieces = (QLineF(*a, *b) for a, b in pairwise(curve_points(cable.points)))
@@ -187,18 +182,18 @@ class Cut(Gesture):
     def paint(self, painter: QPainter) -> None:
         for cable in self._crossed:
             highlight(painter, cable, "red")
-        painter.setPen(QPen(theme.colours.text, 1.5 / self.canvas.zoom, Qt.PenStyle.DashLine))
+        painter.setPen(QPen(theme.colours.text, 1.5 / self.view.zoom, Qt.PenStyle.DashLine))
         painter.drawPolyline(QPolygonF(self._stroke))
 
 
 class MoveReroute(Gesture):
-    def __init__(self, canvas: Canvas, start: Point, cable: Cable, number: int) -> None:
-        super().__init__(canvas, start)
+    def __init__(self, view: GraphView, start: Point, cable: Cable, number: int) -> None:
+        super().__init__(view, start)
         self._cable, self._number, self._bends = cable, number, cable.bends
 
     def _show(self, bends: list[Point]) -> None:
         self._cable.bends = bends
-        self.canvas.shift([], [], [self._cable], 0, 0)
+        self.view.shift([], [], [self._cable], 0, 0)
 
     def drag(self, previous: Point) -> None:
         self._show([self.point if number == self._number else bend for number, bend in enumerate(self._bends)])
@@ -214,14 +209,14 @@ class MoveReroute(Gesture):
 
 
 class ResizeFrame(Gesture):
-    def __init__(self, canvas: Canvas, start: Point, frame: Frame) -> None:
-        super().__init__(canvas, start)
+    def __init__(self, view: GraphView, start: Point, frame: Frame) -> None:
+        super().__init__(view, start)
         self._frame = self._resized = frame
 
     def _show(self, frame: Frame) -> None:
         self._resized = frame
-        self.sheet.frames = [frame if each.index == frame.index else each for each in self.sheet.frames]
-        self.canvas.viewport().update()
+        self.drawing.frames = [frame if each.index == frame.index else each for each in self.drawing.frames]
+        self.view.viewport().update()
 
     def drag(self, previous: Point) -> None:
         _, _, right, bottom = self._frame.rect.moved(self.point[0] - self.start[0], self.point[1] - self.start[1])

@@ -8,7 +8,7 @@ from PySide6.QtGui import QPainter, QPen, QPixmap, QTransform
 from PySide6.QtWidgets import QWidget
 
 from ikun.gui.canvas.backdrop import Overview
-from ikun.gui.canvas.geometry import Sheet
+from ikun.gui.canvas.geometry import Drawing
 from ikun.gui.canvas.style import qrect
 from ikun.gui.theme import theme, translucent
 from ikun.model.editing.edit import Rect
@@ -18,8 +18,8 @@ _SIZE, _INSET = QSize(156, 92), 10
 
 
 class Minimap:
-    def __init__(self, sheet: Sheet, overview: Overview, viewport: QWidget) -> None:
-        self._sheet, self._overview, self._viewport = sheet, overview, viewport
+    def __init__(self, drawing: Drawing, overview: Overview, viewport: QWidget) -> None:
+        self._drawing, self._overview, self._viewport = drawing, overview, viewport
         self._visible = Rect(0, 0, 0, 0)
         self.is_wanted, self.is_shown = True, False
         self.invalidate()
@@ -31,7 +31,7 @@ class Minimap:
 
     def invalidate(self, geometry: bool = True) -> None:
         if geometry:
-            self._bounds = self._sheet.bounds(zones=False)
+            self._bounds = self._drawing.bounds(zones=False)
         self._picture: QPixmap | None = None
 
     def follow(self, visible: Rect, dx: int = 0, dy: int = 0) -> None:
@@ -63,7 +63,7 @@ class Minimap:
             self._picture.fill(colours.window)
             with QPainter(self._picture) as small:
                 small.setTransform(self._mapping())
-                self._overview.paint(small, cables=len(self._sheet.boxes) < 300)
+                self._overview.paint(small, cables=len(self._drawing.boxes) < 300)
         edge = QRectF(0.5, 0.5, _SIZE.width() - 1, _SIZE.height() - 1)
         painter.setWorldTransform(QTransform.fromTranslate(self.area.x(), self.area.y()))
         painter.drawPixmap(0, 0, self._picture)

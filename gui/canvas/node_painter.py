@@ -7,7 +7,8 @@ from typing import NamedTuple
 from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QFont, QFontMetricsF, QPainter, QPainterPath, QPen, QTextLayout
 
-from ikun.gui.canvas.geometry import Box, Sheet
+from ikun.gui.canvas.boxes import Box
+from ikun.gui.canvas.geometry import Drawing
 from ikun.gui.canvas.style import CALL_STYLE, draw_socket, node_style, sort_colour
 from ikun.gui.theme import code_font, mix, theme, ui_font
 from ikun.gui.widgets.icons import draw_icon
@@ -45,8 +46,8 @@ class Look(NamedTuple):
     bypassed: bool
 
 
-def look_of(sheet: Sheet, box: Box) -> Look:
-    document = sheet.document
+def look_of(drawing: Drawing, box: Box) -> Look:
+    document = drawing.document
     arriving = {cable.source.id: document.sort_of(cable.source.node) for cable in box.cables_in}
     style = CALL_STYLE if box.node.kind == "Apply" and box.face.badge else node_style(box.node)
     return Look(

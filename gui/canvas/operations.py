@@ -9,9 +9,8 @@ from PySide6.QtGui import QGuiApplication
 
 from ikun.gui import help
 from ikun.gui.canvas import adding
+from ikun.gui.canvas.boxes import Box
 from ikun.gui.canvas.canvas import Canvas
-from ikun.gui.canvas.geometry import Box
-from ikun.gui.panes.problems import by_severity
 from ikun.model.document.file import dumps, loads
 from ikun.model.editing import arrange, clipboard, formulas, frames, groups, wiring
 from ikun.model.editing.edit import Edit, Rect, around, drawn_in
@@ -23,7 +22,7 @@ _NUDGE = 12
 
 
 def only_box(canvas: Canvas) -> Box | None:
-    boxes = canvas.selected_boxes()
+    boxes = canvas.drawing.selected_boxes()
     if len(boxes) != 1:
         canvas.say("Select one node first")
     return boxes[0] if len(boxes) == 1 else None
@@ -56,14 +55,14 @@ def clear(canvas: Canvas) -> None:
 
 
 def copy(canvas: Canvas) -> None:
-    ids, held = canvas.carried()
+    ids, held = canvas.drawing.carried()
     if ids or held:
         fragment = clipboard.copy(canvas.document.graph, ids, canvas.document.level, [frame.index for frame in held])
         QGuiApplication.clipboard().setText(dumps(fragment))
 
 
 def cut(canvas: Canvas) -> None:
-    ids, held = canvas.carried()
+    ids, held = canvas.drawing.carried()
     copy(canvas)
     canvas.document.select(ids - {canvas.document.level}, (frame.index for frame in held))
     delete(canvas, title="Cut")
@@ -78,14 +77,14 @@ def paste(canvas: Canvas) -> None:
         return
     if pasted := document.make("Paste", lambda edit: clipboard.paste(edit, fragment, canvas.pointer())):
         renamed, added = pasted
-        document.select(filter(canvas.sheet.boxes.__contains__, renamed.values()), added)
+        document.select(filter(canvas.drawing.boxes.__contains__, renamed.values()), added)
 
 
 def duplicate(canvas: Canvas) -> None:
-    ids, held = canvas.carried()
-    if rects := [canvas.sheet.boxes[id].rect for id in ids] + [frame.rect for frame in held]:
+    ids, held = canvas.drawing.carried()
+    if rects := [canvas.drawing.boxes[id].rect for id in ids] + [frame.rect for frame in held]:
         area = around(rects)
-        drop = arrange.free_shift([area], [area, *(box.rect for box in canvas.sheet.boxes.values())])
+        drop = arrange.free_shift([area], [area, *(box.rect for box in canvas.drawing.boxes.values())])
         indices, corner = [frame.index for frame in held], (area.left, area.top + drop)
         if copies := canvas.document.make("Duplicate", lambda edit: clipboard.duplicate(edit, ids, indices, corner)):
             canvas.document.select(*copies)
@@ -93,18 +92,18 @@ def duplicate(canvas: Canvas) -> None:
 
 
 def select_all(canvas: Canvas) -> None:
-    canvas.document.select(canvas.sheet.boxes, (frame.index for frame in canvas.sheet.frames))
+    canvas.document.select(canvas.drawing.boxes, (frame.index for frame in canvas.drawing.frames))
 
 
 def select_linked(canvas: Canvas, upstream: bool) -> None:
     dag = canvas.document.graph.dag
     layers = nx.bfs_layers(dag.reverse(copy=False) if upstream else dag, list(canvas.document.selection))
-    canvas.document.select(id for layer in layers for id in layer if id in canvas.sheet.boxes)
+    canvas.document.select(id for layer in layers for id in layer if id in canvas.drawing.boxes)
 
 
 def walk(canvas: Canvas, dx: int, dy: int, extending: bool = False) -> None:
     """Selects the nearest node in a direction; sideways, a wired neighbour comes first."""
-    selected, boxes = canvas.selected_boxes(), list(canvas.sheet.boxes.values())
+    selected, boxes = canvas.drawing.selected_boxes(), list(canvas.drawing.boxes.values())
     if selected:
         start = max(selected, key=lambda box: box.rect.left * dx + box.rect.top * dy)
         wired = [c.source for c in start.cables_in] if dx < 0 else [c.target for c in start.cables_out] if dx else []
@@ -121,7 +120,7 @@ def walk(canvas: Canvas, dx: int, dy: int, extending: bool = False) -> None:
 
 
 def nudge(canvas: Canvas, dx: int, dy: int) -> None:
-    ids, held = canvas.carried()
+    ids, held = canvas.drawing.carried()
     with canvas.document.edit("Move", merge=("nudge", frozenset(ids))) as edit:
         arrange.move(edit, ids, dx * _NUDGE, dy * _NUDGE)
         for frame in held:
@@ -129,39 +128,41 @@ def nudge(canvas: Canvas, dx: int, dy: int) -> None:
 
 
 def lay_out(canvas: Canvas) -> None:
-    ids = canvas.carried()[0]
+    ids = canvas.drawing.carried()[0]
     with canvas.document.edit("Lay Out") as edit:
         arrange.tidy(edit, ids if len(ids) > 1 else ())
-    if len(ids) <= 1 or len(ids) == len(canvas.sheet.boxes):
+    if len(ids) <= 1 or len(ids) == len(canvas.drawing.boxes):
         canvas.frame_all()
 
 
 def add_frame(canvas: Canvas) -> None:
     document, (x, y) = canvas.document, canvas.pointer()
-    parts = [box.rect for box in canvas.selected_boxes()] + [frame.rect for frame in canvas.selected_frames()]
-    parts += [rect for zone, rect in canvas.sheet.zones() if zone.members <= document.selection]
+    parts = [box.rect for box in canvas.drawing.selected_boxes()] + [
+        frame.rect for frame in canvas.drawing.selected_frames()
+    ]
+    parts += [rect for zone, rect in canvas.drawing.zones() if zone.members <= document.selection]
     rect = frames.frame_around("Comment", around(parts)) if parts else Rect(x, y, x + 300, y + 160)
     with document.edit("Add Frame") as edit:
         index = frames.add_frame(edit, frames.Frame(0, "Comment", rect), document.level)
     document.select((), [index])
-    canvas.editors.edit_frame(canvas.sheet.frames[-1])
+    canvas.editors.edit_frame(canvas.drawing.frames[-1])
 
 
 def toggle(canvas: Canvas, key: str) -> None:
-    nodes = [box.node for box in canvas.selected_boxes()]
+    nodes = [box.node for box in canvas.drawing.selected_boxes()]
     value = None if all(node.data.get(key) is True for node in nodes) else True
     canvas.document.apply(f"Toggle {key}", {node.id: node.with_data(**{key: value}) for node in nodes})
 
 
 def rename(canvas: Canvas) -> None:
-    if not canvas.document.selection and canvas.selected_frames():
-        canvas.editors.edit_frame(canvas.selected_frames()[0])
+    if not canvas.document.selection and canvas.drawing.selected_frames():
+        canvas.editors.edit_frame(canvas.drawing.selected_frames()[0])
     elif box := only_box(canvas):
         canvas.editors.edit_title(box)
 
 
 def edit_or_enter(canvas: Canvas) -> None:
-    if not canvas.document.selection and canvas.selected_frames():
+    if not canvas.document.selection and canvas.drawing.selected_frames():
         rename(canvas)
     elif (box := only_box(canvas)) and not canvas.open_box(box):
         canvas.editors.edit_first(box)
@@ -197,7 +198,7 @@ def collapse_to_formula(canvas: Canvas) -> None:
 
 def next_problem(canvas: Canvas) -> None:
     document = canvas.document
-    nodes = (problem.node for problem in by_severity(document))
+    nodes = (problem.node for problem in document.problems_by_severity())
     ids = list(dict.fromkeys(drawn_in(document.graph, id) for id in nodes if id is not None and id in document.graph))
     if ids:
         current = next((number for number, id in enumerate(ids) if id in document.selection), -1)

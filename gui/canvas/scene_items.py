@@ -4,7 +4,8 @@ from PySide6.QtCore import QRectF
 from PySide6.QtGui import QPainter
 from PySide6.QtWidgets import QGraphicsItem, QGraphicsPathItem, QGraphicsScene, QStyleOptionGraphicsItem, QWidget
 
-from ikun.gui.canvas.geometry import Box, Cable, Sheet
+from ikun.gui.canvas.boxes import Box, Cable
+from ikun.gui.canvas.geometry import Drawing
 from ikun.gui.canvas.node_painter import MARGIN, Look, look_of, paint_node
 from ikun.gui.canvas.style import cable_path, cable_pen
 from ikun.gui.widgets import guarded
@@ -39,9 +40,9 @@ class NodeItem(QGraphicsItem):
         paint_node(painter, self.look, painter.worldTransform().m11() >= _TEXT_ZOOM)
 
 
-class Stage:
-    def __init__(self, scene: QGraphicsScene, sheet: Sheet) -> None:
-        self._scene, self._sheet = scene, sheet
+class SceneItems:
+    def __init__(self, scene: QGraphicsScene, drawing: Drawing) -> None:
+        self._scene, self._drawing = scene, drawing
         self.nodes: dict[Box, NodeItem] = {}
         self.cables: dict[Cable, QGraphicsPathItem] = {}
         self._covered: Rect | None = None
@@ -59,20 +60,20 @@ class Stage:
             or covered.right - covered.left > 3 * (visible[2] - visible[0])
         ):
             self._covered = visible.grown(0.1 * (visible.right - visible.left) + MARGIN)
-            self._keep(self._sheet.boxes_in(self._covered.grown(MARGIN)), self._sheet.cables_in(self._covered))
+            self._keep(self._drawing.boxes_in(self._covered.grown(MARGIN)), self._drawing.cables_in(self._covered))
 
     def refresh(self, geometry: bool) -> None:
         """Brings the items up to date with the document."""
         if geometry and self._covered:
-            self._keep(self._sheet.boxes_in(self._covered.grown(MARGIN)), self._sheet.cables_in(self._covered))
+            self._keep(self._drawing.boxes_in(self._covered.grown(MARGIN)), self._drawing.cables_in(self._covered))
             self.shift(list(self.nodes), [], list(self.cables), 0, 0)
         for box, node_item in self.nodes.items():
-            node_item.show_look(look_of(self._sheet, box))
+            node_item.show_look(look_of(self._drawing, box))
         for cable, item in self.cables.items():
             self._set_pen(cable, item)
 
     def shift(self, boxes: list[Box], inner: list[Cable], outer: list[Cable], dx: float, dy: float) -> None:
-        """Follows `Sheet.shift`."""
+        """Follows `Drawing.shift`."""
         if self._covered is None:
             return
         for box in boxes:
@@ -104,7 +105,7 @@ class Stage:
                 self._add_cable(cable)
 
     def _add_node(self, box: Box) -> None:
-        item = self.nodes[box] = NodeItem(look_of(self._sheet, box))
+        item = self.nodes[box] = NodeItem(look_of(self._drawing, box))
         item.setPos(box.rect.left, box.rect.top)
         self._scene.addItem(item)
 
@@ -114,6 +115,6 @@ class Stage:
         self._scene.addItem(item)
 
     def _set_pen(self, cable: Cable, item: QGraphicsPathItem) -> None:
-        document = self._sheet.document
+        document = self._drawing.document
         lit = cable.source.id in document.selection or cable.target.id in document.selection
         item.setPen(cable_pen(document.sort_of(cable.source.node), lit))

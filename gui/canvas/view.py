@@ -1,6 +1,8 @@
 """Shows a document's graph, and pans and zooms over it."""
 
-from PySide6.QtCore import QEvent, QPointF, QRect, QRectF, Qt, Signal
+from collections.abc import Callable
+
+from PySide6.QtCore import QEvent, QPointF, QRect, QRectF, Qt, QTimer, Signal
 from PySide6.QtGui import (
     QInputDevice,
     QNativeGestureEvent,
@@ -13,13 +15,14 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QGraphicsScene, QGraphicsView, QWidget
 
 from ikun.gui.canvas import backdrop
-from ikun.gui.canvas.geometry import FEW_NODES, Box, Cable, Sheet
+from ikun.gui.canvas.boxes import Box, Cable
+from ikun.gui.canvas.geometry import FEW_NODES, Drawing
 from ikun.gui.canvas.minimap import Minimap
-from ikun.gui.canvas.scene_items import Stage
+from ikun.gui.canvas.scene_items import SceneItems
 from ikun.gui.canvas.style import plain_rect, qrect
 from ikun.gui.document import Document, Step
 from ikun.gui.theme import theme, ui_font
-from ikun.gui.widgets import guarded
+from ikun.gui.widgets import guarded, label
 from ikun.model.editing.edit import REACH, Level, Rect, around
 from ikun.model.editing.layout import Point
 from ikun.model.errors import Severity
@@ -34,17 +37,25 @@ class GraphView(QGraphicsView):
 
     def __init__(self, document: Document, parent: QWidget | None = None) -> None:
         super().__init__(parent)
-        self.document, self.sheet = document, Sheet(document)
+        self.document, self.drawing = document, Drawing(document)
         scene = QGraphicsScene(-1.1 * REACH, -1.1 * REACH, 2.2 * REACH, 2.2 * REACH, self)
-        scene.setItemIndexMethod(QGraphicsScene.ItemIndexMethod.NoIndex)  # the stage keeps few items
-        self.stage, self.overview = Stage(scene, self.sheet), backdrop.Overview(self.sheet)
-        self.minimap = Minimap(self.sheet, self.overview, self.viewport())
+        scene.setItemIndexMethod(QGraphicsScene.ItemIndexMethod.NoIndex)  # only what is in view has an item
+        self.scene_items, self.overview = SceneItems(scene, self.drawing), backdrop.Overview(self.drawing)
+        self.minimap = Minimap(self.drawing, self.overview, self.viewport())
         self._level: Level = document.level
         self._views: dict[Level, tuple[Point, float]] = {}  # where each level was left
         self._keeps_all_in_view = True  # until the user chooses a view
         self._is_jumping = True
         self._coloured_by: object = None  # what the overview last took from the compiler
         QPixmapCache.setCacheLimit(max(QPixmapCache.cacheLimit(), 100 * 1024))
+        self._overlay: Callable[[QPainter], None] | None = None
+        self.message = label(wrap=True)
+        self.message.setParent(self)
+        self.message.setObjectName("message")
+        self.message.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
+        self.message.hide()
+        self._message_timer = QTimer(self, singleShot=True, interval=6000)
+        self._message_timer.timeout.connect(self.message.hide)
         self.setScene(scene)
         self.setInteractive(False)
         self.setFrameShape(QGraphicsView.Shape.NoFrame)
@@ -60,7 +71,22 @@ class GraphView(QGraphicsView):
         document.selection_changed.connect(self._follow_selection)
         document.analysed.connect(self._follow_analysis)
         document.revealed.connect(self.reveal_selection)
+        document.refused.connect(self.say)
+        document.meaning_changed.connect(self.message.hide)
         theme.changed.connect(self._follow_theme)
+
+    def say(self, text: str) -> None:
+        """Shows why something was not done, for a few seconds."""
+        self.message.setText(text)
+        width = min(self.message.fontMetrics().size(0, text).width() + 30, self.width() - 40)
+        self.message.setGeometry((self.width() - width) // 2, 10, width, self.message.heightForWidth(width))
+        self.message.setVisible(bool(text))
+        self._message_timer.start()
+
+    def show_over(self, paint: Callable[[QPainter], None] | None) -> None:
+        """Paints something over the graph, outside any gesture, until it is called again."""
+        self._overlay = paint
+        self.viewport().update()
 
     # Where the view is
 
@@ -70,9 +96,9 @@ class GraphView(QGraphicsView):
 
     @property
     def is_detailed(self) -> bool:
-        return self.sheet.is_detailed_at(self.zoom)
+        return self.drawing.is_detailed_at(self.zoom)
 
-    def to_sheet(self, pixel: QPointF) -> Point:
+    def to_graph(self, pixel: QPointF) -> Point:
         point = self.viewportTransform().inverted()[0].map(pixel)
         return point.x(), point.y()
 
@@ -83,7 +109,7 @@ class GraphView(QGraphicsView):
         return plain_rect(self.viewportTransform().inverted()[0].mapRect(QRectF(self.viewport().rect())))
 
     def centre(self) -> Point:
-        return self.to_sheet(QRectF(self.viewport().rect()).center())
+        return self.to_graph(QRectF(self.viewport().rect()).center())
 
     def look_at(self, point: Point, zoom: float, pixel: QPointF | None = None) -> None:
         """Shows a point of the graph at a pixel of the view, by default the middle one."""
@@ -104,7 +130,7 @@ class GraphView(QGraphicsView):
         self.pan(QPointF(-dx, -dy) * 120)
 
     def zoom_by(self, factor: float, pixel: QPointF | None = None) -> None:
-        self.look_at(self.centre() if pixel is None else self.to_sheet(pixel), self.zoom * factor, pixel)
+        self.look_at(self.centre() if pixel is None else self.to_graph(pixel), self.zoom * factor, pixel)
 
     def frame(self, rect: Rect, most_zoom: float = 1.0) -> None:
         area, size = qrect(rect), self.viewport().size()
@@ -112,23 +138,23 @@ class GraphView(QGraphicsView):
         self.look_at((area.center().x(), area.center().y()), min(most_zoom, fit))
 
     def frame_all(self) -> None:
-        self.frame(self.sheet.bounds(zones=len(self.sheet.boxes) <= FEW_NODES) or Rect(0, 0, 0, 0))
-        self._keeps_all_in_view = bool(self.sheet.boxes)
+        self.frame(self.drawing.bounds(zones=len(self.drawing.boxes) <= FEW_NODES) or Rect(0, 0, 0, 0))
+        self._keeps_all_in_view = bool(self.drawing.boxes)
 
     def frame_selection(self) -> None:
-        rects = [frame.rect for frame in self.sheet.frames if frame.index in self.document.selected_frames]
-        rects += filter(None, [self.sheet.bounds(self.document.selection)])
+        rects = [frame.rect for frame in self.drawing.frames if frame.index in self.document.selected_frames]
+        rects += filter(None, [self.drawing.bounds(self.document.selection)])
         if rects:
             self.frame(around(rects).grown(30), most_zoom=1.25)
         else:
             self.frame_all()
 
     def shows_all(self) -> bool:
-        return self.visible_rect().holds(self.sheet.bounds(zones=False) or self.visible_rect())
+        return self.visible_rect().holds(self.drawing.bounds(zones=False) or self.visible_rect())
 
     def show_all_if_it_fits(self, may_shrink: bool) -> None:
         """Pans, or zooms out a little, when that is enough to bring the whole of a small graph into view."""
-        if len(self.sheet.boxes) <= FEW_NODES and (bounds := self.sheet.bounds()):
+        if len(self.drawing.boxes) <= FEW_NODES and (bounds := self.drawing.bounds()):
             wanted, visible = qrect(bounds.grown(10)), qrect(self.visible_rect())
             share = min(visible.width() / wanted.width(), visible.height() / wanted.height())
             if share > 1:
@@ -138,7 +164,7 @@ class GraphView(QGraphicsView):
 
     def reveal_selection(self) -> None:
         """Changes the view as little as will show the selection."""
-        if rect := self.sheet.bounds(self.document.selection):
+        if rect := self.drawing.bounds(self.document.selection):
             wanted, visible = qrect(rect.grown(14, above=16)), qrect(self.visible_rect())
             if not self.is_detailed or wanted.width() > visible.width() or wanted.height() > visible.height():
                 self.frame(rect.grown(30))
@@ -182,24 +208,24 @@ class GraphView(QGraphicsView):
     def _follow_view(self, dx: int = 0, dy: int = 0) -> None:
         visible = self.visible_rect()
         if self.is_detailed:
-            self.stage.cover(visible)
+            self.scene_items.cover(visible)
         else:
-            self.stage.clear()
+            self.scene_items.clear()
         self.minimap.follow(visible, dx, dy)
-        if not self.sheet.boxes:
+        if not self.drawing.boxes:
             self.viewport().update()  # the hint stays in the middle
         self.view_changed.emit()
 
     def _follow_edit(self, step: Step) -> None:
         self._keeps_all_in_view = False
-        self.sheet.follow(step)
+        self.drawing.follow(step)
         self.redraw()
 
     def _follow_level(self) -> None:
         self._views[self._level] = self.centre(), self.zoom
         self._level = self.document.level
-        self.stage.clear()
-        self.sheet.rebuild()
+        self.scene_items.clear()
+        self.drawing.rebuild()
         if self._level in self._views:
             self.look_at(*self._views[self._level])
         else:
@@ -207,16 +233,16 @@ class GraphView(QGraphicsView):
         self.redraw()
 
     def redraw(self) -> None:
-        """After the sheet has changed."""
+        """After the drawing has changed."""
         self.overview.invalidate()
         self.minimap.invalidate()
         if self.is_detailed:
-            self.stage.refresh(geometry=True)
+            self.scene_items.refresh(geometry=True)
         self._follow_view()
         self.viewport().update()
 
     def _follow_selection(self) -> None:
-        self.stage.refresh(geometry=False)
+        self.scene_items.refresh(geometry=False)
         self.minimap.invalidate(geometry=False)
         self.viewport().update()
 
@@ -227,16 +253,16 @@ class GraphView(QGraphicsView):
             self.overview.invalidate()
             self._follow_selection()
         else:
-            self.stage.refresh(geometry=False)
+            self.scene_items.refresh(geometry=False)
 
     def _follow_theme(self) -> None:
-        self.stage.clear()
+        self.scene_items.clear()
         self.redraw()
 
     def shift(self, boxes: list[Box], inner: list[Cable], outer: list[Cable], dx: float, dy: float) -> None:
         """Shows boxes moved, while the document still has them where they were."""
-        self.sheet.shift(boxes, inner, outer, dx, dy)
-        self.stage.shift(boxes, inner, outer, dx, dy)
+        self.drawing.shift(boxes, inner, outer, dx, dy)
+        self.scene_items.shift(boxes, inner, outer, dx, dy)
         if self.is_detailed:
             self.overview.invalidate()
         else:
@@ -250,11 +276,11 @@ class GraphView(QGraphicsView):
         painter.fillRect(qrect(area.grown(2 / self.zoom)), theme.colours.canvas)  # a scaled screen has part pixels
         if self.is_detailed:
             backdrop.paint_grid(painter, area, self.zoom)
-            backdrop.paint_areas(painter, self.sheet, area, self.document.selected_frames)
-            backdrop.paint_reroutes(painter, self.sheet, list(self.stage.cables))
+            backdrop.paint_areas(painter, self.drawing, area, self.document.selected_frames)
+            backdrop.paint_reroutes(painter, self.drawing, list(self.scene_items.cables))
         else:
             self.overview.paint(painter)
-        if not self.sheet.boxes:
+        if not self.drawing.boxes:
             painter.save()
             painter.resetTransform()
             painter.setFont(ui_font(14))
@@ -265,6 +291,8 @@ class GraphView(QGraphicsView):
 
     @guarded
     def drawForeground(self, painter: QPainter, rect: QRectF | QRect) -> None:
+        if self._overlay:
+            self._overlay(painter)
         if self.minimap.is_shown:
             painter.save()
             self.minimap.paint(painter)

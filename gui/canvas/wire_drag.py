@@ -1,27 +1,22 @@
 """Dragging a wire: from an output, from an empty port, or off the port that it is on."""
 
-from __future__ import annotations
-
 from functools import partial
-from typing import TYPE_CHECKING
 
 import networkx as nx
 from PySide6.QtCore import QPointF, Qt
 from PySide6.QtGui import QPainter, QPen
 
 from ikun.gui.canvas import adding
-from ikun.gui.canvas.geometry import Box, Cable
+from ikun.gui.canvas.boxes import Box, Cable
 from ikun.gui.canvas.gestures import Gesture
 from ikun.gui.canvas.style import cable_path, cable_pen, draw_socket, sort_colour
+from ikun.gui.canvas.view import GraphView
 from ikun.gui.theme import theme, translucent
 from ikun.model.document.graph import Wire
 from ikun.model.editing import wiring
 from ikun.model.editing.faces import Row
 from ikun.model.editing.layout import Point
 from ikun.model.language.kinds import Sort
-
-if TYPE_CHECKING:
-    from ikun.gui.canvas.canvas import Canvas
 
 
 class _WireDrag(Gesture):
@@ -47,22 +42,22 @@ class _WireDrag(Gesture):
             self.wire = None if self.objection else Wire(source.id, target.id, row.port.name, row.position)
 
     def show_objection(self) -> None:
-        self.canvas.say(self.objection or "")
-        self.canvas.viewport().update()
+        self.view.say(self.objection or "")
+        self.view.viewport().update()
 
     def cancel(self) -> None:
-        self.canvas.say("")
+        self.view.say("")
 
     def search(self, place: adding.Place) -> None:
         """The wire stays where it was dropped, while the node for its end is chosen."""
-        self.canvas.show_over(self._paint_wire)
-        adding.search(self.canvas, place).dismissed.connect(partial(self.canvas.show_over, None))
+        self.view.show_over(self._paint_wire)
+        adding.search(self.view, place).dismissed.connect(partial(self.view.show_over, None))
 
     def paint(self, painter: QPainter) -> None:
         colour = sort_colour(self.sort)
         painter.setPen(QPen(colour, 1.5))
         painter.setBrush(translucent(colour, 0.3))
-        for box in self.canvas.stage.nodes:
+        for box in self.view.scene_items.nodes:
             for socket in self.fitting(box):
                 painter.drawEllipse(QPointF(*socket), 8.5, 8.5)
         self._paint_wire(painter)
@@ -75,8 +70,8 @@ class _WireDrag(Gesture):
 
 
 class DragFromOutput(_WireDrag):
-    def __init__(self, canvas: Canvas, start: Point, source: Box, lifted: Cable | None = None) -> None:
-        super().__init__(canvas, start)
+    def __init__(self, view: GraphView, start: Point, source: Box, lifted: Cable | None = None) -> None:
+        super().__init__(view, start)
         self._source, self._lifted, self.sort = source, lifted, self.document.sort_of(source.node)
         self._end = start
 
@@ -85,7 +80,7 @@ class DragFromOutput(_WireDrag):
         self._show_lifted(False)
 
     def _show_lifted(self, shown: bool) -> None:
-        if self._lifted and (item := self.canvas.stage.cables.get(self._lifted)):
+        if self._lifted and (item := self.view.scene_items.cables.get(self._lifted)):
             item.setVisible(shown)
 
     def ends(self) -> tuple[Point, Point]:
@@ -97,7 +92,7 @@ class DragFromOutput(_WireDrag):
 
     def drag(self, previous: Point) -> None:
         self.wire, self.objection, self._end = None, None, self.point
-        hit = self.sheet.hit(self.point, self.canvas.zoom)
+        hit = self.drawing.hit(self.point, self.view.zoom)
         self._is_over_node = hit.box is not None
         if (box := hit.box) and (box is not self._source or hit.row):
             is_aimed = hit.row is not None and hit.row.port is not None and not box.face.collapsed
@@ -127,8 +122,8 @@ class DragFromOutput(_WireDrag):
 
 
 class DragFromPort(_WireDrag):
-    def __init__(self, canvas: Canvas, start: Point, target: Box, row: Row) -> None:
-        super().__init__(canvas, start)
+    def __init__(self, view: GraphView, start: Point, target: Box, row: Row) -> None:
+        super().__init__(view, start)
         assert row.port is not None
         self._target, self._row, self._port, self.sort = target, row, row.port, row.port.accepts
         self._end = start
@@ -144,7 +139,7 @@ class DragFromPort(_WireDrag):
 
     def drag(self, previous: Point) -> None:
         self.wire, self.objection, self._end = None, None, self.point
-        box = self.sheet.hit(self.point, self.canvas.zoom).box
+        box = self.drawing.hit(self.point, self.view.zoom).box
         self._is_over_node = box is not None
         if box and box is not self._target:
             self.aim(box, self._target, self._row, box.id in self._downstream)

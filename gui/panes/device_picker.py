@@ -7,7 +7,7 @@ from PySide6.QtCore import QEvent, Qt, Signal
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QComboBox, QLineEdit, QWidget
 
-from ikun.gui.shell import state
+from ikun.gui import state
 from ikun.gui.widgets import as_html, guarded, row, tool_button
 from ikun.gui.widgets.icons import icon
 from ikun.model.errors import GraphError

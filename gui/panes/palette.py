@@ -5,27 +5,17 @@ from collections.abc import Iterable
 from PySide6.QtCore import QMimeData, QSize, Qt, Signal
 from PySide6.QtWidgets import QLineEdit, QMenu, QTreeWidget, QTreeWidgetItem, QWidget
 
+from ikun.gui.canvas.adding import drag_data
 from ikun.gui.canvas.style import entry_style
 from ikun.gui.document import Document, Step
 from ikun.gui.widgets import activate_on_return, as_html, column, row
 from ikun.gui.widgets.icons import icon
 from ikun.gui.widgets.picker import closeness
-from ikun.model.document.graph import Graph
 from ikun.model.editing import catalogue, wiring
 from ikun.model.editing.catalogue import Entry
 from ikun.model.editing.definitions import Definitions
 
-_MIME_TYPE = "application/x-ikun-entry"
 _OPEN_AT_FIRST = ("Inputs and outputs", "Arrays", "Groups")
-
-
-def _key(entry: Entry) -> bytes:
-    return ascii((entry.title, str(entry.section), entry.keywords)).encode()
-
-
-def dragged_entry(graph: Graph, data: QMimeData) -> Entry | None:
-    key = data.data(_MIME_TYPE).data()
-    return next((entry for entry in catalogue.entries(graph) if _key(entry) == key), None) if key else None
 
 
 class _Tree(QTreeWidget):
@@ -40,9 +30,7 @@ class _Tree(QTreeWidget):
         self.setAccessibleName("Palette")
 
     def mimeData(self, items: Iterable[QTreeWidgetItem]) -> QMimeData:
-        data = QMimeData()
-        data.setData(_MIME_TYPE, _key(self.entries[next(iter(items))]))
-        return data
+        return drag_data(self.entries[next(iter(items))])
 
 
 class Palette(QWidget):

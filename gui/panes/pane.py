@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from PySide6.QtCore import Qt, QTimer
-from PySide6.QtGui import QKeySequence, QShortcut, QShowEvent
+from PySide6.QtGui import QAction, QKeySequence, QShortcut, QShowEvent
 from PySide6.QtWidgets import QDockWidget, QWidget
 
 from ikun.gui.live import Live
@@ -15,6 +15,7 @@ class Pane(QWidget):
     def __init__(self, live: Live) -> None:
         super().__init__()
         self.live = live
+        self.commands: list[QAction] = []  # for the Compile menu; each brings this pane up
         self._is_outdated = True
         self._dock: QDockWidget | None = None
 

@@ -1,4 +1,4 @@
-"""The four panes of one window, and their commands."""
+"""The panes that show what the compiler finds, and their commands."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QWidget
 from ikun.gui.live import Live
 from ikun.gui.panes.code_pane import CodePane
 from ikun.gui.panes.lowering_pane import LoweringPane
+from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.preview_pane import PreviewPane
 from ikun.gui.panes.run_pane import RunPane
 from ikun.gui.widgets import action
@@ -22,11 +23,17 @@ class Panes(QObject):
         self.live = live = Live(self)
         self.lowering, self.code = lowering, code = LoweringPane(live), CodePane(live)
         self.preview, self.run = PreviewPane(live), RunPane(live)
-        self.by_title = {"Lowering": lowering, "Code": code, "Preview": self.preview, "Run": self.run}
+        # Each gets a dock, an entry in View > Panes, and its `commands` in the Compile menu.
+        self.by_title: dict[str, Pane] = {
+            "Lowering": lowering,
+            "Code": code,
+            "Preview": self.preview,
+            "Run": self.run,
+        }
         self.stop = action(parent, "Stop", "square", self._stop, "Escape")
 
         commands = {
-            "Run": [self.run.run, self.run.tune],
+            "Run": self.run.commands,
             "": [self.stop, code.pause, code.copy],
             "Lowering": [
                 lowering.back,
@@ -38,6 +45,7 @@ class Panes(QObject):
             ],
             "Code": [code.find_text, code.fold, code.show_ptx, code.show_plan, *code.beside.values()],
         }
+        commands |= {title: pane.commands for title, pane in self.by_title.items() if pane.commands}
         self.commands: list[QAction] = []
         for title, group in commands.items():
             if title and self.commands:

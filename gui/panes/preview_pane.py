@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from PySide6.QtCore import QSignalBlocker, Qt, QTimer, Signal
 from PySide6.QtWidgets import QComboBox, QSpinBox, QSplitter, QStackedWidget, QWidget
 
-from ikun.gui.help import node_title
 from ikun.gui.live import Live
 from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.sample_panel import SamplePanel
@@ -17,6 +16,7 @@ from ikun.gui.theme import code_font, theme, ui_font
 from ikun.gui.widgets import Elided, action, button, column, holding, label, row
 from ikun.gui.widgets.banner import Banner
 from ikun.model.editing.edit import ids_of_kind
+from ikun.model.editing.faces import node_title
 from ikun.runtime.worker.jobs import Preview, Selection, Shown
 from ikun.runtime.worker.wire import Failure
 

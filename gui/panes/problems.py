@@ -28,10 +28,6 @@ SEVERITY_ICONS = {
 _MOST_LISTED = 100
 
 
-def by_severity(document: Document) -> list[Diagnostic]:
-    return sorted(document.diagnostics, key=lambda problem: list(Severity).index(problem.severity))
-
-
 def mend_button(document: Document, fix: Fix) -> QPushButton:
     button = QPushButton(icon("wand-sparkles", "accent"), " " + without_mnemonics(fix.title[:40]))
     button.setToolTip(as_html(fix.title))
@@ -86,7 +82,9 @@ class Problems(QTreeWidget):
 
     def _fill(self) -> None:
         document = self._document
-        problems = by_severity(document) if document and len(document.graph) else []  # a blank page is no fault
+        problems = (
+            document.problems_by_severity() if document and len(document.graph) else []
+        )  # a blank page is no fault
         if problems == self._listed:
             return
         self._listed = problems

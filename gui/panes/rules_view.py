@@ -6,12 +6,12 @@ from html import escape
 from PySide6.QtCore import QUrl, Signal
 from PySide6.QtWidgets import QTextBrowser
 
-from ikun.gui.help import node_title
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import coloured_words
 from ikun.gui.theme import code_font, mix, theme
 from ikun.lowering.explain.stages import Example, Summary
 from ikun.lowering.trace import Rule
+from ikun.model.editing.faces import node_title
 
 _MOST_NODES, _MOST_REMARKS, _LONGEST_LINE = 5, 50, 240
 

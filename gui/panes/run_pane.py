@@ -43,6 +43,7 @@ class RunPane(Pane):
         self.run = action(self, "Run", "play", self._run, "Ctrl+Return")
         self.run.setShortcuts([self.run.shortcut(), QKeySequence("Ctrl+Enter")])
         self.tune = action(self, "Tune", "gauge", self._tune)
+        self.commands = [self.run, self.tune]
         self.tuning = TuningView(live)
         self.tune_button = QPushButton("Tune", toolTip="Look for a faster schedule on this device, at the sample sizes")
         self._task: Callable[[], None] = self._run

@@ -2,11 +2,11 @@
 
 from PySide6.QtWidgets import QProgressBar, QWidget
 
-from ikun.gui.help import node_title
 from ikun.gui.live import Live
 from ikun.gui.widgets import column
 from ikun.gui.widgets.banner import Banner
 from ikun.lowering.explain.units import counted, in_seconds
+from ikun.model.editing.faces import node_title
 from ikun.runtime.worker.jobs import Tuned
 
 _NOTCHES = 100

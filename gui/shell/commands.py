@@ -5,23 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from importlib import metadata
+from typing import Any, NamedTuple
 
 from ikun.gui.canvas import choosing, operations
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.document import Document
-from ikun.gui.shell import exporting, files
+from ikun.gui.shell import command_search, exporting, files
+from ikun.gui.shell.doctor import show_doctor
 from ikun.gui.shell.page import Page
-from ikun.gui.theme import MODES
+from ikun.gui.shell.workbench import Workbench
+from ikun.gui.state import settings, shows_minimap
+from ikun.gui.theme import MODES, theme
+from ikun.gui.widgets.dialogs import ask
 from ikun.gui.widgets.formula_editor import FormulaEditor
-
-if TYPE_CHECKING:
-    from ikun.gui.shell.window import Window
 
 
 class Scope(Enum):
-    WINDOW = auto()  # run(window)
-    PAGE = auto()  # run(window, page), while a document is in view
+    WORKBENCH = auto()  # run(bench)
+    PAGE = auto()  # run(bench, page), while a document is in view
     CANVAS = auto()  # run(canvas); its keys work while the canvas has the focus
 
 
@@ -32,6 +34,7 @@ class Command(NamedTuple):
     run: Callable[..., object]
     icon: str = ""
     when: Callable[[Document], object] = lambda document: True
+    is_checked: Callable[[], bool] | None = None  # for a command that has a tick
 
 
 class Menu(NamedTuple):
@@ -39,8 +42,8 @@ class Menu(NamedTuple):
     items: list[Command | Menu | None]  # None is a separator
 
 
-def _window(title: str, keys: str, run: Callable[[Window], object], icon: str = "") -> Command:
-    return Command(title, keys, Scope.WINDOW, run, icon)
+def _bench(title: str, keys: str, run: Callable[[Workbench], object], icon: str = "") -> Command:
+    return Command(title, keys, Scope.WORKBENCH, run, icon)
 
 
 def _page(title: str, keys: str, run: Callable[..., object], icon: str = "", **bound: Any) -> Command:
@@ -64,15 +67,33 @@ def _node(title: str, keys: str, run: Callable[..., object], kind: str | None = 
     return _canvas(title, keys, run, **bound)._replace(when=when)
 
 
-def _step_history(window: Window, page: Page, step: int) -> None:
-    if page.canvas.editors.widget or isinstance(window.focusWidget(), FormulaEditor):
-        window.finish_typing()
+def _step_history(bench: Workbench, page: Page, step: int) -> None:
+    if page.canvas.editors.widget or isinstance(bench.window().focusWidget(), FormulaEditor):
+        bench.finish_typing()
     stack = page.document.undo_stack
     stack.setIndex(stack.index() + step)
 
 
 def _theme(mode: str) -> Command:
-    return _window(f"{mode.capitalize()} Theme", "", lambda window: window.use_theme(mode))
+    def use(_: Workbench) -> None:
+        settings().setValue("theme", mode)
+        theme.use(mode)
+
+    return _bench(f"{mode.capitalize()} Theme", "", use)._replace(is_checked=lambda: theme.mode == mode)
+
+
+def _toggle_minimap(bench: Workbench) -> None:
+    settings().setValue("minimap", not shows_minimap())
+    for page in bench.pages:
+        page.canvas.minimap.is_wanted = shows_minimap()
+        page.canvas.minimap.follow(page.canvas.visible_rect())
+
+
+def _show_about(bench: Workbench) -> None:
+    version = next((found.version for found in metadata.distributions(name="ikun-studio")), "")
+    ask(
+        bench, f"IKun Studio {version}", more="Design GPU kernels as node graphs.\nBuilt on Qt, with icons from Lucide."
+    )
 
 
 _DIRECTIONS = {"Left": (-1, 0), "Right": (1, 0), "Up": (0, -1), "Down": (0, 1)}
@@ -88,10 +109,10 @@ def _each_way(title: str, modifier: str, run: Callable[..., object], **bound: An
 # fmt: off
 MENUS = [
     Menu("&File", [
-        _window("New", "Ctrl+N", lambda window: window.new_page(), "file-plus"),
-        _window("Open…", "Ctrl+O", files.open_chosen, "folder-open"),
+        _bench("New", "Ctrl+N", Workbench.new_page, "file-plus"),
+        _bench("Open…", "Ctrl+O", files.open_chosen, "folder-open"),
         Menu("Open Recent", []),
-        _window("Start Page and Examples", "Ctrl+Shift+H", lambda window: window.show_page(None), "house"),
+        _bench("Start Page and Examples", "Ctrl+Shift+H", lambda bench: bench.show_page(None), "house"),
         None,
         _page("Save", "Ctrl+S", files.save_page, "save"),
         _page("Save As…", "Ctrl+Shift+S", files.save_page_as),
@@ -104,8 +125,8 @@ MENUS = [
             _page("Export PNG…", "", exporting.export_picture, suffix=".png"),
         ]),
         None,
-        _page("Close", "Ctrl+W", lambda window, page: window.close_page(page)),
-        _window("Quit", "Ctrl+Q", lambda window: window.close()),
+        _page("Close", "Ctrl+W", files.close_page),
+        _bench("Quit", "Ctrl+Q", lambda bench: bench.window().close()),
     ]),
     Menu("&Edit", [
         _page("Undo", "Ctrl+Z", _step_history, "undo-2", step=-1),
@@ -154,7 +175,7 @@ MENUS = [
         _canvas("Lay Out", "L", operations.lay_out, "layout-dashboard"),
     ]),
     Menu("&View", [
-        _window("Command Palette…", "Ctrl+Shift+P Ctrl+K F3", lambda window: window.pick_command(), "command"),
+        _bench("Command Palette…", "Ctrl+Shift+P Ctrl+K F3", command_search.pick_command, "command"),
         None,
         _canvas("Frame Selection", "F", Canvas.frame_selection),
         _canvas("Frame All", "Home", Canvas.frame_all, "maximize"),
@@ -162,23 +183,24 @@ MENUS = [
         _canvas("Zoom Out", "Ctrl+-", Canvas.zoom_by, "zoom-out", factor=0.8),
         _canvas("Actual Size", "Ctrl+0", lambda canvas: canvas.zoom_by(1 / canvas.zoom)),
         _each_way("Pan", "Ctrl+", Canvas.pan_by_key),
-        _window("Minimap", "", lambda window: window.toggle_minimap()),
+        _bench("Minimap", "", _toggle_minimap)._replace(is_checked=shows_minimap),
         None,
         Menu("Panes", []),
-        _page("Go to the Canvas", "Ctrl+1", lambda window, page: page.canvas.setFocus()),
-        _page("Go to the Next Pane", "F6", lambda window, page: window.docks.focus_next()),
-        _page("Canvas Alone", "Ctrl+Shift+F", lambda window, page: window.docks.toggle_all()),
-        _page("Reset the Panes", "", lambda window, page: window.docks.reset()),
-        _window("Next Tab", "Ctrl+Tab Ctrl+PgDown", lambda window: window.step_tab(1)),
-        _window("Previous Tab", "Ctrl+Shift+Tab Ctrl+PgUp", lambda window: window.step_tab(-1)),
+        _page("Go to the Canvas", "Ctrl+1", lambda bench, page: page.canvas.setFocus()),
+        _page("Go to the Next Pane", "F6", lambda bench, page: bench.docks.focus_next()),
+        _page("Canvas Alone", "Ctrl+Shift+F", lambda bench, page: bench.docks.toggle_all()),
+        _page("Reset the Panes", "", lambda bench, page: bench.docks.reset()),
+        _bench("Next Tab", "Ctrl+Tab Ctrl+PgDown", lambda bench: bench.step_tab(1)),
+        _bench("Previous Tab", "Ctrl+Shift+Tab Ctrl+PgUp", lambda bench: bench.step_tab(-1)),
         None,
         Menu("Theme", list(map(_theme, MODES))),
     ]),
+    Menu("&Compile", []),  # the panes' own commands
     Menu("&Help", [
         _canvas("Help on This Node", "F1", operations.show_help, "circle-help"),
-        _window("Gestures and Shortcuts", "Ctrl+/", lambda window: window.show_shortcuts()),
-        _window("Check a Device…", "", lambda window: window.show_doctor()),
-        _window("About IKun Studio", "", lambda window: window.show_about()),
+        _bench("Gestures and Shortcuts", "Ctrl+/", command_search.show_shortcuts),
+        _bench("Check a Device…", "", show_doctor),
+        _bench("About IKun Studio", "", _show_about),
     ]),
 ]
 # fmt: on
@@ -188,16 +210,3 @@ CONTEXT_MENU = (
     "", "Rename", "Bypass", "Group", "Ungroup", "Expand to Nodes", "Collapse to Formula", "", "Add Comment Frame",
     "Lay Out", "Frame All",
 )  # fmt: skip
-
-POINTER_GESTURES = [
-    ("Double-click", "On the canvas: add a node. On a title: rename. On a group: enter. On a wire: add a reroute"),
-    ("Drag from a socket", "Make a wire. Dropped on the canvas, it offers what fits"),
-    ("Drag a wire off its port", "Move it, reorder a list, or drop it to disconnect"),
-    ("Drop a node on a wire", "Insert it"),
-    ("Click a field or an empty port", "Type a number, a name or an expression"),
-    ("Drag on the canvas", "Select with a box; Shift adds"),
-    ("Middle or right drag, Space+drag", "Pan; two fingers do too"),
-    ("Wheel, pinch", "Zoom at the pointer"),
-    ("Ctrl+right drag, Alt+click", "Cut wires"),
-    ("Drag the title of a zone or frame", "Move it with all that it holds"),
-]

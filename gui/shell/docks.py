@@ -1,7 +1,7 @@
 """The panes round the canvas: which there are, and where they stand at first."""
 
 from PySide6.QtCore import QByteArray, QSize, Qt
-from PySide6.QtGui import QAction, QShowEvent
+from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QApplication, QDockWidget, QHBoxLayout, QMainWindow, QTabWidget, QWidget
 
 from ikun.gui.document import Document
@@ -52,7 +52,6 @@ class Docks(QMainWindow):
         self.setCorner(Qt.Corner.BottomLeftCorner, _LEFT)
         self.palette_pane, self.inspector, self.problems = Palette(), Inspector(), Problems()
         self.docks: dict[str, QDockWidget] = {}
-        self.menus: dict[str, list[QAction]] = {}  # the panes' commands, by the title of the menu that they go in
         self._titles: dict[QDockWidget, _TitleBar] = {}
         self._is_arranged = False
         self._stored_layout: object = None
@@ -60,7 +59,6 @@ class Docks(QMainWindow):
         for title, pane in (("Palette", self.palette_pane), ("Inspector", self.inspector), ("Problems", self.problems)):
             self.add(title, pane)
         self.panes = Panes(self, self.bring_up)
-        self.menus["&Compile"] = self.panes.commands
         for title, each in self.panes.by_title.items():
             self.add(title, each)
         self.reset()
@@ -92,9 +90,8 @@ class Docks(QMainWindow):
 
     def reset(self) -> None:
         """The palette over the inspector at the left; under the canvas, two stacks of tabs side by side."""
-        stacks = [
-            [self.docks[title] for title in stack] for stack in (["Lowering", "Problems", "Preview", "Run"], ["Code"])
-        ]
+        tabbed = dict.fromkeys(["Lowering", "Problems", *(title for title in self.panes.by_title if title != "Code")])
+        stacks = [[self.docks[title] for title in stack] for stack in (tabbed, ["Code"])]
         side, fronts = [self.docks["Palette"], self.docks["Inspector"]], [stack[0] for stack in stacks]
         for dock in self.docks.values():
             dock.setFloating(False)

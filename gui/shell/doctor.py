@@ -6,7 +6,7 @@ import sys
 from PySide6.QtCore import QProcess
 from PySide6.QtWidgets import QApplication, QComboBox, QDialog, QPlainTextEdit, QProgressBar, QPushButton, QWidget
 
-from ikun.gui.shell import state
+from ikun.gui import state
 from ikun.gui.theme import code_font
 from ikun.gui.widgets import Elided, column, label, row
 from ikun.runtime.devices import DEVICES
@@ -104,3 +104,7 @@ class DoctorDialog(QDialog):
             self.report.appendPlainText(bytes(self._process.readAllStandardError().data()).decode(errors="replace"))
             self.status.set_text(f"The check itself failed: {self._process.errorString()}", "red")
             self.copy_button.setEnabled(True)
+
+
+def show_doctor(parent: QWidget) -> None:
+    (parent.findChild(DoctorDialog) or DoctorDialog(parent)).open_with_hosts()

@@ -1,36 +1,31 @@
 """Opening, saving, closing and recovering documents, with the questions that keep work from being lost."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QFileDialog
 
 from ikun.gui.shell import recovery
 from ikun.gui.shell.page import Page, fingerprint
 from ikun.gui.shell.start import EXAMPLES
-from ikun.gui.shell.state import recent_files, remember_file
+from ikun.gui.shell.workbench import Workbench
+from ikun.gui.state import recent_files, remember_file
 from ikun.gui.widgets.dialogs import ask, confirm
 from ikun.model.document.file import SUFFIX, load, save
 from ikun.model.errors import GraphError
 
-if TYPE_CHECKING:
-    from ikun.gui.shell.window import Window
-
 GRAPH_FILTER = f"IKun graphs (*{SUFFIX});;JSON files (*.json);;All files (*)"
 
 
-def usual_folder(window: Window) -> Path:
-    known = [window.page.document.path if window.page else None, *recent_files()]
+def usual_folder(bench: Workbench) -> Path:
+    known = [bench.page.document.path if bench.page else None, *recent_files()]
     return next((path.parent for path in known if path), Path.cwd())
 
 
-def _page_of(window: Window, path: Path) -> Page | None:
+def _page_of(bench: Workbench, path: Path) -> Page | None:
     real = os.path.realpath(path)
     return next(
-        (page for page in window.pages if page.document.path and os.path.realpath(page.document.path) == real), None
+        (page for page in bench.pages if page.document.path and os.path.realpath(page.document.path) == real), None
     )
 
 
@@ -45,97 +40,102 @@ def _read(path: Path) -> Page:
     return Page(graph, on_disk)
 
 
-def open_path(window: Window, path: Path) -> None:
+def open_path(bench: Workbench, path: Path) -> None:
     """A file that cannot be read changes nothing."""
-    if page := _page_of(window, path):
-        window.show_page(page)
+    if page := _page_of(bench, path):
+        bench.show_page(page)
         return
     try:
-        window.add_page(_read(path))
+        bench.add_page(_read(path))
     except GraphError as error:
-        ask(window, f"Cannot open {path.name}", more=str(error))
+        ask(bench, f"Cannot open {path.name}", more=str(error))
 
 
-def open_chosen(window: Window) -> None:
-    for name in QFileDialog.getOpenFileNames(window, "Open", str(usual_folder(window)), GRAPH_FILTER)[0]:
-        open_path(window, Path(name))
+def open_chosen(bench: Workbench) -> None:
+    for name in QFileDialog.getOpenFileNames(bench, "Open", str(usual_folder(bench)), GRAPH_FILTER)[0]:
+        open_path(bench, Path(name))
 
 
-def reload(window: Window, page: Page) -> None:
+def reload(bench: Workbench, page: Page) -> None:
     document = page.document
     if document.path is None:
         return
-    if document.is_modified and not confirm(window, f"Drop your changes to {document.title} and reload it?", "Reload"):
+    if document.is_modified and not confirm(bench, f"Drop your changes to {document.title} and reload it?", "Reload"):
         return
     try:
-        window.replace_page(page, _read(document.path))
+        bench.replace_page(page, _read(document.path))
     except GraphError as error:
         page.warn_of_change(f"was changed, and cannot be read: {error}", can_reload=False)
 
 
-def save_page(window: Window, page: Page) -> bool:
-    window.finish_typing()
+def save_page(bench: Workbench, page: Page) -> bool:
+    bench.finish_typing()
     document = page.document
     if document.path is None:
-        return save_page_as(window, page)
+        return save_page_as(bench, page)
     now = fingerprint(document.path)
     if now == page.on_disk and now and not document.is_modified:
         return True
     if now not in (page.on_disk, ""):
         text, more = f"{document.title} was changed by another program.", "Saving here would replace that version."
-        answer = ask(window, text, "Save As…", "Overwrite", "Cancel", more=more)
+        answer = ask(bench, text, "Save As…", "Overwrite", "Cancel", more=more)
         if answer != "Overwrite":
-            return answer != "Cancel" and save_page_as(window, page)
-    return _write(window, page, document.path)
+            return answer != "Cancel" and save_page_as(bench, page)
+    return _write(bench, page, document.path)
 
 
-def choose_new_file(window: Window, title: str, name: str, filter: str, suffixes: tuple[str, ...]) -> Path | None:
+def choose_new_file(bench: Workbench, title: str, name: str, filter: str, suffixes: tuple[str, ...]) -> Path | None:
     """Asks where to write. A name without one of `suffixes` gets the first."""
     name = "".join(letter if letter.isalnum() or letter in "-_. " else "_" for letter in name)
-    chosen = QFileDialog.getSaveFileName(window, title, str(usual_folder(window) / f"{name}{suffixes[0]}"), filter)[0]
+    chosen = QFileDialog.getSaveFileName(bench, title, str(usual_folder(bench) / f"{name}{suffixes[0]}"), filter)[0]
     if not chosen or chosen.lower().endswith(suffixes):
         return Path(chosen).absolute() if chosen else None
     path = Path(chosen + suffixes[0]).absolute()  # the dialog asked about the name without it
-    is_free = not os.path.lexists(path) or confirm(window, f"{path.name} exists. Replace it?", "Replace")
+    is_free = not os.path.lexists(path) or confirm(bench, f"{path.name} exists. Replace it?", "Replace")
     return path if is_free else None
 
 
-def save_page_as(window: Window, page: Page) -> bool:
-    window.finish_typing()
-    path = choose_new_file(window, "Save As", page.document.title.removesuffix(SUFFIX), GRAPH_FILTER, (SUFFIX, ".json"))
-    if path and _page_of(window, path) not in (None, page):
-        ask(window, f"{path.name} is open in another tab.", more="Close that tab first, or choose another name.")
+def save_page_as(bench: Workbench, page: Page) -> bool:
+    bench.finish_typing()
+    path = choose_new_file(bench, "Save As", page.document.title.removesuffix(SUFFIX), GRAPH_FILTER, (SUFFIX, ".json"))
+    if path and _page_of(bench, path) not in (None, page):
+        ask(bench, f"{path.name} is open in another tab.", more="Close that tab first, or choose another name.")
         return False
-    return path is not None and _write(window, page, path)
+    return path is not None and _write(bench, page, path)
 
 
-def _write(window: Window, page: Page, path: Path) -> bool:
+def _write(bench: Workbench, page: Page, path: Path) -> bool:
     document = page.document
     try:
         save(document.graph, path)
     except GraphError as error:
         cause = str(error).removeprefix("cannot save ")
         more = f"{cause}\nThe file on disk is as it was, and your work is still open."
-        answer = ask(window, f"Cannot save {path.name}", "Save As…", "Cancel", more=more)
-        return answer != "Cancel" and save_page_as(window, page)
+        answer = ask(bench, f"Cannot save {path.name}", "Save As…", "Cancel", more=more)
+        return answer != "Cancel" and save_page_as(bench, page)
     document.graph.path = path
     document.undo_stack.setClean()
     document.saved.emit()
     remember_file(path)
-    window.statusBar().showMessage(f"Saved {path}", 4000)
+    bench.announced.emit(f"Saved {path}")
     return True
 
 
-def may_close(window: Window, page: Page) -> bool:
-    window.finish_typing()
+def may_close(bench: Workbench, page: Page) -> bool:
+    bench.finish_typing()
     if not page.document.is_modified:
         return True
-    window.show_page(page)
-    answer = ask(window, f"Save the changes to {page.document.title}?", "Save", "Discard", "Cancel")
-    return save_page(window, page) if answer == "Save" else answer == "Discard"
+    bench.show_page(page)
+    answer = ask(bench, f"Save the changes to {page.document.title}?", "Save", "Discard", "Cancel")
+    return save_page(bench, page) if answer == "Save" else answer == "Discard"
 
 
-def offer_recovery(window: Window) -> None:
+def close_page(bench: Workbench, page: Page) -> None:
+    if may_close(bench, page):
+        bench.remove_page(page)
+
+
+def offer_recovery(bench: Workbench) -> None:
     for slot in recovery.abandoned():
         try:
             graph, on_disk = slot.read()
@@ -144,14 +144,14 @@ def offer_recovery(window: Window) -> None:
             continue
         name = graph.path.name if graph.path else graph.name
         more = "IKun Studio stopped before it was saved. Your own file stays as it is until you save."
-        answer = ask(window, f"Recover the unsaved work on {name}?", "Recover", "Discard", "Not Now", more=more)
+        answer = ask(bench, f"Recover the unsaved work on {name}?", "Recover", "Discard", "Not Now", more=more)
         if answer == "Recover":
-            if graph.path and (same := _page_of(window, graph.path)):
+            if graph.path and (same := _page_of(bench, graph.path)):
                 if same.document.is_modified:
                     graph.path, on_disk = None, ""
                 else:
-                    window.remove_page(same)
-            page = window.add_page(Page(graph, on_disk))
+                    bench.remove_page(same)
+            page = bench.add_page(Page(graph, on_disk))
             page.recovery.slots.append(slot)
             page.document.undo_stack.resetClean()
             page.check_disk()

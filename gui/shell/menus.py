@@ -1,29 +1,21 @@
 """Turns the table of commands into actions and menus."""
 
-from __future__ import annotations
-
 import sys
-from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QObject, QPoint, Qt
 from PySide6.QtGui import QAction, QKeySequence
-from PySide6.QtWidgets import QApplication, QMenu, QWidget
+from PySide6.QtWidgets import QApplication, QMenu, QMenuBar, QWidget
 
 from ikun.gui.canvas.canvas import Canvas
+from ikun.gui.shell import files
+from ikun.gui.shell.command_search import keys_of
 from ikun.gui.shell.commands import CONTEXT_MENU, MENUS, Command, Menu, Scope
+from ikun.gui.shell.page import Page
+from ikun.gui.shell.workbench import Workbench
+from ikun.gui.state import recent_files
 from ikun.gui.widgets import without_mnemonics
 from ikun.gui.widgets.icons import icon
-
-if TYPE_CHECKING:
-    from ikun.gui.shell.window import Window
-
-
-def keys_of(action: QAction) -> str:
-    """Also while they are withheld from it."""
-    keys = QKeySequence(action.property("keys") or action.shortcut())
-    return keys.toString(QKeySequence.SequenceFormat.NativeText)
 
 
 def key_sequences(keys: str) -> list[QKeySequence]:
@@ -33,22 +25,28 @@ def key_sequences(keys: str) -> list[QKeySequence]:
 
 
 class Menus(QObject):
-    def __init__(self, window: Window) -> None:
-        super().__init__(window)
-        self._window = window
+    def __init__(self, bar: QMenuBar, bench: Workbench) -> None:
+        super().__init__(bar)
+        self._bar, self._bench = bar, bench
         self.actions: dict[str, QAction] = {}  # by the table's titles
         self.menus: dict[str, QMenu] = {}
         self._commands: dict[QAction, Command] = {}
         self._is_withheld = False
         for menu in MENUS:
-            window.menuBar().addMenu(self._build(menu))
+            bar.addMenu(self._build(menu))
+        self.menus["Compile"].addActions(bench.docks.panes.commands)
+        self.menus["Panes"].addActions([dock.toggleViewAction() for dock in bench.docks.docks.values()])
+        self.menus["Open Recent"].aboutToShow.connect(self._list_recent)
+        bench.page_added.connect(self._follow_page)
+        bench.page_changed.connect(self.update)
+        self.update()
         application = QApplication.instance()
         assert isinstance(application, QApplication)
         application.focusChanged.connect(self._follow_focus)
 
     def _follow_focus(self, _: QWidget | None, focused: QWidget | None) -> None:
         """A native menu bar ignores a shortcut's context, so the canvas's keys would act in every pane."""
-        is_withheld = self._window.menuBar().isNativeMenuBar() and not isinstance(focused, Canvas)
+        is_withheld = self._bar.isNativeMenuBar() and not isinstance(focused, Canvas)
         if is_withheld != self._is_withheld:
             self._is_withheld = is_withheld
             for action, command in self._commands.items():
@@ -56,7 +54,7 @@ class Menus(QObject):
                     action.setShortcuts([] if is_withheld else key_sequences(command.keys))
 
     def _build(self, menu: Menu) -> QMenu:
-        built = self.menus[menu.title.replace("&", "")] = QMenu(menu.title, self._window)
+        built = self.menus[menu.title.replace("&", "")] = QMenu(menu.title, self._bar, objectName="commands")
         for item in menu.items:
             if item is None:
                 built.addSeparator()
@@ -66,14 +64,8 @@ class Menus(QObject):
                 built.addAction(self._action(item))
         return built
 
-    def add_menu(self, title: str, actions: list[QAction]) -> None:
-        """A further menu, before Help."""
-        menu = self.menus[title.replace("&", "")] = QMenu(title, self._window)
-        menu.addActions(actions)
-        self._window.menuBar().insertMenu(self.menus["Help"].menuAction(), menu)
-
     def _action(self, command: Command) -> QAction:
-        action = self.actions[command.title] = QAction(command.title, self._window)
+        action = self.actions[command.title] = QAction(command.title, self, checkable=bool(command.is_checked))
         action.setShortcuts(key_sequences(command.keys))
         action.setProperty("keys", action.shortcut())
         action.setShortcutVisibleInContextMenu(True)
@@ -88,16 +80,19 @@ class Menus(QObject):
         return action
 
     def _run(self, command: Command) -> None:
-        window, page = self._window, self._window.page
-        if command.scope is Scope.WINDOW:
-            command.run(window)
+        bench, page = self._bench, self._bench.page
+        if command.scope is Scope.WORKBENCH:
+            command.run(bench)
         elif page and command.scope is Scope.PAGE:
-            command.run(window, page)
+            command.run(bench, page)
         elif page:
             page.canvas.setFocus()
             command.run(page.canvas)
+        if command.is_checked:
+            self.update()
 
-    def adopt(self, canvas: Canvas) -> None:
+    def _follow_page(self, page: Page) -> None:
+        canvas = page.canvas
         canvas.addActions([action for action, command in self._commands.items() if command.scope is Scope.CANVAS])
         canvas.document.level_changed.connect(self.update)
         canvas.menu_requested.connect(self._show_context_menu)
@@ -105,9 +100,13 @@ class Menus(QObject):
         canvas.document.undo_stack.indexChanged.connect(self.update)
 
     def update(self) -> None:
-        document = self._window.page.document if self._window.page else None
+        document = self._bench.page.document if self._bench.page else None
         for action, command in self._commands.items():
-            action.setEnabled(command.scope is Scope.WINDOW or (document is not None and bool(command.when(document))))
+            action.setEnabled(
+                command.scope is Scope.WORKBENCH or (document is not None and bool(command.when(document)))
+            )
+            if command.is_checked:
+                action.setChecked(command.is_checked())
         if document:
             stack = document.undo_stack
             for name, is_possible, what in (
@@ -118,7 +117,7 @@ class Menus(QObject):
                 self.actions[name].setText(without_mnemonics(f"{name} {what[:40]}".strip()))
 
     def _show_context_menu(self, point: QPoint) -> None:
-        menu = QMenu(self._window)
+        menu = QMenu(self._bench)
         menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         for title in CONTEXT_MENU:
             if not title:
@@ -127,8 +126,10 @@ class Menus(QObject):
                 menu.addAction(self.actions[title])
         menu.popup(point)
 
-    def listed(self) -> Iterator[tuple[str, QAction]]:
-        """Every action in the menus, with the title of its menu."""
-        for title, menu in self.menus.items():
-            submenus = {each.menuAction() for each in self.menus.values()}
-            yield from ((title, action) for action in menu.actions() if action.text() and action not in submenus)
+    def _list_recent(self) -> None:
+        menu = self.menus["Open Recent"]
+        menu.clear()
+        for path in recent_files():
+            menu.addAction(without_mnemonics(str(path)), partial(files.open_path, self._bench, path))
+        if menu.isEmpty():
+            menu.addAction("No Recent Files").setEnabled(False)

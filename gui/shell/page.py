@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QToolButton, QWidget
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.document import Document
 from ikun.gui.shell.recovery import RecoveryCopy, Work
+from ikun.gui.state import shows_minimap
 from ikun.gui.widgets import column, holding, row, without_mnemonics
 from ikun.gui.widgets.banner import Banner
 from ikun.gui.widgets.icons import icon
@@ -38,6 +39,7 @@ class Page(QWidget):
         super().__init__()
         self.document = Document(graph, self)
         self.canvas = Canvas(self.document)
+        self.canvas.minimap.is_wanted = shows_minimap()
         self.on_disk = on_disk
         self.recovery = RecoveryCopy(self, self._unsaved_work)
         self.banner, self.recovery_banner = Banner(), Banner()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from PySide6.QtCore import QDir, QLockFile, QObject, QTimer, Signal
 
-from ikun.gui.shell.state import state_folder
+from ikun.gui.state import state_folder
 from ikun.model.document.file import SUFFIX, load, save, write_atomically
 from ikun.model.document.graph import Graph
 from ikun.model.errors import GraphError

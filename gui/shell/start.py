@@ -15,10 +15,10 @@ from PySide6.QtWidgets import (
     QWidget,
 )
 
-from ikun.gui.canvas.geometry import Sheet
+from ikun.gui.canvas.geometry import Drawing
 from ikun.gui.document import Document
 from ikun.gui.picture import thumbnail
-from ikun.gui.shell.state import recent_files
+from ikun.gui.state import recent_files
 from ikun.gui.theme import ASSETS, theme, ui_font
 from ikun.gui.widgets import activate_on_return, as_html, column, guarded, holding, label, row
 from ikun.gui.widgets.icons import application_icon, icon
@@ -145,7 +145,7 @@ class StartPage(QWidget):
         item = self._undrawn.pop(0)
         document = Document(load(item.data(_PATH)))
         item.setData(_DESCRIPTION, document.graph.data.get("description", ""))
-        item.setData(_IMAGE, thumbnail(Sheet(document), _THUMBNAIL * self.devicePixelRatioF()))
+        item.setData(_IMAGE, thumbnail(Drawing(document), _THUMBNAIL * self.devicePixelRatioF()))
 
     def _open(self, item: QListWidgetItem) -> None:
         if self.isVisible():  # a double click is a click and then an activation

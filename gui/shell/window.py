@@ -1,40 +1,21 @@
-"""The main window: a tab for each document, and one for the start page."""
+"""The main window: the menus, the tool bar and the status bar round the workbench."""
 
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 
 from PySide6.QtCore import QByteArray, QEvent, QSize, Qt
-from PySide6.QtGui import QActionGroup, QCloseEvent, QDragEnterEvent, QDropEvent
-from PySide6.QtWidgets import (
-    QApplication,
-    QHBoxLayout,
-    QMainWindow,
-    QStackedWidget,
-    QTabBar,
-    QToolBar,
-    QToolButton,
-    QWidget,
-)
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent
+from PySide6.QtWidgets import QDialog, QHBoxLayout, QMainWindow, QToolBar, QToolButton, QWidget
 
-from ikun.gui import help
-from ikun.gui.canvas import adding
 from ikun.gui.shell import files
-from ikun.gui.shell.commands import POINTER_GESTURES
-from ikun.gui.shell.docks import Docks
-from ikun.gui.shell.doctor import DoctorDialog
-from ikun.gui.shell.menus import Menus, keys_of
+from ikun.gui.shell.command_search import keys_of
+from ikun.gui.shell.menus import Menus
 from ikun.gui.shell.page import Page
-from ikun.gui.shell.start import StartPage
-from ikun.gui.shell.state import recent_files, settings
-from ikun.gui.theme import MODES, theme
-from ikun.gui.widgets import Elided, as_html, column, guarded, holding, label, row, without_mnemonics
-from ikun.gui.widgets.dialogs import ask
+from ikun.gui.shell.workbench import Workbench
+from ikun.gui.state import settings
+from ikun.gui.widgets import Elided, column, guarded, holding, label, row
 from ikun.gui.widgets.icons import application_icon, icon
-from ikun.gui.widgets.picker import Choice, Picker
 from ikun.lowering.explain.units import counted_if_any, joined
-from ikun.model.document.graph import Graph
-from ikun.model.editing.catalogue import Entry
 
 _TOOLS = ("Undo", "Redo", "", "Add…", "Lay Out", "Frame All", "", "Command Palette…", "Save")
 _HINTS = (  # with no node selected, with one, and with more
@@ -47,24 +28,19 @@ _HINTS = (  # with no node selected, with one, and with more
 class Window(QMainWindow):
     def __init__(self) -> None:
         super().__init__()
-        self.pages: list[Page] = []  # in the order of their tabs, which follow the start page's
-        self.page: Page | None = None  # the one in view
-        self.doctor: DoctorDialog | None = None
-        self.tabs, self.start = QTabBar(), StartPage()
-        self._canvases, self._body = QStackedWidget(), QStackedWidget()
-        self.docks, self.menus = Docks(self._canvases), Menus(self)
+        self.bench = bench = Workbench()
+        self.docks, self.menus = bench.docks, Menus(self.menuBar(), bench)
         self._problem_count, self._zoom = QToolButton(), label(muted=True)
         self._hint = Elided()
         self.setWindowIcon(application_icon())
         self.setAcceptDrops(True)
         self._lay_out()
-        self._finish_menus()
-        self.tabs.currentChanged.connect(self._follow_tab)
-        self.tabs.tabCloseRequested.connect(lambda index: self.close_page(self.pages[index - 1]))
-        self.start.opened.connect(partial(files.open_path, self))
-        self.start.new_requested.connect(self.new_page)
-        self.start.open_requested.connect(partial(files.open_chosen, self))
-        self.docks.palette_pane.chosen.connect(self._add_from_palette)
+        bench.page_added.connect(self._follow)
+        bench.page_changed.connect(self._show_page_state)
+        bench.announced.connect(lambda text: self.statusBar().showMessage(text, 6000))
+        bench.tabs.tabCloseRequested.connect(lambda index: files.close_page(bench, bench.pages[index - 1]))
+        bench.start.opened.connect(partial(files.open_path, bench))
+        bench.start.open_requested.connect(partial(files.open_chosen, bench))
         self.docks.problems.counted.connect(self._count_problems)
         self._problem_count.clicked.connect(lambda: self.docks.bring_up("Problems"))
 
@@ -73,17 +49,9 @@ class Window(QMainWindow):
         if isinstance(geometry := stored.value("geometry"), QByteArray):
             self.restoreGeometry(geometry)
         self.docks.restore(stored.value("docks"))
-        self._follow_tab()
+        self._show_page_state()
 
     def _lay_out(self) -> None:
-        self.tabs.setExpanding(False)
-        self.tabs.setTabsClosable(True)
-        self.tabs.setElideMode(Qt.TextElideMode.ElideMiddle)
-        self.tabs.setFocusPolicy(Qt.FocusPolicy.NoFocus)
-        self.tabs.setIconSize(QSize(14, 14))
-        self.tabs.addTab(icon("house"), "Start")
-        for side in QTabBar.ButtonPosition:
-            self.tabs.setTabButton(0, side, None)
         tools, export = QToolBar(iconSize=QSize(16, 16)), QToolButton(text=" Export", icon=icon("download", "accent"))
         for title in _TOOLS:
             tools.addAction(self.menus.actions[title]) if title else tools.addSeparator()
@@ -93,12 +61,10 @@ class Window(QMainWindow):
         tools.addWidget(export)
         top = QHBoxLayout(strip := QWidget(objectName="strip"))
         top.setContentsMargins(4, 0, 4, 1)
-        top.addWidget(self.tabs, 1, Qt.AlignmentFlag.AlignBottom)
+        top.addWidget(self.bench.tabs, 1, Qt.AlignmentFlag.AlignBottom)
         top.addWidget(tools)
-        self._body.addWidget(self.docks)
-        self._body.addWidget(self.start)
-        self.setCentralWidget(holding(whole := column(strip, self._body)))
-        whole.setStretchFactor(self._body, 1)
+        self.setCentralWidget(holding(whole := column(strip, self.bench)))
+        whole.setStretchFactor(self.bench, 1)
 
         status = self.statusBar()
         self._zoom.setFixedWidth(44)
@@ -110,100 +76,28 @@ class Window(QMainWindow):
         status.addPermanentWidget(self._problem_count)
         status.addPermanentWidget(self._zoom)
 
-    def _finish_menus(self) -> None:
-        menus, actions, themes = self.menus, self.menus.actions, QActionGroup(self)
-        for title, commands in self.docks.menus.items():
-            menus.add_menu(title, commands)
-        menus.menus["Panes"].addActions([dock.toggleViewAction() for dock in self.docks.docks.values()])
-        menus.menus["Open Recent"].aboutToShow.connect(self._list_recent)
-        for mode in MODES:
-            action = themes.addAction(actions[f"{mode.capitalize()} Theme"])
-            action.setCheckable(True)
-            action.setChecked(mode == theme.mode)
-        actions["Minimap"].setCheckable(True)
-        actions["Minimap"].setChecked(bool(settings().value("minimap", True, bool)))
-
-    # Tabs
-
-    def new_page(self) -> Page:
-        return self.add_page(Page(Graph(), ""))
-
-    def add_page(self, page: Page, place: int | None = None) -> Page:
-        place = len(self.pages) if place is None else place
-        self.pages.insert(place, page)
-        self._canvases.addWidget(page)
-        self.menus.adopt(page.canvas)
-        page.canvas.minimap.is_wanted = self.menus.actions["Minimap"].isChecked()
+    def _follow(self, page: Page) -> None:
         page.canvas.view_changed.connect(self._show_zoom)
         page.document.selection_changed.connect(self._show_hint)
-        page.title_changed.connect(self._show_titles)
-        page.reload_requested.connect(partial(files.reload, self, page))
-        self.tabs.insertTab(place + 1, "")
-        self.show_page(page)
-        return page
+        page.reload_requested.connect(partial(files.reload, self.bench, page))
 
-    def show_page(self, page: Page | None) -> None:
-        """None is the start page."""
-        self.tabs.setCurrentIndex(self.pages.index(page) + 1 if page else 0)
-
-    def close_page(self, page: Page) -> None:
-        if files.may_close(self, page):
-            self.remove_page(page)
-
-    def remove_page(self, page: Page) -> None:
-        place = self.pages.index(page)
-        self.pages.remove(page)
-        self.tabs.removeTab(place + 1)
-        self._follow_tab()
-        self._canvases.removeWidget(page)
-        page.retire()
-
-    def replace_page(self, old: Page, new: Page) -> None:
-        shown, view = self.page, (old.canvas.centre(), old.canvas.zoom)
-        self.add_page(new, self.pages.index(old))
-        self.remove_page(old)
-        new.canvas.resize(old.canvas.size())
-        new.canvas.look_at(*view)
-        self.show_page(new if shown is old else shown)
-
-    def step_tab(self, step: int) -> None:
-        self.tabs.setCurrentIndex((self.tabs.currentIndex() + step) % self.tabs.count())
-
-    def _follow_tab(self) -> None:
-        index = self.tabs.currentIndex()
-        page = self.pages[index - 1] if index > 0 else None
-        if page is not self.page:
-            self.finish_typing()
-            self.page = page
-            self.docks.watch(page.document if page else None)
-        if page:
-            self._canvases.setCurrentWidget(page)
-            self._canvases.setFocusProxy(page)
-        self._body.setCurrentWidget(self.docks if page else self.start)
-        self._problem_count.setVisible(page is not None)
-        (page or self.start).setFocus()
-        self.menus.update()
-        self._show_hint()
-        self._show_titles()
-        self._show_zoom()
-
-    def _show_titles(self) -> None:
-        for index, document in enumerate((page.document for page in self.pages), 1):
-            self.tabs.setTabText(index, without_mnemonics(document.title[:60]) + " •" * document.is_modified)
-            self.tabs.setTabToolTip(index, as_html(str(document.path or "Not saved yet")))
-        shown = self.page.document if self.page else None
+    def _show_page_state(self) -> None:
+        shown = self.bench.page.document if self.bench.page else None
         self.setWindowTitle(f"{shown.title}{' •' * shown.is_modified} – IKun Studio" if shown else "IKun Studio")
+        self._problem_count.setVisible(shown is not None)
+        self._show_hint()
+        self._show_zoom()
 
     def _show_hint(self) -> None:
         """The keys that are most useful now."""
-        if self.page:
-            titles = _HINTS[min(2, len(self.page.document.selection))]
+        if self.bench.page:
+            titles = _HINTS[min(2, len(self.bench.page.document.selection))]
             self._hint.set_text("  ·  ".join(f"{t.rstrip('…')}: {keys_of(self.menus.actions[t])}" for t in titles))
         else:
             self._hint.set_text("")
 
     def _show_zoom(self) -> None:
-        self._zoom.setText(f"{self.page.canvas.zoom:.0%}" if self.page else "")
+        self._zoom.setText(f"{self.bench.page.canvas.zoom:.0%}" if self.bench.page else "")
 
     def _count_problems(self, errors: int, others: int) -> None:
         counts = joined(", ", counted_if_any(errors, "error"), counted_if_any(others, "remark"))
@@ -214,79 +108,11 @@ class Window(QMainWindow):
         self._problem_count.setIcon(icon(*look))
         self.docks.docks["Problems"].setWindowTitle(f"Problems ({errors + others:,})" if counts else "Problems")
 
-    # Commands that concern the whole window
-
-    def finish_typing(self) -> None:
-        """Puts what is being typed into the document, as leaving its field would."""
-        focused = QApplication.focusWidget()
-        if self.page and focused and focused is not self.page.canvas and self.isAncestorOf(focused):
-            self.page.canvas.setFocus()
-        if self.page:
-            self.page.canvas.editors.finish()
-
-    def _add_from_palette(self, entry: Entry) -> None:
-        if self.page:
-            self.page.canvas.setFocus()
-            adding.add(self.page.canvas, entry, adding.Place(self.page.canvas.centre()))
-
-    def _list_recent(self) -> None:
-        menu = self.menus.menus["Open Recent"]
-        menu.clear()
-        for path in recent_files():
-            menu.addAction(without_mnemonics(str(path)), partial(files.open_path, self, path))
-        if menu.isEmpty():
-            menu.addAction("No Recent Files").setEnabled(False)
-
-    def pick_command(self) -> None:
-        self._list_recent()
-        choices = [
-            Choice(
-                ("Show or Hide " * (menu == "Panes")) + action.iconText(),
-                action.trigger,
-                keys_of(action),
-                keywords=menu,
-            )
-            for menu, action in self.menus.listed()
-            if action.isEnabled()
-        ]
-        Picker(self.page or self.start, "Run a command", choices)
-
-    def use_theme(self, mode: str) -> None:
-        settings().setValue("theme", mode)
-        theme.use(mode)
-
-    def toggle_minimap(self) -> None:
-        is_wanted = self.menus.actions["Minimap"].isChecked()
-        settings().setValue("minimap", is_wanted)
-        for page in self.pages:
-            page.canvas.minimap.is_wanted = is_wanted
-            page.canvas.minimap.follow(page.canvas.visible_rect())
-
-    def show_shortcuts(self) -> None:
-        keyed = [(keys_of(action), action.iconText()) for _, action in self.menus.listed() if keys_of(action)]
-        help.show_page(
-            self,
-            "Gestures and Shortcuts",
-            f"<h3>Pointer</h3>{help.table(POINTER_GESTURES)}<h3>Keys</h3>{help.table(keyed)}",
-        )
-
-    def show_doctor(self) -> None:
-        self.doctor = self.doctor or DoctorDialog(self)
-        self.doctor.open_with_hosts()
-
-    def show_about(self) -> None:
-        version = next((found.version for found in metadata.distributions(name="ikun-studio")), "")
-        ask(
-            self,
-            f"IKun Studio {version}",
-            more="Design GPU kernels as node graphs.\nBuilt on Qt, with icons from Lucide.",
-        )
-
     # The window system
 
     def changeEvent(self, event: QEvent) -> None:
         if event.type() == QEvent.Type.ActivationChange and self.isActiveWindow():
-            for page in self.pages:
+            for page in self.bench.pages:
                 page.check_soon()  # not every file system reports changes
         super().changeEvent(event)
 
@@ -298,20 +124,20 @@ class Window(QMainWindow):
     def dropEvent(self, event: QDropEvent) -> None:
         for url in event.mimeData().urls():
             if url.isLocalFile():
-                files.open_path(self, Path(url.toLocalFile()))
+                files.open_path(self.bench, Path(url.toLocalFile()))
 
     @guarded
     def closeEvent(self, event: QCloseEvent) -> None:
         event.ignore()  # until every question has been answered
-        if not all(files.may_close(self, page) for page in list(self.pages)):
+        if not all(files.may_close(self.bench, page) for page in list(self.bench.pages)):
             return
         stored = settings()
         stored.setValue("geometry", self.saveGeometry())
         stored.setValue("docks", self.docks.layout_state())
-        self.show_page(None)
-        for page in list(self.pages):
-            self.remove_page(page)
+        self.bench.show_page(None)
+        for page in list(self.bench.pages):
+            self.bench.remove_page(page)
         self.docks.shut_down()
-        if self.doctor:
-            self.doctor.close()
+        for dialog in self.findChildren(QDialog):
+            dialog.close()
         event.accept()

@@ -8,11 +8,11 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QPainter, QPaintEvent
 from PySide6.QtWidgets import QPushButton, QSizePolicy, QWidget
 
-from ikun.gui.help import node_title
 from ikun.gui.live import Live
 from ikun.gui.theme import mix, theme
 from ikun.gui.widgets import as_html, guarded, label, row
 from ikun.gui.widgets.icons import icon
+from ikun.model.editing.faces import node_title
 from ikun.runtime.worker.wire import Failure
 
 Offer = tuple[str, Callable[[], object]]  # a button's text, and what it does

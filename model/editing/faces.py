@@ -173,3 +173,12 @@ def _heading(node: Node, call: Node | None) -> tuple[str, str]:
 def takes_text(row: Row) -> bool:
     """Whether a value can be typed into this row's port."""
     return row.role is Role.PORT and row.source is None and row.port is not None and bool(row.port.accepts & Sort.VALUE)
+
+
+def node_title(graph: Graph, id: str) -> str:
+    """What the user would call a node: the canvas shows no ids."""
+    if id not in graph:
+        return id
+    names = (graph[id].data.get(key) for key in ("label", "name", "text", "value"))
+    name = " ".join(str(next((name for name in names if name is not None), Faces(graph).of(graph[id]).title)).split())
+    return name if len(name) <= 24 else f"{name[:23]}…"

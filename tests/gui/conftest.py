@@ -36,9 +36,9 @@ def user(shared_window, qtbot, qtlog, tmp_path, monkeypatch):
         user.picker.dismiss()
     for dialog in shared_window.findChildren(QDialog):
         dialog.close()
-    shared_window.show_page(None)
-    for page in list(shared_window.pages):
-        shared_window.remove_page(page)
+    shared_window.bench.show_page(None)
+    for page in list(shared_window.bench.pages):
+        shared_window.bench.remove_page(page)
     user.leave()
     assert not user.answers, "a question that the test expected was never asked"
     assert not [record.message for record in qtlog.records if "QPainter" in record.message]
@@ -48,9 +48,9 @@ def user(shared_window, qtbot, qtlog, tmp_path, monkeypatch):
 def open_chain(user):
     """A small graph is open. Afterwards, whatever the test did must undo and redo exactly."""
     user.open(chain())
-    page, before = user.window.page, user.text
+    page, before = user.window.bench.page, user.text
     yield
-    user.window.show_page(page)
+    user.window.bench.show_page(page)
     assert_canvas_matches_model(user.canvas)
     after, steps = user.text, user.steps
     user.document.undo_stack.setIndex(0)

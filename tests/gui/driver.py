@@ -7,7 +7,7 @@ from PySide6.QtGui import QKeySequence
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QMessageBox
 
-from ikun.gui.canvas.geometry import Sheet
+from ikun.gui.canvas.geometry import Drawing
 from ikun.gui.canvas.node_painter import field_rect
 from ikun.gui.shell import files
 from ikun.gui.shell.page import Page
@@ -42,26 +42,26 @@ def value_of(graph, **inputs):
     return evaluate(elaborate(graph).checked(), inputs)
 
 
-def drawing(sheet):
-    boxes = {id: (box.node, box.face, box.rect) for id, box in sheet.boxes.items()}
-    leaving = {id: sorted(cable.wire for cable in box.cables_out) for id, box in sheet.boxes.items()}
-    cables = sorted((cable.wire, cable.points) for cable in sheet.cables)
-    return boxes, leaving, cables, sheet.frames, dict(sheet.zones())
+def shapes(drawing):
+    boxes = {id: (box.node, box.face, box.rect) for id, box in drawing.boxes.items()}
+    leaving = {id: sorted(cable.wire for cable in box.cables_out) for id, box in drawing.boxes.items()}
+    cables = sorted((cable.wire, cable.points) for cable in drawing.cables)
+    return boxes, leaving, cables, drawing.frames, dict(drawing.zones())
 
 
 def assert_canvas_matches_model(canvas):
     """What the canvas has come to by following edits is what it would draw afresh."""
-    assert drawing(canvas.sheet) == drawing(Sheet(canvas.document))
+    assert shapes(canvas.drawing) == shapes(Drawing(canvas.document))
     if canvas.is_detailed:
-        assert set(canvas.sheet.boxes_in(canvas.visible_rect())) <= canvas.stage.nodes.keys()
-        assert set(canvas.sheet.cables_in(canvas.visible_rect())) <= canvas.stage.cables.keys()
-    assert len(canvas.scene().items()) == len(canvas.stage.nodes) + len(canvas.stage.cables)
-    for box, item in canvas.stage.nodes.items():
-        assert canvas.sheet.boxes[box.id] is box
+        assert set(canvas.drawing.boxes_in(canvas.visible_rect())) <= canvas.scene_items.nodes.keys()
+        assert set(canvas.drawing.cables_in(canvas.visible_rect())) <= canvas.scene_items.cables.keys()
+    assert len(canvas.scene().items()) == len(canvas.scene_items.nodes) + len(canvas.scene_items.cables)
+    for box, item in canvas.scene_items.nodes.items():
+        assert canvas.drawing.boxes[box.id] is box
         assert (item.pos().toTuple(), item.look.face) == (box.rect[:2], box.face)
         assert item.look.selected == (box.id in canvas.document.selection)
-    for cable, item in canvas.stage.cables.items():
-        assert cable in canvas.sheet.cables and item.isVisible()
+    for cable, item in canvas.scene_items.cables.items():
+        assert cable in canvas.drawing.cables and item.isVisible()
         assert (item.path().currentPosition() + item.pos()).toTuple() == cable.points[-1]
 
 
@@ -86,11 +86,11 @@ class User:
 
     @property
     def canvas(self):
-        return self.window.page.canvas
+        return self.window.bench.page.canvas
 
     @property
     def document(self):
-        return self.window.page.document
+        return self.window.bench.page.document
 
     @property
     def graph(self):
@@ -109,12 +109,12 @@ class User:
         return next((each for each in self.window.findChildren(Picker) if each.isVisible()), None)
 
     def open(self, graph):
-        self.window.add_page(Page(graph, ""))
+        self.window.bench.add_page(Page(graph, ""))
         QApplication.processEvents()
         self.canvas.look_at((400, 130), 1.0)
 
     def open_example(self, name):
-        files.open_path(self.window, EXAMPLES / f"{name}.ikun.json")
+        files.open_path(self.window.bench, EXAMPLES / f"{name}.ikun.json")
         QApplication.processEvents()
 
     def wait_until(self, condition, seconds=60):
@@ -128,22 +128,22 @@ class User:
 
     def only(self, title):
         """The id of the one box with that title."""
-        (id,) = [id for id, box in self.canvas.sheet.boxes.items() if box.face.title == title]
+        (id,) = [id for id, box in self.canvas.drawing.boxes.items() if box.face.title == title]
         return id
 
     def _row(self, id, label):
-        box = self.canvas.sheet.boxes[id]
+        box = self.canvas.drawing.boxes[id]
         rows = [row for row in box.face.rows if row.port or row.setting]
         return box, next(
             row for row in rows if label in (row.label or "+" * bool(row.port), row.setting and row.setting.name)
         )
 
     def header(self, id):
-        rect = self.canvas.sheet.boxes[id].rect
+        rect = self.canvas.drawing.boxes[id].rect
         return rect.left + 50, rect.top + 12
 
     def output(self, id):
-        return self.canvas.sheet.boxes[id].output
+        return self.canvas.drawing.boxes[id].output
 
     def port(self, id, label):
         box, row = self._row(id, label)
@@ -154,7 +154,7 @@ class User:
         return (field_rect(box.face, row).center() + QPointF(*box.rect[:2])).toTuple()
 
     def wire(self, source, target):
-        cable = next(cable for cable in self.canvas.sheet.boxes[target].cables_in if cable.source.id == source)
+        cable = next(cable for cable in self.canvas.drawing.boxes[target].cables_in if cable.source.id == source)
         return curve_points(cable.points)[12]
 
     def pixel(self, place):

@@ -54,13 +54,13 @@ class Editing(RuleBasedStateMachine):
         self.original = dumps(self.document.graph)
 
     def boxes(self):
-        return [self.canvas.sheet.boxes[id] for id in sorted(self.canvas.sheet.boxes)]
+        return [self.canvas.drawing.boxes[id] for id in sorted(self.canvas.drawing.boxes)]
 
     def ports(self):
         return [(box, row) for box in self.boxes() for row in box.face.rows if row.port]
 
     def cables(self):
-        return sorted(self.canvas.sheet.cables, key=lambda cable: cable.wire)
+        return sorted(self.canvas.drawing.cables, key=lambda cable: cable.wire)
 
     @rule(operation=st.sampled_from(OPERATIONS), chosen=st.lists(PICK, max_size=4))
     def operate(self, operation, chosen):
@@ -116,7 +116,7 @@ class Editing(RuleBasedStateMachine):
         graph = self.document.graph
         assert_canvas_matches_model(self.canvas)
         assert all(position(node) or is_inline(graph, node) for node in graph.nodes())
-        assert self.document.selection <= self.canvas.sheet.boxes.keys()
+        assert self.document.selection <= self.canvas.drawing.boxes.keys()
 
     def teardown(self):
         if self.canvas is None:

@@ -1,11 +1,12 @@
 from PySide6.QtWidgets import QApplication
 
-from ikun.gui.shell import state
+from ikun.gui import state
+from ikun.gui.shell.doctor import DoctorDialog
 
 
 def opened(user, device, *cases):
     user.window.menus.actions["Check a Device…"].trigger()
-    dialog = user.window.doctor
+    dialog = user.window.findChild(DoctorDialog)
     dialog.cases = list(cases)
     dialog.devices.setCurrentText(device)
     dialog.start_button.click()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ikun
-from ikun.gui.canvas.geometry import Sheet
+from ikun.gui.canvas.geometry import Drawing
 from ikun.gui.document import Document
 from ikun.gui.shell.start import example_paths
 from ikun.model.document.file import dumps, load
@@ -26,15 +26,15 @@ def test_every_kind_is_used():
 def test_it_is_tidy(qapp, path):
     document = Document(load(path))
     assert dumps(document.graph) == path.read_text(encoding="utf-8") and document.graph.data["description"]
-    sheet = Sheet(document)
-    boxes, areas = [box.rect for box in sheet.boxes.values()], [rect for _, rect in sheet.zones()]
-    areas += [frame.rect for frame in sheet.frames]
-    assert sheet.frames and all("\n" in frame.text for frame in sheet.frames)
-    assert not any(a.meets(b) for a, b in combinations(boxes + list(map(text_area, sheet.frames)), 2))
+    drawing = Drawing(document)
+    boxes, areas = [box.rect for box in drawing.boxes.values()], [rect for _, rect in drawing.zones()]
+    areas += [frame.rect for frame in drawing.frames]
+    assert drawing.frames and all("\n" in frame.text for frame in drawing.frames)
+    assert not any(a.meets(b) for a, b in combinations(boxes + list(map(text_area, drawing.frames)), 2))
     assert all(a.holds(b) or b.holds(a) or not a.meets(b) for a, b in combinations(areas + boxes, 2))
-    for zone, rect in sheet.zones():
-        assert {box.id for box in sheet.boxes_in(rect)} == zone.members
-    assert all(cable.source.rect.right < cable.target.rect.left for cable in sheet.cables)
+    for zone, rect in drawing.zones():
+        assert {box.id for box in drawing.boxes_in(rect)} == zone.members
+    assert all(cable.source.rect.right < cable.target.rect.left for cable in drawing.cables)
 
 
 @each_example

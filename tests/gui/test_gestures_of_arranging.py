@@ -67,7 +67,7 @@ def test_f_frames_the_selection_home_everything_and_the_minimap_moves_the_view(u
     user.click_on(user.canvas.viewport(), user.canvas.minimap.area.center())
     assert user.canvas.centre() == pytest.approx((402, 149), abs=8)
     user.keys("Home")
-    assert user.canvas.visible_rect().holds(user.canvas.sheet.bounds())
+    assert user.canvas.visible_rect().holds(user.canvas.drawing.bounds())
 
 
 def test_selecting_is_no_undo_step(user):
@@ -146,15 +146,15 @@ def test_a_comment_frame_is_written_moved_with_its_nodes_and_resized(user):
     user.drag((-40, -30), (250, 60))
     user.keys("C")
     user.enter("Grow")
-    (frame,) = user.canvas.sheet.frames
+    (frame,) = user.canvas.drawing.frames
     assert frame.text == "Grow"
     user.drag((150, frame.rect.top + 10), (160, frame.rect.top - 10))
     assert user.graph["exp"].data["pos"] == [230, -20] and user.graph["y"].data["pos"] == [0, 140]
-    corner = np.subtract(user.canvas.sheet.frames[0].rect[2:], 5)
+    corner = np.subtract(user.canvas.drawing.frames[0].rect[2:], 5)
     user.drag(tuple(corner), tuple(corner + 20))
-    assert user.canvas.sheet.frames[0].rect[2:] == tuple(corner + 25)
+    assert user.canvas.drawing.frames[0].rect[2:] == tuple(corner + 25)
     user.keys("Del")
-    assert not user.canvas.sheet.frames and "exp" in user.graph
+    assert not user.canvas.drawing.frames and "exp" in user.graph
 
 
 def test_l_lays_out_the_selection_or_all(user):
@@ -163,22 +163,22 @@ def test_l_lays_out_the_selection_or_all(user):
     user.keys("L")
     assert user.graph["sub"].data["pos"] != [440, 40] and user.graph["y"].data["pos"] == [0, 140]
     user.keys("Ctrl+Shift+A", "L")
-    assert all(cable.source.rect.right < cable.target.rect.left for cable in user.canvas.sheet.cables)
+    assert all(cable.source.rect.right < cable.target.rect.left for cable in user.canvas.drawing.cables)
 
 
 def test_group_enter_and_leave_by_the_breadcrumbs(user):
     user.drag((180, -30), (560, 100))
     user.keys("Ctrl+G")
     call = user.only("group")
-    assert set(user.canvas.sheet.boxes) == {"x", "y", "neg", "out", call}
+    assert set(user.canvas.drawing.boxes) == {"x", "y", "neg", "out", call}
     np.testing.assert_allclose(value_of(user.graph, x=X, y=Y)["out"], np.exp(X) - Y, rtol=1e-6)
     user.keys("F2")
     user.enter("gap")
     assert "gap" in [entry.title for entry in user.window.docks.palette_pane.tree.entries.values()]
     user.double_click(user.header(call))
-    assert {"exp", "sub"} <= set(user.canvas.sheet.boxes) and "out" not in user.canvas.sheet.boxes
+    assert {"exp", "sub"} <= set(user.canvas.drawing.boxes) and "out" not in user.canvas.drawing.boxes
     QApplication.processEvents()
-    user.click_on(user.window.page.crumbs.layout().itemAt(0).widget())
+    user.click_on(user.window.bench.page.crumbs.layout().itemAt(0).widget())
     user.click(user.header(call))
     user.keys("Ctrl+Shift+G")
     assert user.only("exp") and call not in user.graph
@@ -189,7 +189,9 @@ def test_find_goes_to_a_node_that_is_out_of_view(user):
     user.canvas.look_at((9000, 9000), 1)
     user.keys("Ctrl+F")
     user.enter("neg")
-    assert user.document.selection == {"neg"} and user.canvas.visible_rect().holds(user.canvas.sheet.boxes["neg"].rect)
+    assert user.document.selection == {"neg"} and user.canvas.visible_rect().holds(
+        user.canvas.drawing.boxes["neg"].rect
+    )
 
 
 def test_f1_explains_the_node(user):
@@ -227,21 +229,24 @@ def test_the_keyboard_alone_selects_connects_moves_and_disconnects(user):
 def test_the_command_palette_runs_any_command(user):
     user.command("select all")
     user.command("shrink")
-    assert {box.face.height for box in user.canvas.sheet.boxes.values()} == {24}
+    assert {box.face.height for box in user.canvas.drawing.boxes.values()} == {24}
 
 
 def test_a_zone_is_dragged_by_its_title(user):
     user.open_example("saxpy")
-    before, ((zone, rect),) = {id: box.rect for id, box in user.canvas.sheet.boxes.items()}, user.canvas.sheet.zones()
+    before, ((zone, rect),) = (
+        {id: box.rect for id, box in user.canvas.drawing.boxes.items()},
+        user.canvas.drawing.zones(),
+    )
     user.drag((rect.left + 30, rect.top + 14), (rect.left + 30, rect.top + 54))
-    assert {id for id, box in user.canvas.sheet.boxes.items() if box.rect != before[id]} == zone.members
+    assert {id for id, box in user.canvas.drawing.boxes.items() if box.rect != before[id]} == zone.members
 
 
 def test_a_zone_goes_round_a_node_that_is_not_in_it(user):
     user.open_example("host_and_device")
-    sheet, canvas = user.canvas.sheet, user.canvas
-    zone, rect = next((zone, rect) for zone, rect in sheet.zones() if zone.kind == "WithContext")
-    outsider = next(box for box in sheet.boxes.values() if box.node.kind == "Export")
+    drawing, canvas = user.canvas.drawing, user.canvas
+    zone, rect = next((zone, rect) for zone, rect in drawing.zones() if zone.kind == "WithContext")
+    outsider = next(box for box in drawing.boxes.values() if box.node.kind == "Export")
     user.document.apply("Move", {outsider.id: outsider.node.with_data(pos=[rect.right - 60, rect.top + 30])})
     canvas.look_at((rect.right, rect.top), 1.0)
     picture = canvas.grab().toImage()
@@ -256,7 +261,7 @@ def test_a_zone_goes_round_a_node_that_is_not_in_it(user):
 def test_neighbours_give_way_to_a_node_that_grows(user):
     user.double_click(user.header("exp"))
     user.enter("an_operator_with_a_very_long_name")
-    boxes = user.canvas.sheet.boxes
+    boxes = user.canvas.drawing.boxes
     assert boxes["exp"].rect.right > 440 and boxes["exp"].rect.right < boxes["sub"].rect.left and user.steps == 1
 
 
@@ -265,7 +270,7 @@ def test_the_group_of_another_file_is_in_the_search(user, tmp_path):
     user.keys("Ctrl+G")
     save(user.graph, tmp_path / "tools.ikun.json")
     save(chain(), path := tmp_path / "mine.ikun.json")
-    files.open_path(user.window, path)
+    files.open_path(user.window.bench, path)
     user.document.select(["x"])
     user.keys("A")
     user.enter("tools group")

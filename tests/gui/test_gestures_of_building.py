@@ -61,7 +61,7 @@ def test_a_formula_typed_over_its_inputs_lands_to_their_right(user):
     user.hover(user.header("x"))
     user.keys("Tab")
     user.enter("2 * x + y")
-    assert all(cable.source.rect.right < cable.target.rect.left for cable in user.canvas.sheet.cables)
+    assert all(cable.source.rect.right < cable.target.rect.left for cable in user.canvas.drawing.cables)
 
 
 def test_an_assignment_becomes_a_formula_and_an_output(user):
@@ -177,7 +177,7 @@ def test_a_wire_from_a_port_offers_what_can_feed_it(user):
 def test_fitting_ports_light_up_and_a_cycle_is_refused_with_the_reason(user):
     user.press(user.output("sub"))
     user.hover(EMPTY)
-    lit = {id for id, box in user.canvas.sheet.boxes.items() if user.canvas.gesture.fitting(box)}
+    lit = {id for id, box in user.canvas.drawing.boxes.items() if user.canvas.gesture.fitting(box)}
     assert lit == {"out", "neg"}
     user.hover(user.port("exp", "a"))
     assert "exp" in user.canvas.message.text() and "cycle" in user.canvas.message.text()
@@ -202,7 +202,7 @@ def test_an_operand_keeps_its_place_when_the_one_before_it_goes(user):
 def test_a_node_dropped_on_a_wire_is_inserted_and_the_rest_makes_room(user):
     user.drag(user.header("neg"), user.wire("sub", "out"))
     np.testing.assert_allclose(value_of(user.graph, x=X, y=Y)["out"], Y - np.exp(X), rtol=1e-6)
-    boxes = user.canvas.sheet.boxes
+    boxes = user.canvas.drawing.boxes
     assert boxes["sub"].rect.right < boxes["neg"].rect.left and boxes["neg"].rect.right < boxes["out"].rect.left
     assert user.steps == 1
 
@@ -229,9 +229,9 @@ def test_plumbing_comes_ready_wired(user, kind, expected):
     user.keys("A")
     user.enter("result =")
     assert value_of(user.graph, x=X, y=Y)["result"].tolist() == expected
-    boxes = list(user.canvas.sheet.boxes.values())
+    boxes = list(user.canvas.drawing.boxes.values())
     assert not any(a.rect.meets(b.rect) for a in boxes for b in boxes if a is not b)
-    assert len(user.canvas.sheet.zones()) == 1
+    assert len(user.canvas.drawing.zones()) == 1
 
 
 def test_ctrl_delete_reconnects(user):
@@ -256,7 +256,7 @@ def test_a_port_takes_a_typed_number_and_lets_it_go(user):
     user.click(user.field("sub", "b"))
     user.enter("0.5")
     np.testing.assert_allclose(value_of(user.graph, x=X)["out"], np.exp(X) - 0.5, rtol=1e-6)
-    assert len(user.canvas.sheet.boxes) == 6 and len(user.graph) == 7
+    assert len(user.canvas.drawing.boxes) == 6 and len(user.graph) == 7
     user.drag(user.output("y"), user.port("sub", "b"))
     assert len(user.graph) == 6
 
@@ -313,4 +313,4 @@ def test_a_new_parameter_gets_a_symbol_that_follows_its_name(user):
     for names in ("u, v, w", "u, v, third"):
         user.click(user.field("lambda", "params"))
         user.enter(names)
-    assert user.only("third") in user.canvas.sheet.zones()[0][0].members and len(user.graph) == 11
+    assert user.only("third") in user.canvas.drawing.zones()[0][0].members and len(user.graph) == 11

@@ -55,7 +55,7 @@ def test_undo_after_leaving_a_group_takes_back_one_step_and_shows_it(user):
     user.keys("M", "U")
     assert user.document.level is None
     user.keys("Ctrl+Z")
-    assert user.text == after_first and "exp" in user.canvas.sheet.boxes
+    assert user.text == after_first and "exp" in user.canvas.drawing.boxes
 
 
 @pytest.mark.parametrize("keys", [["Ctrl+D"], ["Ctrl+C", "Ctrl+V"]])
@@ -83,9 +83,9 @@ def test_a_group_that_is_cut_and_pasted_stays_one_group(user):
 def test_the_view_leaves_a_group_that_is_gone(user, way):
     grouped(user)
     user.keys("Return")
-    assert user.window.page.crumbs.isVisible()
+    assert user.window.bench.page.crumbs.isVisible()
     user.command("Clear the Graph") if way == "clear" else user.keys(*{"undo": ["Ctrl+Z"]}.get(way, ["Ctrl+A", "Del"]))
-    assert user.document.level is None and not user.window.page.crumbs.isVisible()
+    assert user.document.level is None and not user.window.bench.page.crumbs.isVisible()
     assert_canvas_matches_model(user.canvas)
 
 
@@ -95,12 +95,13 @@ def test_dying_while_saving_leaves_the_old_file(tmp_path):
     script = f"""
 import os
 from PySide6.QtWidgets import QApplication
-from ikun.gui import files, main
+from ikun.gui import main
+from ikun.gui.shell import files
 application = QApplication([])
 window = main.open_window(main.Path({str(path)!r}))
-window.page.document.apply("Delete", {{"neg": None}})
+window.bench.page.document.apply("Delete", {{"neg": None}})
 os.fsync = lambda _: os.kill(os.getpid(), 9)
-files.save_page(window, window.page)
+files.save_page(window.bench, window.bench.page)
 """
     done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, timeout=100)
     assert done.returncode == -signal.SIGKILL, done.stderr
@@ -111,8 +112,8 @@ def test_a_truncated_file_leaves_the_open_graph_as_it_was(user, tmp_path):
     user.open(chain())
     before = user.text
     (path := tmp_path / "cut.ikun.json").write_text(before[:200])
-    files.open_path(user.window, path)
-    assert "not valid JSON" in user.asked[0] and user.text == before and len(user.window.pages) == 1
+    files.open_path(user.window.bench, path)
+    assert "not valid JSON" in user.asked[0] and user.text == before and len(user.window.bench.pages) == 1
 
 
 def test_an_unknown_kind_is_drawn_and_saved_back_with_every_id(user, tmp_path):
@@ -120,9 +121,9 @@ def test_an_unknown_kind_is_drawn_and_saved_back_with_every_id(user, tmp_path):
     source = {"id": "x", "kind": "Constant", "value": 1, "pos": [0, 0]}
     save(graph_of(source, stranger, vendor={"a": 1}), path := tmp_path / "odd.ikun.json")
     before = json.loads(path.read_bytes())
-    files.open_path(user.window, path)
+    files.open_path(user.window.bench, path)
     QApplication.processEvents()
-    assert [cable.target.face.title for cable in user.canvas.sheet.cables] == ["Hologram"]
+    assert [cable.target.face.title for cable in user.canvas.drawing.cables] == ["Hologram"]
     user.click(user.header("x"))
     user.keys("Alt+Down", "Ctrl+S")
     before["nodes"][0]["pos"] = [0, 12]
@@ -133,13 +134,14 @@ def test_a_graph_lies_the_same_at_any_scale_and_font_size(tmp_path):
     script = """
 import sys
 from PySide6.QtWidgets import QApplication
-from ikun.gui import files, main
+from ikun.gui import main
+from ikun.gui.shell import files
 from ikun.gui.canvas import operations
 application = QApplication([])
 window = main.open_window(None)
-operations.lay_out(window.page.canvas)
-print(window.devicePixelRatio(), {id: tuple(box.rect) for id, box in window.page.canvas.sheet.boxes.items()})
-window.page.document.undo_stack.setClean()
+operations.lay_out(window.bench.page.canvas)
+print(window.devicePixelRatio(), {id: tuple(box.rect) for id, box in window.bench.page.canvas.drawing.boxes.items()})
+window.bench.page.document.undo_stack.setClean()
 window.close()
 """
 
@@ -160,8 +162,8 @@ def test_a_file_without_places_is_laid_out_and_left_unchanged_until_it_is_edited
     graph.apply({node.id: node.with_data(pos=None) for node in graph.nodes()})
     save(graph, path := tmp_path / "bare.ikun.json")
     before = path.read_bytes()
-    files.open_path(user.window, path)
-    boxes = list(user.canvas.sheet.boxes.values())
+    files.open_path(user.window.bench, path)
+    boxes = list(user.canvas.drawing.boxes.values())
     assert len(boxes) == 6 and not any(a.rect.meets(b.rect) for a in boxes for b in boxes if a is not b)
     user.keys("Ctrl+S")
     assert path.read_bytes() == before and load(path)["x"].data.get("pos") is None

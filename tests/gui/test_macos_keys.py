@@ -8,6 +8,7 @@ from PySide6.QtWidgets import QApplication, QListWidget, QTreeWidget
 
 from ikun.gui.panes.code_view import CodeView
 from ikun.gui.shell import menus
+from ikun.gui.shell.command_search import keys_of, menu_actions
 from ikun.gui.shell.commands import MENUS, Menu
 
 
@@ -17,7 +18,7 @@ def native_press(window, keys):
     claim = QKeyEvent(QEvent.Type.ShortcutOverride, combination.key(), combination.keyboardModifiers())
     claim.ignore()
     QApplication.sendEvent(QApplication.focusWidget(), claim)
-    for _, action in window.menus.listed():
+    for _, action in menu_actions(window):
         if not claim.isAccepted() and action.isEnabled() and action.shortcut() == QKeySequence(keys):
             action.trigger()
 
@@ -33,7 +34,7 @@ def test_the_keys_of_the_canvas_act_only_there_under_a_native_menu_bar(user, ope
         native_press(user.window, keys)
     assert (user.text, clipboard.text()) == (before, "mine")
     copy = user.window.menus.actions["Copy"]
-    assert copy.isEnabled() and menus.keys_of(copy).endswith("C")  # for the menus and the hints
+    assert copy.isEnabled() and keys_of(copy).endswith("C")  # for the menus and the hints
     user.canvas.setFocus()
     native_press(user.window, "Del")
     assert "neg" not in user.graph

@@ -132,8 +132,8 @@ def test_a_problem_shows_on_its_node_jumps_to_it_and_is_mended_with_a_click(user
     graph.apply({"y": graph["y"].with_data(type="i32[n]")})
     user.open(graph)
     user.wait_for_compiler()
-    assert user.canvas.stage.nodes[user.canvas.sheet.boxes["sub"]].look.problems
-    assert user.canvas.stage.nodes[user.canvas.sheet.boxes["exp"]].look.type == "f32[n]"
+    assert user.canvas.scene_items.nodes[user.canvas.drawing.boxes["sub"]].look.problems
+    assert user.canvas.scene_items.nodes[user.canvas.drawing.boxes["exp"]].look.type == "f32[n]"
     user.drag(user.header("sub"), np.add(user.header("sub"), 30))
     user.document.select(())
     user.window.docks.bring_up("Problems")
@@ -179,9 +179,9 @@ def test_a_formula_underlines_its_faults_and_escape_restores_it(user, formula):
 
 def test_a_formula_expands_and_collapses_and_keeps_its_value(user, formula):
     user.keys("Escape", "E")
-    boxes = list(user.canvas.sheet.boxes.values())
+    boxes = list(user.canvas.drawing.boxes.values())
     assert {box.face.title for box in boxes} == {"x", "mul", "add", "sqrt", "out"}
-    assert all(cable.source.rect.right < cable.target.rect.left for cable in user.canvas.sheet.cables)
+    assert all(cable.source.rect.right < cable.target.rect.left for cable in user.canvas.drawing.cables)
     assert value_of(user.graph, x=np.float32([0, 0.75]))["out"].tolist() == [1, 1.25]
     user.keys("Shift+E")
     assert len(user.graph) == 3 and value_of(user.graph, x=np.float32([0, 0.75]))["out"].tolist() == [1, 1.25]
@@ -196,4 +196,4 @@ def test_the_missing_atomic_constraint_is_added_from_the_keyboard_and_stands_in_
     user.keys("N", "Ctrl+.", "Return")
     user.wait_for_compiler()
     assert not user.document.diagnostics and user.only("AtomicConstraint")
-    assert all(cable.source.rect.right < cable.target.rect.left for cable in user.canvas.sheet.cables)
+    assert all(cable.source.rect.right < cable.target.rect.left for cable in user.canvas.drawing.cables)

@@ -11,8 +11,9 @@ from PySide6.QtWidgets import QApplication, QLabel
 
 from ikun.gui import help, main, picture
 from ikun.gui.canvas import scene_items
+from ikun.gui.shell.command_search import menu_actions
 from ikun.gui.shell.start import example_paths
-from ikun.gui.shell.state import remember_file
+from ikun.gui.state import remember_file
 from ikun.gui.theme import DARK, LIGHT, theme
 from ikun.model.document.file import save
 from ikun.model.errors import GraphError
@@ -22,7 +23,7 @@ MARKUP = "<img src=x><b>&amp;"
 
 
 def test_no_two_commands_share_a_shortcut(user):
-    keys = Counter(each.toString() for _, action in user.window.menus.listed() for each in action.shortcuts())
+    keys = Counter(each.toString() for _, action in menu_actions(user.window) for each in action.shortcuts())
     assert len(keys) > 60 and max(keys.values()) == 1 and "" not in keys
 
 
@@ -39,7 +40,7 @@ def test_a_newcomer_starts_on_softmax_and_the_docks_remember_their_places(user, 
     first = main.open_window(None)
     first.resize(1366, 768)
     QApplication.processEvents()
-    assert (first.page.document.title, first.page.document.path, first.size().toTuple()) == (
+    assert (first.bench.page.document.title, first.bench.page.document.path, first.size().toTuple()) == (
         "softmax",
         None,
         (1366, 768),
@@ -50,19 +51,19 @@ def test_a_newcomer_starts_on_softmax_and_the_docks_remember_their_places(user, 
     save(chain(), path := tmp_path / "mine.ikun.json")
     remember_file(path)
     second = main.open_window(None)
-    assert second.page is None and second.start.recent.item(0).text() == "mine"
-    second.new_page()
+    assert second.bench.page is None and second.bench.start.recent.item(0).text() == "mine"
+    second.bench.new_page()
     assert second.docks.docks["Palette"].isHidden() and not second.docks.docks["Inspector"].isHidden()
     second.close()
 
 
 def test_the_gallery_opens_an_example_and_tabs_keep_their_own_history(user):
-    gallery = user.window.start.gallery
+    gallery = user.window.bench.start.gallery
     assert gallery.count() == len(example_paths()) >= 20
     user.click_on(gallery.viewport(), gallery.visualItemRect(gallery.item(0)).center())
     assert user.document.title == "saxpy"
     user.keys("Ctrl+A", "Del", "Ctrl+N", "Ctrl+Z", "Ctrl+Shift+Tab")
-    assert len(user.graph) == 0 and user.window.tabs.tabText(1) == "saxpy •"
+    assert len(user.graph) == 0 and user.window.bench.tabs.tabText(1) == "saxpy •"
     user.keys("Ctrl+Z")
     assert len(user.graph) == 10
 
@@ -107,7 +108,7 @@ def test_the_inspector_edits_the_selection_and_follows_undo(user):
         inspector.fields[caption].setFocus()
         user.enter(text)
         QApplication.processEvents()
-    assert user.canvas.sheet.boxes["neg"].face.title == "minus seven" and user.steps == 2
+    assert user.canvas.drawing.boxes["neg"].face.title == "minus seven" and user.steps == 2
     user.keys("Ctrl+1", "Ctrl+Z", "Ctrl+Z")
     user.wait_until(lambda: inspector.fields["label"].text() == inspector.fields["a"].text() == "")
 
@@ -157,7 +158,7 @@ def test_odd_values_in_a_file_are_drawn_and_stay_text(user, tmp_path):
     ]
     user.open(graph_of(*nodes, frames=frames, name=MARKUP, description=7))
     user.wait_for_compiler()
-    for box in user.canvas.sheet.boxes.values():
+    for box in user.canvas.drawing.boxes.values():
         user.document.select([box.id])
         user.window.docks.inspector.refresh()
         assert "<img" not in help.tooltip(user.document, box.node, box.face, None) + help.node_page(
@@ -165,7 +166,7 @@ def test_odd_values_in_a_file_are_drawn_and_stay_text(user, tmp_path):
         )
     user.keys("Ctrl+A", "L", "Ctrl+D")
     assert_canvas_matches_model(user.canvas)
-    picture.save_picture(user.canvas.sheet, tmp_path / "odd.svg")
+    picture.save_picture(user.canvas.drawing, tmp_path / "odd.svg")
     assert MARKUP in "".join(ElementTree.parse(tmp_path / "odd.svg").getroot().itertext())
 
 
@@ -187,7 +188,7 @@ def test_a_large_graph_is_an_overview_from_afar_and_has_items_only_near_the_view
             {"id": f"n{n}", "kind": "Extension", "name": "abs", "inputs": {"args": [f"n{n - 1}"]}, "pos": place}
         )
     user.open(graph_of(*nodes))
-    assert 0 < len(user.canvas.stage.nodes) < 100
+    assert 0 < len(user.canvas.scene_items.nodes) < 100
     user.keys("Home")
     assert not user.canvas.scene().items()
     start, end = (3052, 1830), (3152, -100)

@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QFileDialog
 from ikun.gui import main
 from ikun.gui.shell import files, recovery
 from ikun.gui.shell.start import EXAMPLES
-from ikun.gui.shell.state import recent_files
+from ikun.gui.state import recent_files
 from ikun.model.document.file import dumps, load, save
 from tests.gui.driver import chain
 
@@ -20,7 +20,7 @@ from tests.gui.driver import chain
 def path(user, tmp_path):
     """A saved graph, open, with one edit that is not saved."""
     save(chain(), path := tmp_path / "mine.ikun.json")
-    files.open_path(user.window, path)
+    files.open_path(user.window.bench, path)
     user.document.select(["neg"])
     user.keys("Del")
     return path
@@ -42,7 +42,7 @@ def changed_elsewhere(path):
 def test_closing_asks_about_unsaved_work(user, path, answer, is_open, is_saved):
     user.answers.append(answer)
     user.keys("Ctrl+W")
-    assert (len(user.window.pages), "neg" not in load(path)) == (is_open, is_saved)
+    assert (len(user.window.bench.pages), "neg" not in load(path)) == (is_open, is_saved)
 
 
 def test_quitting_asks_too_and_can_be_cancelled(user, path):
@@ -95,7 +95,7 @@ def test_a_save_that_runs_out_of_room_leaves_the_old_file_and_the_work(user, pat
 
 
 def test_work_with_no_recovery_copy_is_flagged_until_it_has_one(user, path):
-    page = user.window.page
+    page = user.window.bench.page
     with files_limited_to(300):
         page.recovery.write()
     user.keys("Ctrl+A", "M")
@@ -107,16 +107,16 @@ def test_work_with_no_recovery_copy_is_flagged_until_it_has_one(user, path):
 def test_work_is_recovered_though_the_editors_own_folder_cannot_be_written(user, path):
     own, spare = recovery.folders()
     own.write_text("in the way")
-    page, text = user.window.page, user.text
+    page, text = user.window.bench.page, user.text
     page.recovery.write()
     assert page.recovery_banner.isHidden() and spare.stat().st_mode & 0o077 == 0
     page.recovery.slots.pop().lock.unlock()  # as if the editor had died
-    user.window.remove_page(page)
+    user.window.bench.remove_page(page)
     user.answers.append("Recover")
-    files.offer_recovery(user.window)
+    files.offer_recovery(user.window.bench)
     assert user.text == text and user.document.path == path
     own.unlink()
-    user.window.page.recovery.write()
+    user.window.bench.page.recovery.write()
     assert not list(spare.iterdir()) and dumps(load(*own.glob("*.json"))) == text
 
 
@@ -124,7 +124,7 @@ def test_the_recovery_copy_has_what_is_still_being_typed(user, path):
     user.keys("Ctrl+S", "C")
     user.keys("Return", "Ctrl+S", "F2")
     user.write("Half a thought")
-    copy = user.window.page.recovery.slots[0].copy
+    copy = user.window.bench.page.recovery.slots[0].copy
     user.wait_until(copy.exists)
     assert load(copy).data["frames"][0]["text"] == "Half a thought" and not user.document.is_modified
     user.keys("Esc")
@@ -135,27 +135,27 @@ def test_saving_keeps_a_link_and_the_permissions(user, tmp_path):
     save(chain(), real := tmp_path / "real.ikun.json")
     real.chmod(0o640)
     (link := tmp_path / "link.ikun.json").symlink_to(real)
-    files.open_path(user.window, link)
+    files.open_path(user.window.bench, link)
     user.keys("Ctrl+A", "Del", "Ctrl+S")
     assert link.is_symlink() and not len(load(real)) and real.stat().st_mode & 0o777 == 0o640
 
 
 def test_a_change_on_disk_is_loaded_when_nothing_would_be_lost(user, tmp_path):
     save(chain(), path := tmp_path / "mine.ikun.json")
-    files.open_path(user.window, path)
+    files.open_path(user.window.bench, path)
     changed_elsewhere(path)
     user.wait_until(lambda: user.graph.name == "theirs")
-    assert len(user.window.pages) == 1
+    assert len(user.window.bench.pages) == 1
 
 
 def test_a_change_on_disk_never_replaces_edits_or_is_overwritten_unasked(user, path):
     changed_elsewhere(path)
-    user.wait_until(user.window.page.banner.isVisible)
+    user.wait_until(user.window.bench.page.banner.isVisible)
     user.answers.append("Cancel")
     user.keys("Ctrl+S")
     assert "neg" not in user.graph and load(path).name == "theirs"
     user.answers.append("Reload")
-    user.click_on(user.window.page.banner.button)
+    user.click_on(user.window.bench.page.banner.button)
     assert user.graph.name == "theirs" and not user.document.is_modified
 
 
@@ -168,7 +168,7 @@ def test_a_file_that_vanishes_counts_as_unsaved(user, path):
 
 
 def test_a_file_that_comes_back_is_noticed(user, path):
-    banner = user.window.page.banner
+    banner = user.window.bench.page.banner
     path.unlink()
     user.wait_until(lambda: "no longer" in banner.label.text())
     changed_elsewhere(path)
@@ -176,7 +176,7 @@ def test_a_file_that_comes_back_is_noticed(user, path):
 
 
 def test_the_recovery_copy_goes_with_a_save_and_is_not_offered_while_its_editor_runs(user, path):
-    copy = user.window.page.recovery
+    copy = user.window.bench.page.recovery
     copy.write()
     assert dumps(load(copy.slots[0].copy)) == user.text and not list(recovery.abandoned())
     user.keys("Ctrl+S")
@@ -193,9 +193,9 @@ from PySide6.QtWidgets import QApplication
 from ikun.gui import main
 application = QApplication([])
 window = main.open_window(main.Path({str(path)!r}))
-document, count = window.page.document, itertools.count()
+document, count = window.bench.page.document, itertools.count()
 def edit():
-    if window.page.recovery.slots[0].copy.exists():
+    if window.bench.page.recovery.slots[0].copy.exists():
         os.kill(os.getpid(), 9)
     document.apply("Label", {{"x": document.graph["x"].with_data(label=f"edit {{next(count)}}")}})
 timer = QTimer(interval=100, timeout=edit)
@@ -204,8 +204,8 @@ application.exec()
 """
     assert subprocess.run([sys.executable, "-P", "-c", script], timeout=100, capture_output=True).returncode == -9
     user.answers += ["Not Now", "Recover"]
-    files.offer_recovery(user.window)
-    files.offer_recovery(user.window)
+    files.offer_recovery(user.window.bench)
+    files.offer_recovery(user.window.bench)
     assert user.graph["x"].data["label"].startswith("edit") and user.document.path == path
     assert user.document.is_modified and path.read_bytes() == before
     user.keys("Ctrl+S")
@@ -218,18 +218,19 @@ def test_an_editor_killed_in_mid_save_leaves_a_whole_file_and_the_work(user, tmp
     script = f"""
 import os
 from PySide6.QtWidgets import QApplication
-from ikun.gui import files, main
+from ikun.gui import main
+from ikun.gui.shell import files
 application = QApplication([])
 window = main.open_window(main.Path({str(path)!r}))
-window.page.document.apply("Delete", {{"neg": None}})
-window.page.recovery.write()
+window.bench.page.document.apply("Delete", {{"neg": None}})
+window.bench.page.recovery.write()
 os.{moment} = lambda *arguments, real=os.{moment}: (real(*arguments), os.kill(os.getpid(), 9))
-files.save_page(window, window.page)
+files.save_page(window.bench, window.bench.page)
 """
     assert subprocess.run([sys.executable, "-P", "-c", script], timeout=100, capture_output=True).returncode == -9
     assert len(load(path)) == len(chain()) - is_saved
     user.answers.append("Recover")
-    files.offer_recovery(user.window)
+    files.offer_recovery(user.window.bench)
     assert "neg" not in user.graph and user.document.path == path
 
 
@@ -246,4 +247,4 @@ def test_an_unexpected_exception_shows_a_report_and_keeps_the_document(user, pat
     user.keys("Ctrl+A", "Del", "Del")
     user.wait_until(lambda: user.asked)
     assert len(user.asked) == 1 and "&lt;planted&gt;" in user.asked[0] and "Traceback" in capsys.readouterr().err
-    assert user.text == before == dumps(load(user.window.page.recovery.slots[0].copy))
+    assert user.text == before == dumps(load(user.window.bench.page.recovery.slots[0].copy))

@@ -211,7 +211,7 @@ def test_the_editor_shows_markup_as_text(user, is_broken):
     user.open(graph)
     user.wait_for_compiler()
     pages = []
-    for box in user.canvas.sheet.boxes.values():
+    for box in user.canvas.drawing.boxes.values():
         user.document.select([box.id])
         user.window.docks.inspector.refresh()
         pages += [help.tooltip(user.document, box.node, box.face, row) for row in (None, *box.face.rows)]

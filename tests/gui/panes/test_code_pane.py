@@ -162,7 +162,8 @@ def test_odd_text_keeps_its_lines_and_its_colours(studio, tmp_path):
     view.grab()
     comment = view.document().findBlockByNumber(line).layout().formats()[0]
     assert view.blockCount() == len(view.listing.lines)
-    assert (comment.start, comment.length, comment.format.foreground().color()) == (0, 12, theme.colours.muted)
+    end = view.listing.lines[line].index("*/") + 2
+    assert (comment.start, comment.length, comment.format.foreground().color()) == (0, end, theme.colours.muted)
 
 
 def test_the_metal_lexer():

@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 
@@ -78,11 +79,11 @@ def test_a_killed_worker_comes_back_with_nothing_lost(studio):
 
 def test_each_document_keeps_its_own_results(studio):
     studio.open()
-    first, good = studio.user.window.page, studio.source
+    first, good = studio.user.window.bench.page, studio.source
     studio.change("exp", name="nonsense")
     studio.open(program_graph("tanh(x)", x="f32[n]"))
     assert "tanhf" in studio.source and studio.panes.code.source.banner.isHidden()
-    studio.user.window.show_page(first)
+    studio.user.window.bench.show_page(first)
     studio.settle()
     assert studio.source == good and "nonsense" in studio.panes.code.source.banner.label.text()
 
@@ -107,4 +108,5 @@ def test_the_worker_imports_no_qt_and_ends_with_its_editor():
     script = "import sys, ikun.runtime.worker.handlers, ikun.runtime.worker.running; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "PySide6" not in done.stdout
-    assert subprocess.run([sys.executable, "-m", "ikun.runtime.worker"], input=b"", timeout=60).returncode == 0
+    ended = subprocess.run([sys.executable, "-m", "ikun.runtime.worker"], input=b"", timeout=60)
+    assert ended.returncode == -signal.SIGKILL  # it ends its whole process group, with any compiler that it started

@@ -5,8 +5,8 @@ from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QFileDialog
 
 from ikun.emit.host.base import DeviceLost
+from ikun.gui import state as remembered
 from ikun.gui.panes.device_picker import ANOTHER_MACHINE, DevicePicker
-from ikun.gui.shell import state as remembered
 from ikun.model.document.file import loads
 from ikun.model.errors import RunError
 from ikun.model.samples.data import Samples

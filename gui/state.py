@@ -35,3 +35,7 @@ def hosts() -> list[str]:
 
 def remember_hosts(names: Iterable[str]) -> None:
     settings().setValue("hosts", list(dict.fromkeys(names)))
+
+
+def shows_minimap() -> bool:
+    return bool(settings().value("minimap", True, bool))
