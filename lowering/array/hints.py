@@ -8,19 +8,19 @@ from ikun.model.ir.builder import credit
 from ikun.model.ir.node import BARRIERS, CONTEXTS, Mark, Node, walk, whole_of
 from ikun.model.ir.program import Program
 
-WISHES = Rules()
+HINTS = Rules()
 _SCHEDULES = ("tiled", "unrolled", "vectorized")
 
 
 class _Reader(Rewriter):
     def __init__(self, program: Program, log: Log) -> None:
-        super().__init__(program.builder, WISHES, log)
+        super().__init__(program.builder, HINTS, log)
         self.marks = [node.attr for node in walk(program.roots) if node.op == "mark"]
         self.uses_host = log.target.gpu and any(mark.kind == "cpu" for mark in self.marks)
 
 
-@WISHES.on("mark", "note wish")
-def _note_wish(rw: Rewriter, node: Node) -> Node | None:
+@HINTS.on("mark", "note hint")
+def _note_hint(rw: Rewriter, node: Node) -> Node | None:
     """A schedule, a register or a copy changes no value: it is noted for the loop that computes it, which may fuse."""
     assert isinstance(rw, _Reader)
     mark: Mark = node.attr
@@ -43,9 +43,9 @@ def _note_wish(rw: Rewriter, node: Node) -> Node | None:
     return value
 
 
-def read_wishes(program: Program, log: Log) -> Program:
+def read_hints(program: Program, log: Log) -> Program:
     reader = _Reader(program, log)
     if not reader.marks:
         return program
-    wishes = tuple(dict.fromkeys(mark for mark in reader.marks if mark.kind in _SCHEDULES))
-    return replace(reader.program(program), wishes=wishes)
+    hints = tuple(dict.fromkeys(mark for mark in reader.marks if mark.kind in _SCHEDULES))
+    return replace(reader.program(program), wishes=hints)

@@ -6,7 +6,7 @@ from ikun.lowering.array.contraction import contract
 from ikun.lowering.array.distribute import distribute
 from ikun.lowering.array.folds import parallelise, prune
 from ikun.lowering.array.fuse import fuse
-from ikun.lowering.array.hints import read_wishes
+from ikun.lowering.array.hints import read_hints
 from ikun.lowering.array.rewrite import Renamer, rewriting
 from ikun.lowering.array.simplify import ALGEBRA, APPROXIMATIONS, CONSTANTS, STRENGTH
 from ikun.lowering.trace import Pass
@@ -19,9 +19,7 @@ ARRAY_PASSES: list[Pass[Program, Program]] = [
         lambda program, _: Renamer(program.builder).program(program),
         optional=False,
     ),
-    Pass(
-        "read-wishes", "Notes schedules and registers, and keeps the stages and contexts.", read_wishes, optional=False
-    ),
+    Pass("read-hints", "Notes schedules and registers, and keeps the stages and contexts.", read_hints, optional=False),
     Pass("fold-constants", "Computes now what does not depend on the inputs.", rewriting(CONSTANTS, APPROXIMATIONS)),
     Pass("contract", "Joins a product with the sums that use it, at all its uses or at none.", contract),
     Pass("fuse", "Computes each element where it is used, so that arrays between steps are never stored.", fuse),

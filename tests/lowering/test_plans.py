@@ -139,13 +139,13 @@ def test_a_layout_changes_the_signature():
     ("kind", "setting"), [("Tiled", {"size": 512}), ("Unrolled", {"factor": 3}), ("Vectorized", {"width": 2})]
 )
 def test_a_schedule_node_shows_in_the_code(body, kind, setting):
-    plain, wished = (graph(each, **X, **MATRIX) for each in (body, node(kind, text(body), **setting)))
-    assert ikun.compile(plain, "cuda").source != ikun.compile(wished, "cuda").source
-    assert not warnings(wished)
-    agrees(wished, {"n": 2001, "r": 3, "c": 1030}, devices=["cuda-sim"])
+    plain, hinted = (graph(each, **X, **MATRIX) for each in (body, node(kind, text(body), **setting)))
+    assert ikun.compile(plain, "cuda").source != ikun.compile(hinted, "cuda").source
+    assert not warnings(hinted)
+    agrees(hinted, {"n": 2001, "r": 3, "c": 1030}, devices=["cuda-sim"])
 
 
-def test_a_wish_that_cannot_be_granted_says_so():
+def test_a_hint_that_cannot_be_granted_says_so():
     (warning,) = warnings(graph(node("Vectorized", text("x * 2"), width=3), **X))
     assert "cannot be vectorized by 3" in warning
 

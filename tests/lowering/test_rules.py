@@ -42,7 +42,7 @@ CASES = {
     "fold each column": "reduce(lambda acc, row: acc * 0.5 + row, 0.0, a)",
     "unpack small state": "scan(lambda l, r: l[0] * r + l[1] * [0, 1], [1, 0], k[:, None] + [0, 1], associative=True)",
     "dead state": op("get_index", loop(3, put(first, op("mul", first, first)), put(second, op("sub", 1, second))), 0),
-    "note wish": node("Vectorized", text("x * 2"), width=2),
+    "note hint": node("Vectorized", text("x * 2"), width=2),
     "proved comparison": "tabulate(lambda i: x[n - 1 - i], n)",
     "proved choice": "tabulate(lambda i: x[(i + 1) % n], n)",
     "in range unless empty": "map(lambda r: r[argmax(r)], a)",

@@ -11,7 +11,7 @@ import pytest
 
 import ikun
 from ikun.lowering import plan, schedule
-from ikun.lowering.schedule.codegen.frame import Frame
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.trace import Rule
 from ikun.model.ir.size_expr import conjuncts
 from ikun.runtime import DEVICES
@@ -60,7 +60,7 @@ def reachable_entries(steps, true=frozenset(), false=()):
 def test_the_cases_pass_and_reach_every_rule_schedule_and_entry_point(monkeypatch):
     if reason := DEVICES["cuda-sim"].lacks():
         pytest.skip(reason)
-    callers, launch = {}, Frame.launch
+    callers, launch = {}, KernelWriter.launch
 
     def recording(frame, *arguments):
         launch(frame, *arguments)
@@ -70,7 +70,7 @@ def test_the_cases_pass_and_reach_every_rule_schedule_and_entry_point(monkeypatc
         step = next(step for step in reversed(frame.host.steps) if isinstance(step, plan.Launch))
         callers.update((variant.entry, lines) for variant in step.variants)
 
-    monkeypatch.setattr(Frame, "launch", recording)
+    monkeypatch.setattr(KernelWriter, "launch", recording)
     fired, reached, unlaunched = set(), set(), {}
     for device in (DEVICES[name] for name in ("cpu", "cuda-sim", "metal-sim")):
         for case in CASES.values():

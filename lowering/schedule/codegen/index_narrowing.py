@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ikun.lowering.analysis.ranges import counted
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, bottom_up
 from ikun.model.ir.polynomial import Monomial, Polynomial
@@ -18,7 +18,7 @@ _ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "min", "max", "quotient", "
 class Narrowing:
     """Bounds each value's magnitude by a polynomial in what the host knows, and collects the bounds relied on."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: PlanBuilder) -> None:
         self._host = host
         self._bounds: dict[Node, Polynomial | None] = {}
         self._relied: dict[Monomial, int] = {}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ikun.lowering.analysis.ranges import is_count
 from ikun.lowering.kernel.builder import Operand, element_of
 from ikun.lowering.kernel.ir import INDEX, Region, Value
-from ikun.lowering.schedule.codegen.scalar_codegen import Coder
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.monoids import neutral, neutral_value
@@ -29,7 +29,7 @@ class _Named:
 
     commutative, has_neutral = True, True
 
-    def __init__(self, code: Coder, node: Node) -> None:
+    def __init__(self, code: ScalarCodegen, node: Node) -> None:
         self.code, self.k, self.node = code, code.k, node
         self.elements, self.inits = [node.args[2]], [node.args[1]]
         self.parts = [Part(node.dtype.working, _label(code, node) or _NAMES.get(node.attr, "bits"))]
@@ -57,7 +57,7 @@ class _Named:
 class _Extreme(_Named):
     """`argmax` or `argmin`: a value and where it is."""
 
-    def __init__(self, code: Coder, node: Node) -> None:
+    def __init__(self, code: ScalarCodegen, node: Node) -> None:
         super().__init__(code, node)
         position = INDEX if code.k.narrowing.extent_fits(node.args[0].extent) else I64
         self.parts = [Part(node.args[2].dtype.working, "best"), Part(position, _label(code, node) or "best_at")]
@@ -98,7 +98,7 @@ class _Claimed:
 
     commutative, has_neutral = False, False
 
-    def __init__(self, code: Coder, node: Node) -> None:
+    def __init__(self, code: ScalarCodegen, node: Node) -> None:
         self.code, self.k, self.node, self.loop = code, code.k, node, Loop.of(node)
         self.elements, self.inits = list(self.loop.elements), list(self.loop.inits)
         self.parts = [Part(state.dtype.working, state.label or "state") for state in self.loop.states]
@@ -126,7 +126,7 @@ class _Flagged(_Claimed):
 
     has_neutral = True
 
-    def __init__(self, code: Coder, node: Node) -> None:
+    def __init__(self, code: ScalarCodegen, node: Node) -> None:
         super().__init__(code, node)
         self.parts.append(Part(BOOL, "started"))
 
@@ -156,7 +156,9 @@ class _Flagged(_Claimed):
 class Folds:
     """Folds or scans of one extent, carried side by side as one list of values."""
 
-    def __init__(self, code: Coder, nodes: Sequence[Node], var: Node | None = None, by_position: bool = False) -> None:
+    def __init__(
+        self, code: ScalarCodegen, nodes: Sequence[Node], var: Node | None = None, by_position: bool = False
+    ) -> None:
         """`by_position`: the schedule knows which values exist, and throws away what it makes of the others."""
         self.code, self.k, self.nodes = code, code.k, nodes
         self.var = var or max((node.args[0] for node in nodes), key=lambda var: var.level)
@@ -313,7 +315,7 @@ def _combined(monoid: _Named | _Claimed, left: Values, right: Values, in_order: 
     return monoid.k.call("combine", left + right, names, lambda own: monoid.combine(own[:count], own[count:], in_order))
 
 
-def _label(code: Coder, node: Node) -> str:
+def _label(code: ScalarCodegen, node: Node) -> str:
     """The user's name for a fold, unless a buffer has that."""
     return "" if node.label in code.host.buffers else node.label
 
@@ -322,7 +324,7 @@ def _fills_warp(lanes: float | None) -> bool:
     return lanes is not None and lanes >= WARP
 
 
-def _monoid(code: Coder, node: Node, by_position: bool) -> _Named | _Claimed:
+def _monoid(code: ScalarCodegen, node: Node, by_position: bool) -> _Named | _Claimed:
     if node.op in ("fold", "scan"):
         harmless = by_position and all(map(code.placement.safe, Loop.of(node).steps))
         return _Claimed(code, node) if harmless else _Flagged(code, node)

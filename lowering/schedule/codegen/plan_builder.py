@@ -37,7 +37,7 @@ class Stored(NamedTuple):
 
 
 @dataclass
-class Scope:
+class PathState:
     """What the host has on one path through the plan, or in one round of a loop."""
 
     binds: frozenset[Node] = frozenset()
@@ -61,14 +61,14 @@ class Names:
         return name
 
 
-class Host:
+class PlanBuilder:
     def __init__(self, program: Program, log: Log) -> None:
         self.program, self.b, self.log = program, program.builder, log
         self.placement, self.substitute = Placement(), Substitution(self.b)
         self.place: Place = "device"
         self.one_launch = False  # inside a SpatialContext: a schedule must not leave work to a second launch
         self.steps: list[Step] = []
-        self.scopes = [Scope()]
+        self.scopes = [PathState()]
         self.inputs: dict[tuple[str, tuple[str, ...]], Stored] = {}
         self.buffers: dict[str, Buffer] = {}
         self.exports: dict[str, str] = {}  # the Export node of each output buffer
@@ -119,15 +119,15 @@ class Host:
     def is_settled(self, node: Node) -> bool:
         return self.has(node) or any(node in scope.settled for scope in self._visible(node))
 
-    def _visible(self, node: Node) -> Iterator[Scope]:
+    def _visible(self, node: Node) -> Iterator[PathState]:
         for scope in reversed(self.scopes):
             yield scope
             if not scope.binds.isdisjoint(node.free):
                 return
 
     @contextmanager
-    def scope(self, binds: Iterable[Node] = ()) -> Iterator[Scope]:
-        self.scopes.append(Scope(frozenset(binds)))
+    def scope(self, binds: Iterable[Node] = ()) -> Iterator[PathState]:
+        self.scopes.append(PathState(frozenset(binds)))
         yield self.scopes[-1]
         self.scopes.pop()
 

@@ -6,17 +6,17 @@ from ikun.lowering.analysis.forms import evaluated, is_loop
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.ir import Pointer, Value
 from ikun.lowering.plan import Record
-from ikun.lowering.schedule.codegen.scalar_codegen import Coder
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.model.ir.node import COMPARISONS, Node, subscripts
 
 _NAMES = {"exp": "exp", "sub": "difference", "add": "sum", "mul": "product", "index": "element"}
 _NAMES |= dict.fromkeys(COMPARISONS, "keep")
 
 
-class Held:
+class RegisterCache:
     """Keeps in registers what one pass over a thread's strips computes and a later one needs."""
 
-    def __init__(self, code: Coder, var: Node, count: Value) -> None:
+    def __init__(self, code: ScalarCodegen, var: Node, count: Value) -> None:
         self._code, self._var, self._count = code, var, count
         self.arrays: dict[Node, Value] = {}
         self._earlier: list[Node] = []
@@ -46,7 +46,7 @@ class Held:
 
 
 def worth_keeping(
-    code: Coder, var: Node, now: Sequence[Node], later: Sequence[Node], held: Iterable[Node]
+    code: ScalarCodegen, var: Node, now: Sequence[Node], later: Sequence[Node], held: Iterable[Node]
 ) -> list[Node]:
     """The last values that both `now` and `later` need, and that take a load to compute."""
     placement, old = code.placement, set(held)

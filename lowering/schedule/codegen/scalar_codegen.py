@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ikun.lowering.analysis.forms import is_parallel_fold, is_short
 from ikun.lowering.analysis.offsets import collapsed_offset
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
-from ikun.lowering.schedule.codegen.frame import Frame
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.plan_builder import Stored
 from ikun.model.ir.node import COMPARISONS, PRIMITIVES, Fault, Node, cast_target, subscripts
 from ikun.model.ir.polynomial import Polynomial
@@ -32,7 +32,7 @@ Result = Value | View | tuple["Value | View", ...]
 
 
 @dataclass
-class _Scope:
+class _Bindings:
     binds: frozenset[Node]
     facts: list[Polynomial]
     region: Region  # where it began
@@ -40,14 +40,14 @@ class _Scope:
     inner: dict[Node, Region] = field(default_factory=dict)  # results made in a region within this scope's own
 
 
-class Coder(ABC):
+class ScalarCodegen(ABC):
     """Evaluates each node once for each binding of its variables. Loops and arrays are for a subclass."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: KernelWriter) -> None:
         self.k, self.host = frame, frame.host
         self.placement, self.ranges = frame.host.placement, frame.host.placement.ranges
         self.failed: Value | None = None  # set where a trap must also end this thread's while loops
-        self._scopes = [_Scope(frozenset(), [], frame.body)]
+        self._scopes = [_Bindings(frozenset(), [], frame.body)]
 
     def value(self, node: Node) -> Value:
         """A scalar in its working type."""
@@ -155,7 +155,7 @@ class Coder(ABC):
             raise self.host.refusal(node, "Choices and loops are nested too deeply here", "Put a Pipe between them.")
         kept = [fact for fact in self._scopes[-1].facts if all(binds.isdisjoint(atom.free) for atom in fact.atoms)]
         running = [fact for var in binds if var.op == "var" for fact in self.ranges.running(var)]
-        self._scopes.append(_Scope(binds, [*kept, *facts, *running][-16:], self.k.region, dict(bindings)))
+        self._scopes.append(_Bindings(binds, [*kept, *facts, *running][-16:], self.k.region, dict(bindings)))
         yield
         self._scopes.pop()
 
@@ -190,6 +190,11 @@ class Coder(ABC):
         for axis, length in enumerate(array.shape[1:], 1):
             offset = k.add(k.mul(offset, self.index(length)), self.index(indices[axis]) if axis < len(indices) else 0)
         return offset
+
+    def combine_into(self, target: View, offset: Value, value: Value, combine: str) -> None:
+        k, at = self.k, self.k.add(target.offset, offset)
+        new = value if combine == "set" else k.prim(combine, k.load(target.pointer, at, target.field), value)
+        k.store(target.pointer, at, new, target.field)
 
     def trap(self, fault: Fault) -> None:
         k = self.k

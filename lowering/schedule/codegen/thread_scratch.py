@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from ikun.lowering.analysis.ranges import counted
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.plan import Let, While, Zero
-from ikun.lowering.schedule.codegen.plan_builder import Host
-from ikun.lowering.schedule.codegen.scalar_codegen import Coder, View
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen, View
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import I64, U32, Scalar
@@ -15,16 +15,16 @@ _ELEMENTS = 1 << 26  # for all workers together, unless one alone needs more
 _FIRST_GUESS = 64
 
 
-class Slabs:
+class ThreadScratch:
     """Where the host cannot bound a size, a worker that lacks room says how much it needs, and the launch is redone."""
 
-    def __init__(self, host: Host, worker: Value) -> None:
+    def __init__(self, host: PlanBuilder, worker: Value) -> None:
         self._host, self._worker = host, worker
         self.workers = host.variable("workers")
         self._buffers: dict[str, h.Expr] = {}
         self._guess: tuple[h.Variable, str] | None = None
 
-    def take(self, code: Coder, dtype: Scalar, shape: Sequence[Node], name: str) -> View:
+    def take(self, code: ScalarCodegen, dtype: Scalar, shape: Sequence[Node], name: str) -> View:
         k, host = code.k, self._host
         bounds = [bound for size in shape if (bound := self._bound(code, size)) is not None]
         if len(bounds) == len(shape):
@@ -60,7 +60,7 @@ class Slabs:
         grow = Let(room, h.call("max", wanted, h.product(room, 2)))
         host.steps += [Let(room, _FIRST_GUESS), While(tuple(steps), h.call("lt", room, wanted), (grow,))]
 
-    def _bound(self, code: Coder, size: Node) -> h.Expr | None:
+    def _bound(self, code: ScalarCodegen, size: Node) -> h.Expr | None:
         own = any(not code.from_host(var) for var in size.free)
         if not own and self._host.expr(size, is_size=True) is not None:
             return self._host.size(size)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ikun.lowering.analysis.forms import is_small_sort
 from ikun.lowering.kernel.builder import KernelBuilder, Operand, Unroll
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
-from ikun.lowering.schedule.codegen.scalar_codegen import Coder, View
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen, View
 from ikun.lowering.schedule.codegen.sort_keys import DIGIT_BITS, DIGITS, MOST_SELECTED, SortKeys, comes_before
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import BOOL, I64, Scalar
@@ -18,13 +18,13 @@ _LONGEST_IN_LANES = 16  # unrolled on the CPU, so that neighbouring sorts are th
 _CHUNK = 64
 
 
-def sort_in_thread(code: Coder, sort: Node, memory: Memory, with_positions: bool) -> list[View]:
+def sort_in_thread(code: ScalarCodegen, sort: Node, memory: Memory, with_positions: bool) -> list[View]:
     """Gives the sorted values and, if asked, their positions."""
     return _Sort(code, sort, memory, with_positions).write()
 
 
 class _Sort:
-    def __init__(self, code: Coder, sort: Node, memory: Memory, with_positions: bool) -> None:
+    def __init__(self, code: ScalarCodegen, sort: Node, memory: Memory, with_positions: bool) -> None:
         self.code, self.k, self.sort, self.memory = code, code.k, sort, memory
         self.var, self.kept, self.key = sort.args
         self.keys = SortKeys(code.k, sort)

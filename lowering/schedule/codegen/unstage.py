@@ -2,13 +2,13 @@
 
 from ikun.lowering.array.fuse import FUSION, LONGEST_CHOICE, pick
 from ikun.lowering.array.rewrite import Rewriter
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.trace import Log
 from ikun.model.ir.node import Node
 
 
 class _Unstager(Rewriter):
-    def __init__(self, host: Host, inner_only: bool) -> None:
+    def __init__(self, host: PlanBuilder, inner_only: bool) -> None:
         super().__init__(host.b, FUSION, Log(host.target))
         self._host, self._inner_only = host, inner_only
 
@@ -21,12 +21,12 @@ class _Unstager(Rewriter):
         return node.args[0] if node.op == "mark" else super().improve(node)
 
 
-def unstaged(host: Host, node: Node, inner_only: bool = False) -> Node:
+def unstaged(host: PlanBuilder, node: Node, inner_only: bool = False) -> Node:
     """`node` with its stages, or only those inside its loops, computed where they are used."""
     return _Unstager(host, inner_only)(node)
 
 
-def as_map(host: Host, array: Node) -> Node:
+def as_map(host: PlanBuilder, array: Node) -> Node:
     """`array` as a map over its own elements."""
     b, variables = host.b, [host.b.var(size) for size in array.shape]
     b.origins = array.origins

@@ -1,18 +1,13 @@
 """A round that changes a few elements of an array: they are all found first, and then written over the old ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ikun.lowering.kernel.builder import scalar_of
 from ikun.lowering.kernel.ir import INDEX, Region, Value
-from ikun.lowering.schedule.codegen.scalar_codegen import View
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen, View
 from ikun.model.ir.node import Node, Scatter
 from ikun.model.ir.scalars import BOOL
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.codegen.sequential import Sequential
 
 
 class _Update(NamedTuple):
@@ -25,7 +20,7 @@ class _Update(NamedTuple):
 class Updates:
     """Evaluates the updates that turn `state` into `step`, for which `updates_in_place` holds."""
 
-    def __init__(self, code: Sequential, state: Node, step: Node) -> None:
+    def __init__(self, code: ScalarCodegen, state: Node, step: Node) -> None:
         self._code, self._k, self._state = code, code.k, state
         self._commons: dict[Node, Node] = {}
         self._updates = self._between(state, step)

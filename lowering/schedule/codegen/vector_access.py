@@ -9,9 +9,9 @@ from ikun.lowering.analysis.offsets import flat_offset
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.frame import Job, Write
+from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.scalar_codegen import Coder
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.target import VECTOR_BYTES
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts
@@ -34,13 +34,13 @@ def choose_width(job: Job, strips: Iterable["Strip"], writes: Iterable[Write] = 
         width //= 2
     while width > 1 and width * max(sizes) > 8 * VECTOR_BYTES:
         width //= 2
-    return job.wish("vectorized", _WIDTHS) or width
+    return job.hint("vectorized", _WIDTHS) or width
 
 
 class Strip:
     """The values of `roots` for WIDTH consecutive values of `var`, from a multiple of WIDTH."""
 
-    def __init__(self, code: Coder, var: Node, roots: Sequence[Node], given: Iterable[Node] = ()) -> None:
+    def __init__(self, code: ScalarCodegen, var: Node, roots: Sequence[Node], given: Iterable[Node] = ()) -> None:
         """`given` nodes will be bound by the schedule, so what is under them does not count."""
         self.code, self.k, self.host, self.var, self.roots = code, code.k, code.host, var, roots
         self._given = set(given)

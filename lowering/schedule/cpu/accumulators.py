@@ -1,19 +1,14 @@
 """Folds a run of elements in a loop that vectorises, so that each lane has an accumulator of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from math import inf
-from typing import TYPE_CHECKING
 
 from ikun.lowering.kernel.builder import KernelBuilder, Operand, scalar_of
 from ikun.lowering.kernel.ir import SMALL, Value
 from ikun.lowering.schedule.codegen.monoids import Folds, Part, Values
+from ikun.lowering.schedule.cpu.vector_loops import VectorLoops
 from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.scalars import BOOL, F32, F64, I32, I64, U8
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.cpu.task import Task
 
 Element = Callable[[Sequence[Node]], Values]
 
@@ -23,7 +18,7 @@ _ON_BITS = {"and": "bit_and", "or": "bit_or"}  # `||` and `&&` are branches
 
 
 def fold_run(
-    code: Task,
+    code: VectorLoops,
     folds: Folds,
     start: Operand,
     stop: Operand,
@@ -56,7 +51,7 @@ def fold_run(
     longest = max(_CHUNK >> (finds_places // 2).bit_length(), 1)  # the keys of many must still fit the stack
     is_long = (k.number(stop) or inf) > longest
     chunked = is_long and ("add" in sums or finds_places)
-    chunk = code.job.wish("tiled", range(1, longest + 1)) or (longest if chunked else None)
+    chunk = code.job.hint("tiled", range(1, longest + 1)) or (longest if chunked else None)
     with code.hoisted(folds.var, roots), code.tiles(start, stop, chunk) as (first, last):
         neutral, room = folds.neutral(), chunk or int(k.number(stop) or 0)
         running = [
@@ -71,7 +66,7 @@ def fold_run(
             for each, at in zip(running, places):
                 each.add(values[at], k.prim("sub", counter, first))
 
-        code.each(folds.var, first, last, roots, accumulate, known=known, hint=code.hint("simd" if sums else None))
+        code.each(folds.var, first, last, roots, accumulate, known=known, pragma=code.pragma("simd" if sums else None))
         found = [value for each in running for value in each.result(first, last)]
         if chunk or finds_places:
             folds.accumulate(total, [k.cast(value, part.dtype) for value, part in zip(found, folds.parts)])

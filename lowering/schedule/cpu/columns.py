@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ikun.lowering.analysis.cost import ACCESS
-from ikun.lowering.schedule.codegen.frame import Job
+from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.lanes import Lanes
 from ikun.lowering.schedule.cpu.task import Task
@@ -17,7 +17,7 @@ _WIDEST = 1024
 def by_strips(grid: Grid, along: Node, write: Callable[[Lanes], None]) -> None:
     """Calls `write` for a strip, with every axis bound but `along` and the last."""
     job, host, column = grid.job, grid.host, grid.column
-    code, width = Task(job, grid.elements), job.wish("tiled", range(1, _WIDEST + 1)) or _WIDEST // 2
+    code, width = Task(job, grid.elements), job.hint("tiled", range(1, _WIDEST + 1)) or _WIDEST // 2
     others = [var for var in grid.variables if var is not along]
     strips = h.product(*map(grid.size, others[:-1]), h.ceil_div(grid.size(column), width))
     with (

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ikun.lowering.schedule.codegen.frame import Job
+from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.cpu.accumulators import fold_run
 from ikun.lowering.schedule.cpu.task import Task

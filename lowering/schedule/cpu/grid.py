@@ -7,11 +7,11 @@ from math import prod
 
 from ikun.lowering.analysis.cost import ACCESS
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.domain import opened
-from ikun.lowering.schedule.codegen.frame import Job
+from ikun.lowering.schedule.analysis.domain import opened
+from ikun.lowering.schedule.analysis.nest import Nest, all_nodes
+from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import tasks_for, times, work
-from ikun.lowering.schedule.gpu.tiles.axes import Axes, all_nodes
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 
@@ -26,7 +26,7 @@ def looped_rank(shape: Sequence[Node]) -> int:
     return len(shape)
 
 
-class Grid(Axes):
+class Grid(Nest):
     def __init__(self, job: Job, rank: int) -> None:
         """The axes from `rank` on are written out."""
         super().__init__(job)

@@ -7,14 +7,13 @@ from ikun.lowering.analysis.forms import is_loop, needs_memory, within
 from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.array.rewrite import Renamer
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of, replaced
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.lanes import Lanes
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import host_size, is_brief
-from ikun.lowering.schedule.gpu.tiles.axes import all_nodes, is_load, replaced
-from ikun.lowering.schedule.gpu.tiles.stager import name_of
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import MONOIDS, Node
@@ -31,7 +30,7 @@ _STACK_BYTES = 256 << 10
 class _Unroller(Renamer):
     """Writes out short folds, so that what their rounds load can be held like any other value."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: PlanBuilder) -> None:
         super().__init__(host.b)
         self._host = host
 
@@ -57,7 +56,7 @@ class _Access(NamedTuple):
     is_repeated: bool  # it is the same in every round of a loop further out
 
 
-def _accesses(host: Host, loops: Sequence[Node], column: Node) -> Iterator[_Access]:
+def _accesses(host: PlanBuilder, loops: Sequence[Node], column: Node) -> Iterator[_Access]:
     placement = host.placement
     for loop in within(placement, loops):
         if loop.op in ("reduce", "fold") and not is_brief(host, loop):
@@ -92,7 +91,7 @@ def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:
     carried = sum(node.bound for node in all_nodes(host, elements))  # about how many arrays the lanes have
     room = min(room, max(_STACK_BYTES // 8 >> carried.bit_length(), _NARROWEST))
     usual = min(usual, room)
-    width = job.wish("tiled", range(1, min(room, _STREAMING) + 1)) or usual
+    width = job.hint("tiled", range(1, min(room, _STREAMING) + 1)) or usual
     rounds = host_size(host, loops[0].args[0].extent) if all(loop.op == "reduce" for loop in loops) else None
     alike = len({(loop.args[0].extent, loop.depth) for loop in loops if loop.op == "reduce"}) == 1
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from math import prod
 from typing import NamedTuple
 
-from ikun.lowering.schedule.codegen.scalar_codegen import Coder
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.model.ir.node import COMPARISONS, Node, bottom_up
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I64
@@ -23,7 +23,7 @@ class Interior(NamedTuple):
 
 
 def interior_of(
-    code: Coder, var: Node, roots: Sequence[Node], varying: Collection[Node], known: Collection[Node]
+    code: ScalarCodegen, var: Node, roots: Sequence[Node], varying: Collection[Node], known: Collection[Node]
 ) -> Interior | None:
     """`varying` are the other variables that change with `var`, and `known` the nodes to leave as they are."""
     finder = _Finder(code, var, roots, {var, *varying})
@@ -38,7 +38,7 @@ def interior_of(
 
 
 class _Finder:
-    def __init__(self, code: Coder, var: Node, roots: Sequence[Node], varying: set[Node]) -> None:
+    def __init__(self, code: ScalarCodegen, var: Node, roots: Sequence[Node], varying: set[Node]) -> None:
         self.code, self.b, self.var, self.varying = code, code.host.b, var, varying
         self.outer = frozenset[Node]().union(*(root.free for root in roots))
         self.done: dict[Node, Node] = {}

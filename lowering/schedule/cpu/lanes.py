@@ -8,11 +8,12 @@ from ikun.lowering.analysis.forms import evaluated, is_loop, needs_memory, withi
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import SMALL, Region, Value
+from ikun.lowering.schedule.analysis.nest import name_of
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.scalar_codegen import Result
-from ikun.lowering.schedule.cpu.task import Body, Task
+from ikun.lowering.schedule.cpu.task import Task
+from ikun.lowering.schedule.cpu.vector_loops import Body
 from ikun.lowering.schedule.cpu.work import is_brief
-from ikun.lowering.schedule.gpu.tiles.stager import name_of
 from ikun.model.ir.node import Loop, Node
 
 _MOST_HELD = 32
@@ -48,10 +49,10 @@ class Lanes:
                 body(slot, nodes)
 
         var, count = (self.host.b.var(self.var.extent), self.count) if padded else (self.var, self._filled_lanes)
-        varying, hint = [self.var, *self._states], code.hint()
+        varying, hint = [self.var, *self._states], code.pragma()
         with code.hoisted(self.var, roots, varying):
             code.each(
-                var, 0, count, roots, lane, name="v", base=self.first, varying=varying, known=self._held, hint=hint
+                var, 0, count, roots, lane, name="v", base=self.first, varying=varying, known=self._held, pragma=hint
             )
 
     def _varies(self, node: Node) -> bool:

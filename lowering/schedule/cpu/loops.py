@@ -1,18 +1,13 @@
 """Loops over whole arrays. A launch for each round pays only if a round is much work."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from ikun.lowering.analysis.forms import within
-from ikun.lowering.schedule.codegen.frame import Job, Write
+from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import round_is_small
+from ikun.lowering.schedule.host.planner import Planner
 from ikun.model.ir.node import Node
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.planner.planner import Planner
 
 
 def in_one_task(job: Job) -> None:

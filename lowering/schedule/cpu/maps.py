@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from ikun.lowering.analysis.forms import evaluated, is_long_fold, is_loop
 from ikun.lowering.analysis.offsets import flat_offset
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.domain import flat_indices
-from ikun.lowering.schedule.codegen.frame import Job
+from ikun.lowering.schedule.analysis.domain import flat_indices
+from ikun.lowering.schedule.analysis.nest import is_load, name_of
+from ikun.lowering.schedule.analysis.transposes import turned_operands
+from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.cpu.grid import Grid, looped_rank
 from ikun.lowering.schedule.cpu.interchange import interchanged
 from ikun.lowering.schedule.cpu.products import product
 from ikun.lowering.schedule.cpu.rows import rows
-from ikun.lowering.schedule.cpu.task import TILES, Task
-from ikun.lowering.schedule.gpu.tiles.axes import is_load
-from ikun.lowering.schedule.gpu.tiles.stager import name_of
-from ikun.lowering.schedule.gpu.tiles.transposed import turned_operands
+from ikun.lowering.schedule.cpu.task import Task
+from ikun.lowering.schedule.cpu.vector_loops import TILES
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, nest, subscripts
@@ -42,13 +42,13 @@ def _plain(grid: Grid) -> None:
         _nested(grid)
 
 
-def _hint(code: Task, grid: Grid) -> str | int | None:
-    """A wish is for the innermost loop."""
-    return None if any(map(is_long_fold, grid.nodes)) else code.hint()
+def _pragma(code: Task, grid: Grid) -> str | int | None:
+    """A hint is for the innermost loop."""
+    return None if any(map(is_long_fold, grid.nodes)) else code.pragma()
 
 
 def _tile(grid: Grid) -> int | None:
-    return None if any(map(is_long_fold, grid.nodes)) else grid.job.wish("tiled", TILES)
+    return None if any(map(is_long_fold, grid.nodes)) else grid.job.hint("tiled", TILES)
 
 
 def _flat(grid: Grid) -> bool:
@@ -69,7 +69,13 @@ def _flat(grid: Grid) -> bool:
     code = Task(job, elements)
     with code.hoisted(var, elements), code.tiles(*code.run(code.length(var)), _tile(grid)) as (start, stop):
         code.each(
-            var, start, stop, elements, lambda _, at: grid.store(code, at, indices), name="i", hint=_hint(code, grid)
+            var,
+            start,
+            stop,
+            elements,
+            lambda _, at: grid.store(code, at, indices),
+            name="i",
+            pragma=_pragma(code, grid),
         )
     tasks = h.call("min", grid.tasks, host.count(grid.shape))
     code.launch(f"Computes {job.targets}: each task takes a run of elements.", tasks)
@@ -92,7 +98,7 @@ def _nested(grid: Grid) -> None:
         first = k.prim("max", k.prim("sub", start, before), 0, name="first")
         last = k.prim("min", k.prim("sub", stop, before), length, name="last")
         with code.tiles(first, last, _tile(grid)) as run:
-            code.each(column, *run, grid.elements, lambda _, at: grid.store(code, at), hint=_hint(code, grid))
+            code.each(column, *run, grid.elements, lambda _, at: grid.store(code, at), pragma=_pragma(code, grid))
     code.launch(
         f"Computes {job.targets}: each task takes a run of elements, row by row.", h.call("min", grid.tasks, count)
     )
@@ -112,7 +118,7 @@ def _transposed(grid: Grid) -> bool:
     if not 0 < staged * _TILE**2 <= _TILE_BYTES:
         return False
     host.log.fired(_TRANSPOSE, job.origins)
-    side = job.wish("tiled", [side for side in range(1, 257) if staged * side**2 <= _TILE_BYTES]) or _TILE
+    side = job.hint("tiled", [side for side in range(1, 257) if staged * side**2 <= _TILE_BYTES]) or _TILE
     code, sides = Task(job, grid.elements), {row: side, column: side}
     k = code.k
     tiles = [k.local(part.dtype.working, side * side, f"{name_of(host, part)}_tile") for part in operands]
@@ -128,7 +134,7 @@ def _transposed(grid: Grid) -> bool:
             code.each(row, 0, height, operands, read, name="r", base=top)
         with (
             k.loop("r", 0, height) as r,
-            k.loop("c", 0, width, unroll=code.hint()) as c,
+            k.loop("c", 0, width, unroll=code.pragma()) as c,
             code.scope({row: k.add(top, r), column: k.add(left, c)}),
         ):
             for tile, part in zip(tiles, operands):

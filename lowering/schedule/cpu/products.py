@@ -1,11 +1,11 @@
 """A fold over a row of one array and a column of another, as in a matrix product, for any fold and any element."""
 
 from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.analysis.nest import name_of
+from ikun.lowering.schedule.analysis.products import Operands, folds_of, operands_of
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.task import Task
-from ikun.lowering.schedule.gpu.tiles.matmul import Operands, folds_of, operands_of
-from ikun.lowering.schedule.gpu.tiles.stager import name_of
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 
@@ -42,10 +42,10 @@ class _Product:
     def __init__(self, grid: Grid, code: Task, folds: Folds, operands: Operands, width: int) -> None:
         self.grid, self.code, self.k, self.folds, self.operands = grid, code, code.k, folds, operands
         self.row, self.column, self.width = operands.row, grid.column, width
-        self.rows = grid.job.wish("unrolled", (1, 2, 4, 8)) or _ROWS
-        self.height = grid.job.wish("tiled", range(self.rows, 513, self.rows)) or _HEIGHT
-        lanes = grid.job.wish("vectorized", (1, 2, 4, 8, 16))
-        self.hint = f"simd {lanes}" if lanes else None
+        self.rows = grid.job.hint("unrolled", (1, 2, 4, 8)) or _ROWS
+        self.height = grid.job.hint("tiled", range(self.rows, 513, self.rows)) or _HEIGHT
+        lanes = grid.job.hint("vectorized", (1, 2, 4, 8, 16))
+        self.pragma = f"simd {lanes}" if lanes else None
 
     def write(self) -> None:
         grid, code, k, folds, width = self.grid, self.code, self.k, self.folds, self.width
@@ -100,7 +100,7 @@ class _Product:
             row = k.add(top, k.prim("min", k.add(band, r), k.prim("sub", height, 1)), name="row")
             with code.scope({folds.var: k.add(first, step), self.row: row}):
                 code.evaluate(self.operands.of_rows)
-                with k.loop("c", 0, self.width, unroll=self.hint or "full") as c:
+                with k.loop("c", 0, self.width, unroll=self.pragma or "full") as c:
                     column = k.add(left, k.prim("min", c, k.prim("sub", columns, 1)))
                     loads = (k.load(panel, k.add(k.mul(step, self.width), c)) for panel in panels)
                     with code.scope({self.column: column, **dict(zip(self.operands.of_columns, loads))}):

@@ -8,13 +8,14 @@ from ikun.lowering.analysis.cost import ACCESS, MATHS_CALL, operations
 from ikun.lowering.analysis.forms import evaluated, is_long_fold, is_loop
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.domain import Domain, opened
-from ikun.lowering.schedule.codegen.frame import Job, Write
+from ikun.lowering.schedule.analysis.domain import Domain, opened
+from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.register_cache import worth_keeping
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.cpu.accumulators import fold_run
-from ikun.lowering.schedule.cpu.task import TILES, Task
+from ikun.lowering.schedule.cpu.task import Task
+from ikun.lowering.schedule.cpu.vector_loops import TILES
 from ikun.lowering.schedule.cpu.work import host_size, tasks_for, times, work
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -93,7 +94,7 @@ class _Rows(Task):
             elements = [opened(self.host, node, [var]) for _, node in group]
             write_at = partial(self._write_at, [write for write, _ in group], var, row)
             innermost = not any(element.shape for element in elements)
-            tile = self.job.wish("tiled", TILES) if innermost else None
+            tile = self.job.hint("tiled", TILES) if innermost else None
             with self.hoisted(var, elements), self.tiles(0, self.length(var), tile) as (first, last):
                 self.each(
                     var,
@@ -102,7 +103,7 @@ class _Rows(Task):
                     elements,
                     write_at,
                     known=self._stored(var),
-                    hint=self.hint() if innermost else None,
+                    pragma=self.pragma() if innermost else None,
                 )
 
     def _write_at(self, writes: Sequence[Write], var: Node, row: Operand, _: Value, elements: Sequence[Node]) -> None:

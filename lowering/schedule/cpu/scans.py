@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 from ikun.lowering.analysis.forms import evaluated, is_loop, streamed_scan
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.codegen.frame import Job
+from ikun.lowering.schedule.analysis.nest import replaced
+from ikun.lowering.schedule.analysis.scans import Scan
+from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.cpu.accumulators import fold_run
 from ikun.lowering.schedule.cpu.columns import by_strips
@@ -14,8 +16,6 @@ from ikun.lowering.schedule.cpu.lanes import Lanes
 from ikun.lowering.schedule.cpu.rows import rows
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import SCALAR_STEP, tasks_for, times, work
-from ikun.lowering.schedule.gpu.scan_tile import Scan
-from ikun.lowering.schedule.gpu.tiles.axes import replaced
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Loop
 from ikun.model.ir.scalars import BOOL

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import INDEX
-from ikun.lowering.schedule.codegen.frame import Job
+from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import SCALAR_STEP, tasks_for, times, work
@@ -46,7 +46,7 @@ def _apply(code: Task, update: Scatter, variables: Sequence[Node], target: View)
     var, outermost = variables[0], len(variables) == len(update.vars)
     start, stop = code.run(code.length(var)) if outermost else (0, code.length(var))
     inner = code.host.b.tabulate(variables[1:], update.valid)
-    hint = None if variables[1:] else code.job.wish("unrolled", range(1, 65))
+    hint = None if variables[1:] else code.job.hint("unrolled", range(1, 65))
     with (
         code.hoisted(var, [inner]),
         k.loop("i" if outermost else "j", start, stop, unroll=hint) as at,

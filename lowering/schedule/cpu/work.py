@@ -5,7 +5,7 @@ from math import inf
 
 from ikun.lowering.analysis.cost import ACCESS, operations
 from ikun.lowering.analysis.forms import evaluated, is_loop, is_short
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Loop, Node
 from ikun.model.ir.polynomial import Polynomial
@@ -19,7 +19,7 @@ _TASKS_EACH = 8  # small tasks let a thread that wakes late still take its share
 _UNKNOWN_ROUNDS, _MOST_WRITTEN_OUT = 32, 256
 
 
-def is_brief(host: Host, loop: Node) -> bool:
+def is_brief(host: PlanBuilder, loop: Node) -> bool:
     """Whether the loop is so little work, with those in it, that it can be written out."""
 
     def size(node: Node) -> float:
@@ -30,12 +30,12 @@ def is_brief(host: Host, loop: Node) -> bool:
     return size(loop) <= _MOST_WRITTEN_OUT
 
 
-def host_size(host: Host, extent: Node) -> h.Expr | None:
+def host_size(host: PlanBuilder, extent: Node) -> h.Expr | None:
     known = host.knows(extent)
     return host.size(extent) if known else None
 
 
-def times(host: Host, extents: Iterable[Node]) -> Polynomial:
+def times(host: PlanBuilder, extents: Iterable[Node]) -> Polynomial:
     """The rounds of a nest of loops."""
     rounds = Polynomial.constant(1)
     for extent in extents:
@@ -44,7 +44,7 @@ def times(host: Host, extents: Iterable[Node]) -> Polynomial:
     return rounds
 
 
-def work(host: Host, roots: Sequence[Node]) -> Polynomial:
+def work(host: PlanBuilder, roots: Sequence[Node]) -> Polynomial:
     """What it takes to compute `roots` once."""
     loops: dict[Node, Polynomial] = {}
 
@@ -63,19 +63,19 @@ def work(host: Host, roots: Sequence[Node]) -> Polynomial:
     return total(evaluated(host.placement, roots, host.has))
 
 
-def round_is_small(host: Host, loop: Node) -> h.Expr:
+def round_is_small(host: PlanBuilder, loop: Node) -> h.Expr:
     """Whether a round of `loop` is no more work than a few launches are."""
     parts = Loop.of(loop)
     each = work(host, [*parts.steps, *parts.elements, *([parts.condition] if parts.condition else [])])
     return h.call("eq", _multiples(host, each, _WORTH_A_LAUNCH), 0)
 
 
-def tasks_for(host: Host, total: Polynomial) -> h.Expr:
+def tasks_for(host: PlanBuilder, total: Polynomial) -> h.Expr:
     """One task, which runs on the caller's thread, until there is enough work to share."""
     return h.clamp(h.product(_multiples(host, total, _WORTH_THREADS), _TASKS_EACH), 1, MOST_TASKS)
 
 
-def _multiples(host: Host, total: Polynomial, unit: int) -> h.Expr:
+def _multiples(host: PlanBuilder, total: Polynomial, unit: int) -> h.Expr:
     """About how often `unit` goes into `total`, by its leading terms."""
     leading = [atoms for atoms in total.terms if not any(set(atoms) < set(other) for other in total.terms)]
     shares = []

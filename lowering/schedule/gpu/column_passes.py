@@ -8,10 +8,10 @@ from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule import cpu
-from ikun.lowering.schedule.codegen.domain import opened
-from ikun.lowering.schedule.codegen.frame import Job, Shape, Write
+from ikun.lowering.schedule.analysis.domain import opened
+from ikun.lowering.schedule.codegen.kernel_writer import Job, LaunchConfig, Write
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.vector_access import Packs, Strip
 from ikun.lowering.schedule.gpu.maps import THREADS
 from ikun.lowering.schedule.gpu.rows import MOST_LANES, Mode, Rows
@@ -39,7 +39,7 @@ def column_passes(job: Job, axis: int, apart: Callable[[], None]) -> None:
     host.either(fits if longest else 0, together, apart)
 
 
-def _turned(host: Host, array: Node, axis: int) -> Node:
+def _turned(host: PlanBuilder, array: Node, axis: int) -> Node:
     """`array` with `axis` last."""
     variables = [host.b.var(size) for size in array.shape]
     element, host.b.origins = opened(host, array, variables), array.origins
@@ -105,4 +105,4 @@ class _Columns(Rows):
         # Empty columns need none of their folds, so those must not get to fail.
         grid = [h.ceil_div(self.domain.count, across), h.call("min", length, 1)]
         comment = f"Computes {self.job.targets}: the threads along y share a column, and hold it in registers."
-        self.k.launch(comment, [Shape(grid, [across, lanes], MOST_LANES, {"WIDTH": 1, "CHUNKS": self.chunks})])
+        self.k.launch(comment, [LaunchConfig(grid, [across, lanes], MOST_LANES, {"WIDTH": 1, "CHUNKS": self.chunks})])

@@ -7,24 +7,16 @@ from functools import cached_property
 from ikun.lowering.analysis import cost
 from ikun.lowering.analysis.forms import is_parallel_scan, streamed_scan, within
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.codegen.domain import flat_indices, opened
-from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape
+from ikun.lowering.schedule.analysis.domain import flat_indices, opened
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.plan_builder import Host
 from ikun.lowering.schedule.codegen.scalar_codegen import View
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.whole_reduction import share
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Node
 
 _THREADS, _SHORTEST_RUN = 512, 32
-
-
-def scanned_axis(host: Host, element: Node, variables: Sequence[Node]) -> int | None:
-    """The axis along which `element` reads a scan, if it reads one and needs no other memory."""
-    found = (streamed_scan(host.placement, [element], var, host.has) for var in variables)
-    return next((axis for axis, scan in enumerate(found) if scan), None)
 
 
 class _Columns:
@@ -40,8 +32,8 @@ class _Columns:
         found = streamed_scan(host.placement, [self._element], self.along, host.has, is_safe=True)
         assert found
         self.scan, self._reads = found
-        self.k, self.count = Frame(job, suffix), host.count(others)
-        self.code = Sequential(self.k, [self._element])
+        self.k, self.count = KernelWriter(job, suffix), host.count(others)
+        self.code = ThreadCodegen(self.k, [self._element])
         self.columns, self.mine = self.code.index(self.column.extent), self.k.global_thread("column")
         self.live = self.k.prim("lt", self.mine, self.columns, name="live")
 
@@ -92,7 +84,7 @@ def column_scans(job: Job, axis: int) -> None:
         k.leave_if(k.prim("not", last.live))
         with code.scope({last.column: last.mine}):
             code.scan_each(last.scan, last.write)
-        shape = Shape([h.ceil_div(last.count, 2 * WARP)], [2 * WARP], 2 * WARP)
+        shape = LaunchConfig([h.ceil_div(last.count, 2 * WARP)], [2 * WARP], 2 * WARP)
         k.launch(f"Computes {job.targets}: a thread runs each scan in order.", [shape])
         return
 
@@ -125,7 +117,7 @@ def column_scans(job: Job, axis: int) -> None:
     k.launch(f"Computes {job.targets}: threads along x take a scan each, and those along y split it.", [shape])
 
 
-def _spread(job: Job, scans: _Columns) -> Shape:
+def _spread(job: Job, scans: _Columns) -> LaunchConfig:
     host, length = job.host, job.host.size(scans.along.extent)
     idle = h.ceil_div(host.target.resident_blocks * _THREADS // 4, h.largest(scans.count, 1))
     wanted = h.call("ceil_pow2", h.call("min", idle, h.ceil_div(length, _SHORTEST_RUN)))
@@ -135,10 +127,10 @@ def _spread(job: Job, scans: _Columns) -> Shape:
     each_round = _THREADS * cost.cost_of(within(host.placement, [scans.scan]), scans.scan.args[0]).time
     shortest = h.product(height, cost.shortest_share(host.target, each_round))
     splits = 1 if host.one_launch else cost.splits(host.target, blocks, 2 * _THREADS, length, shortest)
-    return Shape([blocks, host.let("splits", splits)], [across, height], _THREADS)
+    return LaunchConfig([blocks, host.let("splits", splits)], [across, height], _THREADS)
 
 
-def _fold_runs(job: Job, axis: int, shape: Shape, of_runs: Sequence[str], of_blocks: Sequence[str]) -> None:
+def _fold_runs(job: Job, axis: int, shape: LaunchConfig, of_runs: Sequence[str], of_blocks: Sequence[str]) -> None:
     first = _Columns(job, axis, "_totals")
     k, code, run = first.k, first.code, first.run
     k.narrowing.counts_to(job.host.counts[of_runs[0]])

@@ -3,8 +3,8 @@
 from ikun.lowering.analysis import cost
 from ikun.lowering.analysis.forms import is_loop, within
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.codegen.domain import Domain
-from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape
+from ikun.lowering.schedule.analysis.domain import Domain
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.vector_access import Sink, Strip, choose_width
 from ikun.lowering.schedule.gpu.maps import THREADS, widths
@@ -23,7 +23,7 @@ def columns(job: Job) -> None:
 
     Threads along x take WIDTH elements each; threads and blocks along y split the folds.
     """
-    host, domain, k = job.host, Domain(job), Frame(job)
+    host, domain, k = job.host, Domain(job), KernelWriter(job)
     code = RowReader(k, domain.elements)
     folds = Folds(code, domain.folds)
     strip = Strip(code, domain.var, folds.elements)
@@ -59,7 +59,7 @@ def columns(job: Job) -> None:
     sink.flush(first)
 
     grids = {each: [h.ceil_div(domain.count, h.product(across, each)), splits] for each in widths(width)}
-    shapes = [Shape(grid, [across, height], THREADS, {"WIDTH": each}) for each, grid in grids.items()]
+    shapes = [LaunchConfig(grid, [across, height], THREADS, {"WIDTH": each}) for each, grid in grids.items()]
     k.launch(f"Computes {job.targets}: threads along x take WIDTH elements each; those along y split the fold.", shapes)
     partials.finish()
 
@@ -84,7 +84,7 @@ def _fold_share(strip: Strip, folds: Folds, first: Value, live: Value) -> Values
     height = k.place("block_size", 1)
     worker = k.add(k.mul(k.place("block_index", 1), height), k.cast(k.place("thread_index", 1), INDEX))
     workers = k.mul(k.place("grid_size", 1), height)
-    unroll = k.job.wish("unrolled", range(1, 65)) or (
+    unroll = k.job.hint("unrolled", range(1, 65)) or (
         4 if len(strip.nodes) < 32 and not any(map(is_loop, strip.nodes)) else None
     )
     k.narrowing.extent_fits(folds.extent)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from ikun.lowering.analysis.forms import evaluated, streamed_scan
-from ikun.lowering.schedule.codegen.domain import Domain
-from ikun.lowering.schedule.codegen.frame import Job
-from ikun.lowering.schedule.codegen.sequential import may_not_end
-from ikun.lowering.schedule.gpu.scan_tile import Scan
+from ikun.lowering.schedule.analysis.domain import Domain
+from ikun.lowering.schedule.analysis.scans import Scan
+from ikun.lowering.schedule.codegen.kernel_writer import Job
+from ikun.lowering.schedule.codegen.thread_codegen import may_not_end
 from ikun.lowering.schedule.gpu.scans import by_groups, has_few_rows
 from ikun.lowering.trace import Rule
 

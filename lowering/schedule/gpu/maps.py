@@ -5,10 +5,10 @@ from math import gcd
 
 from ikun.lowering.analysis.forms import evaluated, is_loop, is_straight, unguarded
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.codegen.domain import Domain
-from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape
-from ikun.lowering.schedule.codegen.sequential import Sequential
-from ikun.lowering.schedule.codegen.thread_scratch import Slabs
+from ikun.lowering.schedule.analysis.domain import Domain
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
+from ikun.lowering.schedule.codegen.thread_scratch import ThreadScratch
 from ikun.lowering.schedule.codegen.vector_access import Sink, Strip, choose_width
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
@@ -24,14 +24,14 @@ def widths(width: int) -> list[int]:
 
 def elementwise(job: Job) -> None:
     """A strip for each thread, in a grid that covers the arrays."""
-    k, domain = Frame(job), Domain(job)
-    code, elements = Sequential(k, domain.elements), domain.elements
+    k, domain = KernelWriter(job), Domain(job)
+    code, elements = ThreadCodegen(k, domain.elements), domain.elements
     strip = Strip(code, domain.var, elements)
     bare = Strip(code, domain.var, list(map(unguarded, elements)))
     loops = filter(is_loop, evaluated(code.placement, elements, code.has))
     serial = not all(is_straight(code.placement, loop) for loop in loops)
-    width = 1 if serial and "vectorized" not in job.wishes else choose_width(job, [bare], job.writes)
-    tile, rounds = job.wish("tiled", range(1, 1024 * width + 1)), None if serial else job.wish("unrolled", range(1, 65))
+    width = 1 if serial and "vectorized" not in job.hints else choose_width(job, [bare], job.writes)
+    tile, rounds = job.hint("tiled", range(1, 1024 * width + 1)), None if serial else job.hint("unrolled", range(1, 65))
     width = gcd(width, tile or width)
     threads = min(tile // width, 1024) if tile else THREADS
     ok = elements[0].args[0] if elements[0].op == "guard" else None
@@ -52,7 +52,9 @@ def elementwise(job: Job) -> None:
     else:
         _strip_of(job, strip, k.global_thread(), elements, ok)
     each = threads * (rounds or 1)
-    shapes = [Shape([h.ceil_div(domain.count, each * w)], [threads], threads, {"WIDTH": w}) for w in widths(width)]
+    shapes = [
+        LaunchConfig([h.ceil_div(domain.count, each * w)], [threads], threads, {"WIDTH": w}) for w in widths(width)
+    ]
     per_thread = "WIDTH consecutive elements" if width > 1 else "one element"
     k.launch(f"Computes {job.targets}: {per_thread} for each thread.", shapes)
 
@@ -85,20 +87,20 @@ def _strip_of(job: Job, strip: Strip, thread: Value, elements: Sequence[Node], o
 def one_by_one(job: Job, rank: int) -> None:
     """A thread for each index of the first `rank` axes, which does all the rest in order. This takes any form."""
     host = job.host
-    k, domain = Frame(job), Domain(job, rank)
-    code = Sequential(k, domain.elements)
+    k, domain = KernelWriter(job), Domain(job, rank)
+    code = ThreadCodegen(k, domain.elements)
     gpu = host.target.gpu
     worker = k.global_thread("worker") if gpu else k.cast(k.place("block_index"), INDEX)
-    code.slabs = slabs = Slabs(host, worker if rank else k.const(0))
+    code.scratch = scratch = ThreadScratch(host, worker if rank else k.const(0))
     if not rank:
         code.write_all(job.writes, domain.elements, 0)
     else:
-        workers = k.info(slabs.workers)
+        workers = k.info(scratch.workers)
         k.leave_if(k.prim("ge", worker, workers))
         with code.rounds(domain.var, worker, workers) as at:
             code.write_all(job.writes, domain.elements, at)
     threads = _WORKER_THREADS if gpu and rank else 1
-    shape = Shape([h.ceil_div(slabs.workers, threads)], [threads], threads)
+    shape = LaunchConfig([h.ceil_div(scratch.workers, threads)], [threads], threads)
     who = "each thread takes rows in turn" if rank else "one thread does it all"
     most = h.call("min", domain.count, max(host.target.resident_blocks * THREADS, 64))
-    slabs.launch(most, lambda: k.launch(f"Computes {job.targets}: {who}.", [shape]))
+    scratch.launch(most, lambda: k.launch(f"Computes {job.targets}: {who}.", [shape]))

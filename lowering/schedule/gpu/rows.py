@@ -13,12 +13,12 @@ from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.builder import Operand, scalar_of
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.codegen.domain import Domain, flat_indices, opened
-from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape, Write
+from ikun.lowering.schedule.analysis.domain import Domain, flat_indices, opened
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig, Write
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.register_cache import Held, worth_keeping
+from ikun.lowering.schedule.codegen.register_cache import RegisterCache, worth_keeping
 from ikun.lowering.schedule.codegen.scalar_codegen import Result, View
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.vector_access import Packs, Sink, Strip, choose_width
 from ikun.lowering.schedule.gpu.maps import elementwise, widths
 from ikun.lowering.schedule.gpu.split_rows import Relay
@@ -52,17 +52,17 @@ class Mode(Enum):
     WARP = "_warp"  # rows may take different paths, so each has a warp of its own and there is no barrier
 
 
-class Rows(Sequential):
+class Rows(ThreadCodegen):
     LANE_AXIS = 0  # of a block: the threads along it share a row
 
     def __init__(self, job: Job, rank: int, mode: Mode) -> None:
         self.job, self.mode, self.domain = job, mode, Domain(job, rank)
-        super().__init__(Frame(job, "" if mode is Mode.WARP else mode.value), self.domain.elements)
+        super().__init__(KernelWriter(job, "" if mode is Mode.WARP else mode.value), self.domain.elements)
         self.lane = self.k.place("thread_index", self.LANE_AXIS)
         self.lanes = self.k.const(WARP) if mode is Mode.WARP else self.k.place("block_size", self.LANE_AXIS)
         self._columns: dict[tuple[Node, ...], tuple[Node, list[Node]]] = {}
         self._cooperating = True
-        self.held: Held | None = None
+        self.held: RegisterCache | None = None
         self.width = 1
         self._relay: Relay | None = None
         self.nodes = evaluated(self.placement, self.domain.elements, self.has)
@@ -131,7 +131,7 @@ class Rows(Sequential):
             row = k.prim("min", row, k.prim("sub", rows, 1), name="row")
         with self.scope({self.domain.var: row}):
             if self.mode is Mode.HELD:
-                self.held = Held(self, self.passes[0][0], k.mul(k.constant("CHUNKS"), k.constant("WIDTH")))
+                self.held = RegisterCache(self, self.passes[0][0], k.mul(k.constant("CHUNKS"), k.constant("WIDTH")))
             loops = [node for node in self.nodes if is_loop(node) and not node.shape]
             sure = filter(self.is_sure, [*loops, *self.stages])
             self.evaluate([*sure, *(element for _, element in self.outputs.get((), []))])
@@ -243,7 +243,7 @@ class Rows(Sequential):
         if self.held:
             self._sweep_held(self.held, strip, count, each)
         else:
-            unroll = self.job.wish("unrolled", range(1, 65)) or (_CHUNKS if len(strip.nodes) < 32 else None)
+            unroll = self.job.hint("unrolled", range(1, 65)) or (_CHUNKS if len(strip.nodes) < 32 else None)
             lane, lanes = k.cast(self.lane, scalar_of(count)), self.lanes
             if self._relay:
                 lane, lanes = (
@@ -254,7 +254,7 @@ class Rows(Sequential):
                 each(strip, first, strip.fetch(first), 0, 0)
         self._cooperating = True
 
-    def _sweep_held(self, held: Held, strip: Strip, count: Value, each: _EachStrip) -> None:
+    def _sweep_held(self, held: RegisterCache, strip: Strip, count: Value, each: _EachStrip) -> None:
         chunks, for_each_strip = self.k.constant("CHUNKS"), partial(self.for_each_strip, count)
         # The row's loads are all issued before any is used, so that they are in flight together.
         packs = {} if held.arrays else strip.declare(chunks)
@@ -286,7 +286,9 @@ class Rows(Sequential):
             grid = [h.ceil_div(count, blocks[lanes][1]), self._relay.splits if self._relay else 1]
             constants = {"WIDTH": width, "CHUNKS": chunks}
             # Unless it is told that one block will do, the compiler spills to fit more of them.
-            shapes.append(Shape(grid, blocks[lanes], threads, constants, when, suffix, blocks=int(bool(self._relay))))
+            shapes.append(
+                LaunchConfig(grid, blocks[lanes], threads, constants, when, suffix, blocks=int(bool(self._relay)))
+            )
         self.k.launch(f"Computes {self.job.targets}: {comment}.", shapes)
 
     def block(self, lanes: h.Expr) -> tuple[h.Expr, h.Expr]:
@@ -299,10 +301,10 @@ class Rows(Sequential):
     def launch_streamed(self) -> None:
         width, host = self.choose_width(), self.host
         longest = h.largest(*(self.length(var) or 1 for var, _ in self.passes)) if self.passes else 1
-        if self.mode is Mode.STREAMED and self.folds and "tiled" not in self.job.wishes and not host.one_launch:
+        if self.mode is Mode.STREAMED and self.folds and "tiled" not in self.job.hints and not host.one_launch:
             self._split(longest, width)
         self.generate(width)
-        tile = self.job.wish("tiled", [width << power for power in range(10)]) if self.mode is Mode.STREAMED else None
+        tile = self.job.hint("tiled", [width << power for power in range(10)]) if self.mode is Mode.STREAMED else None
         who = "the lanes of a warp" if self.mode is Mode.WARP else "the threads along x"
         lanes = tile // width if tile else lanes_for(longest, width)
         launch = partial(self.launch, [Variant(lanes, each) for each in widths(width)])
@@ -335,7 +337,7 @@ def lanes_for(length: h.Expr, width: int) -> h.Expr:
 def _are_tiny(probe: Rows) -> h.Expr:
     """Whether rows whose lengths come from data are so short on average that a thread for each reads them better."""
     host, ragged = probe.host, [fold for fold in probe.folds if probe.length(fold.args[0]) is None]
-    if set(probe.outputs) != {()} or len(ragged) != len(probe.folds) or probe.job.wishes:
+    if set(probe.outputs) != {()} or len(ragged) != len(probe.folds) or probe.job.hints:
         return 0
     arrays = [
         subscripts(load)[0]
@@ -361,7 +363,7 @@ def rows(job: Job, rank: int, staged: bool = False) -> None:
         for chunks in (_CHUNKS, 2 * _CHUNKS, 4 * _CHUNKS)
         if 0 < chunks * width * registers <= _MOST_HELD
     ]
-    if not options or "tiled" in job.wishes or "unrolled" in job.wishes:
+    if not options or "tiled" in job.hints or "unrolled" in job.hints:
         probe.launch_streamed()
         return
     held, length, (_, most) = Rows(job, rank, Mode.HELD), probe.length(probe.passes[0][0]) or 0, options[-1]

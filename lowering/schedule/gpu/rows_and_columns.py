@@ -9,10 +9,10 @@ from ikun.lowering.analysis.forms import evaluated, inputs_of, is_long_fold, wit
 from ikun.lowering.array.rewrite import replace
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.domain import Domain
-from ikun.lowering.schedule.codegen.frame import Job, Shape, Write
+from ikun.lowering.schedule.analysis.domain import Domain
+from ikun.lowering.schedule.codegen.kernel_writer import Job, LaunchConfig, Write
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.vector_access import Packs, Strip
 from ikun.lowering.schedule.gpu.rows import MOST_LANES, Mode, Rows
 from ikun.lowering.schedule.gpu.split_partials import Partials
@@ -26,7 +26,7 @@ _REGISTERS = 48  # of a thread, for its part of a row and for its columns' folds
 _FEWEST_ROWS = 16  # for each group: with fewer, its partial results are as much memory as its rows
 
 
-def crosses(host: Host, rows: Form, across: Sequence[Write], columns: Form, down: Sequence[Write]) -> bool:
+def crosses(host: PlanBuilder, rows: Form, across: Sequence[Write], columns: Form, down: Sequence[Write]) -> bool:
     """Whether `across` and `down` fold one array along its two axes."""
     if rows.kind is not Kind.ROWS or columns.kind is not Kind.COLUMNS or len(columns.extents) != 1:
         return False
@@ -55,7 +55,7 @@ class _Crossed(Rows):
     def suits(self) -> bool:
         nodes = evaluated(self.placement, self.elements, lambda node: self.has(node) or node in self.nodes)
         simple = not any(node.op == "mark" or is_long_fold(node) for node in within(self.placement, nodes))
-        return self.is_plain and simple and self.is_uniform and not self.job.wishes and self.registers() > 0
+        return self.is_plain and simple and self.is_uniform and not self.job.hints and self.registers() > 0
 
     def take_rows(self, block: Value, rows: Value) -> None:
         k, size = self.k, self.k.mul(self.k.constant("CHUNKS"), self.k.constant("WIDTH"))
@@ -94,7 +94,7 @@ class _Crossed(Rows):
 
         self.for_each_strip(self.index(self.column.extent), store)
         comment = f"Computes {self.job.targets}, and for {self.down.job.targets} folds the columns of a group's rows."
-        k.launch(comment, [Shape([blocks], [lanes, height], MOST_LANES, {"WIDTH": width, "CHUNKS": chunks})])
+        k.launch(comment, [LaunchConfig([blocks], [lanes, height], MOST_LANES, {"WIDTH": width, "CHUNKS": chunks})])
         partials.finish()
 
 

@@ -1,40 +1,22 @@
 """A warp's part of a scan: CHUNKS vectors for each lane, laid side by side so that its accesses are adjacent."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.domain import Domain
-from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape
+from ikun.lowering.schedule.analysis.scans import Scan
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.register_cache import Held, worth_keeping
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.codegen.register_cache import RegisterCache, worth_keeping
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.vector_access import Sink, Strip, choose_width
 from ikun.lowering.schedule.gpu.maps import THREADS, widths
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Node
 
 WARPS = THREADS // WARP
 _REGISTERS = 32  # of a thread, for its elements
-
-
-class Scan(NamedTuple):
-    """A scan, and what is made of each of its elements."""
-
-    node: Node
-    var: Node
-    elements: Sequence[Node]  # one for each of the job's writes
-    reads: Mapping[Node, int]  # the nodes in them that stand for the scan's results at `var`
-    keep: Node | None = None  # for a filter: the scan counts this, and says where each kept element goes
-    kept: str | None = None  # for a filter: the buffer for how many were kept
-    rows: Domain | None = None  # if each of those has a scan of its own
-    folds: Sequence[Node] = ()  # if the elements are those of these folds, and are not written
-
-    def tile_count(self, along: h.Expr) -> h.Expr:
-        return h.product(self.rows.count if self.rows else 1, along)
 
 
 class Tile:
@@ -42,8 +24,8 @@ class Tile:
 
     def __init__(self, job: Job, scan: Scan, suffix: str = "", writes: bool = True, by_group: bool = False) -> None:
         """`by_group`: the threads along x take the place of the warp, and may be fewer."""
-        self.job, self.scan, self.k = job, scan, Frame(job, suffix)
-        self.code = code = Sequential(self.k, [scan.node, *scan.elements, *scan.folds])
+        self.job, self.scan, self.k = job, scan, KernelWriter(job, suffix)
+        self.code = code = ThreadCodegen(self.k, [scan.node, *scan.elements, *scan.folds])
         self.folds = Folds(code, [scan.node], scan.var, by_position=True)
         self._strip = Strip(code, scan.var, self.folds.elements)
         later = [scan.keep] if scan.keep else self.folds.elements
@@ -70,9 +52,11 @@ class Tile:
             self.outer = Folds(code, scan.folds, scan.var)
             self.results = self.outer.variables()
 
-    def shapes(self, blocks: h.Expr, block: Sequence[h.Expr] = (THREADS,)) -> list[Shape]:
+    def shapes(self, blocks: h.Expr, block: Sequence[h.Expr] = (THREADS,)) -> list[LaunchConfig]:
         elements = self.chunks * self.width
-        return [Shape([blocks], block, THREADS, {"WIDTH": w, "CHUNKS": elements // w}) for w in widths(self.width)]
+        return [
+            LaunchConfig([blocks], block, THREADS, {"WIDTH": w, "CHUNKS": elements // w}) for w in widths(self.width)
+        ]
 
     @contextmanager
     def _chunks(self, start: Value) -> Iterator[tuple[Value, Value, Value]]:
@@ -87,7 +71,7 @@ class Tile:
     def read(self, start: Value) -> Values:
         """Scans the run from `start`, and gives the variables that hold its total."""
         k, folds, strip = self.k, self.folds, self._strip
-        self._held = Held(self.code, self.scan.var, k.mul(k.constant("CHUNKS"), strip.lanes_count))
+        self._held = RegisterCache(self.code, self.scan.var, k.mul(k.constant("CHUNKS"), strip.lanes_count))
         packs = strip.declare(k.constant("CHUNKS"))
         self._held.plan(folds.elements, self._later, packs)
         if packs:

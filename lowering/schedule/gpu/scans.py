@@ -3,22 +3,21 @@
 from collections.abc import Sequence
 
 from ikun.lowering.analysis import cost
-from ikun.lowering.analysis.forms import is_parallel_scan, streamed_scan, within
-from ikun.lowering.array.fuse import unfiltered
+from ikun.lowering.analysis.forms import within
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
 from ikun.lowering.plan import Zero
-from ikun.lowering.schedule.codegen.domain import Domain, opened
-from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape
+from ikun.lowering.schedule.analysis.domain import Domain
+from ikun.lowering.schedule.analysis.scans import Scan
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.plan_builder import Host
-from ikun.lowering.schedule.codegen.sequential import Sequential, may_not_end
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.maps import THREADS
 from ikun.lowering.schedule.gpu.rows import lanes_for
-from ikun.lowering.schedule.gpu.scan_tile import WARPS, Scan, Tile
+from ikun.lowering.schedule.gpu.scan_tile import WARPS, Tile
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Node
-from ikun.model.ir.scalars import I64, U32
+from ikun.model.ir.scalars import U32
 
 _PENDING, _OWN_TOTAL, _RUNNING_TOTAL = range(3)
 
@@ -136,8 +135,8 @@ def _three_passes(job: Job, scan: Scan) -> None:
 
 def _offsets(job: Job, scan: Scan, totals: Sequence[str], along: h.Expr) -> list[str]:
     """Buffers with the fold of all that comes before each tile."""
-    k = Frame(job, "_offsets")
-    folds = Folds(Sequential(k, [scan.node]), [scan.node], scan.var, by_position=True)
+    k = KernelWriter(job, "_offsets")
+    folds = Folds(ThreadCodegen(k, [scan.node]), [scan.node], scan.var, by_position=True)
     offsets = folds.scratch(scan.tile_count(along), "{}_offsets")
     lane, count = k.place("thread_index"), k.info(along, hint="tiles")
     row = k.cast(k.place("block_index"), INDEX) if scan.rows else k.const(0)
@@ -157,36 +156,11 @@ def _offsets(job: Job, scan: Scan, totals: Sequence[str], along: h.Expr) -> list
                 folds.store(folds.pointers(offsets, write=True), at, folds.load(before))
             folds.accumulate(carry, folds.shuffle("shuffle", folds.load(own), WARP - 1))
     comment = "A warp turns each tile's total into the fold of the tiles before it."
-    k.launch(comment, [Shape([scan.tile_count(1)], [WARP], WARP)])
+    k.launch(comment, [LaunchConfig([scan.tile_count(1)], [WARP], WARP)])
     return offsets
 
 
-def scan_of(host: Host, rows: Sequence[Node]) -> Scan | None:
-    """The one scan that the vectors `rows` are made from, element by element."""
-    if not all(row.op == "tabulate" and len(row.shape) == 1 and row.shape == rows[0].shape for row in rows):
-        return None
-    var = host.b.var(rows[0].shape[0])
-    elements = [opened(host, row, [var]) for row in rows]
-    found = streamed_scan(host.placement, elements, var, host.has)
-    if not found or not is_parallel_scan(found[0]) or may_not_end(host, [found[0], *elements]):
-        return None
-    return Scan(found[0], var, elements, found[1])
-
-
-def filter_of(host: Host, vectors: Sequence[Node]) -> Scan | None:
-    """The one filter that `vectors` are made from, element by element."""
-    b = host.b
-    if not all(each.op == "tabulate" and each.shape == vectors[0].shape[:1] for each in vectors):
-        return None
-    slot = b.var(vectors[0].shape[0])
-    if not (found := unfiltered(host.substitute, slot, [opened(host, vector, [slot]) for vector in vectors])):
-        return None
-    var, keep, elements = found
-    counting = b.prefix("add", var, b.zero, b.cast(keep, I64))
-    return None if may_not_end(host, [keep, *elements]) else Scan(counting, var, elements, {}, keep)
-
-
-def has_few_rows(host: Host, domain: Domain, scan: Scan) -> h.Expr:
+def has_few_rows(host: PlanBuilder, domain: Domain, scan: Scan) -> h.Expr:
     """Whether a warp for each row would leave the device idle, though the rows are long enough to split."""
     each = cost.cost_of(within(host.placement, [scan.node]), scan.node.args[0]).time
     shortest = cost.shortest_share(host.target, each * WARPS)

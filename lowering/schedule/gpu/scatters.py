@@ -1,30 +1,21 @@
-"""Scatters: the base is written first, and then updated in place."""
-
-from __future__ import annotations
+"""A scatter's updates on a GPU: by atomics on device memory, or into bins in shared memory first."""
 
 from collections.abc import Callable
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 from ikun.lowering.analysis import cost
 from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.plan import Zero
-from ikun.lowering.schedule import cpu
-from ikun.lowering.schedule.codegen.domain import flat_indices
-from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape, Write
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.analysis.domain import flat_indices
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width
 from ikun.lowering.schedule.gpu.maps import THREADS, widths
 from ikun.lowering.schedule.gpu.whole_reduction import stride_over
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.monoids import neutral_value
-from ikun.model.ir.node import Node, Scatter, nest
-from ikun.model.ir.scalars import F32, I32, U32, Scalar
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.planner.planner import Planner
+from ikun.model.ir.node import Node, Scatter
 
 _UPDATES_FOR_EACH_BIN = 4  # with fewer, clearing and adding up a private bin costs more than it saves
 
@@ -40,8 +31,8 @@ class _Updates:
         )
         self.update = update._replace(valid=valid, value=value, indices=tuple(at))
         self.count = host.count(var.extent for var in update.vars[outer:])
-        self.k = Frame(job, suffix)
-        self.code = Sequential(self.k, [valid, value, *at])
+        self.k = KernelWriter(job, suffix)
+        self.code = ThreadCodegen(self.k, [valid, value, *at])
         self.target = self.code.stored(job.writes[0].target, node.shape, write=True)
         self.dtype = element_of(self.target.pointer)
         self.combine = {"and": "bit_and", "or": "bit_or"}.get(update.combine, update.combine)
@@ -59,39 +50,7 @@ class _Updates:
         self.k.make("atomic", self.dtype, pointer, offset, self.k.cast(value, self.dtype), attr=self.combine)
 
 
-def runs_in_parallel(planner: Planner, node: Node) -> bool:
-    host, update = planner.host, Scatter.of(node)
-    if update.atomic and update.vars and node.dtype.bytes == 8 and not host.target.wide_atomics:
-        message = f"{host.target.title} has no atomics on {node.dtype}, so these updates run in order"
-        host.log.warn(min(node.origins, default=""), message, "Use a 32-bit type.")
-        return False
-    return all(var.extent.free <= node.free for var in update.vars)
-
-
-def plan_scatter(planner: Planner, write: Write) -> Write:
-    """Gives the write that it made, which may be to a buffer of a wider type than was asked for."""
-    host, node, update = planner.host, write.node, Scatter.of(write.node)
-    if update.atomic and update.vars and node.dtype.bytes < 4 and (host.target.gpu or node.dtype.is_float):
-        write = Write(node, planner.new_buffer(node, _atomic_type(node.dtype)))
-    buffer, filler = planner.allocated(write).target.buffer, nest(update.base)[1]
-    with host.scope():  # the buffer will not hold the base for long
-        if filler.op == "const" and repr(filler.attr) in ("0", "0.0", "False"):
-            host.steps.append(Zero(buffer))
-        else:
-            planner.store([Write(update.base, write.target)])
-    for var in update.vars:
-        planner.size(var.extent)
-    with planner.job([write], [node]) as job:
-        (_scatter if host.target.gpu else cpu.scatter)(job, node)
-    return write
-
-
-def _atomic_type(dtype: Scalar) -> Scalar:
-    """Devices have no narrow atomics. A wider type gives the same result, once it is narrowed again."""
-    return F32 if dtype.is_float else I32 if dtype.family == "signed" else U32
-
-
-def _scatter(job: Job, node: Node) -> None:
+def scatter(job: Job, node: Node) -> None:
     host, update = job.host, Scatter.of(node)
     if not update.atomic or update.combine == "set":
         _direct(job, node)
@@ -131,7 +90,7 @@ def _direct(job: Job, node: Node) -> None:
     threads = THREADS if update.vars else 1
     k.launch(
         f"Updates {job.targets}: one update for each thread.",
-        [Shape([h.ceil_div(updates.count, threads)], [threads], threads)],
+        [LaunchConfig([h.ceil_div(updates.count, threads)], [threads], threads)],
     )
 
 
@@ -167,7 +126,7 @@ def _private(job: Job, node: Node, room: int, outer: int) -> None:
 
     row = k.cast(k.place("block_index"), INDEX) if outer else k.const(0)
     with code.scope({updates.row: row}):
-        stride_over(strip, False, job.wish("unrolled", range(1, 65)) or 2, update_strip, update, int(bool(outer)))
+        stride_over(strip, False, job.hint("unrolled", range(1, 65)) or 2, update_strip, update, int(bool(outer)))
     k.do("barrier")
     with k.loop("bin", thread, bins, THREADS) as at:
         total = k.variable(nothing, "total")
@@ -181,5 +140,5 @@ def _private(job: Job, node: Node, room: int, outer: int) -> None:
         with k.when(k.prim("ne", k.load(total), nothing)):
             updates.atomic(updates.target.pointer, k.add(k.mul(row, bins), at), k.load(total))
     grid = [rows, blocks] if outer else [blocks]
-    shapes = [Shape(grid, [THREADS], THREADS, {"WIDTH": each}) for each in widths(strip.width)]
+    shapes = [LaunchConfig(grid, [THREADS], THREADS, {"WIDTH": each}) for each in widths(strip.width)]
     k.launch(f"Updates {job.targets}: each block collects its updates in shared memory first.", shapes)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.codegen.domain import Domain
-from ikun.lowering.schedule.codegen.frame import Frame, Shape
+from ikun.lowering.schedule.analysis.domain import Domain
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.maps import THREADS
 from ikun.lowering.schedule.gpu.whole_reduction import share
 from ikun.lowering.target import WARP
@@ -43,8 +43,8 @@ class Partials:
 
     def _fold_parts(self) -> None:
         job, domain = self._domain.job, self._domain
-        k = Frame(job, "_finish")
-        code = Sequential(k, domain.elements)
+        k = KernelWriter(job, "_finish")
+        code = ThreadCodegen(k, domain.elements)
         folds, count = Folds(code, self._nodes), code.index(domain.var.extent)
         lane, lanes = k.place("thread_index"), k.place("block_size")
         block = k.mul(k.cast(k.place("block_index"), INDEX), k.place("block_size", 1))
@@ -64,5 +64,5 @@ class Partials:
         wanted = h.call("ceil_pow2", h.ceil_div(self._splits, _PARTS_FOR_EACH_LANE))
         width = job.host.let("lanes", h.call("min", wanted, THREADS))
         height = h.call("select", h.call("lt", WARP, width), 1, h.call("floordiv", THREADS, width))
-        shape = Shape([h.ceil_div(domain.count, height)], [width, height], THREADS)
+        shape = LaunchConfig([h.ceil_div(domain.count, height)], [width, height], THREADS)
         k.launch(f"Computes {job.targets} from the parts, when blocks have split the fold.", [shape])

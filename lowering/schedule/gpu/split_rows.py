@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.plan import Branch, Let, Step
 from ikun.lowering.plan.buffer_use import renamed
-from ikun.lowering.schedule.codegen.frame import Frame
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.gpu.whole_reduction import share
 from ikun.model.ir import size_expr as h
@@ -19,7 +19,7 @@ class Relay:
     The last has them all, and writes the outputs. With one block along y, a single launch does everything.
     """
 
-    def __init__(self, k: Frame, rows: h.Expr, splits: h.Expr) -> None:
+    def __init__(self, k: KernelWriter, rows: h.Expr, splits: h.Expr) -> None:
         self._k, self._host, self._rows, self.splits = k, k.host, rows, splits
         self._step, self._steps = k.host.variable("step"), 0
         self._slots = Counter[Scalar]()

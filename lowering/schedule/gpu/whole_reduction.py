@@ -7,10 +7,10 @@ from functools import partial
 from ikun.lowering.analysis.offsets import unflatten
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.domain import opened
-from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape, Write
+from ikun.lowering.schedule.analysis.domain import opened
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig, Write
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.vector_access import Sink, Strip, choose_width
 from ikun.lowering.schedule.gpu.maps import THREADS, widths
 from ikun.lowering.target import WARP
@@ -23,7 +23,7 @@ _UNROLL = 4
 
 @contextmanager
 def share(
-    k: Frame,
+    k: KernelWriter,
     name: str,
     count: Value,
     worker: Value,
@@ -50,15 +50,15 @@ def share(
 def whole_fold(job: Job, nodes: Sequence[Node]) -> None:
     """Computes the folds `nodes` and, on the way, the job's maps; then its scalars, which may use the folds."""
     host, maps = job.host, [write for write in job.writes if write.node.shape]
-    k = Frame(job)
-    code = Sequential(k, [*nodes, *(write.node for write in job.writes)])
+    k = KernelWriter(job)
+    code = ThreadCodegen(k, [*nodes, *(write.node for write in job.writes)])
     folds = Folds(code, nodes, host.b.var(nodes[0].args[0].extent) if maps else None)
     beside = {write: opened(host, write.node, unflatten(host.b, folds.var, write.node.shape)) for write in maps}
     strip = Strip(code, folds.var, [*folds.elements, *beside.values()])
     strip.widen(width := choose_width(job, [strip], maps))
-    tile = job.wish("tiled", [width * WARP << power for power in range(6)])
+    tile = job.hint("tiled", [width * WARP << power for power in range(6)])
     threads = tile // width if tile else THREADS
-    unroll = job.wish("unrolled", range(1, 65)) or (_UNROLL if len(strip.nodes) < 64 else None)
+    unroll = job.hint("unrolled", range(1, 65)) or (_UNROLL if len(strip.nodes) < 64 else None)
     enough = h.ceil_div(host.size(folds.extent), threads * width * _UNROLL)
     blocks = host.let("blocks", h.clamp(enough, 1, host.target.resident_blocks))
     partials = folds.scratch(blocks, "partial_{}")
@@ -66,7 +66,7 @@ def whole_fold(job: Job, nodes: Sequence[Node]) -> None:
     _fold_share(code, strip, folds, total, beside, unroll)
     k.comment("Fold across the block.")
     folds.across_block(total, thread, threads)
-    shapes = [Shape([blocks], [threads], threads, {"WIDTH": each}) for each in widths(width)]
+    shapes = [LaunchConfig([blocks], [threads], threads, {"WIDTH": each}) for each in widths(width)]
     if host.target.blocks_cooperate:
         with code.when(k.prim("gt", k.place("grid_size"), 1)):
             pointers = folds.pointers(partials, write=True)
@@ -78,13 +78,13 @@ def whole_fold(job: Job, nodes: Sequence[Node]) -> None:
     with k.when(k.prim("eq", thread, 0)):
         folds.store(folds.pointers(partials, write=True), k.place("block_index"), folds.load(total))
     k.launch(f"The first step to {job.targets}: each block folds a part.", shapes)
-    k = Frame(job, "_finish")
-    code = Sequential(k, nodes)
+    k = KernelWriter(job, "_finish")
+    code = ThreadCodegen(k, nodes)
     folds = Folds(code, nodes)
     total = folds.variables()
     _fold_partials(folds, total, k.info(blocks, hint="parts"), THREADS, partial(folds.load, folds.pointers(partials)))
     _finish(job, code, folds, total)
-    k.launch(f"Computes {job.targets}: one block folds the parts, in order.", [Shape([1], [THREADS], THREADS)])
+    k.launch(f"Computes {job.targets}: one block folds the parts, in order.", [LaunchConfig([1], [THREADS], THREADS)])
 
 
 def stride_over(
@@ -114,7 +114,7 @@ def stride_over(
 
 
 def _fold_share(
-    code: Sequential, strip: Strip, folds: Folds, total: Values, beside: Mapping[Write, Node], unroll: int | None
+    code: ThreadCodegen, strip: Strip, folds: Folds, total: Values, beside: Mapping[Write, Node], unroll: int | None
 ) -> None:
     def each_strip(first: Value) -> None:
         if not beside:
@@ -159,7 +159,7 @@ def _fold_partials(folds: Folds, total: Values, count: Value, threads: int, load
     folds.across_block(total, thread, threads)
 
 
-def _finish(job: Job, code: Sequential, folds: Folds, total: Values) -> None:
+def _finish(job: Job, code: ThreadCodegen, folds: Folds, total: Values) -> None:
     with code.when(code.k.prim("eq", code.k.place("thread_index"), 0)):
         folds.define(folds.load(total))
         scalars = [write for write in job.writes if not write.node.shape]

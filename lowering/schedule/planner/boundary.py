@@ -6,11 +6,11 @@ from dataclasses import replace
 from ikun.lowering.analysis.forms import is_parallel_fold, is_parallel_scan, is_short
 from ikun.lowering.kernel.ir import Module
 from ikun.lowering.plan import Allocate, Copy, Plan, Record, Result, Role, Step, Zero
-from ikun.lowering.schedule.codegen.frame import Write
-from ikun.lowering.schedule.codegen.plan_builder import Host, Names, Stored
-from ikun.lowering.schedule.planner.in_place import can_overwrite
-from ikun.lowering.schedule.planner.planner import Planner
-from ikun.lowering.schedule.planner.streams import joined
+from ikun.lowering.schedule.codegen.kernel_writer import Write
+from ikun.lowering.schedule.codegen.plan_builder import Names, PlanBuilder, Stored
+from ikun.lowering.schedule.host.in_place import can_overwrite
+from ikun.lowering.schedule.host.streams import joined
+from ikun.lowering.schedule.planner.planner import ProgramPlanner
 from ikun.lowering.trace import Log, Lowered, Pass, Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Loop, walk
@@ -22,7 +22,7 @@ _IN_PLACE = Rule("write in place", "An Owned input is overwritten directly, sinc
 
 
 def schedule(program: Program, log: Log) -> Lowered:
-    host, inputs = Host(program, log), signature(program)
+    host, inputs = PlanBuilder(program, log), signature(program)
     for argument in (*program.inputs, *program.outputs):
         if not log.target.doubles and any(field.dtype is F64 for field in argument.fields.values()):
             raise host.refusal(argument.node, f"{log.target.title} has no f64", "Use f32, or choose another target.")
@@ -39,7 +39,7 @@ def schedule(program: Program, log: Log) -> Lowered:
     return Lowered(Module(program.name, host.kernels, tuple(host.foreign)), plan)
 
 
-def _declare(host: Host, argument: Argument, role: Role) -> dict[tuple[str, ...], Stored]:
+def _declare(host: PlanBuilder, argument: Argument, role: Role) -> dict[tuple[str, ...], Stored]:
     """Buffers for the fields of an argument that need one."""
     fields = {path: node for path, node in argument.fields.items() if node.shape or role != "input"}
     if len(fields) > 1 and not argument.split and all(len(node.shape) == argument.rank for node in fields.values()):
@@ -53,7 +53,7 @@ def _declare(host: Host, argument: Argument, role: Role) -> dict[tuple[str, ...]
     }
 
 
-def _declare_inputs(host: Host, inputs: Signature) -> dict[str, list[Stored]]:
+def _declare_inputs(host: PlanBuilder, inputs: Signature) -> dict[str, list[Stored]]:
     given = {}
     taken = [binding.size.name for binding in inputs.bindings]
     for argument, parameter in zip(host.program.inputs, inputs.inputs):
@@ -68,8 +68,8 @@ def _declare_inputs(host: Host, inputs: Signature) -> dict[str, list[Stored]]:
     return given
 
 
-def _compute_outputs(host: Host, given: dict[str, list[Stored]]) -> Iterator[Result]:
-    planner, program = Planner(host), host.program
+def _compute_outputs(host: PlanBuilder, given: dict[str, list[Stored]]) -> Iterator[Result]:
+    planner, program = ProgramPlanner(host), host.program
     targets, copies, writes = dict[str, list[Stored]](), dict[str, str](), list[Write]()
     for output in program.outputs:
         own = given.get(output.name, []) if output.owned else []
@@ -100,9 +100,9 @@ def _compute_outputs(host: Host, given: dict[str, list[Stored]]) -> Iterator[Res
         yield Result(Parameter(output.name, output.node, output.rank, fields, owned), buffers)
 
 
-def _warn(host: Host) -> None:
-    """Says on their nodes what runs in order, and which wishes could not be granted."""
-    wishes = {mark.node for mark in host.program.wishes}
+def _warn(host: PlanBuilder) -> None:
+    """Says on their nodes what runs in order, and which hints could not be granted."""
+    hints = {mark.node for mark in host.program.wishes}
     for node in walk(host.program.roots) if any(root.depth for root in host.program.roots) else ():
         if node.op not in ("fold", "scan") or is_parallel_fold(node) or is_parallel_scan(node) or is_short(node):
             continue
@@ -113,7 +113,7 @@ def _warn(host: Host) -> None:
             why, mend = "its function is not known to be associative", 'If it is, set "associative".'
         else:
             continue
-        for origin in sorted(node.origins - wishes)[:1]:
+        for origin in sorted(node.origins - hints)[:1]:
             host.log.warn(origin, f"This {node.op} runs in order: {why}", mend)
     for mark in host.program.wishes:
         if mark not in host.granted:

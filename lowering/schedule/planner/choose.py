@@ -17,16 +17,17 @@ from ikun.lowering.analysis.forms import (
 from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.schedule import cpu
-from ikun.lowering.schedule.codegen.domain import Domain, opened
-from ikun.lowering.schedule.codegen.frame import Job, Write
-from ikun.lowering.schedule.codegen.plan_builder import Host
-from ikun.lowering.schedule.codegen.sequential import may_not_end
+from ikun.lowering.schedule.analysis.domain import Domain, opened
+from ikun.lowering.schedule.analysis.scans import scan_of, scanned_axis
+from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.schedule.codegen.thread_codegen import may_not_end
 from ikun.lowering.schedule.codegen.unstage import unstaged
-from ikun.lowering.schedule.gpu.column_scans import column_scans, scanned_axis
+from ikun.lowering.schedule.gpu.column_scans import column_scans
 from ikun.lowering.schedule.gpu.columns import columns
 from ikun.lowering.schedule.gpu.maps import elementwise, one_by_one
 from ikun.lowering.schedule.gpu.rows import STAGE_ELEMENTS, rows
-from ikun.lowering.schedule.gpu.scans import row_scans, scan_of
+from ikun.lowering.schedule.gpu.scans import row_scans
 from ikun.lowering.schedule.gpu.sorting import sort_rows, sorted_rows
 from ikun.lowering.schedule.gpu.tiles import schedule_tiled
 from ikun.lowering.target import fits_locally
@@ -63,7 +64,7 @@ def takes_scratch(node: Node) -> bool:
     return not fits_locally(node.shape)
 
 
-def form_of(host: Host, array: Node) -> Form:
+def form_of(host: PlanBuilder, array: Node) -> Form:
     placement, rank = host.placement, len(nest(array)[0])
     extents = array.shape[:rank]
     variables = [host.b.var(extent) for extent in extents]
@@ -115,7 +116,7 @@ def form_of(host: Host, array: Node) -> Form:
     return Form(Kind.ELEMENTWISE, extents)
 
 
-def _innards(host: Host, array: Node) -> list[Node]:
+def _innards(host: PlanBuilder, array: Node) -> list[Node]:
     found: list[Node] = []
     while array.op == "tabulate":
         body, array = host.placement.body(array), array.args[1]
@@ -124,7 +125,7 @@ def _innards(host: Host, array: Node) -> list[Node]:
     return found
 
 
-def _can_stage(host: Host, stages: Sequence[Node], nodes: dict[Node, Need], scratch: Sequence[Node]) -> bool:
+def _can_stage(host: PlanBuilder, stages: Sequence[Node], nodes: dict[Node, Need], scratch: Sequence[Node]) -> bool:
     """Whether the block can fill each of `stages` together, and needs no other memory."""
     maps = [stage.args[0] for stage in stages]
     inner = {level for each in maps for level in within(host.placement, [each]) if level.op == "tabulate"}
@@ -138,7 +139,7 @@ def _can_stage(host: Host, stages: Sequence[Node], nodes: dict[Node, Need], scra
     return sure and whole and plain and set(scratch) <= {*stages, *inner}
 
 
-def _runs_along(host: Host, folds: Sequence[Node], last: Node) -> bool:
+def _runs_along(host: PlanBuilder, folds: Sequence[Node], last: Node) -> bool:
     """Whether memory moves less if neighbouring threads take a fold's rounds, than if they take its results."""
     moved = [0, 0]
     for fold in folds:

@@ -1,23 +1,18 @@
 """What each context does to the plan."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ikun.lowering.analysis.forms import evaluated, is_parallel_fold, needs_memory, within
 from ikun.lowering.plan import Allocate, Branch, Launch, Release, Step, While
-from ikun.lowering.schedule.codegen.frame import Write
+from ikun.lowering.schedule.codegen.kernel_writer import Write
 from ikun.lowering.schedule.codegen.plan_builder import Stored
-from ikun.lowering.schedule.codegen.sequential import may_not_end
+from ikun.lowering.schedule.codegen.thread_codegen import may_not_end
 from ikun.lowering.schedule.codegen.unstage import as_map, unstaged
 from ikun.lowering.schedule.gpu.rows import rows
 from ikun.lowering.schedule.gpu.tiles.stages import stages_on_chip
-from ikun.lowering.schedule.planner.streams import can_fork, forked
+from ikun.lowering.schedule.host.planner import Planner
+from ikun.lowering.schedule.host.streams import can_fork, forked
 from ikun.model.ir.node import CONTEXTS, Mark, Node, walk
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.planner.planner import Planner
 
 
 def enter(planner: Planner, node: Node, wanted: Stored | None) -> Stored:
@@ -37,9 +32,9 @@ def enter(planner: Planner, node: Node, wanted: Stored | None) -> Stored:
         planner.compute([each for each in planner.pending([inner]) if each.op == "mark" and each.attr.kind in CONTEXTS])
     with host.aside() as steps:
         if spatial:
-            outer_wish, host.one_launch = host.one_launch, True
+            was_one, host.one_launch = host.one_launch, True
             _as_one_launch(planner, mark, write)
-            host.one_launch = outer_wish
+            host.one_launch = was_one
         elif mark.kind == "resource":
             planner.allocated(write)
             with host.scope():

@@ -1,11 +1,8 @@
 """One request to the planner: goes through the nodes that it needs, and groups them into kernels."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ikun.lowering.analysis.forms import (
     inputs_of,
@@ -21,26 +18,24 @@ from ikun.lowering.analysis.offsets import volume
 from ikun.lowering.analysis.ranges import is_count
 from ikun.lowering.array.fuse import LONGEST_CHOICE
 from ikun.lowering.schedule import cpu
-from ikun.lowering.schedule.codegen.frame import Job, Write
+from ikun.lowering.schedule.analysis.scans import Scan, filter_of, scan_of
+from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import Stored
 from ikun.lowering.schedule.codegen.unstage import as_map
 from ikun.lowering.schedule.gpu.maps import one_by_one
 from ikun.lowering.schedule.gpu.rows_and_columns import crosses
-from ikun.lowering.schedule.gpu.scan_tile import Scan
-from ikun.lowering.schedule.gpu.scans import filter_of, scan_of, whole_scan
-from ikun.lowering.schedule.gpu.scatters import plan_scatter, runs_in_parallel
+from ikun.lowering.schedule.gpu.scans import whole_scan
 from ikun.lowering.schedule.gpu.sorting import sort_rows, sorted_rows
 from ikun.lowering.schedule.gpu.whole_reduction import whole_fold
+from ikun.lowering.schedule.host.planner import Planner
 from ikun.lowering.schedule.planner import contexts, loops
 from ikun.lowering.schedule.planner.choose import Kind, form_of
 from ikun.lowering.schedule.planner.row_chains import chained, stores_of
+from ikun.lowering.schedule.planner.scatters import plan_scatter, runs_in_parallel
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import CONTEXTS, Node, whole_of
 from ikun.model.ir.scalars import I64
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.planner.planner import Planner
 
 _MOST_SIBLINGS = 32  # folds in one kernel: each takes registers and shared memory
 SIBLINGS = Rule("fuse siblings", "Maps or folds over one range share a kernel, and read their inputs once.")
@@ -49,7 +44,7 @@ _ROW_CHAIN = Rule("fuse row passes", "Maps that read a stored fold only in its o
 _CONSUMER = Rule("fuse into scan", "A map over a scan, a Filter or a sort is applied as each element is written.")
 
 
-class Batch:
+class KernelGrouper:
     def __init__(self, planner: Planner, writes: Sequence[Write], nodes: Sequence[Node]) -> None:
         """`writes` must end up in their targets; `nodes` need only be ready for a kernel to use."""
         self.planner, self.host, self.nodes = planner, planner.host, nodes

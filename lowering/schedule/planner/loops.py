@@ -1,23 +1,17 @@
 """Loops whose rounds are launches."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from ikun.lowering.analysis.forms import results_of, unguarded
 from ikun.lowering.plan import Copy, Let, Step, Swap, While
-from ikun.lowering.schedule.codegen.frame import Write
-from ikun.lowering.schedule.codegen.plan_builder import Host, Stored
-from ikun.lowering.schedule.gpu.tiles.first_round import skip_first_copy
+from ikun.lowering.schedule.codegen.kernel_writer import Write
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
 from ikun.lowering.schedule.gpu.tiles.temporal_stencil import several_rounds
+from ikun.lowering.schedule.host.first_round import skip_first_copy
+from ikun.lowering.schedule.host.planner import Planner
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Loop, Node
 from ikun.model.ir.scalars import Scalar
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.planner.planner import Planner
-
 
 _ROUNDS_BETWEEN_REPORTS = 1024  # so that a long Repeat ends soon after a fault
 
@@ -141,7 +135,7 @@ def _spare(planner: Planner, step: Node, home: Stored) -> Write:
     return Write(step, Stored(host.allocate(spare, host.counts[home.buffer])))
 
 
-def _passed_on(host: Host, steps: Mapping[Node, Node], homes: Mapping[Node, Stored]) -> list[Node]:
+def _passed_on(host: PlanBuilder, steps: Mapping[Node, Node], homes: Mapping[Node, Stored]) -> list[Node]:
     """The states that take another's old value, and so can take its old buffer."""
 
     def element(state: Node) -> object:
@@ -151,7 +145,7 @@ def _passed_on(host: Host, steps: Mapping[Node, Node], homes: Mapping[Node, Stor
     return [state for old, state in takers.items() if element(old) is element(state)]
 
 
-def _counters(host: Host, loop: Loop, steps: Mapping[Node, Node]) -> dict[Node, h.Variable]:
+def _counters(host: PlanBuilder, loop: Loop, steps: Mapping[Node, Node]) -> dict[Node, h.Variable]:
     """The states that the host can keep for itself, which then cost no launch and no wait."""
     known = [state for state, init in zip(loop.states, loop.inits) if host.expr(init) is not None]
     while True:
@@ -163,14 +157,14 @@ def _counters(host: Host, loop: Loop, steps: Mapping[Node, Node]) -> dict[Node, 
         known = kept
 
 
-def _next(host: Host, state: Node, step: Node) -> h.Expr | None:
+def _next(host: PlanBuilder, state: Node, step: Node) -> h.Expr | None:
     step = unguarded(step)
     # No loop of launches lasts long enough for small steps to wrap 64 bits.
     small = step.op in ("add", "sub") and step.args[0] is state and step.args[1].op == "const"
     return host.expr(step, is_size=small and abs(step.args[1].attr) < 1 << 16)
 
 
-def _count_on(host: Host, counters: Mapping[Node, h.Variable], steps: Mapping[Node, Node]) -> None:
+def _count_on(host: PlanBuilder, counters: Mapping[Node, h.Variable], steps: Mapping[Node, Node]) -> None:
     """Every counter's next value comes from the old values of all."""
     values = {state: value for state in counters if (value := _next(host, state, steps[state])) is not None}
     if len(values) > 1:

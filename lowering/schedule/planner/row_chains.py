@@ -1,19 +1,14 @@
 """Joins again the row folds that were stored apart for the sake of other kernels, so that a row is read once."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from ikun.lowering.analysis.forms import inputs_of
 from ikun.lowering.array.rewrite import replace
-from ikun.lowering.schedule.codegen.domain import opened
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.analysis.domain import opened
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.schedule.host.planner import Planner
 from ikun.lowering.schedule.planner.choose import Kind, form_of
 from ikun.model.ir.node import Node, nest
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.planner.planner import Planner
 
 _LONGEST_CHAIN = 6
 
@@ -44,11 +39,11 @@ def stores_of(users: Mapping[Node, set[Node]], array: Node) -> list[Node]:
     return sorted((user for user in users[array] if user.op == "mark" and user.attr.kind == "stored"), key=hash)
 
 
-def _captured(host: Host, array: Node) -> list[Node]:
+def _captured(host: PlanBuilder, array: Node) -> list[Node]:
     return list(host.placement.body(array).captured)
 
 
-def _with_own_row(host: Host, array: Node, stored: Mapping[Node, Node]) -> Node:
+def _with_own_row(host: PlanBuilder, array: Node, stored: Mapping[Node, Node]) -> Node:
     """`array`, computing the elements of the maps `stored` that are in its own row, rather than reading them."""
     b = host.b
     variables = [b.var(var.extent) for var in nest(array)[0]]

@@ -98,13 +98,13 @@ WISHES = [
 
 
 @pytest.mark.parametrize(("body", "kind", "setting", "shown"), WISHES)
-def test_a_wish_shows_in_the_code(body, kind, setting, shown):
+def test_a_hint_shows_in_the_code(body, kind, setting, shown):
     subject = graph(node(kind, text(body), **setting), x="f32[h, w]")
     assert re.search(shown, compile(subject, "cpu").source)
     assert not warnings(subject, "cpu")
     agrees(subject, {"h": 53, "w": 101}, devices=["cpu"])
 
 
-def test_a_wish_that_cannot_be_granted_is_warned_of():
+def test_a_hint_that_cannot_be_granted_is_warned_of():
     subject = graph(node("Vectorized", text("scan(add, 0, x)"), width=3), x="i32[n]")
     assert "cannot be vectorized by 3" in warnings(subject, "cpu")[0]

@@ -116,10 +116,10 @@ def test_the_variant_follows_size_and_alignment():
 
 
 @pytest.mark.parametrize(
-    ("wish", "tiled"), [({"kind": "Vectorized", "width": 2}, True), ({"kind": "Tiled", "size": 96}, False)]
+    ("hint", "tiled"), [({"kind": "Vectorized", "width": 2}, True), ({"kind": "Tiled", "size": 96}, False)]
 )
-def test_wishes_are_granted(wish, tiled):
-    settings = {key: value for key, value in wish.items() if key != "kind"}
-    subject = graph(node(wish["kind"], text(SEPARABLE), **settings), x="f32[h, w]")
+def test_hints_are_granted(hint, tiled):
+    settings = {key: value for key, value in hint.items() if key != "kind"}
+    subject = graph(node(hint["kind"], text(SEPARABLE), **settings), x="f32[h, w]")
     assert ("tile stencil" in rules(subject), warnings(subject)) == (tiled, [])
     agrees(subject, {"h": 9, "w": 6}, devices=["cuda-sim"])

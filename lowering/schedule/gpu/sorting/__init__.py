@@ -1,6 +1,6 @@
 """Sorts and top-k on a GPU. What makes the keys, and what maps the results, is in the same kernels."""
 
-from ikun.lowering.schedule.codegen.frame import Job
+from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.codegen.sort_keys import MOST_SELECTED
 from ikun.lowering.schedule.gpu.sorting.by_rank import LONGEST_RANKED, by_rank
 from ikun.lowering.schedule.gpu.sorting.radix import by_radix

@@ -4,7 +4,7 @@ from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.forms import evaluated
 from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.kernel.ir import INDEX, SMALL
-from ikun.lowering.schedule.codegen.frame import Job, Shape
+from ikun.lowering.schedule.codegen.kernel_writer import Job, LaunchConfig
 from ikun.lowering.schedule.codegen.sort_keys import comes_before
 from ikun.lowering.schedule.gpu.maps import THREADS
 from ikun.lowering.schedule.gpu.sorting.rows import SortedRows, SortKernel
@@ -45,5 +45,5 @@ def by_rank(job: Job, rows: SortedRows) -> None:
             k.store(place, None, k.add(k.load(place), k.cast(ahead, SMALL)))
         with code.when(kernel.is_kept(k.load(place))):
             kernel.write(k.load(place), k.load(value), position)
-    shape = Shape([h.ceil_div(host.size(rows.row.extent), each)], [THREADS], THREADS)
+    shape = LaunchConfig([h.ceil_div(host.size(rows.row.extent), each)], [THREADS], THREADS)
     k.launch(f"Computes {job.targets}: a thread for each element counts the keys of its row that come first.", [shape])

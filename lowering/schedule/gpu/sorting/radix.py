@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ikun.lowering.kernel.ir import INDEX, SMALL, Value
 from ikun.lowering.plan import Let, Require, Swap, While
-from ikun.lowering.schedule.codegen.frame import Job, Shape
+from ikun.lowering.schedule.codegen.kernel_writer import Job, LaunchConfig
 from ikun.lowering.schedule.codegen.sort_keys import DIGIT_BITS, DIGITS
 from ikun.lowering.schedule.gpu.sorting.radix_tile import THREADS, Entry, RadixTile, most_items, sum_before
 from ikun.lowering.schedule.gpu.sorting.rows import SortedRows, SortKernel
@@ -40,7 +40,7 @@ def _in_block(kernel: SortKernel) -> None:
         items: 1 if items == most else h.call("le", size, THREADS * items) for items in (most // 4, most // 2, most)
     }
     shapes = [
-        Shape([host.size(rows.row.extent)], [THREADS], THREADS, {"ITEMS": items}, when, f"_{THREADS * items}")
+        LaunchConfig([host.size(rows.row.extent)], [THREADS], THREADS, {"ITEMS": items}, when, f"_{THREADS * items}")
         for items, when in fits.items()
     ]
     k.launch(f"Computes {job.targets}: a block radix sorts a row, with ITEMS elements for each thread.", shapes)
@@ -113,7 +113,7 @@ class _Passes:
         k.store(k.pointer(self.counts, write=True), own, k.load(bins, thread))
         k.filled |= {self.counts, self.sources[0]}
         what = "stores its run's values, and counts their lowest digits" if is_first else "counts the digits at `shift`"
-        k.launch(f"A step to {self.job.targets}: each block {what}.", [Shape([self.blocks], [THREADS], THREADS)])
+        k.launch(f"A step to {self.job.targets}: each block {what}.", [LaunchConfig([self.blocks], [THREADS], THREADS)])
 
     def _first_place(self, kernel: SortKernel) -> Value:
         """Where in the row the block's first element with this thread's digit goes."""
@@ -168,4 +168,4 @@ class _Passes:
                 code.either(is_last, lambda: finish(place, *found), lambda: pass_on(place, *found))
         k.filled.update(self.targets)
         comment = f"Each block moves its run by the digits at `shift`. The last pass computes {self.job.targets}."
-        k.launch(comment, [Shape([self.blocks], [THREADS], THREADS)])
+        k.launch(comment, [LaunchConfig([self.blocks], [THREADS], THREADS)])

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ikun.lowering.kernel.builder import Operand, scalar_of
 from ikun.lowering.kernel.ir import SMALL, Value
-from ikun.lowering.schedule.codegen.frame import Frame
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.sort_keys import DIGIT_BITS, DIGITS
 from ikun.lowering.schedule.gpu.sorting.rows import SortKernel
 from ikun.lowering.target import WARP
@@ -27,7 +27,7 @@ def most_items(kernel: SortKernel) -> int:
     return next(n for n in (16, 8, 4) if n * THREADS * sum(sizes) <= room and n * words <= _MOST_WORDS)
 
 
-def sum_before(k: Frame, own: Value, name: str) -> Value:
+def sum_before(k: KernelWriter, own: Value, name: str) -> Value:
     """The sum of `own` over the threads before this one. All must reach this together."""
     dtype, thread = scalar_of(own), k.place("thread_index")
     lane, warp = k.prim("remainder", thread, WARP, name="lane"), k.prim("quotient", thread, WARP, name="warp")

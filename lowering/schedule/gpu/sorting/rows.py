@@ -7,11 +7,11 @@ from ikun.lowering.analysis.forms import evaluated, needs_memory, same_sort, wit
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.array.rewrite import Renamer
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.domain import flat_indices, opened
-from ikun.lowering.schedule.codegen.frame import Frame, Job
-from ikun.lowering.schedule.codegen.plan_builder import Host
-from ikun.lowering.schedule.codegen.sequential import Sequential, may_not_end
+from ikun.lowering.schedule.analysis.domain import flat_indices, opened
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.sort_keys import SortKeys
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen, may_not_end
 from ikun.model.ir.node import Node, nest
 from ikun.model.ir.scalars import I64
 
@@ -32,7 +32,7 @@ class SortedRows(NamedTuple):
         return any(self.reads.values())
 
 
-def sorted_rows(host: Host, maps: Sequence[Node]) -> SortedRows | None:
+def sorted_rows(host: PlanBuilder, maps: Sequence[Node]) -> SortedRows | None:
     shape = maps[0].shape
     if any(each.shape != shape or len(nest(each)[0]) != len(shape) for each in maps):
         return None
@@ -70,9 +70,9 @@ class SortKernel:
 
     def __init__(self, job: Job, rows: SortedRows, suffix: str) -> None:
         self.job, self.host, self.rows = job, job.host, rows
-        self.k = k = Frame(job, suffix)
+        self.k = k = KernelWriter(job, suffix)
         self.var, kept, self.key = rows.sort.args
-        self.code = code = Sequential(k, [self.key, *rows.elements])
+        self.code = code = ThreadCodegen(k, [self.key, *rows.elements])
         self.keys = SortKeys(k, rows.sort)
         k.narrowing.addresses([rows.row.extent, self.var.extent])
         self.row_count, self.length, self.count = map(code.index, (rows.row.extent, self.var.extent, kept))

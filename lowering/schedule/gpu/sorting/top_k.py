@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ikun.lowering.kernel.builder import scalar_of
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
 from ikun.lowering.plan import Let, Swap, While
-from ikun.lowering.schedule.codegen.frame import Job, Shape
+from ikun.lowering.schedule.codegen.kernel_writer import Job, LaunchConfig
 from ikun.lowering.schedule.codegen.sort_keys import MOST_SELECTED
 from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width
 from ikun.lowering.schedule.gpu.maps import THREADS, widths
@@ -123,7 +123,7 @@ class _Selection(SortKernel):
 
     def _launch(self, parts: h.Expr, choices: list[int], how: str) -> None:
         blocks = h.ceil_div(h.product(self.host.size(self.rows.row.extent), parts), _WARPS)
-        shapes = [Shape([blocks], [WARP, _WARPS], WARP * _WARPS, {"WIDTH": width}) for width in choices]
+        shapes = [LaunchConfig([blocks], [WARP, _WARPS], WARP * _WARPS, {"WIDTH": width}) for width in choices]
         self.k.launch(f"Towards {self.job.targets}: {how}. A row's only warp writes the results.", shapes)
 
     def _select(

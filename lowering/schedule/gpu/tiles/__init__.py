@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from ikun.lowering.analysis.forms import is_short
-from ikun.lowering.schedule.codegen.frame import Job
-from ikun.lowering.schedule.gpu.tiles.axes import Axes, all_nodes, is_load
+from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load
+from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.gpu.tiles.matmul import product
 from ikun.lowering.schedule.gpu.tiles.matmul_reduction import folded_product
 from ikun.lowering.schedule.gpu.tiles.records import is_interleaved, records
@@ -20,7 +20,7 @@ def schedule_tiled(job: Job, plain: Callable[[], None]) -> None:
         return
     shape = job.writes[0].node.shape
     if all(node.shape == shape and len(nest(node)[0]) == len(shape) for node, _ in job.writes):
-        axes = Axes(job)
+        axes = Nest(job)
         if stencil(axes) or product(axes, plain) or folded_product(axes, plain) or transposed(axes, plain):
             return
     if not records(job):

@@ -1,20 +1,20 @@
 """A fold over a row of one array and a column of another, as in a matrix product, for any fold and any element."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from ikun.lowering.analysis import cost
-from ikun.lowering.analysis.forms import evaluated, is_long, is_long_fold, is_loop
+from ikun.lowering.analysis.forms import evaluated
 from ikun.lowering.analysis.offsets import unflatten, volume
-from ikun.lowering.analysis.placement import Need
-from ikun.lowering.schedule.codegen.domain import Domain
-from ikun.lowering.schedule.codegen.frame import Frame, Shape
+from ikun.lowering.schedule.analysis.domain import Domain
+from ikun.lowering.schedule.analysis.nest import Nest, replaced
+from ikun.lowering.schedule.analysis.products import folds_of, operands_of
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.plan_builder import Host
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.maps import THREADS, widths
 from ikun.lowering.schedule.gpu.split_partials import Partials
-from ikun.lowering.schedule.gpu.tiles.axes import Axes, Output, all_nodes, is_load, replaced
+from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile
 from ikun.lowering.schedule.gpu.tiles.matmul_tile import TILES, Square, tiles_for
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -26,53 +26,7 @@ NARROWEST = 16
 _FEW_TILES, _LONG_FOLD = 24, 512  # with so few tiles, folds this long must be split
 
 
-class Operands(NamedTuple):
-    """The largest parts of the folds' elements that read memory, and do not depend on both the row and the column."""
-
-    row: Node
-    of_rows: list[Node]
-    of_columns: list[Node]
-
-
-def operands_of(axes: Axes, folds: Folds, row: Node) -> Operands | None:
-    host, both = axes.host, {row, axes.column}
-
-    def is_part(node: Node) -> bool:
-        return folds.var not in node.free or not both <= node.free
-
-    found = Operands(row, [], [])
-    mixed = evaluated(host.placement, folds.elements, is_part)
-    if any(is_loop(node) or node.op == "index" for node in mixed):
-        return None
-    needs = evaluated(host.placement, folds.elements, host.has)
-    for part in dict.fromkeys(arg for node in mixed for arg in node.args if arg not in mixed):
-        if folds.var in part.free and any(is_load(host, node) for node in all_nodes(host, [part])):
-            if needs[part] is not Need.ALWAYS and not host.placement.safe(part):
-                return None
-            (found.of_columns if axes.column in part.free else found.of_rows).append(part)
-        elif not both.isdisjoint(part.free) and any(element.fallible for element in folds.elements):
-            return None  # past the end of an axis, it would meet the operands of another row or column
-    return found if found.of_columns and any(row in part.free for part in found.of_rows) else None
-
-
-def folds_of(axes: Axes) -> list[Node]:
-    """The long folds, if they can run side by side, and there is no other long loop."""
-    return side_by_side(axes, list(filter(is_long, axes.nodes)))
-
-
-def side_by_side(axes: Axes, loops: list[Node]) -> list[Node]:
-    """`loops`, if they are folds of one length that every element needs; else none."""
-    host = axes.host
-    if not loops or not all(map(is_long_fold, loops)) or len({(fold.args[0].extent, fold.depth) for fold in loops}) > 1:
-        return []
-    extent, needs = loops[0].args[0].extent, evaluated(host.placement, axes.elements, host.has)
-    if not host.knows(extent):
-        return []
-    sure = all(fold in needs and (needs[fold] is Need.ALWAYS or host.placement.safe(fold)) for fold in loops)
-    return loops if sure else []
-
-
-def _flattened(axes: Axes) -> Axes:
+def _flattened(axes: Nest) -> Nest:
     """`axes` with each fold of folds as one, so that a convolution over channels is a product too."""
     b, joined = axes.host.b, dict[Node, Node]()
     for fold in evaluated(axes.host.placement, axes.elements, axes.host.has):
@@ -89,7 +43,7 @@ def _flattened(axes: Axes) -> Axes:
     return axes.of(replaced(b, axes.elements, joined)) if joined else axes
 
 
-def _continues(host: Host, fold: Node, level: Node) -> bool:
+def _continues(host: PlanBuilder, fold: Node, level: Node) -> bool:
     """Whether the elements of `level` are folds that `fold` could take into its own rounds."""
     if fold.op != "reduce" or fold.attr not in MONOIDS or (inner := level.args[2]).op != "reduce":
         return False
@@ -100,19 +54,19 @@ def _continues(host: Host, fold: Node, level: Node) -> bool:
     )
 
 
-def product(axes: Axes, otherwise: Callable[[], None]) -> bool:
+def product(axes: Nest, otherwise: Callable[[], None]) -> bool:
     """Schedules the job if it has this shape. `otherwise` plans it for the sizes that tiles do not suit."""
     job, host = axes.job, axes.host
     if len(axes.shape) < 2 or not (nodes := folds_of(axes := _flattened(axes))):
         return False
-    folds = Folds(Sequential(Frame(job, "_tiled"), axes.elements), nodes)
+    folds = Folds(ThreadCodegen(KernelWriter(job, "_tiled"), axes.elements), nodes)
     operands = next(filter(None, (operands_of(axes, folds, row) for row in axes.variables[-2::-1])), None)
     if not operands or not (tiles := tiles_for(folds, operands.of_rows + operands.of_columns)):
         return False
-    can_split = len(nodes) == 1 and not host.one_launch and "tiled" not in job.wishes
+    can_split = len(nodes) == 1 and not host.one_launch and "tiled" not in job.hints
     rows, columns, rounds = axes.size(operands.row), axes.size(axes.column), host.size(folds.extent)
-    if wish := job.wish("tiled", [tile for tile in TILES if tile <= tiles[0]]):
-        tiles, suits = [wish], h.call("lt", 0, rounds)
+    if hint := job.hint("tiled", [tile for tile in TILES if tile <= tiles[0]]):
+        tiles, suits = [hint], h.call("lt", 0, rounds)
     else:
         busy = h.call("or", h.call("le", rounds, _LONG_FOLD), h.call("le", _FEW_TILES, _blocks(axes, operands.row, 64)))
         wide = h.every(*(h.call("le", NARROWEST, size) for size in (rows, columns)))
@@ -122,11 +76,11 @@ def product(axes: Axes, otherwise: Callable[[], None]) -> bool:
     return True
 
 
-def _blocks(axes: Axes, row: Node, tile: int) -> h.Expr:
+def _blocks(axes: Nest, row: Node, tile: int) -> h.Expr:
     return h.product(axes.bands(row, tile), h.ceil_div(axes.size(axes.column), tile))
 
 
-def _splits(axes: Axes, square: Square) -> h.Expr:
+def _splits(axes: Nest, square: Square) -> h.Expr:
     """Among how many blocks the fold of each of the smallest squares is shared."""
     host, folds, tile = axes.host, square.folds, square.tiles[-1]
     parts = [part for side in square.operands.values() for part in side]
@@ -137,7 +91,7 @@ def _splits(axes: Axes, square: Square) -> h.Expr:
     return cost.splits(host.target, _blocks(axes, square.row, tile), 4 * THREADS, host.size(folds.extent), shortest)
 
 
-def _leave_parts(axes: Axes, square: Square, totals: Values, splits: h.Expr) -> Partials:
+def _leave_parts(axes: Nest, square: Square, totals: Values, splits: h.Expr) -> Partials:
     code, k, domain = square.code, square.k, Domain(axes.job)
     partials = Partials(square.folds, domain, splits, nodes=domain.folds)
     with k.when(k.prim("gt", k.place("grid_size", 1), 1)):
@@ -154,11 +108,11 @@ def _leave_parts(axes: Axes, square: Square, totals: Values, splits: h.Expr) -> 
     return partials
 
 
-def _write(axes: Axes, square: Square, can_split: bool) -> None:
+def _write(axes: Nest, square: Square, can_split: bool) -> None:
     code, k, job, tiles = square.code, square.k, axes.job, square.tiles
     axes.host.log.fired(_PRODUCT, job.origins)
     splits = axes.host.let("splits", _splits(axes, square)) if can_split else 1
-    with axes.tile(code, square.row, square.tile, square.tile) as (top, left):
+    with block_tile(axes, code, square.row, square.tile, square.tile) as (top, left):
         totals = square.fold(top, left, splits != 1)
         partials = _leave_parts(axes, square, totals, splits) if splits != 1 else None
         output = Output(code, axes, axes.elements, square.width, square.folds.nodes)
@@ -171,7 +125,7 @@ def _write(axes: Axes, square: Square, can_split: bool) -> None:
                     output.write(first, lambda lane: square.define(totals, r, c, lane))
     busy = h.call("le", axes.host.target.resident_blocks // 8, _blocks(axes, square.row, tiles[0]))
     shapes = [
-        Shape(
+        LaunchConfig(
             [_blocks(axes, square.row, tile), splits],
             [THREADS],
             THREADS,

@@ -5,14 +5,16 @@ from collections.abc import Callable
 from ikun.lowering.analysis import cost
 from ikun.lowering.analysis.forms import evaluated, is_long
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.domain import Domain
-from ikun.lowering.schedule.codegen.frame import Frame, Shape
+from ikun.lowering.schedule.analysis.domain import Domain
+from ikun.lowering.schedule.analysis.nest import Nest
+from ikun.lowering.schedule.analysis.products import folds_of, operands_of, side_by_side
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.maps import THREADS, widths
 from ikun.lowering.schedule.gpu.split_partials import Partials
-from ikun.lowering.schedule.gpu.tiles.axes import Axes, Output
-from ikun.lowering.schedule.gpu.tiles.matmul import NARROWEST, folds_of, operands_of, side_by_side
+from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile
+from ikun.lowering.schedule.gpu.tiles.matmul import NARROWEST
 from ikun.lowering.schedule.gpu.tiles.matmul_tile import SIDE, Square, tiles_for
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -22,13 +24,13 @@ _TILE = 64
 _FEWEST_ROWS = 32 * _TILE  # several folds are not split among blocks, so fewer rows would leave the device idle
 
 
-def folded_product(axes: Axes, otherwise: Callable[[], None]) -> bool:
+def folded_product(axes: Nest, otherwise: Callable[[], None]) -> bool:
     """Schedules the job if it has this shape. `otherwise` plans it for the sizes that tiles do not suit."""
     job, host = axes.job, axes.host
     nodes = side_by_side(axes, list(filter(is_long, evaluated(host.placement, axes.elements, host.has)))[::-1])
-    if not nodes or len(nodes) == sum(map(is_long, axes.nodes)) or job.wishes:
+    if not nodes or len(nodes) == sum(map(is_long, axes.nodes)) or job.hints:
         return False
-    code = Sequential(Frame(job, "_tiled"), axes.elements)
+    code = ThreadCodegen(KernelWriter(job, "_tiled"), axes.elements)
     outer = Folds(code, nodes, host.b.var(nodes[0].args[0].extent))
     whole = axes.of(outer.elements, outer.var)
     if not outer.commutative or not (inner := folds_of(whole)):
@@ -47,7 +49,7 @@ def folded_product(axes: Axes, otherwise: Callable[[], None]) -> bool:
     return True
 
 
-def _write(axes: Axes, outer: Folds, square: Square) -> None:
+def _write(axes: Nest, outer: Folds, square: Square) -> None:
     code, k, job = square.code, square.k, axes.job
     axes.host.log.fired(_FOLDED, job.origins)
     rows, columns = (code.index(var.extent) for var in (square.row, square.column))
@@ -55,7 +57,7 @@ def _write(axes: Axes, outer: Folds, square: Square) -> None:
     splits = 1 if host.one_launch else cost.splits(host.target, blocks, 4 * THREADS, axes.size(square.column), _TILE)
     domain, splits = Domain(job), host.let("splits", splits)
     partials = Partials(outer, domain, splits, nodes=domain.folds) if len(outer.nodes) == 1 and splits != 1 else None
-    with axes.tile(code, None, 1, _TILE) as (_, top):
+    with block_tile(axes, code, None, 1, _TILE) as (_, top):
         top.name, results = "top", outer.locals(square.each)
         with k.loop("r", 0, square.each, unroll="full") as r:
             outer.store(results, r, outer.neutral())
@@ -90,6 +92,6 @@ def _write(axes: Axes, outer: Folds, square: Square) -> None:
                 )
     grid = [blocks, splits if partials else 1]
     comment = f"Computes {job.targets}: a block takes {_TILE} rows, and folds them a square at a time."
-    k.launch(comment, [Shape(grid, [THREADS], THREADS, {"WIDTH": width}) for width in widths(square.width)])
+    k.launch(comment, [LaunchConfig(grid, [THREADS], THREADS, {"WIDTH": width}) for width in widths(square.width)])
     if partials:
         partials.finish()

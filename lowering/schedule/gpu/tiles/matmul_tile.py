@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
+from ikun.lowering.schedule.analysis.nest import name_of
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.gpu.maps import THREADS
-from ikun.lowering.schedule.gpu.tiles.axes import measure
-from ikun.lowering.schedule.gpu.tiles.stager import Side, Stager, Tiles, contiguous_loads, name_of
+from ikun.lowering.schedule.gpu.tiles.grid import measure
+from ikun.lowering.schedule.gpu.tiles.stager import Side, Stager, Tiles, contiguous_loads
 from ikun.model.ir.node import Node
 
 SIDE = 16  # threads along each side of a block
@@ -29,7 +30,7 @@ def tiles_for(folds: Folds, operands: Sequence[Node]) -> list[int]:
     staged = sum(part.dtype.working.bytes for part in operands)
     if words > _MOST_WORDS or 2 * _room(TILES[0]) * staged > job.host.target.shared_bytes:
         return []
-    if "vectorized" in job.wishes and job.wishes["vectorized"].setting not in WIDTHS:
+    if "vectorized" in job.hints and job.hints["vectorized"].setting not in WIDTHS:
         return []
     return [128, 64] if words == 1 and staged <= 12 else [64]
 
@@ -56,7 +57,7 @@ class Square:
                 k.add(self.tile, _PAD, name="stride"),
             )
         )
-        self.width = k.job.wish("vectorized", [each for each in WIDTHS if each <= self.run]) or self.run
+        self.width = k.job.hint("vectorized", [each for each in WIDTHS if each <= self.run]) or self.run
         thread = k.place("thread_index")
         self.own = {
             self.row: k.mul(k.prim("quotient", thread, SIDE), self.run, name="own_row"),
@@ -126,7 +127,7 @@ class Square:
                 k.comment("The next tiles load while these are folded.")
                 fetch(k.add(start, self.depth), slot)
             k.do("barrier")
-            unroll = k.job.wish("unrolled", range(1, 65)) or ("full" if self.pads else 2)
+            unroll = k.job.hint("unrolled", range(1, 65)) or ("full" if self.pads else 2)
             count = self.depth if self.pads else k.prim("min", k.prim("sub", rounds, start), self.depth, name="count")
             with k.loop("k", 0, count, unroll=unroll) as step, self.code.scope({var: k.add(start, step)}):
                 self._step(totals, k.add(half, k.mul(step, self.stride)))

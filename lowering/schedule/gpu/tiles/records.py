@@ -6,13 +6,13 @@ from math import gcd, prod
 from ikun.lowering.analysis.forms import SHORT_LOOP, is_loop, is_short, needs_memory
 from ikun.lowering.kernel.ir import INDEX, Pointer, Value
 from ikun.lowering.plan import Record
-from ikun.lowering.schedule.codegen.domain import Domain
-from ikun.lowering.schedule.codegen.frame import Frame, Job, Shape
-from ikun.lowering.schedule.codegen.plan_builder import Host, Stored
+from ikun.lowering.schedule.analysis.domain import Domain
+from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, is_surely_stored
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
 from ikun.lowering.schedule.codegen.scalar_codegen import View
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.maps import widths
-from ikun.lowering.schedule.gpu.tiles.axes import all_nodes, is_load, is_surely_stored
 from ikun.lowering.target import VECTOR_BYTES, WARP, fits_locally
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -35,7 +35,7 @@ def _leading_axes(array: Node) -> int:
     return next(rank for rank in range(1, len(array.shape) + 1) if _is_small(array.shape[rank:]))
 
 
-def is_interleaved(host: Host, buffer: str) -> bool:
+def is_interleaved(host: PlanBuilder, buffer: str) -> bool:
     """Whether whole records of `buffer` make strips that leave gaps between neighbouring threads' accesses."""
     element = host.buffers[buffer].element
     return isinstance(element, Record) and VECTOR_BYTES % element.bytes != 0
@@ -62,7 +62,7 @@ def records(job: Job) -> bool:
     """Schedules the job, if each thread reads or writes a record or a short row of its own."""
     host, rank = job.host, _leading_axes(job.writes[0].node)
     extents = job.writes[0].node.shape[:rank]
-    if job.wishes or not all(node.shape[:rank] == extents and _is_small(node.shape[rank:]) for node, _ in job.writes):
+    if job.hints or not all(node.shape[:rank] == extents and _is_small(node.shape[rank:]) for node, _ in job.writes):
         return False
     if not all(len(nest(node)[0]) >= rank for node, _ in job.writes):
         return False
@@ -95,7 +95,7 @@ def records(job: Job) -> bool:
     return True
 
 
-def _reads_other_rows(host: Host, domain: Domain, nodes: Sequence[Node], read: Items) -> bool:
+def _reads_other_rows(host: PlanBuilder, domain: Domain, nodes: Sequence[Node], read: Items) -> bool:
     """Whether it is a map along rows that are not the thread's own, which neighbouring threads read better."""
     if any(map(is_short, nodes)):
         return False
@@ -110,15 +110,15 @@ def _is_brief(node: Node) -> bool:
     return not needs_memory(node) and (not is_loop(node) or is_short(node))
 
 
-def _fields(host: Host, buffer: str) -> int:
+def _fields(host: PlanBuilder, buffer: str) -> int:
     element = host.buffers[buffer].element
     return len(element.fields) if isinstance(element, Record) else 1
 
 
-class _OwnItems(Sequential):
+class _OwnItems(ThreadCodegen):
     """Reads and writes a thread's items in its registers."""
 
-    def __init__(self, frame: Frame, domain: Domain) -> None:
+    def __init__(self, frame: KernelWriter, domain: Domain) -> None:
         super().__init__(frame, domain.elements)
         self._rank = domain.rank
         self.items: dict[tuple[str, bool], Value] = {}  # by buffer, and whether it is written
@@ -140,7 +140,7 @@ class _Records:
         """A thread takes `each` items: the fewest that come to whole 16-byte accesses."""
         self.job, self.host, self.domain = job, job.host, domain
         self.each, self.threads, self.word = each, threads, word
-        self.k = k = Frame(job)
+        self.k = k = KernelWriter(job)
         self.code = _OwnItems(k, domain)
         self.lanes, self.thread = k.constant("WIDTH"), k.place("thread_index")
         self.first = k.mul(k.cast(k.place("block_index"), INDEX), each * threads, name="first")
@@ -180,7 +180,8 @@ class _Records:
         k.filled |= {buffer for buffer in written if buffers[buffer].role != "input"}
         grid = [h.ceil_div(self.domain.count, span)]
         shapes = [
-            Shape(grid, [self.threads], self.threads, {"WIDTH": w}) for w in widths(VECTOR_BYTES // self.word.bytes)
+            LaunchConfig(grid, [self.threads], self.threads, {"WIDTH": w})
+            for w in widths(VECTOR_BYTES // self.word.bytes)
         ]
         k.launch(
             f"Computes {self.job.targets}: a block moves {span} items through shared memory, WIDTH words at a time.",

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from ikun.lowering.analysis.forms import is_short
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.frame import Frame
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.scalar_codegen import Result, View
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.model.ir.node import Node, subscripts
 
 
-class RowReader(Sequential):
+class RowReader(ThreadCodegen):
     """Set `width` once the kernel has a WIDTH: a row that is a multiple of it is then read that many at a time."""
 
-    def __init__(self, frame: Frame, roots: Sequence[Node]) -> None:
+    def __init__(self, frame: KernelWriter, roots: Sequence[Node]) -> None:
         super().__init__(frame, roots)
         self.width = 1
 

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from ikun.lowering.analysis.offsets import flat_offset
 from ikun.lowering.kernel.builder import Operand, scalar_of
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.plan_builder import Host
-from ikun.lowering.schedule.codegen.scalar_codegen import Coder
+from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of, runs_along
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.vector_access import Strip
-from ikun.lowering.schedule.gpu.tiles.axes import all_nodes, is_load
-from ikun.model.ir.node import Node, subscripts
+from ikun.model.ir.node import Node
 
 Valid = Callable[[Mapping[Node, Value]], Value]
 
@@ -33,28 +32,22 @@ class Side(NamedTuple):
     length: Operand
 
 
-def runs_along(host: Host, load: Node, var: Node) -> bool:
-    """Whether neighbouring values of `var` read neighbouring elements."""
-    return flat_offset(host.b, *subscripts(load)).split(var)[0].value in (1, -1)
-
-
-def contiguous_loads(host: Host, roots: Sequence[Node], var: Node) -> int:
+def contiguous_loads(host: PlanBuilder, roots: Sequence[Node], var: Node) -> int:
     return sum(is_load(host, node) and runs_along(host, node, var) for node in all_nodes(host, roots))
-
-
-def name_of(host: Host, operand: Node) -> str:
-    """That of the one array that `operand` reads, if there is one."""
-    read = {host.where(subscripts(node)[0]) for node in all_nodes(host, [operand]) if is_load(host, node)}
-    if len(read) != 1:
-        return operand.label or "operand"
-    return "_".join(filter(None, read.pop()))
 
 
 class Stager:
     """Where a tile passes the end of an axis, it repeats the last elements, so every value is a valid one."""
 
     def __init__(
-        self, code: Coder, operands: Sequence[Node], along: Side, across: Side, width: int, threads: int, each: int
+        self,
+        code: ScalarCodegen,
+        operands: Sequence[Node],
+        along: Side,
+        across: Side,
+        width: int,
+        threads: int,
+        each: int,
     ) -> None:
         """`each` is how many of the tile's elements there are for each of the `threads`."""
         self._code, self._k, self._operands = code, code.k, operands

@@ -1,30 +1,26 @@
 """The stages of a SpatialContext: a block keeps its tile of each in shared memory, with the halo that is read."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from ikun.lowering.analysis.forms import evaluated
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.domain import opened
-from ikun.lowering.schedule.codegen.frame import Frame, Shape, Write
-from ikun.lowering.schedule.codegen.plan_builder import Host, Stored
+from ikun.lowering.schedule.analysis.domain import opened
+from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load, replaced
+from ikun.lowering.schedule.analysis.taps import Border, Neighbourhood, Reach, Taps, widest
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig, Write
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
 from ikun.lowering.schedule.gpu.maps import THREADS
-from ikun.lowering.schedule.gpu.tiles.axes import Axes, Output, all_nodes, is_load, measure, replaced
+from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, measure
 from ikun.lowering.schedule.gpu.tiles.stencil import is_unrolled
-from ikun.lowering.schedule.gpu.tiles.taps import Border, Neighbourhood, Reach, Taps, widest
 from ikun.lowering.schedule.gpu.tiles.windows import Tapping, Window, bounded, moved
+from ikun.lowering.schedule.host.planner import Planner
 from ikun.lowering.target import VECTOR_BYTES
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, nest, subscripts
 from ikun.model.ir.scalars import Scalar
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.planner.planner import Planner
 
 _STAGES = Rule("stage on chip", "A block keeps its tile of a stage, and the halo round it, in shared memory.")
 _TILES = ((32, 64), (16, 64), (16, 32), (8, 32))
@@ -61,10 +57,10 @@ def stages_on_chip(planner: Planner, write: Write) -> bool:
     with planner.job([planner.allocated(Write(node, write.target))], []) as job:
         # Their reads then count as loads. No such buffer comes to be: each read is replaced by one of a tile.
         host.scopes[-1].stored |= {mark: Stored(host.buffer_names.fresh("stage")) for mark in marks}
-        axes = Axes(job._replace(origins=node.origins.union(*(mark.origins for mark in marks))))
+        axes = Nest(job._replace(origins=node.origins.union(*(mark.origins for mark in marks))))
         output = _Stage("", node.dtype, axes.variables, axes.elements[0])
         stages = {mark: _opened(axes, mark) for mark in marks}
-        if job.wishes or not _find_halos(host, stages, output):
+        if job.hints or not _find_halos(host, stages, output):
             return False
         for height, width in _TILES if len(node.shape) > 1 else _LINES:
             sizes = (stage.cells(height, width) * stage.dtype.bytes + VECTOR_BYTES for stage in stages.values())
@@ -88,14 +84,14 @@ def _stages_under(planner: Planner, node: Node) -> list[Node]:
     return marks if needed and len(ranks) == len({each.shape[:-2] for each in maps}) == 1 else []
 
 
-def _opened(axes: Axes, mark: Node) -> _Stage:
+def _opened(axes: Nest, mark: Node) -> _Stage:
     variables = [*axes.variables[:-2], *map(axes.host.b.var, mark.shape[-2:])]
     is_pipe = mark.attr.kind == "stage"
     name, dtype = (str(mark.attr.setting), mark.dtype) if is_pipe else (mark.label or "stage", mark.dtype.working)
     return _Stage(name, dtype, variables, opened(axes.host, mark.args[0], variables))
 
 
-def _find_halos(host: Host, stages: dict[Node, _Stage], output: _Stage) -> bool:
+def _find_halos(host: PlanBuilder, stages: dict[Node, _Stage], output: _Stage) -> bool:
     """Fills in what each stage reads, and how far it is needed. False if a read is not of a neighbour."""
     own = (*output.variables[:-2], None) if len(output.variables) > 1 else ()
     for user in [output, *reversed(stages.values())]:
@@ -121,8 +117,8 @@ def _find_halos(host: Host, stages: dict[Node, _Stage], output: _Stage) -> bool:
     return True
 
 
-def _write(axes: Axes, stages: dict[Node, _Stage], output: _Stage, height: int, width: int) -> None:
-    k = Frame(axes.job)
+def _write(axes: Nest, stages: dict[Node, _Stage], output: _Stage, height: int, width: int) -> None:
+    k = KernelWriter(axes.job)
     code = Tapping(k, [output.element, *(stage.element for stage in stages.values())])
     row = axes.variables[-2] if len(axes.shape) > 1 else None
     tiles: dict[Node, Value] = {}
@@ -135,7 +131,7 @@ def _write(axes: Axes, stages: dict[Node, _Stage], output: _Stage, height: int, 
             taps |= code.taps(Window(whole, tiles[group.array], k.const(width + stage.columns.halo)))
         return replaced(axes.host.b, [user.element], taps)[0]
 
-    with axes.tile(code, row, height, width) as (top, left):
+    with block_tile(axes, code, row, height, width) as (top, left):
         for mark, stage in stages.items():
             k.origins = mark.origins
             measure(code, stage.variables)
@@ -165,7 +161,7 @@ def _write(axes: Axes, stages: dict[Node, _Stage], output: _Stage, height: int, 
     blocks = h.product(axes.bands(row, height), h.ceil_div(axes.size(axes.column), width))
     tile = f"{height} by {width}" if row else width
     comment = f"Computes {axes.job.targets}: each block takes {tile} elements, with its stages in shared memory."
-    k.launch(comment, [Shape([blocks], [THREADS], THREADS)])
+    k.launch(comment, [LaunchConfig([blocks], [THREADS], THREADS)])
 
 
 def _place(code: Tapping, cell: Node, var: Node, start: Value, at: Value, reach: Reach, name: str) -> dict[Node, Value]:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from ikun.lowering.analysis.forms import is_loop, needs_memory
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.frame import Frame, Shape
+from ikun.lowering.schedule.analysis.nest import Nest, is_surely_stored, replaced
+from ikun.lowering.schedule.analysis.taps import Neighbourhood, Taps, is_unrollable, unrolled_work
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.gpu.maps import widths
-from ikun.lowering.schedule.gpu.tiles.axes import WIDTHS, Axes, Output, can_grant, is_surely_stored, replaced
-from ikun.lowering.schedule.gpu.tiles.taps import Neighbourhood, Taps, is_unrollable, unrolled_work
+from ikun.lowering.schedule.gpu.tiles.grid import WIDTHS, Output, block_tile, can_grant
 from ikun.lowering.schedule.gpu.tiles.windows import Registers, Tapping, cell_words
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.lowering.trace import Rule
@@ -26,18 +27,18 @@ def is_unrolled(nodes: Sequence[Node]) -> bool:
     return not any(map(needs_memory, nodes)) and all(loop.bound and is_unrollable(loop.args[0]) for loop in loops)
 
 
-def is_narrow(axes: Axes) -> bool:
+def is_narrow(axes: Nest) -> bool:
     return len(axes.shape) > 1 and axes.shape[-1].op == "const" and axes.shape[-1].attr < NARROWEST
 
 
-def best_width(axes: Axes, groups: Sequence[Neighbourhood]) -> int:
+def best_width(axes: Nest, groups: Sequence[Neighbourhood]) -> int:
     arrays = [group.array for group in groups] + [write.node for write in axes.job.writes]
     return VECTOR_BYTES // max(2, *(array.dtype.bytes for array in arrays))
 
 
-def _patch(axes: Axes, groups: Sequence[Neighbourhood]) -> tuple[int, int] | None:
+def _patch(axes: Nest, groups: Sequence[Neighbourhood]) -> tuple[int, int] | None:
     """The rows and columns for each thread: as many as its registers and a modest amount of code allow."""
-    mark, work = axes.job.wishes.get("vectorized"), unrolled_work(axes.nodes, axes.variables)
+    mark, work = axes.job.hints.get("vectorized"), unrolled_work(axes.nodes, axes.variables)
     best = int(mark.setting or 1) if mark else best_width(axes, groups)
     # Rows that share nothing still pay for the division that finds the tile.
     heights = (8, 4, 2, 1) if any(group.rows.halo for group in groups) else (2, 1) if len(axes.shape) > 1 else (1,)
@@ -49,7 +50,7 @@ def _patch(axes: Axes, groups: Sequence[Neighbourhood]) -> tuple[int, int] | Non
     return None
 
 
-def stencil(axes: Axes) -> bool:
+def stencil(axes: Nest) -> bool:
     """Schedules the job, if most of its loads are of the element's neighbours."""
     job, host = axes.job, axes.host
     if is_narrow(axes) or not is_unrolled(axes.nodes) or not can_grant(job, {"vectorized": WIDTHS}):
@@ -60,13 +61,16 @@ def stencil(axes: Axes) -> bool:
         return False
     if not (patch := _patch(axes, groups)):
         return False
-    height, width = patch[0], job.wish("vectorized", WIDTHS) or patch[1]
+    height, width = patch[0], job.hint("vectorized", WIDTHS) or patch[1]
     host.log.fired(_STENCIL, job.origins)
-    k = Frame(job)
+    k = KernelWriter(job)
     code = Tapping(k, axes.elements)
     lanes = k.constant("WIDTH") if width > 1 else k.const(1)
     # A block is narrower than a warp only where one tile covers the rows.
-    with axes.tile(code, taps.row, height, k.mul(WARP if taps.row else THREADS, lanes), bool(taps.row)) as (top, left):
+    with block_tile(axes, code, taps.row, height, k.mul(WARP if taps.row else THREADS, lanes), bool(taps.row)) as (
+        top,
+        left,
+    ):
         first = k.add(left, k.mul(k.place("thread_index"), lanes), name="column")
         k.leave_if(k.prim("ge", first, code.index(axes.column.extent)))
         reads: dict[Node, Node] = {}
@@ -95,14 +99,16 @@ def stencil(axes: Axes) -> bool:
     return True
 
 
-def _shapes(axes: Axes, row: Node | None, height: int, width: int) -> list[Shape]:
+def _shapes(axes: Nest, row: Node | None, height: int, width: int) -> list[LaunchConfig]:
     columns = axes.size(axes.column)
     if not row:
-        return [Shape([h.ceil_div(columns, THREADS * w)], [THREADS], THREADS, {"WIDTH": w}) for w in widths(width)]
+        return [
+            LaunchConfig([h.ceil_div(columns, THREADS * w)], [THREADS], THREADS, {"WIDTH": w}) for w in widths(width)
+        ]
     shapes = []
     for each in widths(width):
         across = h.call("min", h.call("ceil_pow2", h.ceil_div(columns, each)), WARP)
         block = [across, h.call("floordiv", THREADS, across)]
         blocks = h.product(h.ceil_div(columns, WARP * each), h.ceil_div(axes.bands(row, height), block[1]))
-        shapes.append(Shape([blocks], block, THREADS, {"WIDTH": each}))
+        shapes.append(LaunchConfig([blocks], block, THREADS, {"WIDTH": each}))
     return shapes

@@ -1,27 +1,24 @@
 """A Repeat of a stencil: a warp keeps a tile and its halo in registers, and does several rounds for each launch."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import Cost
 from ikun.lowering.kernel.builder import Operand, element_of
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.codegen.frame import Frame, Shape, Write
+from ikun.lowering.schedule.analysis.nest import Nest, is_surely_stored, replaced, tolerates
+from ikun.lowering.schedule.analysis.taps import Border, Neighbourhood, Reach, Taps, unrolled_work, widest
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig, Write
 from ikun.lowering.schedule.codegen.unstage import as_map
 from ikun.lowering.schedule.gpu.maps import widths
-from ikun.lowering.schedule.gpu.tiles.axes import Axes, can_grant, is_surely_stored, replaced, tolerates
+from ikun.lowering.schedule.gpu.tiles.grid import block_tile, can_grant
 from ikun.lowering.schedule.gpu.tiles.stencil import THREADS, best_width, is_narrow, is_unrolled
-from ikun.lowering.schedule.gpu.tiles.taps import Border, Neighbourhood, Reach, Taps, unrolled_work, widest
 from ikun.lowering.schedule.gpu.tiles.windows import Registers, Tapping, bounded, cell_words, moved
+from ikun.lowering.schedule.host.planner import Planner
 from ikun.lowering.target import WARP
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, nest, subscripts
-
-if TYPE_CHECKING:
-    from ikun.lowering.schedule.planner.planner import Planner
 
 _ROUNDS = Rule("several rounds", "A warp keeps a tile and its halo in registers, for several rounds of the stencil.")
 _WIDTHS = (1, 2, 4)
@@ -56,8 +53,8 @@ def several_rounds(planner: Planner, loop: Node, steps: Mapping[Node, Write], le
     if any(len(nest(node)[0]) != len(node.shape) for node in maps) or not set(planner.pending(maps)) <= set(maps):
         return None
     with planner.job(writes, maps) as job:
-        wishes = {mark.kind: mark for mark in host.program.wishes if mark.node in loop.origins}
-        axes = Axes(job._replace(wishes={**job.wishes, **wishes}, origins=job.origins | loop.origins))
+        hints = {mark.kind: mark for mark in host.program.wishes if mark.node in loop.origins}
+        axes = Nest(job._replace(hints={**job.hints, **hints}, origins=job.origins | loop.origins))
         suits = is_unrolled(axes.nodes) and not is_narrow(axes) and tolerates(axes.nodes, steps)
         fields = _fields(axes, list(steps)) if suits else None
         if not fields or not (layout := _layout(axes, fields)):
@@ -67,7 +64,7 @@ def several_rounds(planner: Planner, loop: Node, steps: Mapping[Node, Write], le
     return layout.rounds
 
 
-def _fields(axes: Axes, states: Sequence[Node]) -> _Fields | None:
+def _fields(axes: Nest, states: Sequence[Node]) -> _Fields | None:
     host, taps = axes.host, Taps(axes.host, axes.variables)
     own = (*axes.variables[:-2], None) if taps.row else ()
     loads = [load for load in axes.loads if is_surely_stored(axes.job, load)]
@@ -95,26 +92,26 @@ def _fields(axes: Axes, states: Sequence[Node]) -> _Fields | None:
     return _Fields(changing, constants, rows, columns)
 
 
-def _layout(axes: Axes, fields: _Fields) -> _Layout | None:
+def _layout(axes: Nest, fields: _Fields) -> _Layout | None:
     job, groups = axes.job, [*fields.states, *fields.constants]
     work = unrolled_work(axes.nodes, axes.variables)
     traffic = sum(max(group.array.dtype.bytes, 4) for group in [*groups, *fields.states])
-    wish, vector = job.wishes.get("unrolled"), job.wishes.get("vectorized")
+    hint, vector = job.hints.get("unrolled"), job.hints.get("vectorized")
     if not can_grant(job, {"unrolled": range(2, WARP // 2 + 1), "vectorized": _WIDTHS}):
         return None
     width = int(vector.setting or 1) if vector else min(best_width(axes, groups), _WIDTHS[-1])
     # More rounds gain nothing once the arithmetic takes longer than the memory.
     choices = (4, 2) if fields.rows.halo else (8, 4, 2)
     worthwhile = [rounds for rounds in choices if Cost(traffic, work * rounds // 2).time == traffic]
-    for rounds in [int(wish.setting or 1)] if wish else worthwhile:
+    for rounds in [int(hint.setting or 1)] if hint else worthwhile:
         for height in (12, 8) if fields.rows.halo else (min(len(axes.shape), 2),):
             computed = height + (rounds - 1) * fields.rows.halo
             words = sum(cell_words(group, computed, width) for group in groups)
             # At least half of the tile must be of use, even where a lane has one column.
-            lean = rounds * fields.columns.halo <= WARP // 2 and (wish or rounds * fields.rows.halo <= height)
+            lean = rounds * fields.columns.halo <= WARP // 2 and (hint or rounds * fields.rows.halo <= height)
             if lean and words <= _MOST_WORDS:
-                job.wish("unrolled", [rounds])
-                job.wish("vectorized", [width])
+                job.hint("unrolled", [rounds])
+                job.hint("vectorized", [width])
                 return _Layout(rounds, height, width)
     return None
 
@@ -122,9 +119,9 @@ def _layout(axes: Axes, fields: _Fields) -> _Layout | None:
 class _Rounds:
     """Each round spoils the cells at the tile's edges, as far as the taps reach. Only the others are stored."""
 
-    def __init__(self, axes: Axes, fields: _Fields, layout: _Layout) -> None:
+    def __init__(self, axes: Nest, fields: _Fields, layout: _Layout) -> None:
         self.axes, self.fields, self.layout = axes, fields, layout
-        self.k = k = Frame(axes.job)
+        self.k = k = KernelWriter(axes.job)
         self.code = Tapping(k, axes.elements)
         self.row = axes.variables[-2] if len(axes.shape) > 1 else None
         self.lanes = k.constant("WIDTH") if layout.width > 1 else k.const(1)
@@ -140,7 +137,7 @@ class _Rounds:
         margin, useful = k.constant("MARGIN"), k.constant("COLUMNS")
         length = code.index(axes.column.extent)
         k.aligned.append(h.divides(layout.width, axes.size(axes.column)))
-        with axes.tile(code, self.row, layout.height, useful, stacked=True) as (top, left):
+        with block_tile(axes, code, self.row, layout.height, useful, stacked=True) as (top, left):
             if not self.row:
                 k.leave_if(k.prim("ge", left, length))
             own = k.add(left, k.mul(k.place("thread_index"), self.lanes))
@@ -168,13 +165,13 @@ class _Rounds:
         )
         k.launch(comment, list(map(self._shape, widths(layout.width))))
 
-    def _shape(self, width: int) -> Shape:
+    def _shape(self, width: int) -> LaunchConfig:
         before, after = self._margins(width)
         axes, useful, warps = self.axes, WARP * width - before - after, THREADS // WARP
         across = h.ceil_div(axes.size(axes.column), useful)
         down = h.ceil_div(axes.bands(self.row, self.layout.height), warps)
         blocks = h.product(across, down) if self.row else h.ceil_div(across, warps)
-        return Shape([blocks], [WARP, warps], THREADS, {"WIDTH": width, "MARGIN": before, "COLUMNS": useful})
+        return LaunchConfig([blocks], [WARP, warps], THREADS, {"WIDTH": width, "MARGIN": before, "COLUMNS": useful})
 
     def _round(self, states: Sequence[Registers], elements: Sequence[Node]) -> None:
         code, k, rows = self.code, self.k, self.fields.rows

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
-from ikun.lowering.analysis.forms import evaluated, is_long, is_loop
-from ikun.lowering.analysis.placement import Need
+from ikun.lowering.analysis.forms import is_long
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.frame import Frame, Shape
-from ikun.lowering.schedule.codegen.sequential import Sequential
+from ikun.lowering.schedule.analysis.nest import Nest, name_of
+from ikun.lowering.schedule.analysis.transposes import turned_operands
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width
 from ikun.lowering.schedule.gpu.maps import THREADS, widths
-from ikun.lowering.schedule.gpu.tiles.axes import WIDTHS, Axes, Output, can_grant, is_load
-from ikun.lowering.schedule.gpu.tiles.stager import Side, Stager, Tiles, name_of, runs_along
+from ikun.lowering.schedule.gpu.tiles.grid import WIDTHS, Output, block_tile, can_grant
+from ikun.lowering.schedule.gpu.tiles.stager import Side, Stager, Tiles
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
@@ -21,33 +22,7 @@ _NARROWEST = 16
 _SHARED_BYTES = 20 << 10  # leaves room for enough blocks on a multiprocessor
 
 
-def turned_operands(axes: Axes, row: Node) -> list[Node]:
-    """The largest parts of the elements that read memory along `row`, and not along the columns."""
-    host = axes.host
-    needs = evaluated(host.placement, axes.elements, host.has)
-    turned, straight = set[Node](), set[Node]()
-    for node, need in reversed(needs.items()):
-        uses = [arg for arg, _ in host.placement.uses(node)]
-        reads = is_load(host, node) and {row, axes.column} <= node.free
-        if reads and runs_along(host, node, row) and not runs_along(host, node, axes.column):
-            if need is Need.ALWAYS or host.placement.safe(node):
-                turned.add(node)
-        elif reads or not straight.isdisjoint(uses) or node.op == "part" or is_loop(node):
-            straight.add(node)
-        elif not turned.isdisjoint(uses):
-            (turned if need is Need.ALWAYS or host.placement.safe(node) else straight).add(node)
-    found: dict[Node, None] = {}
-
-    def stop(node: Node) -> bool:
-        if node in turned and node not in straight:
-            found[node] = None
-        return node in found or host.has(node)
-
-    evaluated(host.placement, axes.elements, stop)
-    return sorted(found, key=hash)
-
-
-def transposed(axes: Axes, otherwise: Callable[[], None]) -> bool:
+def transposed(axes: Nest, otherwise: Callable[[], None]) -> bool:
     """Schedules the job if it has this shape. `otherwise` plans it for the sizes that tiles do not suit."""
     job, host = axes.job, axes.host
     if any(map(is_long, axes.nodes)):
@@ -58,12 +33,12 @@ def transposed(axes: Axes, otherwise: Callable[[], None]) -> bool:
     fitting = [side for side in _SIDES if side * (side + 1) * staged <= host.target.shared_bytes]
     if not operands or not fitting or not can_grant(job, {"tiled": fitting, "vectorized": WIDTHS}):
         return False
-    if wish := job.wish("tiled", fitting):
-        _write(axes, row, operands, wish, wish)
+    if hint := job.hint("tiled", fitting):
+        _write(axes, row, operands, hint, hint)
         return True
     side = next((side for side in fitting if side * side * staged <= _SHARED_BYTES), fitting[-1])
     height, width = _short(row), _short(axes.column)
-    if (height and width) or 1 in (height, width) or ((height or width) and job.wishes):
+    if (height and width) or 1 in (height, width) or ((height or width) and job.hints):
         return False
     # Along an axis that is known to be short, such as the channels of a pixel, so is the tile.
     long = [var for var in (row, axes.column) if not _short(var)]
@@ -79,17 +54,17 @@ def _short(var: Node) -> int:
     return 1 << max(extent.attr - 1, 0).bit_length() if extent.op == "const" and extent.attr < _NARROWEST else 0
 
 
-def _write(axes: Axes, row: Node, operands: Sequence[Node], rows: int, columns: int) -> None:
+def _write(axes: Nest, row: Node, operands: Sequence[Node], rows: int, columns: int) -> None:
     job, host, column = axes.job, axes.host, axes.column
     host.log.fired(_TRANSPOSE, job.origins)
-    k = Frame(job, "_tiled")
-    code = Sequential(k, axes.elements)
+    k = KernelWriter(job, "_tiled")
+    code = ThreadCodegen(k, axes.elements)
     width = min(choose_width(job, [Strip(code, row, operands)], job.writes), rows, columns)
     threads, line = min(THREADS, rows * columns // width), rows + 1
     each = rows * columns // threads
     shared = [k.shared(part.dtype.working, columns * line, f"{name_of(host, part)}_tile") for part in operands]
 
-    with axes.tile(code, row, rows, columns) as (top, left):
+    with block_tile(axes, code, row, rows, columns) as (top, left):
         stager = Stager(code, operands, Side(row, rows), Side(column, columns), width, threads, each)
         with stager.slots() as slot:
             stager.fetch({row: top, column: left}, slot)
@@ -113,4 +88,4 @@ def _write(axes: Axes, row: Node, operands: Sequence[Node], rows: int, columns: 
                 output.write(first, bind)
     blocks = h.product(axes.bands(row, rows), h.ceil_div(axes.size(column), columns))
     comment = f"Computes {job.targets}: each block turns a {rows} by {columns} tile in shared memory."
-    k.launch(comment, [Shape([blocks], [threads], threads, {"WIDTH": w}) for w in widths(width)])
+    k.launch(comment, [LaunchConfig([blocks], [threads], threads, {"WIDTH": w}) for w in widths(width)])

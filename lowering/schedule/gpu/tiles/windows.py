@@ -5,10 +5,10 @@ from contextlib import contextmanager, nullcontext
 
 from ikun.lowering.kernel.builder import Operand, Unroll, element_of
 from ikun.lowering.kernel.ir import INDEX, Region, Value
-from ikun.lowering.schedule.codegen.frame import Frame
+from ikun.lowering.schedule.analysis.taps import FARTHEST, Border, Neighbourhood, Reach, is_unrollable
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.scalar_codegen import View
-from ikun.lowering.schedule.codegen.sequential import Sequential
-from ikun.lowering.schedule.gpu.tiles.taps import FARTHEST, Border, Neighbourhood, Reach, is_unrollable
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
@@ -16,11 +16,13 @@ from ikun.model.ir.polynomial import Polynomial
 _SHORT_HALO = 2
 
 
-def moved(k: Frame, position: Operand, by: int, name: str = "") -> Value:
+def moved(k: KernelWriter, position: Operand, by: int, name: str = "") -> Value:
     return k.add(position, by, name=name) if by >= 0 else k.prim("sub", position, -by, name=name)
 
 
-def bounded(k: Frame, position: Value, length: Value, border: Border | None, low: bool = True, name: str = "") -> Value:
+def bounded(
+    k: KernelWriter, position: Value, length: Value, border: Border | None, low: bool = True, name: str = ""
+) -> Value:
     """The element that stands at `position`, which may be past the end, or if `low` before the start."""
     if border is Border.WRAPPED:
         position = k.cast(position, INDEX)
@@ -40,10 +42,10 @@ class Window:
         self.reads, self.pointer, self.span = reads, pointer, span
 
 
-class Tapping(Sequential):
+class Tapping(ThreadCodegen):
     """Reads taps from windows. Bind `row` and `column` to the element's place in its tile."""
 
-    def __init__(self, frame: Frame, roots: Sequence[Node]) -> None:
+    def __init__(self, frame: KernelWriter, roots: Sequence[Node]) -> None:
         super().__init__(frame, roots)
         b = self.host.b
         self._side = b.const(2 * FARTHEST + 1)

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 from ikun.lowering.plan import Branch, Copy, Launch, Let, Step, Swap, flatten
 from ikun.lowering.plan.buffer_use import renamed, touched
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 
 _FIRST_ROUND = Rule("read the start", "A loop's first round reads its start where it is, so nothing is copied.")
 
 
-def skip_first_copy(host: Host, since: int, body: Sequence[Step], going: h.Expr, origins: frozenset[str]) -> None:
+def skip_first_copy(
+    host: PlanBuilder, since: int, body: Sequence[Step], going: h.Expr, origins: frozenset[str]
+) -> None:
     """Replaces the copies among the host's steps from `since` on, which start the states of a loop over `body`."""
     spares = {step.first: step.second for step in body if isinstance(step, Swap)}
     work = [step for step in body if not isinstance(step, Swap)]

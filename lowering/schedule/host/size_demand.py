@@ -12,13 +12,13 @@ from ikun.lowering.analysis.forms import is_loop, is_work
 from ikun.lowering.analysis.placement import Need, Sweep, outside, repeated
 from ikun.lowering.plan import paths
 from ikun.lowering.plan.paths import ALWAYS, UNKNOWN, Path
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import CONTEXTS, Node
 
 
 class SizeDemand:
-    def __init__(self, host: Host, roots: Iterable[Node]) -> None:
+    def __init__(self, host: PlanBuilder, roots: Iterable[Node]) -> None:
         self._host = host
         self._paths: dict[Node, list[Path]] = {}
         self._users: dict[Node, frozenset[Node]] = {}  # the nearest work above each piece of work, or two of those
@@ -75,7 +75,7 @@ class SizeDemand:
                     yield from ((arm, further) for further in paths.taken(path, cond, holds))
 
 
-def has_rounds(host: Host, extent: Node) -> Path:
+def has_rounds(host: PlanBuilder, extent: Node) -> Path:
     """When a loop of that extent is not empty."""
     ranges = host.placement.ranges
     if ranges.at_least(extent, 1):

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from ikun.lowering.plan import Require, paths
 from ikun.lowering.plan.paths import ALWAYS, Path
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Fault, Node
 
 
-def require_on_host(host: Host, ok: Node) -> Iterator[tuple[Node, Path]]:
+def require_on_host(host: PlanBuilder, ok: Node) -> Iterator[tuple[Node, Path]]:
     """Adds the steps for those in `ok`. Then yields in order the checks that need the device, and when each is made."""
     tree = _CheckTree(host, ok)
     ways: dict[Node, list[Path]] = defaultdict(list, {ok: [ALWAYS]})
@@ -40,7 +40,7 @@ def require_on_host(host: Host, ok: Node) -> Iterator[tuple[Node, Path]]:
 class _CheckTree:
     """The checks that `ok` joins, and the branches on sizes between them."""
 
-    def __init__(self, host: Host, ok: Node) -> None:
+    def __init__(self, host: PlanBuilder, ok: Node) -> None:
         self.parts: dict[Node, tuple[Node, ...]] = {}  # in the order of evaluation
         self._conditions: dict[Node, h.Expr] = {}
         pending = [ok]

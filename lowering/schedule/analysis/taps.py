@@ -6,7 +6,7 @@ from enum import Enum
 from math import prod
 from typing import NamedTuple
 
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir.node import Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
 
@@ -117,7 +117,7 @@ def unrolled_work(nodes: Iterable[Node], variables: Sequence[Node]) -> int:
 class Taps:
     """Reads the indices of loads, for tiles over the last two of `variables`."""
 
-    def __init__(self, host: Host, variables: Sequence[Node]) -> None:
+    def __init__(self, host: PlanBuilder, variables: Sequence[Node]) -> None:
         self._host, self._ranges, self._variables = host, host.placement.ranges, variables
         self.row, self.column = variables[-2] if len(variables) > 1 else None, variables[-1]
         self._taps: dict[tuple[Node, Node, Node], Tap | None] = {}

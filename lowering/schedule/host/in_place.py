@@ -1,12 +1,12 @@
 """Whether an Owned output can be written straight over its input."""
 
 from ikun.lowering.analysis.forms import evaluated, is_loop, needs_memory, unguarded
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir.node import Node, Scatter, nest, subscripts, walk
 from ikun.model.ir.program import Argument
 
 
-def can_overwrite(host: Host, output: Argument) -> bool:
+def can_overwrite(host: PlanBuilder, output: Argument) -> bool:
     """It can if one kernel is the last to read the input, and each thread there reads only what it writes."""
 
     def is_input(node: Node) -> bool:
@@ -34,7 +34,7 @@ def can_overwrite(host: Host, output: Argument) -> bool:
     )
 
 
-def _is_elementwise(host: Host, name: str, field: Node, alone: bool) -> bool:
+def _is_elementwise(host: PlanBuilder, name: str, field: Node, alone: bool) -> bool:
     variables, element = nest(field)
     if len(set(variables)) != len(field.shape) or not variables:
         return False

@@ -23,11 +23,11 @@ from ikun.lowering.analysis.placement import Need, round_variables
 from ikun.lowering.analysis.ranges import counted
 from ikun.lowering.kernel.builder import Operand, Unroll
 from ikun.lowering.kernel.ir import INDEX, Region, Value
-from ikun.lowering.schedule.codegen.frame import Frame, Write
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, Write
 from ikun.lowering.schedule.codegen.monoids import Folds
-from ikun.lowering.schedule.codegen.plan_builder import Host, UnfitError
-from ikun.lowering.schedule.codegen.scalar_codegen import Coder, Result, View
-from ikun.lowering.schedule.codegen.thread_scratch import Slabs
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, UnfitError
+from ikun.lowering.schedule.codegen.scalar_codegen import Result, ScalarCodegen, View
+from ikun.lowering.schedule.codegen.thread_scratch import ThreadScratch
 from ikun.lowering.schedule.codegen.thread_sort import sort_in_thread
 from ikun.lowering.schedule.codegen.updates import Updates
 from ikun.lowering.target import fits_locally
@@ -37,12 +37,12 @@ from ikun.model.ir.scalars import BOOL, I64, Scalar
 _COUNTERS = "jklmpq"
 
 
-def is_unbounded(host: Host, loop: Node) -> bool:
+def is_unbounded(host: PlanBuilder, loop: Node) -> bool:
     """Whether the rounds of `loop` may be far more than any array has elements."""
     return loop.op == "while" or (loop.op == "fold" and not host.placement.ranges.interval(loop.args[0].extent).length)
 
 
-def may_not_end(host: Host, roots: Sequence[Node]) -> bool:
+def may_not_end(host: PlanBuilder, roots: Sequence[Node]) -> bool:
     """Whether such a loop here could go on after a trap."""
     fallible = [root for root in roots if root.fallible]
     nodes = list(within(host.placement, evaluated(host.placement, fallible, host.has)))
@@ -53,11 +53,11 @@ def _at_most(size: Node) -> Node:
     return var.extent if (var := counted(size)) else size
 
 
-class Sequential(Coder):
-    def __init__(self, frame: Frame, roots: Sequence[Node]) -> None:
+class ThreadCodegen(ScalarCodegen):
+    def __init__(self, frame: KernelWriter, roots: Sequence[Node]) -> None:
         """`roots` are what the kernel will evaluate."""
         super().__init__(frame)
-        self.slabs: Slabs | None = None
+        self.scratch: ThreadScratch | None = None
         self._open_loops, self._roots = 0, roots
         if may_not_end(self.host, roots):
             self.failed = frame.variable(frame.const(False, BOOL), "failed")
@@ -112,9 +112,9 @@ class Sequential(Coder):
         return self.ahead([node for loop in loops for node in self.repeated_work(loop, self.has, sure)], variables)
 
     def unrolling(self, loops: Sequence[Node]) -> int | None:
-        mark = self.k.job.wishes.get("unrolled")
+        mark = self.k.job.hints.get("unrolled")
         if mark and any(mark.node in loop.origins for loop in loops):
-            return self.k.job.wish("unrolled", range(1, 65))
+            return self.k.job.hint("unrolled", range(1, 65))
         # Unrolling short loops within short loops multiplies out, and the compiler then takes seconds and spills.
         return 1 if self.host.target.gpu and is_short(loops[0]) and not is_straight(self.placement, loops[0]) else None
 
@@ -128,9 +128,9 @@ class Sequential(Coder):
     def memory(self, dtype: Scalar, shape: Sequence[Node], name: str) -> View:
         if fits_locally(shape):
             return View(self.k.local(dtype.working, max(prod(size.attr for size in shape), 1), name), self.k.const(0))
-        if not self.slabs:
+        if not self.scratch:
             raise UnfitError
-        return self.slabs.take(self, dtype.working, shape, name)
+        return self.scratch.take(self, dtype.working, shape, name)
 
     def on_first_need(self, node: Node, home: int) -> Result:
         k, parts = self.k, results_of(self.host.b, node)
@@ -293,11 +293,6 @@ class Sequential(Coder):
         with self.when(None if self.k.number(test) else test):
             self.evaluate([update.value, *update.indices])
             yield
-
-    def combine_into(self, target: View, offset: Value, value: Value, combine: str) -> None:
-        k, at = self.k, self.k.add(target.offset, offset)
-        new = value if combine == "set" else k.prim(combine, k.load(target.pointer, at, target.field), value)
-        k.store(target.pointer, at, new, target.field)
 
     def scan_each(self, node: Node, each: Callable[[Value, Sequence[Value | View]], None]) -> None:
         """Runs a `prefix` or a `scan`, and calls `each` with the index and the states after every round."""

@@ -12,8 +12,8 @@ from ikun.lowering.analysis.placement import Need, round_variables
 from ikun.lowering.array.distribute import distributed
 from ikun.lowering.plan import Allocate, Branch, Zero, flatten, paths
 from ikun.lowering.plan.paths import ALWAYS, Path
-from ikun.lowering.schedule.codegen.plan_builder import Host, Stored
-from ikun.lowering.schedule.planner.size_demand import SizeDemand, has_rounds
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
+from ikun.lowering.schedule.host.size_demand import SizeDemand, has_rounds
 from ikun.lowering.trace import Log
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, nest, walk, whole_of
@@ -31,7 +31,7 @@ class Computes(Protocol):
 
 
 class LazyArrays:
-    def __init__(self, host: Host, planner: Computes) -> None:
+    def __init__(self, host: PlanBuilder, planner: Computes) -> None:
         self._host, self._planner = host, planner
 
     @contextmanager

@@ -11,7 +11,7 @@ from ikun.lowering.kernel.limits import shared_bytes
 from ikun.lowering.kernel.names import stem
 from ikun.lowering.plan import Launch, Record, Variant
 from ikun.lowering.schedule.codegen.index_narrowing import Narrowing
-from ikun.lowering.schedule.codegen.plan_builder import Host, Names, Stored, UnfitError
+from ikun.lowering.schedule.codegen.plan_builder import Names, PlanBuilder, Stored, UnfitError
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Mark, MarkKind, Node
 from ikun.model.ir.scalars import I32, I64, Scalar
@@ -27,15 +27,15 @@ class Write(NamedTuple):
 class Job(NamedTuple):
     """What one schedule is asked to compute."""
 
-    host: Host
+    host: PlanBuilder
     name: str
     writes: Sequence[Write]
-    wishes: Mapping[MarkKind, Mark]
+    hints: Mapping[MarkKind, Mark]
     origins: frozenset[str]
 
-    def wish(self, kind: MarkKind, allowed: range | Sequence[int]) -> int | None:
+    def hint(self, kind: MarkKind, allowed: range | Sequence[int]) -> int | None:
         """The user's setting for this kernel, if they gave one that is among `allowed`."""
-        mark = self.wishes.get(kind)
+        mark = self.hints.get(kind)
         if mark is None or not isinstance(mark.setting, int) or mark.setting not in allowed:
             return None
         self.host.granted.add(mark)
@@ -47,7 +47,7 @@ class Job(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class LaunchConfig:
     """How one entry point is launched."""
 
     grid: Sequence[h.Expr]
@@ -63,7 +63,7 @@ class Shape:
         return self.constants.get("WIDTH", 1)
 
 
-class Frame(KernelBuilder):
+class KernelWriter(KernelBuilder):
     def __init__(self, job: Job, suffix: str = "") -> None:
         super().__init__()
         self.job, self.host, self.origins = job, job.host, job.origins
@@ -111,7 +111,7 @@ class Frame(KernelBuilder):
         block = self.cast(self.place("block_index", axis), INDEX)
         return self.add(self.mul(block, self.place("block_size")), self.place("thread_index"), name=name)
 
-    def launch(self, comment: str, shapes: Sequence[Shape]) -> None:
+    def launch(self, comment: str, shapes: Sequence[LaunchConfig]) -> None:
         """Ends the kernel. The first of `shapes` that applies is launched; the last must always apply."""
         host, options = self.host, self._options(shapes)
         if host.target.gpu and shared_bytes(self.body) > host.target.shared_bytes:
@@ -148,7 +148,7 @@ class Frame(KernelBuilder):
         )
         host.unreported |= written.intersection(host.statuses.values())
 
-    def _options(self, shapes: Sequence[Shape]) -> list[tuple[Shape, Scalar, h.Expr]]:
+    def _options(self, shapes: Sequence[LaunchConfig]) -> list[tuple[LaunchConfig, Scalar, h.Expr]]:
         """Each entry point that can be reached: its shape, its index type and its condition."""
         if self.host.target.gpu:
             narrow, aligned = self.narrowing.condition, sorted(self.aligned, key=h.describe)

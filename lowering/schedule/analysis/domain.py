@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from ikun.lowering.analysis.forms import evaluated, is_long_fold
 from ikun.lowering.analysis.offsets import unflatten, volume
-from ikun.lowering.schedule.codegen.frame import Job
-from ikun.lowering.schedule.codegen.plan_builder import Host
+from ikun.lowering.schedule.codegen.kernel_writer import Job
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir.builder import credit
 from ikun.model.ir.node import Node, nest
 
 _AXES = ("column", "row", "plane")
 
 
-def opened(host: Host, array: Node, indices: Sequence[Node]) -> Node:
+def opened(host: PlanBuilder, array: Node, indices: Sequence[Node]) -> Node:
     """What the maps round `array` give at `indices`."""
     variables, body = [], array
     for _ in indices:
@@ -25,7 +25,7 @@ def opened(host: Host, array: Node, indices: Sequence[Node]) -> Node:
     return element
 
 
-def flat_indices(host: Host, extents: Sequence[Node]) -> tuple[Node, list[Node]]:
+def flat_indices(host: PlanBuilder, extents: Sequence[Node]) -> tuple[Node, list[Node]]:
     """One variable that runs over all of `extents`, and the index along each in terms of it."""
     flat = host.b.var(volume(host.b, extents))
     indices = unflatten(host.b, flat, extents)

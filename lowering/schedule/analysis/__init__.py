@@ -1,0 +1,1 @@
+"""What the loops of a kernel are, and how they read memory. The GPU and the CPU share it."""

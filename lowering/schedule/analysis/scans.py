@@ -1,0 +1,60 @@
+"""Finds the scan or the Filter that maps read element by element."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ikun.lowering.analysis.forms import is_parallel_scan, streamed_scan
+from ikun.lowering.array.fuse import unfiltered
+from ikun.lowering.schedule.analysis.domain import Domain, opened
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.schedule.codegen.thread_codegen import may_not_end
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Node
+from ikun.model.ir.scalars import I64
+
+
+class Scan(NamedTuple):
+    """A scan, and what is made of each of its elements."""
+
+    node: Node
+    var: Node
+    elements: Sequence[Node]  # one for each of the job's writes
+    reads: Mapping[Node, int]  # the nodes in them that stand for the scan's results at `var`
+    keep: Node | None = None  # for a filter: the scan counts this, and says where each kept element goes
+    kept: str | None = None  # for a filter: the buffer for how many were kept
+    rows: Domain | None = None  # if each of those has a scan of its own
+    folds: Sequence[Node] = ()  # if the elements are those of these folds, and are not written
+
+    def tile_count(self, along: h.Expr) -> h.Expr:
+        return h.product(self.rows.count if self.rows else 1, along)
+
+
+def scan_of(host: PlanBuilder, rows: Sequence[Node]) -> Scan | None:
+    """The one scan that the vectors `rows` are made from, element by element."""
+    if not all(row.op == "tabulate" and len(row.shape) == 1 and row.shape == rows[0].shape for row in rows):
+        return None
+    var = host.b.var(rows[0].shape[0])
+    elements = [opened(host, row, [var]) for row in rows]
+    found = streamed_scan(host.placement, elements, var, host.has)
+    if not found or not is_parallel_scan(found[0]) or may_not_end(host, [found[0], *elements]):
+        return None
+    return Scan(found[0], var, elements, found[1])
+
+
+def filter_of(host: PlanBuilder, vectors: Sequence[Node]) -> Scan | None:
+    """The one filter that `vectors` are made from, element by element."""
+    b = host.b
+    if not all(each.op == "tabulate" and each.shape == vectors[0].shape[:1] for each in vectors):
+        return None
+    slot = b.var(vectors[0].shape[0])
+    if not (found := unfiltered(host.substitute, slot, [opened(host, vector, [slot]) for vector in vectors])):
+        return None
+    var, keep, elements = found
+    counting = b.prefix("add", var, b.zero, b.cast(keep, I64))
+    return None if may_not_end(host, [keep, *elements]) else Scan(counting, var, elements, {}, keep)
+
+
+def scanned_axis(host: PlanBuilder, element: Node, variables: Sequence[Node]) -> int | None:
+    """The axis along which `element` reads a scan, if it reads one and needs no other memory."""
+    found = (streamed_scan(host.placement, [element], var, host.has) for var in variables)
+    return next((axis for axis, scan in enumerate(found) if scan), None)

@@ -1,0 +1,238 @@
+"""Loops written so that a C++ compiler vectorises them."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial, reduce
+
+from ikun.lowering.analysis.forms import evaluated, streamed_scan, within
+from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
+from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.analysis.domain import opened
+from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter
+from ikun.lowering.schedule.codegen.monoids import Folds
+from ikun.lowering.schedule.codegen.scalar_codegen import View
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen, is_unbounded
+from ikun.lowering.schedule.cpu.interior import Interior, interior_of
+from ikun.lowering.schedule.cpu.work import is_brief
+from ikun.lowering.trace import Rule
+from ikun.model.ir.monoids import neutral
+from ikun.model.ir.node import Fault, Node
+from ikun.model.ir.scalars import BOOL, F64, I32, I64, U32
+
+Body = Callable[[Value, Sequence[Node]], None]
+"""Writes one round of a loop, given its counter and what stands for the loop's roots there."""
+
+WIDTHS = (1, 2, 4, 8, 16, 32, 64)
+_INTERLEAVED = (1, 2, 4, 8, 16)  # the factors by which Clang unrolls a loop of vectors
+_SHORT_RUN = 8
+TILES = range(1, 1 << 20)
+_DIVISIONS, _EXACT_IN_DOUBLE = ("div", "floordiv", "mod", "quotient", "remainder"), 1 << 52
+_INTERIOR = Rule("peel edges", "Away from the edges, clamps and range checks do nothing, so that loop has none.")
+
+
+class VectorLoops(ThreadCodegen):
+    def __init__(self, job: Job, roots: Sequence[Node], suffix: str = "") -> None:
+        super().__init__(k := KernelWriter(job, suffix), roots)
+        self.job = job
+        self.nesting = 0  # how many of `each`'s loops are open
+        self._lanes: set[Node] = set()  # the variables that differ between the lanes of the innermost
+        self._fault = k.variable(k.const(U32.highest, U32), "fault") if any(root.fallible for root in roots) else None
+        self._traps = 0
+
+    def trap(self, fault: Fault) -> None:
+        """Notes the fault for the end of the task: a store to the status would keep the loop from vectorising."""
+        if self._fault is None:
+            super().trap(fault)
+            return
+        k, self._traps = self.k, self._traps + 1
+        k.store(self._fault, None, k.prim("min", k.load(self._fault), k.const(self.host.fault_code(fault), U32)))
+        if self.failed:
+            k.store(self.failed, None, k.const(True, BOOL))
+
+    def _primitive(self, node: Node) -> Value:
+        """No processor divides vectors of integers, but doubles give the same results for all but the largest."""
+        if node.op not in _DIVISIONS or not node.dtype.is_integer or node.args[1].op == "const":
+            return super()._primitive(node)
+        dividends = self.ranges.interval(node.args[0])
+        if node.free.isdisjoint(self._lanes) or max(-dividends.low, dividends.high) >= _EXACT_IN_DOUBLE:
+            return super()._primitive(node)
+        k, (dividend, divisor) = self.k, map(self.value, node.args)
+        ratio = k.prim("truediv", k.cast(dividend, F64), k.cast(divisor, F64))
+        # Through a wider type, so that the one quotient that does not fit wraps.
+        wide = I32 if max(-dividends.low, dividends.high) <= I32.highest else I64
+        rounded = k.prim("floor", ratio) if node.op in ("floordiv", "mod") else ratio
+        result = k.cast(k.cast(rounded, wide), node.dtype)
+        if node.op in ("mod", "remainder"):
+            result = k.prim("sub", dividend, k.prim("mul", result, divisor))
+        zero = k.const(0, node.dtype)
+        return (
+            result
+            if node.op in ("quotient", "remainder")
+            else k.prim("select", k.prim("eq", divisor, zero), zero, result)
+        )
+
+    def length(self, var: Node) -> Value:
+        return self.index(var.extent) if self.k.narrowing.extent_fits(var.extent) else self.value(var.extent)
+
+    @contextmanager
+    def in_order(self, var: Node, loops: Sequence[Node], start: Operand, stop: Operand) -> Iterator[None]:
+        """The rounds of `loops`, with `var` bound. If they could be as good as endless, a fault ends them."""
+        if self.failed and any(is_unbounded(self.host, loop) for loop in loops):
+            with self._rounds_until(var, self.failed):
+                yield
+            return
+        with self.k.loop("k", start, stop) as at, self.scope({var: at}):
+            yield
+
+    def unrolling(self, loops: Sequence[Node]) -> int | None:
+        """A brief loop is written out, so that the one round it can vectorise."""
+        brief = all(is_brief(self.host, loop) for loop in loops)
+        return super().unrolling(loops) or (loops[0].args[0].extent.attr if brief else None) or None
+
+    def pragma(self, default: Unroll = None) -> Unroll:
+        """The attribute of a loop over elements: the user's hints, if they have any."""
+        width = self.job.hint("vectorized", WIDTHS)
+        rounds = self.job.hint("unrolled", _INTERLEAVED if width else range(1, 65))
+        if not width and not rounds:
+            return default
+        if not width and rounds not in _INTERLEAVED:
+            return rounds
+        return " ".join(["simd", *([str(width)] if width else []), *([f"x{rounds}"] if rounds else [])])
+
+    def hoisted(self, var: Node, roots: Sequence[Node], varying: Collection[Node] = ()) -> AbstractContextManager[None]:
+        """Evaluates first what every round over `var` would. A map inside it may be empty, and then needs nothing."""
+        work = (
+            self.repeated_work(self.host.b.tabulate([var], root), self.has, root.op != "tabulate") for root in roots
+        )
+        return self.ahead([node for nodes in work for node in nodes if node.free.isdisjoint(varying)], [var])
+
+    def each(
+        self,
+        var: Node,
+        start: Operand,
+        stop: Operand,
+        roots: Sequence[Node],
+        body: Body,
+        *,
+        name: str = "j",
+        base: Operand = 0,
+        varying: Collection[Node] = (),
+        known: Collection[Node] = (),
+        pragma: Unroll = None,
+    ) -> None:
+        """Runs `body` for each counter from `start` to `stop`, in any order, with `var` at `base` plus the counter.
+
+        `body` binds the states in `varying`, and defines the nodes in `known`.
+        """
+        k, innermost = self.k, not any(root.shape for root in roots)
+
+        def round_at(counter: Value, nodes: Sequence[Node]) -> None:
+            self.nesting += 1
+            outer, self._lanes = self._lanes, {var, *varying} if innermost else set()
+            with self.scope({var: k.add(base, counter, name="column")}), self._own_fault(nodes):
+                body(counter, nodes)
+            self.nesting, self._lanes = self.nesting - 1, outer
+
+        def run(first: Operand, last: Operand, nodes: Sequence[Node], is_thin: bool = False) -> None:
+            with k.loop(name, first, last, unroll="scalar" if is_thin else pragma) as counter:
+                round_at(counter, nodes)
+
+        traps = self._traps
+        if innermost and (inner := interior_of(self, var, roots, varying, known)):
+            self.host.log.fired(_INTERIOR, k.origins)
+            low, high = self._bounds(inner, start, stop, base)
+            run(low, high, inner.roots)
+            if inner.is_most and inner.starts and inner.stops:
+                k.comment("The edges, before that and after it.")
+                skipped = k.prim("sub", high, low, name="skipped")
+                with k.loop("edge", start, k.prim("sub", stop, skipped), unroll="scalar") as edge:
+                    beyond = k.add(edge, skipped)
+                    before = k.cast(edge, scalar_of(beyond))
+                    round_at(k.prim("select", k.prim("lt", edge, low), before, beyond, name=name), roots)
+            else:
+                if inner.starts:
+                    run(start, low, roots, inner.is_most)
+                if inner.stops:
+                    run(high, stop, roots, inner.is_most)
+        else:
+            run(start, stop, roots)
+        if self.failed and self._fault and self._traps > traps:
+            k.store(self.failed, None, k.prim("ne", k.load(self._fault), k.const(U32.highest, U32)))
+
+    def _bounds(self, inner: Interior, start: Operand, stop: Operand, base: Operand) -> tuple[Value, Value]:
+        """The counters between which the interior lies."""
+        k = self.k
+
+        def counter(bound: Node) -> Value:
+            return self.raw(bound) if k.number(base) == 0 else k.prim("sub", self.raw(bound), base)
+
+        low = k.add(start)
+        if inner.starts:
+            latest = reduce(partial(k.prim, "max"), map(counter, inner.starts))
+            low = k.prim("max", k.prim("min", latest, stop), start, name="inner_start")
+        earliest = reduce(partial(k.prim, "min"), map(counter, inner.stops), k.add(stop))
+        return low, k.prim("max", earliest, low, name="inner_stop")
+
+    @contextmanager
+    def _own_fault(self, roots: Sequence[Node]) -> Iterator[None]:
+        """Gives a round a fault of its own. What the loop carries is then one plain minimum, which vectorises."""
+        k, outer, failed = self.k, self._fault, self.failed
+        nodes = within(self.placement, evaluated(self.placement, roots, self.has)) if failed else ()
+        if outer is None or any(is_unbounded(self.host, node) for node in nodes):
+            yield
+            return
+        traps, self.failed = self._traps, None
+        self._fault = own = k.variable(k.const(U32.highest, U32), "own_fault")
+        yield
+        self._fault, self.failed = outer, failed
+        if self._traps > traps:
+            k.store(outer, None, k.prim("min", k.load(outer), k.load(own)))
+
+    @contextmanager
+    def tiles(self, start: Operand, stop: Operand, size: int | None) -> Iterator[tuple[Operand, Operand]]:
+        """Splits a run into tiles, if there is a `size`."""
+        if size is None:
+            yield start, stop
+            return
+        with self.k.loop("tile", start, stop, size) as first, self.scope():
+            yield first, self.k.prim("min", self.k.add(first, size), stop, name="tile_end")
+
+    def element(self, folds: Folds, roots: Sequence[Node]) -> list[Value]:
+        """The element of `folds`, computed as `roots`, which stand for their elements."""
+        self.evaluate(roots)
+        for element, root in zip(folds.elements, roots):
+            if element is not root:
+                self.define(element, self.raw(root))
+        return folds.element()
+
+    def write(self, node: Node, target: View, row: Operand = 0) -> None:
+        if not self.is_plain_map(node):
+            super().write(node, target, row)
+            return
+        k, var = self.k, self.host.b.var(node.shape[0])
+        element = opened(self.host, node, [var])
+
+        def write_at(_: Value, roots: Sequence[Node]) -> None:
+            self.write(roots[0], target, k.add(k.mul(row, self.index(var.extent)), self.index(var)))
+
+        with self.hoisted(var, [element]):
+            self.each(var, 0, self.length(var), [element], write_at, pragma=None if element.shape else self.pragma())
+
+    def scan_each(self, node: Node, each: Callable[[Value, Sequence[Value | View]], None]) -> None:
+        """A float's `min` or `max` is slow, so a few elements are scanned apart, while earlier ones are under way."""
+        if node.op != "prefix" or node.attr not in ("min", "max") or not node.dtype.is_float or self.unrolling([node]):
+            super().scan_each(node, each)
+            return
+        k, (var, init, element) = self.k, node.args
+        before = k.variable(self.value(init), node.label or "running")
+        with self.invariants([node]), self.tiles(0, self.length(var), _SHORT_RUN) as (first, last):
+            own = k.variable(self.value(neutral(self.host.b, node.attr, init)), "in_tile")
+            with k.loop("j", first, last) as at, self.scope({var: at}):
+                k.store(own, None, k.prim(node.attr, k.load(own), self.value(element)))
+                each(at, [k.prim(node.attr, k.load(before), k.load(own))])
+            k.store(before, None, k.prim(node.attr, k.load(before), k.load(own)))
+
+    def is_plain_map(self, node: Node) -> bool:
+        """Whether `node` is a map whose elements can be computed in any order."""
+        is_map = node.op == "tabulate" and not self.has(node)
+        return is_map and not streamed_scan(self.placement, node.args[1:], node.args[0], self.has)

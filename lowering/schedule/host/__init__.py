@@ -1,0 +1,1 @@
+"""What the host does between kernels: buffers, checks, branches and streams."""
