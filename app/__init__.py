@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from ikun.model.document.file import load, save
     from ikun.model.errors import GraphError, RunError
     from ikun.runtime import build
+    from ikun.runtime.profile import profile
 
-__all__ = ["GraphError", "RunError", "build", "compile", "load", "save"]
+__all__ = ["GraphError", "RunError", "build", "compile", "load", "profile", "save"]
 
 # Imported on first use, so that the command line starts without the layers that it does not need.
 _HOMES = {
@@ -26,6 +27,7 @@ _HOMES = {
     "save": "model.document.file",
     "compile": "emit",
     "build": "runtime",
+    "profile": "runtime.profile",
 }
 
 

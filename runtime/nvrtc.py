@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,14 +55,14 @@ def _compile_errors() -> Iterator[None]:
         raise CompileError(str(error)) from None
 
 
-def cubin(source: str, architecture: str, driver_major: int = max(NVRTC_WHEELS)) -> bytes:
+def cubin(source: str, architecture: str, driver_major: int = max(NVRTC_WHEELS), options: Sequence[str] = ()) -> bytes:
     """Through the cache on disk."""
     with _compile_errors():
         compiler = nvrtc_for(architecture, driver_major)
-        key = f"{compiler.version} {architecture} {source}"
+        key = f"{compiler.version} {architecture} {' '.join([*options, source])}"
 
         def make(path: Path) -> None:
-            path.write_bytes(compiler.compile(source, architecture).cubin)
+            path.write_bytes(compiler.compile(source, architecture, *options).cubin)
 
         return content_of(lambda: cached(key, ".cubin", make))
 

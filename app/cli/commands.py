@@ -173,6 +173,22 @@ def bench(
 
 
 @app.command()
+def profile(
+    file: File,
+    size: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=N", help="A size, a scalar input, or a value that the host reads back."),
+    ] = None,
+    inputs: Annotated[Path | None, typer.Option(metavar="IN.npz", help="Inputs; by default the samples.")] = None,
+    lines: Annotated[bool, typer.Option("--lines", help="Show the counts beside each line of the source.")] = False,
+) -> None:
+    """Estimate a graph's time on an H100, with no GPU."""
+    from ikun.cli import profiling
+
+    profiling.run(file, size or [], inputs, lines)
+
+
+@app.command()
 def tune(
     file: File,
     on: TimedOn = None,

@@ -62,8 +62,8 @@ class Samples:
                 field_of(made[each.name], path)[...] = values
         return made
 
-    def field(self, name: str, path: Path = ()) -> Array:
-        """Read-only, and shared between calls."""
+    def field(self, name: str, path: Path = (), most: int | None = None) -> Array:
+        """Read-only, and shared between calls. With `most`, a larger sample may be a flat one that can be repeated."""
         each = self.inputs[name]
         field = next(field for field in each.fields if field.path == path)
         recipe, shape = each.recipe(field), self._shape(each, field.sizes)
@@ -74,6 +74,10 @@ class Samples:
             if data.shape != shape:
                 raise each.fault(f"its sample has shape {data.shape}, but {each.type} needs {shape} here")
             return data
+        if most is not None and math.prod(shape) > most and recipe.fill in ("normal", "uniform", "constant"):
+            shape = (most,)
+        elif most is not None and recipe.fill == "picture":
+            shape = tuple(min(length, 1024) for length in shape[-3:])
         if math.prod(length or 1 for length in shape) > MOST_ELEMENTS:
             raise each.fault(f"a sample of shape {shape} is over the limit of {MOST_ELEMENTS:,} elements")
         high = recipe.high
@@ -104,6 +108,12 @@ class Samples:
             return stored_dtype(type.element)
         pairs = zip(type.element.names, type.element.types)
         return np.dtype([(name, self._dtype(each, inner), self._shape(each, inner.sizes)) for name, inner in pairs])
+
+    def bind(self, name: str, shape: tuple[int, ...]) -> None:
+        """Takes sizes from the shape of an array that stands in for that input's sample."""
+        if len(sizes := self.inputs[name].type.sizes) == len(shape):
+            for size, length in zip(sizes, shape):
+                self._bind(size, length, name)
 
     def _bind(self, size: Size, length: int, source: str) -> None:
         match size:
