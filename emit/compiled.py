@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ikun.emit.kernels.source import source
 from ikun.lowering.kernel.ir import Module
+from ikun.lowering.options import DEFAULTS, Options, options_for
 from ikun.lowering.plan import Plan
 from ikun.lowering.target import target_named
 from ikun.model.errors import Diagnostic
@@ -48,24 +49,32 @@ class Compiled:
 
 
 @delaying_forks()
-def compile(graph: Graph, target: str) -> Compiled:
-    """The graph as source for `target`: "cuda", "metal" or "cpu". Raises a GraphError for a fault of the graph."""
+def compile(
+    graph: Graph, target: str, *, sizes: Mapping[str, int] | None = None, arch: str | None = None, checks: str = "wait"
+) -> Compiled:
+    """The graph as source for `target`: "cuda", "metal" or "cpu". Raises a GraphError for a fault of the graph.
+
+    The source is only for the `sizes` that are given. CUDA is for `arch`, such as "sm_80", and later; by default for
+    sm_75 and later. With `checks="assert"` a failed check is a device-side assertion, and no call waits for one.
+    """
     from ikun.model.document.file import require_graph
     from ikun.model.elaborate import elaborate
 
     require_graph(graph, "compile")
     target_named(target)
     elaboration = elaborate(graph)
-    compiled = compile_program(elaboration.checked(), target)
+    compiled = compile_program(elaboration.checked(), target, options=options_for(graph, sizes, arch, checks))
     own = [found for found in elaboration.diagnostics if found.target in (None, target)]
     return replace(compiled, diagnostics=(*own, *compiled.diagnostics))
 
 
-def compile_program(program: Program, target: str, skip: Collection[str] = (), verify: bool = False) -> Compiled:
+def compile_program(
+    program: Program, target: str, skip: Collection[str] = (), verify: bool = False, options: Options = DEFAULTS
+) -> Compiled:
     """Lowers array IR without the optional passes in `skip`, and emits it."""
     from ikun.lowering.pipeline import lower
 
-    lowering = lower(program, target, skip, verify)
+    lowering = lower(program, target, skip, verify, options)
     return replace(render(*lowering.result, target), diagnostics=tuple(lowering.diagnostics), lowering=lowering)
 
 

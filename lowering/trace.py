@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from ikun.lowering.kernel.ir import Module, Op
+from ikun.lowering.options import DEFAULTS, Options
 from ikun.lowering.plan import Plan
 from ikun.lowering.target import Target
 from ikun.model.errors import Diagnostic, Severity
@@ -46,6 +47,7 @@ class Log:
     """What one pass is told, and tells."""
 
     target: Target
+    options: Options = DEFAULTS
     firings: list[Firing] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)

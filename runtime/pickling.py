@@ -23,10 +23,10 @@ class FlatProgram:
             [(replace(one, fields={}), {path: place[field] for path, field in one.fields.items()}) for one in side]
             for side in sides
         ]
-        return _unpickle, (self.program.name, rows, arguments)
+        return _unpickle, (self.program.name, rows, arguments, self.program.sizes)
 
 
-def _unpickle(name: str, rows: list[Any], arguments: list[Any]) -> FlatProgram:
+def _unpickle(name: str, rows: list[Any], arguments: list[Any], sizes: dict[str, int]) -> FlatProgram:
     builder, nodes = Builder(), list[Node]()
     for op, args, attr, dtype, bound, origins in rows:
         builder.origins = origins
@@ -35,4 +35,4 @@ def _unpickle(name: str, rows: list[Any], arguments: list[Any]) -> FlatProgram:
         tuple(replace(one, fields={path: nodes[place] for path, place in places.items()}) for one, places in side)
         for side in arguments
     )
-    return FlatProgram(Program(name, builder, inputs, outputs))
+    return FlatProgram(Program(name, builder, inputs, outputs, sizes=sizes))

@@ -51,6 +51,7 @@ def vocabulary(dialect: Dialect) -> frozenset[str]:
     spellings = " ".join(spelling for table in tables for spelling in table.values())
     made = [f"{stem}_{name}" for stem in (*_TAKEN, "float_to") for name in SCALARS]
     made += [f"{scope}_{name}" for scope in ("warp", "block") for name in FOLD_NAMES.values()]
+    made += [f"{verb}_x{n}{end}" for verb in ("load", "store") for n in range(1, 65) for end in ("", "_partly")]
     made += [*SHUFFLES, *(f"atomic_{name}" for name in ATOMICS)]
     return frozenset([*WORD.findall(spellings), *_library(dialect), *made]) - {"axis"}
 
@@ -70,6 +71,7 @@ class Helpers:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.packs_words = False  # every element of a pack is whole words, so shorter definitions will do
+        self.avoids_templates = False  # each kernel has one entry point, so a helper would have one instance
         self._library = _library(dialect)
         self._asked: set[tuple[object, ...]] = set()
         self._texts: dict[str, None] = {}  # each after those that it uses
@@ -91,6 +93,12 @@ class Helpers:
         self._define(name, dtype, given | {"NAME": spelt})
         return spelt
 
+    def instance(self, name: str, dtype: Scalar, count: int) -> str:
+        """The name to call for a `template <int N>`, which is defined for that N alone."""
+        spelt = f"{name}_x{count}"
+        self._define(name, dtype, {"NAME": spelt, "INSTANCE": str(count)})
+        return spelt
+
     def definitions(self, code: str) -> list[str]:
         """All that was asked for, and the types, macros and templates that `code` mentions."""
         self._mentioned(code)
@@ -107,6 +115,9 @@ class Helpers:
             self._asked.add(key)
             template = self._find(name, dtype)
             assert template is not None, f"{self.dialect.title} has no {name} for {dtype}"
+            if "INSTANCE" in given:
+                template = re.sub(r"\bN\b", "$INSTANCE", template.replace("template <int N>\n", ""))
+                template = template.replace(f" {name}(", " $NAME(", 1)
             text = re.sub(
                 r"\$(\w+)", lambda key: given[key[1]] if key[1] in given else self._fill(key[1], dtype), template
             )

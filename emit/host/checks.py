@@ -20,8 +20,11 @@ def wrong_type(name: str, given: object, wanted: str) -> RunError:
     return RunError(f"input {name!r} must be {wanted}, not {given}")
 
 
-def wrong_shape(name: str, given: Sequence[int], declared: str, wanted: object = None, since: str = "") -> RunError:
+def wrong_shape(
+    name: str, given: Sequence[int], declared: str, wanted: object = None, since: str = "", fixed: str = ""
+) -> RunError:
     needs = "" if wanted is None else f", which is {wanted}{since and ': '}{since}"
+    needs += f". The kernel is built for {fixed}" * bool(fixed)
     return RunError(f"input {name!r} has shape {tuple(given)}, but must have shape {declared}{needs}")
 
 

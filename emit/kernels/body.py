@@ -51,7 +51,7 @@ class Body:
         self.kernel, self.terms, self.scope, self.unit = kernel, terms, scope, unit
         self.values, self.accesses, self.memory = (
             Values(terms, scope),
-            Accesses(terms, unit.structs),
+            Accesses(terms, unit.structs, kernel.entries[0].constants),
             Memory(kernel.body),
         )
         self.shared: list[tuple[Declare, Pointer]] = []

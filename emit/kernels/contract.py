@@ -8,6 +8,7 @@ from ikun.emit.c.dialect import CPU, Dialect
 from ikun.emit.c.printer import INDENT, Line, Printer
 from ikun.lowering import plan as steps
 from ikun.lowering.plan import Launch, Plan, Step, Variant
+from ikun.lowering.target import STATIC_SHARED_BYTES
 from ikun.model.ir.signature import Field, Parameter, as_declared
 from ikun.model.ir.size_expr import Aligned, Call, Expr, Variable
 
@@ -78,6 +79,10 @@ def header(name: str, plan: Plan | None, dialect: Dialect) -> Iterator[Line]:
     for role, parameters in (("Input", plan.signature.inputs), ("Output", [each.parameter for each in plan.outputs])):
         for parameter in parameters:
             yield Line(f"{role} {_name(parameter.name)}: {_type(parameter)}", frozenset([parameter.node]))
+    if plan.signature.fixed:
+        yield Line(f"Only for {', '.join(f'{_name(name)} = {size}' for name, size in plan.signature.fixed)}.")
+    if plan.arch:
+        yield Line(f"For sm_{plan.arch} or later.")
     yield Line("")
     yield Line("To run it:")
     for table in (buffer for buffer in plan.buffers.values() if buffer.role == "table"):
@@ -95,6 +100,7 @@ def header(name: str, plan: Plan | None, dialect: Dialect) -> Iterator[Line]:
         yield Line("On a CPU, call the entry point once for each block, in any order and on any threads.")
     if dialect is not CPU:
         yield Line("A grid counts blocks of threads. If it is empty, launch nothing.")
+    if dialect is not CPU and any(variant.when != 1 for launch in plan.launches for variant in launch.variants):
         yield Line("A bound just under 2^31 lets an entry point use 32-bit indices.")
     if plan.faults:
         yield Line("")
@@ -124,8 +130,8 @@ def _steps(plan: Plan, block: Sequence[Step], indent: str) -> Iterator[Line]:
     for step in block:
         match step:
             case steps.Branch():
-                yield from under(f"if {formula(step.condition)}", step.then)
-                yield from under("else" if step.then else f"unless {formula(step.condition)}", step.otherwise)
+                yield from under(f"if {_condition(step.condition, step)}", step.then)
+                yield from under("else" if step.then else f"unless {_condition(step.condition, step)}", step.otherwise)
             case steps.While():
                 yield from _steps(plan, step.test, indent)
                 yield from under(f"while {formula(step.condition)}", step.body + step.test)
@@ -135,6 +141,13 @@ def _steps(plan: Plan, block: Sequence[Step], indent: str) -> Iterator[Line]:
                 yield Line(indent + _launch(step), step.origins)
             case _:
                 yield Line(indent + _action(plan, step))
+
+
+def _condition(condition: Expr, choice: Variant | steps.Branch) -> str:
+    needs = [f"sm_{choice.arch} or later"] * bool(choice.arch)
+    needs += [f"{choice.shared} bytes of shared memory"] * (choice.shared > STATIC_SHARED_BYTES)
+    parts = [f"the GPU has {' and '.join(needs)}"] * bool(needs) + [formula(condition)] * (condition != 1)
+    return ", and ".join(parts) or "1"
 
 
 def _launch(launch: Launch) -> str:
@@ -178,7 +191,8 @@ def launches(plan: Plan | None, dialect: Dialect) -> dict[str, str]:
     found: dict[str, dict[str, None]] = {}
     for launch in plan.launches if plan else ():
         for number, variant in enumerate(launch.variants):
-            when = f"If {formula(variant.when)}:" if variant.when != 1 else "Otherwise:" if number else "Launch with"
+            when = "Otherwise:" if number else "Launch with"
+            when = f"If {_condition(variant.when, variant)}:" if number < len(launch.variants) - 1 else when
             sizes = _sizes(variant, dialect is CPU or launch.place == "host")
             brief = len(sizes) <= 2 and len(when + "".join(sizes)) < 90
             text = f"{when} {', '.join(sizes)}" if brief else "\n".join([when, *(INDENT + size for size in sizes)])
@@ -198,4 +212,4 @@ def _sizes(variant: Variant, on_cpu: bool) -> list[str]:
                 name = title if flat else f"{title}.{axis}"
                 lines.append(f"{name} = {formula(size, named)}")
                 named[size] = name
-    return lines
+    return lines + [f"dynamic shared memory = {variant.shared} bytes"] * bool(variant.shared)

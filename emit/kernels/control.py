@@ -4,6 +4,7 @@ from ikun.emit.c import tree
 from ikun.emit.c.printer import COLUMNS
 from ikun.emit.c.terms import Term
 from ikun.emit.c.tree import Assign, Binary, Block, Declare, Evaluate, Literal, Var
+from ikun.emit.host.assertion import string_literal
 from ikun.emit.kernels.body import BRIEF, Body, Handler
 from ikun.emit.kernels.inlining import Cargo
 from ikun.lowering.kernel.builder import scalar_of
@@ -27,6 +28,12 @@ def _barrier(body: Body, op: Op) -> None:
 def _return(body: Body, op: Op) -> None:
     body.values.declare_before()
     body.add(tree.Jump(op.origins, "return"))
+
+
+def _fail(body: Body, op: Op) -> None:
+    body.values.declare_before()
+    message = tree.Unary("!", tree.Literal(string_literal(op.attr)))
+    body.add(tree.Evaluate(op.origins, tree.Call("assert", (message,))))
 
 
 def _comment(body: Body, op: Op) -> None:
@@ -127,5 +134,6 @@ CONTROL: dict[str, Handler] = {
     "if": _if,
     "while": _while,
     "return": _return,
+    "fail": _fail,
     "comment": _comment,
 }

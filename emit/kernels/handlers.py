@@ -242,7 +242,7 @@ def _convert_pack(body: Body, op: Op) -> None:
     body.settle(op)
     target, source = (element_of(array) for array in op.operands[:2])
     name = f"floats_to_{target}" if target.is_fp8 else f"{source}_to_floats"
-    function = f"{body.terms.helpers.function(name, source)}<{body.terms.show(width.expr)}>"
+    function = body.accesses.of_width(name, source, width)
     body.add(Evaluate(cargo.origins, tree.Call(function, tuple(array.expr for array in arrays))))
 
 

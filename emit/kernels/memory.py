@@ -1,11 +1,13 @@
 """Pointers, and the ops that go through them."""
 
+from collections.abc import Mapping
+
 from ikun.emit.c.helpers import unsigned
 from ikun.emit.c.scope import Structs
 from ikun.emit.c.terms import Term, Terms
 from ikun.emit.c.tree import Call, Expr, Index, Literal, Member, Unary, Var
 from ikun.emit.kernels.primitives import primitive
-from ikun.lowering.kernel.ir import Op, Pointer, Value
+from ikun.lowering.kernel.ir import INDEX, Op, Pointer, Value
 from ikun.lowering.plan import Record
 from ikun.model.ir.scalars import U8, U32, Scalar
 
@@ -18,7 +20,8 @@ def pointer_type(value: Value) -> Pointer:
 class Accesses:
     """Each method takes an op and the terms of its operands."""
 
-    def __init__(self, terms: Terms, structs: Structs) -> None:
+    def __init__(self, terms: Terms, structs: Structs, constants: Mapping[str, int]) -> None:
+        self._constants = constants  # of the first entry point
         self.terms, self.structs = terms, structs
         self.variables: set[Value] = set()  # a scalar stands for the pointer to it
 
@@ -56,16 +59,47 @@ class Accesses:
         array, at, pointer, offset, width, *count = args
         space = self._space(op.operands[2])
         helpers = self.terms.helpers
+        ends = [self.address(array, at), self.address(pointer, offset)]
+        arguments = (*(ends if op.name == "load_pack" else reversed(ends)), *(term.expr for term in count))
+        if helpers.avoids_templates and (plain := self._plain_pack(op, width, bool(count))):
+            return Call(plain, arguments)
         function = helpers.function(op.name, U32 if helpers.packs_words else U8, **space)
         if count:
             function = helpers.function(f"{op.name}_partly", U8, **space)
-        ends = [self.address(array, at), self.address(pointer, offset)]
-        arguments = (*(ends if op.name == "load_pack" else reversed(ends)), *(term.expr for term in count))
         return Call(f"{function}<{self.terms.show(width.expr)}>", arguments)
+
+    def of_width(self, name: str, dtype: Scalar, width: Term) -> str:
+        """What to call for a helper that is a template on its width."""
+        helpers = self.terms.helpers
+        if helpers.avoids_templates and (count := self._count(width)):
+            return helpers.instance(name, dtype, count)
+        return f"{helpers.function(name, dtype)}<{self.terms.show(width.expr)}>"
+
+    def _count(self, width: Term) -> int:
+        return int(width.number or self._constants.get(self.terms.show(width.expr), 0))
+
+    def _plain_pack(self, op: Op, width: Term, is_partial: bool) -> str | None:
+        """A function such as `load_x4`, for a pack of whole words."""
+        terms, pointer = self.terms, pointer_type(op.operands[2])
+        count = self._count(width)
+        size, verb = (
+            count * terms.c_type(pointer.element).bytes if isinstance(pointer.element, Scalar) else 0,
+            op.name.removesuffix("_pack"),
+        )
+        if not size or size % 4:
+            return None
+        spaces, element = terms.dialect.spaces, self.element(pointer)
+        given = {"N": str(count), "ELEMENT": element, "WORDS": str(size // 4), "ALIGN": str(min(size & -size, 16))}
+        given |= {"SPACE": spaces[pointer.space], "LOCAL": spaces["local"], "VECTOR": "Vector"}
+        whole = terms.helpers.function(f"{verb}_vector", U8, NAME=f"{verb}_x{count}", **given)
+        if not is_partial:
+            return whole
+        given |= {"WHOLE": whole, "COUNT": terms.spell(INDEX)}
+        return terms.helpers.function(f"{verb}_vector_partly", U8, NAME=f"{whole}_partly", **given)
 
     def udot(self, args: list[Term]) -> Term:
         a, at_a, b, at_b, width, total = args
-        function = f"{self.terms.helpers.function('udot', U8)}<{self.terms.show(width.expr)}>"
+        function = self.of_width("udot", U8, width)
         return Term(Call(function, (self.address(a, at_a), self.address(b, at_b), total.expr)), U32)
 
     def atomic(self, op: Op, args: list[Term]) -> Term:

@@ -75,6 +75,7 @@ def _unit(kernels: Sequence[Kernel], dialect: Dialect, plan: Plan | None, namesp
         for op in kernel.body.walk()
         if op.name in ("load_pack", "store_pack")
     )
+    helpers.avoids_templates = dialect is not CPU and all(len(kernel.entries) == 1 for kernel in kernels)
     unit = Unit(dialect, helpers, structs, foreign, Routines(kernels, dialect), errors(plan))
     contracts = launches(plan, dialect)
     declared = 0

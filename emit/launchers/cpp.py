@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ikun.emit.host.assertion import string_literal
-from ikun.emit.launchers.python import Names, swapped_buffers, variables
+from ikun.emit.launchers.python import Names, fixed_scalars, swapped_buffers, variables
 from ikun.lowering import plan as steps
 from ikun.lowering.kernel.names import identifier
 from ikun.lowering.plan import Plan, Record
@@ -112,6 +112,10 @@ class CppPrinter:
                 f"the kernels are for sm_{self.plan.arch} or later, and the GPU or the build is for an earlier one"
             )
             lines.append(f'host.require(supports({self._any_kernel}, {self.plan.arch}, 0), "{problem}");')
+        for one, size in fixed_scalars(self.plan.signature):
+            lines.append(
+                f"host.require({self.variable(one)} == {size}, {string_literal(f'{one.name} must be {size}')});"
+            )
         for binding in self.plan.signature.bindings:
             problem = string_literal(f"the size {binding.size.name} is negative")
             lines.append(f"host.require({self.variable(binding.size)} >= 0, {problem});")

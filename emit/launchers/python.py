@@ -92,6 +92,12 @@ def variables(signature: Signature) -> list[size_expr.Variable]:
     return scalars + [binding.size for binding in signature.bindings]
 
 
+def fixed_scalars(signature: Signature) -> list[tuple[size_expr.Variable, int]]:
+    """The scalar inputs that the code is compiled for, each with the value that a call must give."""
+    scalars = {one.name for one in signature.inputs if not one.fields[0].shape}
+    return [(variable(name), size) for name, size in signature.fixed if name in scalars]
+
+
 def type_text(shape: Sequence[size_expr.Expr]) -> str:
     return f"[{', '.join(map(_describe_size, shape))}]"
 
@@ -190,6 +196,10 @@ class SignaturePrinter:
         arrays = [(self.fact(*pair), field_name(*pair), pair[1]) for pair in fields if pair[1].shape]
         by_name = {parameter.name: parameter for parameter in self.signature.inputs}
         body, sources, plainly_bound = [], {}, set()
+        fixed = ", ".join(f"{name} = {size}" for name, size in self.signature.fixed)
+        for one, value in fixed_scalars(self.signature):
+            problem = f"input {one.name!r} must be {value}, since the kernel is built for that value"
+            body += [f"if {self.variable(one)} != {value}:", f"    raise RunError({problem!r})"]
         for shape, name, field in arrays:
             body += [
                 f"if len({shape}) != {len(field.shape)}:",
@@ -218,6 +228,7 @@ class SignaturePrinter:
             )
             wanted = self.shape(field.shape)
             details = f", {wanted}, {since!r} % {as_tuple(map(self.variable, known))}" if known else ""
+            details += f", fixed={fixed!r}" * bool(fixed)
             body += [
                 f"if {shape} != {wanted}:",
                 f"    raise wrong_shape({name!r}, {shape}, {type_text(field.shape)!r}{details})",

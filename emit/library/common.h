@@ -220,13 +220,30 @@ $inline $T $NAME($T value, int lanes, $SPACE$T* partials$MORE) {
 
 //: relaxed_load bool signed unsigned float
 // Sees what other blocks have written.
-template <typename T>
-$inline T relaxed_load(const T* address) { return *static_cast<const volatile T*>(address); }
+$inline $T relaxed_load(const $T* address) { return *static_cast<const volatile $T*>(address); }
 //: relaxed_store bool signed unsigned float
 // Is seen by other blocks.
-template <typename T>
-$inline void relaxed_store(T* address, T value) { *static_cast<volatile T*>(address) = value; }
+$inline void relaxed_store($T* address, $T value) { *static_cast<volatile $T*>(address) = value; }
 
+//: load_vector_partly u8
+// As $WHOLE, for the first `count` elements. The rest are zeros.
+$inline void $NAME($LOCAL$ELEMENT* to, const $SPACE$ELEMENT* from, $COUNT count) {
+    if (count >= $N) return $WHOLE(to, from);
+    #pragma unroll
+    for (int i = 0; i < $N; ++i) {
+        to[i] = {};
+        if (i < count) to[i] = from[i];
+    }
+}
+//: store_vector_partly u8
+// As $WHOLE, for the first `count` elements.
+$inline void $NAME($SPACE$ELEMENT* to, const $LOCAL$ELEMENT* from, $COUNT count) {
+    if (count >= $N) return $WHOLE(to, from);
+    #pragma unroll
+    for (int i = 0; i < $N; ++i) {
+        if (i < count) to[i] = from[i];
+    }
+}
 //: load_pack_partly u8
 // As load_pack, for the first `count` elements. The rest are zeros.
 template <int N, typename T, typename Count>

@@ -17,6 +17,11 @@
 //: __NV_E5M2 mention
 #include <cuda_fp8.h>
 
+//: assert mention
+#ifndef __CUDACC_RTC__
+#undef NDEBUG  // a failed check must stop a release build too
+#include <assert.h>
+#endif
 //: INFINITY mention
 #ifndef INFINITY  // NVRTC has no <math.h>
 #define INFINITY __int_as_float(0x7f800000)
@@ -115,6 +120,20 @@ template <int BYTES>
 struct alignas(BYTES % 16 ? BYTES & -BYTES : 16) Pack {
     unsigned words[BYTES / 4];
 };
+//: load_vector u8
+// Reads $N elements into registers, in wide accesses.
+$inline void $NAME($ELEMENT* to, const $ELEMENT* from) {
+    struct alignas($ALIGN) Vector { unsigned words[$WORDS]; };
+    const Vector vector = *reinterpret_cast<const Vector*>(from);
+    memcpy(to, &vector, sizeof vector);
+}
+//: store_vector u8
+// Writes $N elements from registers, in wide accesses.
+$inline void $NAME($ELEMENT* to, const $ELEMENT* from) {
+    struct alignas($ALIGN) Vector { unsigned words[$WORDS]; } vector;
+    memcpy(&vector, from, sizeof vector);
+    *reinterpret_cast<Vector*>(to) = vector;
+}
 //: load_pack u32
 // Reads N elements into registers, from an address that is aligned for their Pack.
 template <int N, typename T>

@@ -71,6 +71,22 @@ template <typename T, int N, int BYTES = N * sizeof(T)>
 struct alignas(BYTES % 16 ? BYTES & -BYTES : 16) Pack {
     T items[N];
 };
+//: load_vector u8
+// Reads $N elements into registers, in wide accesses.
+inline void $NAME(thread $ELEMENT* to, const $SPACE$ELEMENT* from) {
+    struct alignas($ALIGN) Vector { $ELEMENT items[$N]; };
+    const Vector whole = *reinterpret_cast<const $SPACE$VECTOR*>(from);
+    #pragma unroll
+    for (int i = 0; i < $N; ++i) to[i] = whole.items[i];
+}
+//: store_vector u8
+// Writes $N elements from registers, in wide accesses.
+inline void $NAME($SPACE$ELEMENT* to, const thread $ELEMENT* from) {
+    struct alignas($ALIGN) Vector { $ELEMENT items[$N]; } whole;
+    #pragma unroll
+    for (int i = 0; i < $N; ++i) whole.items[i] = from[i];
+    *reinterpret_cast<$SPACE$VECTOR*>(to) = whole;
+}
 //: load_pack u8 u32
 // Reads N elements into registers, from an address that is aligned for their Pack.
 template <int N, typename T>

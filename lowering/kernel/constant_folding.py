@@ -61,6 +61,8 @@ class _Folder:
                 self.log.fired(rule, before.origins, before, op)
             if op.name == "const":
                 self.known[op.results[0]] = op.attr
+            elif op.name == "constant" and len(self.entries) == 1:  # it keeps its name, and what follows from it folds
+                self.known[op.results[0]] = self.entries[0].constants[op.attr]
             ops.append(op)
 
     def offset(self, op: Op, ops: list[Op]) -> Op:

@@ -142,6 +142,7 @@ OPS: dict[str, Definition] = {
         side_effects=True,  # it may never end
     ),
     "return": Definition("", "Leaves the kernel.", checks.bare, results=0, side_effects=True),
+    "fail": Definition("", "Stops the device with an assertion of that text.", checks.named, 0, side_effects=True),
     "comment": Definition("", "Text for the reader.", checks.named, results=0),
     "barrier": _barrier("Waits for the block, and orders its shared memory; with `device`, all its memory."),
     "warp_barrier": _barrier("Waits for the warp, and orders its shared memory."),

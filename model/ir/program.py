@@ -1,7 +1,7 @@
 """A whole program in array IR: what the elaborator makes, and what each array pass takes and gives."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Mark, Node
@@ -32,14 +32,15 @@ class Program:
     wishes: tuple[Mark, ...] = ()  # schedule marks that a pass took out; each is for the nodes that come from its node
 
     fused: bool = False  # so a later pass that makes maps should fuse them too
+    sizes: Mapping[str, int] = field(default_factory=dict)  # those that the caller fixed, which are now constants
 
     @property
     def roots(self) -> list[Node]:
-        return [field for output in self.outputs for field in output.fields.values()]
+        return [root for output in self.outputs for root in output.fields.values()]
 
     def with_roots(self, replacements: Mapping[Node, Node]) -> "Program":
         outputs = tuple(
-            replace(output, fields={path: replacements[field] for path, field in output.fields.items()})
+            replace(output, fields={path: replacements[root] for path, root in output.fields.items()})
             for output in self.outputs
         )
         return replace(self, outputs=outputs)

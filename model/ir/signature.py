@@ -45,6 +45,7 @@ class Signature:
     inputs: tuple[Parameter, ...]
     bindings: tuple[Binding, ...]
     unbound: tuple[str, ...]  # sizes that no input gives, such as the `n` of `f32[n // 2]`: a fault of the graph
+    fixed: tuple[tuple[str, int], ...] = ()  # sizes that the code is compiled for. A scalar input among them must match
 
 
 def variable(name: str, path: tuple[str, ...] = ()) -> size_expr.Variable:
@@ -70,7 +71,8 @@ def signature(program: Program) -> Signature:
             if found := _solve(program, unknown, *axis):
                 bindings.append(found[1])
                 unknown.remove(found[0])
-    return Signature(tuple(map(_parameter, program.inputs)), tuple(bindings), tuple(sorted(n.attr for n in unknown)))
+    unbound = tuple(sorted(size.attr for size in unknown))
+    return Signature(tuple(map(_parameter, program.inputs)), tuple(bindings), unbound, tuple(program.sizes.items()))
 
 
 def _solve(

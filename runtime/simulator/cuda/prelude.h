@@ -55,6 +55,7 @@ inline void __threadfence_system() { ikun_sim_fence(true); }
 inline void __threadfence_block() { ikun_sim_fence(false); }
 inline void __nanosleep(unsigned) {}
 inline void __trap() { __builtin_trap(); }
+#define assert(holds) ((holds) ? void() : __builtin_trap())
 
 // Warp operations. Narrower integers are promoted, as there is no overload for them.
 
