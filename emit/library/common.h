@@ -231,7 +231,7 @@ $inline void $NAME($LOCAL$ELEMENT* to, const $SPACE$ELEMENT* from, $COUNT count)
     if (count >= $N) return $WHOLE(to, from);
     #pragma unroll
     for (int i = 0; i < $N; ++i) {
-        to[i] = {};
+        to[i] = $ELEMENT();
         if (i < count) to[i] = from[i];
     }
 }
