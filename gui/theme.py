@@ -39,6 +39,10 @@ class Colours:
     pink: QColor
     grey: QColor
 
+    @property
+    def disabled(self) -> QColor:
+        return mix(self.raised, self.muted, 0.76)
+
     def named(self, name: str) -> QColor:
         colour: QColor = getattr(self, name)
         return colour
@@ -144,7 +148,7 @@ def _palette(colours: Colours) -> QPalette:
         for each in roles:
             palette.setColor(each, colour)
     for each in (role.WindowText, role.Text, role.ButtonText):
-        palette.setColor(QPalette.ColorGroup.Disabled, each, mix(colours.window, colours.muted, 0.6))
+        palette.setColor(QPalette.ColorGroup.Disabled, each, colours.disabled)
     return palette
 
 
@@ -152,6 +156,7 @@ def _style_sheet(colours: Colours) -> str:
     codes = {each.name: colours.named(each.name).name() for each in fields(colours) if each.name != "dark"}
     codes["hover"] = mix(colours.window, colours.text, 0.09).name()
     codes["handle"] = mix(colours.panel, colours.text, 0.22).name()
+    codes["disabled"] = colours.disabled.name()
     codes["icons"] = (ASSETS / "icons").as_posix()
     sheet = (ASSETS / "theme.qss").read_text(encoding="utf-8")
     for name in sorted(codes, key=len, reverse=True):

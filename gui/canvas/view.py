@@ -152,6 +152,10 @@ class GraphView(QGraphicsView):
     def shows_all(self) -> bool:
         return self.visible_rect().holds(self.drawing.bounds(zones=False) or self.visible_rect())
 
+    def hold_view(self) -> None:
+        """Before the room changes: a graph that is wholly in view will stay so."""
+        self._keeps_all_in_view |= self.isVisible() and bool(self.drawing.boxes) and self.shows_all()
+
     def show_all_if_it_fits(self, may_shrink: bool) -> None:
         """Pans, or zooms out a little, when that is enough to bring the whole of a small graph into view."""
         if len(self.drawing.boxes) <= FEW_NODES and (bounds := self.drawing.bounds()):

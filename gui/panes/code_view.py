@@ -61,6 +61,7 @@ class CodeView(QPlainTextEdit):
         self.language = language
         self.listing = Listing()
         self.lit: Collection[int] = ()  # the lines of the selected nodes
+        self.faintly_lit: Collection[int] = ()
         self.flashing: set[int] = set()
         self.folds: dict[int, int] = {}  # the first and last line of each function
         self.is_stale = False
@@ -111,15 +112,18 @@ class CodeView(QPlainTextEdit):
         self.verticalScrollBar().setValue(block.firstLineNumber())
 
     def light_nodes(self, nodes: Collection[str], reveal: bool = False) -> None:
-        """Reveals the lines that are most their own: a kernel's heading belongs to every node in it."""
+        """Lights their own lines, and faintly the scaffolding that they share with most of their kernel."""
         lines, origins = self.listing.lines, self.listing.origins
-        self.light([line for line, each in enumerate(origins) if not each.isdisjoint(nodes)] if nodes else ())
-        if reveal and (code := [line for line in self.lit if not lines[line].startswith("//")]):
-            fewest = min(len(origins[line].difference(nodes)) for line in code)
-            self.reveal({line for line in code if len(origins[line].difference(nodes)) == fewest})
+        related = [line for line, each in enumerate(origins) if not each.isdisjoint(nodes)] if nodes else []
+        sharers = {line: len(origins[line].difference(nodes)) for line in related if lines[line].lstrip()[:2] != "//"}
+        fewest, most = min(sharers.values(), default=0), max(sharers.values(), default=0)
+        self.light([line for line, count in sharers.items() if 3 * (count - fewest) <= most - fewest])
+        self.faintly_lit = set(related)
+        if reveal:
+            self.reveal({line for line, count in sharers.items() if count == fewest})
 
     def light(self, lines: Collection[int], reveal: bool = False) -> None:
-        self.lit = set(lines)
+        self.lit, self.faintly_lit = set(lines), ()
         if reveal:
             self.reveal(self.lit)
         self._repaint()
@@ -195,7 +199,9 @@ class CodeView(QPlainTextEdit):
         if marks and marks[line] != " ":
             yield translucent(colours.green if marks[line] == "+" else colours.red, 0.15)
         if line in self.lit:
-            yield translucent(colours.accent, 0.17 if colours.dark else 0.11)
+            yield translucent(colours.accent, 0.24 if colours.dark else 0.16)
+        elif line in self.faintly_lit:
+            yield translucent(colours.accent, 0.035)
         if line in self.flashing and self._flash.state() == QVariantAnimation.State.Running:
             yield translucent(colours.yellow, 0.3 * self._flash.currentValue())
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from itertools import pairwise
 
 from PySide6.QtCore import QEasingCurve, QPointF, QRectF, QSize, Qt, QVariantAnimation, Signal
-from PySide6.QtGui import QMouseEvent, QPainter, QPainterPath, QPaintEvent, QPen, QTransform, QWheelEvent
+from PySide6.QtGui import QMouseEvent, QPainter, QPainterPath, QPaintEvent, QPen, QShowEvent, QTransform, QWheelEvent
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
 from ikun.gui.theme import code_font, mix, theme, translucent, ui_font
@@ -16,12 +16,12 @@ _KIND_COLOURS = {
     "mark": "pink", "kernel": "violet",
 }  # fmt: skip
 _MARK_COLOURS = {"added": "green", "removed": "red", "merged": "yellow", "rewritten": "yellow"}
-_LEAST_ZOOM, _LEAST_ZOOM_WITH_TEXT, _LEAST_FITTED_ZOOM, _EDGE = 0.03, 0.35, 0.65, 8
-_GLIDE_MS = 180
+_LEAST_ZOOM, _LEAST_ZOOM_WITH_TEXT, _READABLE_ZOOM, _EDGE = 0.03, 0.35, 0.9, 8
+_GLIDE_MS, _LEGEND = 180, 12
 
 
 class DiagramView(QWidget):
-    """Drag to pan, turn the wheel to zoom, double-click to fit."""
+    """Drag to pan, turn the wheel to zoom, double-click to fit or to read."""
 
     nodes_picked = Signal(frozenset)
 
@@ -33,7 +33,8 @@ class DiagramView(QWidget):
         self._extent, self._focus = QRectF(), QPointF()
         self._before: dict[str, QPointF] = {}  # where each box was on screen
         self._pressed: QPointF | None = None
-        self._has_dragged = self._shows_all = False
+        self._has_dragged = self._is_zoomed_in = self._is_unfolded = False
+        self._given, self._note_area = self.diagram, QRectF()
         self._glide = QVariantAnimation(self, startValue=0.0, endValue=1.0, duration=_GLIDE_MS)
         self._glide.setEasingCurve(QEasingCurve.Type.OutCubic)
         self._glide.valueChanged.connect(lambda: self.update())
@@ -43,10 +44,11 @@ class DiagramView(QWidget):
         theme.changed.connect(self.update)
 
     def sizeHint(self) -> QSize:
-        return QSize(300, round(self._extent.height()) + 2 * _EDGE)
+        return QSize(300, round(self._extent.height()) + 2 * _EDGE + _LEGEND)
 
     def show_diagram(self, diagram: Diagram) -> None:
-        view = self.view()
+        self._given, view = diagram, self.view()
+        diagram = diagram.unfolded if diagram.unfolded and self._is_unfolded else diagram
         self._before = {key: view.map(area.topLeft()) for key, area in self._areas().items()}
         self.diagram, self._extent = diagram, QRectF()
         self._glide.stop()
@@ -75,9 +77,9 @@ class DiagramView(QWidget):
     def view(self) -> QTransform:
         if self._chosen_view is not None or self._extent.isEmpty():
             return self._chosen_view or QTransform()
-        room, extent = QRectF(self.rect()).adjusted(_EDGE, _EDGE, -_EDGE, -_EDGE), self._extent
+        room, extent = QRectF(self.rect()).adjusted(_EDGE, _EDGE, -_EDGE, -_EDGE - _LEGEND), self._extent
         zoom = min(room.width() / extent.width(), room.height() / extent.height(), 1.0)
-        zoom = max(zoom, _LEAST_ZOOM if self._shows_all else _LEAST_FITTED_ZOOM)
+        zoom = max(zoom, _READABLE_ZOOM if self._is_zoomed_in else _LEAST_ZOOM)
         # What is too large shows the part that changed.
         spare_x, spare_y = max(extent.width() - room.width() / zoom, 0), max(extent.height() - room.height() / zoom, 0)
         towards = self._focus - extent.center()
@@ -172,15 +174,17 @@ class DiagramView(QWidget):
         entries = [(f"● {marks.count(mark)} {mark}", tint) for mark, tint in _MARK_COLOURS.items() if mark in marks]
         painter.setFont(ui_font(11))
         is_cropped = not self._extent.isEmpty() and not QRectF(self.rect()).contains(self.view().mapRect(self._extent))
-        if self.diagram.note or is_cropped:
-            entries.append((self.diagram.note or "Drag, or double-click to fit", "muted"))
+        if is_cropped or self.view().m11() < 0.6:
+            entries.append(("Double-click to fit" if is_cropped else "Double-click to read", "muted"))
+        if self.diagram.note:
+            entries.append((self.diagram.note, "accent" if self._given.unfolded else "muted"))
         left = _EDGE
         for text, tint in entries:
             area = QRectF(left - 4, self.height() - 19, painter.fontMetrics().horizontalAdvance(text) + 10, 17)
             painter.fillRect(area, translucent(theme.colours.panel, 0.85))
             painter.setPen(theme.colours.named(tint))
             painter.drawText(area, Qt.AlignmentFlag.AlignCenter, text)
-            left += round(area.width())
+            left, self._note_area = left + round(area.width()), area
 
     def _box_at(self, point: QPointF) -> Box | None:
         place = self.view().inverted()[0].map(point)
@@ -189,6 +193,9 @@ class DiagramView(QWidget):
     def _pan(self, by: QPointF) -> None:
         self._chosen_view = self.view() * QTransform.fromTranslate(by.x(), by.y())
         self.update()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self._chosen_view, self._is_zoomed_in = None, False
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
         self._pressed, self._has_dragged = event.position(), False
@@ -203,12 +210,15 @@ class DiagramView(QWidget):
             self._pressed, self._has_dragged = event.position(), True
 
     def mouseReleaseEvent(self, event: QMouseEvent) -> None:
-        if not self._has_dragged and (box := self._box_at(event.position())):
+        if not self._has_dragged and self._given.unfolded and self._note_area.contains(event.position()):
+            self._is_unfolded, self._chosen_view = not self._is_unfolded, None
+            self.show_diagram(self._given)
+        elif not self._has_dragged and (box := self._box_at(event.position())):
             self.nodes_picked.emit(box.origins)
         self._pressed = None
 
     def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
-        self._shows_all = not self._shows_all if self._chosen_view is None else self._shows_all
+        self._is_zoomed_in = self._chosen_view is None and not self._is_zoomed_in
         self._chosen_view = None
         self.update()
 

@@ -29,6 +29,10 @@ def keys_of(action: QAction) -> str:
     return keys.toString(QKeySequence.SequenceFormat.NativeText)
 
 
+def _title(action: QAction) -> str:
+    return action.text().rstrip("…").replace("&&", "&")
+
+
 def menu_actions(window: QWidget) -> Iterator[tuple[str, QAction]]:
     """Every action in the window's menus, with the title of its menu."""
     menus = [menu for menu in window.findChildren(QMenu) if menu.objectName() == "commands"]
@@ -41,7 +45,7 @@ def menu_actions(window: QWidget) -> Iterator[tuple[str, QAction]]:
 
 def pick_command(bench: Workbench) -> None:
     choices = [
-        Choice("Show or Hide " * (menu == "Panes") + action.iconText(), action.trigger, keys_of(action), keywords=menu)
+        Choice("Show or Hide " * (menu == "Panes") + _title(action), action.trigger, keys_of(action), keywords=menu)
         for menu, action in menu_actions(bench.window())
         if action.isEnabled()
     ]
@@ -49,6 +53,6 @@ def pick_command(bench: Workbench) -> None:
 
 
 def show_shortcuts(bench: Workbench) -> None:
-    keyed = [(keys_of(action), action.iconText()) for _, action in menu_actions(bench.window()) if keys_of(action)]
+    keyed = [(keys_of(action), _title(action)) for _, action in menu_actions(bench.window()) if keys_of(action)]
     page = f"<h3>Pointer</h3>{help.table(_POINTER_GESTURES)}<h3>Keys</h3>{help.table(keyed)}"
     help.show_page(bench, "Gestures and Shortcuts", page)

@@ -15,6 +15,7 @@ from ikun.gui.shell import command_search, exporting, files
 from ikun.gui.shell.doctor import show_doctor
 from ikun.gui.shell.page import Page
 from ikun.gui.shell.workbench import Workbench
+from ikun.gui.shell.workspaces import WORKSPACES
 from ikun.gui.state import settings, shows_minimap
 from ikun.gui.theme import MODES, theme
 from ikun.gui.widgets.dialogs import ask
@@ -34,7 +35,7 @@ class Command(NamedTuple):
     run: Callable[..., object]
     icon: str = ""
     when: Callable[[Document], object] = lambda document: True
-    is_checked: Callable[[], bool] | None = None  # for a command that has a tick
+    is_checked: Callable[[Workbench], bool] | None = None  # for a command that has a tick
 
 
 class Menu(NamedTuple):
@@ -79,7 +80,16 @@ def _theme(mode: str) -> Command:
         settings().setValue("theme", mode)
         theme.use(mode)
 
-    return _bench(f"{mode.capitalize()} Theme", "", use)._replace(is_checked=lambda: theme.mode == mode)
+    return _bench(f"{mode.capitalize()} Theme", "", use)._replace(is_checked=lambda _: theme.mode == mode)
+
+
+def _workspace(name: str, keys: str) -> Command:
+    def switch(bench: Workbench, page: Page) -> None:
+        bench.docks.switch_to(name)
+        page.canvas.setFocus()
+
+    command = _page(f"{name} Workspace", keys, switch, WORKSPACES[name].icon)
+    return command._replace(is_checked=lambda bench: bench.docks.workspace == name)
 
 
 def _toggle_minimap(bench: Workbench) -> None:
@@ -183,13 +193,13 @@ MENUS = [
         _canvas("Zoom Out", "Ctrl+-", Canvas.zoom_by, "zoom-out", factor=0.8),
         _canvas("Actual Size", "Ctrl+0", lambda canvas: canvas.zoom_by(1 / canvas.zoom)),
         _each_way("Pan", "Ctrl+", Canvas.pan_by_key),
-        _bench("Minimap", "", _toggle_minimap)._replace(is_checked=shows_minimap),
+        _bench("Minimap", "", _toggle_minimap)._replace(is_checked=lambda _: shows_minimap()),
         None,
+        *(_workspace(name, f"Ctrl+{number}") for number, name in enumerate(WORKSPACES, 1)),
         Menu("Panes", []),
-        _page("Go to the Canvas", "Ctrl+1", lambda bench, page: page.canvas.setFocus()),
         _page("Go to the Next Pane", "F6", lambda bench, page: bench.docks.focus_next()),
-        _page("Canvas Alone", "Ctrl+Shift+F", lambda bench, page: bench.docks.toggle_all()),
-        _page("Reset the Panes", "", lambda bench, page: bench.docks.reset()),
+        _page("Maximise or Restore", "Ctrl+Shift+F", lambda bench, page: bench.docks.toggle_maximised(), "maximize-2"),
+        _page("Reset the Workspace", "", lambda bench, page: bench.docks.reset()),
         _bench("Next Tab", "Ctrl+Tab Ctrl+PgDown", lambda bench: bench.step_tab(1)),
         _bench("Previous Tab", "Ctrl+Shift+Tab Ctrl+PgUp", lambda bench: bench.step_tab(-1)),
         None,

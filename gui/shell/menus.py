@@ -39,6 +39,7 @@ class Menus(QObject):
         self.menus["Open Recent"].aboutToShow.connect(self._list_recent)
         bench.page_added.connect(self._follow_page)
         bench.page_changed.connect(self.update)
+        bench.docks.rearranged.connect(self.update)
         self.update()
         application = QApplication.instance()
         assert isinstance(application, QApplication)
@@ -106,7 +107,7 @@ class Menus(QObject):
                 command.scope is Scope.WORKBENCH or (document is not None and bool(command.when(document)))
             )
             if command.is_checked:
-                action.setChecked(command.is_checked())
+                action.setChecked(command.is_checked(self._bench))
         if document:
             stack = document.undo_stack
             for name, is_possible, what in (

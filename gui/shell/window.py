@@ -12,8 +12,9 @@ from ikun.gui.shell.command_search import keys_of
 from ikun.gui.shell.menus import Menus
 from ikun.gui.shell.page import Page
 from ikun.gui.shell.workbench import Workbench
+from ikun.gui.shell.workspaces import WORKSPACES
 from ikun.gui.state import settings
-from ikun.gui.widgets import Elided, column, guarded, holding, label, row
+from ikun.gui.widgets import Elided, button, column, guarded, holding, label, row
 from ikun.gui.widgets.icons import application_icon, icon
 from ikun.lowering.explain.units import counted_if_any, joined
 
@@ -48,7 +49,6 @@ class Window(QMainWindow):
         self.resize(QSize(1600, 1000).boundedTo(self.screen().availableSize()))
         if isinstance(geometry := stored.value("geometry"), QByteArray):
             self.restoreGeometry(geometry)
-        self.docks.restore(stored.value("docks"))
         self._show_page_state()
 
     def _lay_out(self) -> None:
@@ -62,6 +62,15 @@ class Window(QMainWindow):
         top = QHBoxLayout(strip := QWidget(objectName="strip"))
         top.setContentsMargins(4, 0, 4, 1)
         top.addWidget(self.bench.tabs, 1, Qt.AlignmentFlag.AlignBottom)
+        for name, workspace in WORKSPACES.items():
+            switch, tip = button(self.menus.actions[f"{name} Workspace"]), workspace.about
+            switch.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextOnly)
+            switch.setObjectName("workspace")
+            switch.defaultAction().setIconText(name)
+            switch.defaultAction().setToolTip(f"{tip}  ({keys_of(switch.defaultAction())})")
+            top.addWidget(switch)
+        top.setSpacing(2)
+        top.addSpacing(10)
         top.addWidget(tools)
         self.setCentralWidget(holding(whole := column(strip, self.bench)))
         whole.setStretchFactor(self.bench, 1)
@@ -133,7 +142,6 @@ class Window(QMainWindow):
             return
         stored = settings()
         stored.setValue("geometry", self.saveGeometry())
-        stored.setValue("docks", self.docks.layout_state())
         self.bench.show_page(None)
         for page in list(self.bench.pages):
             self.bench.remove_page(page)

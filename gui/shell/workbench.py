@@ -12,6 +12,8 @@ from ikun.gui.widgets.icons import icon
 from ikun.model.document.graph import Graph
 from ikun.model.editing.catalogue import Entry
 
+_LONGEST_TAB = 32
+
 
 class Workbench(QStackedWidget):
     """Shows the start page, or a document's canvas among the panes. The window places `tabs`."""
@@ -31,13 +33,14 @@ class Workbench(QStackedWidget):
         self.addWidget(self.docks)
         self.tabs.setExpanding(False)
         self.tabs.setTabsClosable(True)
-        self.tabs.setElideMode(Qt.TextElideMode.ElideMiddle)
+        self.tabs.setElideMode(Qt.TextElideMode.ElideNone)
         self.tabs.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self.tabs.setIconSize(QSize(14, 14))
         self.tabs.addTab(icon("house"), "Start")
         for side in QTabBar.ButtonPosition:
             self.tabs.setTabButton(0, side, None)
         self.tabs.currentChanged.connect(self._follow_tab)
+        self.docks.about_to_rearrange.connect(lambda: self.page and self.page.canvas.hold_view())
         self.start.new_requested.connect(self.new_page)
         self.docks.palette_pane.chosen.connect(self._add_from_palette)
 
@@ -97,7 +100,9 @@ class Workbench(QStackedWidget):
 
     def _show_titles(self) -> None:
         for index, document in enumerate((page.document for page in self.pages), 1):
-            self.tabs.setTabText(index, without_mnemonics(document.title[:60]) + " •" * document.is_modified)
+            name = document.title.removesuffix(".json").removesuffix(".ikun")
+            name = name if len(name) <= _LONGEST_TAB else f"{name[: _LONGEST_TAB - 1]}…"
+            self.tabs.setTabText(index, without_mnemonics(name) + " •" * document.is_modified)
             self.tabs.setTabToolTip(index, as_html(str(document.path or "Not saved yet")))
         self.page_changed.emit()
 

@@ -41,7 +41,7 @@ class _ThemedIcon(QIconEngine):
         return _ThemedIcon(self._name, self._colour)
 
     def paint(self, painter: QPainter, rect: QRect, mode: QIcon.Mode, state: QIcon.State) -> None:
-        colour = theme.colours.named("border" if mode == QIcon.Mode.Disabled else self._colour)
+        colour = theme.colours.named("disabled" if mode == QIcon.Mode.Disabled else self._colour)
         draw_icon(painter, self._name, QRectF(rect), colour)
 
     def pixmap(self, size: QSize, mode: QIcon.Mode, state: QIcon.State) -> QPixmap:

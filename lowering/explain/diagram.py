@@ -47,6 +47,7 @@ class Diagram:
     groups: dict[str, str] = field(default_factory=dict)  # the title of each
     lanes: dict[tuple[str, str], list[Point]] = field(default_factory=dict)  # the way of an arrow that skips columns
     note: str = ""  # what was left out
+    unfolded: "Diagram | None" = None  # the same with those parts, which a click on the note shows
 
 
 def laid_out(boxes: Sequence[Box], groups: dict[str, str], note: str = "") -> Diagram:

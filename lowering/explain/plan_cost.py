@@ -25,6 +25,7 @@ class PlanWalk:
         self.cost = Cost()
         self.costs: dict[str, Cost] = defaultdict(Cost)
         self.runs: Counter[int] = Counter()  # by the `id` of a Launch
+        self.blocks: set[int] = set()  # the `id` of each list of steps that ran
         self._plan = plan = lowered.plan
         self._entries = {entry.name: (kernel, entry) for kernel in lowered.module.kernels for entry in kernel.entries}
         # Buffers are taken to be aligned, and what the device would report, to be true.
@@ -44,6 +45,7 @@ class PlanWalk:
         return int(size_expr.evaluate(expr, self._values))
 
     def _run(self, block: Sequence[Step]) -> None:
+        self.blocks.add(id(block))
         for step in block:
             match step:
                 case steps.Let():
@@ -78,7 +80,8 @@ class PlanWalk:
         self._run(loop.test)
         asks_device = self._reads > reads
         while self._number(loop.condition):
-            self._run(loop.body + loop.test)
+            self._run(loop.body)
+            self._run(loop.test)
             self._rounds_left -= 1
             if asks_device or self._rounds_left <= 0:
                 self.cost.guessed = True

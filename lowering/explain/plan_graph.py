@@ -1,13 +1,14 @@
 """The launch plan as a diagram of kernels and the buffers between them."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from ikun.lowering import plan as steps
 from ikun.lowering.explain.cost import Sizes
 from ikun.lowering.explain.diagram import MOST_BOXES, Box, Diagram, Kind, laid_out
 from ikun.lowering.explain.listing import NO_ORIGINS, plain
 from ikun.lowering.explain.plan_cost import PlanWalk
-from ikun.lowering.explain.units import in_bytes, joined
+from ikun.lowering.explain.units import counted, in_bytes, joined
 from ikun.lowering.plan import Launch, Step
 from ikun.lowering.trace import Lowered
 from ikun.model.ir.size_expr import describe
@@ -17,28 +18,46 @@ _LONGEST_TITLE = 30
 
 
 def plan_graph(lowered: Lowered, sizes: Sizes) -> Diagram:
-    drawing = _Drawing(lowered, sizes)
-    drawing.draw(lowered.plan.steps, "")
-    boxes = drawing.boxes
-    note = f"The first {MOST_BOXES} of {len(boxes):,} kernels and buffers" if len(boxes) > MOST_BOXES else ""
-    return laid_out(boxes[:MOST_BOXES], drawing.groups, note)
+    """What runs at those sizes. If more could at others, the whole plan is its `unfolded`."""
+    walk = PlanWalk(lowered, sizes)
+    running, whole = (_Drawing(lowered, walk, shows_idle).diagram() for shows_idle in (False, True))
+    if len(running.boxes) == len(whole.boxes):
+        return running
+    idle = sum(not walk.runs[id(launch)] for launch in lowered.plan.launches)
+    left_out = counted(idle, "launch", "launches") if idle else "steps"
+    whole = replace(whole, note=joined(". ", whole.note, "Click to show only what runs at these sizes"))
+    return replace(
+        running, note=joined(". ", running.note, f"Click to show {left_out} for other sizes"), unfolded=whole
+    )
 
 
 class _Drawing:
     """A buffer is drawn again each time that it is written, so every arrow points forward."""
 
-    def __init__(self, lowered: Lowered, sizes: Sizes) -> None:
+    def __init__(self, lowered: Lowered, walk: PlanWalk, shows_idle: bool) -> None:
+        self._shows_idle = shows_idle
         self.boxes: list[Box] = []
         self.groups: dict[str, str] = {}
-        self._plan, self._walk = lowered.plan, PlanWalk(lowered, sizes)
+        self._plan, self._walk = lowered.plan, walk
         self._latest: dict[str, Box] = {}
         inputs = self._plan.signature.inputs
         self._nodes = {name: each.node for each in inputs for name in self._plan.inputs.get(each.name, ())}
         self._nodes |= {name: result.parameter.node for result in self._plan.outputs for name in result.buffers}
 
+    def diagram(self) -> Diagram:
+        self.draw(self._plan.steps, "")
+        count = len(self.boxes)
+        note = f"The first {MOST_BOXES} of {count:,} kernels and buffers" if count > MOST_BOXES else ""
+        return laid_out(self.boxes[:MOST_BOXES], self.groups, note)
+
+    def _is_shown(self, block: Sequence[Step]) -> bool:
+        return self._shows_idle or id(block) in self._walk.blocks
+
     def draw(self, block: Sequence[Step], group: str) -> None:
         for step in block:
             match step:
+                case Launch() if not self._shows_idle and not self._walk.runs[id(step)]:
+                    pass
                 case Launch():
                     box = Box("", "kernel", plain(step.name), self._facts(step), step.origins, group=group)
                     self._act(box, step.buffers, step.written)
@@ -53,8 +72,12 @@ class _Drawing:
                     pairs = ((step.first, step.second), (step.second, step.first))
                     self._latest |= {name: self._latest[other] for name, other in pairs if other in self._latest}
                 case steps.Branch():
-                    self._branch(step, group)
-                case steps.While():
+                    arms = [arm for arm in (step.then, step.otherwise) if arm and self._is_shown(arm)]
+                    if self._shows_idle or len(arms) == 2:
+                        self._branch(step, group)
+                    elif arms:
+                        self.draw(arms[0], group)
+                case steps.While() if self._is_shown(step.body):
                     self._inside(f"while {describe(step.condition)}", step.test + step.body)
                 case steps.Fork():
                     self._inside(f"stream {plain(step.stream)}", step.steps)

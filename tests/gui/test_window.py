@@ -45,7 +45,7 @@ def test_a_newcomer_starts_on_softmax_and_the_docks_remember_their_places(user, 
         None,
         (1366, 768),
     )
-    assert all(not first.docks.docks[title].visibleRegion().isEmpty() for title in ("Lowering", "Code", "Palette"))
+    assert all(not first.docks.docks[title].visibleRegion().isEmpty() for title in ("Preview", "Code", "Palette"))
     first.docks.docks["Palette"].close()
     first.close()
     save(chain(), path := tmp_path / "mine.ikun.json")
