@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ikun.emit.c.dialect import Dialect
 from ikun.emit.c.printer import COLUMNS, INDENT
 from ikun.lowering.kernel.checks import ATOMICS
+from ikun.lowering.kernel.matrix_units import UNITS
 from ikun.lowering.kernel.ops import SHUFFLES
 from ikun.model.ir.node import MATHS, MONOIDS
 from ikun.model.ir.scalars import F32, SCALARS, U32, Scalar
@@ -53,6 +54,7 @@ def vocabulary(dialect: Dialect) -> frozenset[str]:
     made += [f"{scope}_{name}" for scope in ("warp", "block") for name in FOLD_NAMES.values()]
     made += [f"{verb}_x{n}{end}" for verb in ("load", "store") for n in range(1, 65) for end in ("", "_partly")]
     made += [*SHUFFLES, *(f"atomic_{name}" for name in ATOMICS)]
+    made += [*UNITS, "load_transposed"]
     return frozenset([*WORD.findall(spellings), *_library(dialect), *made]) - {"axis"}
 
 

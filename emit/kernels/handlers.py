@@ -10,6 +10,7 @@ from ikun.emit.kernels import warp
 from ikun.emit.kernels.body import BRIEF, Body, Handler
 from ikun.emit.kernels.control import CONTROL
 from ikun.emit.kernels.inlining import Cargo
+from ikun.emit.kernels.matrix import MATRIX
 from ikun.emit.kernels.memory import pointer_type
 from ikun.emit.kernels.primitives import primitive
 from ikun.lowering.kernel.builder import element_of, scalar_of
@@ -261,6 +262,7 @@ def _atomic(body: Body, op: Op) -> None:
 
 HANDLERS: dict[str, Handler] = {
     **CONTROL,
+    **MATRIX,
     **dict.fromkeys(PRIMITIVES, _primitive),
     **dict.fromkeys(GEOMETRY, _geometry),
     **dict.fromkeys(SHUFFLES, _shuffle),

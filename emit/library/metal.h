@@ -181,3 +181,20 @@ inline float $NAME($SPACE float* address, float value) {
         }
     }
 }
+
+//: fast_exp2 f32
+// Metal's fast one promises nothing for an infinity.
+inline float fast_exp2(float x) { return precise::exp2(x); }
+
+//: mma f32
+// d += a * b, all 8 x 8, on the SIMD-group's matrix unit. Each lane holds two neighbours in a row of each.
+inline void mma_8x8(thread float* d, const thread float* a, const thread float* b) {
+    simdgroup_float8x8 left, right, total;
+    for (int i = 0; i < 2; ++i) {
+        left.thread_elements()[i] = a[i];
+        right.thread_elements()[i] = b[i];
+        total.thread_elements()[i] = d[i];
+    }
+    simdgroup_multiply_accumulate(total, left, right, total);
+    for (int i = 0; i < 2; ++i) d[i] = total.thread_elements()[i];
+}

@@ -8,6 +8,7 @@ from ikun.lowering.array.folds import parallelise, prune
 from ikun.lowering.array.fuse import fuse
 from ikun.lowering.array.hints import read_hints
 from ikun.lowering.array.rewrite import Renamer, rewriting
+from ikun.lowering.array.shared_values import store_shared_values
 from ikun.lowering.array.simplify import ALGEBRA, APPROXIMATIONS, CONSTANTS, STRENGTH
 from ikun.lowering.trace import Pass
 from ikun.model.ir.program import Program
@@ -22,6 +23,11 @@ ARRAY_PASSES: list[Pass[Program, Program]] = [
     Pass("read-hints", "Notes schedules and registers, and keeps the stages and contexts.", read_hints, optional=False),
     Pass("fold-constants", "Computes now what does not depend on the inputs.", rewriting(CONSTANTS, APPROXIMATIONS)),
     Pass("contract", "Joins a product with the sums that use it, at all its uses or at none.", contract),
+    Pass(
+        "share-with-host",
+        "Stores the maths that both the host and the GPU need, so that they see one value.",
+        store_shared_values,
+    ),
     Pass("fuse", "Computes each element where it is used, so that arrays between steps are never stored.", fuse),
     Pass("parallelise", "Finds the folds and scans that need not run in order.", parallelise),
     Pass("simplify", "Applies the algebra that keeps every result the same.", rewriting(CONSTANTS, ALGEBRA)),

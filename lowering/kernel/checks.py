@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from ikun.lowering.kernel.ir import INDEX, SMALL, Op, Pointer, Value
+from ikun.lowering.kernel.matrix_units import UNITS
 from ikun.lowering.plan import Record
 from ikun.model.ir.node import MATHS, MONOIDS, Foreign
 from ikun.model.ir.scalars import BOOL, F8E4M3, F8E5M2, F32, I64, SCALARS, U8, U32, Scalar
@@ -118,6 +119,10 @@ def shared(op: Op) -> bool:
     return isinstance(op.attr, int) and op.attr > 0 and _element(op.results[0], "shared") is not None
 
 
+def dynamic_shared(op: Op) -> bool:
+    return _element(op.results[0], "shared") is U8
+
+
 def view(op: Op) -> bool:
     base, result = op.operands[0].type, op.results[0].type
     pointers = isinstance(base, Pointer) and isinstance(result, Pointer) and base.space == result.space
@@ -148,6 +153,28 @@ def udot(op: Op) -> bool:
     a, at_a, b, at_b, width, total = op.operands
     arrays = _element(a, "local") is U8 and _element(b, "local") is U8
     return arrays and _offsets(at_a, at_b) and width.type is SMALL and total.type is U32 and _gives(op, U32)
+
+
+def mma(op: Op) -> bool:
+    unit, elements = UNITS.get(op.attr), tuple(_element(array, "local") for array in op.operands[::2])
+    return unit is not None and elements == (unit.total, *unit.operands) and _offsets(*op.operands[1::2])
+
+
+def _moves(op: Op, to: str, source: str) -> bool:
+    element = _element(op.operands[0], to)
+    return element is not None and element == _element(op.operands[2], source) and _offsets(*op.operands[1:4:2])
+
+
+def load_matrices(op: Op) -> bool:
+    return op.attr in (None, "transposed") and _moves(op, "local", "shared")
+
+
+def copy_async(op: Op) -> bool:
+    return _moves(op, "shared", "device") and all(valid.type is BOOL for valid in op.operands[5:])
+
+
+def swizzle(op: Op) -> bool:
+    return isinstance(op.attr, int) and _common(*op.operands) is SMALL and _gives(op, SMALL)
 
 
 def branch(op: Op) -> bool:

@@ -90,6 +90,7 @@ OPS: dict[str, Definition] = {
     "variable": Definition("initial", "A scalar that can be assigned.", checks.variable, allocates=True),
     "local": Definition("count", "An array of one thread's, uninitialised.", checks.local, allocates=True),
     "shared": Definition("", "An array of one block's, uninitialised.", checks.shared, allocates=True),
+    "dynamic_shared": Definition("", "The bytes that the launch gives a block.", checks.dynamic_shared, allocates=True),
     "view": Definition("pointer bytes", "The memory from there on, retyped.", checks.view, aliases=0),
     "load": Definition("pointer offset?", "An element, or that field of it.", checks.load, reads=(0,)),
     "store": Definition(
@@ -121,6 +122,52 @@ OPS: dict[str, Definition] = {
     ),
     "udot": Definition(
         "a at_a b at_b width total", "`total` plus the dot product of two runs of bytes.", checks.udot, reads=(0, 2)
+    ),
+    "mma": Definition(
+        "total at a at_a b at_b",
+        "Adds the product of two matrices to a third, on that matrix unit. Each lane gives its fragments.",
+        checks.mma,
+        results=0,
+        reads=(0, 2, 4),
+        writes=(0,),
+        convergent=True,
+    ),
+    "load_matrices": Definition(
+        "array at tile offset",
+        "Each lane names 16 aligned bytes, and gets a word of each 8 lanes' rows; of their columns if `transposed`.",
+        checks.load_matrices,
+        results=0,
+        reads=(2,),
+        writes=(0,),
+        convergent=True,
+    ),
+    "copy_async": Definition(
+        "tile at pointer offset width valid?",
+        "Starts to copy `width` aligned elements to shared memory, or zeros if not `valid`.",
+        checks.copy_async,
+        results=0,
+        reads=(2,),
+        writes=(0,),
+    ),
+    "commit_copies": Definition(
+        "", "Makes a group of the copies started since the last.", checks.bare, 0, side_effects=True
+    ),
+    "await_copies": Definition(
+        "pending",
+        "Waits for this thread's groups of copies but the last few.",
+        checks.bare,
+        0,
+        side_effects=True,
+        synchronises=True,
+    ),
+    "swizzle": Definition(
+        "row column columns",
+        "The offset in a tile whose rows permute their chunks of that many elements, to spare the banks.",
+        checks.swizzle,
+        speculatable=True,
+    ),
+    "fast_exp2": Definition(
+        "a", "`exp2` within 2 ulp, with no subnormal result.", checks.PRIMITIVES["tf32"], speculatable=True
     ),
     "if": Definition("cond", "What the chosen region yields.", checks.branch, results=None, regions=2),
     "call": Definition(

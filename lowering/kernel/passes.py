@@ -6,6 +6,7 @@ from ikun.lowering.kernel.copies import forward_copies
 from ikun.lowering.kernel.cse import hoist, share
 from ikun.lowering.kernel.instructions import select_instructions
 from ikun.lowering.kernel.limits import fit
+from ikun.lowering.kernel.pair_conversions import convert_in_pairs
 from ikun.lowering.kernel.prune import bind_info, prune
 from ikun.lowering.kernel.rewrite import each_body, each_kernel
 from ikun.lowering.kernel.tidy import tidy
@@ -18,6 +19,7 @@ KERNEL_PASSES: list[Pass[Lowered, Lowered]] = [
     Pass("share-kernels", "Computes and loads each value of a kernel once.", each_body(share)),
     Pass("settle-conditions", "Drops the tests whose outcome a branch has decided.", each_body(settle_conditions)),
     Pass("forward-copies", "Stores a thread's array itself in place of a copy of it.", each_body(forward_copies)),
+    Pass("pair-conversions", "Converts packs of 8-bit floats two at a time.", each_body(convert_in_pairs)),
     Pass("tidy", "Rearranges branches and small arrays, so that the code reads better.", each_body(tidy)),
     Pass("prune-kernels", "Drops the ops, variables and buffers that no output needs.", each_kernel(prune)),
     Pass("bind-info", "Reads each scalar and size once from the one struct that carries them.", each_kernel(bind_info)),

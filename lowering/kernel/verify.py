@@ -7,7 +7,15 @@ from ikun.lowering.kernel.ops import OPS
 from ikun.model.ir.scalars import I32, I64, Scalar
 
 _STATIC = frozenset({"const", "constant", "copy", "add", "sub", "mul", "quotient", "remainder", "shr", "bit_and"})
-_STATIC_OPERAND = {"local": 0, "load_pack": 4, "store_pack": 4, "udot": 4}
+_STATIC_OPERAND = {
+    "local": 0,
+    "load_pack": 4,
+    "store_pack": 4,
+    "udot": 4,
+    "copy_async": 4,
+    "await_copies": 0,
+    "swizzle": 2,
+}
 
 
 class MalformedKernel(AssertionError):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ikun.runtime.simulator import ptx
 from ikun.runtime.toolchain import CompileError
 
 
@@ -34,6 +35,7 @@ class Dialect:
     resident_blocks: int
     max_grid: tuple[int, int, int]
     contraction_pragma: str = ""  # a pattern that finds how far the source lets a compiler contract
+    translated: Callable[[str], str] = str  # the source, with what only a GPU can run as calls of the engine
 
     def contraction_flag(self, source: str) -> str:
         """Unless the source forbids it, a GPU's compiler contracts across statements."""
@@ -130,6 +132,7 @@ DIALECTS = {
         shared_bytes=48 * 1024,
         resident_blocks=48,  # more than a warp looks back over in one step
         max_grid=(2**31 - 1, 65535, 65535),
+        translated=ptx.translated,
     ),
     "metal": Dialect(
         flags=(

@@ -56,6 +56,7 @@ class _Launch(ctypes.Structure):
         ("block", ctypes.c_uint32 * 3),
         ("stack_size", ctypes.c_uint64),
         ("shared_limit", ctypes.c_uint32),
+        ("dynamic_shared", ctypes.c_uint32),
         ("resident_blocks", ctypes.c_uint32),
         ("line", ctypes.c_uint32),
         ("other_line", ctypes.c_uint32),
@@ -145,7 +146,7 @@ def build_library(source: str, target: str, triple: str) -> Path:
             *(f"-fsanitize={_SANITIZERS}", "-fsanitize-trap=all", "-fno-sanitize-debug-trap-reasons"),
             *("-fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables", "-Werror=return-type"),
             *("-gline-tables-only", "-Xclang", "-disable-llvm-passes", "-S", "-emit-llvm", "-o", "-"),
-            text=f"{source}\n{wrappers}\n",
+            text=f"{dialect.translated(source)}\n{wrappers}\n",
             triple=triple,
         )
         object_file = library.with_suffix(".o")
@@ -205,6 +206,7 @@ class Program:
             block=block,
             stack_size=self._stack_size,
             shared_limit=shared or self._dialect.shared_bytes,
+            dynamic_shared=shared,
             resident_blocks=self._dialect.resident_blocks,
         )
         _engine.run(launch)

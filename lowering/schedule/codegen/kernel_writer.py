@@ -57,6 +57,7 @@ class LaunchConfig:
     when: h.Expr = 1
     suffix: str = ""
     blocks: int = 0  # that must fit a multiprocessor
+    shared: int = 0  # bytes of dynamic shared memory
 
     @property
     def width(self) -> int:
@@ -127,7 +128,9 @@ class KernelWriter(KernelBuilder):
             name = host.kernel_names.fresh(kernel + shape.suffix + suffix)
             grid, block = ((*sizes, 1, 1) for sizes in (shape.grid, shape.block))
             entries.append(Entry(name, index, shape.constants, shape.threads, "", shape.blocks))
-            variants.append(Variant(name, when, (grid[0], grid[1], grid[2]), (block[0], block[1], block[2])))
+            variants.append(
+                Variant(name, when, (grid[0], grid[1], grid[2]), (block[0], block[1], block[2]), shape.shared)
+            )
         self.body.arguments = sorted(self._pointers.values(), key=lambda p: (_is_written(p), p.name))
         info = (
             Record("Info", tuple((name, dtype) for (_, dtype), name in self._fields.items())) if self._fields else None

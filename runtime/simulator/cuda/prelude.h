@@ -154,6 +154,32 @@ template <typename T> void __stcg(T* address, T value) { *address = value; }
 extern "C" void* memcpy(void*, const void*, size_t);
 extern "C" void* memset(void*, int, size_t);
 
+// What ptx.py makes of inline PTX and of dynamic shared memory
+
+extern "C" {
+void ikun_sim_mma(unsigned m, unsigned k, unsigned a_format, unsigned b_format, const unsigned* given, unsigned* results);
+void ikun_sim_ldmatrix(unsigned count, bool transposed, unsigned address, unsigned* results);
+void ikun_sim_copy_async(unsigned address, const char* from, unsigned size, unsigned given);
+void ikun_sim_commit_copies();
+void ikun_sim_await_copies(unsigned pending);
+unsigned ikun_sim_shared_address(const void* pointer);
+}
+#define __cvta_generic_to_shared(pointer) size_t(ikun_sim_shared_address(pointer))
+#define SIM_WORD(value) __builtin_bit_cast(unsigned, value)
+#define SIM_SET_WORD(place, word) place = __builtin_bit_cast(__remove_reference_t(decltype(place)), word)
+
+namespace ikun_sim {
+inline void* dynamic_shared() {
+    __shared__ __align__(16) char dynamic_shared_memory[227 << 10];  // the engine gives it the launch's size
+    return dynamic_shared_memory;
+}
+}  // namespace ikun_sim
+
+inline unsigned ikun_sim_exp2(unsigned bits) {
+    float power = __builtin_exp2f(__builtin_bit_cast(float, bits));
+    return power < __FLT_MIN__ ? 0 : SIM_WORD(power);
+}
+
 // Maths
 
 #define SIM_MATHS_1(name)                                              \

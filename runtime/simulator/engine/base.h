@@ -47,7 +47,7 @@ struct Launch {
     const Span* statics;
     Dim grid, block;
     u64 stack_size;
-    u32 shared_limit;
+    u32 shared_limit, dynamic_shared;
     u32 resident_blocks;  // how many blocks may be under way at once
     // The fault, if there is one.
     u32 line, other_line;
@@ -64,12 +64,28 @@ struct Ordering {
 };
 
 enum State : u8 { NEW, READY, AT_WARP, AT_BARRIER, DONE };
-enum WarpOperation : u32 { SHUFFLE, VOTE, GATHER, SYNC };
+enum WarpOperation : u32 { SHUFFLE, VOTE, GATHER, SYNC, MATRIX };
 
 // The return addresses from the entry point down to a barrier or warp operation.
 struct Path {
     u64 calls[PATH_DEPTH];
     u32 depth;
+};
+
+template <typename T> struct List {
+    T* items;
+    u32 count, capacity;
+
+    void push(T item);
+    T& operator[](u32 index) { return items[index]; }
+    T* begin() { return items; }
+    T* end() { return items + count; }
+};
+
+// A cp.async that has not been waited for.
+struct Copy {
+    char* to;
+    u32 size, group, line;
 };
 
 struct Thread {
@@ -79,6 +95,8 @@ struct Thread {
     void* stack_pointer;
     char* stack;
     Ordering ordering;
+    List<Copy> copies;
+    u32 copy_groups;
     // What it waits with.
     WarpOperation operation;
     u32 mask;
@@ -138,15 +156,7 @@ template <typename T> static T* checked(T* memory) {
     return memory;
 }
 
-template <typename T> struct List {
-    T* items;
-    u32 count, capacity;
-
-    void push(T item) {
-        if (count == capacity) items = checked((T*)realloc(items, (capacity = 2 * capacity + 64) * sizeof(T)));
-        items[count++] = item;
-    }
-    T& operator[](u32 index) { return items[index]; }
-    T* begin() { return items; }
-    T* end() { return items + count; }
-};
+template <typename T> void List<T>::push(T item) {
+    if (count == capacity) items = checked((T*)realloc(items, (capacity = 2 * capacity + 64) * sizeof(T)));
+    items[count++] = item;
+}

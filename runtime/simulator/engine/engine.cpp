@@ -4,6 +4,7 @@
 // meets neighbours that are only half done. The order is the same on every run.
 #include "collectives.h"
 #include "halves.h"
+#include "matrix.h"
 #include "memory.h"
 
 Dim ikun_sim_thread, ikun_sim_block, ikun_sim_block_size, ikun_sim_grid_size;
@@ -136,6 +137,7 @@ static void start_block(Block*& slot, u32 index) {
     for (u32 one = 0; one < block_threads; one++) {
         block->threads[one].state = NEW;
         block->threads[one].ordering = {};
+        block->threads[one].copies.count = block->threads[one].copy_groups = 0;
     }
     for (u32 warp = 0; warp * LANES < block_threads; warp++) {
         block->warps[warp].synced[DEVICE] = block->warps[warp].synced[SHARED] = 0;

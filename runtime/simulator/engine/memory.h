@@ -14,6 +14,7 @@ struct Shadow {
     u32 shift;
 };
 
+constexpr u64 MOST_DYNAMIC_SHARED = 227 << 10;
 constexpr u64 MAX_CELLS = 1ul << 25;  // 1.3 GB of history; larger buffers are checked for bounds alone
 
 // A block's own copy of a shared array. The kernel sees one address, so copies are swapped in and out.
@@ -105,6 +106,10 @@ static inline bool conflict(Kind earlier, Kind later) {
 
 static inline void check_cell(Cell& cell, const Region& region, u64 offset, const Access& access, bool exclusive) {
     Kind kind = access.kind;
+    if (cell.write.time == NEVER)
+        fault(access.line, cell.write.line, "copy not awaited: thread %u of block %u touches byte %lu of `%s`, and "
+              "thread %u has not waited for its cp.async to there", thread->index, block->index, offset, region.name,
+              cell.write.who % block_threads);
     if (!ordered(cell.write, region.space)) report_race(region, offset, cell.write, access);
     for (const Access& other : cell.others)
         if (other.time && conflict(other.kind, kind) && !ordered(other, region.space))
@@ -161,8 +166,20 @@ template <Kind KIND> static inline void check_access(const char* address, u64 si
     }
 }
 
+// Replaces the last write to shared bytes that have just been written, or that a copy holds.
+static void stamp_write(const char* address, u64 size, Access write) {
+    Region& region = *find_region(address, size, WRITE, write.line);
+    Shadow& shadow = shared_shadow(region, write.line);
+    for (u64 at = address - region.base, end = at + size; at < end; at += 1ul << shadow.shift)
+        shadow.cells[at >> shadow.shift].write = write;
+}
+
 static void add_regions(const Span* spans) {
-    for (; spans->name; spans++) regions.push({*spans, EMPTY_SHADOW});
+    for (; spans->name; spans++) {
+        regions.push({*spans, EMPTY_SHADOW});
+        if (spans->size == MOST_DYNAMIC_SHARED && spans->space == SHARED)  // no static array can be so large
+            regions[regions.count - 1].size = launch->dynamic_shared;
+    }
 }
 
 static void release_regions() {

@@ -6,6 +6,8 @@
 #pragma once
 #include "base.h"
 
+constexpr u32 NEVER = ~0u;  // the time of a copy that has not been waited for
+
 struct Access {
     u32 who;   // block * block_threads + thread
     u32 time;  // 0: there was none

@@ -1,0 +1,81 @@
+"""The ops of matrix units, and of the copies that feed them, as calls of helpers."""
+
+from collections.abc import Callable
+
+from ikun.emit.c.helpers import Helpers
+from ikun.emit.c.terms import Term
+from ikun.emit.c.tree import Call, Declare, Evaluate, Expr, Literal
+from ikun.emit.kernels.body import Body, Handler
+from ikun.emit.kernels.memory import Accesses
+from ikun.lowering.kernel.ir import Op
+from ikun.lowering.kernel.matrix_units import PTX_TYPES, UNITS, MatrixUnit
+from ikun.model.ir.scalars import F32, I32, U8
+
+
+def _statement(call: Callable[[Body, Op, list[Term]], Expr]) -> Handler:
+    def handle(body: Body, op: Op) -> None:
+        args, cargo = body.take(op)
+        body.settle(op)
+        body.add(Evaluate(cargo.origins, call(body, op, args)))
+
+    return handle
+
+
+def _addresses(args: list[Term]) -> tuple[Expr, ...]:
+    return tuple(map(Accesses.address, args[::2], args[1::2]))
+
+
+def mma_function(helpers: Helpers, unit: MatrixUnit) -> str:
+    a, b = unit.operands
+    given = {"A": PTX_TYPES[a], "B": PTX_TYPES[b], "K": str(unit.k), "RIGHT": helpers.dialect.types[b.name]}
+    if a.is_fp8:
+        given |= {f"WIDEN_{side}": helpers.function(f"{dtype}_to_float", dtype) for side, dtype in zip("AB", (a, b))}
+        given["HALVES"] = mma_function(helpers, UNITS["mma_f16"])
+    return helpers.function("mma", a, NAME=unit.name, **given)
+
+
+def _mma(body: Body, op: Op, args: list[Term]) -> Expr:
+    return Call(mma_function(body.terms.helpers, UNITS[op.attr]), _addresses(args))
+
+
+def _load_matrices(body: Body, op: Op, args: list[Term]) -> Expr:
+    given = {"NAME": "load_transposed", "TRANS": ".trans", "WHICH": ", transposed"}
+    given = given if op.attr else {"NAME": op.name, "TRANS": "", "WHICH": ""}
+    return Call(body.terms.helpers.function(op.name, U8, **given), _addresses(args))
+
+
+def _copy_async(body: Body, op: Op, args: list[Term]) -> Expr:
+    function = f"{body.terms.helpers.function(op.name, U8)}<{body.terms.show(args[4].expr)}>"
+    return Call(function, (*_addresses(args[:4]), *(valid.expr for valid in args[5:])))
+
+
+def _group_of_copies(body: Body, op: Op, args: list[Term]) -> Expr:
+    return Call(body.terms.helpers.function(op.name, U8) + "".join(f"<{body.terms.show(n.expr)}>" for n in args))
+
+
+def _swizzle(body: Body, op: Op) -> None:
+    (row, column, columns), cargo = body.take(op)
+    function = f"{body.terms.helpers.function(op.name, I32)}<{body.terms.show(columns.expr)}, {op.attr}>"
+    body.define(op, Term(Call(function, (row.expr, column.expr)), I32), cargo)
+
+
+def _fast_exp2(body: Body, op: Op) -> None:
+    args, cargo = body.take(op, 42)
+    body.define(op, body.terms.call(op.name, F32, *args), cargo)
+
+
+def _dynamic_shared(body: Body, op: Op) -> None:
+    spelt = "extern " + body.terms.dialect.shared_aligned.format("unsigned char")
+    body.add(Declare(op.origins, spelt, body.bind(op.results[0], body.hints.of(op)), count=Literal("")))
+
+
+MATRIX: dict[str, Handler] = {
+    "mma": _statement(_mma),
+    "load_matrices": _statement(_load_matrices),
+    "copy_async": _statement(_copy_async),
+    "commit_copies": _statement(_group_of_copies),
+    "await_copies": _statement(_group_of_copies),
+    "swizzle": _swizzle,
+    "fast_exp2": _fast_exp2,
+    "dynamic_shared": _dynamic_shared,
+}

@@ -1,0 +1,76 @@
+"""The matrix instructions: one warp adds the product of an m x k and a k x n matrix to an m x n one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+from ikun.lowering.target import Target
+from ikun.model.ir.scalars import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, Scalar
+
+
+class Digit(NamedTuple):
+    """`number // unit % base * step`."""
+
+    unit: int
+    base: int
+    step: int = 1
+
+
+class Axis(NamedTuple):
+    """A row or column of a matrix, as a sum of digits of the lane and of the item's place in that lane."""
+
+    lane: tuple[Digit, ...]
+    item: tuple[Digit, ...] = ()
+
+
+class Fragment(NamedTuple):
+    """Which elements of a matrix each lane holds."""
+
+    row: Axis
+    column: Axis
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """Every unit gives a lane pairs of neighbouring columns of the result, so its items run along rows."""
+
+    name: str
+    operands: tuple[Scalar, Scalar]  # `f32` stands for tf32 values on CUDA
+    total: Scalar
+    m: int
+    n: int
+    k: int
+    result: Fragment
+    arch: int = 0  # the oldest NVIDIA GPU that has an instruction for it; the source serves sm_75 even so
+
+
+_MMA = Fragment(Axis((Digit(4, 8),), (Digit(2, 2, 8),)), Axis((Digit(1, 4, 2),), (Digit(1, 2),)))
+# Apple does not specify this one. It is what MLX relies on, for operands and results alike.
+_SIMDGROUP = Fragment(Axis((Digit(2, 4), Digit(16, 2, 4))), Axis((Digit(1, 2, 2), Digit(8, 2, 4)), (Digit(1, 2),)))
+PTX_TYPES = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8", U8: "u8", F8E4M3: "e4m3", F8E5M2: "e5m2"}
+
+
+def _cuda_units() -> Iterator[MatrixUnit]:
+    for types, total, arch in (
+        ([F16], F32, 75),
+        ([BF16], F32, 80),
+        ([F32], F32, 80),
+        ([I8, U8], I32, 75),
+        ([F8E4M3, F8E5M2], F32, 75),  # before sm_89, as halves
+    ):
+        for a, b in product(types, repeat=2):
+            name = "_".join(["mma", *dict.fromkeys((PTX_TYPES[a], PTX_TYPES[b]))])
+            yield MatrixUnit(name, (a, b), total, 16, 8, 32 // a.bytes, _MMA, arch)
+
+
+SIMDGROUP = MatrixUnit("mma_8x8", (F32, F32), F32, 8, 8, 8, _SIMDGROUP)
+UNITS = {unit.name: unit for unit in (*_cuda_units(), SIMDGROUP)}
+
+
+def unit_for(target: Target, a: Scalar, b: Scalar) -> MatrixUnit | None:
+    """The unit that multiplies values of those types exactly."""
+    if target.name == "metal":
+        return SIMDGROUP if a.is_float and b.is_float else None
+    units = (unit for unit in UNITS.values() if 0 < unit.arch <= (target.arch or unit.arch))
+    return next((unit for unit in units if unit.operands == (a, b)), None) if target.gpu else None
