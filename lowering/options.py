@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from ikun.lowering.target import ARCHITECTURES
-from ikun.model.document.graph import Graph
 from ikun.model.errors import GraphError, did_you_mean
-from ikun.model.samples.recipes import inputs_of
+
+if TYPE_CHECKING:  # importing networkx takes longer than `ikun devices` runs
+    from ikun.model.document.graph import Graph
 
 Checks = Literal["wait", "assert"]
 _LARGEST_SIZE = 1 << 48  # no machine holds so many elements
@@ -27,7 +28,7 @@ DEFAULTS = Options()
 
 
 def options_for(
-    graph: Graph, sizes: Mapping[str, int] | None = None, arch: str | None = None, checks: str = "wait"
+    graph: "Graph", sizes: Mapping[str, int] | None = None, arch: str | None = None, checks: str = "wait"
 ) -> Options:
     """From a user's arguments. A wrong one is a GraphError."""
     if arch is not None and not (isinstance(arch, str) and arch in ARCHITECTURES):
@@ -38,7 +39,9 @@ def options_for(
     return Options(fixed, ARCHITECTURES.get(arch or "", 0), "assert" if checks == "assert" else "wait")
 
 
-def _checked_sizes(graph: Graph, sizes: Mapping[str, int]) -> dict[str, int]:
+def _checked_sizes(graph: "Graph", sizes: Mapping[str, int]) -> dict[str, int]:
+    from ikun.model.samples.recipes import inputs_of
+
     if not isinstance(sizes, Mapping):
         raise GraphError(f"sizes must be a dict, such as {{'n': 1024}}, not {sizes!r}.")
     inputs = inputs_of(graph)

@@ -1,24 +1,24 @@
-"""From a graph to a kernel that can be called. NumPy and the compiler are imported only when one is built."""
+"""From a graph to a kernel that can be called. NumPy and the passes are imported only when one is built."""
 
 from __future__ import annotations
 
-import importlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from ikun.model.errors import Diagnostic, GraphError, RunError, Severity
+from ikun.lowering.options import DEFAULTS, Options, options_for
+from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.fork_gate import delaying_forks
-from ikun.runtime.choosing import SourceRefused, first_that_builds
 from ikun.runtime.devices import Device, device_named
+from ikun.runtime.devices.choosing import first_that_builds
 
 if TYPE_CHECKING:
     from ikun.emit import Compiled
     from ikun.model.document.graph import Graph
     from ikun.model.ir.program import Program
-    from ikun.runtime.kernel import Kernel, PlanKernel
+    from ikun.runtime.calling.kernel import Kernel, PlanKernel
 
 _warned: set[str] = set()
 
@@ -29,12 +29,24 @@ class Built(NamedTuple):
     notice: str = ""  # why the device is not a better one that is here
 
 
-def build(graph: Graph, on: str | None = None, trusted: bool = False) -> Kernel:
+def build(
+    graph: Graph,
+    on: str | None = None,
+    trusted: bool = False,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    arch: str | None = None,
+    checks: str = "wait",
+) -> Kernel:
     """The graph, ready to run on the device `on`: by default the best here that can run it.
 
-    A graph with a CrossLangCall brings code of its own, and is refused unless it is `trusted`.
+    A graph with a CrossLangCall brings code of its own, and is refused unless it is `trusted`. `sizes`, `arch` and
+    `checks` are as for `compile`.
     """
-    built = build_graph(graph, on, trusted)
+    from ikun.model.document.file import require_graph
+
+    require_graph(graph, "build")
+    built = build_graph(graph, on, trusted, options_for(graph, sizes, arch, checks))
     if built.notice and built.notice not in _warned:
         _warned.add(built.notice)
         warnings.warn(built.notice, stacklevel=2)
@@ -42,13 +54,11 @@ def build(graph: Graph, on: str | None = None, trusted: bool = False) -> Kernel:
 
 
 @delaying_forks()
-def build_graph(graph: Graph, on: str | None, trusted: bool) -> Built:
+def build_graph(graph: Graph, on: str | None, trusted: bool, options: Options = DEFAULTS) -> Built:
     """As `build`, for a caller that shows the notice itself."""
-    from ikun.model.document.file import require_graph
     from ikun.model.elaborate import elaborate
 
-    require_graph(graph, "build")
-    built = build_with(elaborate(graph).checked(), on, trusted)
+    built = build_with(elaborate(graph).checked(), on, trusted, options=options)
     built.kernel.unused_inputs = unused_inputs(graph)
     return built
 
@@ -66,23 +76,32 @@ def build_program(program: Program, on: str | None = None, trusted: bool = False
 
 @delaying_forks()
 def build_with(
-    program: Program, on: str | None, trusted: bool, compile_for: Callable[[str], Compiled] | None = None
+    program: Program,
+    on: str | None,
+    trusted: bool,
+    compile_for: Callable[[str], Compiled] | None = None,
+    options: Options = DEFAULTS,
 ) -> Built:
-    """`compile_for` gives the source for a target, if the caller has a way of its own."""
+    """`compile_for` gives the source for a target with no options, if the caller has a way of its own."""
     named = None if on is None else device_named(on)
     if not trusted:
         refuse_foreign_code(program)
 
     def build_on(device: Device) -> Built:
         if device.target is None:
+            from ikun.lowering.array.fixed_sizes import with_fixed_sizes
             from ikun.runtime.devices.reference import ReferenceKernel
 
-            interpreted = ReferenceKernel(program)
+            interpreted = ReferenceKernel(with_fixed_sizes(program, options.sizes))
             interpreted.device = device.name
             return Built(interpreted, None)
         from ikun.emit import compile_program
 
-        compiled = compile_for(device.target) if compile_for else compile_program(program, device.target)
+        own = replace(options, arch=options.arch or device.old_architecture())
+        if compile_for and own == DEFAULTS:
+            compiled = compile_for(device.target)
+        else:
+            compiled = compile_program(program, device.target, options=own)
         kernel = load(compiled, device.name)
         if named is None and device.name in ("cuda", "metal"):
             _try_compiler(kernel)
@@ -96,38 +115,31 @@ def build_with(
 
 def _try_compiler(kernel: PlanKernel) -> None:
     """A GPU compiles each entry point at its first launch, which is too late to choose another device."""
-    from ikun.runtime.kernel import run_errors
+    from ikun.runtime.calling.kernel import run_errors
 
     launch = next((each for each in kernel.plan.launches if each.place == "device"), None)
     if launch:
+        kernel.new_host().require_architecture(kernel.plan.arch)
         with run_errors():
-            kernel.new_host().run(lambda host: host.compile(launch.variants[0].entry))
+            kernel.new_host().run(lambda host: host.compile(launch.variants[-1].entry))
 
 
 @delaying_forks()
 def load(compiled: Compiled, on: str) -> PlanKernel:
     """As `build`, from a source and its plan, which are trusted."""
-    from ikun.runtime.toolchain import CompileError
+    from ikun.runtime.devices.loading import load_here
 
-    device = _usable(device_named(on))
+    device = device_named(on)
     if device.target != compiled.target:
         raise ValueError(f"{on} runs the {device.target} target, not {compiled.target}")
-    try:
-        module = importlib.import_module(f"ikun.runtime.devices.{device.module}")
-        kernel: PlanKernel = module.load(compiled, device) if device.address else module.load(compiled)
-    except CompileError as error:
-        raise SourceRefused(f"The {compiled.target} source does not compile:\n{error}") from None
-    except OSError as error:
-        raise RunError(f"cannot build for {on}: {error}") from None
-    kernel.device = device.name
+    if device.address:
+        from ikun.runtime.devices import remote
+
+        kernel: PlanKernel = remote.load(compiled, device.usable())
+    else:
+        kernel = load_here(compiled, on)
     kernel.build_again = partial(load, replace(compiled, lowering=None), device.name)
     return kernel
-
-
-def _usable(device: Device) -> Device:
-    if reason := device.lacks():
-        raise RunError(f"the device {device.name!r} is not available: {reason}")
-    return device
 
 
 def refuse_foreign_code(program: Program) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ikun.emit.host.nvrtc import NVRTC_WHEELS, NvrtcError, installed_nvrtcs, nvrtc_for
-from ikun.runtime.cache import cached, content_of
+from ikun.emit.host.cuda.nvrtc import NVRTC_WHEELS, NvrtcError, installed_nvrtcs, nvrtc_for
 from ikun.runtime.toolchain import CompileError
+from ikun.runtime.toolchain.cache import cached, content_of
 
 DEFAULT_ARCHITECTURE = "sm_90"
 

@@ -77,7 +77,7 @@ def conclusion(verdicts: Iterable[Verdict]) -> str:
 
 
 def _judge(stage: str, got: Mapping[str, Any], wanted: Mapping[str, Any], nodes: Mapping[str, str]) -> Verdict:
-    from ikun.runtime.compare import first_difference
+    from ikun.runtime.calling.compare import first_difference
 
     if difference := first_difference(got, wanted):
         return Verdict(stage, False, difference.message, nodes[difference.output])

@@ -18,9 +18,9 @@ from ikun.model.samples.data import Samples
 from ikun.model.samples.recipes import with_size
 from ikun.runtime import measuring
 from ikun.runtime.building import build_graph, load, unused_inputs
+from ikun.runtime.calling.kernel import Kernel
 from ikun.runtime.devices import device_named
 from ikun.runtime.devices.reference import call_foreign
-from ikun.runtime.kernel import Kernel
 from ikun.runtime.measuring import Values, difference, time_kernel
 
 SETTINGS = {

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ikun.emit.launchers.python import variables
+from ikun.emit.launchers.interface import variables
 from ikun.model.document.graph import Graph
 from ikun.model.errors import GraphError, RunError
 from ikun.model.evaluate import ForeignCall, OutOfBudget, evaluate

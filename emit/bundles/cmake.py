@@ -7,9 +7,9 @@ from typing import Any
 
 from ikun.emit.bundles.answers import Case
 from ikun.emit.bundles.subject import Subject, as_ascii, described, plain
-from ikun.emit.host.assertion import assertion_kernel, string_literal
+from ikun.emit.host.cuda.assertion import assertion_kernel, string_literal
 from ikun.emit.launchers.cpp import CppPrinter, c_type
-from ikun.emit.launchers.python import type_text
+from ikun.emit.launchers.interface import type_text
 from ikun.lowering.plan import Record
 from ikun.model.ir.scalars import Scalar
 

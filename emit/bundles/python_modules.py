@@ -5,6 +5,7 @@ import builtins
 import hashlib
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 from ikun.emit import Compiled
 from ikun.emit.bundles import mlx_kernels, torch_operator
 from ikun.emit.bundles.subject import Subject, as_ascii, described, plain
-from ikun.emit.launchers.python import Names, PlanPrinter, define, unfit_for_device_arrays
+from ikun.emit.launchers.interface import Names, unfit_for_device_arrays
+from ikun.emit.launchers.python import PlanPrinter, define
 from ikun.lowering.plan import Plan, Record
 from ikun.lowering.plan.memory import PLAN_MEMORY
 from ikun.model.ir.scalars import BF16, Scalar
@@ -29,12 +31,21 @@ class Carried(NamedTuple):
     names: set[str]
 
 
+def _with_imported(modules: Iterable[str], texts: dict[str, str]) -> dict[str, str]:
+    """Adds the text of each module, after that of the others which it imports."""
+    for module in modules:
+        if module not in texts:
+            text = files("ikun.emit.host").joinpath(f"{module.replace('.', '/')}.py").read_text(encoding="utf-8")
+            _with_imported(re.findall(r"^from ikun\.emit\.host\.(\S+)", text, re.M), texts)
+            texts[module] = text
+    return texts
+
+
 def carried(*modules: str) -> Carried:
     plain_imports: set[str] = set()
     from_imports: dict[str, set[str]] = {}
     parts, names = [], set(_TEMPLATE_NAMES)
-    for module in modules:
-        text = (files("ikun.emit.host") / f"{module}.py").read_text(encoding="utf-8")
+    for text in _with_imported(["checks", *modules], {}).values():
         tree = ast.parse(text)
         imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
         for node in imports:
@@ -131,10 +142,7 @@ def torch(subject: Subject, backward: Subject | None) -> dict[str, str]:
             subject, versions(subject, ""), versions(backward, "backward_")
         )
         subject.notes += backward.notes
-    parts = carried(
-        *("checks", "base", "nvrtc", "assertion", "cuda_driver", "apple"),
-        *("torch_arrays", "torch_cuda", "torch_mps", "torch_autograd"),
-    )
+    parts = carried("torch.autograd", "torch.cuda", "torch.mps")
     parts.names.update(name for operator in operators for name in operator.defined)
     # PyTorch caches what it knows of an operator by name, also on disk: a changed graph must be a new operator.
     text = "".join(version["source"] + version["code"] for operator in operators for version in operator.versions)
@@ -148,7 +156,7 @@ def cupy(subject: Subject) -> dict[str, str]:
     plan = _checked(subject, compiled)
     if any(buffer.element is BF16 and buffer.role != "table" for buffer in plan.buffers.values()):
         subject.notes.append("It has bf16 arrays, which need CuPy 14 and the ml_dtypes package.")
-    parts = carried("checks", "base", "assertion", "cupy_arrays", "cupy_raw")
+    parts = carried("cupy.raw")
     source = string_literal(as_ascii(compiled.source))
     return _module(subject, plan, parts, source=source, entries=list(compiled.entries), bf16="bfloat16" in source)
 
@@ -174,6 +182,4 @@ def mlx(subject: Subject) -> dict[str, str]:
         raise subject.refusal(f"the kernel {launch} updates {buffer!r} in place, which an MLX kernel cannot do")
     header, kernels = mlx_kernels.split(compiled, updates)
     bodies = [kernel._replace(body=string_literal(kernel.body)) for kernel in kernels]
-    return _module(
-        subject, plan, carried("checks", "base", "apple", "mlx_host"), header=string_literal(header), kernels=bodies
-    )
+    return _module(subject, plan, carried("metal.mlx"), header=string_literal(header), kernels=bodies)

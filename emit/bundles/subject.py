@@ -9,7 +9,7 @@ import jinja2
 
 from ikun.emit import Compiled, compile_program
 from ikun.emit.bundles.answers import Case, NoAnswers, known_case
-from ikun.emit.launchers.python import type_text
+from ikun.emit.launchers.interface import type_text
 from ikun.lowering.kernel.names import identifier
 from ikun.model.document.graph import Graph
 from ikun.model.elaborate import elaborate

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ikun.emit.bundles.subject import Subject
-from ikun.emit.launchers.python import PlanPrinter, as_tuple, field_name, keys_at, variables
+from ikun.emit.launchers.interface import field_name, keys_at, variables
+from ikun.emit.launchers.python import PlanPrinter, as_tuple
 from ikun.lowering.plan import Let, Plan, Read, flatten
 from ikun.model.ir import size_expr
 from ikun.model.ir.signature import Field, Parameter

@@ -1,5 +1,5 @@
-"""The host's side of a call, in Python.
+"""What a printed launch plan calls at run time: the checks of arguments, and a host for each array library.
 
-`python.py` prints a launch plan as functions. The other modules are what those functions call. They import nothing of
-ours but each other, so the devices import them and the export bundles carry their text.
+These modules import nothing of ours but each other and `RunError`, so the devices import them and the export bundles
+carry their text.
 """

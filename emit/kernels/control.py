@@ -4,7 +4,7 @@ from ikun.emit.c import tree
 from ikun.emit.c.printer import COLUMNS
 from ikun.emit.c.terms import Term
 from ikun.emit.c.tree import Assign, Binary, Block, Declare, Evaluate, Literal, Var
-from ikun.emit.host.assertion import string_literal
+from ikun.emit.host.cuda.assertion import string_literal
 from ikun.emit.kernels.body import BRIEF, Body, Handler
 from ikun.emit.kernels.inlining import Cargo
 from ikun.lowering.kernel.builder import scalar_of

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ikun.emit.host.assertion import string_literal
-from ikun.emit.launchers.python import Names, fixed_scalars, swapped_buffers, variables
+from ikun.emit.host.cuda.assertion import string_literal
+from ikun.emit.launchers.interface import Names, fixed_scalars, swapped_buffers, variables
 from ikun.lowering import plan as steps
 from ikun.lowering.kernel.names import identifier
 from ikun.lowering.plan import Plan, Record

@@ -2,23 +2,33 @@
 
 `bind_sizes` checks the inputs' shapes and gives the variables; `run_plan` takes a host, those and the input buffers,
 and gives each output's buffers and shapes; `call` does both for arrays that are already on a device.
-`base.Host` says what a host must do for `run_plan`, and `torch_arrays.TorchArrays` shows what `call` needs besides.
+`base.Host` says what a host must do for `run_plan`, and `torch.arrays.TorchArrays` shows what `call` needs besides.
 """
 
 import ast
-import keyword
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ikun.emit.host import checks
+from ikun.emit.launchers.interface import (
+    DEFINED,
+    Names,
+    describe_size,
+    field_name,
+    fixed_scalars,
+    keys_at,
+    storage,
+    swapped_buffers,
+    type_text,
+    unfit_for_device_arrays,
+    variables,
+)
 from ikun.lowering import plan as steps
-from ikun.lowering.kernel.names import stem
-from ikun.lowering.plan import Buffer, Plan, Record
+from ikun.lowering.plan import Buffer, Plan
 from ikun.model.errors import Diagnostic, GraphError, RunError, Severity
 from ikun.model.ir import size_expr
 from ikun.model.ir.scalars import BF16, Scalar
-from ikun.model.ir.signature import Field, Parameter, Signature, as_declared, variable
+from ikun.model.ir.signature import Field, Parameter, Signature, variable
 
 STRUCT_CODES = {
     "bool": "?",
@@ -37,87 +47,6 @@ STRUCT_CODES = {
     "f32": "f",
     "f64": "d",
 }
-_RESERVED = {*keyword.kwlist, *vars(checks), "host", "entry", "grid", "block", "shared", "min", "max", "all", "len"}
-_RESERVED |= {"zip", "pair", "torch", "device", "FAULTS"}
-_DEFINED = ("bind_sizes", "run_plan", "call")
-
-
-class Names:
-    """Gives each thing an identifier of its own that reads like its name, whatever text that is."""
-
-    def __init__(self, reserved: Iterable[str] = (), spell: Callable[[str], str] = stem) -> None:
-        self._spell = spell
-        self.taken = {*_RESERVED, *_DEFINED, *reserved}
-        self._uses = Counter[str]()
-        self._given: dict[Hashable, str] = {}
-
-    def __call__(self, thing: Hashable, text: str) -> str:
-        if thing not in self._given:
-            name = plain = self._spell(text)
-            while name in self.taken:
-                self._uses[plain] += 1
-                name = f"{plain.rstrip('_')}_{self._uses[plain] + 1}"
-                name += "_" * self._spell(name).endswith("_")  # M_PI_2 is a macro too
-            self.taken.add(name)
-            self._given[thing] = name
-        return self._given[thing]
-
-
-def storage(element: Scalar | Record) -> tuple[str, int]:
-    """The dtype that a buffer is allocated with, and how many of it make an element."""
-    if isinstance(element, Scalar):
-        return element.numpy_name, 1
-    dtypes = {dtype for _, dtype in element.fields}
-    return (dtypes.pop().numpy_name, len(element.fields)) if len(dtypes) == 1 else ("uint8", element.bytes)
-
-
-def swapped_buffers(plan: Plan) -> set[str]:
-    swaps = (step for step in steps.flatten(plan.steps) if isinstance(step, steps.Swap))
-    return {name for swap in swaps for name in (swap.first, swap.second)}
-
-
-def field_name(parameter: Parameter, field: Field) -> str:
-    return ".".join((parameter.name, *field.path))
-
-
-def keys_at(parameter: Parameter, path: tuple[str, ...]) -> tuple[str, ...]:
-    """The names of the fields of the record at `path`."""
-    inside = (field.path for field in parameter.fields if field.path[: len(path)] == path)
-    return tuple(dict.fromkeys(other[len(path)] for other in inside))
-
-
-def variables(signature: Signature) -> list[size_expr.Variable]:
-    """What `bind_sizes` gives, in order: the scalar fields, then the sizes."""
-    scalars = [variable(p.name, field.path) for p in signature.inputs for field in p.fields if not field.shape]
-    return scalars + [binding.size for binding in signature.bindings]
-
-
-def fixed_scalars(signature: Signature) -> list[tuple[size_expr.Variable, int]]:
-    """The scalar inputs that the code is compiled for, each with the value that a call must give."""
-    scalars = {one.name for one in signature.inputs if not one.fields[0].shape}
-    return [(variable(name), size) for name, size in signature.fixed if name in scalars]
-
-
-def type_text(shape: Sequence[size_expr.Expr]) -> str:
-    return f"[{', '.join(map(_describe_size, shape))}]"
-
-
-def _describe_size(size: size_expr.Expr) -> str:
-    return size_expr.describe(as_declared(size))
-
-
-def unfit_for_device_arrays(plan: Plan) -> str | None:
-    """Why the plan's arguments cannot be the arrays of a library that has no records, if they cannot."""
-    arrays = [parameter for parameter in plan.signature.inputs if any(field.shape for field in parameter.fields)]
-    for parameter in [*arrays, *(result.parameter for result in plan.outputs)]:
-        if len({(field.dtype, field.shape) for field in parameter.fields}) > 1:
-            return (
-                f"the fields of {parameter.name!r} differ in type or shape, and only NumPy has such arrays. "
-                "Make each field an input or output of its own"
-            )
-    return None
-
-
 _MOST_LOOPS, _MOST_LEVELS = 20, 90
 
 
@@ -162,7 +91,7 @@ class SignaturePrinter:
 
     def __init__(self, signature: Signature, prefix: str = "") -> None:
         self.signature, self.prefix = signature, prefix
-        self.names = Names([f"{prefix.upper()}FAULTS", *(prefix + name for name in _DEFINED)])
+        self.names = Names([f"{prefix.upper()}FAULTS", *(prefix + name for name in DEFINED)])
         self.variables = [self.variable(one) for one in variables(signature)]
 
     def variable(self, one: size_expr.Variable) -> str:
@@ -214,7 +143,7 @@ class SignaturePrinter:
             if solved == binding.size:
                 plainly_bound.add((shape, binding.axis))
             else:
-                problem = f"[{_describe_size(field.shape[binding.axis])}] on axis {binding.axis}"
+                problem = f"[{describe_size(field.shape[binding.axis])}] on axis {binding.axis}"
                 problem += f", and the size {binding.size.name} cannot be negative"
                 body += [f"{size} = {self.expression(solved)}", f"if {size} < 0:"]
                 body.append(f"    raise wrong_shape({parameter.name!r}, {shape}, {problem!r})")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from ikun.lowering.target import ARCHITECTURES
 from ikun.model.errors import GraphError, RunError, did_you_mean
 from ikun.runtime.devices import probe
 from ikun.runtime.remote.address import FORM, Address, parse
@@ -48,6 +49,16 @@ class Device:
 
         return link.Kept(function, *arguments)
 
+    def usable(self) -> "Device":
+        if reason := self.lacks():
+            raise RunError(f"the device {self.name!r} is not available: {reason}")
+        return self
+
+    def old_architecture(self) -> int:
+        """That of an NVIDIA GPU before sm_80, which gains from a source of its own. Otherwise 0."""
+        found = self.usable().ask(int, probe.cuda_architecture) if self.kind == "cuda" else 0
+        return max((known for known in ARCHITECTURES.values() if known <= found < 80), default=0)
+
     def versions(self) -> dict[str, str]:
         """Of its machine and of itself, for a bug report."""
         return self.ask(dict[str, str], _versions, self.kind)
@@ -75,7 +86,7 @@ def device_named(name: str) -> Device:
     address, kind = parse(name)
     there = _one_of({each.name: each for each in DEVICES.values() if each.target}, kind, " after ssh://")
     summary, lacks = f"{there.summary}, on {address.host}", partial(_lacks_there, address, there)
-    return replace(there, name=name, summary=summary, module="remote", lacks=lacks, address=address)
+    return replace(there, name=name, summary=summary, lacks=lacks, address=address)
 
 
 def _one_of(devices: dict[str, Device], name: str, more: str) -> Device:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from ikun.lowering.plan import Launch
 from ikun.runtime import toolchain
-from ikun.runtime.arguments import Array
-from ikun.runtime.cache import cached
-from ikun.runtime.devices.host import MemoryHost
-from ikun.runtime.kernel import PlanKernel
+from ikun.runtime.calling.arguments import Array
+from ikun.runtime.calling.host import MemoryHost
+from ikun.runtime.calling.kernel import PlanKernel
+from ikun.runtime.toolchain.cache import cached
 
 if TYPE_CHECKING:
     from ikun.emit import Compiled
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 BYTES_WORTH_A_THREAD = 1 << 20
 
-# What `crew.cpp` calls: one block of a launch. It may stop a thread that is between the two addresses of IKUN_CODE.
+# What the thread pool calls: one block of a launch. It may stop a thread between the two addresses of IKUN_CODE.
 _TASKS = """
 namespace on_host {}
 using namespace on_host;
@@ -83,8 +83,8 @@ def build_library(source: str) -> Path:
     return cached(f"{processor}{flags}{source}", ".so", make)
 
 
-def build_crew(triple: str) -> Path:
-    source = Path(__file__).with_name("crew.cpp").read_text("utf-8")
+def build_thread_pool(triple: str) -> Path:
+    source = Path(__file__).with_name("thread_pool.cpp").read_text("utf-8")
 
     def make(library: Path) -> None:
         flags = ("-x", "c++", "-std=c++17", "-O1", "-fno-exceptions", "-fvisibility=hidden")
@@ -104,7 +104,7 @@ class Library:
         self.tasks: dict[str, int] = {}  # the address of each IkunEntry
         tasks = {variant.entry: _task(variant.entry, launch) for launch in launches for variant in launch.variants}
         if tasks:
-            _crew()
+            _thread_pool()
             loaded = toolchain.load(lambda: build_library(source + _TASKS + "".join(tasks.values())), self)
             self.tasks = {entry: _address(loaded, f"ikun_task_{entry}") for entry in tasks}
 
@@ -114,11 +114,11 @@ class Library:
         return cls(compiled.host_source if launches else "", launches)
 
 
-class _Crew:
-    """`crew.cpp`, which stays loaded since its threads live in it."""
+class _ThreadPool:
+    """`thread_pool.cpp`, which stays loaded since its threads live in it."""
 
     def __init__(self) -> None:
-        native = toolchain.load(lambda: build_crew(toolchain.host_triple()))
+        native = toolchain.load(lambda: build_thread_pool(toolchain.host_triple()))
         # Called with the GIL, which it lets go of itself, so that it can raise what a signal's handler raised.
         self.run = ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(("run", native))
         self.copy = _address(native, "copy")
@@ -129,7 +129,7 @@ class _Crew:
             os.register_at_fork(after_in_child=native.forget_threads)
 
 
-_crew = functools.cache(_Crew)
+_thread_pool = functools.cache(_ThreadPool)
 
 
 class CpuHost(MemoryHost):
@@ -151,7 +151,7 @@ class CpuHost(MemoryHost):
     ) -> None:
         addresses, blocks = [buffer.ctypes.data for buffer in buffers], grid[0]
         task = struct.pack(f"Pii{len(buffers)}P", self.library.tasks[entry], blocks, min(blocks, CORES), *addresses)
-        _crew().run(task + info)
+        _thread_pool().run(task + info)
 
     def copy(self, target: Array, source: Array, size: int, target_offset: int, source_offset: int) -> None:
         threads = min(size // BYTES_WORTH_A_THREAD, CORES)
@@ -159,4 +159,4 @@ class CpuHost(MemoryHost):
             super().copy(target, source, size, target_offset, source_offset)
             return
         addresses = target.ctypes.data + target_offset, source.ctypes.data + source_offset
-        _crew().run(struct.pack("PiiPPN", _crew().copy, threads, threads, *addresses, size))
+        _thread_pool().run(struct.pack("PiiPPN", _thread_pool().copy, threads, threads, *addresses, size))

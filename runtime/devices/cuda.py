@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from cuda.bindings import driver
 
-from ikun.emit.host.cuda_driver import CudaHost, CudaModule, Gpu, checked, current_gpu
-from ikun.emit.launchers.python import unfit_for_device_arrays
+from ikun.emit.host.cuda.driver import CudaHost, CudaModule, Gpu, checked, current_gpu
+from ikun.emit.launchers.interface import unfit_for_device_arrays
 from ikun.model.errors import RunError
-from ikun.runtime import arguments, nvrtc
-from ikun.runtime.arguments import Array
+from ikun.runtime import nvrtc
+from ikun.runtime.calling import arguments
+from ikun.runtime.calling.arguments import Array
+from ikun.runtime.calling.host import DeviceHost, within_reach
+from ikun.runtime.calling.kernel import PlanKernel, run_errors
 from ikun.runtime.devices.buffer_cache import Lease, shared_cache
 from ikun.runtime.devices.cpu import CpuHost, Library
-from ikun.runtime.devices.host import DeviceHost, within_reach
-from ikun.runtime.kernel import PlanKernel, run_errors
 
 if TYPE_CHECKING:
     from ikun.emit import Compiled
@@ -154,12 +155,12 @@ class NumpyHost(Transfers):
 def _host_class(library: str) -> Any:
     """For "torch" or "cupy", which the caller has imported already."""
     if library == "torch":
-        from ikun.emit.host.torch_cuda import TorchCudaHost
+        from ikun.emit.host.torch.cuda import TorchCudaHost
 
         return type("TorchHost", (TorchCudaHost, Transfers), {})
     import cupy
 
-    from ikun.emit.host.cupy_arrays import CupyArrays
+    from ikun.emit.host.cupy.arrays import CupyArrays
 
     class CupyHost(CupyArrays, Transfers):
         @classmethod

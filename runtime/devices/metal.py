@@ -12,12 +12,12 @@ import numpy as np
 import objc
 
 from ikun.model.errors import RunError
-from ikun.runtime.arguments import Array
+from ikun.runtime.calling.arguments import Array
+from ikun.runtime.calling.host import DeviceHost, MemoryHost, within_reach
+from ikun.runtime.calling.kernel import PlanKernel
 from ikun.runtime.devices.buffer_cache import BufferCache, Lease, shared_cache
 from ikun.runtime.devices.cpu import CpuHost, Library
-from ikun.runtime.devices.host import DeviceHost, MemoryHost, within_reach
 from ikun.runtime.devices.probe import SIMD_WIDTH, metal_device
-from ikun.runtime.kernel import PlanKernel
 from ikun.runtime.toolchain import CompileError
 
 if TYPE_CHECKING:

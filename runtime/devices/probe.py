@@ -78,10 +78,10 @@ def lacks_cuda() -> str | None:
     try:
         from cuda import bindings
 
-        from ikun.emit.host.cuda_driver import current_gpu
+        from ikun.emit.host.cuda.driver import current_gpu
     except ImportError:
         return f'{_install("cuda")}, or "ikun-studio[cuda12]" with a driver before 580'
-    from ikun.emit.host.nvrtc import OLDEST_FOR_CUDA_13, NvrtcError, capability, nvrtc_for
+    from ikun.emit.host.cuda.nvrtc import OLDEST_FOR_CUDA_13, NvrtcError, nvrtc_for
 
     status = _init_status()
     if status in (None, _STUB_LIBRARY):
@@ -96,9 +96,9 @@ def lacks_cuda() -> str | None:
     major, has = gpu.driver_version // 1000, f"the driver is for {_cuda_version(gpu.driver_version)}"
     if major < 12:
         return f"{has}: install one for CUDA 12 or 13 (525 or later)"
-    if capability(gpu.architecture) < _OLDEST_CAPABILITY:
+    if gpu.capability < _OLDEST_CAPABILITY:
         return f"this GPU is {gpu.architecture}, and the kernels need sm_{_OLDEST_CAPABILITY} (Pascal) or later"
-    extra = "cuda12" if major < 13 or capability(gpu.architecture) < OLDEST_FOR_CUDA_13 else "cuda"
+    extra = "cuda12" if major < 13 or gpu.capability < OLDEST_FOR_CUDA_13 else "cuda"
     mend = f'pip install -U "ikun-studio[{extra}]"' + (
         ", or install a driver for CUDA 13 (580 or later)" * (major < 13)
     )
@@ -111,15 +111,21 @@ def lacks_cuda() -> str | None:
     return None
 
 
+def cuda_architecture() -> int:
+    from ikun.emit.host.cuda.driver import current_gpu
+
+    return current_gpu().capability
+
+
 def describe_cuda() -> dict[str, str]:
     """For a bug report: as much as can be found out, even if the device cannot be used."""
-    from ikun.emit.host.nvrtc import NvrtcError, installed_nvrtcs, nvrtc_for
+    from ikun.emit.host.cuda.nvrtc import NvrtcError, installed_nvrtcs, nvrtc_for
 
     facts, compiler = {}, next(installed_nvrtcs(), None)
     if _init_status() == 0:
         from cuda.bindings import driver
 
-        from ikun.emit.host.cuda_driver import checked, current_gpu
+        from ikun.emit.host.cuda.driver import checked, current_gpu
 
         try:
             gpu = current_gpu()
@@ -137,7 +143,7 @@ def describe_cuda() -> dict[str, str]:
 
 
 def has_apple_gpu() -> bool:
-    from ikun.emit.host.apple import is_apple_silicon
+    from ikun.emit.host.metal.apple import is_apple_silicon
 
     return is_apple_silicon()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ikun.emit import compile_program
 from ikun.emit.launchers.python import SignaturePrinter, define
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.evaluate import evaluate
@@ -15,11 +16,11 @@ from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import SCALARS, Scalar
 from ikun.model.ir.signature import signature
 from ikun.model.ir.structured import field_of
-from ikun.runtime import arguments
-from ikun.runtime.arguments import Array
-from ikun.runtime.building import build_program
-from ikun.runtime.kernel import Fields, Kernel
-from ikun.runtime.pickling import FlatProgram
+from ikun.runtime.calling import arguments
+from ikun.runtime.calling.arguments import Array
+from ikun.runtime.calling.kernel import Fields, Kernel
+from ikun.runtime.devices.loading import load_here
+from ikun.runtime.devices.pickling import FlatProgram
 
 
 class ReferenceKernel(Kernel):
@@ -67,4 +68,5 @@ def _elementwise(call: Foreign, result: Scalar, operands: tuple[Scalar, ...]) ->
     index = b.var(length)
     body = b.tabulate([index], b.foreign(call, [b.index(array, index) for array in arrays], result))
     inputs = tuple(Argument(array.attr[0], call.node, 1, {(): array}) for array in arrays)
-    return build_program(Program("foreign", b, inputs, (Argument("y", call.node, 1, {(): body}),)), "cpu", True)
+    program = Program("foreign", b, inputs, (Argument("y", call.node, 1, {(): body}),))
+    return load_here(compile_program(program, "cpu"), "cpu")

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ikun.emit.launchers.python import storage, variables
+from ikun.emit.launchers.interface import storage, variables
 from ikun.lowering.plan import Plan
 from ikun.model.ir import size_expr
-from ikun.runtime import building
-from ikun.runtime.arguments import Array
+from ikun.runtime.calling.arguments import Array
+from ikun.runtime.calling.host import DeviceHost, MemoryHost
+from ikun.runtime.calling.kernel import PlanKernel, run_errors
+from ikun.runtime.calling.recorder import Recorder
 from ikun.runtime.devices import Device
-from ikun.runtime.devices.host import DeviceHost, MemoryHost
-from ikun.runtime.devices.recorder import Recorder
-from ikun.runtime.kernel import PlanKernel, run_errors
+from ikun.runtime.devices.loading import load_here
 from ikun.runtime.remote import link
 from ikun.runtime.remote.address import Address
 from ikun.runtime.remote.wire import Malformed, Reply, typed
@@ -58,9 +58,11 @@ class RemoteKernel(PlanKernel):
 
 def load(compiled: "Compiled", device: Device) -> RemoteKernel:
     assert device.address
-    there = link.Kept(building.load, replace(compiled, lowering=None, diagnostics=()), device.kind)
+    there = link.Kept(load_here, replace(compiled, lowering=None, diagnostics=()), device.kind)
     device.ask(bool, bool, there)  # builds it now, as a device here would
-    return RemoteKernel(compiled.plan, device.address, there, lambda: RemoteHost(set()))
+    kernel = RemoteKernel(compiled.plan, device.address, there, lambda: RemoteHost(set()))
+    kernel.device = device.name
+    return kernel
 
 
 def _run_plan_there(kernel: PlanKernel, values: Sequence[Any], given: Sequence[tuple[Array, str, int]]) -> Reply:

@@ -9,10 +9,10 @@ import numpy as np
 
 from ikun.lowering.target import most_shared_bytes
 from ikun.runtime import simulator
-from ikun.runtime.arguments import Array
+from ikun.runtime.calling.arguments import Array
+from ikun.runtime.calling.host import MemoryHost, within_reach
+from ikun.runtime.calling.kernel import PlanKernel
 from ikun.runtime.devices.cpu import CpuHost, Library
-from ikun.runtime.devices.host import MemoryHost, within_reach
-from ikun.runtime.kernel import PlanKernel
 
 if TYPE_CHECKING:
     from ikun.emit import Compiled

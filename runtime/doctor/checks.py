@@ -13,10 +13,10 @@ from ikun.model.ir.size_expr import Aligned, Call, Expr
 from ikun.model.samples.data import Samples
 from ikun.model.samples.recipes import with_size
 from ikun.runtime import build, load, measuring
-from ikun.runtime.compare import compare, parts
+from ikun.runtime.calling.compare import compare, parts
+from ikun.runtime.calling.kernel import Kernel, PlanKernel
 from ikun.runtime.devices import Device, probe
 from ikun.runtime.doctor.case import Case, Sizes, parse_sizes
-from ikun.runtime.kernel import Kernel, PlanKernel
 
 # What the first size of a case is multiplied by. A simulator is slow, and over SSH the arrays cross the link.
 _GROWTH, _MODEST_GROWTH = 48, 4

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ikun.emit.launchers.python import storage, variables
+from ikun.emit.launchers.interface import storage, variables
 from ikun.lowering.plan import Plan, Record
 from ikun.model.document.graph import Graph
 from ikun.model.errors import RunError, did_you_mean

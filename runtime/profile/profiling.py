@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from ikun.emit import Compiled, compile
-from ikun.emit.host.nvrtc import nvrtc_for
+from ikun.emit.host.cuda.nvrtc import nvrtc_for
 from ikun.emit.launchers.python import PlanPrinter
 from ikun.model.document.graph import Graph
 from ikun.model.errors import RunError
 from ikun.runtime import nvrtc
-from ikun.runtime.cache import cached, content_of
-from ikun.runtime.kernel import run_errors
+from ikun.runtime.calling.kernel import run_errors
 from ikun.runtime.profile.inputs import Inputs
 from ikun.runtime.profile.recording import Recording
 from ikun.runtime.profile.results import Profile, StepProfile
 from ikun.runtime.profile.sass import INSTALL, nvdisasm
 from ikun.runtime.profile.steps import Launch
 from ikun.runtime.profile.timing import h100
+from ikun.runtime.toolchain.cache import cached, content_of
 
 
 def lacks() -> str | None:

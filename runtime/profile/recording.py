@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from ikun.emit.host.base import Host
-from ikun.emit.launchers.python import PlanPrinter, define, storage, variables
+from ikun.emit.launchers.interface import storage, variables
+from ikun.emit.launchers.python import PlanPrinter, define
 from ikun.lowering import plan as plans
 from ikun.lowering.plan import Plan
 from ikun.model.errors import RunError
 from ikun.model.ir import size_expr
 from ikun.model.ir.primitives import stored_dtype
 from ikun.model.ir.scalars import Scalar
-from ikun.runtime.kernel import run_errors
+from ikun.runtime.calling.kernel import run_errors
 from ikun.runtime.profile.errors import NotModelled
 from ikun.runtime.profile.steps import ADDRESS_SHIFT, Buffer, Fill, Launch, Step, Values, Wait
 from ikun.runtime.profile.timing import h100

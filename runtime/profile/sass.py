@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ikun.emit import Compiled
 from ikun.model.errors import RunError
-from ikun.runtime.cache import cached, content_of
+from ikun.runtime.toolchain.cache import cached, content_of
 
 INSTALL = "pip install 'ikun-studio[profile]'"
 _INSTRUCTION = re.compile(r"\s+/\*([0-9a-f]{4,})\*/\s+((?:@(!?U?P\w+) +)?([\w.]+)(.*?));")

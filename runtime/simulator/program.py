@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from ikun.model.errors import RunError
 from ikun.model.fork_gate import delaying_forks
 from ikun.runtime import toolchain
-from ikun.runtime.cache import cached
 from ikun.runtime.simulator.dialects import DIALECTS, Entry
 from ikun.runtime.simulator.instrument import DEVICE, READ_ONLY, instrument
+from ikun.runtime.toolchain.cache import cached
 
 FOLDER = Path(__file__).parent
 POISON = 0x7FFB  # the engine's: a NaN in every float type, and far out of range as an index

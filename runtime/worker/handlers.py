@@ -142,8 +142,8 @@ def _describe(job: jobs.Describe, session: Session) -> str:
 
 @answer.register
 def _list_devices(job: jobs.ListDevices, session: Session) -> object:
-    from ikun.runtime.choosing import first_that_builds
     from ikun.runtime.devices import DEVICES
+    from ikun.runtime.devices.choosing import first_that_builds
 
     devices = [jobs.DeviceInfo(each.name, each.summary, each.lacks(), each.is_fast) for each in DEVICES.values()]
     return jobs.Devices(devices, *first_that_builds(lambda device: device.name))

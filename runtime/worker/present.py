@@ -7,7 +7,7 @@ import numpy as np
 
 from ikun.lowering.explain.units import counted_if_any, joined
 from ikun.model.ir.scalars import SCALARS
-from ikun.runtime.arguments import Array
+from ikun.runtime.calling.arguments import Array
 
 _MOST_POINTS, _MOST_MARKS, _MOST_PIXELS_ACROSS, _BINS = 4000, 300, 1024, 64
 _MOST_CELLS, _MOST_COLUMNS = 200_000, 1000

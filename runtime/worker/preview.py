@@ -9,7 +9,7 @@ from ikun.model.evaluate import OutOfBudget, UncheckedAccess, evaluate
 from ikun.model.ir.primitives import Array
 from ikun.model.language.kinds import Sort
 from ikun.model.samples.data import Samples
-from ikun.runtime.compare import parts
+from ikun.runtime.calling.compare import parts
 from ikun.runtime.devices.reference import call_foreign
 from ikun.runtime.worker import present
 from ikun.runtime.worker.jobs import Selection, Shown

@@ -5,7 +5,7 @@ from ikun.model.errors import GraphError
 from ikun.model.samples.data import Samples
 from ikun.runtime import measuring
 from ikun.runtime.building import build_program, build_with
-from ikun.runtime.compare import compare, parts
+from ikun.runtime.calling.compare import compare, parts
 from ikun.runtime.devices import device_named
 from ikun.runtime.worker.jobs import Build, KernelTime, Outcome, Report, Speed
 from ikun.runtime.worker.present import describe, type_text

@@ -10,7 +10,7 @@ import numpy as np
 
 import ikun
 from ikun.model.document.graph import Graph
-from ikun.runtime.compare import parts
+from ikun.runtime.calling.compare import parts
 from ikun.runtime.simulator import SimulatorFault
 from tests.model.graphs import export, f32, f64, graph_of, op, put, sym, text, under
 

@@ -10,7 +10,7 @@ import pytest
 
 import ikun
 from ikun.emit.c import dialect
-from ikun.emit.host.nvrtc import nvrtc_for
+from ikun.emit.host.cuda.nvrtc import nvrtc_for
 from ikun.emit.kernels import body
 from ikun.runtime import nvrtc
 from tests.lowering.kit import graph

@@ -13,7 +13,7 @@ from ikun.model.evaluate import evaluate
 from ikun.model.ir import size_expr
 from ikun.model.ir.scalars import SCALARS
 from ikun.runtime import build, nvrtc
-from ikun.runtime.compare import compare, parts
+from ikun.runtime.calling.compare import compare, parts
 from tests.model.graphs import export, graph_of, sym, text
 
 DEVICES = ("cuda-sim", "metal-sim")

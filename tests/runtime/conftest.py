@@ -16,7 +16,7 @@ def driver():
         pytest.skip("the stand-in driver is for Linux, below cuda-bindings")
     if libcuda.has_real_driver():
         pytest.skip("there is a real driver")
-    from ikun.emit.host import cuda_driver
+    from ikun.emit.host.cuda import driver as cuda_driver
 
     with libcuda.Driver() as stand_in:
         yield stand_in
@@ -31,7 +31,7 @@ def stand_in(monkeypatch):
         "ikun.runtime.devices.metal",
         "ikun.emit.host.torch",
         "ikun.emit.host.cupy",
-        "ikun.emit.host.mlx",
+        "ikun.emit.host.metal.mlx",
     )
 
     def forget_its_users():

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from ikun.runtime import build, cache, nvrtc, toolchain
+from ikun.runtime import build, nvrtc, toolchain
+from ikun.runtime.toolchain import cache
 from tests.runtime.graphs import VECTOR, graph
 
 

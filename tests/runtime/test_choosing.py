@@ -10,7 +10,7 @@ import ikun
 from ikun.cli import main
 from ikun.runtime import DEVICES, building, measuring, nvrtc
 from ikun.runtime.devices import probe
-from ikun.runtime.timing import Timing
+from ikun.runtime.measuring.timing import Timing
 from ikun.runtime.toolchain import CompileError
 from tests.model.graphs import export, graph_of, node, sym
 from tests.runtime.graphs import VECTOR, graph

@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ikun.runtime import build, timing, toolchain
-from ikun.runtime.devices import cpu, pool
+from ikun.runtime import build, toolchain
+from ikun.runtime.calling import pool
+from ikun.runtime.devices import cpu
+from ikun.runtime.measuring import timing
 from tests.runtime.graphs import GRAPHS, VECTOR, floats, graph
 
 LARGE = 1 << 19
@@ -72,8 +74,8 @@ def test_timing_counts_launches_and_leaves_an_owned_input_alone():
 
 
 @pytest.mark.parametrize("triple", ["aarch64-linux-gnu", "aarch64-apple-macos11"])
-def test_the_crew_builds_for_other_machines(triple):
-    assert b"forget_threads" in cpu.build_crew(triple).read_bytes()
+def test_the_thread_pool_builds_for_other_machines(triple):
+    assert b"forget_threads" in cpu.build_thread_pool(triple).read_bytes()
 
 
 def test_a_slow_link_for_windows_says_what_it_is_doing(tmp_path, monkeypatch, caplog):

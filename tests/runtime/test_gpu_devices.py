@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 from ikun.emit import compile
-from ikun.emit.host import nvrtc as compilers
 from ikun.emit.host.base import DeviceLost
+from ikun.emit.host.cuda import nvrtc as compilers
 from ikun.model.errors import RunError
-from ikun.runtime import build, load, nvrtc, timing
+from ikun.runtime import build, load, nvrtc
 from ikun.runtime.devices import buffer_cache, probe
+from ikun.runtime.measuring import timing
 from ikun.runtime.toolchain import CompileError
 from tests.runtime.graphs import FP8, GRAPHS, OWNED, VECTOR, assert_close, floats, graph, node, without_records
 from tests.runtime.stand_ins import libcuda, memory

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from ikun.emit.host import checks
 from ikun.model.errors import RunError
 from ikun.runtime import build
-from ikun.runtime.compare import compare
+from ikun.runtime.calling.compare import compare
 from tests.model.graphs import export, graph_of, sym, text, under
 from tests.runtime.graphs import graph
 

@@ -9,7 +9,7 @@ from ikun.lowering.trace import Pass, Rule
 from ikun.model.elaborate import elaborate
 from ikun.model.samples.data import Samples
 from ikun.runtime import DEVICES
-from ikun.runtime.compare import compare
+from ikun.runtime.calling.compare import compare
 from ikun.runtime.stepcheck import check_steps, conclusion
 from tests.examples import example
 from tests.model.graphs import f32, program_graph

@@ -8,7 +8,7 @@ from ikun.cli import main
 from ikun.model.document.file import dumps
 from ikun.runtime import building
 from ikun.runtime import tune as tuner
-from ikun.runtime.timing import Timing
+from ikun.runtime.measuring.timing import Timing
 from ikun.runtime.tune import Choice, changes, tune
 from tests.model.graphs import export, graph_of, node, sym, text
 

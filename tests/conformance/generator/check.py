@@ -18,7 +18,7 @@ from ikun.model.ir.program import Program
 from ikun.model.ir.scalars import SCALARS
 from ikun.runtime import DEVICES
 from ikun.runtime.building import load
-from ikun.runtime.compare import parts
+from ikun.runtime.calling.compare import parts
 from ikun.runtime.simulator import SimulatorFault
 from tests.conformance.generator.terms import STAND_IN, Struct, sample
 

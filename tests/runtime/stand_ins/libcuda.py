@@ -13,8 +13,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ikun.emit.host.assertion import ASSERTION_ENTRY
-from ikun.runtime import cache, simulator, toolchain
+from ikun.emit.host.cuda.assertion import ASSERTION_ENTRY
+from ikun.runtime import simulator, toolchain
+from ikun.runtime.toolchain import cache
 from tests.runtime.stand_ins import memory
 
 SOURCE = """

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ikun.emit.host.cuda_driver import CudaHost, CudaModule, Gpu
-from ikun.emit.host.torch_arrays import TorchArrays
+from ikun.emit.host.cuda.driver import CudaHost, CudaModule, Gpu
+from ikun.emit.host.torch.arrays import TorchArrays
 
 
 class TorchCudaHost(TorchArrays, CudaHost):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ikun.runtime.arguments import Array
+from ikun.runtime.calling.arguments import Array
 
 SMALLEST, MOST_KEPT = 1 << 20, 512 << 20
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ikun.emit.host.assertion import ASSERTION_ENTRY, assertion_kernel
 from ikun.emit.host.base import DeviceLost, Faults, Host
-from ikun.emit.host.nvrtc import nvrtc_for
+from ikun.emit.host.cuda.assertion import ASSERTION_ENTRY, assertion_kernel
+from ikun.emit.host.cuda.nvrtc import nvrtc_for
 from ikun.model.errors import RunError
 
 MOST_KEPT_ELEMENTS = 1 << 16

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ikun.emit.host.apple import require_apple_silicon
 from ikun.emit.host.base import Host
 from ikun.emit.host.checks import wrong_type
+from ikun.emit.host.metal.apple import require_apple_silicon
 
 SHORTEST = 8  # MLX puts a shorter input in the `constant` address space, which the kernels do not expect
 

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ikun.emit.host import checks
-from ikun.emit.launchers.python import field_name, keys_at, storage
+from ikun.emit.launchers.interface import field_name, keys_at, storage
 from ikun.lowering.plan import Record
 from ikun.model.errors import RunError, did_you_mean
 from ikun.model.ir import structured
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import Field, Parameter
-from ikun.runtime.conversion import LISTS, as_array, is_tensor
+from ikun.runtime.calling.conversion import LISTS, as_array, is_tensor
 
 Array = NDArray[Any]
 

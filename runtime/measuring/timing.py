@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
-from ikun.runtime.devices import pool
-from ikun.runtime.devices.host import DeviceHost
-from ikun.runtime.kernel import PlanKernel, run_errors
+from ikun.runtime.calling import pool
+from ikun.runtime.calling.host import DeviceHost
+from ikun.runtime.calling.kernel import PlanKernel, run_errors
+from ikun.runtime.calling.recorder import HostProxy
 
 ROUNDS = 5
 COPY_BYTES = 256 << 20  # far more than any cache
@@ -29,17 +30,7 @@ class _HasOwnClock(Protocol):
     def device_seconds(self, work: Callable[[], object]) -> float: ...
 
 
-class _Wrapped:
-    """Stands in for a host."""
-
-    def __init__(self, host: DeviceHost) -> None:
-        self._host = host
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._host, name)
-
-
-class _Recording(_Wrapped):
+class _Recording(HostProxy):
     """Notes what a call reads back, and whether the GPU could do all of the call without asking the host."""
 
     def __init__(self, host: DeviceHost) -> None:
@@ -58,7 +49,7 @@ class _Recording(_Wrapped):
         self._host.launch(*arguments)
 
 
-class _Replay(_Wrapped):
+class _Replay(HostProxy):
     """Never waits: it knows the answers."""
 
     def __init__(self, host: DeviceHost, values: Iterable[Any]) -> None:
@@ -72,7 +63,7 @@ class _Replay(_Wrapped):
         return
 
 
-class _Stopwatch(_Wrapped):
+class _Stopwatch(HostProxy):
     """Times each launch."""
 
     def __init__(self, host: DeviceHost, clock: Clock, times: dict[str, list[float]]) -> None:

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from ikun.emit.launchers.python import variables as plan_variables
+from ikun.emit.launchers.interface import variables as plan_variables
 from ikun.lowering.explain.units import in_seconds
 from ikun.model.document.graph import Graph, Node
 from ikun.model.errors import RunError
 from ikun.model.ir.scalars import Number
 from ikun.model.ir.size_expr import Variable
 from ikun.model.samples.data import Samples
-from ikun.runtime import timing
 from ikun.runtime.building import build
-from ikun.runtime.compare import first_difference
+from ikun.runtime.calling.compare import first_difference
+from ikun.runtime.calling.kernel import Kernel, PlanKernel
+from ikun.runtime.calling.recorder import Recorder
 from ikun.runtime.devices import device_named
-from ikun.runtime.devices.recorder import Recorder
 from ikun.runtime.devices.remote import RemoteHost, RemoteKernel
-from ikun.runtime.kernel import Kernel, PlanKernel
-from ikun.runtime.timing import Timing
+from ikun.runtime.measuring import timing
+from ikun.runtime.measuring.timing import Timing
 
 Values = Mapping[str, Any]  # by name. Those that this module gives may be on another machine: only hand them back to it
 

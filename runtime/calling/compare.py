@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ikun.runtime.arguments import Array
+from ikun.runtime.calling.arguments import Array
 
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-10}
 _TOLERANCES |= {"float8_e4m3fn": 0.13, "float8_e5m2": 0.26}

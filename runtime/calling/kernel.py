@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from ikun.emit.launchers.python import PlanPrinter, define, field_name, variables
+from ikun.emit.launchers.interface import field_name, variables
+from ikun.emit.launchers.python import PlanPrinter, define
 from ikun.lowering.plan import Plan, Result
 from ikun.model.errors import RunError
 from ikun.model.ir.primitives import stored_dtype
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import Signature
 from ikun.model.ir.size_expr import Variable
-from ikun.runtime import arguments
-from ikun.runtime.arguments import Array
-from ikun.runtime.devices.host import DeviceHost
+from ikun.runtime.calling import arguments
+from ikun.runtime.calling.arguments import Array
+from ikun.runtime.calling.host import DeviceHost
 from ikun.runtime.toolchain import CompileError
 
 Fields = dict[str, list[Any]]

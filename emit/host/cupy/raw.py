@@ -9,9 +9,9 @@ from typing import Any
 import cupy
 import numpy
 
-from ikun.emit.host.assertion import ASSERTION_ENTRY, assertion_kernel
 from ikun.emit.host.base import Faults, Host
-from ikun.emit.host.cupy_arrays import CupyArrays
+from ikun.emit.host.cuda.assertion import ASSERTION_ENTRY, assertion_kernel
+from ikun.emit.host.cupy.arrays import CupyArrays
 
 
 def bytes_of(array: Any) -> Any:

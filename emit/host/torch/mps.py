@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ikun.emit.host.apple import require_apple_silicon
 from ikun.emit.host.base import Host
-from ikun.emit.host.torch_arrays import TorchArrays
+from ikun.emit.host.metal.apple import require_apple_silicon
+from ikun.emit.host.torch.arrays import TorchArrays
 
 
 @functools.lru_cache(256)

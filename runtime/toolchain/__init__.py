@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ikun.model.fork_gate import delaying_forks
-from ikun.runtime.cache import cache_folder, content_of
+from ikun.runtime.toolchain.cache import cache_folder, content_of
 
 _COPY = "ikun-loaded-"
 SLOW_LINK = 3.0  # seconds

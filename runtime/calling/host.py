@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ikun.emit.host.base import Host
-from ikun.runtime.arguments import Array
-from ikun.runtime.devices import pool
+from ikun.runtime.calling import pool
+from ikun.runtime.calling.arguments import Array
 
 
 class DeviceHost(Host):

@@ -1,0 +1,1 @@
+"""What the Metal hosts need of a Mac, and MLX's host."""
