@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ikun.model.document.file import load, save
     from ikun.model.errors import GraphError, RunError
     from ikun.runtime import build
-    from ikun.runtime.profile import profile
+    from ikun.runtime.profile.profiling import profile
 
 __all__ = ["GraphError", "RunError", "build", "compile", "load", "profile", "save"]
 
@@ -27,7 +27,7 @@ _HOMES = {
     "save": "model.document.file",
     "compile": "emit",
     "build": "runtime",
-    "profile": "runtime.profile",
+    "profile": "runtime.profile.profiling",
 }
 
 

@@ -47,7 +47,9 @@ class Live(QObject):
         self.previewer = Worker(self, patience=2.0)
         self.runner = Worker(self, patience=0.0)
         self.checker = Worker(self, patience=0.0)
-        self._mirrors = (self.compiler, self.previewer, self.runner, self.checker)  # those that need the graph
+        self.profiler = Worker(self, patience=15.0)
+        # Those that need the graph.
+        self._mirrors = (self.compiler, self.previewer, self.runner, self.checker, self.profiler)
         self.target = "cuda"
         self.is_paused = False
         self._no_document = self.document = Document(parent=self)

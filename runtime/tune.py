@@ -1,13 +1,15 @@
-"""Tries schedules on a device, and offers the fastest as ordinary Tiled, Unrolled and Vectorized nodes."""
+"""Tries schedules on a device or by estimates, and offers the fastest as Tiled, Unrolled and Vectorized nodes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
 
 import networkx as nx
 
-from ikun.emit import Compiled, compile_program
+from ikun.emit import Compiled, compile, compile_program
 from ikun.emit.host.base import DeviceLost
 from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate import elaborate
@@ -22,6 +24,7 @@ from ikun.runtime.calling.kernel import Kernel
 from ikun.runtime.devices import device_named
 from ikun.runtime.devices.reference import call_foreign
 from ikun.runtime.measuring import Values, difference, time_kernel
+from ikun.runtime.profile.profiling import profile_compiled
 
 SETTINGS = {
     "Vectorized": (8, 4, 16, 2, 1),
@@ -29,6 +32,7 @@ SETTINGS = {
     "Tiled": (128, 512, 64, 256, 1024, 32, 2048, 4096),
 }
 WORTHWHILE = 0.97  # a schedule must take less than this share of the time: a smaller gain may be noise
+WORTHWHILE_ESTIMATE = 0.9  # estimates put two kernels in the right order only when they differ by more
 _TIMING_SECONDS, _REMATCHES = 0.05, 3
 _INTERPRETED_A_SECOND = 2e7  # elements, for each second of the budget
 _SMALL_SIZE = 131
@@ -57,7 +61,7 @@ class Tuning:
     device: str
     untuned: float  # the seconds of a call, as the graph is
     best: Trial
-    checked: str  # what each result is compared with
+    checked: str  # what each result is compared with; nothing for estimates
     notice: str  # why the device is not a better one, or nothing
     caveat: str  # why the times tell little, or nothing
     trials: list[Trial] = field(default_factory=list)
@@ -106,39 +110,115 @@ def tune(
     `progress` is called after each trial, and may raise to stop the search.
     """
     started = perf_counter()
-    search = _Search(graph, on, inputs, trusted, budget)
-    tuning, candidates = search.tuning, list(search.candidates())
-    for number, choice in enumerate(candidates, 1):
-        if perf_counter() - started > budget:
-            break
-        kept = (other for other in tuning.best.choices if other[:2] != choice[:2])
-        search.attempt((*kept, choice))
-        tuning.done = min(max(number / len(candidates), (perf_counter() - started) / budget), 1)
-        if progress:
-            progress(tuning)
-    tuning.done = 1
-    return tuning
+    return _TimedSearch(graph, on, inputs, trusted, budget).run(started, budget, progress)
 
 
-class _Search:
+def tune_by_estimate(
+    graph: Graph,
+    sizes: Mapping[str, float] | None = None,
+    inputs: Values | None = None,
+    budget: float = 20.0,
+    progress: Callable[[Tuning], object] | None = None,
+) -> Tuning:
+    """As `tune`, with no GPU: it ranks by `ikun.profile`, which takes `sizes` and `inputs`. Nothing is run."""
+    started = perf_counter()
+    return _EstimatedSearch(graph, sizes, inputs).run(started, budget, progress)
+
+
+class _Search(ABC):
+    tuning: Tuning
+    launch_seconds: Mapping[str, float]  # by name, for those that run
+
+    def __init__(self, graph: Graph, compiled: Compiled) -> None:
+        self.graph, self.elaboration, self.target = graph, elaborate(graph), compiled.target
+        self.plan, self.sources, self.warnings = compiled.plan, {compiled.source}, set(compiled.diagnostics)
+
+    def run(self, started: float, budget: float, progress: Callable[[Tuning], object] | None) -> Tuning:
+        tuning, candidates = self.tuning, list(self._candidates())
+        for number, choice in enumerate(candidates, 1):
+            if perf_counter() - started > budget:
+                break
+            choices = (*(other for other in tuning.best.choices if other[:2] != choice[:2]), choice)
+            if compiled := self._compiled(choices):
+                self._attempt(choices, compiled)
+            tuning.done = min(max(number / len(candidates), (perf_counter() - started) / budget), 1)
+            if progress:
+                progress(tuning)
+        tuning.done = 1
+        return tuning
+
+    def _candidates(self) -> Iterator[Choice]:
+        """For each kernel, the choices for the last node that it computes; failing any, those for the outputs."""
+        graph, sorts = self.graph, self.elaboration.sorts
+        place = {id: at for at, id in enumerate(nx.topological_sort(graph.dag))}
+        launches = sorted(self.plan.launches, key=lambda each: -self.launch_seconds.get(each.name, 0))
+        sites: dict[str, None] = {}
+        for launch in (each for each in launches if each.name in self.launch_seconds):
+            values = (id for id in launch.origins if id in graph and sorts.get(id, Sort.NOTHING) & Sort.DATA)
+            computed = (id for id in values if graph[id].ports and graph[id].kind not in {*_NO_SITE, *SETTINGS})
+            sites |= dict.fromkeys(sorted(computed, key=place.__getitem__)[-1:])
+        outputs = (graph[each.node] for each in self.elaboration.checked().outputs)
+        sites = sites or dict.fromkeys(filter(None, (body for export in outputs for body in export.sources("body"))))
+        return (Choice(site, kind, setting) for site in sites for kind in SETTINGS for setting in SETTINGS[kind])
+
+    def _compiled(self, choices: tuple[Choice, ...]) -> Compiled | None:
+        """Nothing if the compiler cannot grant the choices, or gives the same code as for others."""
+        edited = self.graph.copy()
+        edited.apply(changes(edited, choices))
+        try:
+            compiled = compile_program(elaborate(edited).checked(), self.target)
+        except GraphError:
+            return None
+        if compiled.source in self.sources or not self.warnings.issuperset(compiled.diagnostics):
+            return None
+        self.sources.add(compiled.source)
+        return compiled
+
+    @abstractmethod
+    def _attempt(self, choices: tuple[Choice, ...], compiled: Compiled) -> None:
+        """Records a trial, and keeps it if it is the best."""
+
+
+class _EstimatedSearch(_Search):
+    def __init__(self, graph: Graph, sizes: Mapping[str, float] | None, inputs: Values | None) -> None:
+        super().__init__(graph, compiled := compile(graph, "cuda"))
+        self.given = sizes, inputs
+        found = profile_compiled(graph, compiled, *self.given)
+        names = {variant.entry: launch.name for launch in self.plan.launches for variant in launch.variants}
+        times: dict[str, float] = defaultdict(float)
+        for step in (step for step in found.steps if step.kernel):
+            times[names[step.name]] += step.microseconds * step.count / 1e6
+        self.launch_seconds, seconds = times, found.microseconds / 1e6
+        caveat = f"The times are estimates for an {found.gpu}. Nothing was measured, and no schedule was run."
+        self.tuning = Tuning(f"{found.gpu}, estimated", seconds, Trial((), seconds), "", "", caveat)
+
+    def _attempt(self, choices: tuple[Choice, ...], compiled: Compiled) -> None:
+        try:
+            trial = Trial(choices, profile_compiled(self.graph, compiled, *self.given).microseconds / 1e6)
+        except RunError as error:
+            trial = Trial(choices, None, str(error))
+        self.tuning.trials.append(trial)
+        if trial.seconds and trial.seconds < WORTHWHILE_ESTIMATE * (self.tuning.best.seconds or 0):
+            self.tuning.best = trial
+
+
+class _TimedSearch(_Search):
     def __init__(self, graph: Graph, on: str | None, inputs: Values | None, trusted: bool, budget: float) -> None:
         if on is not None:
             measuring.require_fast(on, "tune")
         self.untuned, compiled, notice = build_graph(graph, on, trusted)
         measuring.require_fast(self.untuned.device, "tune", notice)
         assert compiled
-        self.graph, self.device, self.elaboration = graph, device_named(self.untuned.device), elaborate(graph)
-        self.plan, self.sources, self.warnings = compiled.plan, {compiled.source}, set(compiled.diagnostics)
+        super().__init__(graph, compiled)
+        self.device = device_named(self.untuned.device)
         self.fastest = untuned = self.untuned
         self.inputs = measuring.placed_inputs(untuned, graph, inputs)
         self.answers = [(self.inputs, measuring.outputs_of(untuned, self.inputs))]
         checked = self._ask_interpreter(inputs, int(budget * _INTERPRETED_A_SECOND))
-        self.timing = time_kernel(untuned, self.inputs, _TIMING_SECONDS)
-        seconds, caveat = self.timing.seconds, measuring.launch_note(untuned, self.timing)
+        timing = time_kernel(untuned, self.inputs, _TIMING_SECONDS)
+        self.launch_seconds = {name: seconds for name, (_, seconds) in timing.launches.items()}
+        seconds, caveat = timing.seconds, measuring.launch_note(untuned, timing)
         self.tuning = Tuning(self.device.name, seconds, Trial((), seconds), checked, notice, caveat)
-
-    def _compiled(self, graph: Graph) -> Compiled:
-        return compile_program(elaborate(graph).checked(), self.device.target or "cpu")
 
     def _loaded(self, compiled: Compiled) -> Kernel:
         kernel = load(compiled, self.device.name)
@@ -166,31 +246,7 @@ class _Search:
         self.answers = [*(self.answers if placed is not self.inputs else []), (placed, wanted)]
         return checked
 
-    def candidates(self) -> Iterator[Choice]:
-        """For each kernel, the choices for the last node that it computes; failing any, those for the outputs."""
-        graph, sorts = self.graph, self.elaboration.sorts
-        place = {id: at for at, id in enumerate(nx.topological_sort(graph.dag))}
-        launches = sorted(self.plan.launches, key=lambda each: -self.timing.launches.get(each.name, (0, 0))[1])
-        sites: dict[str, None] = {}
-        for launch in (each for each in launches if each.name in self.timing.launches):
-            values = (id for id in launch.origins if id in graph and sorts.get(id, Sort.NOTHING) & Sort.DATA)
-            computed = (id for id in values if graph[id].ports and graph[id].kind not in {*_NO_SITE, *SETTINGS})
-            sites |= dict.fromkeys(sorted(computed, key=place.__getitem__)[-1:])
-        outputs = (graph[each.node] for each in self.elaboration.checked().outputs)
-        sites = sites or dict.fromkeys(filter(None, (body for export in outputs for body in export.sources("body"))))
-        return (Choice(site, kind, setting) for site in sites for kind in SETTINGS for setting in SETTINGS[kind])
-
-    def attempt(self, choices: tuple[Choice, ...]) -> None:
-        """Records a trial, unless the compiler cannot grant the choices or gives the same code as for others."""
-        edited = self.graph.copy()
-        edited.apply(changes(edited, choices))
-        try:
-            compiled = self._compiled(edited)
-        except GraphError:
-            return
-        if compiled.source in self.sources or not self.warnings.issuperset(compiled.diagnostics):
-            return
-        self.sources.add(compiled.source)
+    def _attempt(self, choices: tuple[Choice, ...], compiled: Compiled) -> None:
         try:
             kernel = self._loaded(compiled)
             fault = next(filter(None, (difference(kernel, given, want) for given, want in self.answers)), "")

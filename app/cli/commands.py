@@ -180,12 +180,13 @@ def profile(
         typer.Option(metavar="NAME=N", help="A size, a scalar input, or a value that the host reads back."),
     ] = None,
     inputs: Annotated[Path | None, typer.Option(metavar="IN.npz", help="Inputs; by default the samples.")] = None,
+    full_size: Annotated[bool, typer.Option("--full-size", help="Grow the other sizes to fill the GPU.")] = False,
     lines: Annotated[bool, typer.Option("--lines", help="Show the counts beside each line of the source.")] = False,
 ) -> None:
     """Estimate a graph's time on an H100, with no GPU."""
     from ikun.cli import profiling
 
-    profiling.run(file, size or [], inputs, lines)
+    profiling.run(file, size or [], inputs, full_size, lines)
 
 
 @app.command()
@@ -197,6 +198,7 @@ def tune(
     budget: Annotated[float, typer.Option(min=0.1, max=86400, metavar="SECONDS", help="How long to search.")] = 20,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Save the tuned graph there.")] = None,
     in_place: Annotated[bool, typer.Option("--in-place", help="Save the tuned graph over FILE.")] = False,
+    estimate: Annotated[bool, typer.Option("--estimate", help="Rank by estimates for an H100, with no GPU.")] = False,
     trust: Trust = False,
 ) -> None:
     """Try schedules, and offer the fastest as nodes."""
@@ -204,9 +206,11 @@ def tune(
 
     if output and in_place:
         raise typer.BadParameter("give this or --in-place, not both", param_hint="-o")
+    if estimate and on:
+        raise typer.BadParameter("give this or --estimate, not both", param_hint="--on")
     if budget != budget:
         raise typer.BadParameter("nan is not a time", param_hint="--budget")
-    tuning.run(file, on, inputs, size or [], budget, output, in_place, trust)
+    tuning.run(file, on, inputs, size or [], budget, output, in_place, trust, estimate)
 
 
 @app.command()

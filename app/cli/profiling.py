@@ -7,23 +7,30 @@ import typer
 
 from ikun.cli.array_files import read_inputs
 from ikun.cli.terminal import say, table
+from ikun.emit import compile
 from ikun.model.document.file import load
-from ikun.runtime.profile import Profile, profile, text
-from ikun.runtime.profile.results import KernelProfile
+from ikun.model.errors import RunError
+from ikun.runtime.profile import text
+from ikun.runtime.profile.full_size import full_sizes
+from ikun.runtime.profile.profiling import profile_compiled
+from ikun.runtime.profile.results import KernelProfile, Profile
 
 
-def run(file: Path, sizes: Sequence[str], inputs: Path | None, with_lines: bool) -> None:
-    graph = load(file)
-    given = read_inputs(inputs, graph) if inputs else {}
-    say(report(profile(graph, dict(map(_number, sizes)), given), with_lines))
+def run(file: Path, sizes: Sequence[str], inputs: Path | None, full_size: bool, with_lines: bool) -> None:
+    graph, named = load(file), named_numbers(sizes)
+    given, compiled = read_inputs(inputs, graph) if inputs else {}, compile(graph, "cuda")
+    if full_size and compiled.lowering:
+        named = {**full_sizes(graph, compiled.lowering), **named}
+    say(report(profile_compiled(graph, compiled, named, given), with_lines))
+    if not (sizes or inputs or full_size):
+        say(["", "Those are the sizes of the graph's samples. Give others with --size, or try --full-size."])
 
 
-def _number(given: str) -> tuple[str, float]:
-    name, _, number = given.rpartition("=")
+def named_numbers(sizes: Sequence[str]) -> dict[str, float]:
     try:
-        return name, int(number) if number.lstrip("-").isdecimal() else float(number)
-    except ValueError:
-        raise typer.BadParameter(f"{given!r} is not a name, '=' and a number.", param_hint="--size") from None
+        return dict(map(text.named_number, sizes))
+    except RunError as error:
+        raise typer.BadParameter(f"{error}.", param_hint="--size") from None
 
 
 def report(found: Profile, with_lines: bool) -> Iterator[str]:

@@ -8,11 +8,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from ikun.cli import files
 from ikun.cli.array_files import read_inputs
+from ikun.cli.profiling import named_numbers
 from ikun.cli.terminal import complain, say, table
 from ikun.lowering.explain.units import in_seconds
 from ikun.model.document.file import dumps, load
 from ikun.model.errors import GraphError
-from ikun.runtime.tune import Tuning, changes, tune
+from ikun.runtime.tune import Tuning, changes, tune, tune_by_estimate
 
 
 def run(
@@ -24,19 +25,23 @@ def run(
     output: Path | None,
     in_place: bool,
     trust: bool,
+    estimate: bool,
 ) -> None:
-    original, graph = load(file), files.load_with_sizes(file, sizes)
+    original, graph = load(file), files.load_with_sizes(file, [] if estimate else sizes)
     files.check_output(output, graph, inputs)
     given = read_inputs(inputs, graph) if inputs else None
     as_read, console = dumps(original), Console(stderr=True)
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("checking and timing the graph as it is", total=1)
+        task = bar.add_task("starting from the graph as it is", total=1)
 
         def show(state: Tuning) -> None:
             bar.update(task, completed=state.done, description=f"{len(state.trials)} tried, {state.speedup:.2f}x")
 
-        tuning = tune(graph, on, given, budget, trust, show)
+        if estimate:
+            tuning = tune_by_estimate(graph, named_numbers(sizes), given, budget, show)
+        else:
+            tuning = tune(graph, on, given, budget, trust, show)
     complain([tuning.notice] if tuning.notice else [])
     complain(f"left out {', '.join(map(str, each.choices))}: {each.fault}" for each in tuning.trials if each.fault)
     say([*table(_summary(tuning)), *(["", tuning.caveat] if tuning.caveat else [])])
@@ -58,7 +63,7 @@ def _summary(tuning: Tuning) -> list[tuple[str, str]]:
     rows = [
         ("device", tuning.device),
         ("tried", f"{len(tuning.trials)} schedules"),
-        ("checked against", tuning.checked),
+        *([("checked against", tuning.checked)] if tuning.checked else []),
         ("as it is", in_seconds(tuning.untuned)),
     ]
     if tuning.best.choices and tuning.best.seconds:

@@ -1,16 +1,16 @@
-"""The emitted code: one target at a time or side by side, with its PTX and its launch plan."""
+"""The emitted code: one target at a time or side by side, with its PTX or SASS and its launch plan."""
 
 from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QMenu, QSplitter, QTabBar, QToolButton, QWidget
 
 from ikun.gui.live import Live
+from ikun.gui.panes.assembly_view import AssemblyView
 from ikun.gui.panes.code_view import CodeView
 from ikun.gui.panes.diagram_view import DiagramView
 from ikun.gui.panes.find_bar import FindBar
 from ikun.gui.panes.linking import Linked, light_selection
 from ikun.gui.panes.pane import Pane
-from ikun.gui.panes.ptx_view import PtxView
 from ikun.gui.widgets import Elided, action, button, column, holding, label, row
 from ikun.gui.widgets.banner import Banner
 from ikun.lowering.explain.diagram import Diagram
@@ -66,7 +66,7 @@ class CodePane(Pane):
     def __init__(self, live: Live) -> None:
         super().__init__(live)
         self.sources = {target: Source(live, target) for target in TARGETS}
-        self.ptx = PtxView(live, self.sources["cuda"].view)
+        self.ptx = AssemblyView(live, self.sources["cuda"].view)
         self.plan = DiagramView()
         self.find_bar = FindBar(self._views)
         self.note = Elided()
@@ -81,7 +81,7 @@ class CodePane(Pane):
         self._link.add_code(self.ptx.view, follows=False)
         self._link.add_diagram(self.plan)
 
-        self.show_ptx = action(self, "PTX and Registers", "binary", self._toggle_ptx, checkable=True)
+        self.show_ptx = action(self, "PTX, SASS and Registers", "binary", self._toggle_ptx, checkable=True)
         self.show_plan = action(self, "Launch Plan", "workflow", self._arrange, checkable=True)
         self.pause = action(self, "Pause Live Updates", "pause", self._toggle_pause, "Ctrl+Shift+L", checkable=True)
         self.find_text = action(self, "Find in the Code", "search", self.find_bar.open)

@@ -106,11 +106,26 @@ class IrLexer(_WordLexer):
     }
 
 
+class SassLexer(RegexLexer):
+    name = "SASS"
+    tokens = {  # noqa: RUF012
+        "root": [
+            (r"[ \t]+|\n", Text.Whitespace),
+            (r"@!?\w+|\.entry", Keyword),
+            (r"U?(?:R\d+|RZ|P\d|PT)\b[\w.]*|B\d+\b|[a-z]+(?=\[)", Text),
+            (r"[A-Z][\w.]*", Keyword.Type),
+            (r"[.$a-z_][\w$]*", Name.Function),
+            (_NUMBER, Number),
+            (r".", Operator),
+        ]
+    }
+
+
 @cache
 def lexer_for(language: str) -> Lexer:
-    """`language` is a target, "ir" or "ptx"."""
+    """`language` is a target, "ir", "ptx" or "sass"."""
     if language == "ptx":
         from pygments.lexers.ptx import PtxLexer
 
         return PtxLexer()
-    return {"cuda": CudaLexer, "metal": MetalLexer, "cpu": CppLexer, "ir": IrLexer}[language]()
+    return {"cuda": CudaLexer, "metal": MetalLexer, "cpu": CppLexer, "ir": IrLexer, "sass": SassLexer}[language]()

@@ -12,6 +12,7 @@ from ikun.gui.panes.code_pane import CodePane
 from ikun.gui.panes.lowering_pane import LoweringPane
 from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.preview_pane import PreviewPane
+from ikun.gui.panes.profile_pane import ProfilePane
 from ikun.gui.panes.run_pane import RunPane
 from ikun.gui.widgets import action
 
@@ -22,13 +23,14 @@ class Panes(QObject):
         super().__init__(parent)
         self.live = live = Live(self)
         self.lowering, self.code = lowering, code = LoweringPane(live), CodePane(live)
-        self.preview, self.run = PreviewPane(live), RunPane(live)
+        self.preview, self.run, self.profile = PreviewPane(live), RunPane(live), ProfilePane(live)
         # Each gets a dock, an entry in View > Panes, and its `commands` in the Compile menu.
         self.by_title: dict[str, Pane] = {
             "Lowering": lowering,
             "Code": code,
             "Preview": self.preview,
             "Run": self.run,
+            "Profile": self.profile,
         }
         self.stop = action(parent, "Stop", "square", self._stop, "Escape")
 
@@ -54,7 +56,7 @@ class Panes(QObject):
             self.commands += group
             for command in group if title else ():
                 command.triggered.connect(partial(self._show, title, bring_up))
-        for worker in (live.runner, live.checker, live.previewer):
+        for worker in (live.runner, live.checker, live.previewer, live.profiler):
             worker.busy_changed.connect(self._offer_stop)
         self.preview.slowed.connect(self._offer_stop)
         self._offer_stop()
@@ -65,9 +67,11 @@ class Panes(QObject):
 
     def _offer_stop(self) -> None:
         """Esc belongs to others while there is nothing to stop."""
-        self.stop.setEnabled(self.run.is_running or self.live.checker.is_busy or self.preview.is_slow)
+        is_running = self.run.is_running or self.profile.is_tuning
+        self.stop.setEnabled(is_running or self.live.checker.is_busy or self.preview.is_slow)
 
     def _stop(self) -> None:
         self.run.stop()
+        self.profile.stop()
         self.lowering.stop_check()
         self.preview.stop()

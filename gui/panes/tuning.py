@@ -50,10 +50,11 @@ class TuningView(QWidget):
         self.caveat.say(tuned.caveat if tuned else "", "yellow")
         if tuned and tuned.choices:
             choices = ", ".join(f"{kind} {setting} on {node_title(graph, id)}" for id, kind, setting in tuned.choices)
-            gain = f"{tuned.untuned / tuned.best:.2f} times as fast at these sample sizes"
-            self.banner.say(f"{choices}: {gain}. Checked against {tuned.checked}.", "green", ("Apply", self._apply))
+            gain = f"{tuned.untuned / tuned.best:.2f} times as fast at these sizes"
+            checked = tuned.checked and f" Checked against {tuned.checked}."
+            self.banner.say(f"{choices}: {gain}.{checked}", "green", ("Apply", self._apply))
         elif tuned:
-            self.banner.say("No schedule that was tried beats the compiler's own at these sample sizes.")
+            self.banner.say("No schedule that was tried beats the compiler's own at these sizes.")
 
     def _apply(self) -> None:
         assert self.tuned is not None

@@ -52,7 +52,8 @@ def _of_launch(compiled: Compiled, counts: Counts) -> StepProfile:
     lines: dict[int, list[int]] = defaultdict(list)
     mix: dict[str, float] = defaultdict(float)
     for at in np.flatnonzero(issued).tolist():
-        lines[own_line(function.code[at], compiled, function.name)].append(at)
+        line = own_line(function.code[at], compiled.origins)
+        lines[compiled.entries[function.name].stop - 1 if line is None else line].append(at)
         mix[function.code[at].op] += float(issued[at] / counts.total("instructions"))
     kernel = KernelProfile(
         blocks=counts.blocks,

@@ -6,11 +6,11 @@ import shutil
 import struct
 import subprocess
 import sys
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ikun.emit import Compiled
 from ikun.model.errors import RunError
 from ikun.runtime.toolchain.cache import cached, content_of
 
@@ -122,10 +122,23 @@ def _parse(listing: str, binary: bytes) -> tuple[list[Instruction], dict[int, st
         scheduling = control & 15, control >> 5 & 7, control >> 11 & 63
         code.append(Instruction(" ".join(text.split()), guard, op, tuple(mods), operands, target, lines, *scheduling))
     targets = {instruction.target for instruction in code}
-    return code, {at: label for label, at in labels.items() if at in targets}
+    return code, {at: label for label, at in labels.items() if at in targets and at}
 
 
-def own_line(instruction: Instruction, compiled: Compiled, entry: str) -> int:
-    """A helper's instructions count for the line that calls it, and those of no line for the entry point's last."""
-    own = (line for line in instruction.lines if line < len(compiled.origins) and compiled.origins[line])
-    return next(own, instruction.lines[-1] if instruction.lines else compiled.entries[entry].stop - 1)
+def own_line(instruction: Instruction, origins: Sequence[Collection[str]]) -> int | None:
+    """The innermost of its lines that comes from a node: a helper's instructions count for the line that calls it."""
+    own = (line for line in instruction.lines if line < len(origins) and origins[line])
+    return next(own, instruction.lines[-1] if instruction.lines else None)
+
+
+def annotated(cubin: bytes, origins: Sequence[Collection[str]]) -> Iterator[tuple[str, int | None]]:
+    """The machine code as text, with the line of the source that each line is for."""
+    for name, function in sorted(disassemble(cubin).items()):
+        yield f".entry {name}() {{", None
+        last = max(at for at, each in enumerate(function.code) if each.op != "NOP")  # the rest is padding
+        for at, instruction in enumerate(function.code[: last + 1]):
+            if at in function.labels:
+                yield f"{function.labels[at]}:", None
+            text = instruction.text.removeprefix(guard := f"@{instruction.guard} " if instruction.guard else "")
+            yield f"{guard:>7}{_LABEL.sub(lambda label: label[1], text)}", own_line(instruction, origins)
+        yield from [("}", None), ("", None)]

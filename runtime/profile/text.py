@@ -1,12 +1,30 @@
 """A profile in words, for the command line and for the editor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ikun.lowering.explain.units import counted, in_bytes, in_count, in_seconds, joined
+from ikun.model.errors import RunError
 from ikun.runtime.profile.results import KernelProfile, Profile, StepProfile, Work
 
 STEP_COLUMNS = ("launch", "estimated", "limited by", "of memory limit", "registers", "occupancy")
 LINE_COLUMNS = ("instructions", "sectors used", "bank conflicts")
+LINE_HELP = """Instructions: how many an average warp runs for that line.
+Sectors used: the bytes that its requests to global memory want, of the 32-byte sectors that they fetch.
+Bank conflicts: its passes through shared memory, beyond the fewest that its bytes need."""
+
+
+def named_number(given: str) -> tuple[str, float]:
+    name, _, number = given.rpartition("=")
+    try:
+        if name:
+            return name, int(number) if number.lstrip("-").replace("_", "").isdecimal() else float(number)
+    except ValueError:
+        pass
+    raise RunError(f"{given!r} is not a name, '=' and a number")
+
+
+def as_typed(sizes: Mapping[str, float]) -> str:
+    return " ".join(f"{name}={value:{'d' if isinstance(value, int) else 'g'}}" for name, value in sizes.items())
 
 
 def in_microseconds(microseconds: float) -> str:
@@ -14,7 +32,9 @@ def in_microseconds(microseconds: float) -> str:
 
 
 def headline(profile: Profile) -> str:
-    sizes = ", ".join(f"{name} = {value:,.15g}" for name, value in profile.sizes.items())
+    sizes = ", ".join(
+        f"{name} = {value:,{'d' if isinstance(value, int) else 'g'}}" for name, value in profile.sizes.items()
+    )
     return (
         f"Estimated, not measured: {in_microseconds(profile.microseconds)} a call on an {profile.gpu}"
         f"{f' at {sizes}' if sizes else ''}. "

@@ -93,8 +93,9 @@ def _export_bundle(job: jobs.ExportBundle, session: Session) -> object:
 
 
 @answer.register
-def _assemble(job: jobs.Assemble, session: Session) -> jobs.Ptx | Failure:
+def _assemble(job: jobs.Assemble, session: Session) -> jobs.Assembled | Failure:
     from ikun.runtime import nvrtc
+    from ikun.runtime.profile import sass
     from ikun.runtime.toolchain import CompileError
 
     if not nvrtc.available():
@@ -104,13 +105,25 @@ def _assemble(job: jobs.Assemble, session: Session) -> jobs.Ptx | Failure:
     except CompileError as error:
         return Failure(f"NVRTC refuses the source: {error}")
     origins = dict(enumerate(job.source.origins))
-    lines = zip(assembly.ptx.splitlines(), assembly.ptx_lines)
+    if job.language == "sass":
+        lines = list(sass.annotated(assembly.cubin, job.source.origins))
+    else:
+        lines = list(zip(assembly.ptx.splitlines(), assembly.ptx_lines))
     listing = Listing.of((text, NO_ORIGINS if line is None else origins.get(line, NO_ORIGINS)) for text, line in lines)
     resources = {
         entry: (used.registers, used.shared, used.stack, used.spill_stores)
         for entry, used in sorted(assembly.resources.items())
     }
-    return jobs.Ptx(listing, assembly.ptx_lines, resources, nvrtc.architectures())
+    return jobs.Assembled(listing, [line for _, line in lines], resources, nvrtc.architectures())
+
+
+@answer.register
+def _estimate(job: jobs.Estimate, session: Session) -> object:
+    from ikun.runtime.profile.full_size import full_sizes
+    from ikun.runtime.profile.profiling import profile_compiled
+
+    lowering, compiled = session.build(jobs.Build("cuda", job.skip))
+    return profile_compiled(session.graph, compiled, {**full_sizes(session.graph, lowering), **job.sizes})
 
 
 @answer.register
@@ -158,8 +171,8 @@ def _run(job: jobs.Run, session: Session) -> object:
 
 
 @answer.register
-def _tune(job: jobs.Tune, session: Session) -> jobs.Tuned:
-    from ikun.runtime.tune import Tuning, changes, tune
+def _tune(job: jobs.Tune | jobs.TuneByEstimate, session: Session) -> jobs.Tuned:
+    from ikun.runtime.tune import Tuning, changes, tune, tune_by_estimate
 
     def so_far(tuning: Tuning) -> jobs.Tuned:
         choices, times = tuning.best.choices, (tuning.untuned, tuning.untuned / tuning.speedup)
@@ -167,8 +180,13 @@ def _tune(job: jobs.Tune, session: Session) -> jobs.Tuned:
         words = tuning.checked, tuning.device, tuning.notice, tuning.caveat
         return jobs.Tuned(tuning.done, len(tuning.trials), *times, plain, changes(session.graph, choices), *words)
 
+    def report(tuning: Tuning) -> None:
+        session.report(so_far(tuning))
+
+    if isinstance(job, jobs.TuneByEstimate):
+        return so_far(tune_by_estimate(session.graph, job.sizes, None, job.seconds, report))
     session.require_trust(job.trusted)
-    return so_far(tune(session.graph, job.device, None, job.seconds, True, lambda state: session.report(so_far(state))))
+    return so_far(tune(session.graph, job.device, None, job.seconds, True, report))
 
 
 @answer.register

@@ -13,6 +13,7 @@ from ikun.model.document.graph import Changes
 from ikun.model.errors import Diagnostic
 from ikun.model.ir.node import Foreign
 from ikun.model.language.kinds import Sort
+from ikun.runtime.profile.results import Profile
 from ikun.runtime.worker.wire import Failure, Job
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ class ExportBundle(Job["Bundle"]):
     trusted: frozenset[Foreign]
 
 
-class Ptx(NamedTuple):
+class Assembled(NamedTuple):
     listing: Listing
     source_lines: Sequence[int | None]  # for each line of the listing
     resources: Mapping[str, tuple[int, int, int, int]]  # by entry: registers; bytes shared, local and spilled
@@ -106,9 +107,18 @@ class Ptx(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Assemble(Job[Ptx]):
+class Assemble(Job[Assembled]):
     source: Listing
     architecture: str
+    language: str  # "ptx" or "sass"
+
+
+@dataclass(frozen=True)
+class Estimate(Job[Profile]):
+    """Sizes that are not given are grown from the samples' until they fill the GPU."""
+
+    skip: frozenset[str]
+    sizes: Mapping[str, float]
 
 
 class SampleFacts(NamedTuple):
@@ -246,6 +256,14 @@ class Tune(Job[Tuned]):
     device: str | None  # as in `Run`
     seconds: float
     trusted: frozenset[Foreign]
+
+
+@dataclass(frozen=True)
+class TuneByEstimate(Job[Tuned]):
+    """Its progress is as that of `Tune`."""
+
+    sizes: Mapping[str, float]
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Studio:
         live = self.live
         for _ in range(2):  # one answer may lead to another question
             self.user.wait_until(iter([False, True]).__next__)
-            workers = (live.compiler, live.assembler, live.previewer, live.runner, live.checker)
+            workers = (live.compiler, live.assembler, live.previewer, live.runner, live.checker, live.profiler)
             self.user.wait_until(lambda workers=workers: not any(worker.is_busy for worker in workers))
 
     def change(self, id, wait=True, **data):

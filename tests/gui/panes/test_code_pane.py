@@ -111,12 +111,12 @@ def test_folding_searching_and_copying(studio):
 
 
 @pytest.mark.skipif(not nvrtc.available(), reason="needs the cuda extra")
-def test_ptx_is_linked_to_the_source_and_tells_the_registers(studio):
+def test_ptx_and_sass_are_linked_to_the_source_and_tell_the_registers(studio):
     studio.open(program_graph("sqrt(x)", x="f32[n]"))
     pane, view = studio.panes.code, studio.panes.code.source.view
     studio.press(pane.show_ptx)
     assert ".target sm_90" in pane.ptx.view.listing.lines
-    assert all(0 < registers < 256 and spilled == 0 for registers, _, _, spilled in pane.ptx.ptx.resources.values())
+    assert all(0 < registers < 256 and spilled == 0 for registers, _, _, spilled in pane.ptx.assembled.resources.values())
     assert pane.ptx.resources.topLevelItemCount() == studio.source.count("__global__")
     studio.click_line(view, line_with(view, "sqrtf("))
     assert "sqrt.rn.f32" in lit_text(pane.ptx.view) and "ld.global" not in lit_text(pane.ptx.view)
@@ -128,6 +128,11 @@ def test_ptx_is_linked_to_the_source_and_tells_the_registers(studio):
     studio.settle()
     assert f".target {pane.ptx.architecture.currentText()}" in pane.ptx.view.listing.lines
     assert ".target sm_90" not in pane.ptx.view.listing.lines
+    studio.click_tab(pane.ptx.languages, "SASS")
+    studio.document.select([])
+    studio.click_line(pane.ptx.view, line_with(pane.ptx.view, "MUFU.RSQ"))
+    assert "sqrtf(" in lit_text(view) and "LDG" not in lit_text(pane.ptx.view)
+    pane.ptx.languages.setCurrentIndex(0)
 
 
 def test_the_launch_plan_shows_kernels_and_buffers(studio):
