@@ -116,7 +116,9 @@ def test_ptx_and_sass_are_linked_to_the_source_and_tell_the_registers(studio):
     pane, view = studio.panes.code, studio.panes.code.source.view
     studio.press(pane.show_ptx)
     assert ".target sm_90" in pane.ptx.view.listing.lines
-    assert all(0 < registers < 256 and spilled == 0 for registers, _, _, spilled in pane.ptx.assembled.resources.values())
+    assert all(
+        0 < registers < 256 and spilled == 0 for registers, _, _, spilled in pane.ptx.assembled.resources.values()
+    )
     assert pane.ptx.resources.topLevelItemCount() == studio.source.count("__global__")
     studio.click_line(view, line_with(view, "sqrtf("))
     assert "sqrt.rn.f32" in lit_text(pane.ptx.view) and "ld.global" not in lit_text(pane.ptx.view)
