@@ -10,31 +10,22 @@ from ikun.model.ir.scalars import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, S
 
 
 class Digit(NamedTuple):
-    """`number // unit % base * step`."""
+    """`lane // unit % base * step`."""
 
     unit: int
     base: int
     step: int = 1
 
 
-class Axis(NamedTuple):
-    """A row or column of a matrix, as a sum of digits of the lane and of the item's place in that lane."""
-
-    lane: tuple[Digit, ...]
-    item: tuple[Digit, ...] = ()
-
-
 class Fragment(NamedTuple):
-    """Which elements of a matrix each lane holds."""
+    """A lane holds two neighbours in a row of each 8 x 8 block. The first is at these sums of the lane's digits."""
 
-    row: Axis
-    column: Axis
+    row: tuple[Digit, ...]
+    column: tuple[Digit, ...]
 
 
 @dataclass(frozen=True)
 class MatrixUnit:
-    """Every unit gives a lane pairs of neighbouring columns of the result, so its items run along rows."""
-
     name: str
     operands: tuple[Scalar, Scalar]  # `f32` stands for tf32 values on CUDA
     total: Scalar
@@ -45,9 +36,9 @@ class MatrixUnit:
     arch: int = 0  # the oldest NVIDIA GPU that has an instruction for it; the source serves sm_75 even so
 
 
-_MMA = Fragment(Axis((Digit(4, 8),), (Digit(2, 2, 8),)), Axis((Digit(1, 4, 2),), (Digit(1, 2),)))
+_MMA = Fragment((Digit(4, 8),), (Digit(1, 4, 2),))
 # Apple does not specify this one. It is what MLX relies on, for operands and results alike.
-_SIMDGROUP = Fragment(Axis((Digit(2, 4), Digit(16, 2, 4))), Axis((Digit(1, 2, 2), Digit(8, 2, 4)), (Digit(1, 2),)))
+_SIMDGROUP = Fragment((Digit(2, 4), Digit(16, 2, 4)), (Digit(1, 2, 2), Digit(8, 2, 4)))
 PTX_TYPES = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8", U8: "u8", F8E4M3: "e4m3", F8E5M2: "e5m2"}
 
 

@@ -175,7 +175,7 @@ inline void* dynamic_shared() {
 }
 }  // namespace ikun_sim
 
-inline unsigned ikun_sim_exp2(unsigned bits) {
+template <typename Word> Word ikun_sim_exp2(Word bits) {
     float power = __builtin_exp2f(__builtin_bit_cast(float, bits));
     return power < __FLT_MIN__ ? 0 : SIM_WORD(power);
 }
