@@ -69,6 +69,8 @@ class TooManyLanes(Exception):
 
 
 class Evaluator:
+    forms: Mapping[str, Form] = FORMS
+
     def __init__(
         self,
         roots: Sequence[Node],
@@ -138,7 +140,7 @@ class Evaluator:
             return found
         if known is not None:  # lanes that were asked for before stay made, so that demands cannot take turns for ever
             demand = None if demand is None or known.demand is None else demand | known.demand
-        made = FORMS[node.op](self, node, frame, demand)
+        made = self.forms[node.op](self, node, frame, demand)
         result: Lanes = (yield from made) if type(made) is GeneratorType else made
         if result.missing is not None:
             result = Lanes(result.array, result.missing, demand) if result.missing.any() else Lanes(result.array)

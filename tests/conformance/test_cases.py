@@ -45,10 +45,15 @@ def test_gives_the_right_answers(case, device, tmp_path):
 @each(CASES)
 def test_nvrtc_compiles_the_cuda(case, tmp_path):
     compiled = ikun.compile(case.graph(tmp_path), "cuda")
-    assert re.search(case.cuda_shows, compiled.source)
     assembly = nvrtc.assemble(compiled.source)
     assert assembly.warnings == ""
-    assert assembly.resources.keys() <= compiled.entries.keys()
+    on_the_gpu = (kernel for kernel in compiled.lowering.result.module.kernels if kernel.place == "device")
+    assert assembly.resources.keys() == {entry.name for kernel in on_the_gpu for entry in kernel.entries}
+
+
+@each([case for case in CASES if case.cuda_shows])
+def test_the_cuda_shows_what_the_graph_asks_for(case, tmp_path):
+    assert re.search(case.cuda_shows, ikun.compile(case.graph(tmp_path), "cuda").source)
 
 
 @pytest.mark.parametrize(("body", "pattern"), REFUSED.values(), ids=REFUSED)
@@ -63,6 +68,7 @@ def test_is_right_without_each_optional_pass(case):
     program = elaborate(case.graph()).checked()
     turn = WORKLOADS.index(case)
     lowerings = {device: compile_program(program, DEVICES[device].target) for device in COMPILED}
+    runs = 0
     for place, step in enumerate(lowerings["cpu"].lowering.stages):
         device = COMPILED[(turn + place) % len(COMPILED)]
         if reason := DEVICES[device].lacks():
@@ -70,6 +76,8 @@ def test_is_right_without_each_optional_pass(case):
         if step.optional and lowerings[device].lowering.stages[place].changed:
             compiled = compile_program(program, DEVICES[device].target, [step.name], verify=True)
             case.verify(load(compiled, device), most_runs=2)
+            runs += 1
+    assert runs, "no optional pass changes this workload"
 
 
 def test_counts_past_31_bits():

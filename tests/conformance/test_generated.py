@@ -1,6 +1,7 @@
 """Random graphs: no pass and no device may differ from the interpreter. docs/testing.md says how to run many."""
 
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 import pytest
@@ -18,7 +19,8 @@ from tests.model.graphs import export, graph_of, sym, text
 PRESENT = [device for device in COMPILED if not DEVICES[device].lacks()]
 GPUS = [device for device in ("cuda", "metal") if not DEVICES[device].lacks()]
 # Hypothesis starts from the simplest choices, and a seeded generator gives the larger graphs.
-examples = st.one_of(st.randoms(use_true_random=False), st.integers().map(Random)).map(Example)
+randoms = st.one_of(st.randoms(use_true_random=False), st.integers().map(Random))
+examples, real_examples = randoms.map(Example), randoms.map(partial(Example, is_real=True))
 
 
 def sampled(count):
@@ -47,9 +49,16 @@ def test_every_pass_keeps_the_answer(example):
 
 
 @pytest.mark.skipif(not PRESENT + GPUS, reason="it needs the cpu extra")
-@sampled(45)
+@sampled(36)
 @given(examples)
 def test_every_device_gives_the_answer(example):
+    check_or_shrink(example, devices=PRESENT + GPUS, passes=False)
+
+
+@pytest.mark.skipif(not PRESENT + GPUS, reason="it needs the cpu extra")
+@sampled(9)
+@given(real_examples)
+def test_every_device_is_within_the_error_bound(example):
     check_or_shrink(example, devices=PRESENT + GPUS, passes=False)
 
 

@@ -1,19 +1,25 @@
-"""Builds small graphs for tests, and runs them on the interpreter, or on the device that IKUN_TEST_ON names."""
+"""Builds small graphs for tests, and runs them: on the device that IKUN_TEST_ON names, or else on the interpreter,
+with a fixed sample of them on the compiled devices in its place.
+"""
 
 import os
+import zlib
 from dataclasses import dataclass
 from unittest import SkipTest, TestCase
 
 import ml_dtypes
 import numpy as np
 
+from ikun.model.document.file import dumps
 from ikun.model.document.graph import Graph, Node
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError, RunError, Severity
 from ikun.model.evaluate import evaluate
 from ikun.model.ir.scalars import SCALARS
 from ikun.model.language.kinds import KINDS, NODE_KEYS
+from ikun.runtime import DEVICES, build
 
+ONE_COMPILED_IN = 64
 f16, bf16, f32, f64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
 i8, u8, i16, u16, i32, u32, i64, u64 = np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64
 _CONSTANTS = {bool: "BooleanConstant", int: "Constant", float: "FloatConstant", str: "StringConstant"}
@@ -130,14 +136,20 @@ def program_graph(body, *others, **given):
     )
 
 
+def _sampled_device(graph):
+    """A build takes half a second, so only some graphs get one. The graph's text decides, so runs repeat."""
+    written = dumps(graph)
+    turn, rest = divmod(zlib.crc32(written.encode(errors="replace")), ONE_COMPILED_IN)
+    device = ("cpu", "cuda-sim", "metal-sim")[turn % 3]
+    return None if rest or DEVICES[device].lacks() or (device == "metal-sim" and "f64" in written) else device
+
+
 def run_graph(graph, **values):
     program = elaborate(graph).checked()
     values = {argument.name: values[argument.name] for argument in program.inputs}
-    device = os.environ.get("IKUN_TEST_ON")
+    device = os.environ.get("IKUN_TEST_ON") or _sampled_device(graph)
     if device is None:
         return evaluate(program, values)
-    from ikun.runtime import build
-
     try:
         return build(graph, on=device)(**{name: value.copy() for name, value in values.items()})
     except GraphError as error:

@@ -76,6 +76,7 @@ def main():
     parser.add_argument("--run-every", type=int, default=1, metavar="N", help="only emit the code of the others")
     parser.add_argument("--shrink", type=int, default=2, metavar="N", help="shrink the first N faults of each kind")
     parser.add_argument("--seconds", type=float, default=20, help="the most processor time for one graph")
+    parser.add_argument("--real", action="store_true", help="real floats, held within an error bound against f64")
     rules = [make.__name__ for _, _, make in RULES]
     parser.add_argument("--favour", nargs="+", default=(), choices=rules, metavar="RULE", help=", ".join(rules))
     given = parser.parse_args()
@@ -83,7 +84,7 @@ def main():
     Example(Random(0)).check(devices=given.on, run=False)  # so that every child finds the compiler imported
     for seed in given.seeds or range(given.first, given.first + given.count):
         try:
-            example = Example(Random(seed), given.favour)
+            example = Example(Random(seed), given.favour, given.real)
         except RecursionError:  # favoured rules may go on calling one another
             continue
         options = {"devices": given.on, "run": seed % given.run_every == 0}

@@ -20,11 +20,13 @@ from ikun.runtime import DEVICES
 from ikun.runtime.building import load
 from ikun.runtime.calling.compare import parts
 from ikun.runtime.simulator import SimulatorFault
+from tests.accuracy import ErrorBound
 from tests.conformance.generator.terms import STAND_IN, Struct, sample
 
 COMPILED = ("cpu", "cuda-sim", "metal-sim")
 OPTIONAL = [step.name for step in PASSES if step.optional]
 BUDGET, MOST_ELEMENTS = 4_000_000, 70_000
+REAL_FACTOR = 4  # with real floats, sums need not stay exact, so arrays may be this much larger
 
 
 class Difference(AssertionError):
@@ -64,7 +66,7 @@ def first_difference(got, want):
     return None
 
 
-def inputs_for(graph, sizes, seed):
+def inputs_for(graph, sizes, seed, is_real=False):
     """Values for all typed Symbols, or None if they would be too large. Every third seed has extreme values."""
     given = {}
     for symbol in graph.nodes():
@@ -72,27 +74,28 @@ def inputs_for(graph, sizes, seed):
             name, (element, _, axes) = symbol.data["name"], symbol.data["type"].rstrip("]").partition("[")
             terms = [axis.split(" + ") for axis in axes.split(", ") if axis]
             shape = tuple(sum(int(sizes.get(term, term)) for term in axis) for axis in terms)
-            if math.prod(shape) > MOST_ELEMENTS:
+            if math.prod(shape) > MOST_ELEMENTS * (REAL_FACTOR if is_real else 1):
                 return None
             if element not in SCALARS:
                 element = Struct(tuple(word for word in re.findall(r"\w+", element) if word in SCALARS), "{" in element)
-            given[name] = sample(np.random.default_rng([seed, *name.encode()]), element, shape, seed % 3 == 0)
+            given[name] = sample(np.random.default_rng([seed, *name.encode()]), element, shape, seed % 3 == 0, is_real)
     return given
 
 
 class Trial:
     """Inputs that the interpreter can get through, and its answer: the outputs, or None if it stops."""
 
-    def __init__(self, graph, program, twin, sizes, seed):
+    def __init__(self, graph, program, twin, sizes, seed, is_real=False):
         types = " ".join(str(each.data.get("type")) for each in graph.nodes())
         self.twin, self.seed = twin, seed
         self.sizes = {name: length for name, length in sizes.items() if re.search(rf"\b{name}\b", types)}
         while True:
-            self.all_inputs = inputs_for(graph, self.sizes, seed)
+            self.all_inputs = inputs_for(graph, self.sizes, seed, is_real)
             if self.all_inputs is not None:
                 self.inputs = {argument.name: self.all_inputs[argument.name] for argument in program.inputs}
                 try:
-                    self.want = evaluate(program, self.inputs, budget=BUDGET)
+                    self.want = evaluate(program, self.inputs, budget=BUDGET * (REAL_FACTOR if is_real else 1))
+                    self.bound = ErrorBound(graph, self.inputs) if is_real else None
                     return
                 except RunError:
                     if twin is None:
@@ -134,19 +137,20 @@ class Trial:
             if self.want is None:
                 if self.must_stop():
                     raise Difference(place, "does not stop", details)
-            elif difference := first_difference(got, self.want):
+            elif difference := self.bound.violation(got) if self.bound else first_difference(got, self.want):
                 raise Difference(place, "wrong result", f"{details}\n{difference}")
             borrowed = {name: value for name, value in self.inputs.items() if name not in got}
             if difference := first_difference(given, borrowed):
                 raise Difference(place, "writes an input", f"{details}\n{difference}")
 
 
-def check(graph, trials, *, twin=None, skip=(), target="cuda", devices=COMPILED, run=True, passes=True):
+def check(graph, trials, *, twin=None, skip=(), target="cuda", devices=COMPILED, run=True, passes=True, is_real=False):
     """Raises a Difference, or counts what was compared. `trials` are pairs of the sizes by name and a seed.
 
     For `target`, the passes in `skip` are left out, and with `passes` the program is interpreted after each other
     array pass. Without `run`, the devices' code is verified and emitted but not run. Only a graph with a `twin` may
-    stop: that is the same graph, with the input `STAND_IN` in place of each value that fails.
+    stop: that is the same graph, with the input `STAND_IN` in place of each value that fails. With `is_real`, the
+    inputs are real floats, and results are held within an error bound.
     """
     counts, ready = Counter(), []
     with blaming("elaborate"):
@@ -154,7 +158,7 @@ def check(graph, trials, *, twin=None, skip=(), target="cuda", devices=COMPILED,
     for sizes, seed in trials:
         with blaming("reference", f"sizes={sizes} seed={seed}"):
             try:
-                ready.append(Trial(graph, program, twin, sizes, seed))
+                ready.append(Trial(graph, program, twin, sizes, seed, is_real))
             except OutOfBudget:
                 counts["trials too large"] += 1
     counts.update("trials" if trial.want is not None else "trials that stop" for trial in ready)
@@ -180,4 +184,6 @@ def check(graph, trials, *, twin=None, skip=(), target="cuda", devices=COMPILED,
                 kernel = load(compiled, device)
             for trial in ready:
                 trial.judge(device, lambda given, kernel=kernel: kernel(**given), details)
+    for trial in ready if is_real else ():
+        counts.update(trial.bound.counts())
     return counts

@@ -8,7 +8,7 @@ from tests.conformance.generator.terms import EXACT, INTEGERS, SMALL, UNSIGNED, 
 from tests.model.graphs import Draft, fn, node, op, sym, text, under
 
 LONGEST = {"n": 20011, "m": 1056, "k": 132}
-RULES = []
+RULES, REAL_RULES = [], []
 
 
 def rule(weight, fits=lambda type: True):
@@ -17,6 +17,16 @@ def rule(weight, fits=lambda type: True):
     def register(make):
         RULES.append((weight, fits, make))
         return make
+
+    return register
+
+
+def real_rule(weight, fits):
+    """A rule whose result is not a whole number."""
+
+    def register(make):
+        REAL_RULES.append(make)
+        return rule(weight, fits)(make)
 
     return register
 
@@ -35,8 +45,9 @@ class Made(NamedTuple):
 
 
 class Generator:
-    def __init__(self, random):
-        self.random, self.serial = random, count()
+    def __init__(self, random, is_real=False):
+        """With `is_real`, floats need not stay whole numbers."""
+        self.random, self.serial, self.is_real = random, count(), is_real
         self.inputs: dict[str, Term] = {}
         self.symbols: list[Draft] = []
         self.anchors: dict[Draft, Draft] = {}  # for each size's name, an input that binds it
@@ -44,9 +55,12 @@ class Generator:
         self.hazards: dict[Draft, Draft] = {}  # what may stop the run, and the same with a stand-in for the failure
         self.named: dict[str, Size] = {}
         self.literals: dict[int, Size] = {}
-        self.may_stop = self.chance(0.2)
+        self.may_stop = self.chance(0.2) and not is_real
         others = [*INTEGERS, "f16", "bf16", "f32", "f32", "f32", "i32", "i32", "bool", *["f64"] * self.chance(0.3)]
         self.scalars = [self.pick(["i32", "f32"]), *(self.pick(others) for _ in range(self.pick([0, 1, 2, 3])))]
+        if is_real:
+            self.scalars[0] = self.pick(["f32", "f32", "f16", "bf16"])
+            self.scalars += self.scalars[:1] * 2
         self.names = self.pick(["n", "nm", "nm", "nm", "nmk"])
         # Each graph leans on a few rules, which then meet each other far more often than if all were even.
         self.weights = [weight * self.pick([1, 1, 0.2, 0.2, 4]) for weight, _, _ in RULES]
@@ -82,7 +96,7 @@ class Generator:
         if scalar == "bool":
             return self.chance(0.5)
         value = self.pick([1, 0, 2, 3, 4, 7, 8, *(() if scalar in UNSIGNED else (-1, -2, -5))])
-        return float(value) if scalar in EXACT else value
+        return value * (0.3 if self.is_real else 1.0) if scalar in EXACT else value
 
     def literal_size(self, length):
         return self.literals.setdefault(length, Size(length, length, str(length)))
@@ -163,7 +177,7 @@ class Generator:
     def tamed(self, term, most):
         """The term, with its floats brought down to `most` if they could be larger."""
         type = term.type
-        if term.bound <= most or not any(
+        if term.bound <= (max(most, 1e9) if self.is_real and most > 1 else most) or not any(
             s in EXACT for s in ([type.element] if type.is_plain else type.element.fields)
         ):
             return term
@@ -181,6 +195,7 @@ class Generator:
     def value(self, type, depth, scope, most=math.inf):
         """A term of that type. It cannot stop the run, unless it has one of `hazards` in it."""
         fitting = [(make, weight) for (_, fits, make), weight in zip(RULES, self.weights) if fits(type)]
+        fitting = [pair for pair in fitting if self.is_real or pair[0] not in REAL_RULES]
         for _ in range(4 if depth > 0 else 0):
             if term := self.weighted(*zip(*fitting))(self, type, depth - 1, scope):
                 assert term.type == type

@@ -3,12 +3,12 @@
 from collections import Counter
 from contextlib import contextmanager
 
-from tests.conformance.generator import arrays, control, loops, scalars  # noqa: F401  they register their rules
+from tests.conformance.generator import arrays, control, loops, reals, scalars, spellings  # noqa: F401  they register their rules
 from tests.conformance.generator.check import OPTIONAL, check
 from tests.conformance.generator.core import LONGEST, RULES, Generator
 from tests.conformance.generator.patterns import PATTERNS
-from tests.conformance.generator.terms import Scope, Type
-from tests.model.graphs import Draft, export, graph_of
+from tests.conformance.generator.terms import FP8, Scope, Type
+from tests.model.graphs import Draft, export, graph_of, op
 
 LENGTHS = [
     [0, 1, 2, 3, 4, 5, 8],
@@ -21,16 +21,16 @@ LENGTHS = [
 
 
 class Example:
-    def __init__(self, random, favoured=()):
-        """`favoured` names rules to use far more than the others."""
-        g = self.generator = Generator(random)
+    def __init__(self, random, favoured=(), is_real=False):
+        """`favoured` names rules to use far more than the others. With `is_real`, floats are not whole numbers."""
+        g = self.generator = Generator(random, is_real)
         scope, self.outputs, type = Scope(), [], None
         depth = g.pick([2, 3, 3, 4])
         if is_regular := g.chance(0.45):
             g.weights = [weight * (40 if make in PATTERNS else 1) for weight, (_, _, make) in zip(g.weights, RULES)]
             depth = g.pick([1, 1, 2])
         g.weights = [40 if make.__name__ in favoured else weight for weight, (_, _, make) in zip(g.weights, RULES)]
-        g.may_stop |= "hazard" in favoured
+        g.may_stop |= "hazard" in favoured and not is_real
         for number in range(g.pick([1, 1, 1, 2, 3])):
             name, rank = f"y{number}", g.pick([1, 1, 2, 2, 2, 3, *([2] if is_regular else [0, 0, 1])])
             if type is None or g.chance(0.5):
@@ -39,13 +39,18 @@ class Example:
                 scope.terms += [g.input(type, "Owned")] * 3
                 name = list(g.inputs)[-1]
             body = g.pick(scope.terms) if name[0] == "y" and number and scope.terms and g.chance(0.3) else None
-            self.outputs.append(export(name, (body or g.value(type, max(depth - (number > 0), 1), scope)).draft))
+            body = body or g.value(type, max(depth - (number > 0), 1), scope)
+            is_narrowed = name[0] == "y" and body.type.is_float and g.chance(0.04)
+            self.outputs.append(export(name, op(g.pick(FP8), body.draft) if is_narrowed else body.draft))
         # A run costs far less than a build, so there are many: from short axes to long, and some all aligned.
         reaches = [[0, 0, 0, 1], [0, 1, 1, 2, 3], [0, 1, 2, 3, 3, 4], [0], [1, 2], [5], [5, 5, 0, 4]]
         self.trials = [
             ({name: min(g.pick(LENGTHS[g.pick(reach)]), LONGEST[name]) for name in "nmk"}, g.random.randrange(1 << 16))
             for reach in reaches
         ]
+        if is_real:  # several blocks along two axes at once, and one axis so long that a reduction is split
+            self.trials[3] = ({name: g.pick([132, 257, 272, 384]) for name in "nmk"}, self.trials[3][1])
+            self.trials[4] = ({"n": g.pick([65536, 70001, 140000]), "m": g.pick([1, 2, 4]), "k": 2}, self.trials[4][1])
         self.target = g.pick(["cuda", "metal", "cpu"])
         self.skip = sorted({g.pick(OPTIONAL) for _ in range(g.pick([0, 0, 0, 0, 1, 2, 6]))})
 
@@ -55,7 +60,8 @@ class Example:
     def check(self, **options):
         with replaced(self.generator.hazards):
             twin = self.graph() if self.generator.hazards else None
-        return check(self.graph(), self.trials, twin=twin, skip=self.skip, target=self.target, **options)
+        options |= {"twin": twin, "skip": self.skip, "target": self.target, "is_real": self.generator.is_real}
+        return check(self.graph(), self.trials, **options)
 
     def shrink(self, still_fails):
         """Drops outputs, and puts simpler terms in the place of others, for as long as `still_fails()`."""

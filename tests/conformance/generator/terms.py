@@ -1,7 +1,7 @@
 """What the generator knows of a value: its type, and how large its floats can be.
 
-Every float is a whole number, an infinity or NaN, and is kept small enough that sums and products are exact. So no
-order of a fold, no contraction and no wider arithmetic changes a result, and results are compared exactly.
+In the exact mode, every float is a whole number, an infinity or NaN, and is kept small enough that sums and products
+are exact. So no order of a fold, no contraction and no wider arithmetic changes a result.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from tests.model.graphs import Draft
 SIGNED, UNSIGNED = ("i8", "i16", "i32", "i64"), ("u8", "u16", "u32", "u64")
 INTEGERS = SIGNED + UNSIGNED
 EXACT = {"bf16": 1 << 8, "f16": 1 << 11, "f32": 1 << 24, "f64": 1 << 53}  # every whole number up to this is a value
+FP8 = ("f8e4m3", "f8e5m2")
 SMALL = 9  # the largest float in an input, a literal or a loop's state
 STAND_IN = "stand_in"  # the input whose value takes the place of a failure, in a graph's harmless twin
 
@@ -122,18 +123,20 @@ def dtype_of(element):
     return np.dtype([(name, dtype_of(scalar)) for name, scalar in zip(names, element.fields)])
 
 
-def sample(rng, element, shape, extreme):
+def sample(rng, element, shape, extreme, is_real=False):
     """Small numbers; if `extreme`, among them a few of those at which arithmetic goes wrong."""
     dtype = dtype_of(element)
     if isinstance(element, Struct):
         array = np.zeros(shape, dtype)
         for name, scalar in zip(dtype.names, element.fields):
-            array[name] = sample(rng, scalar, shape, extreme)
+            array[name] = sample(rng, scalar, shape, extreme, is_real)
         return array
     if element == "bool":
         return np.asarray(rng.random(shape) < rng.choice([0.5, 0.5, 0.02, 0.98]))
     array = np.array(rng.integers(0 if element in UNSIGNED else -SMALL, SMALL + 1, shape)).astype(dtype)
-    if extreme and element in EXACT:
+    if is_real and SCALARS[element].is_float:
+        array = np.array(rng.standard_normal(shape) + rng.choice([0, 0, 1, 3])).astype(dtype)
+    if extreme and SCALARS[element].is_float:
         odd, share = np.array([np.nan, np.inf, -np.inf, -0.0], dtype), min(0.3, 1.5 / max(array.size, 1))
     elif extreme:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
