@@ -152,7 +152,7 @@ def install_project(testing: bool) -> None:
             raise SetupError(f"{sys.executable} cannot make an environment, since it lacks the ensurepip module")
         run(f"Making {VENV}", sys.executable, "-m", "venv", VENV)
     old_driver = ",cuda12" * has_cuda_12_driver()
-    extras = ("test" if testing else "cpu,cuda,metal") + old_driver
+    extras = ("test" if testing else "cpu,cuda,metal,profile") + old_driver
     stamp = VENV / "ikun-installed.txt"
     enough = {f"{each} {fingerprint()}" for each in (extras, f"test{old_driver}")}  # `test` takes in the others
     if not stamp.exists() or stamp.read_text("utf-8") not in enough:

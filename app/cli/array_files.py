@@ -35,19 +35,22 @@ def read_inputs(path: Path, graph: Graph) -> dict[str, Any]:
     declared = {name: {field.path: field.dtype for field in each.fields} for name, each in inputs_of(graph).items()}
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-            arrays = {name.removesuffix(".npy"): _read_array(archive.read(name)) for name in archive.namelist()}
+            arrays = {name.removesuffix(".npy"): _read_array(name, archive.read(name)) for name in archive.namelist()}
     except Exception as error:  # zipfile, each decompressor and NumPy's header parser have their own
         raise RunError(f"cannot read {path} as .npz: {getattr(error, 'strerror', None) or error}") from None
     return {name: _as_given(array, declared.get(name, {})) for name, array in arrays.items()}
 
 
-def _read_array(content: bytes) -> Any:
+def _read_array(name: str, content: bytes) -> Any:
     """NumPy saves float8_e5m2 as '<f1', which it then refuses to load."""
     header, newline, _ = content[: 1 << 16].partition(b"\n")
     stream = io.BytesIO(content)
     stream.write(header.replace(b"'<f1'", b"'|V1'") + newline)
     stream.seek(0)
-    return np.lib.format.read_array(stream, allow_pickle=False)
+    try:
+        return np.lib.format.read_array(stream, allow_pickle=False)
+    except ValueError as error:
+        raise ValueError(f"{name.removesuffix('.npy')!r} is not an array of numbers: {error}") from None
 
 
 def _as_given(array: Any, declared: Mapping[tuple[str, ...], Scalar]) -> Any:

@@ -1,6 +1,7 @@
 """The hidden files through which a file is replaced. A process that is killed leaves none, or none for long."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import sys
@@ -69,15 +70,30 @@ def replace(target: Path, content: bytes) -> None:
             draft.replace(target)
 
 
+def _aside(target: Path) -> Path:
+    """Where a file with hard links waits while it is overwritten. After a kill, the next save finds it there."""
+    return target.with_name(f".ikun-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}.link")
+
+
+def _is_waiting(aside: Path) -> bool:
+    return aside.is_file() and not aside.is_symlink()
+
+
+def has_other_names(target: Path) -> bool:
+    return target.exists() and (target.stat().st_nlink > 1 or _is_waiting(_aside(target)))
+
+
 def replace_under_all_names(target: Path, content: bytes) -> None:
     """For a file with hard links, which can only be overwritten. Meanwhile a whole copy stands in as the target."""
-    with _spare_name(target) as aside, _locked(target.open("r+b", 0)) as file:
-        old = file.read()
-        os.link(target, aside)
+    aside = _aside(target)
+    with _locked((aside if _is_waiting(aside) else target).open("r+b", 0)) as file:
+        old = target.read_bytes()
+        if not _is_waiting(aside):
+            os.link(target, aside)
         if sys.platform == "win32":  # where an open file cannot be replaced
             file.close()
-        replace(target, content)
         try:
+            replace(target, content)
             with aside.open("r+b", 0) as shared:
                 try:
                     _overwrite(shared, content)
@@ -87,6 +103,7 @@ def replace_under_all_names(target: Path, content: bytes) -> None:
         finally:
             if aside.read_bytes() in (old, content):
                 aside.replace(target)
+            aside.unlink(missing_ok=True)
 
 
 def _nameless_file(folder: Path) -> BinaryIO | None:

@@ -242,7 +242,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     if target.exists():
         target.open("ab").close()  # renaming alone would get round a read-only file
     drafts.remove_abandoned(target.parent)
-    if target.exists() and target.stat().st_nlink > 1:
+    if drafts.has_other_names(target):
         drafts.replace_under_all_names(target, content)
     else:
         drafts.replace(target, content)

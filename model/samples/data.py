@@ -6,11 +6,10 @@ import pathlib
 import zlib
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ikun.model.document.graph import Graph
 from ikun.model.ir import size_expr
 from ikun.model.ir.fitting import fitted
 from ikun.model.ir.primitives import Array, stored_dtype
@@ -21,13 +20,16 @@ from ikun.model.language.types import Size, Type
 from ikun.model.samples.images import read_image
 from ikun.model.samples.recipes import Field, Input, Path, Recipe, inputs_of, sizes_of
 
+if TYPE_CHECKING:  # samples are also made on another machine, which need not have networkx
+    from ikun.model.document.graph import Graph
+
 MOST_ELEMENTS, _MOST_KEPT = 1 << 28, 1 << 22
 
 
 class Samples:
     """A graph's sample inputs. Files and listed values give their own sizes. Faults are GraphErrors."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: "Graph") -> None:
         self.inputs = inputs_of(graph)
         self.sizes = sizes_of(graph, self.inputs)
         self.fixed_by: dict[str, str] = {}  # the input whose data gives a size

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ikun.model.document.graph import Graph
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.ir.scalars import BOOL, I64, Number, Scalar
 from ikun.model.language.types import Size, Type, parse_type
+
+if TYPE_CHECKING:  # samples are also made on another machine, which need not have networkx
+    from ikun.model.document.graph import Graph
 
 Path = tuple[str, ...]
 _DEFAULT_SIZES = {1: 1000, 2: 64, 3: 16}  # by the most axes of any input that has the size
@@ -103,7 +105,7 @@ class Input:
         return GraphError(Diagnostic(self.node, Severity.ERROR, message, title="input"))
 
 
-def inputs_of(graph: Graph) -> dict[str, Input]:
+def inputs_of(graph: "Graph") -> dict[str, Input]:
     """The Symbols whose types can be read, by name. Of two with one name, that with a sample counts."""
     found: dict[str, Input] = {}
     for id, stored in graph.dag.nodes(data=True):
@@ -119,7 +121,7 @@ def inputs_of(graph: Graph) -> dict[str, Input]:
     return dict(sorted(found.items()))
 
 
-def sizes_of(graph: Graph, inputs: Mapping[str, Input]) -> dict[str, int]:
+def sizes_of(graph: "Graph", inputs: Mapping[str, Input]) -> dict[str, int]:
     """The sample value of each size name in `inputs`. An input that is itself a size gives its own."""
     ranks: dict[str, int] = {}
     for each in inputs.values():
@@ -136,11 +138,11 @@ def sizes_of(graph: Graph, inputs: Mapping[str, Input]) -> dict[str, int]:
     return sizes
 
 
-def chosen_sizes(graph: Graph) -> Mapping[str, Any]:
+def chosen_sizes(graph: "Graph") -> Mapping[str, Any]:
     return _mapping(_mapping(graph.data.get("samples")).get("sizes"))
 
 
-def with_size(graph: Graph, name: str, size: int) -> dict[str, Any]:
+def with_size(graph: "Graph", name: str, size: int) -> dict[str, Any]:
     """The graph's `samples` with one size changed."""
     return {**_mapping(graph.data.get("samples")), "sizes": {**chosen_sizes(graph), name: size}}
 

@@ -1,4 +1,4 @@
-"""The known-answer graphs. Between them they reach every schedule; tests/runtime/test_doctor.py holds that.
+"""The known-answer graphs. Between them they reach every schedule: test_doctor_coverage.py holds that.
 
 The answers come from NumPy alone, so a fault that the compiler and the interpreter share still shows.
 """
@@ -91,6 +91,11 @@ def _updated(function: Any, start: Any, places: Any, values: Any) -> Any:
     return start
 
 
+def _greatest(a: Any) -> Any:
+    places = np.argsort(-a, kind="stable")[:, :5]
+    return np.take_along_axis(a, places, 1), places
+
+
 def _prefixes(a: Any) -> Any:
     return (a * (np.arange(a.shape[1]) < (abs(a[:, :1]) * a.shape[1] // 4))).sum(1)
 
@@ -104,6 +109,7 @@ _SWAPPED = "map(lambda p: {'u': p.w, 'v': p.u + p.v, 'w': p.u}, points)"
 _ROWS = "r=68 c=516, r=300 c=47, r=5 c=4100, r=3 c=12000, r=2 c=32000, r=2 c=70004"
 _COLUMNS = "r=132 c=260, r=67 c=131, r=9001 c=4"
 _PRODUCTS = "m=264 k=40 p=136, m=67 k=19 p=35, m=24 k=1032 p=24, m=4 k=4104 p=8, m=1416 k=8 p=1416"
+_SORTED = "r=68 c=300, r=300 c=20, r=3 c=1000, r=3 c=2000, r=2 c=4000, r=2 c=20000"
 _BINS = "n=70004 b=30011, n=300004 b=52"
 
 # fmt: off
@@ -160,6 +166,8 @@ CASES = {case.name: case for case in (
     Case("half-product", _PRODUCT("left16", "right16"),
          lambda left16, right16: f16(np.dot(f32(left16), f32(right16))), _PRODUCTS),
     Case("nearest", _NEAREST, _nearest, "m=2052 k=4 p=68, m=67 k=131 p=131, m=6 k=3 p=5"),
+    Case("sort", ["sort(a)", "argsort(a)"], lambda a: (np.sort(a), np.argsort(a, kind="stable")), _SORTED),
+    Case("top-k", ["top_k(a, 5)[0]", "top_k(a, 5)[1]"], _greatest, "r=68 c=516, r=300 c=20, r=2 c=20000"),
     Case("streams", formula("amax(x) * s", s=within("Async", "x + y")), lambda x, y: x.max() * (x + y)),
     Case("host", formula("top * y", top=within("Cpu", "amax(x)")), lambda x, y: x.max() * y),
 )}

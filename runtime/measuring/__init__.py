@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ikun.emit.launchers.interface import variables as plan_variables
 from ikun.lowering.explain.units import in_seconds
-from ikun.model.document.graph import Graph, Node
 from ikun.model.errors import RunError
 from ikun.model.ir.scalars import Number
 from ikun.model.ir.size_expr import Variable
@@ -21,6 +20,9 @@ from ikun.runtime.devices import device_named
 from ikun.runtime.devices.remote import RemoteHost, RemoteKernel
 from ikun.runtime.measuring import timing
 from ikun.runtime.measuring.timing import Timing
+
+if TYPE_CHECKING:  # this also runs on another machine, which need not have networkx
+    from ikun.model.document.graph import Graph
 
 Values = Mapping[str, Any]  # by name. Those that this module gives may be on another machine: only hand them back to it
 
@@ -51,7 +53,7 @@ def sent(kernel: Kernel, values: Values) -> Values:
     return copy
 
 
-def placed_inputs(kernel: Kernel, graph: Graph, given: Values | None) -> Values:
+def placed_inputs(kernel: Kernel, graph: "Graph", given: Values | None) -> Values:
     """On the kernel's machine: those that are given, which are checked here first, or else the graph's samples."""
     if given is None:
         return sample_inputs(kernel, Samples(graph))
@@ -148,6 +150,8 @@ def roofs(device: str) -> tuple[float, float]:
 
 
 def _formula_kernel(device: str, text: str) -> Kernel:
+    from ikun.model.document.graph import Graph, Node
+
     nodes = [
         Node("x", "Symbol", {"name": "x", "type": "f32[n]"}),
         Node("f", "Formula", {"text": text}, {"x": "x"}),

@@ -74,7 +74,10 @@ def test_it_goes_on_after_a_hang(planted, monkeypatch):
 
 @needs_cpu
 def test_a_case_that_needs_what_is_not_installed_has_not_passed_or_failed(command, monkeypatch):
-    script = "import ikun.runtime.doctor.__main__ as jobs; jobs.probe.lacks_compiler = lambda: 'no Zig'; jobs.main()"
+    script = (
+        "import types, ikun.runtime.doctor.__main__ as jobs; "
+        "jobs.checks.probe = types.SimpleNamespace(lacks_compiler=lambda: 'no Zig'); jobs.main()"
+    )
     monkeypatch.setattr(examine, "COMMAND", (sys.executable, "-P", "-c", script))
     status, out, _ = command("doctor --on cuda-sim --case host --case map")
     assert status == 0 and "Passed 1 of 2" in out and "Not run, host: it has kernels for the CPU, and no Zig" in out

@@ -72,7 +72,7 @@ def test_all_is_set_up_once(machine, capsys):
     assert packages.startswith("sudo ") and all(name in packages for name in ("-venv", "libegl1", "fonts"))
     assert "xcb" not in packages and "openssh" not in packages
     assert "libegl1" in capsys.readouterr().err
-    assert "-m venv" in venv and pip.endswith("-e .[cpu,cuda,metal]") and editor.endswith("-m ikun")
+    assert "-m venv" in venv and pip.endswith("-e .[cpu,cuda,metal,profile]") and editor.endswith("-m ikun")
     assert machine.start() == [editor]
     *_, pip, tests = machine.start("test", "-k", "x")
     assert pip.endswith("-e .[test]") and tests.endswith("pytest -n auto -k x")

@@ -223,6 +223,26 @@ def test_a_killed_save_leaves_the_old_file_and_nothing_that_outlasts_the_next(tm
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(("step", "calls"), [("fsync", 0), ("replace", 0), ("fsync", 1), ("replace", 1)])
+def test_the_save_after_a_killed_one_joins_the_hard_links_again(tmp_path, step, calls):
+    (first := tmp_path / "first").write_text("old")
+    (second := tmp_path / "second").hardlink_to(first)
+    if not (child := os.fork()):
+        try:
+            real, count = getattr(os, step), itertools.count()
+            setattr(os, step, lambda *given: os._exit(9) if next(count) == calls else real(*given))
+            save(loads(SCALE), first)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    assert {first.read_text(), second.read_text()} <= {"old", SCALE}
+    save(loads(SCALE), first)
+    assert first.samefile(second) and second.read_text() == SCALE
+    assert sorted(tmp_path.iterdir()) == [first, second]
+
+
 @pytest.mark.parametrize("nameless", [True, False])
 def test_a_save_leaves_the_draft_of_another_that_is_under_way(tmp_path, monkeypatch, nameless):
     def save_another_first(draft, target):

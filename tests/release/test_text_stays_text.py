@@ -176,7 +176,7 @@ def test_nothing_acts_on_the_terminal(line, ikun_command):
 
 def test_outputs_of_any_name_go_into_one_npz(ikun_command):
     ikun.save(EVERYTHING, "g.ikun.json")
-    assert ikun_command("run", "g.ikun.json", "--on", "reference", "-o", "out.npz") == (0, "")
+    assert ikun_command("run", "g.ikun.json", "--on", "reference", "-o", "out.npz") == (0, "device: reference\n")
     with np.load("out.npz") as outputs:
         assert len(outputs.files) == len(TEXTS) and MARKUP in outputs
 
