@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from PySide6.QtGui import QUndoCommand, QUndoStack
 
 from ikun.model.document.graph import Changes, Graph, Node
 from ikun.model.editing.arrange import laid_out
-from ikun.model.editing.edit import DRAWING_KEYS, Edit, Level, drawn_in, level_of
+from ikun.model.editing.edit import DRAWING_KEYS, Edit, Level, drawn_in, ids_of_kind, level_of
 from ikun.model.editing.wiring import declared_sort, settle
 from ikun.model.errors import Diagnostic, Fix, GraphError, Severity
 from ikun.model.language.kinds import Sort
@@ -173,6 +173,8 @@ class Document(QObject):
     def set_analysis(
         self, types: Mapping[str, str], sorts: Mapping[str, Sort], diagnostics: Iterable[Diagnostic]
     ) -> None:
+        if not ids_of_kind(self.graph, "Export"):  # a graph that has only been begun is not at fault
+            diagnostics = (each if each.node else replace(each, severity=Severity.NOTE) for each in diagnostics)
         self.types, self.sorts, self.diagnostics = types, sorts, tuple(diagnostics)
         self._problems, self.is_analysis_current = {}, True
         for problem in self.diagnostics:

@@ -14,7 +14,7 @@ from ikun.model.editing.arrange import keep_clear, make_room, move
 from ikun.model.editing.catalogue import Entry
 from ikun.model.editing.edit import position
 from ikun.model.editing.faces import Faces
-from ikun.model.editing.layout import COLUMN_GAP, Point
+from ikun.model.editing.layout import CLUSTER_MARGIN, CLUSTER_TITLE, COLUMN_GAP, Point
 from ikun.model.editing.settings import syntax_fault
 from ikun.model.language.kinds import Sort
 
@@ -76,7 +76,7 @@ def search(view: GraphView, place: Place) -> Picker:
 def _room_for_wires(graph: Graph, id: str, new: list[str]) -> float:
     """How far right a node must go to leave the column of the Symbols that it names."""
     faces = Faces(graph)
-    rect, sources = faces.rect(graph[id]), (graph[each] for each in graph.dag.predecessors(id) if each not in new)
+    rect, sources = faces.rect(graph[id]), (graph[each] for each in faces.sources(id) if each not in new)
     rects = [faces.rect(source) for source in sources if position(source)]
     ends = [each.right + COLUMN_GAP for each in rects if each.left < rect.right and rect.left < each.right]
     return max(ends, default=rect.left) - rect.left
@@ -96,13 +96,13 @@ def add(view: GraphView, entry: Entry, place: Place) -> None:
         for wire in place.into:
             wiring.connect(edit, wire._replace(source=added))
         if place.source and place.into:
-            make_room(edit, added)
+            make_room(edit, added, still=[id for id in new if id != added])
         else:
             if place.into:
                 move(edit, new, point[0] - Faces(graph).rect(graph[added]).right, 0)
             else:
                 move(edit, new, _room_for_wires(graph, enters, new), 0)
-            keep_clear(edit, new)
+            keep_clear(edit, new, margin=CLUSTER_MARGIN + CLUSTER_TITLE if Faces(graph).loop(graph[added]) else 0)
     document.reveal(new)
     document.select([added])
     view.show_all_if_it_fits(may_shrink=showed_all)

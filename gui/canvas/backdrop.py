@@ -93,7 +93,7 @@ def _paint_frame(painter: QPainter, frame: Frame, is_selected: bool) -> None:
 
 def _paint_zone(painter: QPainter, zone: Zone, rect: QRectF, outline: QPainterPath) -> None:
     tint = theme.colours.named(ZONE_COLOURS[zone.kind])
-    _paint_area(painter, outline, translucent(tint, 0.06), QPen(translucent(tint, 0.42), 1))
+    _paint_area(painter, outline, translucent(tint, 0.08 if zone.entries else 0.06), QPen(translucent(tint, 0.42), 1))
     painter.setFont(ui_font(11, bold=True))
     painter.setPen(tint)
     painter.drawText(QRectF(rect.left() + CLUSTER_MARGIN, rect.top() + 5, rect.width() - 20, 18), _LEFT, zone.title)

@@ -44,8 +44,7 @@ class Cable:
 
     @property
     def wire(self) -> Wire:
-        assert self.row.port is not None
-        return Wire(self.source.id, self.target.id, self.row.port.name, self.row.position)
+        return self.row.wire_from(self.source.id)
 
     def nearest(self, point: Point) -> tuple[float, int]:
         """How far the point is from the cable, and how many reroutes come before that place."""

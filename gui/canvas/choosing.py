@@ -12,7 +12,7 @@ from ikun.gui.help import problem_text
 from ikun.gui.widgets.picker import Choice, Picker
 from ikun.model.document.graph import Wire
 from ikun.model.editing import wiring
-from ikun.model.editing.edit import drawn_in, is_inline, level_of, text_of
+from ikun.model.editing.edit import drawn_in, has_box, level_of, text_of
 from ikun.model.editing.faces import Faces
 from ikun.model.editing.routing import curve_points
 
@@ -28,7 +28,7 @@ def find(canvas: Canvas) -> None:
     """Searches titles, kinds, ids, settings and comments, in groups too, and the frames in view."""
     document, graph, faces, choices = canvas.document, canvas.document.graph, Faces(canvas.document.graph), []
     for node in sorted(graph.nodes(), key=lambda node: node.id not in canvas.drawing.boxes):
-        if not is_inline(graph, node):
+        if has_box(graph, node):
             face = canvas.drawing.boxes[node.id].face if node.id in canvas.drawing.boxes else faces.of(node)
             texts = " ".join(filter(None, [*(row.text for row in face.rows), text_of(node, "comment")]))
             group = level_of(graph, node)
@@ -63,12 +63,18 @@ def connect(canvas: Canvas) -> None:
 
     ranked = []
     for box in canvas.drawing.boxes.values():
-        for row in box.face.rows if box.id not in upstream else ():
-            if row.port and row.port.accepts & sort and row.source != source.id:
+        for row in box.face.rows:
+            if (
+                row.port
+                and row.owner not in upstream
+                and box is not source
+                and row.port.accepts & sort
+                and row.source != source.id
+            ):
                 title = f"{box.face.title} {row.label or f'{row.port.name} (another)'}"
-                run = partial(wire_up, Wire(source.id, box.id, row.port.name, row.position))
+                run = partial(wire_up, row.wire_from(source.id))
                 distance = abs(box.rect.left - source.rect.right) + abs(box.rect.top - source.rect.top)
-                detail = f"{box.id}, in use" if row.source or row.text else box.id
+                detail = "in use" if row.source or row.text else document.types.get(box.id, "")[:28]
                 ranked.append(
                     (
                         (bool(row.source or row.text), distance),

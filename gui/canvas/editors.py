@@ -20,7 +20,7 @@ from ikun.model.document.graph import Graph
 from ikun.model.editing import groups
 from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.edit import Edit, text_of
-from ikun.model.editing.faces import HEADER, NAMED_BY, Role, Row, takes_text
+from ikun.model.editing.faces import CODE_COLUMNS, HEADER, NAMED_BY, Role, Row, takes_text
 from ikun.model.editing.frames import Frame, put_frame
 from ikun.model.editing.settings import set_setting, type_setting
 from ikun.model.editing.wiring import settle, type_into_port
@@ -87,7 +87,10 @@ class Editors(QObject):
         if port:
             line = QLineEdit(row.text)
             self._open(
-                line, area, f"Set {row.label}", lambda e, text: type_into_port(e, id, port.name, row.position, text)
+                line,
+                area,
+                f"Set {row.label}",
+                lambda e, text: type_into_port(e, row.owner, port.name, row.position, text),
             )
         elif setting is None:
             return
@@ -165,6 +168,8 @@ class Editors(QObject):
             zoom = max(self._view.zoom, _LEGIBLE_ZOOM)
             widget.setFont(code_font(round(11.5 * zoom)))
             metrics, lines = widget.fontMetrics(), self._typed().split("\n")
+            if isinstance(widget, FormulaEditor):
+                lines = [line[:CODE_COLUMNS] for line in lines for _ in range(1 + len(line) // (CODE_COLUMNS - 6))]
             width = max(self._area.width() * zoom, max(map(metrics.horizontalAdvance, lines)) + 26)
             height = max(self._area.height() * zoom, metrics.lineSpacing() * len(lines) + (8 if len(lines) > 1 else 5))
             area = QRect(self._view.mapFromScene(self._area.topLeft()), QRectF(0, 0, width, height).toRect().size())

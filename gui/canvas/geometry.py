@@ -9,10 +9,11 @@ from ikun.gui.canvas.boxes import Box, Cable
 from ikun.gui.canvas.zone_areas import ZoneAreas
 from ikun.gui.document import Document, Step
 from ikun.model.editing import wiring
-from ikun.model.editing.edit import Rect, around, is_inline, level_of, nodes_at, position, reroutes
+from ikun.model.editing.edit import Rect, around, has_box, level_of, nodes_at, position, reroutes
 from ikun.model.editing.faces import HEADER, Faces, Role, Row
 from ikun.model.editing.frames import Frame, frames_at, heading_height
 from ikun.model.editing.layout import Point
+from ikun.model.editing.loops import Loop
 from ikun.model.editing.zones import Zone, title_area
 
 DETAIL_ZOOM, FEW_NODES = 0.4, 150  # further out, a graph of more nodes is drawn as an overview
@@ -49,6 +50,8 @@ class Drawing:
         self.boxes: dict[str, Box] = {}
         self.cables: dict[Cable, None] = {}
         self.frames: list[Frame] = []
+        self.loops: dict[str, Loop] = {}
+        self._sizes = frozenset[str]()
         self.areas = ZoneAreas()
         self.rebuild()
 
@@ -56,7 +59,7 @@ class Drawing:
         graph = self.document.graph
         faces = Faces(graph)
         self.boxes = {node.id: Box(node, faces.of(node)) for node in nodes_at(graph, self.document.level)}
-        self.cables = {}
+        self.cables, self.loops, self._sizes = {}, faces.loops, faces.sizes
         for box in self.boxes.values():
             self._lay_cables(box)
         self._changed(structure=True)
@@ -69,19 +72,29 @@ class Drawing:
         if "Module" in kinds and step.alters_meaning:
             self.rebuild()
             return
-        ids = dict.fromkeys(step.nodes)
+        ids, faces = dict.fromkeys(step.nodes), Faces(graph)
         if step.alters_meaning:
             ids |= dict.fromkeys(wire.source for node in concerned for wire in node.wires())
             if not kinds.isdisjoint(_DEFINING_KINDS):
                 ids |= dict.fromkeys(box.id for box in self.boxes.values() if box.node.kind == "Apply")
+            if "Symbol" in kinds and faces.sizes != self._sizes:
+                self._sizes = faces.sizes
+                ids |= dict.fromkeys(box.id for box in self.boxes.values() if box.node.kind == "Formula")
         nodes = {id: graph[id] for id in ids if id in graph}
         for id, node in list(nodes.items()):
             if id not in self.boxes or node.data.get("inline") or level_of(graph, node) != self.document.level:
                 nodes |= {user: graph[user] for user in graph.dag.successors(id) if user not in nodes}
-        shown = {
-            id: n for id, n in nodes.items() if level_of(graph, n) == self.document.level and not is_inline(graph, n)
+        # Each box of a loop shows ports of its other nodes, so they are all made again together.
+        old_loops, self.loops = self.loops, faces.loops
+        changed = [
+            id for id in old_loops.keys() | self.loops.keys() if id in nodes or old_loops.get(id) != self.loops.get(id)
+        ]
+        in_loops = {
+            each for id in changed for loops in (old_loops, self.loops) if id in loops for each in loops[id].ids
         }
-        count, faces = len(self.boxes), Faces(graph)
+        nodes |= {id: graph[id] for id in sorted(in_loops) if id in graph}
+        shown = {id: n for id, n in nodes.items() if level_of(graph, n) == self.document.level and has_box(graph, n)}
+        count = len(self.boxes)
         for id in ids | nodes:
             if box := self.boxes.get(id):
                 for cable in box.cables_in:
@@ -99,7 +112,10 @@ class Drawing:
                 cable.route()
         for id in shown:
             self._lay_cables(self.boxes[id])
-        self._changed(structure=step.alters_meaning or count != len(self.boxes) or len(shown) < len(step.nodes))
+        is_regrouped = old_loops.keys() != self.loops.keys() or not all(
+            id in shown or id in in_loops for id in step.nodes
+        )
+        self._changed(structure=step.alters_meaning or count != len(self.boxes) or is_regrouped)
 
     def _lay_cables(self, box: Box) -> None:
         bends = reroutes(box.node)
@@ -128,7 +144,7 @@ class Drawing:
 
     def zones(self) -> list[tuple[Zone, Rect]]:
         """Outermost first."""
-        return self.areas.all(self.document.graph, self.boxes, self.frames)
+        return self.areas.all(self.document.graph, self.loops, self.boxes, self.frames)
 
     def is_detailed_at(self, zoom: float) -> bool:
         return zoom >= DETAIL_ZOOM or len(self.boxes) <= FEW_NODES
@@ -163,11 +179,12 @@ class Drawing:
         hit = self.cable_at(point, 12, but) or self.cable_at(middle, min(box.face.height / 2, 28), but)
         if hit is None or (cable := hit.cable) is None or cable.row.port is None:
             return None
+        graph = self.document.graph
         has_port = wiring.best_row(
-            self.document.graph, box.node, cable.source.node, self.document.sort_of(cable.source.node)
+            graph, Faces(graph).inlet(box.id), cable.source.node, self.document.sort_of(cable.source.node)
         )
         if has_port and not wiring.misfit(box.node, cable.target.node, cable.row.port):
-            return None if self.document.graph.would_cycle(box.id, cable.target.id) else cable
+            return None if graph.would_cycle(box.id, cable.row.owner) else cable
         return None
 
     def boxes_in(self, area: Rect) -> list[Box]:

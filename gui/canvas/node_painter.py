@@ -14,15 +14,14 @@ from ikun.gui.theme import code_font, mix, theme, ui_font
 from ikun.gui.widgets.icons import draw_icon
 from ikun.gui.widgets.syntax import fault_format, formula_formats, qt_length
 from ikun.model.editing.faces import (
-    CODE_COLUMNS,
     CODE_LINE,
-    CODE_LINES,
     HEADER,
     Face,
     Role,
     Row,
     takes_text,
     text_width,
+    wrapped,
 )
 from ikun.model.errors import Diagnostic, Severity
 from ikun.model.language.kinds import Form, Sort
@@ -50,6 +49,10 @@ def look_of(drawing: Drawing, box: Box) -> Look:
     document = drawing.document
     arriving = {cable.source.id: document.sort_of(cable.source.node) for cable in box.cables_in}
     style = CALL_STYLE if box.node.kind == "Apply" and box.face.badge else node_style(box.node)
+    if (loop := drawing.loops.get(box.id)) and box.id in loop.entries:
+        style = ("blue", "variable") if box.node.kind == "Symbol" else style
+    elif loop and box.node.kind == "Extension":
+        style = "blue", style[1]
     return Look(
         box.face, style, document.types.get(box.id, ""), document.sort_of(box.node), arriving,
         document.problems_on(box.id), box.id in document.selection, box.node.data.get("bypass") is True,
@@ -194,15 +197,13 @@ def _paint_row(painter: QPainter, look: Look, row: Row) -> None:
 
 
 def _paint_code(painter: QPainter, area: QRectF, text: str, faults: list[tuple[int, int]]) -> None:
-    lines, offset = text.split("\n"), 0
     painter.setPen(theme.colours.text)
-    for number, whole in enumerate(lines[:CODE_LINES]):
-        is_cut = len(whole) > CODE_COLUMNS or (number == CODE_LINES - 1 and len(lines) > CODE_LINES)
-        line = whole[: CODE_COLUMNS - 1] + "…" if is_cut else whole
+    for number, (offset, line) in enumerate(wrapped(text)):
+        indent = len(line) - len(line.lstrip())
         styles = list(formula_formats(line))
         for start, end in faults:
-            if start <= offset + len(line) and end > offset:
-                first = max(0, min(start - offset, len(line) - 1))
+            if start <= offset + len(line) and end > offset + indent:
+                first = max(indent, min(start - offset, len(line) - 1))
                 styles.append((qt_length(line[:first]), max(1, qt_length(line[first : end - offset])), fault_format()))
         ranges = []
         for start, length, style in styles:
@@ -214,7 +215,6 @@ def _paint_code(painter: QPainter, area: QRectF, text: str, faults: list[tuple[i
         layout.createLine()
         layout.endLayout()
         layout.draw(painter, QPointF(area.left(), area.top() + 5 + number * CODE_LINE))
-        offset += len(whole) + 1
 
 
 def _paint_badge(painter: QPainter, centre: QPointF, severity: Severity) -> None:

@@ -12,7 +12,7 @@ from ikun.gui.canvas import adding
 from ikun.gui.canvas.boxes import Box
 from ikun.gui.canvas.canvas import Canvas
 from ikun.model.document.file import dumps, loads
-from ikun.model.editing import arrange, clipboard, formulas, frames, groups, wiring
+from ikun.model.editing import arrange, clipboard, formulas, frames, groups, loop_edits, wiring
 from ikun.model.editing.edit import Edit, Rect, around, drawn_in
 from ikun.model.editing.layout import COLUMN_GAP
 from ikun.model.errors import GraphError
@@ -78,6 +78,7 @@ def paste(canvas: Canvas) -> None:
     if pasted := document.make("Paste", lambda edit: clipboard.paste(edit, fragment, canvas.pointer())):
         renamed, added = pasted
         document.select(filter(canvas.drawing.boxes.__contains__, renamed.values()), added)
+        canvas.reveal_selection()
 
 
 def duplicate(canvas: Canvas) -> None:
@@ -170,6 +171,17 @@ def edit_or_enter(canvas: Canvas) -> None:
 
 def leave_group(canvas: Canvas) -> None:
     canvas.document.go_to(canvas.document.trail[:-1])
+
+
+def toggle_loop_nodes(canvas: Canvas) -> None:
+    _transform(
+        canvas, "Show or Hide a Loop's Nodes", lambda edit: loop_edits.toggle_parts(edit, canvas.document.selection)
+    )
+
+
+def add_reg(canvas: Canvas) -> None:
+    if box := only_box(canvas):
+        _transform(canvas, "Carry Another Value", lambda edit: [loop_edits.add_reg(edit, box.id)])
 
 
 def _transform(canvas: Canvas, title: str, change: Callable[[Edit], list[str]]) -> None:

@@ -38,7 +38,7 @@ _GROUP_ICONS = {
     "structure": "braces", "arrays": "grid-3x3", "folds": "sigma",
 }  # fmt: skip
 CALL_STYLE = "violet", "package"
-ZONE_COLOURS = {"Lambda": "violet", "Repeat": "orange", "WithContext": "yellow"}
+ZONE_COLOURS = {"Map": "blue", "Lambda": "violet", "Repeat": "orange", "WithContext": "yellow"}
 
 _WIRES = {  # colour, width, dashes
     Sort.SCALAR: ("green", 1.6, None),

@@ -39,7 +39,7 @@ class _WireDrag(Gesture):
             self.objection = f"{target.face.title} has no free port that takes {wiring.describe(self.sort)}"
         else:
             self.objection = wiring.misfit(source.node, target.node, row.port)
-            self.wire = None if self.objection else Wire(source.id, target.id, row.port.name, row.position)
+            self.wire = None if self.objection else row.wire_from(source.id)
 
     def show_objection(self) -> None:
         self.view.say(self.objection or "")
@@ -87,7 +87,7 @@ class DragFromOutput(_WireDrag):
         return self._source.output, self._end
 
     def fitting(self, box: Box) -> list[Point]:
-        rows = () if box.id in self._upstream else box.face.rows
+        rows = (row for row in box.face.rows if row.owner not in self._upstream)
         return [box.socket(row) for row in rows if row.port and row.port.accepts & self.sort]
 
     def drag(self, previous: Point) -> None:
@@ -97,7 +97,7 @@ class DragFromOutput(_WireDrag):
         if (box := hit.box) and (box is not self._source or hit.row):
             is_aimed = hit.row is not None and hit.row.port is not None and not box.face.collapsed
             row = hit.row if is_aimed else wiring.best_row(self.document.graph, box.node, self._source.node, self.sort)
-            self.aim(self._source, box, row, box.id in self._upstream)
+            self.aim(self._source, box, row, (row.owner if row else box.id) in self._upstream)
             if self.wire and row and not box.face.collapsed:
                 self._end = box.socket(row)
         self.show_objection()
@@ -125,11 +125,11 @@ class DragFromPort(_WireDrag):
     def __init__(self, view: GraphView, start: Point, target: Box, row: Row) -> None:
         super().__init__(view, start)
         assert row.port is not None
-        self._target, self._row, self._port, self.sort = target, row, row.port, row.port.accepts
+        self._target, self._row, self.sort = target, row, row.port.accepts
         self._end = start
 
     def begin(self) -> None:
-        self._downstream = nx.descendants(self.document.graph.dag, self._target.id) | {self._target.id}
+        self._downstream = nx.descendants(self.document.graph.dag, self._row.owner) | {self._row.owner, self._target.id}
 
     def ends(self) -> tuple[Point, Point]:
         return self._end, self._target.socket(self._row)
@@ -151,5 +151,5 @@ class DragFromPort(_WireDrag):
             with self.document.edit("Connect") as edit:
                 wiring.connect(edit, self.wire)
         elif not self._is_over_node:
-            into = Wire("", self._target.id, self._port.name, self._row.position)
+            into = self._row.wire_from("")
             self.search(adding.Place(self.point, into=(into,), wanted=self.sort))

@@ -8,7 +8,10 @@ from ikun.model.document.graph import Graph
 from ikun.model.editing.edit import Rect, around
 from ikun.model.editing.frames import Frame
 from ikun.model.editing.layout import CLUSTER_MARGIN, CLUSTER_TITLE
+from ikun.model.editing.loops import Loop
 from ikun.model.editing.zones import Zone, find_zones, nested_zones
+
+_OVERHANG = 22
 
 
 class ZoneAreas:
@@ -25,9 +28,11 @@ class ZoneAreas:
         if structure:
             self._zones = None
 
-    def all(self, graph: Graph, boxes: dict[str, Box], frames: list[Frame]) -> list[tuple[Zone, Rect]]:
+    def all(
+        self, graph: Graph, loops: dict[str, Loop], boxes: dict[str, Box], frames: list[Frame]
+    ) -> list[tuple[Zone, Rect]]:
         if self._zones is None:
-            self._zones = find_zones({id: box.node for id, box in boxes.items()}, graph)
+            self._zones = find_zones({id: box.node for id, box in boxes.items()}, graph, loops)
             self._nested = nested_zones(self._zones)
         if self._rects is None:
             self._frames, self._rects = self._frames_inside(self._zones, boxes, frames), {}
@@ -42,7 +47,7 @@ class ZoneAreas:
 
     def _measure(self, zones: list[Zone], rects: dict[str, Rect], boxes: dict[str, Box], frames: list[Frame]) -> None:
         for zone in zones:
-            parts = [boxes[id].rect for id in zone.members]
+            parts = [_inner_part(zone, boxes[id]) for id in zone.members]
             parts += [rects[owner] for owner in self._nested[zone.owner]]
             parts += [frames[place].rect for place in self._frames.get(zone.owner, ())]
             rects[zone.owner] = around(parts).grown(CLUSTER_MARGIN, CLUSTER_TITLE)
@@ -63,3 +68,15 @@ class ZoneAreas:
                 if held < zone.members:
                     found[zone.owner].append(place)
         return found
+
+
+def _inner_part(zone: Zone, box: Box) -> Rect:
+    """A loop's entries and its end straddle its edges, so that what enters and what leaves is seen to cross them."""
+    left, top, right, bottom = box.rect
+    if box.id in zone.entries:
+        return Rect(left + _OVERHANG + CLUSTER_MARGIN, top, right, bottom)
+    return (
+        Rect(left, top, right - _OVERHANG - CLUSTER_MARGIN, bottom)
+        if zone.entries and box.id == zone.owner
+        else box.rect
+    )

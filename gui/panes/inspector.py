@@ -26,7 +26,7 @@ from ikun.gui.widgets.formula_editor import FormulaEditor
 from ikun.model.document.graph import Node, Wire
 from ikun.model.editing import frames, wiring
 from ikun.model.editing.edit import Edit
-from ikun.model.editing.faces import Faces, Role, Row, takes_text
+from ikun.model.editing.faces import Faces, Role, Row, takes_text, unshrunk
 from ikun.model.editing.settings import read_setting, set_setting, setting_text
 from ikun.model.language.kinds import KINDS, NODE_KEYS, Form, Setting
 
@@ -248,7 +248,7 @@ class _Page(QWidget):
     def _list_ports(self, id: str) -> Iterator[QLayout]:
         for port, source in _port_rows(self.document, self.document.graph[id])[:40]:
             assert port.port is not None
-            wire, buttons = Wire(port.source or "", id, port.port.name, port.position), []
+            wire, buttons = port.wire_from(port.source or ""), []
             line = self.fields[port.label] = QLineEdit(port.text, readOnly=not takes_text(port))
             line.setPlaceholderText(f"← {source}" if port.source else "")
             line.setAccessibleName(port.label)
@@ -279,5 +279,5 @@ class _Page(QWidget):
 def _port_rows(document: Document, node: Node) -> list[tuple[Row, str]]:
     """Each port's row, and the title of the node that is wired to it."""
     faces = Faces(document.graph)
-    rows = (row._replace(top=0) for row in faces.of(node.with_data(collapsed=None)).rows if row.role is Role.PORT)
+    rows = (row._replace(top=0) for row in faces.of(unshrunk(node)).rows if row.role is Role.PORT)
     return [(row, faces.of(document.graph[row.source]).title if row.source else "") for row in rows]

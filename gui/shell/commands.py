@@ -180,6 +180,8 @@ MENUS = [
         _canvas("Leave Group", "U", operations.leave_group)._replace(when=lambda document: document.trail),
         _node("Expand to Nodes", "E", operations.expand_formula, "Formula"),
         _selection("Collapse to Formula", "Shift+E", operations.collapse_to_formula, "radical"),
+        _selection("Show or Hide a Loop's Nodes", "X", operations.toggle_loop_nodes),
+        _node("Carry Another Value", "Shift+R", operations.add_reg, "Repeat"),
         None,
         _canvas("Add Comment Frame", "C", operations.add_frame, "frame"),
         _canvas("Lay Out", "L", operations.lay_out, "layout-dashboard"),
@@ -217,6 +219,6 @@ MENUS = [
 
 CONTEXT_MENU = (
     "Add…", "Add After…", "Insert After…", "", "Cut", "Copy", "Paste", "Duplicate", "Delete", "Delete and Reconnect",
-    "", "Rename", "Bypass", "Group", "Ungroup", "Expand to Nodes", "Collapse to Formula", "", "Add Comment Frame",
-    "Lay Out", "Frame All",
+    "", "Rename", "Bypass", "Group", "Ungroup", "Expand to Nodes", "Collapse to Formula",
+    "Show or Hide a Loop's Nodes", "Carry Another Value", "", "Add Comment Frame", "Lay Out", "Frame All",
 )  # fmt: skip

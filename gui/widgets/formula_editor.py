@@ -37,7 +37,6 @@ class FormulaEditor(QPlainTextEdit):
         self._spell = object()
         self.setProperty("field", True)
         self.setFont(code_font(11))
-        self.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
         self.setTabChangesFocus(True)
         self.document().setDocumentMargin(1)
         self.setPlainText(self._stored())

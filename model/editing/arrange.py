@@ -13,7 +13,7 @@ from ikun.model.editing.edit import (
     Rect,
     around,
     at,
-    is_inline,
+    has_box,
     level_of,
     nodes_at,
     places_at,
@@ -24,9 +24,10 @@ from ikun.model.editing.edit import (
 )
 from ikun.model.editing.faces import HEADER, LEAST_WIDTH, WIDEST, Faces
 from ikun.model.editing.layout import CLUSTER_MARGIN, CLUSTER_TITLE, COLUMN_GAP, ROW_GAP, Cluster, layout
+from ikun.model.editing.loop_parts import PART_PORTS, hidden_parts
 from ikun.model.editing.routing import Router
 from ikun.model.editing.settings import LITERALS
-from ikun.model.editing.zones import find_zones, title_area
+from ikun.model.editing.zones import Zone, find_zones, title_area
 
 _FEW = 20
 _MOST_ROUTED = 150  # in a larger graph, wires are left to pass behind nodes
@@ -35,15 +36,18 @@ _MOST_ROUTED = 150  # in a larger graph, wires are left to pass behind nodes
 def lay_out(edit: Edit, ids: Collection[str], framed: Iterable[tuple[frames.Frame, Collection[str]]] = ()) -> None:
     """Tidies those nodes where they are. Each of `framed` stays round the nodes given with it."""
     graph, maker, framed = edit.graph, Faces(edit.graph), list(framed)
-    nodes = {node.id: node for node in graph.nodes() if node.id in ids}
+    nodes = {node.id: node for node in graph.nodes() if node.id in ids and has_box(graph, node)}
     if not nodes:
         return
     faces = {id: maker.of(node) for id, node in nodes.items()}
-    zones = find_zones(nodes, graph)
+    zones = find_zones(nodes, graph, maker.loops)
+    framed = [(frame, _whole_loops(set(inside), zones)) for frame, inside in framed]
     widths = [min(frame.rect.right - frame.rect.left, 7 * len(frame.text) + 40, 340) for frame, _ in framed]
-    clusters = [Cluster(zone.members) for zone in zones]
+    clusters = [Cluster(zone.members, first=zone.entries) for zone in zones]
     clusters += [Cluster(inside, frames.heading_height(f.text, w), w) for (f, inside), w in zip(framed, widths)]
     edges = [(row.source, id) for id, face in faces.items() for row in face.rows if row.source in nodes]
+    # A loop ends to the right of its entries, even while its body is not wired.
+    edges += [(id, zone.owner) for zone in zones for id in zone.entries if not maker.users(id)]
     placed = layout({id: (face.width, face.height) for id, face in faces.items()}, edges, clusters, wrap=True)
 
     old, new = list(filter(None, map(position, nodes.values()))), placed.positions.values()
@@ -72,7 +76,23 @@ def lay_out(edit: Edit, ids: Collection[str], framed: Iterable[tuple[frames.Fram
                 routes[row.source] = [(x + dx, y + dy) for x, y in points]
         node = with_reroutes(node, routes) if routes or "reroutes" in node.data else node
         moved.append(at(node, rects[id].left + dx, rects[id].top + dy))
-    edit.put(*moved)
+    edit.put(*moved, *_without_places(graph, moved))
+
+
+def _whole_loops(inside: set[str], zones: list[Zone]) -> set[str]:
+    """A frame lies within a loop's body or holds all of the loop, and never crosses its edge."""
+    for zone in (zone for zone in zones if zone.entries):
+        if zone.owner in inside:
+            inside |= zone.members
+        elif inside <= zone.members:
+            inside = inside.difference(zone.entries) or inside
+    return inside
+
+
+def _without_places(graph: Graph, moved: list[Node]) -> list[Node]:
+    """The hidden parts of a loop that has moved: they get a place beside it when they are next shown."""
+    parts = (part for node in moved for part in hidden_parts(graph, node) if "pos" in part.data)
+    return [part.with_data(pos=None, reroutes=None) for part in parts]
 
 
 class Outline(NamedTuple):
@@ -134,14 +154,14 @@ def move(edit: Edit, ids: Collection[str], dx: float, dy: float) -> None:
             node = with_reroutes(node, routes | shifted)
         x, y = position(node) or (0, 0)
         moved.append(at(node, x + dx, y + dy))
-    edit.put(*moved)
+    edit.put(*moved, *_without_places(edit.graph, moved))
 
 
-def keep_clear(edit: Edit, ids: Collection[str], step: int = 1, margin: float = 0.0) -> None:
-    """Moves nodes down (or up) together until they cover no other."""
-    maker = Faces(edit.graph)
-    if moving := [maker.rect(edit.graph[id]).grown(margin) for id in ids]:
-        move(edit, ids, 0, free_shift(moving, _rects_in_line(edit.graph, edit.level, around(moving), ids), step))
+def keep_clear(edit: Edit, ids: Collection[str], margin: float = 0.0) -> None:
+    """Moves nodes down together until they cover no other, and have `margin` free above and below."""
+    rects = map(Faces(edit.graph).rect, [edit.graph[id] for id in ids])
+    if moving := [rect._replace(top=rect.top - margin, bottom=rect.bottom + margin) for rect in rects]:
+        move(edit, ids, 0, free_shift(moving, _rects_in_line(edit.graph, edit.level, around(moving), ids)))
 
 
 def _rects_in_line(graph: Graph, level: Level, block: Rect, but: Collection[str]) -> list[Rect]:
@@ -156,11 +176,11 @@ def make_room(edit: Edit, id: str, still: Collection[str] = ()) -> None:
     """Slides a node right of its sources, and all from its users on further right, but for those that keep `still`."""
     graph, maker = edit.graph, Faces(edit.graph)
     rect = maker.rect(graph[id])
-    sources = [maker.rect(graph[each]) for each in graph.dag.predecessors(id) if position(graph[each])]
+    sources = [maker.rect(graph[each]) for each in maker.sources(id) if position(graph[each])]
     level_with = (source.right + COLUMN_GAP - rect.left for source in sources if source.grown(ROW_GAP).meets(rect))
     push = max(level_with, default=0)
     move(edit, [id], push, 0)
-    lefts = (maker.rect(graph[each]).left for each in graph.dag.successors(id))
+    lefts = (maker.rect(graph[each]).left for each in maker.users(id))
     users = [left for left in lefts if still or left > rect.left - 2 * COLUMN_GAP]  # a wire may run backwards by choice
     if users and (lack := rect.right + push + COLUMN_GAP - min(users)) > COLUMN_GAP / 4:
         _slide_right(edit, id, min(users), lack, [id, *still])
@@ -222,12 +242,12 @@ def inline_literals(edit: Edit, nodes: Iterable[Node]) -> set[str]:
 def place_unplaced(edit: Edit, nodes: Iterable[Node]) -> None:
     """Places each of `nodes` that has no place: a literal inside its port, the others beside their users."""
     graph = edit.graph
-    unplaced = [node for node in nodes if position(node) is None and not is_inline(graph, node)]
+    unplaced = [node for node in nodes if position(node) is None and has_box(graph, node)]
     inlined = inline_literals(edit, unplaced)
     by_level: dict[Level, set[str]] = {}
     for node in unplaced:
         if node.id not in inlined:
-            is_new = node.id in edit.before and "group" not in node.data
+            is_new = (node.id in edit.before or node.kind in PART_PORTS) and "group" not in node.data
             if is_new and (edit.level or "inline" in node.data):
                 edit.put(node := node.with_data(group=edit.level, inline=None))
             by_level.setdefault(level_of(graph, node), set()).add(node.id)
@@ -241,15 +261,15 @@ def _bring_near(edit: Edit, ids: set[str], level: Level) -> None:
     graph, maker = edit.graph, Faces(edit.graph)
     block, dx, dy = around(maker.rect(graph[id]) for id in ids), 0.0, 0.0
     others = places_at(graph, level).keys() - ids
-    users = [maker.rect(graph[each]) for id in ids for each in graph.dag.successors(id) if each in others]
-    sources = [maker.rect(graph[each]) for id in ids for each in graph.dag.predecessors(id) if each in others]
+    users = [maker.rect(graph[each]) for id in ids for each in maker.users(id) if each in others]
+    sources = [maker.rect(graph[each]) for id in ids for each in maker.sources(id) if each in others]
     if users:
         dx, dy = min(users).left - COLUMN_GAP - block.right, min(users).top - block.top
         lack = max(
             (rect.right + COLUMN_GAP - block.left - dx for rect in sources if rect.right < min(users).left), default=0
         )
         if lack > 0 and level == edit.level:  # they stand in a wire that is too short for them
-            user = next(each for id in sorted(ids) for each in graph.dag.successors(id) if each in others)
+            user = next(each for id in sorted(ids) for each in maker.users(id) if each in others)
             _slide_right(edit, user, min(users).left, lack, ids)
             dx += lack
     elif sources:

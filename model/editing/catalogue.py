@@ -7,11 +7,12 @@ from typing import Any
 
 from ikun.model.document.graph import Graph, Node, Wire
 from ikun.model.editing import clipboard
-from ikun.model.editing.arrange import keep_clear, laid_out, move
+from ikun.model.editing.arrange import laid_out, move
 from ikun.model.editing.definitions import Definition, Definitions
 from ikun.model.editing.edit import Edit, nodes_at, parameters, position, text_of, unused_name
 from ikun.model.editing.faces import Faces
-from ikun.model.editing.layout import CLUSTER_MARGIN, Point
+from ikun.model.editing.layout import Point
+from ikun.model.editing.loop_parts import function_port
 from ikun.model.editing.settings import literal, syntax_fault
 from ikun.model.editing.wiring import best_row, connect, declared_sort
 from ikun.model.editing.zones import names_read, open_ports
@@ -51,7 +52,8 @@ class Entry:
     def takes(self, sort: Sort) -> bool:
         node = next((node for node in self.nodes if node.id == self.enters), self.root)
         typed_in = {each.id for each in self.nodes if each.data.get("inline") and each.kind != "Import"}
-        return any(p.accepts & sort and typed_in.issuperset(node.sources(p.name)) for p in node.ports)
+        free = (port for port in node.ports if port.many or typed_in.issuperset(node.sources(port.name)))
+        return any(port.accepts & sort for port in free)
 
     def gives(self, sort: Sort) -> bool:
         if self.root.kind == "Extension" or self.is_call:
@@ -103,14 +105,24 @@ def _input(name: str, type: str) -> Entry:
     )
 
 
+def _looping(operator: Node) -> tuple[Node, ...]:
+    """A tabulate or a scan, with a body to begin from."""
+    if operator.title == "scan":
+        *body, _ = _plumbed("Reduce")
+        return *body, operator.with_input("args", ("lambda1", "value1"))
+    index, function = _node("i1", "Symbol", {"name": "i"}), _node("lambda1", "Lambda", {"params": ["i"]}, body="i1")
+    return index, function, operator.with_input("args", ("lambda1",))
+
+
 def _operator(operator: Operator) -> Entry:
     node, help = (
         _node(f"{operator.name}_1", "Extension", {"name": operator.name}),
         f"{operator.signature}  {operator.help}",
     )
+    nodes = _looping(node) if function_port(node) else (node,)
     others = [name for name, meaning in RENAMED.items() if meaning == operator.name and name not in OPERATORS]
     keywords = " ".join([*others, *_KEYWORDS.get(operator.name, "").split()])
-    return Entry(operator.name, operator.group.capitalize(), help, (node,), keywords=keywords)
+    return Entry(operator.name, operator.group.capitalize(), help, nodes, keywords=keywords)
 
 
 @cache
@@ -185,7 +197,7 @@ def _with_fresh_names(graph: Graph, entry: Entry) -> list[Node]:
     wishes = [name for node in entry.nodes for name in parameters(node)] + ["x"] * (entry.title == "Input")
     fresh: dict[str, str] = {}
     for wish in wishes:
-        others = {"v": "vuwpqst", "x": "xyz"}.get(wish, "")
+        others = {"v": "vuwpqst", "x": "xyz", "i": "ijkl"}.get(wish, "")
         fresh[wish] = next((each for each in others if each not in taken), None) or unused_name(wish, taken)
         taken.add(fresh[wish])
 
@@ -198,7 +210,7 @@ def _with_fresh_names(graph: Graph, entry: Entry) -> list[Node]:
 
 
 def add(edit: Edit, entry: Entry, point: Point, wanted: Sort = Sort.VALUE) -> tuple[str, str]:
-    """Adds an entry with its last node at `point`. Returns that node, and the one that takes an incoming wire.
+    """Returns the entry's last node, and the one whose box takes an incoming wire, which is put at `point`.
 
     `wanted` is what the node's user takes: where that is a function, a call is added as its Import alone.
     """
@@ -206,15 +218,9 @@ def add(edit: Edit, entry: Entry, point: Point, wanted: Sort = Sort.VALUE) -> tu
     if entry.is_call and wanted == Sort.FUNCTION:
         nodes = [nodes[0].with_data(inline=None)]
     renamed, _ = clipboard.paste(edit, laid_out(Graph(nodes)))
-    root, enters = renamed[nodes[-1].id], renamed[entry.enters or nodes[-1].id]
-    shown = [id for id in renamed.values() if position(graph[id])]
+    root, enters = renamed[nodes[-1].id], Faces(graph).inlet(renamed[entry.enters or nodes[-1].id]).id
     x, y = position(graph[enters]) or (0, 0)
-    move(edit, shown, point[0] - x, point[1] - y)
-    if helpers := [id for id in shown if id != root and not entry.enters and graph[root].kind != "Lambda"]:
-        # The function stands above the main line, clear of the wire that comes in.
-        bottom = max(Faces(graph).rect(graph[id]).bottom for id in helpers)
-        move(edit, helpers, 0, point[1] - bottom - CLUSTER_MARGIN)
-        keep_clear(edit, helpers, step=-1, margin=CLUSTER_MARGIN)
+    move(edit, [id for id in renamed.values() if position(graph[id])], point[0] - x, point[1] - y)
     return root, enters
 
 
@@ -224,10 +230,11 @@ def feed(edit: Edit, id: str, source: str, sort: Sort) -> None:
     node, named = graph[id], _symbols_by_name(edit, id)
     if node.kind == "Formula":  # names that the graph knows mean what they say
         unknown = [name for name in open_ports(node) if name not in named or name == graph[source].data.get("name")]
+        unknown = [name for name in unknown if name not in Faces(graph).sizes]
         for name in set(open_ports(node)) - set(unknown) if unknown else ():
             node = node.with_input(name, source)
     if (row := best_row(graph, node, graph[source], sort)) and row.port:
-        connect(edit, Wire(source, id, row.port.name, row.position))
+        connect(edit, row.wire_from(source))
 
 
 def _symbols_by_name(edit: Edit, near: str) -> dict[str, str]:

@@ -13,6 +13,7 @@ from ikun.model.editing.edit import (
     Edit,
     Level,
     at,
+    has_box,
     ids_of_kind,
     is_inline,
     level_of,
@@ -76,7 +77,11 @@ def paste(edit: Edit, fragment: Graph, point: Point | None = None) -> tuple[dict
     renamed = _fresh_ids(graph, [node.id for node in nodes])
 
     outer_frames = frames.frames_at(fragment, None)
-    corners = [place for node in nodes if level_of(fragment, node) is None and (place := position(node))]
+    corners = [
+        place
+        for node in nodes
+        if level_of(fragment, node) is None and has_box(fragment, node) and (place := position(node))
+    ]
     corners += [frame.rect[:2] for frame in outer_frames]
     dx, dy = (point[axis] - min(c[axis] for c in corners) if point and corners else 0 for axis in (0, 1))
     pasted = []
@@ -86,8 +91,10 @@ def paste(edit: Edit, fragment: Graph, point: Point | None = None) -> tuple[dict
         if routes := reroutes(node):
             moved = {renamed[s]: [(a + x, b + y) for a, b in points] for s, points in routes.items() if s in renamed}
             node = with_reroutes(node, moved)
-        if place and not is_inline(fragment, node):
+        if place and has_box(fragment, node):
             node = at(node, place[0] + x, place[1] + y).with_data(group=renamed[level] if level else edit.level)
+        elif not is_inline(fragment, node):
+            node = node.with_data(pos=None, group=None)
         pasted.append(replace(node.with_sources(renamed), id=renamed[node.id]))
     edit.put(*pasted)
 
@@ -152,5 +159,6 @@ def duplicate(
     graph = edit.graph
     renamed, added = paste(edit, copy(graph, ids, edit.level, frame_indices), point)
     copied = [id for id in sorted(ids) if id in renamed]
-    edit.put(*(replace(graph[renamed[id]], inputs=graph[id].with_sources(renamed).inputs) for id in copied))
+    wired = sorted(renamed.keys() & with_inlined(graph, copied))
+    edit.put(*(replace(graph[renamed[id]], inputs=graph[id].with_sources(renamed).inputs) for id in wired))
     return [renamed[id] for id in copied], added

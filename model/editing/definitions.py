@@ -8,6 +8,7 @@ from ikun import assets
 from ikun.model.document.file import SUFFIX, loads
 from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import ids_of_kind, is_inline, parameters, text_of
+from ikun.model.editing.loop_parts import hidden_parts
 from ikun.model.editing.settings import syntax_fault
 from ikun.model.errors import GraphError
 from ikun.model.formula import PRIVATE, parse
@@ -99,6 +100,14 @@ class Definitions:
 
     def slots(self, node: Node, port: Port) -> tuple[tuple[str, ...], bool]:
         """The names of a list port's first places, and whether it takes more."""
+        if (
+            port.many
+            and node.title != "scan"
+            and (parts := hidden_parts(self.graph, node))
+            and port.name in ("x", "args")
+        ):
+            first = ("f", "n") if node.kind == "Extension" else ("x",)
+            return (*first, *(f"{first[-1]} {n}" for n in range(2, len(parameters(parts[0])) + 1))), True
         if node.kind == "Extension" and port.name == "args":
             operator = OPERATORS.get(text_of(node, "name"))
             if operator and operator.name == "record":  # both of its parameters repeat

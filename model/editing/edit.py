@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ikun.model.document.graph import Changes, Graph, Node
 from ikun.model.editing.layout import Point
+from ikun.model.editing.loop_parts import PART_PORTS, hidden_parts, is_hidden, loop_of
 
 Level = str | None  # what the canvas shows: the inside of a group's Module, by its id, or the top
 REACH = 2_000_000  # the canvas ends this far from its origin
@@ -119,9 +120,14 @@ def is_inline(graph: Graph, node: Node) -> bool:
     return node.data.get("inline") is True and not any(node.wires()) and len(graph.uses(node.id)) == 1
 
 
+def has_box(graph: Graph, node: Node) -> bool:
+    return not is_inline(graph, node) and not is_hidden(graph, node)
+
+
 def drawn_in(graph: Graph, id: str) -> str:
     """The node whose box shows this one."""
-    return graph.uses(id)[0].target if is_inline(graph, graph[id]) else id
+    node = graph[graph.uses(id)[0].target if is_inline(graph, graph[id]) else id]
+    return loop.id if is_hidden(graph, node) and (loop := loop_of(graph, node)) else node.id
 
 
 def level_of(graph: Graph, node: Node) -> Level:
@@ -134,19 +140,21 @@ def _level(graph: Graph, group: object) -> Level:
 
 def nodes_at(graph: Graph, level: Level) -> list[Node]:
     """The nodes that have a box at that level."""
-    return [node for node in graph.nodes() if level_of(graph, node) == level and not is_inline(graph, node)]
+    return [node for node in graph.nodes() if level_of(graph, node) == level and has_box(graph, node)]
 
 
 def places_at(graph: Graph, level: Level) -> dict[str, Point]:
     """The positions of the nodes at that level. Quicker than reading every node."""
-    keys = ((id, stored["data"]) for id, stored in graph.dag.nodes.items())
+    stores = graph.dag.nodes.items()
+    keys = ((id, s["data"]) for id, s in stores if s["kind"] not in PART_PORTS or not is_hidden(graph, s["node"]))
     found = ((id, numbers(data.get("pos"), 2)) for id, data in keys if _level(graph, data.get("group")) == level)
     return {id: (point[0], point[1]) for id, point in found if point}
 
 
 def with_inlined(graph: Graph, ids: Iterable[str]) -> set[str]:
-    """Those nodes, and what is drawn in their ports."""
+    """Those nodes, and what is drawn in their ports or hidden in their loops."""
     ids = set(ids)
+    ids.update([part.id for id in ids for part in hidden_parts(graph, graph[id])])
     sources = {source for id in ids for source in graph.dag.predecessors(id)} - ids
     return ids | {source for source in sources if is_inline(graph, graph[source])}
 
@@ -160,6 +168,11 @@ def parameters(node: Node) -> list[str]:
     """A Lambda's parameters; none for another kind."""
     names = node.data.get("params") if node.kind == "Lambda" else None
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def is_name(node: Node) -> bool:
+    """Whether the node is a Symbol that is not an input."""
+    return node.kind == "Symbol" and not node.data.get("type")
 
 
 def unused_name(wish: str, taken: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ikun.model.editing.arrange import inline_literals, keep_clear, lay_out, make_room
-from ikun.model.editing.edit import Edit, is_inline, with_inlined
+from ikun.model.editing.edit import Edit, has_box, with_inlined
 
 
 def expand(edit: Edit, id: str) -> list[str]:
@@ -14,7 +14,7 @@ def expand(edit: Edit, id: str) -> list[str]:
     edit.apply(changes := expand_formula(graph, id))
     new = [graph[each] for each in changes if id in graph and each in graph]
     inline_literals(edit, [node for node in new if node.id != id])
-    ids = [node.id for node in new if not is_inline(graph, graph[node.id])]
+    ids = [node.id for node in new if has_box(graph, graph[node.id])]
     if ids:
         edit.put(*(graph[each].with_data(group=edit.level) for each in ids))
         lay_out(edit, ids)

@@ -13,8 +13,10 @@ from ikun.model.editing.edit import (
     Level,
     around,
     at,
+    has_box,
     ids_of_kind,
     is_inline,
+    is_name,
     parameters,
     position,
     text_of,
@@ -24,7 +26,7 @@ from ikun.model.editing.edit import (
 from ikun.model.editing.faces import Faces
 from ikun.model.editing.layout import COLUMN_GAP, Point
 from ikun.model.editing.settings import set_setting
-from ikun.model.editing.zones import Scopes, is_name, names_read
+from ikun.model.editing.zones import Scopes, names_read
 from ikun.model.errors import GraphError
 from ikun.model.formula import is_built_in
 from ikun.model.language.kinds import KINDS, Sort
@@ -44,7 +46,11 @@ def _is_rigid(graph: Graph, wire: Wire) -> bool:
 
 def _completed(graph: Graph, scopes: Scopes, ids: Collection[str]) -> set[str]:
     """The selection without the kernel's inputs and outputs, and with all that cannot be parted from it."""
-    inside = {id for id in ids if graph[id].kind not in ("Symbol", "Export", "Module")}
+    inside = {
+        id
+        for id in with_inlined(graph, ids)
+        if not is_inline(graph, graph[id]) and graph[id].kind not in ("Symbol", "Export", "Module")
+    }
     owners = {wire.target for id in ids_of_kind(graph, "OwnershipConstraint") for wire in graph.uses(id)}
     inside -= owners  # ownership is a part of the input
     inside -= {id for id in inside if graph[id].kind == "Reg" and (id,) in scopes.free[id]}  # its Repeat brings it
@@ -125,7 +131,7 @@ def group(edit: Edit, ids: Collection[str]) -> str:
     results = _results(graph, scopes, inside)
     nodes = {id: node for id, node in everything.items() if id in inside}
     shown = [node for node in nodes.values() if not is_inline(graph, node)]
-    area = around(map(Faces(graph).rect, shown))
+    area = around(map(Faces(graph).rect, [node for node in shown if has_box(graph, node)]))
     imported_names = (text_of(graph[id], "module") for id in ids_of_kind(graph, "Import"))
     name, module = unused_name("group", [*Definitions(graph).modules, *imported_names]), graph.fresh_id("module")
     add_inside, add_outside = _adder(edit, module), _adder(edit, edit.level)

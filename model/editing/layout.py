@@ -26,6 +26,7 @@ class Cluster:
     members: Collection[str]
     title_height: float = CLUSTER_TITLE
     least_width: float = 0.0
+    first: Collection[str] = ()  # members that stand in its first column, if nothing in it feeds them
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class _Cell:
     children: list["_Cell"] = field(default_factory=list)
     entrances: dict[str, "_Cell"] = field(default_factory=dict)  # by source: where its arrows come into a cluster
     is_lane: bool = False
+    is_first: bool = False
     order: int = 0  # of its first box, as they were given
     column: int = 0
     rank: float = 0.0
@@ -83,6 +85,8 @@ def layout(
     """
     cells = {name: _Cell(*size, order=order) for order, (name, size) in enumerate(sizes.items())}
     groups = _nest(cells, clusters)
+    for name in (name for cluster in groups.values() for name in cluster.first):
+        cells[name].is_first = True
     arrows: dict[_Cell | None, list[_Arrow]] = defaultdict(list)
     for source, target in dict.fromkeys(edges):
         if source != target:
@@ -184,6 +188,9 @@ def _arrange(
     _assign_columns(cells, sources, targets)
     # An arrow from outside gets a lane from the first column on, unless it ends there.
     first = min((cell.column for cell in cells), default=0)
+    for cell in cells:
+        if cell.is_first and not sources[cell]:
+            cell.column = first
     drawn = [arrow for arrow in arrows if not arrow.start.is_lane or arrow.end.column > first]
     entrances = dict.fromkeys(arrow.start for arrow in drawn if arrow.start.is_lane)
     for entrance in entrances:
@@ -203,7 +210,7 @@ def _arrange(
                 if cell.is_lane:
                     cell.width = column_width
                 # Boxes that start a chain stand close to their users.
-                cell.x = x + (0 if cell.before else column_width - cell.width)
+                cell.x = x + (0 if cell.before or cell.is_first else column_width - cell.width)
                 cell.y += shift
             width = max(width, x + column_width)
             x += column_width + column_gap + min(column_gap, max(0.0, rise - 110) / 4)

@@ -17,18 +17,21 @@ from ikun.model.editing.edit import (
     find,
     ids_of_kind,
     is_inline,
+    is_name,
     level_of,
     parameters,
     position,
     reroutes,
     text_of,
     unused_name,
+    with_inlined,
     with_reroutes,
 )
-from ikun.model.editing.faces import Faces, Row
+from ikun.model.editing.faces import Faces, Row, unshrunk
+from ikun.model.editing.interface import number_new
 from ikun.model.editing.layout import Point
+from ikun.model.editing.loop_parts import PART_PORTS, function_port, hidden_parts
 from ikun.model.editing.settings import literal
-from ikun.model.editing.zones import is_name
 from ikun.model.errors import GraphError
 from ikun.model.language.kinds import KINDS, Port, Sort
 from ikun.model.operators import OPERATORS
@@ -94,18 +97,19 @@ def connect(edit: Edit, wire: Wire) -> None:
     if reason := misfit(source, target, port):
         raise GraphError(reason)
     edit.put(target := _with_source(target, port, wire.position, source.id))
-    if port.many and port.name == "x":
-        _grow_function(edit, target)
+    if port.many and target.title != "scan":
+        _grow_function(edit, target, port.name)
 
 
-def _grow_function(edit: Edit, mapping: Node) -> None:
-    """A Map's own Lambda gains a parameter when the Map gains an array."""
-    graph = edit.graph
-    for function in (graph[id] for id in mapping.sources("f") if id and len(graph.uses(id)) == 1):
+def _grow_function(edit: Edit, mapping: Node, port: str) -> None:
+    """A Map's own Lambda gains a parameter when the Map gains an array, and a tabulate's when it gains a size."""
+    graph, own = edit.graph, function_port(mapping)
+    for function in (graph[id] for id in mapping.sources(own or "")[:1] if id and len(graph.uses(id)) == 1):
         names = parameters(function)
-        if names and len(names) == len(mapping.sources("x")) - 1:
+        if names and len(names) == len(mapping.sources(port)) - 1 - (port == own):
             taken = {text_of(node, "name") for node in graph.nodes() if node.kind == "Symbol"}
-            name = next((each for each in "uvwpqst" if each not in taken and each not in names), None)
+            letters = "ijkl" if port == own else "uvwpqst"
+            name = next((each for each in letters if each not in taken and each not in names), None)
             name = name or unused_name("v", [*taken, *names])
             edit.put(function.with_data(params=[*names, name]))
 
@@ -118,7 +122,7 @@ def _add_parameter_symbols(edit: Edit) -> None:
         for name in (name for name in parameters(function) if name not in parameters(old)):
             symbols = [node for node in map(graph.__getitem__, ids_of_kind(graph, "Symbol")) if is_name(node)]
             if not any(node.id in edit.before and node.data.get("name") == name for node in symbols):
-                x, y = position(function) or (0, 0)
+                x, y = position(graph[drawn_in(graph, function.id)]) or (0, 0)
                 siblings = (position(node) for node in symbols if node.data.get("name") in parameters(old))
                 place = min(filter(None, siblings), key=partial(math.dist, (x, y)), default=(x - 160, y))
                 symbol = Node(graph.fresh_id(name), "Symbol", {"name": name}).with_data(group=edit.level)
@@ -136,7 +140,7 @@ def disconnect(edit: Edit, wires: Iterable[Wire]) -> None:
         node = changed.get(id) or edit.graph[id]
         port = _port(node, name)
         named, grows = definitions.slots(node, port) if port.many else ((), True)
-        kept = len(named) if node.kind == "Extension" or not grows else 0
+        kept = len(named) if node.kind == "Extension" or not grows or hidden_parts(edit.graph, node) else 0
         sources = [None if n in places else s for n, s in enumerate(node.sources(name)) if n < kept or n not in places]
         while sources and sources[-1] is None:
             sources.pop()
@@ -209,7 +213,7 @@ def _names_a_function(graph: Graph, port: Port, module: str, symbol: str) -> boo
 
 def best_row(graph: Graph, node: Node, source: Node, sort: Sort) -> Row | None:
     """The port that a wire from `source` most likely wants: a free one, of the source's name or the main one."""
-    rows = Faces(graph).of(node.with_data(collapsed=None)).rows
+    rows = Faces(graph).of(unshrunk(node)).rows
     fitting = [row for row in rows if row.port and row.source is None and row.port.accepts & sort]
     main = KINDS[node.kind].through if node.kind in KINDS else None
     name = text_of(source, "name")
@@ -226,13 +230,14 @@ def best_row(graph: Graph, node: Node, source: Node, sort: Sort) -> Row | None:
 def insert(edit: Edit, id: str, wire: Wire, sort: Sort) -> None:
     """Sends a wire, which carries `sort`, through a node."""
     graph = edit.graph
-    if wire.source not in graph.dag.predecessors(id):
-        row = best_row(graph, graph[id], graph[wire.source], sort)
+    inlet = (faces := Faces(graph)).inlet(id)
+    if wire.source not in faces.sources(inlet.id):
+        row = best_row(graph, inlet, graph[wire.source], sort)
         if row is None or row.port is None:
             raise GraphError(f"{graph[id].title} has no free port that takes {describe(sort)}")
-        connect(edit, Wire(wire.source, id, row.port.name, row.position))
+        connect(edit, row.wire_from(wire.source))
     connect(edit, wire._replace(source=id))
-    make_room(edit, id)
+    make_room(edit, id, still=[inlet.id] * (inlet.id != id))
 
 
 def passed_on(node: Node) -> str | None:
@@ -249,6 +254,7 @@ def delete(edit: Edit, ids: Collection[str], reconnect: bool = False) -> None:
         gone |= {node.id for node in graph.nodes() if text_of(node, "group") in modules}
         inside = (frame.index for module in modules for frame in frames.frames_at(graph, module))
         frames.remove_frames(edit, frozenset(inside))
+    gone = with_inlined(graph, gone | _drop_entries(edit, gone))
     leaving = [wire for id in gone for wire in graph.uses(id) if wire.target not in gone]
     cut = []
     for wire in leaving:
@@ -263,8 +269,28 @@ def delete(edit: Edit, ids: Collection[str], reconnect: bool = False) -> None:
     edit.apply(dict.fromkeys(sorted(gone)))
 
 
+def _drop_entries(edit: Edit, gone: set[str]) -> set[str]:
+    """A Map that keeps other entries loses the parameter and the array of one that is deleted, and a Repeat the Reg's
+    update. Returns those updates.
+    """
+    graph, faces, updates = edit.graph, Faces(edit.graph), set()
+    loops = {loop.node.id: loop for id in sorted(gone) if (loop := faces.loop(graph[id])) and id in loop.entries}
+    for loop in loops.values():
+        if loop.node.id in gone or gone.issuperset(loop.entries):
+            continue
+        if loop.node.kind == "Repeat":
+            updates |= {part.id for part in loop.parts if not gone.isdisjoint(part.sources("target"))}
+        elif loop.node.title not in ("Reduce", "scan"):
+            lost = [key for key, entry in loop.moved.items() if entry in gone]
+            port, names = lost[0][0], {text_of(graph[loop.moved[key]], "name") for key in lost}
+            sources = [source for place, source in enumerate(loop.node.sources(port)) if (port, place) not in lost]
+            function = loop.parts[0].with_data(params=[name for name in parameters(loop.parts[0]) if name not in names])
+            edit.put(loop.node.with_input(port, sources), function)
+    return updates
+
+
 def set_reroutes(edit: Edit, wire: Wire, points: list[Point]) -> None:
-    node = edit.graph[wire.target]
+    node = edit.graph[Faces(edit.graph).box_of(wire)]
     edit.put(with_reroutes(node, reroutes(node) | {wire.source: points}))
 
 
@@ -283,6 +309,7 @@ def settle(edit: Edit) -> None:
             sources = {wire.source for wire in node.wires()}
             loosened |= sources
             if (routes := reroutes(node)).keys() - sources:
+                sources = set(Faces(graph).sources(id))  # a loop's boxes show the wires of other nodes too
                 stale.append(with_reroutes(node, {source: routes[source] for source in routes if source in sources}))
     edit.put(*stale)
     typed_in = [
@@ -290,9 +317,11 @@ def settle(edit: Edit) -> None:
     ]
     edit.apply({id: None for id in typed_in if not graph.uses(id)})
     grown = [] if edit.is_draft or len(edit.before) > _FEW else _maybe_grown(edit)
-    place_unplaced(edit, [graph[id] for id in dict.fromkeys([*edit.before, *typed_in]) if id in graph])
+    parts = ids_of_kind(graph, *PART_PORTS)  # any of them may have ceased to be hidden
+    place_unplaced(edit, [graph[id] for id in dict.fromkeys([*edit.before, *typed_in, *sorted(parts)]) if id in graph])
     for id in grown:
         give_way(edit, id)
+    number_new(edit)
 
 
 def _maybe_grown(edit: Edit) -> list[str]:

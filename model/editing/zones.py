@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from ikun.model.document.graph import Graph, Node
-from ikun.model.editing.edit import Rect, parameters, position, text_of
+from ikun.model.editing.edit import Rect, is_name, parameters, position, text_of
+from ikun.model.editing.loops import Loop
 from ikun.model.formula import free_names
 
 Variable = str | tuple[str]  # a name, or the id of a Reg
@@ -16,10 +17,11 @@ _NONE: frozenset[Variable] = frozenset()
 
 @dataclass(frozen=True)
 class Zone:
-    owner: str  # the Lambda, Repeat or WithContext, which is one of the members
-    kind: str
+    owner: str  # the member that ends it: a loop, a Lambda or a WithContext
+    kind: str  # "Map" for any loop over elements, or else the owner's
     title: str
     members: frozenset[str]
+    entries: tuple[str, ...] = ()  # of a loop: the members at which data enters
 
 
 def names_read(node: Node) -> list[str]:
@@ -81,29 +83,39 @@ class Scopes:
         return self.upstream(owner, lambda id: self.free[id] & self.binds[owner])
 
 
-def find_zones(shown: Mapping[str, Node], graph: Graph) -> list[Zone]:
+def find_zones(shown: Mapping[str, Node], graph: Graph, loops: Mapping[str, Loop]) -> list[Zone]:
     """The zones among the nodes of one level, smallest first."""
-    if not any(node.kind in ("Lambda", "Repeat", "WithContext") for node in shown.values()):
+    drawn = [loop for id, loop in loops.items() if id == loop.node.id and id in shown]
+    if not drawn and not any(node.kind in ("Lambda", "Repeat", "WithContext") for node in shown.values()):
         return []
-    wired = {source for id in shown for source in graph.dag.predecessors(id)} - shown.keys()
+    nodes = {**shown, **{part.id: part for loop in drawn for part in loop.parts}}
+    wired = {source for id in nodes for source in graph.dag.predecessors(id)} - nodes.keys()
     typed_in = (graph[id] for id in sorted(wired) if graph.dag.nodes[id]["data"].get("inline"))
-    nodes = {**shown, **{node.id: node for node in typed_in}}  # a name typed into a port reads its scope too
+    nodes |= {node.id: node for node in typed_in}  # a name typed into a port reads its scope too
     scopes = Scopes(nodes)
     members, budget = {}, _MOST_NESTED * len(nodes)
     for owner in scopes.binds:
         members[owner] = scopes.body(owner)
         if (budget := budget - len(members[owner])) < 0:
             return []
+    by_binder = {loop.node.id if loop.node.kind == "Repeat" else loop.parts[0].id: loop for loop in drawn}
+    for id, loop in by_binder.items():
+        members[id].update(filter(shown.__contains__, loop.entries))
     _adopt_unwired_parameters(scopes, members)
     for id, node in nodes.items():
         if node.kind == "WithContext":
             members[id] = scopes.upstream(id, lambda id: nodes[id].kind not in ("WithContext", "Symbol"))
 
     _complete(scopes, members)
-    zones = [
-        Zone(id, nodes[id].kind, _title(nodes, nodes[id]), frozenset(filter(shown.__contains__, inside)))
-        for id, inside in members.items()
-    ]
+    zones = []
+    for id, inside in members.items():
+        boxes = frozenset(filter(shown.__contains__, inside))
+        if folded := by_binder.get(id):
+            end, entries = folded.node, tuple(filter(shown.__contains__, folded.entries))
+            kind = "Repeat" if end.kind == "Repeat" else "Map"
+            zones.append(Zone(end.id, kind, _loop_title(folded), boxes | {end.id}, entries))
+        else:
+            zones.append(Zone(id, nodes[id].kind, _title(nodes, nodes[id]), boxes))
     return sorted((zone for zone in zones if len(zone.members) > 1), key=lambda zone: len(zone.members))
 
 
@@ -128,11 +140,6 @@ def _complete(scopes: Scopes, members: dict[str, set[str]]) -> None:
             waiting += more
 
 
-def is_name(node: Node) -> bool:
-    """Whether the node is a Symbol that is not an input."""
-    return node.kind == "Symbol" and not node.data.get("type")
-
-
 def _adopt_unwired_parameters(scopes: Scopes, members: dict[str, set[str]]) -> None:
     """A parameter that does not reach its Lambda yet is shown with the nearest Lambda that has it."""
     owners: dict[Variable, list[str]] = {}
@@ -143,8 +150,17 @@ def _adopt_unwired_parameters(scopes: Scopes, members: dict[str, set[str]]) -> N
     for id, node in scopes.nodes.items():
         if id not in housed and is_name(node) and (candidates := owners.get(text_of(node, "name"))):
             here = position(node) or (0, 0)
-            _, nearest = min((math.dist(here, position(scopes.nodes[each]) or here), each) for each in candidates)
+            _, nearest = min(
+                (math.dist(here, position(scopes.nodes[each]) or (math.inf, 0)), each) for each in candidates
+            )
             members[nearest].add(id)
+
+
+def _loop_title(loop: Loop) -> str:
+    if loop.node.kind == "Repeat":
+        return "each round"
+    is_fold = loop.node.title in ("Reduce", "scan")
+    return "for each " + ", ".join(parameters(loop.parts[0])[is_fold:])
 
 
 def _title(nodes: Mapping[str, Node], owner: Node) -> str:

@@ -18,9 +18,8 @@ from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.document import Document
 from ikun.gui.shell.start import example_paths
 from ikun.model.document.file import dumps, load, loads
-from ikun.model.document.graph import Wire
 from ikun.model.editing import catalogue, wiring
-from ikun.model.editing.edit import is_inline, position
+from ikun.model.editing.edit import has_box, position
 from ikun.model.editing.settings import type_setting
 from tests.gui.driver import assert_canvas_matches_model
 
@@ -30,7 +29,7 @@ OPERATIONS = [
     operations.expand_formula, operations.collapse_to_formula, operations.add_frame, operations.edit_or_enter,
     operations.leave_group, operations.select_all, lambda canvas: operations.nudge(canvas, 1, 0),
     lambda canvas: operations.toggle(canvas, "bypass"), lambda canvas: operations.toggle(canvas, "collapsed"),
-    lambda canvas: operations.select_linked(canvas, upstream=True),
+    lambda canvas: operations.select_linked(canvas, upstream=True), operations.toggle_loop_nodes, operations.add_reg,
 ]  # fmt: skip
 TEXTS = st.sampled_from(["", "2", "-0.0", "x", "v", "add", "a + b", "a +", "f32[n]", "<b>", "std.gelu", "p, q", "true"])
 PICK = st.integers(0, 1000)
@@ -81,13 +80,13 @@ class Editing(RuleBasedStateMachine):
     def wire(self, source, port, cable):
         if not self.ports():
             return
-        box, row = pick(self.ports(), port)
+        _, row = pick(self.ports(), port)
         with self.document.edit("Wire") as edit:
             if cable is not None and self.cables():
                 old = pick(self.cables(), cable).wire
-                wiring.rewire(edit, old, Wire(old.source, box.id, row.port.name, row.position))
+                wiring.rewire(edit, old, row.wire_from(old.source))
             else:
-                wiring.connect(edit, Wire(pick(self.boxes(), source).id, box.id, row.port.name, row.position))
+                wiring.connect(edit, row.wire_from(pick(self.boxes(), source).id))
 
     @rule(cable=PICK, cutting=st.booleans())
     def cut_or_reroute(self, cable, cutting):
@@ -103,7 +102,7 @@ class Editing(RuleBasedStateMachine):
             box, row = pick(fields, field)
             with self.document.edit("Type") as edit:
                 if row.port:
-                    wiring.type_into_port(edit, box.id, row.port.name, row.position, text)
+                    wiring.type_into_port(edit, row.owner, row.port.name, row.position, text)
                 else:
                     type_setting(edit, box.id, row.setting.name, text)
 
@@ -115,7 +114,7 @@ class Editing(RuleBasedStateMachine):
     def everything_is_drawn(self):
         graph = self.document.graph
         assert_canvas_matches_model(self.canvas)
-        assert all(position(node) or is_inline(graph, node) for node in graph.nodes())
+        assert all(position(node) or not has_box(graph, node) for node in graph.nodes())
         assert self.document.selection <= self.canvas.drawing.boxes.keys()
 
     def teardown(self):

@@ -31,7 +31,9 @@ def test_it_is_tidy(qapp, path):
     areas += [frame.rect for frame in drawing.frames]
     assert drawing.frames and all("\n" in frame.text for frame in drawing.frames)
     assert not any(a.meets(b) for a, b in combinations(boxes + list(map(text_area, drawing.frames)), 2))
-    assert all(a.holds(b) or b.holds(a) or not a.meets(b) for a, b in combinations(areas + boxes, 2))
+    astride = {id for zone, _ in drawing.zones() if zone.entries for id in (zone.owner, *zone.entries)}
+    within = [box.rect for box in drawing.boxes.values() if box.id not in astride]
+    assert all(a.holds(b) or b.holds(a) or not a.meets(b) for a, b in combinations(areas + within, 2))
     for zone, rect in drawing.zones():
         assert {box.id for box in drawing.boxes_in(rect)} == zone.members
     assert all(cable.source.rect.right < cable.target.rect.left for cable in drawing.cables)

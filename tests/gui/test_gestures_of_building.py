@@ -212,10 +212,11 @@ def test_list_ports_grow_and_reorder_and_a_map_gains_a_parameter(user):
     user.enter("Map")
     user.keys("Home")
     mapping = user.only("Map")
-    user.drag(user.output("y"), user.port(mapping, "+"))
+    user.drag(user.output("y"), user.port(user.only("v"), "+"))
     assert user.graph[mapping].sources("x") == ("x", "y")
-    assert user.graph[user.only("Lambda")].data["params"] == ["v", "u"] and user.only("u")
-    user.drag(user.port(mapping, "x 2"), user.port(mapping, "x"))
+    assert user.graph[user.graph[mapping].inputs["f"]].data["params"] == ["v", "u"]
+    user.keys("Home")
+    user.drag(user.port(user.only("u"), "x 2"), user.port(user.only("v"), "x"))
     assert user.graph[mapping].sources("x") == ("y", "x")
 
 
@@ -291,6 +292,7 @@ def test_renaming_a_parameter_renames_its_uses(user):
     user.open_example("saxpy")
     user.double_click(user.header("u"))
     user.enter("first")
+    user.keys("X", "Home")
     user.click(user.field("lambda", "params"))
     user.enter("first, second")
     assert [user.graph[id].data["name"] for id in "uv"] == ["first", "second"]
@@ -310,6 +312,8 @@ def test_a_click_elsewhere_closes_the_search(user):
 
 def test_a_new_parameter_gets_a_symbol_that_follows_its_name(user):
     user.open_example("saxpy")
+    user.click(user.header("u"))
+    user.keys("X", "Home")
     for names in ("u, v, w", "u, v, third"):
         user.click(user.field("lambda", "params"))
         user.enter(names)

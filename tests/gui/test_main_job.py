@@ -23,7 +23,8 @@ def test_saxpy_is_wired_stepped_through_exported_and_run(user, tmp_path, monkeyp
         user.enter(declaration)
     user.drag(user.output("x"), (500, 150))
     user.enter("Map")
-    user.drag(user.output("y"), user.port(mapping := user.only("Map"), "+"))
+    mapping = user.only("Map")
+    user.drag(user.output("y"), user.port(user.only("v"), "+"))
     user.click(user.header(user.only("v")))
     for operator in ("mul", "add"):
         user.keys("I")
@@ -37,11 +38,13 @@ def test_saxpy_is_wired_stepped_through_exported_and_run(user, tmp_path, monkeyp
     assert not user.document.diagnostics and user.document.types[mapping] == "f32[n]"
 
     panes, seen = user.window.docks.panes, set()
+    user.keys("Ctrl+2")
     user.wait_until(lambda: panes.lowering.steps)
     for _ in panes.lowering.steps:
         seen.add(panes.lowering.title.text())
         user.keys("F8")
     assert len(seen) > 3 and panes.lowering.position > 3
+    user.keys("Ctrl+1")
 
     x, y = np.random.default_rng(0).standard_normal((2, 1027), np.float32)
     for target, language, suffix in (("cuda", "CUDA", "cu"), ("metal", "Metal", "metal")):

@@ -55,7 +55,7 @@ def test_each_function_is_in_the_palette_once_with_named_ports_and_an_example():
     entries = [entry for entry in catalogue.entries(Graph()) if entry.title in functions]
     assert sorted(entry.title for entry in entries) == sorted(functions)
     for entry in entries:
-        graph = Graph(entry.nodes)
-        labels = [row.label for row in Faces(graph).of(entry.root).rows if row.port and row.label]
+        graph = Graph([*entry.nodes[:-1], root := entry.root.with_data(collapsed=False)])  # a loop's own ports
+        labels = [row.label for row in Faces(graph).of(root).rows if row.port and row.label]
         assert tuple(labels) == functions[entry.title]
         assert entry.title in node_page(graph, entry.root).partition("Example")[2]

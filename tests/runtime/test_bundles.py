@@ -231,7 +231,8 @@ def test_every_example_exports_as_every_kind_that_can_take_it(path):
         for name in (name for name in files if name.endswith(".py")):
             ast.parse(files[name])
     assert all(
-        kind not in ("source", "cmake") and re.search("CpuContext|in place|fields|f64|has no f8", why) for kind, why in refusals
+        kind not in ("source", "cmake") and re.search("CpuContext|in place|fields|f64|has no f8", why)
+        for kind, why in refusals
     )
 
 

@@ -9,6 +9,7 @@ from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.arrange import free_shift, laid_out
 from ikun.model.editing.edit import Rect, around, nodes_at, position
 from ikun.model.editing.layout import Cluster, layout
+from ikun.model.editing.loops import find_loops
 from ikun.model.editing.routing import Router, curve_points
 from ikun.model.editing.zones import find_zones
 
@@ -53,8 +54,9 @@ def test_zones_nest_and_leave_out_what_does_not_vary():
             Node("f", "Lambda", {"params": ["v"]}, {"body": "loop"}),
         ]
     )
-    zones = {zone.owner: zone.members for zone in find_zones({node.id: node for node in nodes_at(graph, None)}, graph)}
-    assert zones == {"loop": {"reg", "next", "update", "loop"}, "f": {"reg", "next", "update", "loop", "v", "f"}}
+    zones = find_zones({node.id: node for node in nodes_at(graph, None)}, graph, find_loops(graph))
+    expected = {"loop": {"reg", "next", "loop"}, "f": {"reg", "next", "loop", "v", "f"}}
+    assert {zone.owner: zone.members for zone in zones} == expected
 
 
 def test_a_wire_is_routed_round_a_box_only_if_it_would_cross_it():
