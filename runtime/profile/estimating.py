@@ -74,7 +74,7 @@ def _of_launch(compiled: Compiled, counts: Counts) -> StepProfile:
 
 def _notes(counts: Counts, mix: dict[str, float]) -> Iterator[str]:
     total = counts.total
-    if local := mix.get("LDL", 0) + mix.get("STL", 0):
+    if (local := mix.get("LDL", 0) + mix.get("STL", 0)) >= 0.001:
         yield f"{local:.1%} of the instructions use local memory: spills, or an array with a computed index."
     if total("scattered stores") > 0.1 * total("global requests"):
         yield "Each lane stores to a line of its own. The one such kernel measured took 3.3 times its estimate."

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ikun.model.ir.primitives import Array
@@ -23,6 +24,7 @@ from ikun.runtime.profile.interpreter.registers import (
     u64,
 )
 
+_NARROW = {"E4M3": ml_dtypes.float8_e4m3fn, "E5M2": ml_dtypes.float8_e5m2}
 WHOLE: dict[str, np.ufunc] = {"TRUNC": np.trunc, "FLOOR": np.floor, "CEIL": np.ceil}
 SPECIAL: dict[str, Callable[[Array], Array]] = {
     "RCP": np.reciprocal, "RSQ": lambda x: 1 / np.sqrt(x), "SQRT": np.sqrt, "EX2": np.exp2, "LG2": np.log2,
@@ -205,8 +207,34 @@ def FCHK(r: Registers, mods: Mods, p: str, a: str, b: str) -> None:
 
 
 @means("F2FP")
-def F2FP(r: Registers, mods: Mods, d: str, a: str, b: str) -> None:
-    r.set(d, to_half(r.real(a), mods) << 16 | to_half(r.real(b), mods))
+def F2FP(r: Registers, mods: Mods, d: str, *sources: str) -> None:
+    """Packs floats into a narrower type, or unpacks a pair of 8-bit ones."""
+    target, source = [mod for mod in mods if mod in _NARROW or mod in ("F16", "BF16", "TF32", "F32")]
+    if target == "TF32":
+        return r.set(d, r.real(sources[-1]).view(u32) + 0x1000 & 0xFFFFE000)
+    merges = mods[-1].endswith("MERGE_C")
+    values: Any
+    if source in _NARROW:
+        values = [(r.word(sources[0]) >> shift).astype("u1").view(_NARROW[source]).astype(f32) for shift in (0, 8)]
+    else:
+        values = [r.real(text) for text in sources[: len(sources) - merges][::-1]] if source == "F32" else None
+        values = values or pair(r, (), sources[0])
+    packed = r.word(sources[-1]) << 16 if merges else r.word("RZ")
+    for place, value in enumerate(values):
+        value = np.maximum(value, 0) if "RELU" in mods else value
+        if target in _NARROW:
+            largest = float(ml_dtypes.finfo(_NARROW[target]).max)
+            packed = packed | value.clip(-largest, largest).astype(_NARROW[target]).view("u1").astype(u32) << 8 * place
+        else:
+            packed = packed | to_half(value, (target,)) << 16 * place
+    return r.set(d, packed)
+
+
+@means("HSET2")
+def HSET2(r: Registers, mods: Mods, d: str, *rest: str) -> None:
+    a, b = pairs(r, mods, rest[:-1])
+    holds = COMBINE[mods[-1]](compare(mods, a, b), r.flag(rest[-1]))
+    return set_pair(r, mods, d, holds) if "BF" in mods else r.set(d, holds[0] * 0xFFFF + holds[1] * 0xFFFF0000)
 
 
 @means("DSETP")
