@@ -11,7 +11,7 @@ IMAGES = Path(__file__).parent / "images"
 def main() -> None:
     from PySide6.QtCore import QPoint, QRect
     from PySide6.QtTest import QTest
-    from PySide6.QtWidgets import QApplication
+    from PySide6.QtWidgets import QApplication, QWidget
 
     from ikun.gui.canvas import operations
     from ikun.gui.main import open_window
@@ -24,13 +24,13 @@ def main() -> None:
     application = QApplication([])
     window = open_window(None)
 
-    def shoot(name: str, area: QRect | None = None) -> None:
+    def shoot(name: str, area: QRect | None = None, widget: QWidget = window) -> None:
         QTest.qWait(400)
         deadline = time.monotonic() + 60
         while any(worker.is_busy for worker in window.findChildren(Worker)) and time.monotonic() < deadline:
             QTest.qWait(50)
         QTest.qWait(1200)  # for what glides and flashes
-        window.grab(area or window.rect()).save(str(IMAGES / f"{name}.png"))
+        widget.grab(area or widget.rect()).save(str(IMAGES / f"{name}.png"))
 
     def open_example(name: str) -> None:
         files.open_path(window.bench, EXAMPLES / f"{name}.ikun.json")
@@ -50,6 +50,17 @@ def main() -> None:
     open_example("mandelbrot")
     window.docks.bring_up("Preview")
     shoot("preview")
+
+    def shoot_pane(name: str, title: str, height: int) -> None:
+        dock = window.docks.docks[title]
+        window.docks.bring_up(title)
+        dock.setFloating(True)
+        dock.resize(1150, height)
+        shoot(name, widget=dock)
+        window.docks.reset()
+
+    open_example("edge_detector")
+    shoot_pane("profile", "Profile", 600)
 
     theme.use("light")
     open_example("heat")

@@ -100,7 +100,8 @@ def _report(graph: Graph, lowering: pipeline.Lowering) -> Iterator[str]:
     samples, summaries = Samples(graph), explain.summaries(lowering.stages)
     rows = [("pass", "effect", "time", "launches", "moved", "operations", "scratch")]
     for step, cost in zip(summaries, explain.costs(lowering.stages, samples.variables)):
-        amounts = (in_count(cost.launches), in_bytes(cost.bytes), in_count(cost.operations), in_bytes(cost.scratch))
+        operations = "" if step.has_kernels else in_count(cost.operations)
+        amounts = (in_count(cost.launches), in_bytes(cost.bytes), operations, in_bytes(cost.scratch))
         rows.append((step.name, step.effect, in_seconds(step.seconds), *amounts))
     if samples.sizes:
         yield f"Costs are for {', '.join(f'{name} = {size:,}' for name, size in samples.sizes.items())}."

@@ -21,12 +21,15 @@ class Measure(NamedTuple):
     of: Callable[[Cost], int]
     text: Callable[[float], str]
     lighter: Callable[[Cost], int] = lambda _: 0  # the part of the bar that is drawn pale
+    is_of_kernels: bool = True  # whether it is also counted once there are kernels
 
 
 MEASURES = (
     Measure("Launches", lambda cost: cost.launches, in_count),
     Measure("Bytes moved", lambda cost: cost.bytes, in_bytes),
-    Measure("Operations", lambda cost: cost.operations + cost.addressing, in_count, lambda cost: cost.addressing),
+    Measure(
+        "Operations", lambda cost: cost.operations + cost.addressing, in_count, lambda cost: cost.addressing, False
+    ),
     Measure("Scratch memory", lambda cost: cost.scratch, in_bytes),
 )
 
@@ -86,13 +89,14 @@ class CostChart(QWidget):
         painter.setFont(ui_font(11))
         painter.setPen(colours.muted)
         painter.drawText(_EDGE, round(middle - 3), measure.title)
-        if now != before:
+        is_counted = measure.is_of_kernels or not self._steps[self.position].has_kernels
+        if is_counted and now != before:
             painter.setPen(colours.green if now < before else colours.orange)
             right = QRectF(_EDGE, middle - 1, _LABEL_WIDTH - 2 * _EDGE, 16)
             painter.drawText(right, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter, _change(before, now))
         painter.setFont(ui_font(13, bold=True))
         painter.setPen(colours.text)
-        painter.drawText(_EDGE, round(middle + 12), measure.text(now))
+        painter.drawText(_EDGE, round(middle + 12), measure.text(now) if is_counted else "See Profile")
 
         floor, scale = round(area.bottom() - 3), (area.height() - 9) / max(*values, 1)
         painter.fillRect(QRectF(_LABEL_WIDTH, floor, area.right() - _LABEL_WIDTH, 1), colours.border)
@@ -111,7 +115,8 @@ class CostChart(QWidget):
         self.setToolTip(as_html(self._caption))
         for position, (step, cost) in enumerate(zip(self._steps, self.costs)):
             if self._slot(position).contains(event.position()):
-                figures = (f"{measure.title}: {measure.text(measure.of(cost))}" for measure in MEASURES)
+                measures = (each for each in MEASURES if each.is_of_kernels or not step.has_kernels)
+                figures = (f"{measure.title}: {measure.text(measure.of(cost))}" for measure in measures)
                 self.setToolTip("\n".join([f"After {step.name}", *figures]))
                 if event.buttons() & Qt.MouseButton.LeftButton:
                     self.step_picked.emit(position)

@@ -5,15 +5,11 @@ from typing import Any
 
 import numpy as np
 import pyqtgraph as pg
-from PySide6.QtCore import QPointF, QRectF, Qt, Signal
+from PySide6.QtCore import QPointF, QRectF, Signal
 
 from ikun.gui.theme import theme, translucent, ui_font
-from ikun.gui.widgets import as_html
-from ikun.lowering.explain.units import in_count
-from ikun.runtime.worker.jobs import Speed
 
 _FEW_POINTS = 64
-_NAME_HEIGHT = 0.4  # in powers of ten
 FLAW_COLOURS = {"nan": "red", "inf": "orange"}
 
 
@@ -103,32 +99,3 @@ class Plot(pg.PlotWidget):  # type: ignore[misc]  # pyqtgraph has no types
                 self.hovered.emit(f"[{row * down}, {column * across}] = {values}")
             else:
                 self.hovered.emit("")
-
-    def show_roofline(self, speed: Speed) -> None:
-        """Both axes are logarithmic. A kernel that does no arithmetic counts as doing one operation."""
-        self._begin(speed)
-        colours, item = theme.colours, self.plotItem
-        ridge = speed.operations_per_second / speed.bytes_per_second
-        work = [(kernel, max(kernel.cost.operations, 1)) for kernel in speed.kernels if kernel.seconds > 0]
-        x = np.log10([operations / max(kernel.cost.bytes, 1) for kernel, operations in work])
-        y = np.log10([operations / kernel.seconds for kernel, operations in work])
-        corners = np.array([min([*x, math.log10(ridge)]) - 1, math.log10(ridge), max([*x, math.log10(ridge)]) + 1])
-        roof = np.minimum(corners + math.log10(speed.bytes_per_second), math.log10(speed.operations_per_second))
-        item.plot(corners, roof, pen=pg.mkPen(colours.muted, width=1.5), antialias=True)
-        item.plot(x, y, pen=None, symbol="o", symbolSize=8, symbolPen=None, symbolBrush=colours.accent, antialias=True)
-        named: list[float] = []  # the heights that have a name. The slowest kernels come first
-        for (kernel, _), *place in sorted(zip(work, x, y), key=lambda each: -each[0][0].seconds):
-            if any(abs(place[1] - height) < _NAME_HEIGHT for height in named):
-                continue
-            named.append(place[1])
-            name = pg.TextItem(html=as_html(kernel.name), anchor=(-0.05, 0))
-            name.setColor(colours.text)
-            name.setFont(ui_font(10))
-            name.setPos(*place)
-            item.addItem(name, ignoreBounds=True)
-        item.setYRange(min([*y, *roof]) - 0.6, max([*y, *roof]) + 0.2)
-        for side, title in (("bottom", "operations a byte"), ("left", "operations a second")):
-            axis = item.getAxis(side)
-            axis.setTicks([[(power, in_count(10.0**power).replace("e-0", "e-")) for power in range(-9, 18)]])
-            axis.setLabel(title, color=colours.muted.name(), **{"font-size": "10px"})
-        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)

@@ -1,27 +1,21 @@
 """Runs the graph on a device, here or on another machine, against the interpreter, and tunes it there."""
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QKeySequence
-from PySide6.QtWidgets import QPushButton, QSplitter, QTreeWidgetItem
+from PySide6.QtWidgets import QPushButton, QTreeWidgetItem
 
 from ikun.gui.live import Live
 from ikun.gui.panes.device_picker import DevicePicker
 from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.tuning import TuningView
-from ikun.gui.theme import theme
-from ikun.gui.widgets import Elided, Table, action, column, holding, label, row
+from ikun.gui.widgets import Elided, Table, action, column, label, row
 from ikun.gui.widgets.banner import Banner
 from ikun.gui.widgets.icons import icon
 from ikun.lowering.explain.units import in_bytes, in_seconds
 from ikun.runtime.worker.jobs import DeviceInfo, Devices, ListDevices, Report, Run, Speed, Tune, Tuned
 from ikun.runtime.worker.wire import Failure
-
-if TYPE_CHECKING:
-    from ikun.gui.panes.plots import Plot
 
 _NODES = Qt.ItemDataRole.UserRole
 _VERDICT_ICONS = {True: ("circle-check", "green"), False: ("circle-alert", "red"), None: ("equal", "muted")}
@@ -38,7 +32,7 @@ class RunPane(Pane):
         self.devices = DevicePicker()
         self.button, self.status, self.banner = QPushButton("Run"), Elided(), Banner()
         self.outcomes = Table(["Output", "Type", "Against the interpreter"], most_rows=4, wide=2)
-        self.times = Table(["Kernel", "Time", "Moves", "Of the roof"], most_rows=12)
+        self.times = Table(["Kernel", "Time", "Moves", "Of a copy"], most_rows=12)
         self.note = label(muted=True, wrap=True)
         self.run = action(self, "Run", "play", self._run, "Ctrl+Return")
         self.run.setShortcuts([self.run.shortcut(), QKeySequence("Ctrl+Enter")])
@@ -54,12 +48,9 @@ class RunPane(Pane):
         self.note.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.note.setAlignment(Qt.AlignmentFlag.AlignTop)
         self.note.setMinimumSize(40, 16)
-        self._below = QSplitter(childrenCollapsible=False)
-        self._below.addWidget(holding(left := column(self.times, self.note)))
-        left.setStretchFactor(self.note, 1)
         bar = row(self.devices, self.button, self.tune_button, self.status, margins=(6, 4), gap=8)
-        self.setLayout(whole := column(bar, self.tuning, self.banner, self.outcomes, self._below))
-        whole.setStretchFactor(self._below, 1)
+        self.setLayout(whole := column(bar, self.tuning, self.banner, self.outcomes, self.times, self.note))
+        whole.setStretchFactor(self.note, 1)
 
         self.button.clicked.connect(lambda: self.stop() if self.is_running else self._run())
         self.tune_button.clicked.connect(self.tune.trigger)
@@ -70,16 +61,7 @@ class RunPane(Pane):
             table.itemActivated.connect(self._reveal)
         live.document_changed.connect(self._reset)
         live.values_changed.connect(self._graph_changed)
-        theme.changed.connect(self._draw_roofline)
         self._reset()
-
-    @cached_property
-    def roofline(self) -> "Plot":
-        from ikun.gui.panes.plots import Plot
-
-        self._below.addWidget(plot := Plot())
-        self._below.setSizes([3 * self.width(), 2 * self.width()])
-        return plot
 
     @property
     def device(self) -> DeviceInfo | None:
@@ -119,7 +101,6 @@ class RunPane(Pane):
         for table in (self.outcomes, self.times):
             table.clear()
             table.hide()
-        self._draw_roofline()
 
     def _set_running(self, running: bool) -> None:
         device, self.is_running = self.device, running
@@ -225,28 +206,17 @@ class RunPane(Pane):
     def _show_speed(self, speed: Speed) -> None:
         for kernel in speed.kernels:
             cost, seconds = kernel.cost, max(kernel.seconds, 1e-9)
-            least = max(cost.bytes / speed.bytes_per_second, cost.operations / speed.operations_per_second)
             name = kernel.name if cost.launches <= 1 else f"{kernel.name} × {cost.launches:,}"
-            share = "?" if cost.guessed else f"{least / seconds:.0%}"
+            share = "?" if cost.guessed else f"{cost.bytes / seconds / speed.bytes_per_second:.0%}"
             item = self.times.add_row([name, in_seconds(seconds), f"{in_bytes(cost.bytes / seconds)}/s", share])
             item.setData(0, _NODES, sorted(kernel.origins))
         notes = [f"A plain copy moves {in_bytes(speed.bytes_per_second)}/s here."]
         if speed.caveat:
             notes.append(speed.caveat)
         elif sum(kernel.cost.bytes for kernel in speed.kernels) < _SMALL_BYTES:
-            notes.append("These samples are small enough to stay in the caches, so a kernel may pass the roof.")
-        if any(kernel.cost.guessed for kernel in speed.kernels):
-            notes.append("A loop that runs as long as the data says is plotted as one round.")
+            notes.append("These samples are small enough to stay in the caches, so a kernel may beat the copy.")
         self.note.setText(" ".join(notes))
         self.times.show()
-        self._draw_roofline()
-
-    def _draw_roofline(self) -> None:
-        speed = self.report and self.report.speed
-        if speed:
-            self.roofline.show_roofline(speed)
-        if self._below.count() > 1:
-            self.roofline.setVisible(bool(speed))
 
     def _reveal(self, item: QTreeWidgetItem) -> None:
         self.live.document.reveal(item.data(0, _NODES))

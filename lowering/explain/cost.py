@@ -25,7 +25,7 @@ _VIEWS = ("mark", "guard")
 class Cost:
     launches: int = 0
     bytes: int = 0  # each array counts once for each launch that touches it
-    operations: int = 0  # on the user's values
+    operations: int = 0  # on the user's values. Only array IR has these two: the profiler counts those of kernels
     addressing: int = 0  # operations on indices, and their tests
     scratch: int = 0  # bytes
     guessed: bool = False  # a trip count or a size depends on the data

@@ -26,7 +26,6 @@ if TYPE_CHECKING:  # this also runs on another machine, which need not have netw
 
 Values = Mapping[str, Any]  # by name. Those that this module gives may be on another machine: only hand them back to it
 
-_CHAINS, _LINKS = 8, 24  # of the kernel that finds the arithmetic roof
 _LAUNCH_BOUND = 2.5  # a launch with more arguments and checks costs up to about so many of the plainest
 
 
@@ -134,35 +133,25 @@ def launch_note(kernel: Kernel, measured: Timing) -> str:
 
 @functools.cache
 def _launch_seconds(device: str) -> float:
-    empty = _time_formula(device, "x + 1", 1)
+    empty = time_kernel(_plainest_kernel(device), device_named(device).keep(_one_element), 0.05)
     return empty.call_seconds or empty.seconds
 
 
 @functools.cache
-def roofs(device: str) -> tuple[float, float]:
-    """The bytes a second of a copy, and the operations a second of a kernel that only multiplies and adds."""
-    lines = [f"v{chain} = x + {chain}" for chain in range(_CHAINS)]
-    lines += [f"v{chain} = v{chain} * x + 0.25" for _ in range(_LINKS) for chain in range(_CHAINS)]
-    text = "\n".join([*lines, " + ".join(f"v{chain}" for chain in range(_CHAINS))])
-    count = 1 << (20 if device_named(device).kind == "cpu" else 25)
-    seconds = _time_formula(device, text, count).seconds
-    return copy_rate(_formula_kernel(device, "x + 1")), count * 2 * _CHAINS * (_LINKS + 1) / seconds
+def device_copy_rate(device: str) -> float:
+    return copy_rate(_plainest_kernel(device))
 
 
-def _formula_kernel(device: str, text: str) -> Kernel:
+def _plainest_kernel(device: str) -> Kernel:
     from ikun.model.document.graph import Graph, Node
 
     nodes = [
         Node("x", "Symbol", {"name": "x", "type": "f32[n]"}),
-        Node("f", "Formula", {"text": text}, {"x": "x"}),
+        Node("f", "Formula", {"text": "x + 1"}, {"x": "x"}),
         Node("y", "Export", {"name": "y"}, {"body": "f"}),
     ]
     return build(Graph(nodes), device)
 
 
-def _time_formula(device: str, text: str, count: int) -> Timing:
-    return time_kernel(_formula_kernel(device, text), device_named(device).keep(_halves, count), 0.05)
-
-
-def _halves(count: int) -> Values:
-    return {"x": np.full(count, 0.5, np.float32)}
+def _one_element() -> Values:
+    return {"x": np.full(1, 0.5, np.float32)}

@@ -214,7 +214,6 @@ class Speed(NamedTuple):
     seconds: float
     kernels: Sequence[KernelTime]
     bytes_per_second: float  # of a plain copy
-    operations_per_second: float  # of a kernel that only multiplies and adds
     caveat: str  # why the times tell little, or nothing
 
 

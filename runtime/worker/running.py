@@ -45,5 +45,5 @@ def run(session: Session, on: str | None, skip: frozenset[str]) -> Report:
     origins = {launch.name: launch.origins for launch in compiled.plan.launches}
     times = [KernelTime(name, origins[name], seconds, costs[name]) for name, (_, seconds) in timing.launches.items()]
     session.report("Measuring the device")
-    speed = Speed(timing.seconds, times, *measuring.roofs(device.name), measuring.launch_note(kernel, timing))
+    speed = Speed(timing.seconds, times, measuring.device_copy_rate(device.name), measuring.launch_note(kernel, timing))
     return Report(outcomes, speed, device.name, notice)

@@ -4,9 +4,9 @@ import pytest
 
 import ikun
 from ikun.emit.bundles import render_bundle
-from ikun.lowering.explain.plan_cost import PlanWalk
 from ikun.model.ir.size_expr import Variable
 from tests.lowering.kit import DEVICES, Ptx, agrees, graph, launches, trace
+from tests.lowering.work import work_of
 from tests.model.graphs import fn, loop, node, put, reg, text, under
 
 TYPES = {"a": "f32[r, c]", "k": "i32[r, c]", "b": "u8[r, c]", "square": "f32[c, c]", "v": "f32[c]"}
@@ -122,7 +122,7 @@ def test_a_round_of_a_loop_runs_each_inner_loop_once(body):
     size, rounds = 2048, subject(body)
     for target in ("cuda", "cpu"):
         lowered = ikun.compile(rounds, target).lowering.result
-        cost = PlanWalk(lowered, {Variable("r"): size, Variable("c"): size}).cost
+        cost = work_of(lowered, {Variable("r"): size, Variable("c"): size})
         assert cost.operations < 200 * size * size
     assert max(each.threads for each in launches(rounds, r=size, c=size)) >= 1 << 16
     agrees(rounds, {"r": 9, "c": 40}, {"r": 2, "c": 1}, devices=[*DEVICES, "cpu"])
@@ -153,7 +153,7 @@ def test_a_task_runs_the_inner_loops_of_its_own_rounds_once():
     step = "w = u - amax(u, 1)[:, None]\nw - amin(w)"
     planes = graph(node("Map", fn("plane", repeated(2, "plane", step)), text("x")), x="f32[b, r, c]")
     sizes = {Variable("b"): 8, Variable("r"): 512, Variable("c"): 512}
-    assert PlanWalk(ikun.compile(planes, "cpu").lowering.result, sizes).cost.operations < 200 * 8 * 512 * 512
+    assert work_of(ikun.compile(planes, "cpu").lowering.result, sizes).operations < 200 * 8 * 512 * 512
     agrees(planes, {"b": 3, "r": 9, "c": 20}, devices=[*DEVICES, "cpu"])
 
 
@@ -190,7 +190,7 @@ def threshold():
     ],
 )
 def test_a_fold_that_many_elements_use_is_not_run_for_each(body):
-    cost = PlanWalk(ikun.compile(subject(body), "cuda").lowering.result, {Variable(n): 2048 for n in "rc"}).cost
+    cost = work_of(ikun.compile(subject(body), "cuda").lowering.result, {Variable(n): 2048 for n in "rc"})
     assert cost.operations < 200 * 2048 * 2048
     agrees(subject(body), {"r": 9, "c": 40}, {"r": 70, "c": 33}, devices=[*DEVICES, "cpu"])
 

@@ -3,9 +3,9 @@
 import pytest
 
 import ikun
-from ikun.lowering.explain.plan_cost import PlanWalk
 from ikun.model.ir.size_expr import Variable
 from tests.lowering.kit import DEVICES, agrees, graph
+from tests.lowering.work import work_of
 from tests.model.graphs import fn, loop, node, op, put, reg, text, under, when
 
 
@@ -41,7 +41,7 @@ STEPS = {
 
 def cost(subject, target, **sizes):
     lowered = ikun.compile(subject, target).lowering.result
-    return PlanWalk(lowered, {Variable(name): size for name, size in sizes.items()}).cost
+    return work_of(lowered, {Variable(name): size for name, size in sizes.items()})
 
 
 @pytest.mark.parametrize("step", STEPS)

@@ -25,6 +25,7 @@ from ikun.runtime.profile.interpreter.registers import (
 )
 
 _NARROW = {"E4M3": ml_dtypes.float8_e4m3fn, "E5M2": ml_dtypes.float8_e5m2}
+_LARGEST = {"E4M3": 448, "E5M2": 57344}
 WHOLE: dict[str, np.ufunc] = {"TRUNC": np.trunc, "FLOOR": np.floor, "CEIL": np.ceil}
 SPECIAL: dict[str, Callable[[Array], Array]] = {
     "RCP": np.reciprocal, "RSQ": lambda x: 1 / np.sqrt(x), "SQRT": np.sqrt, "EX2": np.exp2, "LG2": np.log2,
@@ -223,7 +224,7 @@ def F2FP(r: Registers, mods: Mods, d: str, *sources: str) -> None:
     for place, value in enumerate(values):
         value = np.maximum(value, 0) if "RELU" in mods else value
         if target in _NARROW:
-            largest = float(ml_dtypes.finfo(_NARROW[target]).max)
+            largest = _LARGEST[target]
             packed = packed | value.clip(-largest, largest).astype(_NARROW[target]).view("u1").astype(u32) << 8 * place
         else:
             packed = packed | to_half(value, (target,)) << 16 * place

@@ -192,14 +192,14 @@ def test_a_run_compares_with_the_interpreter_and_a_simulator_shows_no_time(studi
     assert "changed since" in pane.status.text
 
 
-def test_a_run_on_the_cpu_times_each_kernel_and_plots_it(studio):
+def test_a_run_on_the_cpu_times_each_kernel(studio):
     studio.open(program_graph(op("sin", node("Pipe", op("exp", sym("x")), "first")), x="f32[n]"))
     pane = run_on(studio, "cpu")
     studio.settle()
     speed = pane.report.speed
     assert [(kernel.seconds > 0, kernel.cost.bytes) for kernel in speed.kernels] == [(True, 8000)] * 2
-    assert pane.times.topLevelItem(0).text(0) == "first" and pane.roofline.isVisible()
-    assert speed.bytes_per_second > 0 and speed.operations_per_second > 0
+    assert pane.times.topLevelItem(0).text(0) == "first"
+    assert speed.bytes_per_second > 0
 
 
 def test_tuning_shows_its_progress_and_needs_a_real_device(studio):

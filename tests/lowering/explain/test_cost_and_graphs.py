@@ -36,8 +36,7 @@ def test_fusion_shows_its_gain():
     assert costs[fuse - 1] == explain.Cost(launches=3, bytes=28 * N, operations=3 * N, scratch=8 * N)
     assert costs[fuse] == explain.Cost(launches=1, bytes=8 * N, operations=3 * N)
     final = costs[-1]
-    assert (final.launches, final.bytes, final.operations, final.scratch, final.guessed) == (1, 8 * N, 3 * N, 0, False)
-    assert final.addressing > 0
+    assert final == explain.Cost(launches=1, bytes=8 * N)
 
 
 def test_a_pipe_costs_a_launch_and_its_scratch():
