@@ -51,14 +51,14 @@ def _as_operator(b: Builder, step: Node) -> tuple[str, Node, Node] | None:
     return None
 
 
-def _accumulation(
+def accumulation(
     b: Builder, state: Node, step: Node, init: Node, depth: int = _DEEPEST_STEP
 ) -> tuple[str, Node] | None:
     """`(monoid, element)` if `step` is `monoid(state, element)`."""
     if not depth or state not in step.free:
         return None
     if step.op in ("if", "select") and state not in step.args[0].free:
-        arms = [None if arm is state else _accumulation(b, state, arm, init, depth - 1) for arm in step.args[1:]]
+        arms = [None if arm is state else accumulation(b, state, arm, init, depth - 1) for arm in step.args[1:]]
         monoids = {arm[0] for arm in arms if arm}
         if len(monoids) == 1 and all(found or arm is state for found, arm in zip(arms, step.args[1:])):
             monoid = monoids.pop()
@@ -71,7 +71,7 @@ def _accumulation(
         return None
     if carried is state:
         return monoid, element
-    inner = _accumulation(b, state, carried, init, depth - 1)
+    inner = accumulation(b, state, carried, init, depth - 1)
     return (monoid, b.prim(monoid, inner[1], element)) if inner and inner[0] == monoid else None
 
 
@@ -87,7 +87,7 @@ def _associative_fold(rw: Rewriter, node: Node) -> Node | None:
     if state.dtype.is_float and not any(loop.var in part.free for part in loop.steps + loop.elements):
         return None
     step = rw.substitute(loop.steps[node.attr], dict(zip(loop.operands, loop.elements)))
-    found = _accumulation(rw.b, state, step, init)
+    found = accumulation(rw.b, state, step, init)
     if not found or not found[1].free.isdisjoint(loop.states):
         return None
     rw.b.origins |= whole.origins

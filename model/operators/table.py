@@ -4,7 +4,7 @@ from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import GeneratorType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ikun.model.ir.scalars import Number
 from ikun.model.ir.trampoline import Deep
@@ -12,6 +12,17 @@ from ikun.model.language.build_context import Abandoned, BuildContext, Refusal
 from ikun.model.language.values import NONE, POISON, Literal, Text, Value
 
 Build = TypeVar("Build", bound=Callable[..., Any])
+
+# Gradients need more of these than their IR says: who wins a tie, or the settings of a convolution.
+_NOTED = frozenset({"relu", "clip", "clamp", "max_pool", "conv", "conv_transpose"})
+
+
+class OperatorCall(NamedTuple):
+    """A note: that operator made `result` from `args`, which are by parameter."""
+
+    name: str
+    args: Mapping[str, Value | None]
+    result: Value
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +68,8 @@ class Operator:
             raise Abandoned(POISON)
         result = self.build(ctx, *given, **settings)
         value: Value = (yield from result) if isinstance(result, GeneratorType) else result
+        if self.name in _NOTED:
+            ctx.note(OperatorCall(self.name, dict(zip(self.params, given)), value))
         return value
 
 
