@@ -41,6 +41,7 @@ _NOUNS = {
     "local": "items",
     "shared": "tile",
     "view": "part",
+    "swizzle": "swizzled",
     "thread_index": "tid",
     "block_index": "block",
     "block_size": "threads",

@@ -7,7 +7,7 @@ from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.placement import Need, Placement, Sweep, outside
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import UNROUNDED, Loop, Node, nest, whole_of
+from ikun.model.ir.node import Loop, Node, nest, whole_of
 
 Known = Callable[[Node], bool]
 _MOVES = ("index", "tabulate", "stack", "guard", "if", "select", "mark", "neg", "abs", "min", "max", "sort")
@@ -127,7 +127,7 @@ def is_rounded(node: Node) -> bool:
             pending += (arg for arg in each.args if arg.dtype is node.dtype)
         elif each.op == "const" and each.attr in (0, 1, inf, -inf):
             continue
-        elif each.op != "cast" or each.attr == UNROUNDED:
+        elif each.op != "cast" or each.attr is not None:
             return False
     return True
 

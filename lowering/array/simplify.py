@@ -2,6 +2,7 @@
 
 import math
 
+from ikun.lowering.analysis.forms import is_rounded
 from ikun.lowering.analysis.ranges import OPPOSITE
 from ikun.lowering.array.rewrite import Rewriter, Rules
 from ikun.model.ir.node import MATHS, PRIMITIVES, Node, Table, cast_target
@@ -135,6 +136,14 @@ def _needless_choice(rw: Rewriter, node: Node) -> Node | None:
     if then is otherwise and not cond.fallible:
         return then
     return cond if then is rw.b.true and otherwise is rw.b.false else None
+
+
+@ALGEBRA.on("cast", "rounded already")
+def _rounded_already(rw: Rewriter, node: Node) -> Node | None:
+    """A half that was read or rounded, and has only been moved since, needs no rounding."""
+    return (
+        node.args[0] if node.dtype.is_half and node.args[0].dtype is node.dtype and is_rounded(node.args[0]) else None
+    )
 
 
 @ALGEBRA.on("cast", "cast of a widening")

@@ -73,6 +73,9 @@ PRIMITIVES = (
 UNROUNDED = "unrounded"
 """The attribute of a `cast` from `f32` to a half type that changes only the type."""
 
+OPERAND = "operand"
+"""The attribute of a `cast` of a half to its own type that changes nothing, but lets a matrix unit round it."""
+
 SUMMED = "summed"
 
 MONOIDS = frozenset({"add", "mul", "min", "max", "and", "or", "bit_and", "bit_or", "bit_xor"})
@@ -244,7 +247,7 @@ def bottom_up(
 
 def cast_target(node: Node) -> Scalar:
     """The type that a primitive's result is rounded to."""
-    return node.dtype.working if node.attr == UNROUNDED else node.dtype
+    return node.dtype.working if node.attr in (UNROUNDED, OPERAND) else node.dtype
 
 
 def subscripts(node: Node) -> tuple[Node, list[Node]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ikun.model.ir.node import MONOIDS, Loop, Node
+from ikun.model.ir.node import MONOIDS, OPERAND, Loop, Node, subscripts
 from ikun.model.ir.scalars import F32, I32, I64, U32
 from ikun.model.ir.trampoline import Deep
 from ikun.model.language.build_context import BuildContext, unfit
@@ -121,6 +121,13 @@ def total_over(ctx: BuildContext, monoid: str, variables: Sequence[Node], term: 
     for var in reversed(variables):
         term = _total(ctx, monoid, var, term)
     return term
+
+
+def multiplicand(ctx: BuildContext, value: Node) -> Node:
+    """A factor of a sum of products. A half that was computed may be rounded here."""
+    if value.dtype.is_half and subscripts(value)[0].op != "input":
+        return ctx.b.make("cast", (value,), OPERAND, value.dtype)
+    return summand(ctx, value)
 
 
 def summand(ctx: BuildContext, value: Node) -> Node:

@@ -12,7 +12,7 @@ from ikun.model.operators.arguments import numbers
 from ikun.model.operators.arrays import flattened
 from ikun.model.operators.checked import primitive
 from ikun.model.operators.elements import loop_vars, read
-from ikun.model.operators.folds import WIDENS, summand, total_over
+from ikun.model.operators.folds import WIDENS, multiplicand, summand, total_over
 from ikun.model.operators.literals import carry, meet
 from ikun.model.operators.scalar import TypeDomain, check_domain
 from ikun.model.operators.sizes import agree, array_shape
@@ -50,7 +50,10 @@ def _contracted(
     outer, inner = at[: len(result)], at[len(result) :]
     if len(elements) == 1 and not inner:
         return b.tabulate(outer, elements[0])
-    term = reduce(partial(primitive, ctx, "mul"), (summand(ctx, factor) for factor in elements))
+    term = reduce(
+        partial(primitive, ctx, "mul"),
+        (multiplicand(ctx, factor) if inner else summand(ctx, factor) for factor in elements),
+    )
     return b.tabulate(outer, total_over(ctx, "add", inner, term))
 
 

@@ -13,7 +13,7 @@ from ikun.model.language.values import Leaf, Literal, Text, Value, describe
 from ikun.model.operators.arguments import flag, for_each_axis, is_list, listed, numbers, word
 from ikun.model.operators.checked import primitive
 from ikun.model.operators.elements import loop_vars, read
-from ikun.model.operators.folds import WIDENS, summand, total_over
+from ikun.model.operators.folds import WIDENS, multiplicand, total_over
 from ikun.model.operators.joining import bordered
 from ikun.model.operators.literals import carry
 from ikun.model.operators.products import factors
@@ -144,7 +144,7 @@ class _Filters(NamedTuple):
 
 
 def _weighted(ctx: BuildContext, inner: Sequence[Node], element: Node, weight: Node) -> Node:
-    return total_over(ctx, "add", inner, primitive(ctx, "mul", summand(ctx, element), summand(ctx, weight)))
+    return total_over(ctx, "add", inner, primitive(ctx, "mul", multiplicand(ctx, element), multiplicand(ctx, weight)))
 
 
 @operator(

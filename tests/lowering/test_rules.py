@@ -27,6 +27,7 @@ CASES = {
     "same operands": "max(x, x)",
     "double negation": "map(lambda v: not (v < s), k)",
     "needless choice": "map(lambda v: v if v > 0 else v, x)",
+    "rounded already": "f16(-f16(x))",
     "cast of a widening": "f32(i32(b))",
     "collect terms": "iota(n) + 1 - 1",
     "exact reciprocal": "x / 4",

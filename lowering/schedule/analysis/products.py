@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 from ikun.lowering.analysis.forms import evaluated, is_long, is_long_fold, is_loop
+from ikun.lowering.analysis.offsets import unflatten, volume
 from ikun.lowering.analysis.placement import Need
-from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load
+from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load, replaced
 from ikun.lowering.schedule.codegen.monoids import Folds
-from ikun.model.ir.node import Node
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.model.ir.monoids import neutral
+from ikun.model.ir.node import MONOIDS, Node
 
 
 class Operands(NamedTuple):
@@ -53,3 +56,38 @@ def side_by_side(axes: Nest, loops: list[Node]) -> list[Node]:
         return []
     sure = all(fold in needs and (needs[fold] is Need.ALWAYS or host.placement.safe(fold)) for fold in loops)
     return loops if sure else []
+
+
+def sums_of(axes: Nest) -> list[Node]:
+    """The long loops, if they are sums of any lengths, with no loop in them, that every element needs; else none."""
+    host, loops = axes.host, list(filter(is_long, axes.nodes))
+    are_sums = all(loop.op == "reduce" and loop.attr == "add" and side_by_side(axes, [loop]) for loop in loops)
+    return loops if are_sums and not any(is_long(node) for x in loops for node in all_nodes(host, x.args[1:])) else []
+
+
+def with_flat_folds(axes: Nest) -> Nest:
+    """`axes` with each fold of folds as one, so that a convolution over channels is a product too."""
+    b, joined = axes.host.b, dict[Node, Node]()
+    for fold in evaluated(axes.host.placement, axes.elements, axes.host.has):
+        levels = [fold]
+        while _continues(axes.host, fold, levels[-1]):
+            levels.append(levels[-1].args[2])
+        if len(levels) > 1:
+            b.origins = frozenset[str]().union(*(level.origins for level in levels))
+            variables = [level.args[0] for level in levels]
+            flat = b.var(volume(b, [var.extent for var in variables]))
+            indices = unflatten(b, flat, [var.extent for var in variables])
+            element = axes.host.substitute(levels[-1].args[2], dict(zip(variables, indices)))
+            joined[fold] = b.reduce(fold.attr, flat, fold.args[1], element)
+    return axes.of(replaced(b, axes.elements, joined)) if joined else axes
+
+
+def _continues(host: PlanBuilder, fold: Node, level: Node) -> bool:
+    """Whether the elements of `level` are folds that `fold` could take into its own rounds."""
+    if fold.op != "reduce" or fold.attr not in MONOIDS or (inner := level.args[2]).op != "reduce":
+        return False
+    alike = inner.attr == fold.attr and inner.args[1] is neutral(host.b, fold.attr, inner.args[1])
+    var, outer = inner.args[0], level.args[0]
+    return (
+        alike and host.knows(var.extent) and var.extent is not host.b.zero and var is not outer and outer in inner.free
+    )

@@ -4,13 +4,11 @@ from collections.abc import Callable
 
 from ikun.lowering.analysis import cost
 from ikun.lowering.analysis.forms import evaluated
-from ikun.lowering.analysis.offsets import unflatten, volume
 from ikun.lowering.schedule.analysis.domain import Domain
-from ikun.lowering.schedule.analysis.nest import Nest, replaced
-from ikun.lowering.schedule.analysis.products import folds_of, operands_of
+from ikun.lowering.schedule.analysis.nest import Nest
+from ikun.lowering.schedule.analysis.products import folds_of, operands_of, with_flat_folds
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.maps import THREADS, widths
 from ikun.lowering.schedule.gpu.split_partials import Partials
@@ -18,46 +16,17 @@ from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile
 from ikun.lowering.schedule.gpu.tiles.matmul_tile import TILES, Square, tiles_for
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.monoids import neutral
-from ikun.model.ir.node import MONOIDS, Node
+from ikun.model.ir.node import Node
 
 _PRODUCT = Rule("tile product", "A block stages rows and columns in shared memory; a thread folds a square of results.")
 NARROWEST = 16
 _FEW_TILES, _LONG_FOLD = 24, 512  # with so few tiles, folds this long must be split
 
 
-def _flattened(axes: Nest) -> Nest:
-    """`axes` with each fold of folds as one, so that a convolution over channels is a product too."""
-    b, joined = axes.host.b, dict[Node, Node]()
-    for fold in evaluated(axes.host.placement, axes.elements, axes.host.has):
-        levels = [fold]
-        while _continues(axes.host, fold, levels[-1]):
-            levels.append(levels[-1].args[2])
-        if len(levels) > 1:
-            b.origins = frozenset[str]().union(*(level.origins for level in levels))
-            variables = [level.args[0] for level in levels]
-            flat = b.var(volume(b, [var.extent for var in variables]))
-            indices = unflatten(b, flat, [var.extent for var in variables])
-            element = axes.host.substitute(levels[-1].args[2], dict(zip(variables, indices)))
-            joined[fold] = b.reduce(fold.attr, flat, fold.args[1], element)
-    return axes.of(replaced(b, axes.elements, joined)) if joined else axes
-
-
-def _continues(host: PlanBuilder, fold: Node, level: Node) -> bool:
-    """Whether the elements of `level` are folds that `fold` could take into its own rounds."""
-    if fold.op != "reduce" or fold.attr not in MONOIDS or (inner := level.args[2]).op != "reduce":
-        return False
-    alike = inner.attr == fold.attr and inner.args[1] is neutral(host.b, fold.attr, inner.args[1])
-    var, outer = inner.args[0], level.args[0]
-    return (
-        alike and host.knows(var.extent) and var.extent is not host.b.zero and var is not outer and outer in inner.free
-    )
-
-
 def product(axes: Nest, otherwise: Callable[[], None]) -> bool:
     """Schedules the job if it has this shape. `otherwise` plans it for the sizes that tiles do not suit."""
     job, host = axes.job, axes.host
-    if len(axes.shape) < 2 or not (nodes := folds_of(axes := _flattened(axes))):
+    if len(axes.shape) < 2 or not (nodes := folds_of(axes := with_flat_folds(axes))):
         return False
     folds = Folds(ThreadCodegen(KernelWriter(job, "_tiled"), axes.elements), nodes)
     operands = next(filter(None, (operands_of(axes, folds, row) for row in axes.variables[-2::-1])), None)

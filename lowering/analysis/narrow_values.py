@@ -1,0 +1,95 @@
+"""Which narrow types hold a value exactly, and so which matrix unit may multiply it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ikun.lowering.analysis.forms import is_rounded
+from ikun.lowering.analysis.ranges import Ranges
+from ikun.lowering.kernel.matrix_units import MatrixUnit, unit_for
+from ikun.lowering.target import Target
+from ikun.model.ir.node import OPERAND, UNROUNDED, Node, bottom_up, nest, subscripts
+from ikun.model.ir.scalars import BF16, F16, F32, I8, U8, Scalar
+
+TF32 = F32
+"""Among the types here, `f32` stands for the values that `tf32` gives."""
+
+_FLOATS = (F16, BF16, TF32)
+_WHOLE_NUMBERS = {I8: (-128, 127), U8: (0, 255), F16: (-2048, 2048), BF16: (-256, 256), TF32: (-2048, 2048)}
+
+
+class Factor(NamedTuple):
+    """An operand of a matrix unit, and the type that it is staged in."""
+
+    value: Node
+    dtype: Scalar
+
+
+class Narrowed(NamedTuple):
+    unit: MatrixUnit
+    left: Factor
+    right: Factor
+
+
+def narrowed(target: Target, ranges: Ranges, products: Sequence[Node]) -> list[Narrowed] | None:
+    """Those terms of sums as work for matrix units of one shape, if that loses nothing."""
+    if any(term.op != "mul" or term.dtype.working.bytes != 4 for term in products):
+        return None
+    if len({term.dtype.is_float for term in products}) > 1:
+        return None
+    values = [_source(arg) for term in products for arg in term.args]
+    holding = [_holding(ranges, value) for value in values]
+    types: list[Scalar | None]
+    if not products[0].dtype.is_float:
+        types = [next((dtype for dtype in (I8, U8) if dtype in each), None) for each in holding]
+    elif all(value.dtype.is_fp8 for value in values) and target.name == "cuda":
+        types = [value.dtype for value in values]
+    else:
+        types = [next((dtype for dtype in _FLOATS if all(dtype in each for each in holding)), None)] * len(values)
+    factors = [Factor(value, dtype) for value, dtype in zip(values, types) if dtype]
+    pairs = list(zip(factors[::2], factors[1::2])) if len(factors) == len(values) else []
+    found = [Narrowed(unit, a, b) for a, b in pairs if (unit := unit_for(target, a.dtype, b.dtype))]
+    return found if len(found) == len(products) else None
+
+
+def _source(node: Node) -> Node:
+    """`node` without the casts that only widen an element of an array."""
+    inner = node
+    while inner.op == "cast" and _only_widens(inner):
+        inner = inner.args[0]
+    return inner if inner.op == "index" else node
+
+
+def _only_widens(cast: Node) -> bool:
+    source, result = cast.args[0].dtype, cast.dtype
+    if source.is_float:
+        return result is F32 and source.bytes < 4
+    return source.bytes == 1 and result.is_integer and result.bytes == 4 and result.lowest <= source.lowest
+
+
+def _holding(ranges: Ranges, value: Node) -> frozenset[Scalar]:
+    results: dict[Node, frozenset[Scalar]] = {}
+
+    def passed_on(node: Node) -> Sequence[Node]:
+        """The nodes that `node` takes its value from, but for the sign."""
+        if not node.dtype.is_float or node.attr == OPERAND:
+            return ()
+        if node.op in ("select", "if", "guard"):
+            return node.args[1:]
+        if node.op == "index" and (array := subscripts(node)[0]).op == "mark" and node.dtype is F32:
+            return [nest(array.args[0])[1]]
+        keeps = node.op == "cast" and (node.attr == UNROUNDED or node.dtype.bytes >= 4)
+        return node.args if keeps or node.op in ("min", "max", "neg", "abs") else ()
+
+    def compute(node: Node) -> frozenset[Scalar]:
+        if sources := passed_on(node):
+            return frozenset.intersection(*(results[source] for source in sources))
+        if not node.dtype.is_float:
+            low, high = ranges.interval(node)[:2]
+            return frozenset(dtype for dtype, ends in _WHOLE_NUMBERS.items() if ends[0] <= low and high <= ends[1])
+        if node.dtype.is_fp8 or node.op == "trap" or (node.op == "const" and node.attr in (0, 1)):
+            return frozenset(_FLOATS)
+        if node.dtype.is_half and (node.attr == OPERAND or is_rounded(node)):
+            return frozenset([node.dtype, TF32])
+        return frozenset([TF32] if node.op == "tf32" else [])
+
+    return bottom_up(value, results, passed_on, compute)

@@ -1,0 +1,39 @@
+"""A job's arrays as a batch of matrices, whatever their axes: each group of axes becomes one variable."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ikun.lowering.analysis.offsets import unflatten, volume
+from ikun.lowering.schedule.analysis.nest import Nest
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Node
+
+
+class Matrices(NamedTuple):
+    nest: Nest  # its elements are in terms of the three variables
+    batch: Node
+    row: Node
+    column: Node
+    indices: Sequence[Node]  # along each axis of the arrays
+    has_rows_in_memory: bool  # whether the arrays' last axis is the last of those of `column`
+
+    @classmethod
+    def of(cls, nest: Nest, rows: Collection[Node], columns: Collection[Node]) -> "Matrices":
+        """The variables that are in neither group count the batch."""
+        b, flat, at = nest.host.b, [], dict[Node, Node]()
+        for group in ({*nest.variables} - {*rows, *columns}, rows, columns):
+            variables = [var for var in nest.variables if var in group]
+            flat.append(b.var(volume(b, [var.extent for var in variables])))
+            at |= zip(variables, unflatten(b, flat[-1], [var.extent for var in variables]))
+        elements = [nest.host.substitute(element, at) for element in nest.elements]
+        indices = [at[var] for var in nest.variables]
+        return cls(nest.of(elements), flat[0], flat[1], flat[2], indices, nest.column in columns)
+
+    @property
+    def variables(self) -> tuple[Node, Node, Node]:
+        return self.batch, self.row, self.column
+
+    def tiles(self, rows: h.Expr, columns: h.Expr) -> h.Expr:
+        """How many tiles of that shape cover them."""
+        batch, height, width = map(self.nest.size, self.variables)
+        return h.product(batch, h.ceil_div(height, rows), h.ceil_div(width, columns))

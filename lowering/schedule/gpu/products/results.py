@@ -1,0 +1,182 @@
+"""From the sums that lanes hold to the job's arrays: at once, or through a second launch when blocks split the sums."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from ikun.lowering.kernel.builder import Operand
+from ikun.lowering.kernel.ir import INDEX, Value
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
+from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
+from ikun.lowering.schedule.gpu.products.fragments import Tile
+from ikun.lowering.schedule.gpu.products.matrices import Matrices
+from ikun.lowering.schedule.gpu.products.staging import THREADS
+from ikun.lowering.schedule.gpu.tiles.grid import measure
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Node
+from ikun.model.ir.scalars import Scalar
+
+Define = Callable[[Value, Value], None]
+"""Defines the folds for a lane's row `r`, and for the item at that place in its tiles."""
+
+
+def store_results(
+    code: ScalarCodegen, matrices: Matrices, tile: Tile, top: Value, left: Value, define: Define, is_whole: bool
+) -> None:
+    """The epilogue, for a warp's tile at that corner. If `is_whole`, no tile passes the end of an axis."""
+    k, host, job = code.k, code.host, matrices.nest.job
+    columns, arrays = code.index(matrices.column.extent), job.writes[0].node
+    filled = k.note_filled(job.writes)
+    paired = [write for write in job.writes if write.target.buffer in filled and not write.target.field]
+    paired = [write for write in paired if matrices.has_rows_in_memory and write.target.buffer in k.filled]
+    overwrites = any(host.buffers[write.target.buffer].role == "input" for write in job.writes)
+    k.narrowing.addresses(arrays.shape)
+    is_even = _is_even(code, arrays.shape[-1])
+
+    def offset(column: Value) -> Value:
+        with code.scope({matrices.column: column}):
+            return code.offset(arrays, matrices.indices)
+
+    def store_singly(column: Value, results: Mapping[int, Value]) -> None:
+        with (
+            k.loop("v", 0, 2, unroll="full") as v,
+            code.when(None if is_whole else k.prim("lt", k.add(column, v), columns)),
+        ):
+            for at, pair in results.items():
+                buffer, field = job.writes[at].target
+                k.store(k.pointer(buffer, write=True), offset(k.add(column, v)), k.load(pair, v), field)
+
+    def store_pairs(column: Value, results: Mapping[int, Value]) -> None:
+        with code.when(None if is_whole else k.prim("lt", column, columns)):
+            for at, pair in results.items():
+                k.do("store_pack", pair, 0, k.pointer(job.writes[at].target.buffer, write=True), offset(column), 2)
+
+    with tile.rows(top) as (r, row):
+        if not is_whole:
+            k.leave_if(k.prim("ge", row, code.index(matrices.row.extent)))
+        with code.scope({matrices.row: row}), tile.pairs(left) as (j, column):
+            results = {
+                at: k.local(_stored_type(code, at), 2, f"{write.target.buffer}_pair")
+                for at, write in enumerate(job.writes)
+            }
+            # Past the end a lane computes the last column again, unless another thread may be overwriting that.
+            with (
+                code.when(k.prim("lt", column, columns) if overwrites else None),
+                k.loop("v", 0, 2, unroll="full") as v,
+            ):
+                own = k.add(column, v) if is_whole else k.prim("min", k.add(column, v), k.prim("sub", columns, 1))
+                with code.scope({matrices.column: own}):
+                    define(r, tile.at(r, j, v))
+                    code.evaluate(matrices.nest.elements)
+                    for pair, element in zip(results.values(), matrices.nest.elements):
+                        k.store(pair, v, code.raw(element))
+            wide = {at: results.pop(at) for at, write in enumerate(job.writes) if write in paired}
+            if wide:
+                code.either(is_even, lambda: store_pairs(column, wide), lambda: store_singly(column, wide))
+            if results:
+                store_singly(column, results)
+
+
+def _stored_type(code: ScalarCodegen, at: int) -> Scalar:
+    node, target = code.k.job.writes[at]
+    element = code.host.buffers[target.buffer].element
+    return element if isinstance(element, Scalar) else node.dtype
+
+
+def _is_even(code: ScalarCodegen, extent: Node) -> Value | None:
+    if extent.op == "const" and extent.attr % 2 == 0:
+        return None
+    return code.k.prim("eq", code.k.prim("remainder", code.index(extent), 2), 0, name="has_even_rows")
+
+
+class Parts:
+    """What each of `splits` blocks along y has folded, and the launch that joins it."""
+
+    def __init__(
+        self, matrices: Matrices, splits: h.Expr, of_rows: Sequence[Scalar], of_items: Sequence[Scalar]
+    ) -> None:
+        """A block leaves values of those types for each of its rows, and for each of its items."""
+        host = matrices.nest.host
+        self._matrices, self._splits = matrices, splits
+        self._is_split = h.call("lt", 1, splits)
+        batch, rows, columns = map(matrices.nest.size, matrices.variables)
+        lines = h.call("select", self._is_split, h.product(splits, batch, rows), 0)
+        self._count = h.product(lines, columns)
+        self._of_rows = [host.scratch("row_parts", dtype, lines) for dtype in of_rows]
+        self._of_items = [host.scratch("parts", dtype, self._count) for dtype in of_items]
+
+    def leave(
+        self,
+        code: ScalarCodegen,
+        tile: Tile,
+        top: Value,
+        left: Value,
+        of_rows: Sequence[Value],
+        of_items: Sequence[Value],
+    ) -> None:
+        """If the launch splits the folds, stores a warp's local arrays and ends the kernel."""
+        k, (batch, rows, columns) = code.k, (code.index(var.extent) for var in self._matrices.variables)
+        k.narrowing.counts_to(self._count)
+        with code.when(k.prim("gt", k.place("grid_size", 1), 1) if self._is_split != 1 else None):
+            plane = k.add(k.mul(k.place("block_index", 1), batch), code.index(self._matrices.batch), name="plane")
+            with tile.rows(top) as (r, row), code.when(k.prim("lt", row, rows)):
+                line = k.add(k.mul(plane, rows), row, name="line")
+                with code.when(k.prim("eq", k.add(left, tile.warp.column), 0)):
+                    for buffer, values in zip(self._of_rows, of_rows):
+                        k.store(k.pointer(buffer, write=True), line, k.load(values, r))
+                with (
+                    tile.pairs(left) as (j, pair),
+                    k.loop("v", 0, 2, unroll="full") as v,
+                    code.when(k.prim("lt", column := k.add(pair, v), columns)),
+                ):
+                    for buffer, values in zip(self._of_items, of_items):
+                        at = k.add(k.mul(line, columns), column)
+                        k.store(k.pointer(buffer, write=True), at, k.load(values, tile.at(r, j, v)))
+            k.do("return")
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether every launch splits the folds."""
+        return self._is_split == 1
+
+    def finish(self, join: Callable[["Joiner"], None]) -> None:
+        """Plans the second launch. `join` defines the folds for a thread's element."""
+        self._matrices.nest.host.either(self._is_split, lambda: self._write(join), lambda: None)
+
+    def _write(self, join: Callable[["Joiner"], None]) -> None:
+        matrices, job = self._matrices, self._matrices.nest.job
+        k = KernelWriter(job, "_finish")
+        code = ThreadCodegen(k, matrices.nest.elements)
+        measure(code, matrices.variables)
+        k.narrowing.counts_to(self._count)
+        batch, rows, columns = (code.index(var.extent) for var in matrices.variables)
+        lines, item = k.mul(batch, rows, name="lines"), k.global_thread("item")
+        k.leave_if(k.prim("ge", item, k.mul(lines, columns)))
+        line = k.prim("quotient", item, columns, name="line")
+        row, column = k.prim("remainder", line, rows, name="row"), k.prim("remainder", item, columns, name="column")
+        at = k.prim("quotient", line, rows, name="batch"), row, column
+        with code.scope(dict(zip(matrices.variables, at))):
+            pointers = [[k.pointer(buffer) for buffer in buffers] for buffers in (self._of_rows, self._of_items)]
+            join(Joiner(code, k.info(self._splits, INDEX), pointers, [(lines, line), (k.mul(lines, columns), item)]))
+            k.narrowing.addresses(job.writes[0].node.shape)
+            code.write_all(job.writes, matrices.nest.elements, code.offset(job.writes[0].node, matrices.indices))
+        k.note_filled(job.writes)
+        config = LaunchConfig([h.ceil_div(matrices.tiles(1, 1), THREADS)], [THREADS], THREADS)
+        k.launch(f"Computes {job.targets} from the parts, when blocks have split the sums.", [config])
+
+
+class Joiner:
+    """A thread of the second launch."""
+
+    def __init__(
+        self, code: ScalarCodegen, splits: Value, pointers: list[list[Value]], places: list[tuple[Value, Operand]]
+    ) -> None:
+        self.code, self._splits, self._pointers, self._places = code, splits, pointers, places
+
+    @contextmanager
+    def parts(self) -> Iterator[list[list[Value]]]:
+        """A loop over the blocks: what each left for the thread's row, and for its item."""
+        k = self.code.k
+        with k.loop("part", 0, self._splits, unroll=8) as part, self.code.scope():
+            offsets = [k.add(k.mul(part, count), own) for count, own in self._places]
+            yield [[k.load(pointer, at) for pointer in pointers] for pointers, at in zip(self._pointers, offsets)]
