@@ -39,6 +39,21 @@ def options_for(
     return Options(fixed, ARCHITECTURES.get(arch or "", 0), "assert" if checks == "assert" else "wait")
 
 
+def sample_sizes(graph: "Graph") -> dict[str, int]:
+    """The sizes of the graph's samples. Only data that is listed or in a file makes this load NumPy."""
+    from ikun.model.samples.recipes import inputs_of, sizes_of
+
+    try:
+        inputs = inputs_of(graph)
+        if not any(each.recipe(field).is_given for each in inputs.values() for field in each.fields):
+            return sizes_of(graph, inputs)
+        from ikun.model.samples.data import Samples
+
+        return Samples(graph).sizes
+    except GraphError:  # a wrong sample is no fault of the code, and whatever reads the samples reports it
+        return {}
+
+
 def _checked_sizes(graph: "Graph", sizes: Mapping[str, int]) -> dict[str, int]:
     from ikun.model.samples.recipes import inputs_of
 

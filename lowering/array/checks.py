@@ -47,12 +47,16 @@ def _in_range_unless_empty(rw: Rewriter, node: Node) -> Node | None:
 @RANGES.on("min max", "needless clamp")
 def _needless_clamp(rw: Rewriter, node: Node) -> Node | None:
     """One operand of this `min` or `max` always wins."""
-    if not node.dtype.is_integer:
+    if not node.dtype.is_integer or all(map(_is_nested_extreme, node.args)):  # a sorting network has no limit to prove
         return None
     for low, high in (node.args, node.args[::-1]):
         if rw.ranges.nonnegative(rw.ranges.form(high) - rw.ranges.form(low), rw.ranges.running(node)):
             return low if node.op == "min" else high
     return None
+
+
+def _is_nested_extreme(node: Node) -> bool:
+    return node.op in ("min", "max") and all(arg.op in ("min", "max") for arg in node.args)
 
 
 @RANGES.on("floordiv div mod", "plain division")

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import struct
 import threading
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 BYTES_WORTH_A_THREAD = 1 << 20
+_LONG_RUN = 400  # statements, as in an unrolled sorting network
 
 # What the thread pool calls: one block of a launch. It may stop a thread between the two addresses of IKUN_CODE.
 _TASKS = """
@@ -69,12 +71,19 @@ def _native_flags() -> tuple[tuple[str, ...], str]:
     return flags, toolchain.clang(*flags, "-E", "-dM", text="", triple=triple)
 
 
+def _longest_run(source: str) -> int:
+    """The most statements that stand in a row, with no loop or branch between them."""
+    return max(run.count(";") for run in re.split("[{}]", source))
+
+
 def build_library(source: str) -> Path:
     """C++ with no headers, as an optimised library for this machine."""
     (native, processor), triple = _native_flags(), toolchain.host_triple()
     flags = (*native, "-std=c++17", "-O3", "-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fno-rtti")
     flags += ("-fno-strict-aliasing", "-fno-threadsafe-statics", "-fvisibility=hidden", "-w")
     flags += ("-fno-finite-loops",)  # C++ may assume that a loop ends, and make up the result of one that does not
+    if _longest_run(source) > _LONG_RUN:  # these two passes take quadratic time or worse there, and gain little
+        flags += ("-fno-slp-vectorize", "-mllvm", "-disable-lsr")
 
     def make(library: Path) -> None:
         toolchain.clang(*flags, "-c", "-o", library.with_suffix(".o"), text=source, triple=triple)
