@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from ikun.lowering.plan import Allocate, Branch, Let, Plan, Step, bodies
 from ikun.lowering.explain.units import in_bytes
+from ikun.lowering.plan import Allocate, Branch, Let, Plan, Step, bodies
 from ikun.model.errors import Diagnostic, Severity
 from ikun.model.ir import size_expr
 from ikun.model.ir.signature import variable
@@ -42,7 +42,9 @@ def scratch_warnings(plan: Plan, sizes: Mapping[str, int], target: str) -> list[
             f"{in_bytes(amount)} at {now}, and {in_bytes(_Sizes(plan, {**sizes, **grown}).value(size))} at {then}"
         )
     origins = next((launch.origins for launch in plan.launches if name in launch.written), frozenset[str]())
-    return [Diagnostic(name if name in origins else min(origins, default=None), Severity.WARNING, message, target, _MEND)]
+    return [
+        Diagnostic(name if name in origins else min(origins, default=None), Severity.WARNING, message, target, _MEND)
+    ]
 
 
 def has_large_scratch(plan: Plan) -> bool:

@@ -7,6 +7,8 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import networkx as nx
+
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 SETUP = PROJECT["tool"]["setuptools"]
@@ -43,9 +45,34 @@ def test_every_library_that_is_imported_is_declared():
 
     extras = PROJECT["project"]["optional-dependencies"]
     declared = set(
-        map(normal, [*PROJECT["project"]["dependencies"], *extras["cpu"], *extras["cuda"], *extras["metal"]])
+        map(
+            normal,
+            [
+                *PROJECT["project"]["dependencies"],
+                *extras["cpu"],
+                *extras["cuda"],
+                *extras["metal"],
+                *extras["profile"],
+            ],
+        )
     )
     libraries = {name for path in MODULES for name in imported(path)} - sys.stdlib_module_names - {"ikun"}
     the_users_own, installed = {"torch", "cupy", "mlx"}, packages_distributions()
     for name in (libraries - the_users_own) & installed.keys():
         assert declared & set(map(normal, installed[name])), name
+
+
+def test_no_module_imports_one_that_imports_it():
+    """Imports in functions and under TYPE_CHECKING count, and so do those of a package's own `__init__`."""
+    names = {path: f"{FILES[path]}.{path.stem}".removesuffix(".__init__") for path in MODULES}
+    imports = nx.DiGraph()
+    imports.add_nodes_from(names.values())
+    for path, name in names.items():
+        for statement in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(statement, ast.Import):
+                imports.add_edges_from((name, alias.name) for alias in statement.names if alias.name in imports)
+            elif isinstance(statement, ast.ImportFrom) and statement.module in imports:
+                inner = (f"{statement.module}.{alias.name}" for alias in statement.names)
+                imports.add_edges_from((name, each if each in imports else statement.module) for each in inner)
+    assert imports.number_of_edges() > 1000
+    assert not [sorted(cycle) for cycle in nx.strongly_connected_components(imports) if len(cycle) > 1]
