@@ -38,7 +38,7 @@ Argument = Buffer | float
 def counted(name: str, knobs: dict[str, int], grid: Sequence[int], *arguments: Argument) -> Counts:
     defines = "\n".join(f"#define {key} {value}" for key, value in knobs.items())
     source = (MEASURED / "ceilings.cu").read_text().replace("//KNOBS", defines)
-    source += f"\n__device__ auto instance = {name}<0>;"
+    source = source.replace(f"K {name}(", f"__global__ __launch_bounds__(T) void {name}(")  # the others stay templates
     # The times were taken through CuPy, which adds -ftz=true.
     (function,) = disassemble(nvrtc.cubin(source, h100.ARCHITECTURE, options=["-ftz=true"])).values()
     packed = [

@@ -82,6 +82,11 @@ def _notes(counts: Counts, mix: dict[str, float]) -> Iterator[str]:
         yield f"{partial / 1e6:,.1f} M sectors are stored only in part, which costs DRAM more than whole ones."
     if (again := total("dram bytes again")) > 0.1 * total("dram bytes") + 1e6:
         yield f"{again / 1e6:,.0f} MB are read again after leaving the L2. The real caches may keep more."
+    if counts.rereads > 4:
+        yield (
+            f"Blocks fetch a large array {counts.rereads:,.0f} times over. The model has DRAM give it once, "
+            "which holds only if those that share a part run together."
+        )
     if counts.spins:
         yield "Blocks wait for each other, and the model has one fitted constant for that wait."
     if mix.keys() & {"HMMA", "IMMA", "DMMA", "LDGSTS"}:

@@ -87,6 +87,8 @@ class Counts:
         first = {number: 32 * scale * np.array(counts[number])[..., FIRST].sum(dtype=float) for number in sizes}
         touched = {number: min(size, first[number]) for number, size in sizes.items()}
         self.footprint = float(sum(touched.values()))
+        # How often the grid fetches an array that is too large for the L2.
+        self.rereads = max((first[number] / size for number, size in sizes.items() if size > h100.L2_BYTES), default=0)
         self._l2_share, self._dram_share = defaultdict[int, float](float), defaultdict[int, float](float)
         for number, size in sizes.items():
             stays = number not in written and size <= self._l1_bytes / 2
