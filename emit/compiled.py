@@ -50,18 +50,27 @@ class Compiled:
 
 @delaying_forks()
 def compile(
-    graph: Graph, target: str, *, sizes: Mapping[str, int] | None = None, arch: str | None = None, checks: str = "wait"
+    graph: Graph,
+    target: str,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    arch: str | None = None,
+    checks: str = "wait",
+    types: Mapping[str, str] | None = None,
 ) -> Compiled:
     """The graph as source for `target`: "cuda", "metal" or "cpu". Raises a GraphError for a fault of the graph.
 
     The source is only for the `sizes` that are given. CUDA is for `arch`, such as "sm_80", and later; by default for
     sm_75 and later. With `checks="assert"` a failed check is a device-side assertion, and no call waits for one.
+    A type variable is its first choice, unless `types` gives another, as in `{"T": "f32"}`.
     """
     from ikun.model.document.file import require_graph
+    from ikun.model.document.type_variables import narrowed
     from ikun.model.elaborate import elaborate
 
     require_graph(graph, "compile")
     target_named(target)
+    graph = narrowed(graph, types)
     elaboration = elaborate(graph)
     compiled = compile_program(elaboration.checked(), target, options=options_for(graph, sizes, arch, checks))
     own = [found for found in elaboration.diagnostics if found.target in (None, target)]

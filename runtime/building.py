@@ -37,25 +37,51 @@ def build(
     sizes: Mapping[str, int] | None = None,
     arch: str | None = None,
     checks: str = "wait",
+    types: Mapping[str, str] | None = None,
 ) -> Kernel:
     """The graph, ready to run on the device `on`: by default the best here that can run it.
 
     A graph with a CrossLangCall brings code of its own, and is refused unless it is `trusted`. `sizes`, `arch` and
-    `checks` are as for `compile`.
+    `checks` are as for `compile`. Each call's arrays choose the type variables that `types` does not fix.
     """
     from ikun.model.document.file import require_graph
+    from ikun.model.document.type_variables import narrowed
 
     require_graph(graph, "build")
-    built = build_graph(graph, on, trusted, options_for(graph, sizes, arch, checks))
-    if built.notice and built.notice not in _warned:
-        _warned.add(built.notice)
-        warnings.warn(built.notice, stacklevel=2)
-    return built.kernel
+    graph = narrowed(graph, types)
+    kernel, notice = build_for_any_call(graph, on, trusted, options_for(graph, sizes, arch, checks))
+    if notice and notice not in _warned:
+        _warned.add(notice)
+        warnings.warn(notice, stacklevel=2)
+    return kernel
+
+
+@delaying_forks()
+def build_for_any_call(graph: Graph, on: str | None, trusted: bool, options: Options = DEFAULTS) -> tuple[Kernel, str]:
+    """As `build`, for a caller that shows the notice itself."""
+    from ikun.model.elaborate.generic import Convention, elaborate_variants, naming_types
+    from ikun.runtime.calling.generic import GenericKernel
+
+    variants, unused = elaborate_variants(graph), unused_inputs(graph)
+    convention = Convention.of([variant.program for variant in variants])
+
+    def build_variant(number: int, device: str | None) -> Built:
+        with naming_types(variants[number].types):
+            built = build_with(variants[number].program, device, trusted, options=options)
+        built.kernel.unused_inputs = unused
+        return built
+
+    first, _, notice = build_variant(0, on)
+    if not convention.is_generic:
+        return first, notice
+    return GenericKernel(
+        convention, {0: first}, lambda number: build_variant(number, on or first.device).kernel
+    ), notice
 
 
 @delaying_forks()
 def build_graph(graph: Graph, on: str | None, trusted: bool, options: Options = DEFAULTS) -> Built:
-    """As `build`, for a caller that shows the notice itself."""
+    """For the first choice of each type variable, and with one axis for `...`."""
     from ikun.model.elaborate import elaborate
 
     built = build_with(elaborate(graph).checked(), on, trusted, options=options)

@@ -11,11 +11,15 @@ import numpy as np
 
 from ikun.cli.terminal import complain
 from ikun.model.document.graph import Graph
+from ikun.model.document.type_variables import choices, variants
+from ikun.model.elaborate.generic import Convention, elaborate_variants
 from ikun.model.errors import GraphError, RunError
 from ikun.model.ir.primitives import stored_dtype
 from ikun.model.ir.program import Argument
 from ikun.model.ir.scalars import BOOL, U8, U16, Scalar
+from ikun.model.ir.signature import LEADING
 from ikun.model.samples.recipes import inputs_of
+from ikun.runtime.calling.generic import flattened, variant_number
 
 Outputs = Mapping[str, Any]
 
@@ -32,7 +36,21 @@ _CHANNELS = (1, 3, 4)
 
 
 def read_inputs(path: Path, graph: Graph) -> dict[str, Any]:
-    declared = {name: {field.path: field.dtype for field in each.fields} for name, each in inputs_of(graph).items()}
+    """For one compiled program: `...` becomes one axis, and the graph is narrowed to the arrays' types."""
+    given = read_for_any_call(path, graph)
+    if not choices(graph) and all(LEADING not in each.type.sizes for each in inputs_of(graph).values()):
+        return given
+    found = elaborate_variants(graph)
+    convention = Convention.of([variant.program for variant in found])
+    graph.data = found[variant_number(convention, given)].graph.data
+    return flattened(convention, given)[0]
+
+
+def read_for_any_call(path: Path, graph: Graph) -> dict[str, Any]:
+    declared: dict[str, dict[tuple[str, ...], list[Scalar]]] = {}
+    for each in (each for _, variant in variants(graph) for each in inputs_of(variant).values()):
+        for field in each.fields:
+            declared.setdefault(each.name, {}).setdefault(field.path, []).append(field.dtype)
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             arrays = {name.removesuffix(".npy"): _read_array(name, archive.read(name)) for name in archive.namelist()}
@@ -53,15 +71,16 @@ def _read_array(name: str, content: bytes) -> Any:
         raise ValueError(f"{name.removesuffix('.npy')!r} is not an array of numbers: {error}") from None
 
 
-def _as_given(array: Any, declared: Mapping[tuple[str, ...], Scalar]) -> Any:
+def _as_given(array: Any, declared: Mapping[tuple[str, ...], Sequence[Scalar]]) -> Any:
     """What was handed to `np.savez`, which stores a Python number as an array, and ml_dtypes' types as plain bytes."""
     if not array.ndim and array.dtype in (np.int64, np.float64):
         return array.item()
 
     def restored(dtype: Any, path: tuple[str, ...]) -> Any:
-        scalar = declared.get(path)
-        is_bytes = scalar and scalar.needs_ml_dtypes and dtype == f"V{scalar.bytes}"
-        return stored_dtype(scalar) if scalar and is_bytes else dtype
+        fitting = {each for each in declared.get(path, ()) if each.needs_ml_dtypes and dtype == f"V{each.bytes}"}
+        if len(fitting) > 1:
+            raise RunError("a .npz does not say which 8-bit float its bytes are. Choose one with --type")
+        return stored_dtype(fitting.pop()) if fitting else dtype
 
     return array.view(_with_scalars(array.dtype, restored))
 

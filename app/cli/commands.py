@@ -40,6 +40,7 @@ On = Annotated[str | None, _device_option(ALL_DEVICES)]
 TimedOn = Annotated[str | None, _device_option(TIMED_DEVICES)]
 Inputs = Annotated[Path | None, typer.Option(metavar="IN.npz", help="The inputs; by default the graph's samples.")]
 Sizes = Annotated[list[str] | None, typer.Option("--size", metavar="NAME=N", help="A size of the samples.")]
+Types = Annotated[list[str] | None, typer.Option("--type", metavar="NAME=TYPE", help="Fix a type variable.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the code that a CrossLangCall brings.")]
 
 
@@ -94,12 +95,13 @@ def lower(
     skip: Annotated[list[str] | None, typer.Option(metavar="PASS", help="Switch an optional pass off.")] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Run each step against the interpreter.")] = False,
     size: Sizes = None,
+    types: Types = None,
     trust: Trust = False,
 ) -> None:
     """Show the passes, the rules that fired, and the costs."""
     from ikun.cli import compiling
 
-    compiling.lower(file, target, after, skip or [], verify, size or [], trust)
+    compiling.lower(file, target, after, skip or [], verify, size or [], types or [], trust)
 
 
 @app.command()
@@ -107,11 +109,12 @@ def emit(
     file: File,
     target: Annotated[Target, typer.Option()],
     output: Annotated[Path | None, typer.Option("-o", "--output", help="By default, standard output.")] = None,
+    types: Types = None,
 ) -> None:
     """Write the kernels' source."""
     from ikun.cli import compiling
 
-    compiling.emit(file, target, output)
+    compiling.emit(file, target, output, types or [])
 
 
 @app.command()
@@ -121,15 +124,17 @@ def export(
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR")],
     backward: Annotated[Path | None, typer.Option(metavar="FILE", help="For torch: the gradient's graph.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that no export wrote.")] = False,
+    types: Types = None,
     trust: Trust = False,
 ) -> None:
     """Write a bundle that needs nothing of IKun's."""
+    from ikun.cli.files import load_with_types
     from ikun.emit.bundles import WouldOverwrite, render_bundle, write_bundle
     from ikun.model.document.file import load
     from ikun.model.errors import GraphError
     from ikun.runtime.devices.reference import call_foreign
 
-    graph, gradient = load(file), load(backward) if backward else None
+    graph, gradient = load_with_types(file, types or []), load(backward) if backward else None
     bundle = render_bundle(graph, kind, gradient, call_foreign if trust else None)
     try:
         say(map(str, write_bundle(bundle, output, force)))
@@ -150,12 +155,13 @@ def run(
         ),
     ] = None,
     size: Sizes = None,
+    types: Types = None,
     trust: Trust = False,
 ) -> None:
     """Run a graph."""
     from ikun.cli import running
 
-    running.run(file, on, inputs, output, size or [], trust)
+    running.run(file, on, inputs, output, size or [], types or [], trust)
 
 
 @app.command()
@@ -164,12 +170,13 @@ def bench(
     on: TimedOn = None,
     inputs: Inputs = None,
     size: Sizes = None,
+    types: Types = None,
     trust: Trust = False,
 ) -> None:
     """Time a graph, against the device's copy rate."""
     from ikun.cli import running
 
-    running.bench(file, on, inputs, size or [], trust)
+    running.bench(file, on, inputs, size or [], types or [], trust)
 
 
 @app.command()
@@ -182,11 +189,12 @@ def profile(
     inputs: Annotated[Path | None, typer.Option(metavar="IN.npz", help="Inputs; by default the samples.")] = None,
     full_size: Annotated[bool, typer.Option("--full-size", help="Grow the other sizes to fill the GPU.")] = False,
     lines: Annotated[bool, typer.Option("--lines", help="Show the counts beside each line of the source.")] = False,
+    types: Types = None,
 ) -> None:
     """Estimate a graph's time on an H100, with no GPU."""
     from ikun.cli import profiling
 
-    profiling.run(file, size or [], inputs, full_size, lines)
+    profiling.run(file, size or [], types or [], inputs, full_size, lines)
 
 
 @app.command()
@@ -195,6 +203,7 @@ def tune(
     on: TimedOn = None,
     inputs: Inputs = None,
     size: Sizes = None,
+    types: Types = None,
     budget: Annotated[float, typer.Option(min=0.1, max=86400, metavar="SECONDS", help="How long to search.")] = 20,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Save the tuned graph there.")] = None,
     in_place: Annotated[bool, typer.Option("--in-place", help="Save the tuned graph over FILE.")] = False,
@@ -210,7 +219,7 @@ def tune(
         raise typer.BadParameter("give this or --estimate, not both", param_hint="--on")
     if budget != budget:
         raise typer.BadParameter("nan is not a time", param_hint="--budget")
-    tuning.run(file, on, inputs, size or [], budget, output, in_place, trust, estimate)
+    tuning.run(file, on, inputs, size or [], types or [], budget, output, in_place, trust, estimate)
 
 
 @app.command()

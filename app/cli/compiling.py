@@ -17,6 +17,7 @@ from ikun.lowering.target import TARGETS
 from ikun.model.document.file import load
 from ikun.model.document.graph import Graph
 from ikun.model.elaborate import elaborate
+from ikun.model.elaborate.generic import elaborate_variants, naming_types
 from ikun.model.errors import Diagnostic, GraphError, RunError, Severity
 
 
@@ -28,26 +29,30 @@ def check(file: Path, target: str | None) -> None:
     """With no target named, one that refuses the graph is a warning, as long as another takes it."""
     from ikun.model.elaborate.claims import counter_examples
 
-    elaboration = elaborate(load(file))
+    elaboration = elaborate(graph := load(file))
     say(_lines(found for found in elaboration.diagnostics if found.severity is not Severity.ERROR))
-    program = elaboration.checked()
+    variants = elaborate_variants(graph)
     say(_lines(counter_examples(elaboration)))
     accepted: list[str] = []
     refusals: list[Diagnostic] = []
     for name in [target] if target else TARGETS:
-        try:
-            say(_lines(pipeline.lower(program, name).diagnostics))
-            accepted.append(name)
-        except GraphError as error:
-            refusals += error.diagnostics
+        findings: list[Diagnostic] = []
+        for types, _, program in variants:
+            try:
+                with naming_types(types):
+                    findings += pipeline.lower(program, name).diagnostics
+                accepted += [name] * (name not in accepted)
+            except GraphError as error:
+                refusals += error.diagnostics
+        say(_lines(findings))
     if not accepted:
         raise GraphError(refusals)
     say(_lines(replace(found, severity=Severity.WARNING) for found in refusals))
     say([f"{file} compiles for {', '.join(accepted)}"])
 
 
-def emit(file: Path, target: str, output: Path | None) -> None:
-    graph = load(file)
+def emit(file: Path, target: str, output: Path | None, types: Sequence[str] = ()) -> None:
+    graph = files.load_with_types(file, types)
     files.check_output(output, graph)
     compiled = compile(graph, target)
     source = compiled.source.encode(errors="replace")
@@ -70,13 +75,20 @@ def show_without_screen(file: Path | None) -> None:
 
 
 def lower(
-    file: Path, target: str, after: str | None, skip: Sequence[str], verify: bool, sizes: Sequence[str], trust: bool
+    file: Path,
+    target: str,
+    after: str | None,
+    skip: Sequence[str],
+    verify: bool,
+    sizes: Sequence[str],
+    types: Sequence[str],
+    trust: bool,
 ) -> None:
     from ikun.lowering import explain
 
     _require_among("--after", [after] if after else [], ["elaborate", *(step.name for step in pipeline.PASSES)])
     _require_among("--skip", skip, [step.name for step in pipeline.PASSES if step.optional])
-    graph = files.load_with_sizes(file, sizes)
+    graph = files.load_with_sizes(file, sizes, types)
     lowering = pipeline.lower(elaborate(graph).checked(), target, skip, verify)
     if after:
         say(explain.text(next(stage.state for stage in lowering.stages if stage.name == after)).splitlines())

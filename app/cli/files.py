@@ -8,13 +8,23 @@ import typer
 
 from ikun.model.document.file import load, write_atomically
 from ikun.model.document.graph import Graph
+from ikun.model.document.type_variables import narrowed
 from ikun.model.elaborate.overwriting import protect_inputs
 from ikun.model.errors import GraphError, did_you_mean
 
 
-def load_with_sizes(file: Path, sizes: Sequence[str]) -> Graph:
-    """The graph, with each `NAME=N` as the size of its samples."""
+def load_with_types(file: Path, types: Sequence[str]) -> Graph:
+    """The graph, with each `NAME=TYPE` as the only choice of that type variable."""
     graph = load(file)
+    try:
+        return narrowed(graph, {name: scalar for name, _, scalar in (given.partition("=") for given in types)})
+    except GraphError as error:
+        raise typer.BadParameter(str(error), param_hint="--type") from None
+
+
+def load_with_sizes(file: Path, sizes: Sequence[str], types: Sequence[str] = ()) -> Graph:
+    """The same, with each `NAME=N` as the size of its samples."""
+    graph = load_with_types(file, types)
     for given in sizes:
         from ikun.model.samples.recipes import inputs_of, sizes_of, with_size
 

@@ -12,18 +12,24 @@ from ikun.lowering.explain.units import in_bytes, in_seconds
 from ikun.model.elaborate import elaborate
 from ikun.model.samples.data import Samples
 from ikun.runtime import measuring
-from ikun.runtime.building import build_graph
+from ikun.runtime.building import build_for_any_call, build_graph
 from ikun.runtime.measuring import copy_rate, time_kernel
 
 
 def run(
-    file: Path, on: str | None, inputs: Path | None, output: Path | None, sizes: Sequence[str], trust: bool
+    file: Path,
+    on: str | None,
+    inputs: Path | None,
+    output: Path | None,
+    sizes: Sequence[str],
+    types: Sequence[str],
+    trust: bool,
 ) -> None:
-    graph = files.load_with_sizes(file, sizes)
+    graph = files.load_with_sizes(file, sizes, types)
     files.check_output(output, graph, inputs)
     encode = array_files.encoder(output, elaborate(graph).checked().outputs) if output else None
-    given = array_files.read_inputs(inputs, graph) if inputs else None
-    kernel, _, notice = build_graph(graph, on, trust)
+    given = array_files.read_for_any_call(inputs, graph) if inputs else None
+    kernel, notice = build_for_any_call(graph, on, trust)
     complain([*notice.splitlines(), f"device: {kernel.device}"])
     outputs = kernel(
         **Samples(graph).arguments(one.name for one in kernel.signature.inputs) if given is None else given
@@ -36,8 +42,10 @@ def run(
         say([f"{name}: {array.dtype}{axes}", *np.array2string(array, threshold=64).splitlines()])
 
 
-def bench(file: Path, on: str | None, inputs: Path | None, sizes: Sequence[str], trust: bool) -> None:
-    graph = files.load_with_sizes(file, sizes)
+def bench(
+    file: Path, on: str | None, inputs: Path | None, sizes: Sequence[str], types: Sequence[str], trust: bool
+) -> None:
+    graph = files.load_with_sizes(file, sizes, types)
     if on is not None:
         measuring.require_fast(on, "bench")
     given = array_files.read_inputs(inputs, graph) if inputs else None

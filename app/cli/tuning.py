@@ -21,13 +21,14 @@ def run(
     on: str | None,
     inputs: Path | None,
     sizes: Sequence[str],
+    types: Sequence[str],
     budget: float,
     output: Path | None,
     in_place: bool,
     trust: bool,
     estimate: bool,
 ) -> None:
-    original, graph = load(file), files.load_with_sizes(file, [] if estimate else sizes)
+    original, graph = load(file), files.load_with_sizes(file, [] if estimate else sizes, types)
     files.check_output(output, graph, inputs)
     given = read_inputs(inputs, graph) if inputs else None
     as_read, console = dumps(original), Console(stderr=True)

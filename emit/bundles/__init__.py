@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ikun.emit.bundles.folder import Bundle, WouldOverwrite, write_bundle
 from ikun.model.errors import GraphError
@@ -28,21 +28,37 @@ def render_bundle(graph: Graph, kind: str, backward: Graph | None = None, foreig
 
     `backward` gives a `torch` operator its gradient. `foreign` runs a trusted graph's C code, for the known answers.
     """
-    from ikun.emit.bundles import cmake, python_modules, source
+    from ikun.emit.bundles import cmake, generic, python_modules, source
     from ikun.emit.bundles.subject import Subject
+    from ikun.model.document.type_variables import choices, narrowed
+    from ikun.model.elaborate.generic import Convention, elaborate_variants
     from ikun.model.elaborate.imports import named_files
 
     if kind not in KINDS:
         raise GraphError(f"There is no bundle {kind!r}. The kinds are {', '.join(KINDS)}.")
     if backward is not None and kind != "torch":
         raise GraphError("Only a torch bundle takes a backward graph.")
-    subject = Subject(graph, kind, foreign)
-    if kind == "torch":
-        files = python_modules.torch(subject, None if backward is None else Subject(backward, kind))
+    subjects = [Subject(variant, kind, foreign) for variant in elaborate_variants(graph)]
+
+    def module(subject: Subject) -> dict[str, Any]:
+        if kind != "torch":
+            return python_modules.cupy(subject) if kind == "cupy" else python_modules.mlx(subject)
+        if backward is None:
+            return python_modules.torch(subject, None)
+        shared = {name: scalar for name, scalar in subject.types.items() if name in choices(backward)}
+        return python_modules.torch(subject, Subject(elaborate_variants(narrowed(backward, shared))[0], kind))
+
+    if kind in ("source", "cmake"):
+        for subject in subjects:
+            subject.name = "_".join([subject.name, *subject.types.values()])
+        made = generic.for_each_variant(subjects, source.files if kind == "source" else cmake.files)
+        files = {name: text for some in made.values() for name, text in some.items()}
+    elif len(subjects) > 1 or Convention.of([subjects[0].program]).is_generic:
+        for subject in subjects:
+            subject.host_modules.append("generic")
+        files = generic.one_module(subjects, generic.for_each_variant(subjects, module))
     else:
-        files = {"source": source.files, "cupy": python_modules.cupy, "mlx": python_modules.mlx, "cmake": cmake.files}[
-            kind
-        ](subject)
+        files = python_modules.module_files(subjects[0], module(subjects[0]))
     inputs = named_files(graph) | (set() if backward is None else named_files(backward))
     origin, shared = os.path.abspath(graph.path) if graph.path else None, cmake.SHARED if kind == "cmake" else ()
-    return Bundle(files, subject.notes, origin, tuple(sorted(map(str, inputs))), shared)
+    return Bundle(files, generic.notes_of(subjects), origin, tuple(sorted(map(str, inputs))), shared)

@@ -19,7 +19,18 @@ from ikun.lowering.plan import Plan, Record
 from ikun.lowering.plan.memory import PLAN_MEMORY
 from ikun.model.ir.scalars import BF16, Scalar
 
-_TEMPLATE_NAMES = ("CUDA_SOURCE", "METAL_SOURCE", "KERNELS", "RunError", "outputs", "host", "device", "torch", "mx")
+_TEMPLATE_NAMES: tuple[str, ...] = (
+    "CUDA_SOURCE",
+    "METAL_SOURCE",
+    "KERNELS",
+    "RunError",
+    "outputs",
+    "host",
+    "device",
+    "torch",
+    "mx",
+)
+_TEMPLATE_NAMES += ("VARIANTS", "variant_for", "leading_axes", "flatten_leading", "restore_leading", "write_back")
 
 
 class Carried(NamedTuple):
@@ -45,7 +56,7 @@ def carried(*modules: str) -> Carried:
     plain_imports: set[str] = set()
     from_imports: dict[str, set[str]] = {}
     parts, names = [], set(_TEMPLATE_NAMES)
-    for text in _with_imported(["checks", *modules], {}).values():
+    for text in _with_imported(modules, {}).values():
         tree = ast.parse(text)
         imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
         for node in imports:
@@ -88,7 +99,8 @@ def _fp8_array(plan: Plan) -> Scalar | None:
     return next((dtype for dtype in types if dtype.is_fp8), None)
 
 
-def _module(subject: Subject, plan: Plan, parts: Carried, **values: Any) -> dict[str, str]:
+def _module(subject: Subject, plan: Plan, parts: Carried, **values: Any) -> dict[str, Any]:
+    """The values for the templates."""
     printer = PlanPrinter(plan)
     # The function and its parameters hide nothing that the module itself uses.
     taken = (
@@ -99,7 +111,7 @@ def _module(subject: Subject, plan: Plan, parts: Carried, **values: Any) -> dict
     )
     names = Names([*_TEMPLATE_NAMES, "CupyHost", "MlxHost", "operator", *torch_operator.CHECKS])
     inputs = [(names(one.name, one.name), one) for one in plan.signature.inputs]
-    values |= {
+    return values | {
         "module": f"{subject.name}_{subject.kind}",
         "function": function,
         "parts": parts,
@@ -109,6 +121,9 @@ def _module(subject: Subject, plan: Plan, parts: Carried, **values: Any) -> dict
         "has_fp8": bool(_fp8_array(plan)),  # which opcheck cannot compare
         "has_records": any(one.fields[0].path for one in [*plan.signature.inputs, *(one for one, _ in plan.outputs)]),
     }
+
+
+def module_files(subject: Subject, values: dict[str, Any]) -> dict[str, str]:
     made = {f"{values['module']}.py": subject.render(f"{subject.kind}.py", **values)}
     if subject.case:
         made[f"test_{values['module']}.py"] = subject.render("test.py", **values)
@@ -117,7 +132,7 @@ def _module(subject: Subject, plan: Plan, parts: Carried, **values: Any) -> dict
     return made | {subject.readme: subject.render("python.md", **values, notes=notes, tested=bool(subject.case))}
 
 
-def torch(subject: Subject, backward: Subject | None) -> dict[str, str]:
+def torch(subject: Subject, backward: Subject | None) -> dict[str, Any]:
     def versions(one: Subject, prefix: str) -> list[dict[str, Any]]:
         metal = one.metal_if_it_can()
         if metal and (dtype := _fp8_array(metal.plan)):
@@ -142,7 +157,7 @@ def torch(subject: Subject, backward: Subject | None) -> dict[str, str]:
             subject, versions(subject, ""), versions(backward, "backward_")
         )
         subject.notes += backward.notes
-    parts = carried("torch.autograd", "torch.cuda", "torch.mps")
+    parts = carried(*subject.host_modules, "torch.autograd", "torch.cuda", "torch.mps")
     parts.names.update(name for operator in operators for name in operator.defined)
     # PyTorch caches what it knows of an operator by name, also on disk: a changed graph must be a new operator.
     text = "".join(version["source"] + version["code"] for operator in operators for version in operator.versions)
@@ -151,17 +166,17 @@ def torch(subject: Subject, backward: Subject | None) -> dict[str, str]:
     return _module(subject, operators[0].plan, parts, operators=operators, gradient=gradient, namespace=namespace)
 
 
-def cupy(subject: Subject) -> dict[str, str]:
+def cupy(subject: Subject) -> dict[str, Any]:
     compiled = subject.compiled("cuda")
     plan = _checked(subject, compiled)
     if any(buffer.element is BF16 and buffer.role != "table" for buffer in plan.buffers.values()):
         subject.notes.append("It has bf16 arrays, which need CuPy 14 and the ml_dtypes package.")
-    parts = carried("cupy.raw")
+    parts = carried(*subject.host_modules, "cupy.raw")
     source = string_literal(as_ascii(compiled.source))
     return _module(subject, plan, parts, source=source, entries=list(compiled.entries), bf16="bfloat16" in source)
 
 
-def mlx(subject: Subject) -> dict[str, str]:
+def mlx(subject: Subject) -> dict[str, Any]:
     # MLX's arrays never change, so an Owned output is a new array like any other.
     inputs, outputs = (
         tuple(replace(one, owned=False) for one in side) for side in (subject.program.inputs, subject.program.outputs)
@@ -182,4 +197,6 @@ def mlx(subject: Subject) -> dict[str, str]:
         raise subject.refusal(f"the kernel {launch} updates {buffer!r} in place, which an MLX kernel cannot do")
     header, kernels = mlx_kernels.split(compiled, updates)
     bodies = [kernel._replace(body=string_literal(kernel.body)) for kernel in kernels]
-    return _module(subject, plan, carried("metal.mlx"), header=string_literal(header), kernels=bodies)
+    return _module(
+        subject, plan, carried(*subject.host_modules, "metal.mlx"), header=string_literal(header), kernels=bodies
+    )

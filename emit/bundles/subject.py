@@ -11,8 +11,7 @@ from ikun.emit import Compiled, compile_program
 from ikun.emit.bundles.answers import Case, NoAnswers, known_case
 from ikun.emit.launchers.interface import type_text
 from ikun.lowering.kernel.names import identifier
-from ikun.model.document.graph import Graph
-from ikun.model.elaborate import elaborate
+from ikun.model.elaborate.generic import Variant
 from ikun.model.errors import GraphError
 from ikun.model.evaluate import ForeignCall
 from ikun.model.ir import size_expr
@@ -29,12 +28,16 @@ _TEMPLATES.filters["repr"] = repr
 
 
 class Subject:
-    def __init__(self, graph: Graph, kind: str, foreign: ForeignCall | None = None) -> None:
-        self.graph, self.kind, self.foreign = graph, kind, foreign
-        self.program = elaborate(graph).checked()
-        self.name = identifier(graph.name.lower(), "kernel").rstrip("_")
-        self.readme = f"README_{self.name}_{kind}.md"  # so that a folder can hold many bundles, and a README of its own
+    def __init__(self, variant: Variant, kind: str, foreign: ForeignCall | None = None) -> None:
+        (self.types, self.graph, self.program), self.kind, self.foreign = variant, kind, foreign
+        self.name = identifier(self.graph.name.lower(), "kernel").rstrip("_")
+        self.host_modules = ["checks"]  # of `emit.host`, which a Python bundle carries beside those of its kind
         self.notes: list[str] = []
+
+    @property
+    def readme(self) -> str:
+        """So that a folder can hold many bundles, and a README of its own."""
+        return f"README_{self.name}_{self.kind}.md"
 
     def refusal(self, reason: str) -> GraphError:
         return GraphError(f"This graph cannot be exported as {self.kind}: {reason}.")
@@ -67,7 +70,9 @@ class Subject:
             return None
 
     def render(self, template: str, /, **values: Any) -> str:
-        return _TEMPLATES.get_template(f"{template}.jinja").render(name=self.name, kind=self.kind, **values)
+        """A module's `part` is "whole", or for a generic graph "variant", or "generic" for what is round those."""
+        values = {"name": self.name, "kind": self.kind, "part": "whole"} | values
+        return _TEMPLATES.get_template(f"{template}.jinja").render(values)
 
 
 def plain(text: str) -> str:

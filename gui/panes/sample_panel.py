@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,9 @@ from ikun.gui.panes.pane import Pane
 from ikun.gui.theme import ui_font
 from ikun.gui.widgets import Elided, as_html, column, holding, label, row, tool_button
 from ikun.gui.widgets.banner import Banner
+from ikun.model.document import type_variables
 from ikun.model.errors import GraphError
-from ikun.model.ir.scalars import BOOL, I64
+from ikun.model.ir.scalars import BOOL, I64, Scalar
 from ikun.model.language.types import Type
 from ikun.model.samples.recipes import FILLS, Field, Input, Recipe, inputs_of, sizes_of, with_size
 from ikun.runtime.worker.jobs import CheckSamples, SampleFacts
@@ -91,6 +92,7 @@ class SamplePanel(Pane):
         self.banner = Banner()
         self._inputs: dict[str, Input] = {}
         self._sizes: dict[str, int] = {}
+        self._choices: dict[str, tuple[Scalar, ...]] = {}
         self._facts = SampleFacts({}, {})
         self._form: object = None
         self._updates: list[Callable[[], None]] = []
@@ -115,8 +117,9 @@ class SamplePanel(Pane):
             self._sizes = sizes_of(graph, self._inputs)
         fields = [(each, field) for each in self._inputs.values() for field in each.fields][:_MOST_FIELDS]
         form = list(self._sizes), [(each.name, field, self._recipe(each.name, field).fill) for each, field in fields]
-        if form != self._form:
-            self._form = form
+        self._choices = type_variables.choices(graph)
+        if (form, list(self._choices)) != self._form:
+            self._form = form, list(self._choices)
             self._build(fields)
         for update in self._updates:
             update()
@@ -140,7 +143,7 @@ class SamplePanel(Pane):
     def _build(self, fields: list[tuple[Input, Field]]) -> None:
         self.controls, self._updates, self._drag = {}, [], None
         sizes = [self._size_entry(name) for name in self._sizes if name not in self._inputs]
-        blocks = [_pairs(sizes)] if sizes else []
+        blocks = [*map(self._type_variable, self._choices), *([_pairs(sizes)] if sizes else [])]
         for each, field in fields:
             has_fill = field.sizes or self._recipe(each.name, field).is_given
             blocks.append((self._array if has_fill else self._scalar)(each.name, field))
@@ -148,6 +151,40 @@ class SamplePanel(Pane):
         if old := self._scroll.takeWidget():
             old.deleteLater()  # one of its controls may be in the middle of a signal
         self._scroll.setWidget(holding(column(*blocks, *note, None, margins=(8, 6), gap=9)))
+
+    def _type_variable(self, name: str) -> QLayout:
+        """The type that the editor shows, and all that a call may choose. An empty list removes the variable."""
+
+        def written(scalars: Sequence[object]) -> dict[str, list[str]]:
+            others = {each: list(map(str, some)) for each, some in self._choices.items()}
+            return {each: some for each, some in (others | {name: list(map(str, scalars))}).items() if some}
+
+        def store(title: str, scalars: Sequence[object]) -> None:
+            with self.live.document.edit(title) as edit:
+                edit.set_data(types=written(scalars) or None)
+
+        def read(text: str) -> Sequence[Scalar]:
+            try:
+                return type_variables.read_choices(written(text.replace(",", " ").split())).get(name, ())
+            except GraphError as error:
+                self.banner.say(str(error), "red")
+                raise ValueError from None
+
+        def update() -> None:
+            picker.clear()
+            picker.addItems(sorted(map(str, self._choices[name])))
+            picker.setCurrentText(self._choices[name][0].name)
+            entry.show_value(", ".join(map(str, self._choices[name])))
+
+        picker = self.controls[name, "type"] = Choices(accessibleName=f"The type shown for {name}")
+        picker.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToContents)
+        picker.textActivated.connect(
+            lambda text: store("Pick a type", sorted(self._choices[name], key=lambda scalar: scalar.name != text))
+        )
+        entry = Entry(f"The types that a call may choose for {name}", read, partial(store, "Change a type's choices"))
+        self.controls[name, "choices"] = entry
+        self._updates.append(update)
+        return row(label(name, muted=True), picker, label("of", muted=True), entry, margins=(0, 0), gap=4)
 
     def _size_entry(self, name: str) -> tuple[str, Entry]:
         def change(size: int) -> None:

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from functools import lru_cache
 
+from ikun.model.ir.signature import LEADING
+
 LONGEST = 40
 _PUNCTUATION = dict(
     zip(
@@ -48,6 +50,8 @@ def identifier(text: str, fallback: str = "value") -> str:
 
 def stem(text: str, fallback: str = "value") -> str:
     """`text` in letters, digits and single underscores: safe once it has an affix."""
+    if text == LEADING:
+        return "leading"
     spelt = "".join(map(_ascii, unicodedata.normalize("NFKD", text[: 2 * LONGEST])))
     name = "_".join(re.findall("[A-Za-z0-9]+", spelt))[:LONGEST].rstrip("_") or fallback
     return f"{fallback}_{name}" if name[0].isdigit() else name

@@ -69,6 +69,11 @@ def schema() -> Json:
             "version": {"const": VERSION},
             "nodes": {"type": "array", "maxItems": MAX_NODES, "items": {"$ref": "#/$defs/node"}},
             **_described(GRAPH_KEYS),
+            "types": {
+                "description": GRAPH_KEYS["types"],
+                "type": "object",
+                "additionalProperties": {"type": "array", "minItems": 1, "items": {"type": "string"}},
+            },
         },
         "$defs": {
             "wire": {"description": "A node's id, or null.", "type": ["string", "null"]},

@@ -3,6 +3,7 @@
 import re
 
 from ikun.model.document.graph import Graph
+from ikun.model.document.type_variables import choices
 from ikun.model.editing.edit import parameters, text_of
 from ikun.model.formula import COMBINATORS
 from ikun.model.formula.calls import Callee
@@ -23,6 +24,7 @@ def completions(graph: Graph, text: str, before: str, word: str) -> list[str]:
         fields = {field for node in symbols for field in re.findall(rf"({_NAME})\s*:", text_of(node, "type")[:1000])}
         return [*sorted(fields), *sorted({*ATTRIBUTES, *METHODS} - fields)]
     known = {text_of(node, "name") for node in symbols}
+    known.update(choices(graph))
     known.update(name for node in graph.nodes() for name in parameters(node))
     known.update(set(re.findall(rf"(?<![\w.])({_NAME})\b(?!=[^=])", text)) - {word})
     return [*_keywords(before), *sorted(known.union(OPERATORS, standard_functions(), _WORDS))]

@@ -2,14 +2,17 @@
 
 import json
 import math
+import re
 from typing import Any
 
+from ikun.model.document import type_variables
 from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import Edit, parameters, text_of
 from ikun.model.editing.zones import Scopes, names_read
 from ikun.model.errors import GraphError
 from ikun.model.formula import FormulaError, free_names, parse, port_names
 from ikun.model.language.kinds import KINDS, Form, Setting
+from ikun.model.language.types import is_like_a_variable
 
 LITERALS = ("Constant", "FloatConstant", "BooleanConstant", "StringConstant")
 
@@ -117,7 +120,19 @@ def set_setting(edit: Edit, id: str, name: str, value: Any) -> None:
             set_setting(edit, owner.id, "params", names)
     elif node.kind in ("Module", "Export") and name == "name":
         _rename_imports(edit, old, value)
+    elif name == "type" and isinstance(value, str):
+        _declare_type_variables(edit, value)
     edit.put(node)
+
+
+def _declare_type_variables(edit: Edit, written: str) -> None:
+    """Typing `T[n]` makes T a variable. The Samples pane edits its choices."""
+    known = edit.graph.data.get(type_variables.KEY, {})
+    outside_sizes = re.sub(r"\[[^\]]*\]|\w+\s*:", " ", written)
+    if isinstance(known, dict):
+        new = [word for word in re.findall(r"\w+", outside_sizes) if is_like_a_variable(word) and word not in known]
+        if new:
+            edit.set_data(types=known | {word: ["f32", "bf16", "f16"] for word in new})
 
 
 def follow_text(old: Node, node: Node) -> Node:

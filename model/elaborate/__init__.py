@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
+from ikun.model.document import type_variables
 from ikun.model.document.graph import Graph
 from ikun.model.document.node_checks import MOST_STRAYS
 from ikun.model.elaborate.findings import diagnostics
@@ -115,6 +116,10 @@ def elaborate(graph: Graph) -> Elaboration:
         Diagnostic(None, Severity.WARNING, f"the file keeps, but nothing uses, the unknown key '{key}'")
         for key in islice((key for key in graph.data if key not in GRAPH_KEYS), MOST_STRAYS)
     ]
+    try:
+        type_variables.read_choices(graph.data.get(type_variables.KEY, {}))
+    except GraphError as error:
+        found.append(Diagnostic(None, Severity.WARNING, f"no type variable is defined: {error}"))
     try:
         program = interface.elaborate(graph.name)
     except OverBudget as error:

@@ -64,12 +64,15 @@ def _symbol(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope
         ctx.note(InputUse(name))
         return inputs.value(name)
     elif name in inputs.unreadable:
-        raise Refusal(f"the input '{name}' has a type that cannot be read, in node '{inputs.unreadable[name]}'")
+        symbol = inputs.unreadable[name]
+        raise Refusal(f"the input '{name}' is at fault, in node '{symbol.node.id}': {symbol.findings[0].message}")
     elif name in inputs.givers:
         ctx.note(InputUse(name))
         return ctx.b.size(name)
     if term.kind == "Size":
         return NOTHING
+    if scalar := dict(term.unit.type_variables).get(name):
+        return OperatorFunction(OPERATORS[scalar.name], term.origins)
     if name in OPERATORS:
         return OperatorFunction(OPERATORS[name], term.origins)
     if name == "None":

@@ -57,10 +57,10 @@ class Inputs:
         self.givers: dict[str, list[str]] = {}  # for a size name, the inputs whose types have it
         self._wired = wired
         self._values: dict[str, Value] = {}
-        self.unreadable: dict[str, str] = {}  # by name, a node whose type is at fault
+        self.unreadable: dict[str, Term] = {}  # by name, a Symbol whose type is at fault
         for term in sorted(symbols, key=lambda term: (term.data["name"], term not in wired, term.node.id)):
             if "type" not in term.data:
-                self.unreadable[term.data["name"]] = term.node.id
+                self.unreadable[term.data["name"]] = term
             elif term.data["type"] is not None:
                 self.declarations.setdefault(term.data["name"], []).append(term)
         for name in self.declarations:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ikun.model.document.graph import Graph, Node
 from ikun.model.document.node_checks import read_settings, unknown
+from ikun.model.document.type_variables import picked
 from ikun.model.elaborate.imports import find_file, read_library
 from ikun.model.errors import Severity
 from ikun.model.formula import FREE, MAX_LENGTH, PRIVATE, Formula, FormulaError, Part, parse
@@ -21,6 +22,7 @@ from ikun.model.language import standard
 from ikun.model.language.build_context import Refusal
 from ikun.model.language.kinds import KINDS
 from ikun.model.language.spellings import TAKE_DTYPE, TAKE_SEQUENCE, WITHOUT_EFFECT
+from ikun.model.language.types import Binding
 from ikun.model.operators import OPERATORS
 
 MAX_WORDS = 500_000
@@ -65,10 +67,12 @@ class LinkedFile:
     nodes: dict[str, Node] = field(init=False)
     terms: dict[str, Term | None] = field(default_factory=dict)  # None: bypassed, with nothing to hand on
     params: set[str] = field(init=False)
+    type_variables: Binding = field(init=False)  # another file's are never bound, as no call chooses them
     modules: dict[str, list[Node]] = field(init=False)
     _definitions: dict[str | None, dict[str, list[Node]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.type_variables = () if self.module else picked(self.graph)
         self.nodes = {node.id: node for node in self.graph.nodes()}
         _check_words(self.nodes.values())
         self.params, self.modules = set(), {}
@@ -194,7 +198,7 @@ class Linker:
                 elif source is not None and source not in linked:
                     yield self._link(unit, source)
             inputs[port] = tuple(None if source is None else linked.get(source) for source in sources)
-        settings, findings = read_settings(node)
+        settings, findings = read_settings(node, unit.type_variables)
         if cyclic:
             findings.append(_import_cycle())
         term: Term | None

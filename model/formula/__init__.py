@@ -34,7 +34,7 @@ BINARY = {
 UNARY = {ast.USub: "neg", ast.Invert: "bit_not", ast.Not: "not"}
 COMPARE = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 COMBINATORS = {"map": "Map", "filter": "Filter", "reduce": "Reduce"}
-_FUNCTION_ARGUMENTS = {("scan", 0), ("tabulate", 0), ("astype", 1)}
+_FUNCTION_ARGUMENTS = {("scan", 0), ("tabulate", 0), ("astype", 1), ("bitcast", 1)}
 _CONSTANTS = {bool: "BooleanConstant", int: "Constant", float: "FloatConstant", str: "StringConstant"}
 
 Span = tuple[int, int]

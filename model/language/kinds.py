@@ -107,6 +107,7 @@ GRAPH_KEYS = {
     "$schema": "Where the JSON Schema of the file is.",
     "name": "The kernel's name.",
     "description": "What the graph computes.",
+    "types": 'The choices of each type variable, as in {"T": ["bf16", "f32"]}. The editor shows the first.',
     "frames": "Comment frames on the canvas.",
     "samples": "Sample sizes and other settings that the sample inputs share.",
 }
@@ -146,9 +147,9 @@ _kind("StringConstant", Family.VALUE, "Text for use while compiling: a field, a 
 
 _kind("Symbol", Family.INTERFACE,
       "With a type, an input of the kernel. Without one, the nearest enclosing Lambda's parameter of that name, "
-      "else the input, size, operator or std function of that name.",
+      "else the input, size, type variable, operator or std function of that name.",
       Setting("name", Form.NAME, "x"),
-      Setting("type", Form.TYPE, None, "Such as f32, f16[rows, 4] or {x: f32, y: f32}[n].", optional=True))
+      Setting("type", Form.TYPE, None, "Such as f32, f16[rows, 4], T[..., d] or {x: f32, y: f32}[n].", optional=True))
 _kind("Export", Family.INTERFACE,
       "An output of the kernel. Inside a Module, or with a function as its body, a definition for Import.",
       Setting("name", Form.NAME, "out"), Port("body"), gives=Sort.EXPORT, through="body")

@@ -1,4 +1,4 @@
-"""Types as they are written: `f32`, `(f32, i32)`, `{x: f32, y: f32}[n]`, `i32[m + 1]`."""
+"""Types as they are written: `f32`, `(f32, i32)`, `{x: f32, y: f32}[n]`, `i32[m + 1]`, `T[..., d]`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from ikun.model.errors import GraphError, did_you_mean
 from ikun.model.ir.scalars import BOOL, F16, F32, F64, I64, SCALARS, Scalar
+from ikun.model.ir.signature import LEADING
 
 MAX_RANK = MAX_NESTING = 32
 _MAX_LENGTH, _MAX_SIZE_OPERATORS = 16 << 10, 32
@@ -23,6 +24,7 @@ _SPELLINGS = {
 _SIGNS = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv"}
 
 Size = int | str | tuple[str, "Size", "Size"]  # a number, a name, or an operator on two sizes
+Binding = tuple[tuple[str, Scalar], ...]  # the type that each type variable stands for
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,17 @@ def scalar_named(name: str) -> Scalar | None:
     return _SPELLINGS.get(name.strip().lower())
 
 
+def is_like_a_variable(name: str) -> bool:
+    """Whether it is a capital letter, such as T or T2, that names no scalar type."""
+    return bool(re.fullmatch(r"[A-Z]\d?", name)) and not scalar_named(name)
+
+
 @lru_cache(maxsize=1024)
-def parse_type(text: str) -> Type:
+def parse_type(text: str, variables: Binding = ()) -> Type:
     """Raises GraphError."""
     if len(text) > _MAX_LENGTH:
         raise GraphError(f"the type is longer than the limit of {_MAX_LENGTH >> 10} KB")
-    parser = _Parser(text)
+    parser = _Parser(text, variables)
     result = parser.type(0)
     if parser.tokens:
         raise parser.expected("the end")
@@ -106,10 +113,10 @@ def parse_type(text: str) -> Type:
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, variables: Binding) -> None:
+        self.text, self.variables = text, dict(variables)
         # A name may hold marks and other letters that `\w` does not match.
-        self.tokens: list[str] = re.findall(r"""//|"[^"]*"|'[^']*'|(?:\w|[^\x00-\x7f\s])+|\S""", text)[::-1]
+        self.tokens: list[str] = re.findall(r"""//|\.\.\.|"[^"]*"|'[^']*'|(?:\w|[^\x00-\x7f\s])+|\S""", text)[::-1]
         self.operators = 0
 
     def refuse(self, cause: str) -> GraphError:
@@ -150,10 +157,10 @@ class _Parser:
             element = Fields(names, types, False)
         else:
             element = self.scalar()
-        sizes = []
+        sizes: list[Size] = []
         for _ in self.items("]") if self.take("[") else ():
             self.operators = 0
-            sizes.append(self.size())
+            sizes.append(LEADING if not sizes and not depth and self.take(LEADING) else self.size())
         if sizes and self.take("["):
             raise self.refuse("all sizes go in one pair of brackets, as in f32[rows, 4]")
         result = Type(element, tuple(sizes))
@@ -163,8 +170,10 @@ class _Parser:
 
     def scalar(self) -> Scalar:
         name = self.word("a type such as f32")
-        if found := scalar_named(name):
+        if found := scalar_named(name) or self.variables.get(name):
             return found
+        if is_like_a_variable(name):
+            raise self.refuse(f"'{name}' is not a type. For a type variable, list its choices in the graph's \"types\"")
         near = {"float": "f32", "int": "i32"}.get(name.lower()) or did_you_mean(name, _SPELLINGS)
         hint = f"did you mean {_SPELLINGS[near]}?" if near else f"the scalar types are {' '.join(SCALARS)}"
         raise self.refuse(f"'{name}' is not a type; {hint}")
@@ -192,6 +201,8 @@ class _Parser:
             if not self.take(")"):
                 raise self.expected("')'")
             return size
+        if self.take(LEADING):
+            raise self.refuse("`...` can only be the whole first size of an array, as in f32[..., d]")
         word = self.word("a size")
         if word.isidentifier():
             return word

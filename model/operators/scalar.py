@@ -10,7 +10,7 @@ from ikun.model.ir.node import COMPARISONS, Node
 from ikun.model.ir.scalars import BOOL, F32, F64, SCALARS, U8, Number, Scalar
 from ikun.model.language.build_context import BuildContext, CastOperand, Refusal, Respell, unfit
 from ikun.model.language.types import scalar_named
-from ikun.model.language.values import NEVER, Leaf, Literal, Text, Untyped, Value, describe, scalar_of
+from ikun.model.language.values import NEVER, Function, Leaf, Literal, Text, Untyped, Value, describe, scalar_of
 from ikun.model.operators.checked import converted, primitive
 from ikun.model.operators.choice import MAX_EXACT_ARMS, pick
 from ikun.model.operators.literals import carry, meet, rounded, settle_leaf, typed
@@ -340,11 +340,14 @@ def _tf32(ctx: BuildContext, value: Value) -> Value:
 
 @operator("bits", "bitcast x type", 'The same bits as another type of the same width: bitcast(x, "u32").')
 def _bitcast(ctx: BuildContext, value: Value, name: Value) -> Value:
-    if not isinstance(name, Text):
+    if not isinstance(name, Text | Function):
         raise unfit(name, 'the type must be a string, such as "u32"')
-    target = scalar_named(name.value)
+    written = name.value if isinstance(name, Text) else name.name
+    target = scalar_named(written)
     if target is None or target is BOOL:
-        raise Refusal(f"'{name.value}' is not a type to bitcast to", f"Use one of {' '.join(list(SCALARS)[1:])}.")
+        raise Refusal(
+            f"'{written or 'this function'}' is not a type to bitcast to", f"Use one of {' '.join(list(SCALARS)[1:])}."
+        )
     if isinstance(value, Literal) and value.default is not BOOL:
         family = "f" if value.default.is_float else "i" if value.value < 0 else "u"
         value = typed(ctx, value, SCALARS.get(f"{family}{target.bits}", value.default))

@@ -14,7 +14,7 @@ from ikun.model.ir import size_expr
 from ikun.model.ir.fitting import fitted
 from ikun.model.ir.primitives import Array, stored_dtype
 from ikun.model.ir.scalars import BOOL, Number, Scalar
-from ikun.model.ir.signature import variable
+from ikun.model.ir.signature import LEADING, variable
 from ikun.model.ir.structured import field_of
 from ikun.model.language.types import Size, Type
 from ikun.model.samples.images import read_image
@@ -143,6 +143,9 @@ class Samples:
             raise each.fault(f"{source} cannot be read: {error}") from None
         if not field.sizes and data.size == 1:
             return data.reshape(())
+        if field.sizes[:1] == (LEADING,) and data.ndim >= len(field.sizes) - 1:
+            leading = data.ndim - len(field.sizes) + 1
+            return data.reshape(math.prod(data.shape[:leading]), *data.shape[leading:])
         if data.ndim != len(field.sizes):
             raise each.fault(f"the shape {data.shape} of {source} does not fit {each.type}")
         return data

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ikun.model.document.type_variables import picked
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.ir.scalars import BOOL, I64, Number, Scalar
 from ikun.model.language.types import Size, Type, parse_type
@@ -108,12 +109,13 @@ class Input:
 def inputs_of(graph: "Graph") -> dict[str, Input]:
     """The Symbols whose types can be read, by name. Of two with one name, that with a sample counts."""
     found: dict[str, Input] = {}
+    variables = picked(graph)
     for id, stored in graph.dag.nodes(data=True):
         data = stored["data"]
         name, written = data.get("name"), data.get("type")
         if stored["kind"] == "Symbol" and isinstance(name, str) and isinstance(written, str):
             try:
-                each = Input(name, id, parse_type(written), _mapping(data.get("sample")))
+                each = Input(name, id, parse_type(written, variables), _mapping(data.get("sample")))
             except GraphError:
                 continue
             if name not in found or (not each.sample, id) < (not found[name].sample, found[name].node):

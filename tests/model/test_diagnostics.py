@@ -367,7 +367,7 @@ def test_node(body, pattern):
             "stored in the Owned input",
         ),
         ([export("y", x), sym("x", "f32"), sym("x", "i32")], "declared as"),
-        ([export("y", x), sym("x", "f33")], "type that cannot be read"),
+        ([export("y", x), sym("x", "f33")], "is at fault.*did you mean f32"),
         (
             [
                 export("y", node("Import", module="m", symbol="f")),
