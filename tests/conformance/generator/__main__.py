@@ -77,6 +77,7 @@ def main():
     parser.add_argument("--shrink", type=int, default=2, metavar="N", help="shrink the first N faults of each kind")
     parser.add_argument("--seconds", type=float, default=20, help="the most processor time for one graph")
     parser.add_argument("--real", action="store_true", help="real floats, held within an error bound against f64")
+    parser.add_argument("--fixed", action="store_true", help="compile for the sizes of one trial")
     rules = [make.__name__ for _, _, make in RULES]
     parser.add_argument("--favour", nargs="+", default=(), choices=rules, metavar="RULE", help=", ".join(rules))
     given = parser.parse_args()
@@ -87,7 +88,7 @@ def main():
             example = Example(Random(seed), given.favour, given.real)
         except RecursionError:  # favoured rules may go on calling one another
             continue
-        options = {"devices": given.on, "run": seed % given.run_every == 0}
+        options = {"devices": given.on, "run": seed % given.run_every == 0, "fixed": seed if given.fixed else None}
         found = isolated(example, given.seconds, **options)
         counts["graphs"] += 1
         if isinstance(found, Fault):

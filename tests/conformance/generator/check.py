@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from ikun.emit import compile_program
+from ikun.lowering.options import Options
 from ikun.lowering.pipeline import PASSES
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError, RunError
@@ -144,13 +145,26 @@ class Trial:
                 raise Difference(place, "writes an input", f"{details}\n{difference}")
 
 
-def check(graph, trials, *, twin=None, skip=(), target="cuda", devices=COMPILED, run=True, passes=True, is_real=False):
+def check(
+    graph,
+    trials,
+    *,
+    twin=None,
+    skip=(),
+    target="cuda",
+    devices=COMPILED,
+    run=True,
+    passes=True,
+    is_real=False,
+    fixed=None,
+):
     """Raises a Difference, or counts what was compared. `trials` are pairs of the sizes by name and a seed.
 
     For `target`, the passes in `skip` are left out, and with `passes` the program is interpreted after each other
     array pass. Without `run`, the devices' code is verified and emitted but not run. Only a graph with a `twin` may
     stop: that is the same graph, with the input `STAND_IN` in place of each value that fails. With `is_real`, the
-    inputs are real floats, and results are held within an error bound.
+    inputs are real floats, and results are held within an error bound. `fixed` is a number that picks one trial, and
+    the code is then compiled for its sizes.
     """
     counts, ready = Counter(), []
     with blaming("elaborate"):
@@ -162,12 +176,17 @@ def check(graph, trials, *, twin=None, skip=(), target="cuda", devices=COMPILED,
             except OutOfBudget:
                 counts["trials too large"] += 1
     counts.update("trials" if trial.want is not None else "trials that stop" for trial in ready)
+    options = Options()
+    if fixed is not None and ready:
+        ready = [trial := ready[fixed % len(ready)]]
+        sizes = dict(list(trial.sizes.items())[fixed % 5 == 0 :])  # sometimes all but one
+        options = Options(sizes, checks="wait" if trial.want is None or fixed % 2 else "assert")
     for device in devices:
         is_chosen = DEVICES[device].target == target
         details = f"skip={skip}" if skip and is_chosen else ""
         with blaming(device, details):
             try:
-                compiled = compile_program(program, DEVICES[device].target, skip if is_chosen else (), verify=True)
+                compiled = compile_program(program, DEVICES[device].target, skip if is_chosen else (), True, options)
             except GraphError as error:
                 if "SpatialContext" in str(error) or (device.startswith("metal") and "f64" in str(error)):
                     counts["refused as allowed"] += 1
