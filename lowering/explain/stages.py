@@ -8,13 +8,14 @@ from ikun.lowering.explain.array_text import excerpts, program_listing
 from ikun.lowering.explain.cost import Cost, Sizes, program_cost
 from ikun.lowering.explain.listing import Line, Listing, Origins, diff
 from ikun.lowering.explain.plan_cost import PlanWalk
-from ikun.lowering.explain.plan_text import plan_lines
 from ikun.lowering.explain.units import counted
 from ikun.lowering.kernel.ir import Op
 from ikun.lowering.kernel.text import Writer
+from ikun.lowering.plan.prose import Prose
 from ikun.lowering.trace import Firing, Remark, Rule, Stage, State
 from ikun.model.ir.node import Node, walk
 from ikun.model.ir.program import Program
+from ikun.model.ir.size_expr import describe
 
 _FEW_EXAMPLES, _MOST_EXAMPLES, _MOST_EXAMPLE_LINES = 2, 200, 14
 _RENAMES = "only renames"
@@ -46,7 +47,9 @@ class Example(NamedTuple):
 def listing(state: State, writer: Writer | None = None) -> Listing:
     if isinstance(state, Program):
         return program_listing(state)
-    return Listing.of([*(writer or Writer()).module(state.module), Line(""), *plan_lines(state.plan)])
+    prose = Prose(state.plan, lambda expr, *_: " ".join(describe(expr).split()), with_variants=True)
+    plan = (Line(*each).indented() for each in (*prose.interface(), *prose.all_steps()))
+    return Listing.of([*(writer or Writer()).module(state.module), Line(""), Line("plan:"), *plan])
 
 
 def text(state: State) -> str:
