@@ -15,16 +15,20 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from full_size import SETS, Row
+import full_size
+from everyday import EVERYDAY
+from full_size import Row
 
 import ikun
 from ikun.cli.profiling import report
+
+SETS = full_size.SETS | {"everyday": EVERYDAY}
 
 
 def lead_of(row: Row, options: argparse.Namespace) -> float | None:
     """Prints a row, and gives the rival's time over the estimate."""
     try:
-        found = ikun.profile(row.graph, row.sizes, {name: make() for name, make in row.inputs.items()})
+        found = ikun.profile(row.graph, row.sizes, {name: make() for name, make in row.inputs.items()}, options.fixed)
     except (ikun.GraphError, ikun.RunError) as error:
         print(f"{row.name:22} {str(error).splitlines()[0]}", flush=True)
         return None
@@ -52,6 +56,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=["*"], help=f"of rows, or of sets: {', '.join(SETS)}")
     parser.add_argument("--details", action="store_true", help="show each launch")
     parser.add_argument("--lines", action="store_true", help="also show the counts beside each line")
+    parser.add_argument("--fixed", action="store_true", help="compile for these sizes alone")
     parser.add_argument("--write", type=Path, metavar="DIR", help="write NAME.ikun.json there, and print its sizes")
     options = parser.parse_args()
     known = [*SETS, *(row.name for rows in SETS.values() for row in rows)]

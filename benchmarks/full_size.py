@@ -73,8 +73,7 @@ def _workloads() -> list[Row]:
         numbers = {name: value for name, value in work.values.items() if isinstance(value, int | float)}
         spans = {name: value for name, value in work.values.items() if isinstance(value, tuple)}
         inputs = {name: lambda span=span: np.linspace(*span, 4096) for name, span in spans.items()}
-        kept = {"kept": work.gpu["n"] // 2} if work.name == "keep_positive" else {}
-        rows.append(Row(work.name, work.graph(), peer, time, {**work.gpu, **numbers, **kept}, inputs))
+        rows.append(Row(work.name, work.graph(), peer, time, {**work.gpu, **numbers}, inputs))
     return rows
 
 

@@ -32,6 +32,7 @@ class Inputs:
             if name in self._samples.inputs:
                 self._samples.bind(name, np.shape(value))
         sizes = {**{name: np.asarray(value).item() for name, value in arrays.items() if not np.ndim(value)}, **sizes}
+        sizes = {**dict(plan.signature.fixed), **sizes}
         parameters = {each.name: each for each in plan.signature.inputs if plan.inputs.get(each.name)}
         _require_among("input", arrays, list(self._samples.inputs))
         scalars = {variable(p.name, f.path): f.dtype for p in plan.signature.inputs for f in p.fields if not f.shape}
@@ -49,6 +50,7 @@ class Inputs:
                 if value < 0:
                     raise RunError(f"the size {name} cannot be negative")
                 self._samples.sizes[name] = given[name]
+        self.sizes = self._samples.sizes
         self.variables = self._samples.variables | {size_expr.Variable(name): value for name, value in given.items()}
         self.values: dict[str, Values] = {
             buffer: partial(self._buffer, each, number)

@@ -30,22 +30,32 @@ def lacks() -> str | None:
     return f"the profiler needs {missing} (on Linux or Windows): {INSTALL}" if missing else None
 
 
-def profile(graph: Graph, sizes: Mapping[str, float] | None = None, inputs: Mapping[str, Any] | None = None) -> Profile:
+def profile(
+    graph: Graph, sizes: Mapping[str, float] | None = None, inputs: Mapping[str, Any] | None = None, fixed: bool = False
+) -> Profile:
     """Estimates one call of the graph's CUDA on an H100. Nothing is measured, and no GPU is needed.
 
     `sizes` has sizes, scalar inputs and values that the host reads back, by name. `inputs` has arrays for inputs whose
     values steer the kernels; one that `sizes` makes too short is repeated. All else comes from the graph's samples.
+    With `fixed`, the source is that for these sizes alone, as `ikun.compile` gives it with `sizes`.
     """
-    return profile_compiled(graph, compile(graph, "cuda"), sizes, inputs)
+    return profile_compiled(graph, compile(graph, "cuda"), sizes, inputs, fixed)
 
 
 def profile_compiled(
-    graph: Graph, compiled: Compiled, sizes: Mapping[str, float] | None = None, inputs: Mapping[str, Any] | None = None
+    graph: Graph,
+    compiled: Compiled,
+    sizes: Mapping[str, float] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    fixed: bool = False,
 ) -> Profile:
     """As `profile`, for CUDA that was compiled from `graph`, which gives the samples."""
     if missing := lacks():
         raise RunError(missing)
     given = Inputs(graph, compiled.plan, sizes or {}, inputs or {})
+    if fixed:
+        compiled = compile(graph, "cuda", sizes=given.sizes)
+        given = Inputs(graph, compiled.plan, sizes or {}, inputs or {})
     call = Recording(compiled.plan, given.variables, given.values)
 
     def make(path: Path) -> None:
