@@ -64,10 +64,10 @@ def test_the_users_order_is_kept():
 def test_the_editor_draws_it_as_it_was_and_changes_nothing(user):
     user.open(ikun.load(FILES["editor"]))
     user.wait_for_compiler()
-    sheet = user.canvas.sheet
-    assert all(list(box.rect[:2]) == box.node.data["pos"] for box in sheet.boxes.values())
-    assert "square" not in sheet.boxes and [frame.colour for frame in sheet.frames] == ["teal"]
-    assert [(120, -60), (300, -60)] in [list(cable.bends) for cable in sheet.cables]
+    drawing = user.canvas.drawing
+    assert all(list(box.rect[:2]) == box.node.data["pos"] for box in drawing.boxes.values())
+    assert "square" not in drawing.boxes and [frame.colour for frame in drawing.frames] == ["teal"]
+    assert [(120, -60), (300, -60)] in [list(cable.bends) for cable in drawing.cables]
     assert user.text == FILES["editor"].read_text("utf-8")
 
 
@@ -76,7 +76,7 @@ def test_the_files_hold_all_that_the_format_has():
     graphs = list(map(ikun.load, FILES.values()))
     nodes = [node for graph in graphs for node in graph.nodes()]
     assert {node.kind for node in nodes} == KINDS.keys()
-    assert ANSWERS["operators"].keys() >= OPERATORS.keys()
+    assert ANSWERS["operators"].keys() | ANSWERS["numpy_operators"].keys() >= OPERATORS.keys()
     assert {key for graph in graphs for key in graph.data} == GRAPH_KEYS.keys()
     assert {key for node in nodes for key in node.data} >= NODE_KEYS.keys()
     assert {node.data.get("sample", {}).get("fill") for node in nodes} >= FILLS.keys()
