@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ikun.emit.kernels.source import source
 from ikun.lowering.kernel.ir import Module
-from ikun.lowering.options import DEFAULTS, Options, options_for
+from ikun.lowering.options import DEFAULTS, Options, options_for, sample_sizes
 from ikun.lowering.plan import Plan
 from ikun.lowering.target import target_named
 from ikun.model.errors import Diagnostic
@@ -64,6 +64,7 @@ def compile(
     sm_75 and later. With `checks="assert"` a failed check is a device-side assertion, and no call waits for one.
     A type variable is its first choice, unless `types` gives another, as in `{"T": "f32"}`.
     """
+    from ikun.lowering.explain.scratch_growth import scratch_warnings
     from ikun.model.document.file import require_graph
     from ikun.model.document.type_variables import narrowed
     from ikun.model.elaborate import elaborate
@@ -74,7 +75,8 @@ def compile(
     elaboration = elaborate(graph)
     compiled = compile_program(elaboration.checked(), target, options=options_for(graph, sizes, arch, checks))
     own = [found for found in elaboration.diagnostics if found.target in (None, target)]
-    return replace(compiled, diagnostics=(*own, *compiled.diagnostics))
+    growth = scratch_warnings(compiled.plan, sample_sizes(graph, read_data=False), target)
+    return replace(compiled, diagnostics=(*own, *compiled.diagnostics, *growth))
 
 
 def compile_program(

@@ -22,6 +22,7 @@ class Options:
     sizes: Mapping[str, int] | None = None  # `{}` is "all fixed" for a graph that has none
     arch: int = 0  # 80 for sm_80
     checks: Checks = "wait"
+    realigns: bool = True  # with all sizes fixed: copy an unaligned input. Otherwise take every input to be unaligned
 
 
 DEFAULTS = Options()
@@ -39,13 +40,13 @@ def options_for(
     return Options(fixed, ARCHITECTURES.get(arch or "", 0), "assert" if checks == "assert" else "wait")
 
 
-def sample_sizes(graph: "Graph") -> dict[str, int]:
-    """The sizes of the graph's samples. Only data that is listed or in a file makes this load NumPy."""
+def sample_sizes(graph: "Graph", read_data: bool = True) -> dict[str, int]:
+    """The sizes of the graph's samples. With `read_data`, those that listed values and files give are included."""
     from ikun.model.samples.recipes import inputs_of, sizes_of
 
     try:
         inputs = inputs_of(graph)
-        if not any(each.recipe(field).is_given for each in inputs.values() for field in each.fields):
+        if not read_data or not any(each.recipe(field).is_given for each in inputs.values() for field in each.fields):
             return sizes_of(graph, inputs)
         from ikun.model.samples.data import Samples
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from ikun.cli.fixed import Fixed
 from ikun.cli.terminal import complain, say, table
 
 app = typer.Typer(
@@ -41,6 +42,10 @@ TimedOn = Annotated[str | None, _device_option(TIMED_DEVICES)]
 Inputs = Annotated[Path | None, typer.Option(metavar="IN.npz", help="The inputs; by default the graph's samples.")]
 Sizes = Annotated[list[str] | None, typer.Option("--size", metavar="NAME=N", help="A size of the samples.")]
 Types = Annotated[list[str] | None, typer.Option("--type", metavar="NAME=TYPE", help="Fix a type variable.")]
+FixedSizes = Annotated[list[str] | None, typer.Option("--size", metavar="NAME=N", help="Compile only for this size.")]
+FixSizes = Annotated[bool, typer.Option("--fix-sizes", help="Fix every size, at the samples' unless it is given.")]
+Arch = Annotated[str | None, typer.Option(metavar="sm_NN", help="For CUDA. By default, sm_75 and later.")]
+Checks = Annotated[Literal["wait", "assert"], typer.Option(help="For CUDA: with assert, no call waits for a check.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the code that a CrossLangCall brings.")]
 
 
@@ -95,13 +100,18 @@ def lower(
     skip: Annotated[list[str] | None, typer.Option(metavar="PASS", help="Switch an optional pass off.")] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Run each step against the interpreter.")] = False,
     size: Sizes = None,
+    fix_sizes: FixSizes = False,
+    arch: Arch = None,
+    checks: Checks = "wait",
     types: Types = None,
     trust: Trust = False,
 ) -> None:
     """Show the passes, the rules that fired, and the costs."""
     from ikun.cli import compiling
 
-    compiling.lower(file, target, after, skip or [], verify, size or [], types or [], trust)
+    compiling.lower(
+        file, target, after, skip or [], verify, size or [], types or [], trust, Fixed((), fix_sizes, arch, checks)
+    )
 
 
 @app.command()
@@ -109,12 +119,16 @@ def emit(
     file: File,
     target: Annotated[Target, typer.Option()],
     output: Annotated[Path | None, typer.Option("-o", "--output", help="By default, standard output.")] = None,
+    size: FixedSizes = None,
+    fix_sizes: FixSizes = False,
+    arch: Arch = None,
+    checks: Checks = "wait",
     types: Types = None,
 ) -> None:
     """Write the kernels' source."""
     from ikun.cli import compiling
 
-    compiling.emit(file, target, output, types or [])
+    compiling.emit(file, target, output, types or [], Fixed(size or (), fix_sizes, arch, checks))
 
 
 @app.command()
@@ -124,6 +138,10 @@ def export(
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR")],
     backward: Annotated[Path | None, typer.Option(metavar="FILE", help="For torch: the gradient's graph.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that no export wrote.")] = False,
+    size: FixedSizes = None,
+    fix_sizes: FixSizes = False,
+    arch: Arch = None,
+    checks: Checks = "wait",
     types: Types = None,
     trust: Trust = False,
 ) -> None:
@@ -135,7 +153,8 @@ def export(
     from ikun.runtime.devices.reference import call_foreign
 
     graph, gradient = load_with_types(file, types or []), load(backward) if backward else None
-    bundle = render_bundle(graph, kind, gradient, call_foreign if trust else None)
+    fixed = Fixed(size or (), fix_sizes, arch, checks).keywords(graph)
+    bundle = render_bundle(graph, kind, gradient, call_foreign if trust else None, **fixed)
     try:
         say(map(str, write_bundle(bundle, output, force)))
     except WouldOverwrite as error:
@@ -155,13 +174,16 @@ def run(
         ),
     ] = None,
     size: Sizes = None,
+    fix_sizes: FixSizes = False,
+    arch: Arch = None,
+    checks: Checks = "wait",
     types: Types = None,
     trust: Trust = False,
 ) -> None:
     """Run a graph."""
     from ikun.cli import running
 
-    running.run(file, on, inputs, output, size or [], types or [], trust)
+    running.run(file, on, inputs, output, size or [], types or [], trust, Fixed((), fix_sizes, arch, checks))
 
 
 @app.command()
@@ -170,13 +192,16 @@ def bench(
     on: TimedOn = None,
     inputs: Inputs = None,
     size: Sizes = None,
+    fix_sizes: FixSizes = False,
+    arch: Arch = None,
+    checks: Checks = "wait",
     types: Types = None,
     trust: Trust = False,
 ) -> None:
     """Time a graph, against the device's copy rate."""
     from ikun.cli import running
 
-    running.bench(file, on, inputs, size or [], types or [], trust)
+    running.bench(file, on, inputs, size or [], types or [], trust, Fixed((), fix_sizes, arch, checks))
 
 
 @app.command()

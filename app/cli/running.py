@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ikun.cli import array_files, files
+from ikun.cli.fixed import Fixed
 from ikun.cli.terminal import complain, say, table
 from ikun.lowering import explain
 from ikun.lowering.explain.units import in_bytes, in_seconds
@@ -24,12 +25,13 @@ def run(
     sizes: Sequence[str],
     types: Sequence[str],
     trust: bool,
+    fixed: Fixed,
 ) -> None:
     graph = files.load_with_sizes(file, sizes, types)
     files.check_output(output, graph, inputs)
     encode = array_files.encoder(output, elaborate(graph).checked().outputs) if output else None
     given = array_files.read_for_any_call(inputs, graph) if inputs else None
-    kernel, notice = build_for_any_call(graph, on, trust)
+    kernel, notice = build_for_any_call(graph, on, trust, fixed.options(graph))
     complain([*notice.splitlines(), f"device: {kernel.device}"])
     outputs = kernel(
         **Samples(graph).arguments(one.name for one in kernel.signature.inputs) if given is None else given
@@ -43,13 +45,19 @@ def run(
 
 
 def bench(
-    file: Path, on: str | None, inputs: Path | None, sizes: Sequence[str], types: Sequence[str], trust: bool
+    file: Path,
+    on: str | None,
+    inputs: Path | None,
+    sizes: Sequence[str],
+    types: Sequence[str],
+    trust: bool,
+    fixed: Fixed,
 ) -> None:
     graph = files.load_with_sizes(file, sizes, types)
     if on is not None:
         measuring.require_fast(on, "bench")
     given = array_files.read_inputs(inputs, graph) if inputs else None
-    kernel, compiled, notice = build_graph(graph, on, trust)
+    kernel, compiled, notice = build_graph(graph, on, trust, fixed.options(graph))
     measuring.require_fast(kernel.device, "bench", notice)
     complain(notice.splitlines())
     assert compiled and compiled.lowering
@@ -58,12 +66,10 @@ def bench(
     cost = explain.costs(compiled.lowering.stages[-1:], variables)[0]
     rate, ceiling, about = cost.bytes / timing.seconds, copy_rate(kernel), "about " * bool(cost.guessed)
     from_python = f" on the GPU, {in_seconds(timing.call_seconds)} from Python" if timing.call_seconds else ""
+    known = [*((one.size.name, variables[one.size]) for one in kernel.signature.bindings), *kernel.signature.fixed]
     rows = [
         ("device", kernel.device),
-        (
-            "sizes",
-            ", ".join(f"{one.size.name} = {variables[one.size]:,}" for one in kernel.signature.bindings) or "fixed",
-        ),
+        ("sizes", ", ".join(f"{name} = {size:,}" for name, size in known) or "fixed"),
         ("a call", in_seconds(timing.seconds) + from_python),
         ("moved", f"{about}{in_bytes(cost.bytes)}, at {in_bytes(rate)}/s"),
         ("copy rate", f"{in_bytes(ceiling)}/s, of which this is {about}{rate / ceiling:.0%}"),

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ikun.emit.bundles.folder import Bundle, WouldOverwrite, write_bundle
+from ikun.lowering.options import options_for
 from ikun.model.errors import GraphError
 
 if TYPE_CHECKING:
@@ -23,10 +25,20 @@ KINDS = {
 }
 
 
-def render_bundle(graph: Graph, kind: str, backward: Graph | None = None, foreign: ForeignCall | None = None) -> Bundle:
+def render_bundle(
+    graph: Graph,
+    kind: str,
+    backward: Graph | None = None,
+    foreign: ForeignCall | None = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    arch: str | None = None,
+    checks: str = "wait",
+) -> Bundle:
     """The bundle's files, or a GraphError that says why this kind cannot take the graph.
 
     `backward` gives a `torch` operator its gradient. `foreign` runs a trusted graph's C code, for the known answers.
+    `sizes`, `arch` and `checks` are as for `compile`.
     """
     from ikun.emit.bundles import cmake, generic, python_modules, source
     from ikun.emit.bundles.subject import Subject
@@ -38,7 +50,8 @@ def render_bundle(graph: Graph, kind: str, backward: Graph | None = None, foreig
         raise GraphError(f"There is no bundle {kind!r}. The kinds are {', '.join(KINDS)}.")
     if backward is not None and kind != "torch":
         raise GraphError("Only a torch bundle takes a backward graph.")
-    subjects = [Subject(variant, kind, foreign) for variant in elaborate_variants(graph)]
+    options = options_for(graph, sizes, arch, checks)
+    subjects = [Subject(variant, kind, options, foreign) for variant in elaborate_variants(graph)]
 
     def module(subject: Subject) -> dict[str, Any]:
         if kind != "torch":
@@ -46,7 +59,7 @@ def render_bundle(graph: Graph, kind: str, backward: Graph | None = None, foreig
         if backward is None:
             return python_modules.torch(subject, None)
         shared = {name: scalar for name, scalar in subject.types.items() if name in choices(backward)}
-        return python_modules.torch(subject, Subject(elaborate_variants(narrowed(backward, shared))[0], kind))
+        return python_modules.torch(subject, Subject(elaborate_variants(narrowed(backward, shared))[0], kind, options))
 
     if kind in ("source", "cmake"):
         for subject in subjects:

@@ -27,6 +27,9 @@ def files(subject: Subject) -> dict[str, str]:
         subject.notes.append("The code of its CpuContext needs GCC or Clang, so on Windows it needs WSL.")
     # In a namespace and with C++ linkage, the kernels of two bundles can have one name.
     kernels = re.sub(r'^extern "C" ', "", compiled.source, flags=re.M)
+    kernels = re.sub(
+        r"^#ifndef __CUDACC_RTC__\n#undef NDEBUG.*\n.*\n#endif\n\n", "", kernels, flags=re.M
+    )  # the launcher's own
     include = re.compile(r"^#include <cuda_\w+\.h>\n", re.M)
     inputs = [
         (f"{'' if one.owned else 'const '}{printer.element(name)}*", printer.buffer(name), one)

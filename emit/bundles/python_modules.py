@@ -182,6 +182,7 @@ def mlx(subject: Subject) -> dict[str, Any]:
         tuple(replace(one, owned=False) for one in side) for side in (subject.program.inputs, subject.program.outputs)
     )
     subject.program = replace(subject.program, inputs=inputs, outputs=outputs)
+    subject.options = replace(subject.options, realigns=False)  # it never says that an input is aligned
     # MLX recycles memory itself, and a buffer that the plan used again would look like an update in place.
     # A scatter that each thread makes for itself is slower than one for them all, but updates nothing in place.
     for skip in ([PLAN_MEMORY.name], [PLAN_MEMORY.name, "batch"]):

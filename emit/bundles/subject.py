@@ -10,7 +10,9 @@ import jinja2
 from ikun.emit import Compiled, compile_program
 from ikun.emit.bundles.answers import Case, NoAnswers, known_case
 from ikun.emit.launchers.interface import type_text
+from ikun.lowering.array.fixed_sizes import with_fixed_sizes
 from ikun.lowering.kernel.names import identifier
+from ikun.lowering.options import Options
 from ikun.model.elaborate.generic import Variant
 from ikun.model.errors import GraphError
 from ikun.model.evaluate import ForeignCall
@@ -28,8 +30,9 @@ _TEMPLATES.filters["repr"] = repr
 
 
 class Subject:
-    def __init__(self, variant: Variant, kind: str, foreign: ForeignCall | None = None) -> None:
+    def __init__(self, variant: Variant, kind: str, options: Options, foreign: ForeignCall | None = None) -> None:
         (self.types, self.graph, self.program), self.kind, self.foreign = variant, kind, foreign
+        self.options = options
         self.name = identifier(self.graph.name.lower(), "kernel").rstrip("_")
         self.host_modules = ["checks"]  # of `emit.host`, which a Python bundle carries beside those of its kind
         self.notes: list[str] = []
@@ -43,7 +46,7 @@ class Subject:
         return GraphError(f"This graph cannot be exported as {self.kind}: {reason}.")
 
     def compiled(self, target: str, skip: Collection[str] = ()) -> Compiled:
-        return compile_program(self.program, target, skip)
+        return compile_program(self.program, target, skip, options=self.options)
 
     def metal_if_it_can(self) -> Compiled | None:
         try:
@@ -64,14 +67,15 @@ class Subject:
     @functools.cached_property
     def case(self) -> Case | None:
         try:
-            return known_case(self.graph, self.program, self.foreign)
+            return known_case(self.graph, with_fixed_sizes(self.program, self.options.sizes), self.foreign)
         except NoAnswers as reason:
             self.notes.append(f"The self-test has no known answers: {reason}")
             return None
 
     def render(self, template: str, /, **values: Any) -> str:
         """A module's `part` is "whole", or for a generic graph "variant", or "generic" for what is round those."""
-        values = {"name": self.name, "kind": self.kind, "part": "whole"} | values
+        values = {"name": self.name, "kind": self.kind, "part": "whole", "options": self.options} | values
+        values["fixed"] = ", ".join(f"{plain(name)} = {size}" for name, size in (self.options.sizes or {}).items())
         return _TEMPLATES.get_template(f"{template}.jinja").render(values)
 
 

@@ -36,7 +36,7 @@ class _Chooser:
     """Makes now each choice of the host's that is already settled."""
 
     def __init__(self, log: Log, all_fixed: bool) -> None:
-        self._target, self._all_fixed = log.target, all_fixed
+        self._target, self._all_fixed, self._realigns = log.target, all_fixed, log.options.realigns
         self.aligned: set[str] = set()  # the buffers that what is left takes to be aligned
 
     def step(self, step: Step) -> Sequence[Step]:
@@ -66,8 +66,8 @@ class _Chooser:
 
     def _settled(self, expr: Expr) -> Expr:
         if isinstance(expr, Aligned) and self._all_fixed:
-            self.aligned.add(expr.buffer)
-            return 1
+            self.aligned.update([expr.buffer] * self._realigns)
+            return int(self._realigns)
         return size_expr.call(expr.operation, *map(self._settled, expr.args)) if isinstance(expr, Call) else expr
 
 
