@@ -42,6 +42,7 @@ def scratch_warnings(plan: Plan, sizes: Mapping[str, int], target: str) -> list[
             f"{in_bytes(amount)} at {now}, and {in_bytes(_Sizes(plan, {**sizes, **grown}).value(size))} at {then}"
         )
     origins = next((launch.origins for launch in plan.launches if name in launch.written), frozenset[str]())
+    origins -= {parameter.node for parameter in plan.signature.inputs}
     return [
         Diagnostic(name if name in origins else min(origins, default=None), Severity.WARNING, message, target, _MEND)
     ]

@@ -69,8 +69,8 @@ def exported(tmp_path, monkeypatch):
     """Gives a function that exports a graph, and imports the module."""
     names = []
 
-    def export(source_graph, kind, backward=None):
-        paths = write_bundle(render_bundle(source_graph, kind, backward), tmp_path)
+    def export(source_graph, kind, backward=None, **options):
+        paths = write_bundle(render_bundle(source_graph, kind, backward, **options), tmp_path)
         assert "ikun." not in paths[0].read_text()
         names.append(paths[0].stem)
         importlib.invalidate_caches()
