@@ -213,13 +213,14 @@ def profile(
     ] = None,
     inputs: Annotated[Path | None, typer.Option(metavar="IN.npz", help="Inputs; by default the samples.")] = None,
     full_size: Annotated[bool, typer.Option("--full-size", help="Grow the other sizes to fill the GPU.")] = False,
+    fixed: Annotated[bool, typer.Option("--fixed", help="Compile for these sizes alone.")] = False,
     lines: Annotated[bool, typer.Option("--lines", help="Show the counts beside each line of the source.")] = False,
     types: Types = None,
 ) -> None:
     """Estimate a graph's time on an H100, with no GPU."""
     from ikun.cli import profiling
 
-    profiling.run(file, size or [], types or [], inputs, full_size, lines)
+    profiling.run(file, size or [], types or [], inputs, full_size, fixed, lines)
 
 
 @app.command()

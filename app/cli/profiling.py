@@ -17,13 +17,19 @@ from ikun.runtime.profile.results import KernelProfile, Profile
 
 
 def run(
-    file: Path, sizes: Sequence[str], types: Sequence[str], inputs: Path | None, full_size: bool, with_lines: bool
+    file: Path,
+    sizes: Sequence[str],
+    types: Sequence[str],
+    inputs: Path | None,
+    full_size: bool,
+    fixed: bool,
+    with_lines: bool,
 ) -> None:
     graph, named = load_with_types(file, types), named_numbers(sizes)
     given, compiled = read_inputs(inputs, graph) if inputs else {}, compile(graph, "cuda")
     if full_size and compiled.lowering:
         named = {**full_sizes(graph, compiled.lowering), **named}
-    say(report(profile_compiled(graph, compiled, named, given), with_lines))
+    say(report(profile_compiled(graph, compiled, named, given, fixed), with_lines))
     if not (sizes or inputs or full_size):
         say(["", "Those are the sizes of the graph's samples. Give others with --size, or try --full-size."])
 

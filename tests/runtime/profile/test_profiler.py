@@ -134,7 +134,7 @@ def test_bad_sizes_are_named(sizes, message):
 def test_the_command_says_that_it_estimates_and_counts_each_line(tmp_path, capsys):
     ikun.save(graph("x + 1", x="f32[n]"), path := tmp_path / "add.ikun.json")
     with pytest.raises(SystemExit, match="0"):
-        main(["profile", str(path), "--size", "n=1048576", "--lines"])
+        main(["profile", str(path), "--size", "n=1048576", "--fixed", "--lines"])
     printed = capsys.readouterr().out
     assert printed.startswith("Estimated, not measured") and "n = 1,048,576" in printed
     assert sum("131 k of 131 k" in line for line in printed.splitlines()) == 2  # the load and the store
