@@ -67,6 +67,7 @@ def _archive() -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("ikun/__init__.py", "")
+        archive.writestr("networkx.py", "")  # our modules import it, but no graph is ever made there
         for layer in _LAYERS:
             root = Path(importlib.import_module(f"ikun.{layer}").__path__[0])
             for file in root.rglob("*"):
