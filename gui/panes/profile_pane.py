@@ -1,21 +1,18 @@
 """The estimated time of each launch on an H100, and what each line of its source costs."""
 
-from weakref import WeakKeyDictionary
-
 from PySide6.QtCore import QSignalBlocker, Qt, QTimer
-from PySide6.QtWidgets import QLineEdit, QPushButton
+from PySide6.QtWidgets import QPushButton
 
-from ikun.gui.document import Document
 from ikun.gui.live import Live
 from ikun.gui.panes.line_counts import LineCounts
 from ikun.gui.panes.linking import Linked, light_selection
 from ikun.gui.panes.pane import Pane
+from ikun.gui.panes.sizes_field import SizesField
 from ikun.gui.panes.tuning import TuningView
 from ikun.gui.theme import ui_font
 from ikun.gui.widgets import Elided, Table, action, column, label, row
 from ikun.gui.widgets.banner import Banner
 from ikun.lowering.explain.listing import Listing
-from ikun.model.errors import RunError
 from ikun.runtime.profile import text
 from ikun.runtime.profile.results import Profile, StepProfile
 from ikun.runtime.worker.jobs import Estimate, TuneByEstimate, Tuned
@@ -30,8 +27,7 @@ class ProfilePane(Pane):
     def __init__(self, live: Live) -> None:
         super().__init__(live)
         self.profile: Profile | None = None
-        self._typed: WeakKeyDictionary[Document, dict[str, float]] = WeakKeyDictionary()
-        self.sizes = QLineEdit(toolTip="Sizes and scalar inputs, as in r=16384 c=4096", accessibleName="Sizes")
+        self.sizes = SizesField(live)
         self.tune_button = QPushButton("Tune", toolTip="Look for a schedule that is estimated to be faster")
         self.status, self.banner, self.tuning = Elided(), Banner(), TuningView(live)
         self.headline, self.details = label(wrap=True), label(muted=True, wrap=True)
@@ -52,7 +48,8 @@ class ProfilePane(Pane):
         whole.addWidget(self.lines, 1)
 
         Linked(live, self).add_code(self.lines.view)
-        self.sizes.editingFinished.connect(self._take_sizes)
+        self.sizes.changed.connect(self._sizes_changed)
+        self.sizes.refused.connect(lambda why: self.banner.say(why, "red"))
         self.tune_button.clicked.connect(lambda: self.stop() if self.is_tuning else self._tune())
         self.steps.currentItemChanged.connect(lambda: self._show_step(go_there=True))
         self.steps.itemActivated.connect(lambda: live.document.reveal(self.step.nodes if self.step else ()))
@@ -71,31 +68,19 @@ class ProfilePane(Pane):
     def is_tuning(self) -> bool:
         return self.live.profiler.has(TuneByEstimate)
 
-    @property
-    def _sizes(self) -> dict[str, float]:
-        return self._typed.get(self.live.document, {})
-
     def refresh(self) -> None:
         live = self.live
         if not (live.is_paused and self.profile):
             self.status.set_text("Estimating…", "muted")
-            live.profiler.ask(Estimate(live.results.skip, self._sizes), self._show, self._fail)
+            live.profiler.ask(Estimate(live.results.skip, self.sizes.values), self._show, self._fail)
 
-    def _take_sizes(self) -> None:
-        try:
-            sizes = dict(map(text.named_number, self.sizes.text().replace(", ", " ").split()))
-        except RunError as error:
-            self.banner.say(str(error), "red")
-            return
-        if sizes != self._sizes or self.banner.isVisible():
-            self._typed[self.live.document] = sizes
-            self._make_stale()
-            self.outdate()
+    def _sizes_changed(self) -> None:
+        self._make_stale()
+        self.outdate()
 
     def _document_changed(self) -> None:
         self._make_stale()
         self._clear()
-        self.sizes.setText(text.as_typed(self._sizes))
         self.outdate()
 
     def _graph_changed(self) -> None:
@@ -118,7 +103,7 @@ class ProfilePane(Pane):
         self.profile = None
         self.banner.say("")
         self.headline.setText("Estimates the CUDA's time on an H100 from its machine code. Nothing is measured.")
-        self.sizes.setPlaceholderText("")
+        self.sizes.show_used({})
         self.steps.clear()
         self.lines.view.show_listing(Listing())
         self._show_step(go_there=False)
@@ -133,7 +118,7 @@ class ProfilePane(Pane):
         self.status.set_text("")
         self.banner.say(" ".join(profile.notes))
         self.headline.setText(text.headline(profile))
-        self.sizes.setPlaceholderText(text.as_typed(profile.sizes))
+        self.sizes.show_used(profile.sizes)
         self.lines.view.show_listing(Listing(profile.source.split("\n")[:-1], profile.origins))
         light_selection(self.live.document, self.lines.view)
         self._set_stale(False)

@@ -45,7 +45,7 @@ class Inputs:
             try:
                 given[name] = fitted(np.array([value], object), dtype).item() if dtype else value
             except ValueError as error:
-                raise RunError(f"{name} {error}") from None
+                raise RunError(f"{name}: {error}") from None
             if name in self._samples.sizes:
                 if value < 0:
                     raise RunError(f"the size {name} cannot be negative")

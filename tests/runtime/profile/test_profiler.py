@@ -122,7 +122,7 @@ def test_the_rounds_of_a_loop_are_one_step_with_a_count():
     [
         ({"nn": 4}, "no size or scalar input named 'nn'"),
         ({"n": -1}, "negative"),
-        ({"n": 1.5}, "n "),
+        ({"n": 1.5}, "n: 1.5"),
         ({"n": 1 << 50}, "bytes"),
     ],
 )
