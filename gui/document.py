@@ -16,6 +16,7 @@ from ikun.model.editing.edit import DRAWING_KEYS, Edit, Level, drawn_in, ids_of_
 from ikun.model.editing.wiring import declared_sort, settle
 from ikun.model.errors import Diagnostic, Fix, GraphError, Severity
 from ikun.model.language.kinds import Sort
+from ikun.runtime.worker.jobs import Thumbnail
 
 Made = TypeVar("Made")
 _NOT_CODE = DRAWING_KEYS | {"sample", "samples", "preview", "description"}
@@ -70,6 +71,10 @@ class Document(QObject):
     saved = Signal()
     value_wanted = Signal(str)  # a node's tooltip is showing
     value_found = Signal(str)  # `value_texts` has that node's value now
+    thumbnails_wanted = Signal()  # others are in view
+    thumbnail_found = Signal(str)
+    layout_wanted = Signal(frozenset)  # of those nodes, or of all: too many to lay out while the user waits
+    laid_out = Signal(frozenset)
 
     def __init__(self, graph: Graph | None = None, parent: QObject | None = None) -> None:
         """A graph with no `path` is unsaved."""
@@ -85,6 +90,8 @@ class Document(QObject):
         self._problems: dict[str, list[Diagnostic]] = {}
         self.is_analysis_current = False
         self.value_texts: dict[str, str] = {}  # a previewed value in a few words, for its node's tooltip
+        self.thumbnails: dict[str, Thumbnail] = {}  # each stays until its successor arrives
+        self.thumbnails_in_view: frozenset[str] = frozenset()
 
     @property
     def path(self) -> Path | None:

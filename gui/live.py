@@ -5,16 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from PySide6.QtCore import QObject, Qt, Signal
+from PySide6.QtCore import QObject, Qt, QTimer, Signal
 from PySide6.QtGui import QGuiApplication
 
 from ikun.gui.document import Document, Step
 from ikun.gui.worker import Worker
+from ikun.model.document.graph import Changes, Node
+from ikun.model.editing.edit import preview_of
 from ikun.model.errors import Diagnostic, Severity
 from ikun.model.ir.node import Foreign
-from ikun.runtime.worker.jobs import Analysis, Build, Code, Compile, Describe
+from ikun.runtime.worker.jobs import Analysis, Build, Code, Compile, Describe, LayOut, Selection, Thumbnail, Thumbnails
 from ikun.runtime.worker.wire import Failure
 
+_THUMBNAILS_AT_ONCE = 12
+_THUMBNAIL_MS = 60  # after an edit, so that its code comes first
 _SAMPLE_KEYS = frozenset({"sample", "samples"})
 
 
@@ -27,6 +31,11 @@ class Results:
     current: set[str] = field(default_factory=set)  # the targets that were compiled since the last edit
     skip: frozenset[str] = frozenset()
     trusted: frozenset[Foreign] = frozenset()
+
+
+def saved_selection(node: Node) -> Selection:
+    saved = preview_of(node)
+    return Selection(str(saved.get("view", "auto")), colours=str(saved.get("colours", "auto")))
 
 
 class Live(QObject):
@@ -56,6 +65,11 @@ class Live(QObject):
         self._also_shown: tuple[str, ...] = ()
         self._results: WeakKeyDictionary[Document, Results] = WeakKeyDictionary()
         self._compiled_path = self.document.path
+        self._fresh: dict[str, Selection] = {}  # the thumbnails that were made since the values last changed
+        self._thumbnail_timer = QTimer(self, singleShot=True, interval=_THUMBNAIL_MS)
+        self._thumbnail_timer.timeout.connect(self._ask_for_thumbnails)
+        for signal in (self.values_changed, self.files_reread, self.document_changed):
+            signal.connect(self._outdate_thumbnails)
         self._connect(True)
         self.compiler.start()
         application = QGuiApplication.instance()
@@ -129,11 +143,59 @@ class Live(QObject):
         if node not in document.value_texts and not self.is_paused:
             self.previewer.ask(Describe(node, self.results.trusted), found, lambda _: None)
 
+    def _outdate_thumbnails(self) -> None:
+        self._fresh = {}
+        self._thumbnails_soon()
+
+    def _thumbnails_soon(self) -> None:
+        if self.document.thumbnails_in_view and not self._thumbnail_timer.isActive():
+            self._thumbnail_timer.start()
+
+    def _ask_for_thumbnails(self) -> None:
+        """A few at a time, so that a preview never waits long. An edit lets a batch end, as a slider needs."""
+        document, fresh = self.document, self._fresh
+        shown = {
+            id: saved_selection(document.graph[id])
+            for id in sorted(document.thumbnails_in_view)
+            if id in document.graph
+        }
+        stale = sorted((id for id in shown if fresh.get(id) != shown[id]), key=document.thumbnails.__contains__)
+        if not stale or self.is_paused or self.previewer.has(Thumbnails):
+            return
+
+        def found(answer: tuple[str, Thumbnail]) -> None:
+            document.thumbnails[answer[0]] = answer[1]
+            document.thumbnail_found.emit(answer[0])
+
+        def ended(_: object) -> None:
+            fresh.update(batch)
+            self._ask_for_thumbnails()
+
+        batch = {id: shown[id] for id in stale[:_THUMBNAILS_AT_ONCE]}
+        self.previewer.ask(Thumbnails(batch, self.results.trusted), ended, ended, found)
+
+    def _lay_out(self, ids: frozenset[str]) -> None:
+        document = self.document
+        before = document.level, document.graph.data, document.graph.nodes()
+
+        def done(answer: tuple[Changes, dict[str, Any]]) -> None:
+            if before != (document.level, document.graph.data, document.graph.nodes()):
+                document.refused.emit("The graph was edited while it was being laid out. Press L again")
+                return
+            with document.edit("Lay Out") as edit:
+                edit.apply(answer[0])
+                edit.set_data(**answer[1])
+            document.laid_out.emit(ids)
+
+        self.compiler.ask(LayOut(document.level, ids), done, lambda failure: document.refused.emit(failure.message))
+
     def _connect(self, connected: bool) -> None:
         document = self.document
         links: list[tuple[Any, Any]] = [
             (document.edited, self._edited),
             (document.saved, self._saved),
+            (document.thumbnails_wanted, self._thumbnails_soon),
+            (document.layout_wanted, self._lay_out),
             (document.value_wanted, self._describe),
             (document.selection_changed, self.selection_changed),
         ]
@@ -151,6 +213,7 @@ class Live(QObject):
             self.document.value_texts.clear()
             self.previewer.cancel(Describe)
             self.values_changed.emit()
+        self._thumbnails_soon()  # the colours may be others
 
     def _saved(self) -> None:
         """Imports and sample files are looked for beside the graph."""

@@ -1,10 +1,10 @@
 """Known answers for a bundle's self-test: small sample inputs, and what the interpreter makes of them."""
 
-import contextlib
 import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import signature
 from ikun.model.ir.structured import field_of
-from ikun.model.samples.data import Samples
+from ikun.model.samples.variants import accepted, generated_samples
 
 # The longest that an axis may be, and the most elements in all: the first that works is taken.
 ATTEMPTS = ((256, 4000), (32, 4000), (8, 4000), (2, 4000), (1 << 62, 100_000))
@@ -47,16 +47,16 @@ def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> C
     nodes = list(walk(program.roots))
     if any(node.op == "foreign" and not (foreign and node.attr.language == "c") for node in nodes):
         raise NoAnswers("the interpreter runs a CrossLangCall only if it is in C, and trusted")
-    reason = "the sample inputs are too large"
+    reason, run = "the sample inputs are too large", partial(evaluate, program, foreign=foreign, budget=BUDGET)
     for longest, most in ATTEMPTS:
         try:
-            samples = Samples(_without_sample_files(graph))
+            samples = generated_samples(graph)
             samples.sizes |= {
                 name: min(size, longest) for name, size in samples.sizes.items() if name not in samples.fixed_by
             }
             if sum(samples.field(one.name, path).size for one in program.inputs for path in one.fields) > most:
                 continue
-            inputs, outputs = _evaluated(program, samples.arguments(one.name for one in program.inputs), foreign)
+            inputs, outputs = accepted(run, samples.arguments(one.name for one in program.inputs))
         except (GraphError, RunError) as error:
             reason = f"on the sample inputs, {error}"
             continue
@@ -74,28 +74,6 @@ def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> C
                 1.0 if is_racy else 0.02 if is_chaotic else 0.0,
             )
     raise NoAnswers(reason)
-
-
-def _without_sample_files(graph: Graph) -> Graph:
-    """A bundle is for passing on, so the user's own data must not end up in it."""
-
-    def reads_file(sample: object) -> bool:
-        return isinstance(sample, dict) and (sample.get("fill") == "file" or any(map(reads_file, sample.values())))
-
-    nodes = (node.with_data(sample=None) if reads_file(node.data.get("sample")) else node for node in graph.nodes())
-    return Graph(nodes, graph.data, graph.path)
-
-
-def _evaluated(
-    program: Program, inputs: dict[str, Any], foreign: ForeignCall | None
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Random integers may be out of range as indices, or 0 as divisors: then milder ones are tried."""
-    integers = {name: array for name, array in inputs.items() if array.ndim and array.dtype.kind in "iu"}
-    for low, high in (0, 1), (1, 2), (0, 0):
-        with contextlib.suppress(RunError):
-            return inputs, evaluate(program, inputs, foreign, BUDGET)
-        inputs = inputs | {name: array % (high - low + 1) + low for name, array in integers.items()}
-    return inputs, evaluate(program, inputs, foreign, BUDGET)
 
 
 def _described(arguments: Iterable[Argument], arrays: dict[str, Any], tolerance: float) -> dict[str, Fields]:

@@ -1,6 +1,7 @@
 """Adding nodes: by search, from the palette, at the end of a wire or in the middle of one."""
 
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from PySide6.QtCore import QMimeData
@@ -9,7 +10,7 @@ from ikun.gui.canvas.style import entry_style
 from ikun.gui.canvas.view import GraphView
 from ikun.gui.widgets.picker import Choice, Picker
 from ikun.model.document.graph import Graph, Wire
-from ikun.model.editing import catalogue, wiring
+from ikun.model.editing import catalogue, sample_inputs, wiring
 from ikun.model.editing.arrange import keep_clear, make_room, move
 from ikun.model.editing.catalogue import Entry
 from ikun.model.editing.edit import position
@@ -106,3 +107,13 @@ def add(view: GraphView, entry: Entry, place: Place) -> None:
     document.reveal(new)
     document.select([added])
     view.show_all_if_it_fits(may_shrink=showed_all)
+
+
+def add_sample(view: GraphView, file: Path, point: Point) -> None:
+    """A file that is dropped on an input becomes its sample. Anywhere else, it makes a new input."""
+    box = view.drawing.hit(point, view.zoom).box
+    if box and box.node.kind == "Symbol" and box.node.data.get("type"):
+        made = view.document.make("Change a sample input", partial(sample_inputs.set_sample, id=box.id, file=file))
+    else:
+        made = view.document.make("Add Input", partial(sample_inputs.add_input, file=file, point=point))
+    view.document.reveal([made] if made else view.document.selection)

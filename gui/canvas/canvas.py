@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from PySide6.QtCore import QEvent, QPoint, QPointF, QRect, QRectF, Qt, QTimer, Signal
 from PySide6.QtGui import (
@@ -32,6 +33,7 @@ from ikun.gui.widgets import guarded
 from ikun.model.editing import wiring
 from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.layout import Point
+from ikun.model.samples.files import SUFFIXES
 
 _CURSORS = {
     Part.OUTPUT: Qt.CursorShape.CrossCursor,
@@ -44,6 +46,7 @@ _TOGGLING = Qt.KeyboardModifier.ShiftModifier | Qt.KeyboardModifier.ControlModif
 
 class Canvas(GraphView):
     menu_requested = Signal(QPoint)  # on the screen
+    file_dropped = Signal(Path)  # that is no sample
 
     def __init__(self, document: Document, parent: QWidget | None = None) -> None:
         self.gesture: gestures.Gesture | None = None
@@ -280,7 +283,7 @@ class Canvas(GraphView):
         self.cancel_gesture()
         super().focusOutEvent(event)
 
-    # Drops from the palette
+    # Drops: from the palette, and of files
 
     def _drop_place(self, event: QDropEvent) -> adding.Place:
         point, entry = self.to_graph(event.position()), adding.dragged_entry(self.document.graph, event.mimeData())
@@ -295,7 +298,9 @@ class Canvas(GraphView):
 
     @guarded
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        event.setAccepted(adding.dragged_entry(self.document.graph, event.mimeData()) is not None)
+        event.setAccepted(
+            adding.dragged_entry(self.document.graph, event.mimeData()) is not None or bool(event.mimeData().urls())
+        )
 
     @guarded
     def dragMoveEvent(self, event: QDragMoveEvent) -> None:
@@ -312,4 +317,10 @@ class Canvas(GraphView):
         if entry := adding.dragged_entry(self.document.graph, event.mimeData()):
             self.setFocus()
             adding.add(self, entry, place)
-            event.accept()
+        for file in (Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()):
+            if file.suffix.lower() in SUFFIXES:
+                self.setFocus()
+                adding.add_sample(self, file, place.point)
+            else:
+                self.file_dropped.emit(file)
+        event.accept()

@@ -1,11 +1,12 @@
 """Paints one node, on the canvas or into a picture."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from PySide6.QtCore import QPointF, QRectF, Qt
-from PySide6.QtGui import QColor, QFont, QFontMetricsF, QPainter, QPainterPath, QPen, QTextLayout
+from PySide6.QtCore import QPointF, QRectF, QSizeF, Qt
+from PySide6.QtGui import QColor, QFont, QFontMetricsF, QImage, QPainter, QPainterPath, QPen, QTextLayout
 
 from ikun.gui.canvas.boxes import Box
 from ikun.gui.canvas.geometry import Drawing
@@ -25,6 +26,7 @@ from ikun.model.editing.faces import (
 )
 from ikun.model.errors import Diagnostic, Severity
 from ikun.model.language.kinds import Form, Sort
+from ikun.runtime.worker.jobs import Thumbnail
 
 MARGIN = 9  # sockets, the shadow and the problem badge reach this far beyond the box
 _RADIUS = 6.0
@@ -43,6 +45,7 @@ class Look(NamedTuple):
     problems: list[Diagnostic]
     selected: bool
     bypassed: bool
+    thumbnail: Thumbnail | None
 
 
 def look_of(drawing: Drawing, box: Box) -> Look:
@@ -56,6 +59,7 @@ def look_of(drawing: Drawing, box: Box) -> Look:
     return Look(
         box.face, style, document.types.get(box.id, ""), document.sort_of(box.node), arriving,
         document.problems_on(box.id), box.id in document.selection, box.node.data.get("bypass") is True,
+        document.thumbnails.get(box.id),
     )  # fmt: skip
 
 
@@ -86,8 +90,11 @@ def paint_node(painter: QPainter, look: Look, detailed: bool = True) -> None:
     painter.drawRoundedRect(body, _RADIUS, _RADIUS)
     painter.setOpacity(0.55 if look.bypassed else 1.0)
     _paint_header(painter, look)
-    for row in face.rows if detailed and not face.collapsed else ():
-        _paint_row(painter, look, row)
+    for row in () if face.collapsed else face.rows:
+        if row.role is Role.THUMBNAIL:
+            _paint_thumbnail(painter, QRectF(7, row.top, face.width - 14, row.height - 2), look.thumbnail)
+        elif detailed:
+            _paint_row(painter, look, row)
     painter.setOpacity(1.0)
 
     severity = worst(look.problems)
@@ -215,6 +222,42 @@ def _paint_code(painter: QPainter, area: QRectF, text: str, faults: list[tuple[i
         layout.createLine()
         layout.endLayout()
         layout.draw(painter, QPointF(area.left(), area.top() + 5 + number * CODE_LINE))
+
+
+def _paint_thumbnail(painter: QPainter, area: QRectF, thumbnail: Thumbnail | None) -> None:
+    colours, middle = theme.colours, Qt.AlignmentFlag.AlignCenter
+    painter.setPen(Qt.PenStyle.NoPen)
+    painter.setBrush(colours.field)
+    painter.drawRoundedRect(area, 3.5, 3.5)
+    if thumbnail is None:
+        return
+    if not (thumbnail.pixels or thumbnail.curve):
+        is_short = len(thumbnail.text) <= 12
+        painter.setFont(code_font(16 if is_short else 11))
+        painter.setPen(colours.text if is_short else colours.muted)
+        painter.drawText(area.adjusted(4, 2, -4, -2), middle | Qt.TextFlag.TextWordWrap, thumbnail.text)
+        return
+    plot = area.adjusted(2, 2, -2, -14)
+    if thumbnail.pixels:
+        width, height = thumbnail.size
+        size = QSizeF(width, height).scaled(plot.size(), Qt.AspectRatioMode.KeepAspectRatio)
+        fitted = QRectF(QPointF(), plot.size() if max(width, height) > 4 * min(width, height) else size)
+        fitted.moveCenter(plot.center())
+        painter.setRenderHint(QPainter.RenderHint.SmoothPixmapTransform, width > fitted.width())
+        painter.drawImage(fitted, QImage(thumbnail.pixels, width, height, 3 * width, QImage.Format.Format_RGB888))
+    else:
+        plot, last = plot.adjusted(2, 3, -2, -1), max(len(thumbnail.curve) - 1, 1)
+        points = (
+            QPointF(plot.left() + plot.width() * at / last, plot.bottom() - plot.height() * y)
+            for at, y in enumerate(thumbnail.curve)
+            if not math.isnan(y)
+        )
+        painter.setPen(QPen(colours.accent, 0 if last > 64 else 1.3))
+        painter.drawPolyline(list(points))
+    caption = QRectF(area.left(), area.bottom() - 14, area.width(), 14)
+    _write(
+        painter, caption, thumbnail.text, code_font(9), colours.muted if "…" in thumbnail.text else colours.red, middle
+    )
 
 
 def _paint_badge(painter: QPainter, centre: QPointF, severity: Severity) -> None:

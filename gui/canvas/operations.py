@@ -11,9 +11,11 @@ from ikun.gui import help
 from ikun.gui.canvas import adding
 from ikun.gui.canvas.boxes import Box
 from ikun.gui.canvas.canvas import Canvas
+from ikun.gui.canvas.geometry import FEW_NODES
 from ikun.model.document.file import dumps, loads
 from ikun.model.editing import arrange, clipboard, formulas, frames, groups, loop_edits, wiring
-from ikun.model.editing.edit import Edit, Rect, around, drawn_in
+from ikun.model.editing.edit import Edit, Rect, around, drawn_in, with_preview
+from ikun.model.editing.faces import shows_thumbnail
 from ikun.model.editing.layout import COLUMN_GAP
 from ikun.model.errors import GraphError
 from ikun.model.language.kinds import Sort
@@ -129,11 +131,24 @@ def nudge(canvas: Canvas, dx: int, dy: int) -> None:
 
 
 def lay_out(canvas: Canvas) -> None:
-    ids = canvas.drawing.carried()[0]
-    with canvas.document.edit("Lay Out") as edit:
-        arrange.tidy(edit, ids if len(ids) > 1 else ())
-    if len(ids) <= 1 or len(ids) == len(canvas.drawing.boxes):
-        canvas.frame_all()
+    document, carried = canvas.document, canvas.drawing.carried()[0]
+    ids = frozenset(carried if len(carried) > 1 else ())
+    if len(ids or canvas.drawing.boxes) > FEW_NODES:
+        canvas.say("Laying out…")
+        document.layout_wanted.emit(ids)
+        return
+    with document.edit("Lay Out") as edit:
+        arrange.tidy(edit, ids)
+    document.laid_out.emit(ids)
+
+
+def toggle_thumbnails(canvas: Canvas) -> None:
+    nodes = [box.node for box in canvas.drawing.selected_boxes()]
+    is_wanted = None if all(map(shows_thumbnail, nodes)) else True
+    with canvas.document.edit("Toggle Thumbnails") as edit:
+        edit.put(*(with_preview(node, thumbnail=is_wanted) for node in nodes))
+        for node in nodes if is_wanted and len(nodes) <= FEW_NODES else ():
+            arrange.give_way(edit, node.id)
 
 
 def add_frame(canvas: Canvas) -> None:

@@ -10,6 +10,7 @@ from ikun.gui.canvas.node_painter import MARGIN, Look, look_of, paint_node
 from ikun.gui.canvas.style import cable_path, cable_pen
 from ikun.gui.widgets import guarded
 from ikun.model.editing.edit import Rect
+from ikun.model.editing.faces import Role
 
 _TEXT_ZOOM = 0.33  # below this, rows are too small to read
 
@@ -103,6 +104,15 @@ class SceneItems:
         for cable in cables:
             if cable not in self.cables:
                 self._add_cable(cable)
+        document = self._drawing.document
+        in_view = frozenset(box.id for box in boxes if box.face.rows and box.face.rows[-1].role is Role.THUMBNAIL)
+        if in_view != document.thumbnails_in_view:
+            document.thumbnails_in_view = in_view
+            document.thumbnails_wanted.emit()
+
+    def refresh_node(self, id: str) -> None:
+        if (box := self._drawing.boxes.get(id)) and (item := self.nodes.get(box)):
+            item.show_look(look_of(self._drawing, box))
 
     def _add_node(self, box: Box) -> None:
         item = self.nodes[box] = NodeItem(look_of(self._drawing, box))

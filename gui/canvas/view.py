@@ -71,6 +71,8 @@ class GraphView(QGraphicsView):
         document.selection_changed.connect(self._follow_selection)
         document.analysed.connect(self._follow_analysis)
         document.revealed.connect(self.reveal_selection)
+        document.thumbnail_found.connect(self._show_thumbnail)
+        document.laid_out.connect(self._frame_if_all)
         document.refused.connect(self.say)
         document.meaning_changed.connect(self.message.hide)
         theme.changed.connect(self._follow_theme)
@@ -258,6 +260,14 @@ class GraphView(QGraphicsView):
             self._follow_selection()
         else:
             self.scene_items.refresh(geometry=False)
+
+    def _show_thumbnail(self, id: str) -> None:
+        self.scene_items.refresh_node(id)
+
+    def _frame_if_all(self, ids: frozenset[str]) -> None:
+        self.say("")
+        if len(ids) in (0, len(self.drawing.boxes)):
+            self.frame_all()
 
     def _follow_theme(self) -> None:
         self.scene_items.clear()

@@ -24,7 +24,6 @@ class Plot(pg.PlotWidget):  # type: ignore[misc]  # pyqtgraph has no types
         self._subject: object = None
         self._image = pg.ImageItem(axisOrder="row-major")
         self._flaws = pg.ImageItem(axisOrder="row-major")
-        self._viridis = pg.colormap.get("viridis").getLookupTable(nPts=256)
         self.plotItem.hideButtons()
         self.setMinimumSize(60, 40)
         self.scene().sigMouseMoved.connect(self._read_pixel)
@@ -74,7 +73,7 @@ class Plot(pg.PlotWidget):  # type: ignore[misc]  # pyqtgraph has no types
     def show_picture(self, subject: object, data: dict[str, Any]) -> None:
         self._begin((subject, "picture"), is_picture=True)
         self._picture, pixels = data, data["pixels"]
-        self._image.setImage(data["shades"], levels=(0, 255), lut=None if data["is_grey"] else self._viridis)
+        self._image.setImage(data["rgb"], levels=(0, 255))
         layers = [self._image]
         if not np.isfinite(pixels).all():
             marks = np.zeros((*pixels.shape[:2], 4), np.uint8)

@@ -2,57 +2,35 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from PySide6.QtCore import QSignalBlocker, Qt, QTimer, Signal
-from PySide6.QtWidgets import QComboBox, QSpinBox, QSplitter, QStackedWidget, QWidget
+from PySide6.QtCore import QBuffer, Qt, QTimer, Signal
+from PySide6.QtGui import QGuiApplication, QImage
+from PySide6.QtWidgets import QComboBox, QSplitter, QStackedWidget, QWidget
 
-from ikun.gui.live import Live
+from ikun.gui.live import Live, saved_selection
 from ikun.gui.panes.pane import Pane
+from ikun.gui.panes.preview_controls import ColourBar, Pickers, Rounds
 from ikun.gui.panes.sample_panel import SamplePanel
 from ikun.gui.panes.value_table import ValueTable
 from ikun.gui.theme import code_font, theme, ui_font
 from ikun.gui.widgets import Elided, action, button, column, holding, label, row
 from ikun.gui.widgets.banner import Banner
-from ikun.model.editing.edit import ids_of_kind
+from ikun.gui.widgets.dialogs import choose_new_file
+from ikun.model.document.file import write_atomically
+from ikun.model.editing.edit import ids_of_kind, with_preview
 from ikun.model.editing.faces import node_title
-from ikun.runtime.worker.jobs import Preview, Selection, Shown
+from ikun.model.errors import GraphError
+from ikun.runtime.worker.jobs import COLOUR_MAPS, Preview, Selection, Shown, ValueFile
 from ikun.runtime.worker.wire import Failure
 
 if TYPE_CHECKING:
     from ikun.gui.panes.plots import Plot
 
-_LARGEST_INDEX, _SLOW_MS = (1 << 31) - 1, 1500
-
-
-class Pickers(QWidget):
-    """A spin box for each of some indices."""
-
-    def __init__(self, title: str, tip: str, changed: Callable[[], None]) -> None:
-        super().__init__(toolTip=tip)
-        self.boxes: list[QSpinBox] = []
-        self._changed = changed
-        self._row = row(label(title, muted=True), margins=(2, 0), gap=3)
-        self.setLayout(self._row)
-        self.hide()
-
-    @property
-    def values(self) -> tuple[int, ...]:
-        return tuple(box.value() for box in self.boxes)
-
-    def offer(self, lengths: Sequence[int], values: Sequence[int]) -> None:
-        while len(self.boxes) < len(lengths):
-            self.boxes.append(box := QSpinBox(accessibleName=self.toolTip()))
-            box.valueChanged.connect(self._changed)
-            self._row.addWidget(box)
-        for number, (box, value) in enumerate(zip(self.boxes, [*values, *[0] * len(self.boxes)])):
-            with QSignalBlocker(box):
-                box.setVisible(number < len(lengths))
-                box.setMaximum(min(lengths[number] - 1, _LARGEST_INDEX) if number < len(lengths) else 0)
-                if box.value() != value:
-                    box.setValue(value)
-        self.setVisible(bool(lengths))
+_SLOW_MS = 1500
+_FILE_KINDS = {".png": "Picture (*.png)", ".npy": "NumPy array (*.npy)", ".csv": "Table (*.csv)"}
 
 
 class PreviewPane(Pane):
@@ -62,7 +40,7 @@ class PreviewPane(Pane):
         super().__init__(live)
         self.node: str | None = None
         self.shown: Shown | None = None
-        self._selection = Selection()
+        self._selection, self._last_shown = Selection(), ""
         self.samples, self.banner, self.table = SamplePanel(live), Banner(), ValueTable()
         self.title, self.facts, self.flaws = Elided("text"), Elided(), label()
         self.number, self.message = label(), label(muted=True, wrap=True)
@@ -71,6 +49,11 @@ class PreviewPane(Pane):
         self.element = Pickers("element", "Which element of each Map round this node", self._pick)
         self.indices = Pickers("at", "The index on each leading axis", self._pick)
         self.pin = action(self, "Stay on this node", "pin", self.outdate, checkable=True)
+        self.colours = QComboBox(toolTip="The colour map")
+        self.rounds, self.colour_bar = Rounds(), ColourBar()
+        self.copy = action(self, "Copy the Preview", "copy", self._copy)
+        self.save = action(self, "Save the Preview…", "save", self._save)
+        self.commands = [self.copy, self.save]
         self._stack = QStackedWidget()
         self._slow = QTimer(self, singleShot=True, interval=_SLOW_MS)
         self._slow.timeout.connect(self._say_slow)
@@ -84,20 +67,24 @@ class PreviewPane(Pane):
             widget.setMinimumSize(40, 20)
         for page in (self.message, self.number, self.table):
             self._stack.addWidget(page)
-        controls = row(
-            self.title, self.element, self.indices, self.fields, self.views, button(self.pin), margins=(8, 2)
+        top = row(self.title, self.fields, self.views, self.colours, button(self.pin), margins=(8, 2))
+        middle = row(self._stack, self.colour_bar, margins=(0, 0), gap=0)
+        foot = row(self.facts, self.flaws, button(self.copy), button(self.save), margins=(8, 0), gap=4)
+        right = column(
+            top, row(self.element, self.indices, None, margins=(6, 0)), self.banner, middle, self.rounds, foot
         )
-        right = column(controls, self.banner, self._stack, row(self.facts, self.flaws, margins=(8, 2), gap=8))
-        right.setStretchFactor(self._stack, 1)
+        right.setStretchFactor(middle, 1)
         sides = QSplitter()
         sides.addWidget(self.samples)
         sides.addWidget(holding(right))
         sides.setCollapsible(1, False)
         sides.setStretchFactor(1, 1)
-        sides.setSizes([205, 350])
+        sides.setSizes([190, 350])
         self.setLayout(column(sides))
 
-        self.views.activated.connect(self._choose_view)
+        self.views.activated.connect(lambda: self._keep(view=self.views.currentText().lower()))
+        self.colours.activated.connect(lambda: self._keep(colours=self.colours.currentText().lower()))
+        self.rounds.moved.connect(self._scrub)
         self.fields.activated.connect(self._pick)
         live.selection_changed.connect(self._selected)
         live.document_changed.connect(self._forget)
@@ -128,24 +115,25 @@ class PreviewPane(Pane):
     def refresh(self) -> None:
         live, node = self.live, self._subject()
         if node != self.node:
+            self.rounds.set_playing(False)
             self.node, self._selection = node, Selection(element=self._selection.element)
         if node is None:
             live.previewer.cancel(Preview)
             self.title.set_text("")
             self._say("Select a node to see its value on the sample inputs.")
             return
-        saved = live.document.graph[node].data.get("preview")
-        job = Preview(
-            node,
-            replace(self._selection, view=str(saved.get("view")) if isinstance(saved, dict) else "auto"),
-            live.results.trusted,
-        )
         self.title.set_text(node_title(live.document.graph, node))
         if self.shown is None or self.shown.node != node:
             self.facts.set_text("Computing…")
         is_same = self.shown is not None and self.shown.node == node
         self._slow.start()
-        live.previewer.ask(job, self._show, self._fail, first=True, keep_stale=is_same)
+        live.previewer.ask(self._job(node), self._show, self._fail, first=True, keep_stale=is_same)
+
+    def _job(self, node: str) -> Preview:
+        saved = saved_selection(self.live.document.graph[node])
+        return Preview(
+            node, replace(self._selection, view=saved.view, colours=saved.colours), self.live.results.trusted
+        )
 
     @property
     def is_slow(self) -> bool:
@@ -168,7 +156,7 @@ class PreviewPane(Pane):
 
     def _values_changed(self) -> None:
         if not self.is_in_view:
-            self.live.previewer.cancel()  # it may be at work on an endless loop
+            self.live.previewer.cancel(Preview)  # it may be at work on an endless loop
         if not self.live.is_paused:
             self.outdate()
 
@@ -179,15 +167,59 @@ class PreviewPane(Pane):
         self.outdate()
 
     def _pick(self) -> None:
-        self._selection = Selection("auto", self.fields.currentText(), self.element.values, self.indices.values)
+        picked = self.fields.currentText(), self.element.values, self.indices.values
+        self._selection = Selection("auto", *picked, self._selection.round)
         self.outdate()
 
-    def _choose_view(self) -> None:
+    def _scrub(self) -> None:
+        self._selection = replace(self._selection, round=self.rounds.slider.value())
+        self.outdate()
+
+    def _keep(self, **settings: str) -> None:
         document = self.live.document
         if self.node is not None and self.node in document.graph:
-            node = document.graph[self.node].with_data(preview={"view": self.views.currentText().lower()})
-            document.apply("Change the preview", {node.id: node})
+            document.apply("Change the preview", {self.node: with_preview(document.graph[self.node], **settings)})
             self.outdate()
+
+    def _with_file(self, suffix: str, use: Callable[[bytes], object]) -> None:
+        """A plot is taken as it is drawn, and all else at its full size from the worker."""
+        if self.shown is None or self.shown.node not in self.live.document.graph:
+            return
+        if suffix == ".png" and self.shown.view != "picture":
+            self._stack.grab().save(buffer := QBuffer(), "PNG")
+            use(bytes(buffer.data().data()))
+        else:
+            job = ValueFile(self._job(self.shown.node), suffix)
+            self.live.previewer.ask(job, use, partial(self.banner.report, self.live))
+
+    def _copy(self) -> None:
+        clipboard = QGuiApplication.clipboard()
+        if self.shown and self.shown.view in ("number", "table"):
+            self._with_file(".csv", lambda text: clipboard.setText(text.decode().replace(",", "\t").rstrip()))
+        else:
+            self._with_file(".png", lambda content: clipboard.setImage(QImage.fromData(content)))
+
+    def _save(self) -> None:
+        from ikun.model.elaborate.overwriting import protect_inputs
+
+        graph, is_numbers = self.live.document.graph, self.shown and self.shown.view in ("number", "table")
+        suffixes = (".npy", ".csv") if is_numbers else tuple(_FILE_KINDS)
+        kinds = ";;".join(map(_FILE_KINDS.__getitem__, suffixes))
+        path = choose_new_file(
+            self, graph.path and graph.path.parent, "Save the Preview", self.title.text, kinds, suffixes
+        )
+
+        def write(path: Path, content: bytes) -> None:
+            try:
+                protect_inputs([path], graph)
+                write_atomically(path, content)
+            except (GraphError, OSError) as error:
+                self.banner.say(f"Cannot save {path.name}: {error}", "red")
+            else:
+                self.facts.set_text(f"Saved {path}")
+
+        if path:
+            self._with_file(path.suffix.lower(), partial(write, path))
 
     def _say(self, text: str) -> None:
         self.shown = None
@@ -195,20 +227,30 @@ class PreviewPane(Pane):
         self._stack.setCurrentWidget(self.message)
         self.banner.say("")
         self.facts.set_text("")
-        for control in (self.views, self.fields, self.indices, self.element, self.flaws):
+        for control in (self.views, self.colours, self.fields, self.indices, self.element, self.flaws, self.colour_bar):
             control.hide()
+        self.rounds.offer(None, False)
+        for each in self.commands:
+            each.setEnabled(False)
 
     def _fail(self, failure: Failure) -> None:
-        has_elements = not self.element.isHidden()
+        kept = [each for each in (self.element, self.rounds) if not each.isHidden() and self._last_shown == self.node]
         self._say("")
-        self.element.setVisible(has_elements)  # another element may not fail
+        for control in kept:
+            control.show()  # another element or round may not fail
         self.banner.report(self.live, failure)
 
     def _show(self, shown: Shown | str) -> None:
         if isinstance(shown, str):
             self._say(shown)
             return
-        self.shown = shown
+        self.shown, self._last_shown, graph = shown, shown.node, self.live.document.graph
+        for each in self.commands:
+            each.setEnabled(True)
+        self.rounds.offer(shown.rounds, shown.node in graph and graph[shown.node].kind == "Repeat")
+        self.colour_bar.show_scale(shown.data.get("scale", b""), shown.data.get("range", (0, 1)))
+        colours = shown.data.get("colours", "")
+        _offer(self.colours, [each.capitalize() for each in COLOUR_MAPS if colours], colours.capitalize())
         self.banner.say("In the loop's first round." * shown.is_first_round)
         self.facts.set_text(f"{shown.facts} · only the start is listed" if shown.data.get("is_cut") else shown.facts)
         self.flaws.setText(shown.flaws)

@@ -1,4 +1,4 @@
-"""Runs the graph on a device, here or on another machine, against the interpreter, and tunes it there."""
+"""Runs the graph on a device, here or on another machine, checks each of its entry points, and tunes it."""
 
 from collections.abc import Callable
 
@@ -7,18 +7,21 @@ from PySide6.QtGui import QKeySequence
 from PySide6.QtWidgets import QPushButton, QTreeWidgetItem
 
 from ikun.gui.live import Live
+from ikun.gui.panes.check_view import VERDICT_ICONS, CheckTable, MaskView
 from ikun.gui.panes.device_picker import DevicePicker
 from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.tuning import TuningView
 from ikun.gui.widgets import Elided, Table, action, column, label, row
 from ikun.gui.widgets.banner import Banner
 from ikun.gui.widgets.icons import icon
-from ikun.lowering.explain.units import in_bytes, in_seconds
-from ikun.runtime.worker.jobs import DeviceInfo, Devices, ListDevices, Report, Run, Speed, Tune, Tuned
+from ikun.lowering.explain.units import counted, in_bytes, in_seconds, joined
+from ikun.lowering.target import TARGETS
+from ikun.runtime.checking.results import Check, Outcome, overall
+from ikun.runtime.devices import device_named
+from ikun.runtime.worker.jobs import CheckAll, DeviceInfo, Devices, ListDevices, Report, Run, Speed, Tune, Tuned
 from ikun.runtime.worker.wire import Failure
 
 _NODES = Qt.ItemDataRole.UserRole
-_VERDICT_ICONS = {True: ("circle-check", "green"), False: ("circle-alert", "red"), None: ("equal", "muted")}
 _SMALL_BYTES, _TUNING_SECONDS = 32 << 20, 20.0
 
 
@@ -26,18 +29,22 @@ class RunPane(Pane):
     def __init__(self, live: Live) -> None:
         super().__init__(live)
         self.report: Report | None = None
+        self.check: Check | None = None
         self.is_running = False
         self._passed_over = ""  # why a GPU that is here cannot be used
         self._has_changed = False  # since the run began
         self.devices = DevicePicker()
         self.button, self.status, self.banner = QPushButton("Run"), Elided(), Banner()
-        self.outcomes = Table(["Output", "Type", "Against the interpreter"], most_rows=4, wide=2)
+        self.outcomes = Table(["Output", "Type", "Result"], most_rows=4, wide=2)
         self.times = Table(["Kernel", "Time", "Moves", "Of a copy"], most_rows=12)
         self.note = label(muted=True, wrap=True)
         self.run = action(self, "Run", "play", self._run, "Ctrl+Return")
         self.run.setShortcuts([self.run.shortcut(), QKeySequence("Ctrl+Enter")])
         self.tune = action(self, "Tune", "gauge", self._tune)
-        self.commands = [self.run, self.tune]
+        self.check_all = action(self, "Check All", "shield-check", self._check_all, "Ctrl+Alt+Return")
+        self.check_button = QPushButton("Check All", toolTip="Run at sizes that reach every entry point, and compare")
+        self.calls, self.where = CheckTable(), MaskView()
+        self.commands = [self.run, self.check_all, self.tune]
         self.tuning = TuningView(live)
         self.tune_button = QPushButton("Tune", toolTip="Look for a faster schedule on this device, at the sample sizes")
         self._task: Callable[[], None] = self._run
@@ -48,11 +55,18 @@ class RunPane(Pane):
         self.note.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.note.setAlignment(Qt.AlignmentFlag.AlignTop)
         self.note.setMinimumSize(40, 16)
-        bar = row(self.devices, self.button, self.tune_button, self.status, margins=(6, 4), gap=8)
-        self.setLayout(whole := column(bar, self.tuning, self.banner, self.outcomes, self.times, self.note))
-        whole.setStretchFactor(self.note, 1)
+        bar = row(self.devices, self.button, self.check_button, self.tune_button, None, margins=(6, 4), gap=8)
+        results = column(self.outcomes, self.calls, self.times, self.note)
+        results.setStretchFactor(self.note, 1)
+        results.setStretchFactor(self.calls, 100)
+        verdict, below = row(self.status, margins=(8, 3)), row(results, self.where, margins=(0, 0))
+        self.setLayout(whole := column(bar, verdict, self.tuning, self.banner, below))
+        whole.setStretchFactor(below, 1)
 
         self.button.clicked.connect(lambda: self.stop() if self.is_running else self._run())
+        self.check_button.clicked.connect(self.check_all.trigger)
+        self.calls.outcome_chosen.connect(self._explain)
+        self.outcomes.itemClicked.connect(lambda item: self.where.show_outcome(self._outcome_of(item)))
         self.tune_button.clicked.connect(self.tune.trigger)
         self.devices.chosen.connect(self._reset)
         self.devices.advised.connect(self.banner.say)
@@ -85,7 +99,10 @@ class RunPane(Pane):
         self.devices.show_default()
         device = self.device
         self.status.set_text(device.summary if device else "", "muted")
-        self.note.setText("Runs the graph on its sample inputs, and compares each output with the interpreter's.")
+        self.note.setText(
+            "Run compares the outputs on the sample inputs with the interpreter's. Check All does so at sizes "
+            "that reach every entry point of the source in the Code pane."
+        )
         if device and device.lacks:
             self.banner.say(f"This machine cannot use {device.name}: {device.lacks}", "yellow")
         elif not self.devices.is_chosen:
@@ -94,11 +111,12 @@ class RunPane(Pane):
         self.outdate()
 
     def _clear(self) -> None:
-        self.report = None
+        self.report = self.check = None
+        self.where.show_outcome(None)
         self.banner.say("")
         self.note.clear()
         self.tuning.clear()
-        for table in (self.outcomes, self.times):
+        for table in (self.outcomes, self.calls, self.times):
             table.clear()
             table.hide()
 
@@ -106,6 +124,8 @@ class RunPane(Pane):
         device, self.is_running = self.device, running
         self.button.setText("Stop" if running else "Run")
         self.button.setEnabled(not (device and device.lacks))
+        self.check_all.setEnabled(not running and self.button.isEnabled())
+        self.check_button.setEnabled(self.check_all.isEnabled())
         self.tune.setEnabled(not running and (device is None or (device.is_fast and not device.lacks)))
         self.tune_button.setEnabled(self.tune.isEnabled())
 
@@ -131,11 +151,36 @@ class RunPane(Pane):
         self.banner.say(notice, "yellow")
 
     def _run(self) -> None:
-        if self.live.runner.has(Tune):
+        if self.live.runner.has(Tune) or self.live.runner.has(CheckAll):
             self.stop()
         if device := self._begin(self._run):
             job = Run(self._named(device), self.live.results.skip, self.live.results.trusted)
             self.live.runner.ask(job, self._show, self._fail, lambda doing: self.status.set_text(f"{doing}…"))
+
+    def _check_all(self) -> None:
+        if device := self._begin(self._check_all):
+            job = CheckAll(self._named(device), self.live.build, self.live.results.trusted)
+            self.live.runner.ask(job, self._checked, self._fail, self._check_advanced)
+
+    def _check_advanced(self, check: Check) -> None:
+        self.status.set_text(f"Checking on {check.device}: {len(check.calls)} of {check.planned} calls…")
+        self.calls.show_check(check, is_over=False)
+
+    def _checked(self, check: Check) -> None:
+        self._set_running(False)
+        self.check = check
+        self.calls.show_check(check, is_over=True)
+        is_whole = check.agrees and not check.unchecked
+        self.status.set_text(check.summary, "green" if is_whole else "red" if check.agrees is False else "yellow")
+        if self._has_changed:
+            self._graph_changed()
+
+    def _explain(self, outcome: Outcome) -> None:
+        self.where.show_outcome(outcome)
+        self.note.setText(outcome.message if outcome.agrees is False else "")
+
+    def _outcome_of(self, item: QTreeWidgetItem) -> Outcome | None:
+        return self.report.outcomes[self.outcomes.indexOfTopLevelItem(item)] if self.report else None
 
     def _tune(self) -> None:
         if device := self._begin(self._tune):
@@ -169,7 +214,7 @@ class RunPane(Pane):
             self.stop()
             self.tuning.clear()
             self.status.set_text("The graph or its samples have changed: tune again", "yellow")
-        elif self.report is not None:
+        elif self.report or self.check:
             self.status.set_text("The graph or its samples have changed since this run", "yellow")
 
     def _fail(self, failure: Failure) -> None:
@@ -188,22 +233,33 @@ class RunPane(Pane):
         self.report, speed = report, report.speed
         for outcome in report.outcomes:
             item = self.outcomes.add_row([outcome.name, outcome.type, outcome.message])
-            item.setIcon(0, icon(*_VERDICT_ICONS[outcome.agrees]))
+            item.setIcon(0, icon(*VERDICT_ICONS[outcome.agrees]))
             item.setData(0, _NODES, [outcome.node])
-        verdicts = {outcome.agrees for outcome in report.outcomes}
-        verdict, colour = (
-            ("Differs", "red") if False in verdicts else ("Agrees", "green") if True in verdicts else ("Ran", "muted")
+        agrees, launched = overall(each.agrees for each in report.outcomes), sum(report.entries.values())
+        verdict = {True: f"Agrees with {report.against}", False: f"Differs from {report.against}", None: "Ran"}[agrees]
+        share = f"{launched} of {counted(len(report.entries), 'entry point')} ran" if report.entries else ""
+        # Green is kept for a run that leaves untried no kernel of the source that is on screen.
+        is_shown = device_named(report.device).target == self.live.target
+        is_whole = agrees and is_shown and launched == len(report.entries)
+        colour = "red" if agrees is False else "green" if is_whole else "text"
+        unseen = (
+            ""
+            if is_shown
+            else f"The {TARGETS[self.live.target].title} in the Code pane did not run: Check All runs it."
         )
-        self.status.set_text(verdict + (f" · {in_seconds(speed.seconds)} a call" if speed else ""), colour)
+        timed = f"{in_seconds(speed.seconds)} a call" if speed else ""
+        self.status.set_text(joined(" · ", f"{verdict} on {report.device}", share, timed), colour)
+        self.where.show_outcome(next((outcome for outcome in report.outcomes if outcome.mask), None))
         self.outcomes.show()
-        if speed is None:
-            self.note.setText("No time is shown: on this device it would say nothing of the kernel's speed.")
-        else:
-            self._show_speed(speed)
+        no_time = "No time is shown: on this device it would say nothing of the kernel's speed."
+        self.note.setText(
+            joined("\n", joined(" ", _entries_text(report), unseen), self._show_speed(speed) if speed else no_time)
+        )
         if self._has_changed:
             self._graph_changed()
 
-    def _show_speed(self, speed: Speed) -> None:
+    def _show_speed(self, speed: Speed) -> str:
+        """Returns the notes on it."""
         for kernel in speed.kernels:
             cost, seconds = kernel.cost, max(kernel.seconds, 1e-9)
             name = kernel.name if cost.launches <= 1 else f"{kernel.name} × {cost.launches:,}"
@@ -215,8 +271,13 @@ class RunPane(Pane):
             notes.append(speed.caveat)
         elif sum(kernel.cost.bytes for kernel in speed.kernels) < _SMALL_BYTES:
             notes.append("These samples are small enough to stay in the caches, so a kernel may beat the copy.")
-        self.note.setText(" ".join(notes))
         self.times.show()
+        return " ".join(notes)
 
     def _reveal(self, item: QTreeWidgetItem) -> None:
         self.live.document.reveal(item.data(0, _NODES))
+
+
+def _entries_text(report: Report) -> str:
+    ran = [entry for entry, has_run in report.entries.items() if has_run]
+    return f"Launched: {', '.join(ran[:12]) or 'nothing'}{'…' * (len(ran) > 12)}." if report.entries else ""

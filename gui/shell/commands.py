@@ -173,6 +173,7 @@ MENUS = [
         _selection("Edit, or Enter Group", "Return Enter", operations.edit_or_enter),
         _selection("Rename", "F2", operations.rename),
         _selection("Bypass", "M", operations.toggle, key="bypass"),
+        _selection("Thumbnail", "T", operations.toggle_thumbnails, "image"),
         _selection("Shrink to Title", "H", operations.toggle, key="collapsed"),
         None,
         _selection("Group", "Ctrl+G", operations.group, "package"),
@@ -219,6 +220,6 @@ MENUS = [
 
 CONTEXT_MENU = (
     "Add…", "Add After…", "Insert After…", "", "Cut", "Copy", "Paste", "Duplicate", "Delete", "Delete and Reconnect",
-    "", "Rename", "Bypass", "Group", "Ungroup", "Expand to Nodes", "Collapse to Formula",
+    "", "Rename", "Bypass", "Thumbnail", "Group", "Ungroup", "Expand to Nodes", "Collapse to Formula",
     "Show or Hide a Loop's Nodes", "Carry Another Value", "", "Add Comment Frame", "Lay Out", "Frame All",
 )  # fmt: skip

@@ -8,11 +8,11 @@ from pathlib import Path
 from PySide6.QtWidgets import QFileDialog
 
 from ikun.gui.picture import save_picture
-from ikun.gui.shell.files import GRAPH_FILTER, choose_new_file, usual_folder
+from ikun.gui.shell.files import GRAPH_FILTER, usual_folder
 from ikun.gui.shell.page import Page
 from ikun.gui.shell.waiting import wait_for
 from ikun.gui.shell.workbench import Workbench
-from ikun.gui.widgets.dialogs import ask, confirm
+from ikun.gui.widgets.dialogs import ask, choose_new_file, confirm
 from ikun.gui.widgets.picker import Choice, Picker
 from ikun.model.document.file import write_atomically
 from ikun.model.errors import GraphError
@@ -42,7 +42,9 @@ def export_source(bench: Workbench, page: Page, target: str) -> None:
     with _reporting(bench):
         if (source := wait_for(bench, ExportSource(target), "Export", _REFUSAL)) is None:
             return
-        if path := choose_new_file(bench, f"Export {language}", name, f"{language} (*{suffix})", (suffix,)):
+        if path := choose_new_file(
+            bench, usual_folder(bench), f"Export {language}", name, f"{language} (*{suffix})", (suffix,)
+        ):
             _protect_inputs(page, path)
             write_atomically(path, source.encode(errors="replace"))
             bench.announced.emit(f"Exported {path}")
@@ -51,7 +53,9 @@ def export_source(bench: Workbench, page: Page, target: str) -> None:
 def export_picture(bench: Workbench, page: Page, suffix: str) -> None:
     with _reporting(bench):
         name = page.document.graph.name
-        if path := choose_new_file(bench, "Export Picture", name, f"Pictures (*{suffix})", (suffix,)):
+        if path := choose_new_file(
+            bench, usual_folder(bench), "Export Picture", name, f"Pictures (*{suffix})", (suffix,)
+        ):
             _protect_inputs(page, path)
             save_picture(page.canvas.drawing, path)
             bench.announced.emit(f"Exported {path}")

@@ -10,9 +10,10 @@ from ikun.gui.shell.page import Page, fingerprint
 from ikun.gui.shell.start import EXAMPLES
 from ikun.gui.shell.workbench import Workbench
 from ikun.gui.state import recent_files, remember_file
-from ikun.gui.widgets.dialogs import ask, confirm
+from ikun.gui.widgets.dialogs import ask, choose_new_file, confirm
 from ikun.model.document.file import SUFFIX, load, save
 from ikun.model.errors import GraphError
+from ikun.model.samples.files import moved_samples
 
 GRAPH_FILTER = f"IKun graphs (*{SUFFIX});;JSON files (*.json);;All files (*)"
 
@@ -84,20 +85,11 @@ def save_page(bench: Workbench, page: Page) -> bool:
     return _write(bench, page, document.path)
 
 
-def choose_new_file(bench: Workbench, title: str, name: str, filter: str, suffixes: tuple[str, ...]) -> Path | None:
-    """Asks where to write. A name without one of `suffixes` gets the first."""
-    name = "".join(letter if letter.isalnum() or letter in "-_. " else "_" for letter in name)
-    chosen = QFileDialog.getSaveFileName(bench, title, str(usual_folder(bench) / f"{name}{suffixes[0]}"), filter)[0]
-    if not chosen or chosen.lower().endswith(suffixes):
-        return Path(chosen).absolute() if chosen else None
-    path = Path(chosen + suffixes[0]).absolute()  # the dialog asked about the name without it
-    is_free = not os.path.lexists(path) or confirm(bench, f"{path.name} exists. Replace it?", "Replace")
-    return path if is_free else None
-
-
 def save_page_as(bench: Workbench, page: Page) -> bool:
     bench.finish_typing()
-    path = choose_new_file(bench, "Save As", page.document.title.removesuffix(SUFFIX), GRAPH_FILTER, (SUFFIX, ".json"))
+    path = choose_new_file(
+        bench, usual_folder(bench), "Save As", page.document.title.removesuffix(SUFFIX), GRAPH_FILTER, (SUFFIX, ".json")
+    )
     if path and _page_of(bench, path) not in (None, page):
         ask(bench, f"{path.name} is open in another tab.", more="Close that tab first, or choose another name.")
         return False
@@ -106,14 +98,18 @@ def save_page_as(bench: Workbench, page: Page) -> bool:
 
 def _write(bench: Workbench, page: Page, path: Path) -> bool:
     document = page.document
+    moved, graph = {} if path == document.path else moved_samples(document.graph, path), document.graph
+    if moved:
+        (graph := graph.copy()).apply(moved)
     try:
-        save(document.graph, path)
+        save(graph, path)
     except GraphError as error:
         cause = str(error).removeprefix("cannot save ")
         more = f"{cause}\nThe file on disk is as it was, and your work is still open."
         answer = ask(bench, f"Cannot save {path.name}", "Save As…", "Cancel", more=more)
         return answer != "Cancel" and save_page_as(bench, page)
     document.graph.path = path
+    document.apply("Follow the Sample Files", moved)
     document.undo_stack.setClean()
     document.saved.emit()
     remember_file(path)

@@ -21,7 +21,7 @@ from ikun.lowering.explain.units import counted_if_any, joined
 _TOOLS = ("Undo", "Redo", "", "Add…", "Lay Out", "Frame All", "", "Command Palette…", "Save")
 _HINTS = (  # with no node selected, with one, and with more
     ("Add…", "Lay Out", "Frame All", "Find…", "Command Palette…", "Gestures and Shortcuts"),
-    ("Add After…", "Insert After…", "Connect To…", "Rename", "Bypass", "Help on This Node"),
+    ("Add After…", "Insert After…", "Connect To…", "Rename", "Thumbnail", "Bypass", "Help on This Node"),
     ("Group", "Collapse to Formula", "Add Comment Frame", "Lay Out", "Duplicate"),
 )
 
@@ -88,6 +88,7 @@ class Window(QMainWindow):
     def _follow(self, page: Page) -> None:
         page.canvas.view_changed.connect(self._show_zoom)
         page.document.selection_changed.connect(self._show_hint)
+        page.canvas.file_dropped.connect(partial(files.open_path, self.bench), Qt.ConnectionType.QueuedConnection)
         page.reload_requested.connect(partial(files.reload, self.bench, page))
 
     def _show_page_state(self) -> None:

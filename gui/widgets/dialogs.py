@@ -1,7 +1,10 @@
 """Messages and questions."""
 
+import os
+from pathlib import Path
+
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QMessageBox, QWidget
+from PySide6.QtWidgets import QFileDialog, QMessageBox, QWidget
 
 from ikun.gui.widgets import as_html
 
@@ -27,3 +30,20 @@ def ask(
     answer = next((answer for answer, button in zip(answers, buttons) if button is box.clickedButton()), answers[-1])
     box.deleteLater()
     return answer
+
+
+def choose_new_file(
+    parent: QWidget, folder: Path | None, title: str, name: str, filter: str, suffixes: tuple[str, ...]
+) -> Path | None:
+    """Asks where to write. A name without one of `suffixes` gets that of the chosen filter."""
+    name = "".join(letter if letter.isalnum() or letter in "-_. " else "_" for letter in name)
+    chosen, kind = QFileDialog.getSaveFileName(
+        parent, title, str((folder or Path.cwd()) / f"{name}{suffixes[0]}"), filter
+    )
+    if not chosen or chosen.lower().endswith(suffixes):
+        return Path(chosen).absolute() if chosen else None
+    path = Path(
+        chosen + next((each for each in suffixes if f"*{each}" in kind), suffixes[0])
+    ).absolute()  # the dialog asked about the name without it
+    is_free = not os.path.lexists(path) or confirm(parent, f"{path.name} exists. Replace it?", "Replace")
+    return path if is_free else None

@@ -115,6 +115,16 @@ def with_reroutes(node: Node, routes: dict[str, list[Point]]) -> Node:
     return node.with_data(reroutes=rounded or None)
 
 
+def preview_of(node: Node) -> dict[str, Any]:
+    return preview if isinstance(preview := node.data.get("preview"), dict) else {}
+
+
+def with_preview(node: Node, **settings: object) -> Node:
+    """None removes a setting."""
+    kept = {key: value for key, value in (preview_of(node) | settings).items() if value is not None}
+    return node.with_data(preview=kept or None)
+
+
 def is_inline(graph: Graph, node: Node) -> bool:
     """Whether the node is drawn as text in the one port that it feeds."""
     return node.data.get("inline") is True and not any(node.wires()) and len(graph.uses(node.id)) == 1

@@ -9,7 +9,7 @@ from unicodedata import east_asian_width
 
 from ikun.model.document.graph import Graph, Node, Wire
 from ikun.model.editing.definitions import Definitions, called_import
-from ikun.model.editing.edit import Rect, drawn_in, is_inline, parameters, position, text_of
+from ikun.model.editing.edit import Rect, drawn_in, is_inline, parameters, position, preview_of, text_of
 from ikun.model.editing.loop_parts import LOOP_KINDS, PART_PORTS, argument_ports, function_port
 from ikun.model.editing.loops import Loop, find_loops
 from ikun.model.editing.settings import inline_text, setting_text
@@ -19,7 +19,7 @@ from ikun.model.samples.recipes import inputs_of
 HEADER, ROW, SPARE_ROW, CODE_LINE = 24, 20, 13, 15
 LEAST_WIDTH, MOST_WIDTH = 104, 280
 CODE_COLUMNS, CODE_LINES = 60, 24
-THUMBNAIL_WIDTH, THUMBNAIL_HEIGHT = 148, 92
+THUMBNAIL_WIDTH, THUMBNAIL_HEIGHT = 148, 112
 CODE_WIDTH = 6.7  # of a character
 WIDEST = 28 + CODE_WIDTH * CODE_COLUMNS
 _IN_LOOPS = frozenset({*LOOP_KINDS, *PART_PORTS, "Symbol", "Reg"})
@@ -270,7 +270,7 @@ def unshrunk(node: Node) -> Node:
 
 
 def shows_thumbnail(node: Node) -> bool:
-    return isinstance(preview := node.data.get("preview"), dict) and preview.get("thumbnail") is True
+    return preview_of(node).get("thumbnail") is True
 
 
 def _fitted(width: float) -> int:

@@ -108,6 +108,7 @@ def _repeat(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope
     if var is None:
         ctx.does(DIVERGES, "is a while loop")
     loop = Loop(var, found.states, found.inits, found.steps, condition=None if var else conditions[-1])
+    ctx.note(loop)  # for previews, which stop it after any round
     result = with_leaves(found.form, ctx.loop("fold" if var else "while", loop))
     body = term.child("body")
     if body and body.kind == "Seq":

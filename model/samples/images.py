@@ -10,7 +10,7 @@ from ikun.model.ir.scalars import BOOL
 from ikun.model.language.types import Size
 from ikun.model.samples.recipes import Field
 
-_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")  # for some others Pillow starts a program
+FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")  # for some others Pillow starts a program
 _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags
 _WHITE_IS_ZERO, _SIGNED = 0, 2  # and their values
 
@@ -41,7 +41,7 @@ def _pixels(file: Path, mode: str) -> tuple[Array, int]:
     from PIL import Image, ImageOps
 
     # Given a path, Pillow maps the file, and then scrambles a TIFF that must be turned.
-    with file.open("rb") as opened, Image.open(opened, formats=_FORMATS) as stored:
+    with file.open("rb") as opened, Image.open(opened, formats=FORMATS) as stored:
         tags, top = getattr(stored, "tag_v2", {}), _greatest_in_ppm(stored)
         bits, kind = _bits(stored), max(tags.get(_SAMPLE_FORMAT, (1,)))
         is_deep_grey = stored.mode.startswith(("I", "F"))

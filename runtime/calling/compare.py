@@ -41,20 +41,34 @@ def first_difference(got: Mapping[str, Array], want: Mapping[str, Array]) -> Dif
     return None
 
 
-def compare(got: Array, want: Array) -> Comparison:
-    """Integers must be equal. A float may be off by a share of its own size plus that of a typical element."""
-    if got.shape != want.shape or got.dtype != want.dtype:
-        return Comparison(False, f"is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}")
+def typical_size(values: Array) -> float:
+    wide = values.astype(np.float64)
+    finite = abs(wide[np.isfinite(wide)])
+    return float((finite / max(finite.size, 1)).sum())
+
+
+def errors_of(got: Array, want: Array, scale: float = 0.0) -> tuple[Array, Array]:
+    """For each element, flat: how far off it is, and whether that is too far."""
     wide, exact = got.astype(np.float64).ravel(), want.astype(np.float64).ravel()
     with np.errstate(all="ignore"):
         same = (got == want).ravel() | (np.isnan(wide) & np.isnan(exact))
         errors = np.where(same, 0, np.nan_to_num(abs(wide - exact), nan=np.inf, posinf=np.inf))
         wrong = ~same
         if tolerance := _TOLERANCES.get(want.dtype.name):
-            finite = abs(exact[np.isfinite(exact)])
-            typical = (finite / max(finite.size, 1)).sum()
+            typical = typical_size(exact) or scale
             wrong &= np.isinf(errors) | (errors > tolerance * (abs(exact) + typical))
-    if same.all():
+    return errors, wrong
+
+
+def compare(got: Array, want: Array, scale: float = 0.0) -> Comparison:
+    """Integers must be equal. A float may be off by a share of its own size plus that of a typical element.
+
+    `scale` stands for that where all of `want` is 0, as when its terms cancel.
+    """
+    if got.shape != want.shape or got.dtype != want.dtype:
+        return Comparison(False, f"is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}")
+    errors, wrong = errors_of(got, want, scale)
+    if not wrong.any() and not errors.any():
         return Comparison(True, "the same, exactly")
     count = int(wrong.sum())
     worst = int(np.where(wrong, errors, -1).argmax() if count else errors.argmax())

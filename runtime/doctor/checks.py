@@ -1,15 +1,15 @@
 """Runs one case on a device, and compares; or times it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ikun.emit import Compiled, compile
-from ikun.lowering import explain, plan
+from ikun.emit.coverage import entry_points, other_plans
+from ikun.lowering import explain
 from ikun.model.errors import RunError
-from ikun.model.ir.size_expr import Aligned, Call, Expr
 from ikun.model.samples.data import Samples
 from ikun.model.samples.recipes import with_size
 from ikun.runtime import build, load, measuring
@@ -46,51 +46,21 @@ def check(case: Case, device: Device) -> int:
 
 def check_entry_points(case: Case, compiled: Compiled, device: Device, runs: Sequence[Sizes]) -> set[str]:
     """Runs at each of the sizes. While a kernel has entry points left, the host then chooses as it would for unaligned
-    data, and as for arrays past 2^31 elements: what it takes for those is right for ordinary inputs too.
+    data, for arrays past 2^31 elements and for an older GPU.
     """
     require_host_compiler(compiled, device)
     kernel = load(compiled, device.name)
     first = [(sizes, _verify(case, sizes, kernel)) for sizes in runs]
     launched = set[str]().union(*(entries for _, entries in first))
-    variants = [{each.entry for each in launch.variants} for launch in compiled.plan.launches]
-    for is_denied in _is_alignment_test, is_32_bit_test:
-        other = replace(compiled.plan, steps=tuple(_denying(compiled.plan.steps, is_denied)))
-        if other.steps != compiled.plan.steps:
+    reachable = set(entry_points(compiled.plan))
+    variants = [{each.entry for each in launch.variants} & reachable for launch in compiled.plan.launches]
+    for as_if, other in other_plans(compiled.plan).items():
+        if as_if and any(names - launched for names in variants):
             kernel = load(replace(compiled, plan=other), device.name)
             for sizes, entries in first:
                 if any(names & entries and names - launched for names in variants):
                     launched |= _verify(case, sizes, kernel)
     return launched
-
-
-def _is_alignment_test(condition: Expr) -> bool:
-    return isinstance(condition, Aligned)
-
-
-def is_32_bit_test(condition: Expr) -> bool:
-    match condition:
-        case Call("lt", (_, int(limit))):
-            return limit > 1 << 30
-    return False
-
-
-def _denying(steps: Sequence[plan.Step], is_denied: Callable[[Expr], bool]) -> Iterator[plan.Step]:
-    """The steps, with those tests false wherever they choose between kernels."""
-
-    def denied(condition: Expr) -> Expr:
-        if is_denied(condition):
-            return 0
-        return (
-            Call(condition.operation, tuple(map(denied, condition.args))) if isinstance(condition, Call) else condition
-        )
-
-    for step in steps:
-        changes: dict[str, Any] = {name: tuple(_denying(body, is_denied)) for name, body in plan.bodies(step).items()}
-        if isinstance(step, plan.Launch):
-            changes["variants"] = tuple(replace(each, when=denied(each.when)) for each in step.variants)
-        elif isinstance(step, plan.Branch):
-            changes["condition"] = denied(step.condition)
-        yield replace(step, **changes)
 
 
 def _verify(case: Case, sizes: Sizes, kernel: Kernel) -> set[str]:

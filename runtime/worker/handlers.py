@@ -154,6 +154,40 @@ def _describe(job: jobs.Describe, session: Session) -> str:
 
 
 @answer.register
+def _value_file(job: jobs.ValueFile, session: Session) -> bytes:
+    from ikun.runtime.worker.preview import value_file
+
+    session.require_trust(job.preview.trusted)
+    return value_file(session, job.preview.node, job.preview.selection, job.suffix)
+
+
+@answer.register
+def _thumbnails(job: jobs.Thumbnails, session: Session) -> None:
+    from ikun.runtime.worker.preview import thumbnail
+
+    is_trusted = session.foreign_calls() <= job.trusted
+    for node, selection in job.nodes.items():
+        session.report((node, thumbnail(session, node, selection) if is_trusted else jobs.Thumbnail("not trusted yet")))
+
+
+@answer.register
+def _lay_out(job: jobs.LayOut, session: Session) -> object:
+    from ikun.model.editing.arrange import tidy
+    from ikun.model.editing.edit import Edit
+
+    tidy(edit := Edit(session.graph.copy(), job.level), job.ids)
+    return edit.after(), edit.graph.data
+
+
+@answer.register
+def _check_all(job: jobs.CheckAll, session: Session) -> object:
+    from ikun.runtime.worker.running import check
+
+    session.require_trust(job.trusted)
+    return check(session, job)
+
+
+@answer.register
 def _list_devices(job: jobs.ListDevices, session: Session) -> object:
     from ikun.runtime.devices import DEVICES
     from ikun.runtime.devices.choosing import first_that_builds

@@ -13,12 +13,14 @@ from ikun.model.document.graph import Changes
 from ikun.model.errors import Diagnostic
 from ikun.model.ir.node import Foreign
 from ikun.model.language.kinds import Sort
+from ikun.runtime.checking.results import Check, Outcome
 from ikun.runtime.profile.results import Profile
 from ikun.runtime.worker.wire import Failure, Job
 
 if TYPE_CHECKING:
     from ikun.emit.bundles import Bundle  # noqa: F401
 
+COLOUR_MAPS = ("grey", "viridis", "inferno", "signed")  # `present` has their colours
 Runs = Sequence[tuple[range, range, bool]]  # as `listing.runs` gives them
 
 
@@ -139,6 +141,8 @@ class Selection:
     field: str = ""
     element: tuple[int, ...] = ()  # in each Map round the node
     indices: tuple[int, ...] = ()  # on the value's leading axes
+    round: int | None = None  # of a Repeat. None: the last for the Repeat itself, and the first for a node in it
+    colours: str = "auto"  # of a picture
 
 
 @dataclass(frozen=True)
@@ -154,7 +158,8 @@ class Shown:
     axes: Sequence[int]  # the lengths of the leading axes that the view does not draw
     facts: str
     flaws: str  # how many NaNs and infinities it has
-    is_first_round: bool  # it changes from round to round of a Repeat or a fold
+    is_first_round: bool  # it changes from step to step of a fold or of an outer Repeat
+    rounds: tuple[int, int] | None  # of its Repeat: the one that is shown, and the last that can be
     data: dict[str, Any]
 
 
@@ -175,6 +180,39 @@ class Describe(Job[str]):
     trusted: frozenset[Foreign]
 
 
+@dataclass(frozen=True)
+class ValueFile(Job[bytes]):
+    """The whole value as a ".npy" file, or the part in view at its full size as a ".png" or a ".csv"."""
+
+    preview: Preview
+    suffix: str
+
+
+class Thumbnail(NamedTuple):
+    """A picture, a curve, or else just its `text`."""
+
+    text: str
+    size: tuple[int, int] = (0, 0)  # the width and height of `pixels`
+    pixels: bytes = b""  # red, green and blue
+    curve: tuple[float, ...] = ()  # from 0 to 1
+
+
+@dataclass(frozen=True)
+class Thumbnails(Job[None]):
+    """Its progress is a node's id and its `Thumbnail`, for each."""
+
+    nodes: Mapping[str, Selection]
+    trusted: frozenset[Foreign]
+
+
+@dataclass(frozen=True)
+class LayOut(Job[tuple[Changes, dict[str, Any]]]):
+    """The nodes that move, and the file's own keys afterwards."""
+
+    level: str | None
+    ids: frozenset[str]
+
+
 class DeviceInfo(NamedTuple):
     name: str
     summary: str
@@ -191,16 +229,6 @@ class Devices(NamedTuple):
 @dataclass(frozen=True)
 class ListDevices(Job[Devices]):
     """Those of this machine."""
-
-
-class Outcome(NamedTuple):
-    """One output, or one field of it, against the interpreter's."""
-
-    name: str
-    node: str
-    type: str
-    agrees: bool | None  # None: there was nothing to compare it with
-    message: str
 
 
 class KernelTime(NamedTuple):
@@ -222,6 +250,8 @@ class Report(NamedTuple):
     speed: Speed | None  # None on a device whose times say nothing
     device: str
     notice: str  # why the device is not a better one, or nothing
+    against: str  # what the outputs were compared with
+    entries: Mapping[str, bool]  # whether each entry point was launched
 
 
 @dataclass(frozen=True)
@@ -230,6 +260,15 @@ class Run(Job[Report]):
 
     device: str | None  # None: the best that can run the graph
     skip: frozenset[str]
+    trusted: frozenset[Foreign]
+
+
+@dataclass(frozen=True)
+class CheckAll(Job[Check]):
+    """Its progress is a `Check` after each call."""
+
+    device: str | None  # None: the one that runs the source of `build`
+    build: Build
     trusted: frozenset[Foreign]
 
 

@@ -1,14 +1,16 @@
 """Runs the graph on a device: compares it with the interpreter, and times it where a time means something."""
 
+from ikun.emit.coverage import entry_points
 from ikun.lowering.explain.plan_cost import PlanWalk
 from ikun.model.errors import GraphError
 from ikun.model.samples.data import Samples
 from ikun.runtime import measuring
-from ikun.runtime.building import build_program, build_with
-from ikun.runtime.calling.compare import compare, parts
+from ikun.runtime.building import build_with
+from ikun.runtime.checking.every_entry import check_all, device_for, interpreter
+from ikun.runtime.checking.outcomes import compared, uncompared
+from ikun.runtime.checking.results import Check
 from ikun.runtime.devices import device_named
-from ikun.runtime.worker.jobs import Build, KernelTime, Outcome, Report, Speed
-from ikun.runtime.worker.present import describe, type_text
+from ikun.runtime.worker.jobs import Build, CheckAll, KernelTime, Report, Speed
 from ikun.runtime.worker.session import Session
 
 
@@ -18,26 +20,24 @@ def run(session: Session, on: str | None, skip: frozenset[str]) -> Report:
     address = device_named(on).address if on else None
     session.report(f"Compiling on {address.host}" if address else "Compiling")
     kernel, compiled, notice = build_with(program, on, True, lambda target: session.build(Build(target, skip)).compiled)
-    device, got, unchecked = device_named(kernel.device), None, ""
+    device, reference, entries = device_named(kernel.device), interpreter(program), dict[str, bool]()
+    session.report(f"Running on {address.host if address else device.name}")
     if compiled:
-        session.report(f"Running on {address.host if address else device.name}")
+        got, launched = measuring.traced_call(kernel, samples.arguments(names))
+        entries = {entry: entry in launched for entry in entry_points(compiled.plan)}
+    else:
         got = kernel(**samples.arguments(names))
-    session.report("Running the interpreter")
-    try:
-        wanted = build_program(program, "reference", trusted=True)(**samples.arguments(names))
-    except GraphError as error:  # a foreign call that only the device can make
-        if got is None:
-            raise
-        wanted, unchecked = got, f"Not compared: {error}"
-
-    outcomes = []
-    nodes = {each.name: each.node for each in program.outputs}
-    for output, values in wanted.items():
-        for (name, want), (_, have) in zip(parts(output, values), parts(output, (got or wanted)[output])):
-            agrees, message = (None, unchecked or describe(want)) if got is None or unchecked else compare(have, want)
-            outcomes.append(Outcome(name, nodes[output], type_text(have), agrees, message))
+    if compiled or not reference.is_exact:
+        session.report(f"Running {reference.name}")
+        try:
+            outcomes = compared(program, got, reference.run(samples.arguments(names)), {})
+        except GraphError as error:  # a foreign call that only the device can make
+            outcomes = uncompared(program, got, f"Not compared: {error}")
+    else:
+        outcomes = uncompared(program, got)
+    report = Report(outcomes, None, device.name, notice, reference.name, entries)
     if not (compiled and device.is_fast):
-        return Report(outcomes, None, device.name, notice)
+        return report
 
     session.report("Timing")
     timing = measuring.time_kernel(kernel, measuring.sample_inputs(kernel, samples))
@@ -46,4 +46,14 @@ def run(session: Session, on: str | None, skip: frozenset[str]) -> Report:
     times = [KernelTime(name, origins[name], seconds, costs[name]) for name, (_, seconds) in timing.launches.items()]
     session.report("Measuring the device")
     speed = Speed(timing.seconds, times, measuring.device_copy_rate(device.name), measuring.launch_note(kernel, timing))
-    return Report(outcomes, speed, device.name, notice)
+    return report._replace(speed=speed)
+
+
+def check(session: Session, job: CheckAll) -> Check:
+    device = (device_named(job.device) if job.device else device_for(job.build.target)).usable()
+    if device.target is None:
+        raise GraphError("The interpreter has no entry points. Choose a device that compiles the graph.")
+    program, compiled = session.elaboration.checked(), session.build(Build(device.target, job.build.skip)).compiled
+    for found in check_all(session.graph, program, compiled, device, interpreter(program)):
+        session.report(found)
+    return found

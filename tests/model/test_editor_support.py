@@ -13,8 +13,8 @@ A, J = np.arange(6, dtype=f32).reshape(2, 3), i32([4, 0, 7])
 VALUES = {"a": A, "j": J, "scale": f32(10)}
 
 
-def shown(body, id, element=(), *others):
-    found = preview(elaborate(program_graph(body, *others, **VALUES)), id, element)
+def shown(body, id, element=(), *others, round=None):
+    found = preview(elaborate(program_graph(body, *others, **VALUES)), id, element, round)
     return found, *found.run({argument.name: VALUES[argument.name] for argument in found.program.inputs})
 
 
@@ -51,6 +51,15 @@ def test_a_node_inside_a_loop_shows_the_first_round():
     assert (value, counts, found.first_round) == (8, (3,), True)
     step = fn("l r", text("l * 10 + r", id="step"))
     assert shown(node("Reduce", step, 1, sym("j"), associative=True), "step")[1] == 14
+
+
+@pytest.mark.parametrize("count", [3, "while"])
+def test_a_repeat_in_a_map_is_stopped_after_any_round(count):
+    r = reg(sym("e"))
+    count = 3 if count == 3 else text("r < e + 3", r=r)
+    mapped = node("Map", fn("e", loop(count, put(r, op("add", r, 1, id="next")), id="loop")), sym("j"))
+    for id, round, want in (("next", 2, 10), ("loop", 0, 7), ("loop", 2, 9), ("loop", 50, 10)):
+        assert shown(mapped, id, (2,), round=round)[1] == want
 
 
 @pytest.mark.parametrize(("array", "pattern"), [("j[:0]", "no element"), ("j[5:9]", "fails a check")])

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 import ikun
+from ikun.emit.coverage import entry_points
 from ikun.lowering import plan, schedule
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.trace import Rule
-from ikun.model.ir.size_expr import conjuncts
 from ikun.runtime import DEVICES
 from ikun.runtime.doctor.cases import CASES
-from ikun.runtime.doctor.checks import check_entry_points, is_32_bit_test
+from ikun.runtime.doctor.checks import check_entry_points
 
 MODULES = [
     importlib.import_module(found.name) for found in pkgutil.walk_packages(schedule.__path__, f"{schedule.__name__}.")
@@ -29,32 +29,6 @@ def launch_sites():
         for node in ast.walk(ast.parse(Path(module.__file__).read_bytes())):
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "launch":
                 yield module.__file__, range(node.lineno, node.end_lineno + 1)
-
-
-def terms(condition):
-    return {"offsets fit 32 bits" if is_32_bit_test(term) else term for term in conjuncts(condition)} - {1}
-
-
-def reachable_entries(steps, true=frozenset(), false=()):
-    """All but those that no input can reach, given that the branches round them found `true` to hold, and each of
-    `false` not to.
-    """
-    if any(condition <= true for condition in false):
-        return
-    for step in steps:
-        if isinstance(step, plan.Launch):
-            passed_over = [*false]
-            for variant in step.variants:
-                if not any(condition <= true | terms(variant.when) for condition in passed_over):
-                    yield variant.entry
-                passed_over.append(terms(variant.when))
-        elif isinstance(step, plan.Branch):
-            condition = terms(step.condition)
-            yield from reachable_entries(step.then, true | condition, false)
-            yield from reachable_entries(step.otherwise, true, (*false, condition))
-        else:
-            for body in plan.bodies(step).values():
-                yield from reachable_entries(body, true, false)
 
 
 def test_the_cases_pass_and_reach_every_rule_schedule_and_entry_point(monkeypatch):
@@ -78,7 +52,7 @@ def test_the_cases_pass_and_reach_every_rule_schedule_and_entry_point(monkeypatc
             launched = check_entry_points(case, compiled, device, case.runs())
             fired.update(firing.rule for stage in compiled.lowering.stages for firing in stage.log.firings)
             reached.update(*(callers[entry] for entry in launched))
-            if missed := set(reachable_entries(compiled.plan.steps)) - launched:
+            if missed := set(entry_points(compiled.plan)) - launched:
                 unlaunched[case.name, device.name] = sorted(missed)
 
     rules = {value for module in MODULES for value in vars(module).values() if isinstance(value, Rule)}

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from PySide6.QtCore import QPoint, Qt
@@ -187,7 +189,11 @@ def test_a_run_compares_with_the_interpreter_and_a_simulator_shows_no_time(studi
     pane = run_on(studio, "metal-sim")
     studio.settle()
     assert [(each.name, each.agrees) for each in pane.report.outcomes] == [("out", True)]
-    assert pane.status.text == "Agrees" and pane.report.speed is None and pane.times.isHidden()
+    assert (
+        re.fullmatch(r"Agrees with the interpreter on \S+ · 1 of \d entry points ran", pane.status.text)
+        and pane.report.speed is None
+        and pane.times.isHidden()
+    )
     studio.change("sin", name="cos")
     assert "changed since" in pane.status.text
 
@@ -352,12 +358,35 @@ def test_foreign_code_runs_nothing_until_it_is_trusted_and_other_code_asks_again
     assert preview.shown is None and "asinh" in preview.banner.label.text()
 
 
-def test_a_value_inside_a_repeat_says_that_it_is_of_the_first_round(studio):
+def test_a_repeat_is_scrubbed_and_played_round_by_round(studio):
     state = reg(sym("a"))
     halving = loop(text("s > 1", s=state), put(state, text("s / 2", s=state, id="half")), id="loop")
     studio.open(sampled(halving, a=("f32", {"value": 8})), "Preview")
-    pane = studio.panes.preview
-    for id, value, has_notice in (("half", "4", True), ("loop", "1", False)):
+    pane, rounds = studio.panes.preview, studio.panes.preview.rounds
+    for id, first, second in (
+        ("half", ("4", "round 1 of 3"), ("2", "round 2 of 3")),
+        ("loop", ("1", "after 3 of 3"), ("4", "after 1 of 3")),
+    ):
         studio.document.select([id])
         studio.settle()
-        assert (pane.number.text(), "first round" in pane.banner.label.text()) == (value, has_notice)
+        assert (pane.number.text(), rounds.caption.text()) == first
+        rounds.slider.setFocus()
+        studio.user.keys("Home", "Right")
+        studio.settle()
+        assert (pane.number.text(), rounds.caption.text()) == second
+    seen = {}
+    studio.user.click_on(rounds.play)
+    studio.user.wait_until(lambda: seen.setdefault(pane.number.text()) or not rounds.is_playing)
+    assert list(seen) == ["4", "2", "1"]
+
+
+def test_check_all_runs_every_entry_point_of_the_source_in_view(studio):
+    studio.open(pane="Run")
+    pane = studio.panes.run
+    pane.devices.is_chosen = False  # an earlier test may have chosen one
+    studio.user.click_on(pane.check_button)
+    studio.user.wait_until(lambda: pane.check)
+    launched = {entry for call in pane.check.calls for entry in call.entries}
+    assert pane.check.device.startswith("cuda") and launched == set(pane.check.entries) and len(launched) > 1
+    assert all(f"{entry}(" in studio.source for entry in launched)
+    assert pane.status.text == pane.check.summary and pane.calls.topLevelItemCount() == len(pane.check.calls)
