@@ -15,7 +15,8 @@ Memory = Callable[[Scalar, Sequence[Node], str], View]
 
 _LONGEST_RANKED = 96  # past this, comparing every pair takes longer than the passes of a radix sort
 _LONGEST_IN_LANES = 16  # unrolled on the CPU, so that neighbouring sorts are the lanes of a vector
-_CHUNK = 64
+_CHUNK, _LANES = 64, 8
+_MOST_ROUNDS, _LONGEST_IN_ROUNDS = 16, 512  # a top-k this small reads its keys once for each result
 
 
 def sort_in_thread(code: ScalarCodegen, sort: Node, memory: Memory, with_positions: bool) -> list[View]:
@@ -31,6 +32,8 @@ class _Sort:
         self.types = {"sorted": self.key.dtype.working, **({"order": I64} if with_positions else {})}
         self.k.narrowing.extent_fits(self.var.extent)
         self.length, self.count = code.index(self.var.extent), code.index(self.kept)
+        self.on_cpu = not code.host.target.gpu
+        self.simd = f"simd {_LANES} x1" if self.on_cpu else None
 
     def write(self) -> list[View]:
         code, k, extent, kept = self.code, self.k, self.var.extent, self.kept
@@ -44,12 +47,14 @@ class _Sort:
         result = k.variable(k.const(0, INDEX), "sorted_half")
         known = k.number(self.length)
 
+        def by_radix() -> None:
+            self._by_radix(result, self._candidates() if self.on_cpu and kept is not extent else self._all())
+
         def in_full() -> None:
             if known is not None and known > _LONGEST_RANKED:
-                self._by_radix(result)
+                by_radix()
                 return
-            is_short = k.prim("le", self.length, _LONGEST_RANKED) if known is None else None
-            code.either(is_short, self._by_rank, lambda: self._by_radix(result))
+            code.either(k.prim("le", self.length, _LONGEST_RANKED) if known is None else None, self._by_rank, by_radix)
 
         if kept is extent or kept.op == "const":
             in_full()
@@ -106,41 +111,86 @@ class _Sort:
         k.comment("An element's place is the number of those before it. Counting them has no branch, and vectorises.")
         length = k.cast(self.length, SMALL)
         (values, keys), ranks = self._gathered(0, length, _LONGEST_RANKED), k.local(SMALL, _LONGEST_RANKED, "ranks")
-        with k.loop("i", length, _LONGEST_RANKED) as i:
-            k.store(keys, i, self.keys.last)
-        with k.loop("first", 0, length, _LONGEST_IN_LANES) as first:
-            with k.loop("v", 0, _LONGEST_IN_LANES) as v:
-                k.store(ranks, k.add(first, v), k.const(0))
-            with k.loop("j", 0, length) as j, k.loop("v", 0, _LONGEST_IN_LANES) as v:
-                i = k.add(first, v, name="i")
-                ahead = comes_before(k, (k.load(keys, j), j), (k.load(keys, i), i))
+        padded = self._padded(keys, length)
+        with k.loop("i", 0, padded) as i:
+            k.store(ranks, i, k.const(0))
+        with k.loop("j", 0, length) as j:
+            other = k.load(keys, j, name="other")
+            with k.loop("i", 0, padded, unroll=self.simd) as i:
+                ahead = comes_before(k, (other, j), (k.load(keys, i), i))
                 k.store(ranks, i, k.add(k.load(ranks, i), k.cast(ahead, SMALL)))
         with k.loop("i", 0, length) as i:
             self._store(k.load(ranks, i), k.load(values, i), i)
 
-    def _by_radix(self, source: Value) -> None:
-        """Each pass moves the elements from the half of the arrays at `source` to the other."""
+    def _padded(self, keys: Value, length: Value) -> Value:
+        """Fills the keys up to whole vectors with ones that come last, and gives that length."""
+        k = self.k
+        padded = k.prim("bit_and", k.add(length, _LANES - 1), -_LANES, name="padded")
+        with k.loop("i", length, padded) as i:
+            k.store(keys, i, self.keys.last)
+        return padded
+
+    def _all(self) -> Value:
+        """Puts the elements in the first half of the arrays, and gives their number."""
+        with self._values(0, self.length) as (i, value):
+            self._store(i, value, i)
+        return self.length
+
+    def _candidates(self) -> Value:
+        """As `_all`, but without most of those that cannot be among the first `count`."""
+        k, word, values = self.k, self.keys.word, self.arrays[0]
+        keys = self.memory(word, [self.code.host.b.const(2), self.var.extent], "keys")
+        k.comment("The row is dealt into groups. If k groups have a key at or below a bar, so have the first k keys.")
+        groups = k.prim("min", k.add(k.mul(self.count, 2), _CHUNK), self.length, name="groups")
+
+        def least(group: Value) -> Value:
+            return k.add(keys.offset, self.length, group)
+
+        with k.loop("group", 0, groups) as group:
+            k.store(keys.pointer, least(group), self.keys.last)
+        with (
+            k.loop("first", 0, self.length, groups) as first,
+            self._values(first, k.prim("min", k.prim("sub", self.length, first), groups)) as (group, value),
+        ):
+            k.store(values.pointer, k.add(values.offset, first, group), value)
+            k.store(keys.pointer, k.add(keys.offset, first, group), key := self.keys.of(value))
+            k.store(keys.pointer, least(group), k.prim("min", k.load(keys.pointer, least(group)), key))
+        bar, kept = k.variable(k.const(0, word), "bar"), k.variable(k.const(0, INDEX), "kept")
+        with k.loop("bit", 0, self.keys.stored.bits) as bit:
+            shift = k.cast(k.prim("sub", self.keys.stored.bits - 1, bit), word)
+            trial = k.prim("bit_or", k.load(bar), k.prim("shl", k.const(1, word), shift), name="trial")
+            below = k.variable(k.const(0, INDEX), "below")
+            with k.loop("group", 0, groups) as group:
+                is_below = k.prim("lt", k.load(keys.pointer, least(group)), trial)
+                k.store(below, None, k.add(k.load(below), k.cast(is_below, INDEX)))
+            k.store(bar, None, k.prim("select", k.prim("lt", k.load(below), self.count), trial, k.load(bar)))
+        with k.loop("i", 0, self.length) as i:
+            self._store(k.load(kept), self._load(i)[0], i)
+            passes = k.prim("le", k.load(keys.pointer, k.add(keys.offset, i)), k.load(bar))
+            k.store(kept, None, k.add(k.load(kept), k.cast(passes, INDEX)))
+        return k.load(kept, name="candidates")
+
+    def _by_radix(self, source: Value, length: Value) -> None:
+        """Each pass moves that many elements from the half of the arrays at `source` to the other."""
         k, passes = self.k, self.keys.stored.bytes
         counts = k.local(INDEX, passes * DIGITS, "counts")
         k.comment("A radix sort, from the lowest byte up. One loop counts the digits of all passes.")
         with k.loop("digit", 0, passes * DIGITS) as digit:
             k.store(counts, digit, k.const(0, INDEX))
-        with self._values(0, self.length) as (i, value):
-            self._store(i, value, i)
-        with k.loop("i", 0, self.length) as i, k.loop("byte", 0, passes, unroll="full") as byte:
+        with k.loop("i", 0, length) as i, k.loop("byte", 0, passes, unroll="full") as byte:
             _take_next(k, counts, k.add(k.mul(byte, DIGITS), self._digit(self._load(i)[0], byte)))
         with k.loop("byte", 0, passes) as byte:
             own, start = k.mul(byte, DIGITS, name="own"), k.load(source, name="source")
             usual = k.load(counts, k.add(own, self._digit(self._load(start)[0], byte)))
             k.comment("A byte that is the same in all keys needs no pass.")
-            with k.when(k.prim("lt", usual, self.length)):
+            with k.when(k.prim("lt", usual, length)):
                 k.store(source, None, target := k.prim("sub", self.length, start, name="target"))
                 end = k.variable(target, "end")
                 with k.loop("digit", own, k.add(own, DIGITS)) as digit:
                     count = k.load(counts, digit, name="count")
                     k.store(counts, digit, k.load(end))
                     k.store(end, None, k.add(k.load(end), count))
-                with k.loop("i", start, k.add(start, self.length)) as i:
+                with k.loop("i", start, k.add(start, length)) as i:
                     entry = self._load(i)
                     self._store(_take_next(k, counts, k.add(own, self._digit(entry[0], byte))), *entry)
 
@@ -148,6 +198,33 @@ class _Sort:
         return self.keys.digit(value, self.k.mul(byte, DIGIT_BITS))
 
     def _select(self) -> None:
+        k, count, length = self.k, self.k.number(self.count), self.k.number(self.length)
+        if not self.on_cpu or count is None or count > _MOST_ROUNDS or (length or 0) > _LONGEST_IN_ROUNDS:
+            self._by_insertion()
+        else:
+            is_short = k.prim("le", self.length, _LONGEST_IN_ROUNDS) if length is None else None
+            self.code.either(is_short, self._in_rounds, self._by_insertion)
+
+    def _in_rounds(self) -> None:
+        k, length = self.k, self.k.cast(self.length, SMALL)
+        k.comment("Each round finds the least key, and takes its first element that is left. Both loops vectorise.")
+        values, keys = self._gathered(0, length, _LONGEST_IN_ROUNDS)
+        places, padded = k.local(SMALL, _LONGEST_IN_ROUNDS, "places"), self._padded(keys, length)
+        with k.loop("i", 0, padded) as i:
+            k.store(places, i, i)
+        with k.loop("round", 0, k.prim("min", self.count, self.length)) as round:
+            least, first = k.variable(self.keys.last, "least"), k.variable(k.const(_LONGEST_IN_ROUNDS), "first")
+            with k.loop("i", 0, padded, unroll=self.simd) as i:
+                k.store(least, None, k.prim("min", k.load(least), k.load(keys, i)))
+            with k.loop("i", 0, padded, unroll=self.simd) as i:
+                is_least = k.prim("eq", k.load(keys, i), k.load(least))
+                place = k.prim("select", is_least, k.load(places, i), k.const(_LONGEST_IN_ROUNDS))
+                k.store(first, None, k.prim("min", k.load(first), place))
+            self._store(round, k.load(values, taken := k.load(first, name="taken")), taken)
+            k.store(keys, taken, self.keys.last)
+            k.store(places, taken, k.const(_LONGEST_IN_ROUNDS))
+
+    def _by_insertion(self) -> None:
         k, word = self.k, self.keys.word
         k.comment("The first few are kept in order. Most chunks have nothing that beats the last of them.")
         best = k.local(word, max(int(k.number(self.count) or MOST_SELECTED), 1), "best")
