@@ -13,6 +13,8 @@ from ikun.model.ir.scalars import BF16, F16, F32, I8, U8, Scalar
 TF32 = F32
 """Among the types here, `f32` stands for the values that `tf32` gives."""
 
+SHORTEST_SUM = 8
+
 _FLOATS = (F16, BF16, TF32)
 _WHOLE_NUMBERS = {I8: (-128, 127), U8: (0, 255), F16: (-2048, 2048), BF16: (-256, 256), TF32: (-2048, 2048)}
 
@@ -52,11 +54,10 @@ def narrowed(target: Target, ranges: Ranges, products: Sequence[Node]) -> list[N
 
 
 def _source(node: Node) -> Node:
-    """`node` without the casts that only widen an element of an array."""
-    inner = node
-    while inner.op == "cast" and _only_widens(inner):
-        inner = inner.args[0]
-    return inner if inner.op == "index" else node
+    """`node` without the casts that only widen it."""
+    while node.op == "cast" and _only_widens(node):
+        node = node.args[0]
+    return node
 
 
 def _only_widens(cast: Node) -> bool:
@@ -93,3 +94,14 @@ def _holding(ranges: Ranges, value: Node) -> frozenset[Scalar]:
         return frozenset([TF32] if node.op == "tf32" else [])
 
     return bottom_up(value, results, passed_on, compute)
+
+
+def matrix_term(target: Target, ranges: Ranges, fold: Node) -> Narrowed | None:
+    """The terms of `fold`, if it is a long sum of products for matrix units, and each factor has an axis of its own."""
+    if fold.op != "reduce" or fold.attr != "add" or (term := fold.args[2]).op != "mul":
+        return None
+    left, right = (factor.free for factor in term.args)
+    extent = fold.args[0].extent
+    if left <= right or right <= left or (extent.op == "const" and extent.attr < SHORTEST_SUM):
+        return None
+    return next(iter(narrowed(target, ranges, [term]) or ()), None)

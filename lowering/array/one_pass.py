@@ -21,6 +21,7 @@ from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import UNROUNDED, Loop, Node, walk
+from ikun.model.ir.scalars import F32
 
 RESCALED = Rule(
     "rescale in one pass",
@@ -190,7 +191,7 @@ class OnePass:
         b, args = self.b, node.args
         if not self._reads(node):
             return node
-        if not depth or self.var not in node.free or node.fallible:
+        if not depth or self.var not in node.free:
             return None
         rest = partial(self._rest, term=term, depth=depth - 1)
         if node.op in ("mul", "truediv"):
@@ -296,7 +297,10 @@ def _plain(node: Node) -> Node:
 
 
 def _widened(b: Builder, node: Node) -> Node:
-    return b.cast(_plain(node), node.dtype.working)
+    """`node` in its working type. A product stays a product, since schedules look for sums of those."""
+    if (node := _plain(node)).op == "mul" and node.dtype.is_half:
+        return b.make("mul", tuple(b.cast(arg, F32) for arg in node.args), node.attr, F32)
+    return b.cast(node, node.dtype.working)
 
 
 def _times(b: Builder, node: Node, factor: float) -> Node:

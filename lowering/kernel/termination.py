@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from ikun.lowering.kernel.ir import Op, Region, Value
+from ikun.lowering.kernel.ir import INDEX, Op, Region, Value
 
 
 def may_spin(loop: Op, makers: Mapping[Value, Op]) -> bool:
@@ -45,6 +45,10 @@ def may_spin(loop: Op, makers: Mapping[Value, Op]) -> bool:
     for op in requirements(test.yields[0]):
         if op.name in ("lt", "gt"):
             low, high = op.operands if op.name == "lt" else op.operands[::-1]
+            if (
+                low.type is INDEX and variable(low) and high not in varying
+            ):  # only a schedule's own counter has this type
+                return False
             # By steps of one, a counter cannot wrap past its bound.
             if (high not in varying and step(low) == 1) or (low not in varying and step(high) == -1):
                 return False

@@ -116,10 +116,10 @@ class Foreign(NamedTuple):
 
 MarkKind = Literal[
     "stage", "stored", "register", "copy", "tiled", "unrolled", "vectorized", "soa", "aos",
-    "gpu", "cpu", "async", "spatial", "resource", "release",
+    "gpu", "cpu", "async", "spatial", "resource", "release", "chained",
 ]  # fmt: skip
 
-CONTEXTS = frozenset({"gpu", "cpu", "async", "spatial", "resource"})
+CONTEXTS = frozenset({"gpu", "cpu", "async", "spatial", "resource", "chained"})
 BARRIERS = CONTEXTS | {"stage", "stored"}
 """The marks that nothing fuses across."""
 
@@ -128,6 +128,7 @@ class Mark(NamedTuple):
     """What the graph node `node` asks. `setting` is a stage's name, or a schedule's number.
 
     A "stored" mark is the compiler's own: a stage that is cheaper to store than to compute at each use.
+    So is a "chained" one: a map whose kernel takes in the stored products and folds before it.
     """
 
     kind: MarkKind

@@ -7,6 +7,7 @@ from functools import partial
 
 from ikun.lowering.analysis.forms import (
     evaluated,
+    is_rounded,
     is_work,
     unguarded,
     within,
@@ -79,9 +80,9 @@ class Planner(ABC):
         return stored
 
     def new_buffer(self, node: Node, dtype: Scalar | None = None) -> Stored:
-        """Scratch memory holds halves as floats, but for a Pipe, which the user sees."""
+        """Scratch memory holds halves as floats, unless they are rounded already or are a Pipe's."""
         hint = self.stage_names.get(node) or node.label or _hint(node)
-        usual = node.dtype if node in self.stage_names else node.dtype.working
+        usual = node.dtype if node in self.stage_names or is_rounded(node) else node.dtype.working
         return Stored(self.host.declare(hint, dtype or usual))
 
     def allocated(self, write: Write) -> Write:

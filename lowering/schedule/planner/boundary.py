@@ -10,6 +10,7 @@ from ikun.lowering.schedule.codegen.kernel_writer import Write
 from ikun.lowering.schedule.codegen.plan_builder import Names, PlanBuilder, Stored
 from ikun.lowering.schedule.host.in_place import can_overwrite
 from ikun.lowering.schedule.host.streams import joined
+from ikun.lowering.schedule.planner.chains import with_chains
 from ikun.lowering.schedule.planner.planner import ProgramPlanner
 from ikun.lowering.trace import Log, Lowered, Pass, Rule
 from ikun.model.ir import size_expr as h
@@ -27,6 +28,7 @@ def schedule(program: Program, log: Log) -> Lowered:
         if not log.target.doubles and any(field.dtype is F64 for field in argument.fields.values()):
             raise host.refusal(argument.node, f"{log.target.title} has no f64", "Use f32, or choose another target.")
     given = _declare_inputs(host, inputs)
+    host.program = with_chains(host)
     try:
         outputs = tuple(_compute_outputs(host, given))
     except RecursionError:

@@ -18,6 +18,7 @@ from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.analysis.domain import Domain, opened
+from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.analysis.scans import scan_of, scanned_axis
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
@@ -26,10 +27,12 @@ from ikun.lowering.schedule.codegen.unstage import unstaged
 from ikun.lowering.schedule.gpu.column_scans import column_scans
 from ikun.lowering.schedule.gpu.columns import columns
 from ikun.lowering.schedule.gpu.maps import elementwise, one_by_one
+from ikun.lowering.schedule.gpu.products.matmul import TILES, Matmul
 from ikun.lowering.schedule.gpu.rows import STAGE_ELEMENTS, rows
 from ikun.lowering.schedule.gpu.scans import row_scans
 from ikun.lowering.schedule.gpu.sorting import sort_rows, sorted_rows
 from ikun.lowering.schedule.gpu.tiles import schedule_tiled
+from ikun.lowering.schedule.gpu.tiles.grid import can_grant
 from ikun.lowering.target import fits_locally
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Loop, Node, nest
@@ -152,7 +155,12 @@ def _runs_along(host: PlanBuilder, folds: Sequence[Node], last: Node) -> bool:
 
 def schedule_maps(job: Job, form: Form) -> None:
     if job.host.target.gpu and form.kind in (Kind.ELEMENTWISE, Kind.ROWS, Kind.COLUMNS, Kind.ONE_BY_ONE):
-        schedule_tiled(job, lambda: _schedule_form(job, form))
+        shape = job.writes[0].node.shape
+        is_nest = all(node.depth and node.shape == shape and len(nest(node)[0]) == len(shape) for node, _ in job.writes)
+        if is_nest and can_grant(job, {"tiled": TILES}) and not isinstance(matmul := Matmul.of(Nest(job)), str):
+            job.host.either(matmul.when, matmul.write, lambda: _schedule_form(job, form))
+        else:
+            schedule_tiled(job, lambda: _schedule_form(job, form))
     else:
         _schedule_form(job, form)
 

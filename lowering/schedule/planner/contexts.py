@@ -12,6 +12,7 @@ from ikun.lowering.schedule.gpu.rows import rows
 from ikun.lowering.schedule.gpu.tiles.stages import stages_on_chip
 from ikun.lowering.schedule.host.planner import Planner
 from ikun.lowering.schedule.host.streams import can_fork, forked
+from ikun.lowering.schedule.planner.chains import plan_chain
 from ikun.model.ir.node import CONTEXTS, Mark, Node, walk
 
 
@@ -27,6 +28,9 @@ def enter(planner: Planner, node: Node, wanted: Stored | None) -> Stored:
     if stored := host.stored(inner):
         return stored
     write = Write(inner, wanted or planner.new_buffer(node))
+    if mark.kind == "chained":
+        plan_chain(planner, write)
+        return write.target
     spatial = mark.kind == "spatial" and host.target.gpu
     if spatial:  # its reach ends at other contexts
         planner.compute([each for each in planner.pending([inner]) if each.op == "mark" and each.attr.kind in CONTEXTS])

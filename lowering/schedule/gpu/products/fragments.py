@@ -77,7 +77,7 @@ class Warp:
         k, stager = self.k, source.stager
         base, outer = k.mul(source.stage, stager.area), k.add(source.first, outer)
         if self.unit is SIMDGROUP:
-            with k.loop("v", 0, 2, unroll="full") as v:
+            with k.loop("e", 0, 2, unroll="full") as v:
                 place = [self.row, k.add(self.column, v)][:: 1 if is_left else -1]
                 offset = stager.offset(k.add(outer, place[0]), k.add(inner, place[1]))
                 k.store(fragments, k.add(at, v), k.load(stager.tiles, k.add(base, offset)))
@@ -104,7 +104,7 @@ class Tile:
         self.k, self.warp, self._bands = k, warp, unit.m // BLOCK
         self.down, self.across = k.prim("quotient", rows, unit.m), k.prim("quotient", columns, unit.n)
         self.own_rows = k.prim("quotient", rows, BLOCK)
-        self.count = k.prim("quotient", k.mul(rows, columns), WARP, name="own_items")
+        self.count = k.prim("quotient", k.mul(rows, columns), WARP, name=f"{name}_items")
         self.items = k.local(dtype or unit.total, self.count, name)
 
     def cleared(self) -> "Tile":
@@ -127,8 +127,8 @@ class Tile:
             yield r, k.add(top, self.warp.row, k.mul(r, BLOCK), name="row")
 
     @contextmanager
-    def pairs(self, left: Value) -> Iterator[tuple[Value, Value]]:
+    def pairs(self, left: Value, name: str = "column") -> Iterator[tuple[Value, Value]]:
         """The same for its pairs of columns."""
         k = self.k
         with k.loop("j", 0, self.across, unroll="full") as j:
-            yield j, k.add(left, self.warp.column, k.mul(j, BLOCK), name="column")
+            yield j, k.add(left, self.warp.column, k.mul(j, BLOCK), name=name)

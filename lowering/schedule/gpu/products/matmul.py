@@ -22,8 +22,8 @@ from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.products.fragments import Source, Tile, Warp
 from ikun.lowering.schedule.gpu.products.matrices import Matrices
 from ikun.lowering.schedule.gpu.products.results import Joiner, Parts, store_results
-from ikun.lowering.schedule.gpu.products.staging import THREADS, Corner, Side, is_copied, is_whole, shared_pool, stager
-from ikun.lowering.schedule.gpu.products.tilings import Tiling, Tilings, shared_limit
+from ikun.lowering.schedule.gpu.products.staging import Corner, is_copied, stager
+from ikun.lowering.schedule.gpu.products.tilings import Tiling, Tilings, most_splits, shared_limit
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.lowering.trace import Rule
@@ -37,7 +37,7 @@ _ON_UNITS = Rule(
 TILES = (64, 128)
 _NARROWEST, _MOST_PRODUCTS, _MOST_STAGES = 16, 4, 4
 _BAND = 8  # rows of tiles that run together, so that their operands stay in the L2 cache
-_MOST_SPLITS, _SHORTEST_SHARE = 64, 512
+_SHORTEST_SHARE = 512
 
 
 class Product(NamedTuple):
@@ -94,56 +94,65 @@ class Matmul:
 
     def _tilings(self) -> Iterator[Tiling]:
         host, size, is_cuda = self.host, self.products[0].left.dtype.bytes, self.host.target.name == "cuda"
-        copied = any(is_copied(host, *operand, var) for var in self.sums for operand in self._operands(var))
+        copied = all(is_copied(host, *operand, var) for var in self.sums for operand in self._operands(var))
 
-        def tiling(name: str, when: h.Expr, rows: int, columns: int, depth_bytes: int, width: int = 0) -> Tiling:
+        def tiling(name: str, when: h.Expr, tile: tuple[int, int], warps: tuple[int, int], depth_bytes: int) -> Tiling:
+            rows, columns = tile
+
             def stage_bytes() -> int:
                 lines = (
                     sum(rows if o is self.matrices.row else columns for _, o in self._operands(v)) for v in self.sums
                 )
                 return max(lines) * depth_bytes
 
-            while 2 * stage_bytes() > shared_limit(host.target):
+            limit = shared_limit(host.target)
+            while 2 * stage_bytes() > limit:
                 rows, depth_bytes = max(rows, min(2 * rows, 64)), depth_bytes // 2
-            stages = min(shared_limit(host.target) // stage_bytes(), _MOST_STAGES if copied and not width else 2)
+            width = 1 if name == "unaligned" else VECTOR_BYTES // size
+            stages = min(limit // stage_bytes(), _MOST_STAGES if copied and width > 1 else 2)
             constants = {"TILE_M": rows, "TILE_N": columns, "TILE_K": depth_bytes // size, "STAGES": stages}
-            constants |= {"WARPS_N": 4 if rows < 32 else 2, "WIDTH": width or VECTOR_BYTES // size}
+            constants |= {"WARPS_N": warps[1], "THREADS": warps[0] * warps[1] * WARP, "WIDTH": width}
             return Tiling(f"_{name}", when, constants, stages * stage_bytes())
 
         wide = 128 if len(self.products) == 1 else 64
         tile, has_large = self.job.hint("tiled", TILES), is_cuda and len(self.products) <= 2
-        busy = h.product(self.matrices.tiles(128, wide), self._most_splits(2 * _SHORTEST_SHARE))
+        busy = h.product(
+            self.matrices.tiles(128, wide), most_splits(self._depth, 2 * _SHORTEST_SHARE) if self._can_split else 1
+        )
         is_small = h.call("or", h.call("lt", busy, 100), h.call("le", h.call("min", self._rows, self._columns), 64))
         if not tile:
-            yield tiling("few_rows", h.call("le", self._rows, 32), 16, 64, 128)
+            yield tiling("few_rows", h.call("le", self._rows, 32), (16, 64), (1, 4), 128)
         if tile != 128 or not has_large:
-            yield tiling("small", is_small if has_large and not tile else 1, 64, 64, 128 if is_cuda else 64)
+            yield tiling("small", is_small if has_large and not tile else 1, (64, 64), (2, 2), 128 if is_cuda else 64)
         if tile != 64 and has_large:
-            yield tiling("large", 1, 128, wide, 64)
-        yield tiling("unaligned", 1, 64, 64, 64, width=1)
-
-    def _most_splits(self, shortest: int) -> h.Expr:
-        return h.clamp(h.call("floordiv", self._depth, shortest), 1, _MOST_SPLITS) if self._can_split else 1
+            yield tiling("large", 1, (128, wide), (2, 2), 128 if copied else 64)
+        yield tiling("unaligned", 1, (64, 64), (2, 2), 64)
 
     def _tiles(self, tiling: Tiling) -> h.Expr:
         return self.matrices.tiles(tiling.constants["TILE_M"], tiling.constants["TILE_N"])
 
+    def _busy_blocks(self, tiling: Tiling) -> int:
+        """How many fill the device. With few rows a block waits for memory, the more so with only one step ahead."""
+        resident = self.host.target.resident_blocks
+        return (
+            resident // 4
+            if tiling.constants["TILE_M"] > 32
+            else resident // 2
+            if tiling.constants["STAGES"] > 2
+            else 2 * resident
+        )
+
     def write(self) -> None:
         host, job, matrices, tilings = self.host, self.job, self.matrices, Tilings(self.tilings)
         host.log.fired(_ON_UNITS, job.origins)
-        idle = h.call(
-            "floordiv",
-            host.target.resident_blocks // 4,
-            h.call("max", host.let("tiles", tilings.chosen(self._tiles)), 1),
+        splits = tilings.splits(
+            host, self._tiles, self._busy_blocks, self._depth if self._can_split else 0, _SHORTEST_SHARE
         )
-        splits = host.let("splits", h.clamp(idle, 1, self._most_splits(_SHORTEST_SHARE)) if self._can_split else 1)
         parts = Parts(matrices, splits, [], [product.unit.total for product in self.products]) if splits != 1 else None
         k = KernelWriter(job, "_mma")
         _Block(self, ThreadCodegen(k, matrices.nest.elements), tilings).write(parts)
-        configs = [tiling.config([self._tiles(tiling), splits], host.target) for tiling in tilings.reachable]
-        k.launch(
-            f"Computes {job.targets} on matrix units: a tile for each block, from operands in shared memory.", configs
-        )
+        comment = f"Computes {job.targets} on matrix units: a tile for each block, from operands in shared memory."
+        tilings.launch(k, comment, self._tiles, splits)
         if parts:
             parts.finish(self._join)
 
@@ -169,19 +178,21 @@ class _Block:
     def __init__(self, matmul: Matmul, code: ScalarCodegen, tilings: Tilings) -> None:
         self.matmul, self.matrices, self.code, self.k = matmul, matmul.matrices, code, code.k
         measure(code, [*self.matrices.variables, *matmul.sums])
-        self.height, self.width, self.depth, self.stages, self.warps_across = (
-            tilings.value(code.k, name) for name in ("TILE_M", "TILE_N", "TILE_K", "STAGES", "WARPS_N")
+        self.stages, self.warps_across, self.threads = (
+            tilings.value(code.k, name) for name in ("STAGES", "WARPS_N", "THREADS")
         )
-        self.pool = shared_pool(code.k, tilings.most_shared)
-        self.sides = {
-            var: Side(var, length) for var, length in zip(self.matrices.variables[1:], (self.height, self.width))
-        }
+        names = {self.matrices.row: "TILE_M", self.matrices.column: "TILE_N"} | dict.fromkeys(matmul.sums, "TILE_K")
+        self.sides = {var: tilings.side(code.k, var, name) for var, name in names.items()}
+        self.height, self.width, self.depth, *_ = (side.length for side in self.sides.values())
+        self.pool = tilings.pool(code.k)
 
     def write(self, parts: Parts | None) -> None:
         code, k, matrices, products = self.code, self.k, self.matrices, self.matmul.products
         batch, top, left = self._corner()
         self.warp = warp = Warp(k, products[0].unit)
-        self.rows = k.prim("quotient", k.mul(self.height, self.warps_across), THREADS // WARP, name="warp_rows")
+        self.rows = k.prim(
+            "quotient", k.mul(self.height, self.warps_across), k.prim("quotient", self.threads, WARP), name="warp_rows"
+        )
         columns = k.prim("quotient", self.width, self.warps_across, name="warp_columns")
         self.corner = {matrices.row: top, matrices.column: left}
         self.own = {
@@ -203,7 +214,7 @@ class _Block:
                     define_sum(code, product.fold, k.load(total.items, at))
 
             if not (parts and parts.is_certain):
-                whole = all(is_whole(code, side) for side in self.sides.values())
+                whole = all(self.sides[var].is_whole for var in self.corner)
                 store_results(code, matrices, tile, top, left, define, whole)
 
     def _corner(self) -> tuple[Value, Value, Value]:
@@ -230,7 +241,7 @@ class _Block:
     def _sum(self, var: Node, totals: dict[Product, Tile], is_split: bool) -> None:
         code, k = self.code, self.k
         stagers = {
-            operand: stager(code, operand[0], self.sides[operand[1]], Side(var, self.depth))
+            operand: stager(code, operand[0], self.sides[operand[1]], self.sides[var], self.threads)
             for operand in self.matmul._operands(var)
         }
         end: Operand = 0

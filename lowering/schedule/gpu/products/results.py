@@ -8,9 +8,9 @@ from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
+from ikun.lowering.schedule.gpu.maps import THREADS
 from ikun.lowering.schedule.gpu.products.fragments import Tile
 from ikun.lowering.schedule.gpu.products.matrices import Matrices
-from ikun.lowering.schedule.gpu.products.staging import THREADS
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
@@ -33,48 +33,42 @@ def store_results(
     k.narrowing.addresses(arrays.shape)
     is_even = _is_even(code, arrays.shape[-1])
 
-    def offset(column: Value) -> Value:
-        with code.scope({matrices.column: column}):
-            return code.offset(arrays, matrices.indices)
+    def clamped(column: Value) -> Value:
+        return column if is_whole else k.prim("min", column, k.prim("sub", columns, 1))
 
-    def store_singly(column: Value, results: Mapping[int, Value]) -> None:
-        with (
-            k.loop("v", 0, 2, unroll="full") as v,
-            code.when(None if is_whole else k.prim("lt", k.add(column, v), columns)),
-        ):
-            for at, pair in results.items():
-                buffer, field = job.writes[at].target
-                k.store(k.pointer(buffer, write=True), offset(k.add(column, v)), k.load(pair, v), field)
+    def store(results: Mapping[int, Value], width: int) -> None:
+        with tile.pairs(left) as (j, pair), k.loop("e", 0, 2, width, "full") as v:
+            column, own = k.add(pair, v), k.add(k.mul(j, 2), v)
+            with code.scope({matrices.column: column}):  # outside the branch, so that the rows share the divisions
+                offset = code.offset(arrays, matrices.indices)
+            with k.when(None if is_whole else k.prim("lt", column, columns)):
+                for at, items in results.items():
+                    buffer, field = job.writes[at].target
+                    if width > 1:
+                        k.do("store_pack", items, own, k.pointer(buffer, write=True), offset, width)
+                    else:
+                        k.store(k.pointer(buffer, write=True), offset, k.load(items, own), field)
 
-    def store_pairs(column: Value, results: Mapping[int, Value]) -> None:
-        with code.when(None if is_whole else k.prim("lt", column, columns)):
-            for at, pair in results.items():
-                k.do("store_pack", pair, 0, k.pointer(job.writes[at].target.buffer, write=True), offset(column), 2)
-
-    with tile.rows(top) as (r, row):
+    with tile.rows(top) as (r, row), code.scope({matrices.row: row}):
         if not is_whole:
             k.leave_if(k.prim("ge", row, code.index(matrices.row.extent)))
-        with code.scope({matrices.row: row}), tile.pairs(left) as (j, column):
-            results = {
-                at: k.local(_stored_type(code, at), 2, f"{write.target.buffer}_pair")
-                for at, write in enumerate(job.writes)
-            }
-            # Past the end a lane computes the last column again, unless another thread may be overwriting that.
-            with (
-                code.when(k.prim("lt", column, columns) if overwrites else None),
-                k.loop("v", 0, 2, unroll="full") as v,
-            ):
-                own = k.add(column, v) if is_whole else k.prim("min", k.add(column, v), k.prim("sub", columns, 1))
-                with code.scope({matrices.column: own}):
-                    define(r, tile.at(r, j, v))
-                    code.evaluate(matrices.nest.elements)
-                    for pair, element in zip(results.values(), matrices.nest.elements):
-                        k.store(pair, v, code.raw(element))
-            wide = {at: results.pop(at) for at, write in enumerate(job.writes) if write in paired}
-            if wide:
-                code.either(is_even, lambda: store_pairs(column, wide), lambda: store_singly(column, wide))
-            if results:
-                store_singly(column, results)
+        names = (f"{write.target.buffer}_row" for write in job.writes)
+        results = {at: k.local(_stored_type(code, at), k.mul(tile.across, 2), name) for at, name in enumerate(names)}
+        # Past the end a lane computes the last column again, unless another thread may be overwriting that.
+        with (
+            tile.pairs(left) as (j, column),
+            code.when(k.prim("lt", column, columns) if overwrites else None),
+            k.loop("e", 0, 2, unroll="full") as v,
+            code.scope({matrices.column: clamped(k.add(column, v))}),
+        ):
+            define(r, tile.at(r, j, v))
+            code.evaluate(matrices.nest.elements)
+            for items, element in zip(results.values(), matrices.nest.elements):
+                k.store(items, k.add(k.mul(j, 2), v), code.raw(element))
+        if wide := {at: results.pop(at) for at, write in enumerate(job.writes) if write in paired}:
+            code.either(is_even, lambda: store(wide, 2), lambda: store(wide, 1))
+        if results:
+            store(results, 1)
 
 
 def _stored_type(code: ScalarCodegen, at: int) -> Scalar:
@@ -126,7 +120,7 @@ class Parts:
                         k.store(k.pointer(buffer, write=True), line, k.load(values, r))
                 with (
                     tile.pairs(left) as (j, pair),
-                    k.loop("v", 0, 2, unroll="full") as v,
+                    k.loop("e", 0, 2, unroll="full") as v,
                     code.when(k.prim("lt", column := k.add(pair, v), columns)),
                 ):
                     for buffer, values in zip(self._of_items, of_items):

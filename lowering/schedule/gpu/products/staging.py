@@ -1,30 +1,28 @@
 """Brings tiles of an operand to shared memory, the way that suits how it is read and computed."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from math import gcd
 from typing import NamedTuple
 
 from ikun.lowering.analysis.narrow_values import Factor
-from ikun.lowering.analysis.offsets import flat_offset, stride
+from ikun.lowering.analysis.offsets import flat_offset
 from ikun.lowering.kernel.builder import Operand
-from ikun.lowering.kernel.ir import SMALL, Pointer, Value
-from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of
-from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
+from ikun.lowering.kernel.ir import INDEX, SMALL, Pointer, Value
+from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of, replaced
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.vector_access import Strip
+from ikun.lowering.schedule.gpu.products.tilings import Side
 from ikun.lowering.target import VECTOR_BYTES
-from ikun.model.ir.node import Node, subscripts
-from ikun.model.ir.scalars import U8
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import OPERAND, Node, subscripts, walk
+from ikun.model.ir.polynomial import Polynomial
+from ikun.model.ir.scalars import I64, U8, Scalar
 
-THREADS = 128
-
-
-class Side(NamedTuple):
-    """An axis of a tile."""
-
-    var: Node
-    length: Value
+_NEAR = 8  # elements, between the reads of lanes that still share sectors
 
 
 class Corner(NamedTuple):
@@ -35,61 +33,74 @@ class Corner(NamedTuple):
     stop: Value | None  # None if no tile passes it
 
 
-def shared_pool(k: KernelWriter, most_bytes: int) -> Value:
-    """The bytes that a kernel's tiles are cut from. On CUDA each launch asks for its own number."""
-    if k.host.target.name == "cuda":
-        return k.make("dynamic_shared", Pointer(U8, "shared"), name="shared_memory")
-    return k.shared(U8, most_bytes, "shared_memory")
-
-
 def is_copied(host: PlanBuilder, factor: Factor, outer: Node, inner: Node) -> bool:
     """Whether tiles of `factor` go from memory to shared memory as they are, with no stop in registers."""
     value, dtype = factor
     if host.target.name != "cuda" or not is_load(host, value) or not _dense_axis(host, factor, outer, inner):
         return False
-    return host.buffers[host.where(subscripts(value)[0]).buffer].element is dtype
+    return _buffer_type(host, value) is dtype
 
 
-def stager(code: ScalarCodegen, factor: Factor, outer: Side, inner: Side) -> "Stager":
-    if along := _dense_axis(code.host, factor, outer.var, inner.var):
-        kind = _Copier if is_copied(code.host, factor, outer.var, inner.var) else _Converter
-        return kind(code, factor, outer, inner, along is outer.var, along is outer.var)
-    across = any(stride(code.host.b, load, outer.var) in (1, -1) for load in _loads(code.host, factor, inner.var))
-    return _Gatherer(code, factor, outer, inner, False, across)
+def stager(code: ScalarCodegen, factor: Factor, outer: Side, inner: Side, threads: Value) -> "Stager":
+    host = code.host
+    if along := _dense_axis(host, factor, outer.var, inner.var):
+        kind = _Copier if is_copied(host, factor, outer.var, inner.var) else _Converter
+        return kind(code, factor, outer, inner, threads, along is outer.var)
+    return _Gatherer(code, factor, outer, inner, threads, False)
 
 
-def _loads(host: PlanBuilder, factor: Factor, *variables: Node) -> list[Node]:
-    return [node for node in all_nodes(host, [factor.value]) if is_load(host, node) and node.free >= {*variables}]
+def _buffer_type(host: PlanBuilder, load: Node) -> object:
+    return host.buffers[host.where(subscripts(load)[0]).buffer].element
+
+
+def _loads(host: PlanBuilder, value: Node, *variables: Node) -> list[Node]:
+    return [node for node in all_nodes(host, [value]) if is_load(host, node) and node.free >= {*variables}]
+
+
+def unconverted(node: Node) -> Node:
+    while node.op in ("cast", "tf32"):
+        node = node.args[0]
+    return node
 
 
 def _dense_axis(host: PlanBuilder, factor: Factor, outer: Node, inner: Node) -> Node | None:
     """The axis along which `factor` can be read 16 bytes at a time, and be kept so for the matrix unit."""
-    width, loads = VECTOR_BYTES // factor.dtype.bytes, _loads(host, factor, outer, inner)
-
-    def is_dense(load: Node, var: Node) -> bool:
-        offset = flat_offset(host.b, *subscripts(load))
-        steps = (atom for atom in offset.atoms if atom is var or (atom.op == "remainder" and atom.args[0] is var))
-        if not (step := next((atom for atom in steps if offset.split(atom)[0].value == 1), None)):
-            return False
-        if step is not var and step.args[1].op == "const" and step.args[1].attr % width:
-            return False
-        rest = offset.split(step)[1]
-        is_whole = var.extent.op != "const" or var.extent.attr % width == 0
-        return is_whole and all(n % width == 0 or any(not a.free for a in atoms) for atoms, n in rest.terms.items())
-
+    value, width = factor.value, VECTOR_BYTES // factor.dtype.bytes
+    loads = [
+        load for load in _loads(host, value, outer, inner) if load is unconverted(value) or host.placement.safe(load)
+    ]
     can_transpose = host.target.name != "cuda" or factor.dtype.bytes == 2  # as `ldmatrix` can
-    sure = [load for load in loads if load is factor.value or host.placement.safe(load) or not _is_in_arm(factor, load)]
-    return next((var for var in (inner, outer)[: 1 + can_transpose] if any(is_dense(x, var) for x in sure)), None)
+    axes = (inner, outer)[: 1 + can_transpose]
+    return next((var for var in axes if any(_when_dense(host, load, var, width) != 0 for load in loads)), None)
 
 
-def _is_in_arm(factor: Factor, load: Node) -> bool:
-    node = factor.value
-    while node.op in ("cast", "tf32"):
-        node = node.args[0]
-    return node is not load
+def _step(host: PlanBuilder, load: Node, var: Node) -> tuple[Node, int]:
+    """`var` or its last digit, and how much further `load` reads for its next value: 0 unless that is near."""
+    offset = flat_offset(host.b, *subscripts(load))
+    steps = (atom for atom in offset.atoms if atom is var or (atom.op == "remainder" and atom.args[0] is var))
+    found = ((atom, offset.split(atom)[0].value or 0) for atom in sorted(steps, key=hash))
+    return next((each for each in found if 0 < abs(each[1]) <= _NEAR), (var, 0))
 
 
-class Stager:
+def _when_dense(host: PlanBuilder, load: Node, var: Node, width: int) -> h.Expr:
+    """The sizes at which each run of `width` values of `var` reads one aligned run of elements."""
+    step, stride = _step(host, load, var)
+    if stride != 1:
+        return 0
+    rest = flat_offset(host.b, *subscripts(load)).split(step)[1]
+    uses = [node for node in walk(rest.atoms, lambda node: var in node.free) if var in node.args]
+    if var in rest.atoms or any(use.op != "quotient" or use.args[1].free for use in uses):
+        return 0
+    lengths = [var.extent, *(each.args[1] for each in (step, *uses) if each is not var)]
+    conditions = []
+    for multiple in (rest, *map(Polynomial.of, lengths)):
+        for atoms, times in multiple.terms.items():
+            sizes = (host.size(atom) for atom in atoms if not atom.free and host.knows(atom))
+            conditions.append(h.divides(width // gcd(times, width), h.product(*sizes)))
+    return h.every(*conditions)
+
+
+class Stager(ABC):
     """`fetch` starts the loads of a tile, and `commit` finishes it; other work goes between them.
 
     Past the end of the outer axis a tile repeats the last elements, and past the end of the sum it has zeros.
@@ -98,15 +109,22 @@ class Stager:
     is_asynchronous = False
 
     def __init__(
-        self, code: ScalarCodegen, factor: Factor, outer: Side, inner: Side, transposed: bool, lanes_across: bool
+        self, code: ScalarCodegen, factor: Factor, outer: Side, inner: Side, threads: Value, transposed: bool
     ) -> None:
-        """The rows of a tile run along `inner`, unless it is `transposed`; so do lanes, unless `lanes_across`."""
+        """The rows of a tile run along `inner`, unless it is `transposed`."""
         self.code, self.k, self.value, self.dtype = code, code.k, factor.value, factor.dtype
-        self.outer, self.inner, self.transposed, self._lanes_across = outer, inner, transposed, lanes_across
+        self.outer, self.inner, self.transposed, self._threads = outer, inner, transposed, threads
         self.name, self.chunk = name_of(code.host, factor.value), VECTOR_BYTES // factor.dtype.bytes
         self.area = self.k.mul(outer.length, inner.length)
-        self.pitch = (outer if transposed else inner).length
-        self._each = self.k.prim("quotient", self.area, THREADS)
+        self._along = outer if transposed else inner
+        self.pitch = self._along.length
+        self._each = self.k.prim("quotient", self.area, threads)
+        # The tile's own type does the last rounding.
+        is_rounded_last = (
+            self.value.op == "cast" and self.value.dtype is self.dtype and self.value.attr in (None, OPERAND)
+        )
+        if is_rounded_last and self.value.args[0].dtype.working is self.dtype.working:
+            self.value = self.value.args[0]
         self._prepare()
 
     def place(self, pool: Value, start: Operand, stages: Operand = 1) -> Value:
@@ -119,75 +137,81 @@ class Stager:
         row, column = (inner, outer) if self.transposed else (outer, inner)
         return self.k.make("swizzle", SMALL, row, column, self.pitch, attr=self.chunk)
 
-    def fetch(self, corner: Corner, stage: Operand = 0) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def fetch(self, corner: Corner, stage: Operand = 0) -> None: ...
 
-    def commit(self, corner: Corner, stage: Operand = 0) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def commit(self, corner: Corner, stage: Operand = 0) -> None: ...
 
-    def _prepare(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _prepare(self) -> None: ...
 
     @contextmanager
     def _runs(self, width: Operand) -> Iterator[tuple[Value, Value, Value]]:
         """A loop over this thread's runs of `width` elements: where it keeps each, and its place along both axes."""
         k = self.k
         with k.loop("slot", 0, self._each, width, "full") as slot, k.also_for(self.value.origins):
-            at = k.add(k.mul(slot, THREADS), k.mul(k.place("thread_index"), width), name="at")
-            if self._lanes_across and not self.transposed:
-                run = k.add(k.mul(k.prim("quotient", slot, width), THREADS), k.place("thread_index"), name="run")
-                row = k.prim("remainder", run, self.outer.length, name="row")
-                yield slot, row, k.mul(k.prim("quotient", run, self.outer.length), width, name="column")
-            else:
-                row, column = (
-                    k.prim("quotient", at, self.pitch, name="row"),
-                    k.prim("remainder", at, self.pitch, name="column"),
-                )
-                yield (slot, column, row) if self.transposed else (slot, row, column)
+            row, column = self._place(slot, width)
+            row.name, column.name = "row", "column"
+            yield (slot, column, row) if self.transposed else (slot, row, column)
+
+    def _place(self, slot: Value, width: Operand) -> tuple[Value, Value]:
+        k = self.k
+        at = k.add(k.mul(slot, self._threads), k.mul(k.place("thread_index"), width), name="at")
+        return k.prim("quotient", at, self.pitch), k.prim("remainder", at, self.pitch)
 
     def _indices(self, corner: Corner, outer: Value, inner: Value, width: Operand = 1) -> Mapping[Node, Value]:
         """Those of the run of `width` elements that stands in for the one at that place."""
-        k, found = self.k, {}
-        for side, start, at, name in (
-            (self.outer, corner.outer, outer, "line"),
-            (self.inner, corner.inner, inner, "k"),
-        ):
-            found[side.var] = k.add(start, at, name=f"{self.name}_{name}")
-            if corner.stop if side is self.inner else not is_whole(self.code, side):
-                length = width if side.length is self.pitch and (side is self.outer) == self.transposed else 1
-                last = k.prim("sub", self.code.index(side.var.extent), length)
-                found[side.var].name = ""
-                found[side.var] = k.prim("min", found[side.var], last, name=f"{self.name}_{name}")
-        return found
+        k = self.k
+
+        def index(side: Side, start: Value, at: Value, may_pass: bool, name: str) -> Value:
+            if not may_pass:
+                return k.add(start, at, name=name)
+            last = k.prim("sub", self.code.index(side.var.extent), width if side is self._along else 1)
+            return k.prim("min", k.add(start, at), last, name=name)
+
+        return {
+            self.outer.var: index(self.outer, corner.outer, outer, not self.outer.is_whole, "line"),
+            self.inner.var: index(self.inner, corner.inner, inner, bool(corner.stop), "term"),
+        }
 
     def _is_inside(self, corner: Corner, inner: Value) -> Value | None:
         return corner.stop and self.k.prim("lt", self.k.add(corner.inner, inner), corner.stop)
 
-    def _keep(self, results: Value, at: Value, inside: Value | None) -> None:
-        k, value = self.k, self.k.cast(self.code.value(self.value), self.dtype.working)
-        if not inside:
-            k.store(results, at, value)
-        elif self.dtype.is_fp8:  # it has no constants
-            bits = k.prim("select", inside, k.make("bitcast", U8, value), k.const(0, U8))
-            k.store(results, at, k.make("bitcast", self.dtype, bits))
-        else:
-            k.store(results, at, k.prim("select", inside, value, k.const(0, self.dtype.working)))
-
     def _start(self, stage: Operand, outer: Value, inner: Value) -> Value:
         return self.k.add(self.k.mul(stage, self.area), self.offset(outer, inner), name="place")
 
+    def _zero(self) -> Value:
+        k = self.k
+        return k.make("bitcast", self.dtype, k.const(0, U8)) if self.dtype.is_fp8 else k.const(0, self.dtype.working)
 
-def is_whole(code: ScalarCodegen, side: Side) -> bool:
-    """Whether tiles are known to cover the axis exactly."""
-    extent, length = side.var.extent, code.k.number(side.length)
-    return bool(length and extent.op == "const" and extent.attr % length == 0)
+
+class _Copier(Stager):
+    """The tile is copied in the background."""
+
+    is_asynchronous = True
+
+    def _prepare(self) -> None:
+        host = self.code.host
+        self.k.aligned += h.conjuncts(_when_dense(host, self.value, self._along.var, self.chunk))
+        self.k.needs_alignment(host.where(subscripts(self.value)[0]).buffer)
+
+    def fetch(self, corner: Corner, stage: Operand = 0) -> None:
+        code, width, (array, indices) = self.code, self.k.constant("WIDTH"), subscripts(self.value)
+        with self._runs(width) as (_, outer, inner), code.scope(self._indices(corner, outer, inner, width)):
+            source = code.view(array).pointer, code.offset(array, indices)
+            inside = filter(None, [self._is_inside(corner, inner)])
+            self.k.do("copy_async", self.tiles, self._start(stage, outer, inner), *source, width, *inside)
+
+    def commit(self, corner: Corner, stage: Operand = 0) -> None:
+        pass
 
 
 class _Converter(Stager):
     """Wide loads wait in registers, and the operand is computed from them on their way to the tile."""
 
     def _prepare(self) -> None:
-        self._strip = strip = Strip(self.code, (self.outer if self.transposed else self.inner).var, [self.value])
+        self._strip = strip = Strip(self.code, self._along.var, [self.value])
         strip.widen(self.chunk)
         strip.require_whole()
         self._packs = strip.declare(self.k.prim("quotient", self._each, strip.lanes_count))
@@ -198,65 +222,93 @@ class _Converter(Stager):
             self._runs(width) as (slot, outer, inner),
             self.code.scope(at := self._indices(corner, outer, inner, width)),
         ):
-            self._strip.fetch(at[self._strip.var], self._packs, slot)
+            self._strip.fetch(at[self._along.var], self._packs, slot)
 
     def commit(self, corner: Corner, stage: Operand = 0) -> None:
-        k, strip, width = self.k, self._strip, self._strip.lanes_count
-        with (
-            self._runs(width) as (slot, outer, inner),
-            self.code.scope(at := self._indices(corner, outer, inner, width)),
-        ):
-            results, inside = k.local(self.dtype, width, f"{self.name}_run"), self._is_inside(corner, inner)
+        code, k, strip, width = self.code, self.k, self._strip, self._strip.lanes_count
+        with self._runs(width) as (slot, outer, inner), code.scope(at := self._indices(corner, outer, inner, width)):
+            results = k.local(self.dtype, width, f"{self.name}_run")
             with strip.lanes(at[strip.var], self._packs, slot):
-                self._keep(results, strip.lane, inside)
-            k.do("store_pack", results, 0, self.tiles, self._start(stage, outer, inner), width)
-
-
-class _Copier(_Converter):
-    """The tile is copied in the background."""
-
-    is_asynchronous = True
-
-    def fetch(self, corner: Corner, stage: Operand = 0) -> None:
-        code, width, (array, indices) = self.code, self._strip.lanes_count, subscripts(self.value)
-        with self._runs(width) as (_, outer, inner), code.scope(self._indices(corner, outer, inner, width)):
-            source = code.view(array).pointer, code.offset(array, indices)
-            inside = filter(None, [self._is_inside(corner, inner)])
-            self.k.do("copy_async", self.tiles, self._start(stage, outer, inner), *source, width, *inside)
-
-    def commit(self, corner: Corner, stage: Operand = 0) -> None:
-        pass
+                k.store(results, strip.lane, k.cast(code.value(self.value), self.dtype.working))
+            k.do("store_pack", results, 0, self.tiles, place := self._start(stage, outer, inner), width)
+            if inside := self._is_inside(corner, inner):  # a store that is seldom made beats a choice for each element
+                with k.when(k.prim("not", inside)):
+                    zeros = k.local(self.dtype, width, "zeros")
+                    with strip.each_lane() as lane:
+                        k.store(zeros, lane, self._zero())
+                    k.do("store_pack", zeros, 0, self.tiles, place, width)
 
 
 class _Gatherer(Stager):
     """Each element is loaded by itself, as those of a convolution's windows are. A thread stores 16 bytes at once."""
 
     def _prepare(self) -> None:
-        self._loaded = self.value
-        while self._loaded.op in ("cast", "tf32"):
-            self._loaded = self._loaded.args[0]
-        dtype = self._loaded.dtype if self._loaded.op == "index" else self._loaded.dtype.working
-        is_stored_wider = dtype.is_half and self.code.host.buffers[self._buffer].element is not dtype
-        self._items = self.k.local(dtype.working if is_stored_wider else dtype, self._each, f"{self.name}_items")
+        host, self._loaded = self.code.host, unconverted(self.value)
+        loads = _loads(host, self._loaded, self.outer.var, self.inner.var)
+        pitch = int(self.k.number(self.pitch) or 1)  # a template constant is a power of two
+        self._lanes_across = pitch.bit_count() == 1 and any(_step(host, load, self.outer.var)[1] for load in loads)
+        # An offset is a sum of one part for each axis, which the elements of a row or a column then share.
+        self._offsets, flat = dict[Node, Polynomial](), dict[Node, Node]()
+        for load in filter(partial(_is_affine, host), loads):
+            (array, indices), offset = subscripts(load), host.b.state(I64)
+            self._offsets[offset] = flat_offset(host.b, array, indices)
+            flat[load] = host.b.index(array, *[host.b.zero] * (len(indices) - 1), offset)
+        (self._read,) = replaced(host.b, [self._loaded], flat)
+        stored = _buffer_type(host, self._loaded) if is_load(host, self._loaded) else None
+        dtype = stored if isinstance(stored, Scalar) else self._loaded.dtype.working
+        self._items = self.k.local(dtype, self._each, f"{self.name}_items")
 
-    @property
-    def _buffer(self) -> str:
-        return self.code.host.where(subscripts(self._loaded)[0]).buffer
+    def _place(self, slot: Value, width: Operand) -> tuple[Value, Value]:
+        if not self._lanes_across:
+            return super()._place(slot, width)
+        k, thread = self.k, self.k.place("thread_index")
+        lanes = k.prim("quotient", k.mul(self._threads, width), self.pitch, name="lanes_across")
+        row = k.add(k.mul(k.prim("quotient", slot, width), lanes), k.prim("remainder", thread, lanes))
+        return row, k.mul(k.prim("quotient", thread, lanes), width)
+
+    def _digit(self, node: Node) -> Value:
+        k = self.k
+        if node.op not in ("quotient", "remainder"):
+            return k.cast(self.code.index(node), INDEX)
+        divisor = self.code.index(node.args[1])  # it may be known to be positive only in the load's own arm
+        return k.prim(node.op, self._digit(node.args[0]), divisor if k.number(divisor) else k.prim("max", divisor, 1))
+
+    def _offset(self, offset: Polynomial) -> Value:
+        k, parts = self.k, (list[Value](), list[Value]())
+        for atoms, times in offset.terms.items():
+            factors = map(self._digit, sorted(atoms, key=lambda atom: bool(atom.free)))
+            parts[any(self.inner.var in atom.free for atom in atoms)].append(k.mul(k.const(times, INDEX), *factors))
+        return k.add(k.add(*parts[0], name="line_start"), k.add(*parts[1], name="term_offset"))
 
     def fetch(self, corner: Corner, stage: Operand = 0) -> None:
         code, k = self.code, self.k
         with (
             self._runs(self.chunk) as (slot, outer, inner),
-            k.loop("v", 0, self.chunk, unroll="full") as v,
+            k.loop("e", 0, self.chunk, unroll="full") as v,
             code.scope(self._indices(corner, outer, k.add(inner, v))),
+            code.scope({node: self._offset(offset) for node, offset in self._offsets.items()}),
         ):
-            k.store(self._items, k.add(slot, v), code.value(self._loaded))
+            k.store(self._items, k.add(slot, v), code.value(self._read))
 
     def commit(self, corner: Corner, stage: Operand = 0) -> None:
         code, k = self.code, self.k
         with self._runs(self.chunk) as (slot, outer, inner):
             results = k.local(self.dtype, self.chunk, f"{self.name}_run")
-            with k.loop("v", 0, self.chunk, unroll="full") as v, code.scope():
-                code.define(self._loaded, k.load(self._items, k.add(slot, v)))
-                self._keep(results, v, self._is_inside(corner, k.add(inner, v)))
+            with k.loop("e", 0, self.chunk, unroll="full") as v, code.scope():
+                code.define(self._loaded, k.cast(k.load(self._items, k.add(slot, v)), self._loaded.dtype.working))
+                k.store(results, v, k.cast(code.value(self.value), self.dtype.working))
+                if inside := self._is_inside(corner, k.add(inner, v)):
+                    with k.when(k.prim("not", inside)):
+                        k.store(results, v, self._zero())
             k.do("store_pack", results, 0, self.tiles, self._start(stage, outer, inner), self.chunk)
+
+
+def _is_affine(host: PlanBuilder, load: Node) -> bool:
+    """Whether the offset of `load` is made of sizes, loop indices and their digits, and so may be computed anywhere."""
+
+    def is_digit(node: Node) -> bool:
+        if node.op in ("quotient", "remainder"):
+            return is_digit(node.args[0]) and host.knows(node.args[1])
+        return node.op in ("var", "size")
+
+    return all(map(is_digit, flat_offset(host.b, *subscripts(load)).atoms))

@@ -3,30 +3,42 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ikun.lowering.kernel.builder import KernelBuilder
-from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.codegen.kernel_writer import LaunchConfig
-from ikun.lowering.schedule.gpu.products.staging import THREADS
+from ikun.lowering.kernel.ir import Pointer, Value
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.target import Target, most_shared_bytes
 from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Node
+from ikun.model.ir.scalars import U8
 
-_OLDEST = 75
+_MOST_SPLITS = 64
 
 
 def shared_limit(target: Target) -> int:
-    """On CUDA, what the oldest GPU with matrix instructions has. It also lets three blocks share an H100's."""
-    return most_shared_bytes(_OLDEST) if target.name == "cuda" else target.shared_bytes
+    """On CUDA, what the oldest GPU with matrix instructions has."""
+    return most_shared_bytes(75) if target.name == "cuda" else target.shared_bytes
+
+
+class Side(NamedTuple):
+    """An axis of a tile."""
+
+    var: Node
+    length: Value
+    is_whole: bool  # tiles are known to cover the axis exactly
 
 
 class Tiling(NamedTuple):
     suffix: str
     when: h.Expr
-    constants: Mapping[str, int]
+    constants: Mapping[str, int]  # with THREADS and WIDTH
     shared: int  # bytes
 
-    def config(self, grid: Sequence[h.Expr], target: Target) -> LaunchConfig:
-        dynamic = self.shared if target.name == "cuda" else 0
-        return LaunchConfig(grid, [THREADS], THREADS, self.constants, self.when, self.suffix, shared=dynamic)
+
+Measure = Callable[[Tiling], h.Expr]
+
+
+def most_splits(length: h.Expr, shortest: int) -> h.Expr:
+    return h.clamp(h.call("floordiv", length, shortest), 1, _MOST_SPLITS)
 
 
 class Tilings:
@@ -35,17 +47,43 @@ class Tilings:
     def __init__(self, tilings: Sequence[Tiling]) -> None:
         *aligned, unaligned = (tiling for tiling in tilings if tiling.when != 0)
         self.reachable = [*aligned[: 1 + [tiling.when for tiling in aligned].index(1)], unaligned]
-        self.most_shared = max(tiling.shared for tiling in self.reachable)
 
-    def value(self, k: KernelBuilder, name: str) -> Value:
+    def value(self, k: KernelWriter, name: str) -> Value:
         """A number if they all agree on it, and else a template constant."""
         numbers = {tiling.constants[name] for tiling in self.reachable}
         return k.constant(name) if len(numbers) > 1 else k.const(numbers.pop())
 
-    def chosen(self, measure: Callable[[Tiling], h.Expr]) -> h.Expr:
+    def side(self, k: KernelWriter, var: Node, name: str) -> Side:
+        extent, lengths = var.extent, (tiling.constants[name] for tiling in self.reachable)
+        return Side(var, self.value(k, name), extent.op == "const" and all(extent.attr % n == 0 for n in lengths))
+
+    def pool(self, k: KernelWriter) -> Value:
+        """The bytes that the tiles are cut from. On CUDA each launch asks for its own number."""
+        if k.host.target.name == "cuda":
+            return k.make("dynamic_shared", Pointer(U8, "shared"), name="shared_memory")
+        return k.shared(U8, max(tiling.shared for tiling in self.reachable), "shared_memory")
+
+    def splits(self, host: PlanBuilder, tiles: Measure, busy_blocks: Measure, length: h.Expr, shortest: int) -> h.Expr:
+        """Among how many blocks to split a sum of that length, so that there are enough to fill the device."""
+        if (most := most_splits(length, shortest)) == 1:
+            return 1
+        idle = h.call("floordiv", self._chosen(busy_blocks), h.call("max", host.let("tiles", self._chosen(tiles)), 1))
+        return host.let("splits", h.clamp(idle, 1, most))
+
+    def _chosen(self, measure: Measure) -> h.Expr:
         """The measure of the one that aligned data would get."""
         *others, last, _ = self.reachable
         found = measure(last)
         for tiling in reversed(others):
-            found = h.call("select", tiling.when, measure(tiling), found)
+            found = found if measure(tiling) == found else h.call("select", tiling.when, measure(tiling), found)
         return found
+
+    def launch(self, k: KernelWriter, comment: str, blocks: Measure, splits: h.Expr) -> None:
+        configs = []
+        for each in self.reachable:
+            threads, dynamic = each.constants["THREADS"], each.shared if k.host.target.name == "cuda" else 0
+            grid = [blocks(each), splits]
+            configs.append(
+                LaunchConfig(grid, [threads], threads, each.constants, each.when, each.suffix, shared=dynamic)
+            )
+        k.launch(comment, configs)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from ikun.lowering.analysis.forms import is_short
 from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load
 from ikun.lowering.schedule.codegen.kernel_writer import Job
-from ikun.lowering.schedule.gpu.products.matmul import TILES, Matmul
-from ikun.lowering.schedule.gpu.tiles.grid import can_grant
 from ikun.lowering.schedule.gpu.tiles.matmul import product
 from ikun.lowering.schedule.gpu.tiles.matmul_reduction import folded_product
 from ikun.lowering.schedule.gpu.tiles.records import is_interleaved, records
@@ -23,9 +21,6 @@ def schedule_tiled(job: Job, plain: Callable[[], None]) -> None:
     shape = job.writes[0].node.shape
     if all(node.shape == shape and len(nest(node)[0]) == len(shape) for node, _ in job.writes):
         axes = Nest(job)
-        if can_grant(job, {"tiled": TILES}) and not isinstance(matmul := Matmul.of(axes), str):
-            job.host.either(matmul.when, matmul.write, plain)
-            return
         if stencil(axes) or product(axes, plain) or folded_product(axes, plain) or transposed(axes, plain):
             return
     if not records(job):
