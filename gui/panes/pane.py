@@ -41,6 +41,11 @@ class Pane(QWidget):
         if self._is_outdated and self.is_in_view:
             self._is_outdated = False
             self.refresh()
+        elif not self.is_in_view:
+            self.rest()
+
+    def rest(self) -> None:
+        """The pane is out of view, so any work that it has begun can stop."""
 
     def _catch_up_soon(self) -> None:
         QTimer.singleShot(0, self, self._catch_up)

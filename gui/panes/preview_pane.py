@@ -150,13 +150,17 @@ class PreviewPane(Pane):
             self._say("")
             self.banner.say("The preview was stopped.", offer=("Try again", self.refresh))
 
+    def rest(self) -> None:
+        self.rounds.set_playing(False)
+        if self.live.previewer.has(Preview):
+            self.live.previewer.cancel(Preview)  # it may be at work on an endless loop
+            self.outdate()
+
     def _selected(self) -> None:
         if self._subject() != self.node:
             self.outdate()
 
     def _values_changed(self) -> None:
-        if not self.is_in_view:
-            self.live.previewer.cancel(Preview)  # it may be at work on an endless loop
         if not self.live.is_paused:
             self.outdate()
 
