@@ -1,5 +1,6 @@
 """Keeps the types, diagnostics and code of the document in view up to date."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,7 +48,7 @@ class Live(QObject):
     edited = Signal()  # in a way that changes the code
     values_changed = Signal()  # by such an edit, by one of the samples, or by new trust
     files_reread = Signal()  # values may have changed
-    settings_changed = Signal()  # the target in view, the passes that are off, or pausing
+    settings_changed = Signal()  # the target in view, the passes that are off, the sizes, or pausing
 
     def __init__(self, parent: QObject | None = None) -> None:
         super().__init__(parent)
@@ -61,6 +62,7 @@ class Live(QObject):
         self._mirrors = (self.compiler, self.previewer, self.runner, self.checker, self.profiler)
         self.target = "cuda"
         self.is_paused = False
+        self.fixes_sizes = True  # the code is only for the samples' sizes
         self._no_document = self.document = Document(parent=self)
         self._also_shown: tuple[str, ...] = ()
         self._results: WeakKeyDictionary[Document, Results] = WeakKeyDictionary()
@@ -83,7 +85,7 @@ class Live(QObject):
 
     @property
     def build(self) -> Build:
-        return Build(self.target, self.results.skip)
+        return Build(self.target, self.results.skip, self.fixes_sizes)
 
     @property
     def targets(self) -> list[str]:
@@ -117,6 +119,11 @@ class Live(QObject):
     def set_skipped(self, names: Iterable[str]) -> None:
         self.results.skip = frozenset(names)
         self._recompile()
+        self.settings_changed.emit()
+
+    def set_fixes_sizes(self, fixes: bool) -> None:
+        self.fixes_sizes = fixes
+        self._recompile(even_if_paused=True)
         self.settings_changed.emit()
 
     def set_paused(self, paused: bool) -> None:
@@ -206,7 +213,7 @@ class Live(QObject):
         alters_values = step.alters_code or (step.alters_meaning and _alters_samples(step))
         for worker in self._mirrors:
             worker.note(step.nodes, step.alters_code, alters_values)
-        if step.alters_code:
+        if step.alters_code or (alters_values and self.fixes_sizes and _may_alter_sizes(step)):
             self._recompile()
             self.edited.emit()
         if alters_values:
@@ -241,7 +248,11 @@ class Live(QObject):
             return
         codes = self.results.codes
         targets = [each for each in self.targets if even_if_paused or not self.is_paused or each not in codes]
-        job = Compile({each: codes[each].source.lines if each in codes else () for each in targets}, self.results.skip)
+        job = Compile(
+            {each: codes[each].source.lines if each in codes else () for each in targets},
+            self.results.skip,
+            self.fixes_sizes,
+        )
 
         def failed(failure: Failure) -> None:
             found = Diagnostic(failure.node, Severity.ERROR, failure.message)
@@ -264,6 +275,15 @@ class Live(QObject):
 
 def _names_a_file(stored: Mapping[str, Any]) -> bool:
     return stored["kind"] in ("Import", "CrossLangCall") or "'path':" in repr(stored["data"].get("sample"))
+
+
+def _may_alter_sizes(step: Step) -> bool:
+    """Sizes come from the graph's `samples`, from files and listed values, and from inputs that are whole numbers."""
+    nodes = [node.data for node in (*step.nodes.values(), *step.nodes_before.values()) if node]
+    return step.data.get("samples") != step.data_before.get("samples") or any(
+        re.search("'(path|values)':", repr(data.get("sample"))) or re.fullmatch(r"[iu]\d+", str(data.get("type")))
+        for data in nodes
+    )
 
 
 def _alters_samples(step: Step) -> bool:

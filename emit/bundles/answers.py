@@ -21,7 +21,7 @@ from ikun.model.ir.structured import field_of
 from ikun.model.samples.variants import accepted, generated_samples
 
 # The longest that an axis may be, and the most elements in all: the first that works is taken.
-ATTEMPTS = ((256, 4000), (32, 4000), (8, 4000), (2, 4000), (1 << 62, 100_000))
+ATTEMPTS = ((256, 4000), (32, 4000), (8, 4000), (2, 4000), (1 << 62, 100_000), (2, 100_000))
 BUDGET = 300_000_000  # of the interpreter's work, so that a loop that never ends does not hold up an export
 TOLERANCES = {"f8e4m3": 0.13, "f8e5m2": 0.26, "f16": 4e-3, "bf16": 3e-2, "f32": 2e-4, "f64": 1e-9}
 
@@ -54,6 +54,7 @@ def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> C
             samples.sizes |= {
                 name: min(size, longest) for name, size in samples.sizes.items() if name not in samples.fixed_by
             }
+            samples.sizes |= program.sizes
             if sum(samples.field(one.name, path).size for one in program.inputs for path in one.fields) > most:
                 continue
             inputs, outputs = accepted(run, samples.arguments(one.name for one in program.inputs))

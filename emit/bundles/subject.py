@@ -67,8 +67,6 @@ class Subject:
     @functools.cached_property
     def case(self) -> Case | None:
         try:
-            if self.options.sizes:
-                raise NoAnswers("the sizes are fixed")
             return known_case(self.graph, with_fixed_sizes(self.program, self.options.sizes), self.foreign)
         except NoAnswers as reason:
             self.notes.append(f"The self-test has no known answers: {reason}")

@@ -13,7 +13,7 @@ from ikun.model.ir.size_expr import Aligned, Call, Expr, Variable
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "/", "mod": "%", "and": "&&", "or": "||"}
 _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _MIRRORED = {"lt": ">", "le": ">="}
-_ROUND = 1 << 24
+_ROUND = 1 << 26  # the bound on 32-bit indices is a multiple of this, and reads best in hexadecimal
 _show = Printer(CPU).show
 
 Errors = Mapping[tuple[str, object], str]
@@ -38,7 +38,7 @@ def _tree(expr: Expr, named: Mapping[Expr, str]) -> tree.Expr:
 
     match expr:
         case int():
-            return tree.Literal(hex(expr) if expr > _ROUND and expr % _ROUND == 0 else str(expr))
+            return tree.Literal(hex(expr) if 1 << 30 < expr < 1 << 31 and expr % _ROUND == 0 else str(expr))
         case Variable():
             return tree.Var(plain(expr.name))
         case Aligned():

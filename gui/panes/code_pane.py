@@ -84,6 +84,8 @@ class CodePane(Pane):
         self.show_ptx = action(self, "PTX, SASS and Registers", "binary", self._toggle_ptx, checkable=True)
         self.show_plan = action(self, "Launch Plan", "workflow", self._arrange, checkable=True)
         self.pause = action(self, "Pause Live Updates", "pause", self._toggle_pause, "Ctrl+Shift+L", checkable=True)
+        self.all_sizes = action(self, "All Sizes", "", self._toggle_sizes, checkable=True)
+        self.all_sizes.setToolTip("Show the code that serves every size. Otherwise it is only for the samples' sizes.")
         self.find_text = action(self, "Find in the Code", "search", self.find_bar.open)
         self.copy = action(self, "Copy the Source", "copy", self._copy, "Ctrl+Shift+C")
         self.fold = action(self, "Fold Every Kernel", "fold-vertical", self._fold, checkable=True)
@@ -101,7 +103,7 @@ class CodePane(Pane):
         self._rows.addWidget(columns)
         self._rows.setStretchFactor(1, 1)
         tools = map(button, (self.show_ptx, self.show_plan, self.fold, self.find_text, self.copy, self.pause))
-        bar = row(self.tabs, self._beside_button(), self.note, *tools, margins=(4, 0))
+        bar = row(self.tabs, self._beside_button(), self.note, button(self.all_sizes), *tools, margins=(4, 0))
         self.setLayout(layout := column(bar, self._rows, self.find_bar))
         layout.setStretchFactor(self._rows, 1)
 
@@ -147,6 +149,15 @@ class CodePane(Pane):
             self.tabs.setCurrentIndex(list(TARGETS).index("cuda"))
         self._arrange()
 
+    def _toggle_sizes(self) -> None:
+        if self.all_sizes.isChecked() == self.live.fixes_sizes:
+            self.live.set_fixes_sizes(not self.all_sizes.isChecked())
+
+    @property
+    def _only_for(self) -> str:
+        code = self.live.results.codes.get(self.live.target)
+        return f"only for {code.fixed}" if code and code.fixed else ""
+
     def _toggle_pause(self) -> None:
         if self.pause.isChecked() != self.live.is_paused:
             self.live.set_paused(self.pause.isChecked())
@@ -161,7 +172,9 @@ class CodePane(Pane):
         self._document = live.results
         self.pause.setChecked(live.is_paused)
         skipped = len(live.results.skip)
-        self.note.set_text(f"  {counted(skipped, 'pass', 'passes')} off" if skipped else "", "yellow")
+        notes = [f"{counted(skipped, 'pass', 'passes')} off"] * bool(skipped) + [self._only_for]
+        self.note.set_text(f"  {', '.join(filter(None, notes))}".rstrip(), "yellow" if skipped else "muted")
+        self.all_sizes.setChecked(not live.fixes_sizes)
         self.find_bar.search()
         if self._is_compiling:
             self._slow.start()
@@ -195,7 +208,8 @@ class CodePane(Pane):
     def _copy(self) -> None:
         if self.source.view.listing.lines:
             QGuiApplication.clipboard().setText(f"{self.source.view.listing}\n")
-            self.note.set_text("  Copied, though stale" if self.source.view.is_stale else "  Copied", "muted")
+            notes = ["  Copied", "though stale" * self.source.view.is_stale, self._only_for]
+            self.note.set_text(", ".join(filter(None, notes)), "muted")
 
     def _fold(self) -> None:
         for view in self._views():

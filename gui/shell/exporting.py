@@ -37,10 +37,10 @@ def _protect_inputs(page: Page, path: Path) -> None:
     protect_inputs([path], page.document.graph)
 
 
-def export_source(bench: Workbench, page: Page, target: str) -> None:
+def export_source(bench: Workbench, page: Page, target: str, fixes_sizes: bool = False) -> None:
     (language, suffix), name = SOURCES[target], page.document.graph.name
     with _reporting(bench):
-        if (source := wait_for(bench, ExportSource(target), "Export", _REFUSAL)) is None:
+        if (source := wait_for(bench, ExportSource(target, fixes_sizes), "Export", _REFUSAL)) is None:
             return
         if path := choose_new_file(
             bench, usual_folder(bench), f"Export {language}", name, f"{language} (*{suffix})", (suffix,)
@@ -61,21 +61,19 @@ def export_picture(bench: Workbench, page: Page, suffix: str) -> None:
             bench.announced.emit(f"Exported {path}")
 
 
-def choose_bundle(bench: Workbench, page: Page) -> None:
+def choose_bundle(bench: Workbench, page: Page, fixes_sizes: bool = False) -> None:
     from ikun.emit.bundles import KINDS
 
-    style = ("accent", "package")
-    choices = [
-        Choice(kind, partial(export_bundle, bench, page, kind), "", style, about) for kind, about in KINDS.items()
-    ]
+    style, export = ("accent", "package"), partial(export_bundle, bench, page, fixes_sizes=fixes_sizes)
+    choices = [Choice(kind, partial(export, kind), "", style, about) for kind, about in KINDS.items()]
     about = "A torch bundle whose gradient is computed by a second graph, which you choose next."
-    choices.append(
-        Choice("torch, with a backward graph", partial(export_bundle, bench, page, "torch", True), "", style, about)
-    )
+    choices.append(Choice("torch, with a backward graph", partial(export, "torch", True), "", style, about))
     Picker(page.canvas, "Export as", choices)
 
 
-def export_bundle(bench: Workbench, page: Page, kind: str, with_backward: bool = False) -> None:
+def export_bundle(
+    bench: Workbench, page: Page, kind: str, with_backward: bool = False, fixes_sizes: bool = False
+) -> None:
     from ikun.emit.bundles import WouldOverwrite, write_bundle
 
     with _reporting(bench):
@@ -84,7 +82,7 @@ def export_bundle(bench: Workbench, page: Page, kind: str, with_backward: bool =
             backward = QFileDialog.getOpenFileName(bench, "The Backward Graph", start, GRAPH_FILTER)[0]
             if not backward:
                 return
-        job = ExportBundle(kind, backward, bench.live.results.trusted)
+        job = ExportBundle(kind, backward, bench.live.results.trusted, fixes_sizes)
         if (bundle := wait_for(bench, job, "Export", _REFUSAL)) is None:
             return
         if not (folder := QFileDialog.getExistingDirectory(bench, "Export into Folder", start)):

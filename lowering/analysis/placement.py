@@ -119,7 +119,7 @@ class Placement:
         if not all(self._safe[arg] for arg in _operands(node)):
             return False
         # A count that comes from data may be as good as endless.
-        if not all(self.ranges.interval(var.extent).length for var in node.args[: node.bound] if var.op == "var"):
+        if not all(self.ranges.is_length(var.extent) for var in node.args[: node.bound] if var.op == "var"):
             return False
         if node.op == "index":
             return self.ranges.in_range(node.args[1], node.args[0].shape[0])

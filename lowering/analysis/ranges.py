@@ -13,6 +13,7 @@ Facts = Sequence[Polynomial]
 
 # What is assumed of any array that memory can hold.
 _LONGEST_AXIS, _LARGEST_AREA = 1 << 40, 1 << 58
+_LONGEST_FIXED = 1 << 32
 _PROOF_STEPS = 60
 OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "le": "gt", "gt": "le"}
 _TRACKED = frozenset(
@@ -26,6 +27,10 @@ class Interval(NamedTuple):
     high: int
     exact: bool = True  # the node's own operation cannot wrap
     length: bool = False  # it is about as large as an axis, so a product of two is about as large as an array
+
+
+def _is_fixed_length(extent: Node) -> bool:
+    return extent.op == "const" and extent.attr <= _LONGEST_FIXED
 
 
 def counted(node: Node) -> Node | None:
@@ -82,6 +87,10 @@ class Ranges:
 
     def at_least(self, node: Node, least: int, facts: Facts = ()) -> bool:
         return self.nonnegative(self.form(node) - least, [*facts, *self.running(node)])
+
+    def is_length(self, extent: Node) -> bool:
+        """Whether a loop of that extent is no longer than an array could be. A fixed size may be any such number."""
+        return self.interval(extent).length or _is_fixed_length(extent)
 
     def in_range(self, index: Node, length: Node) -> bool:
         if index.op == "var" and index.extent is length:
@@ -193,7 +202,9 @@ class Ranges:
         if node.op == "trap":
             return Interval(0, 0, length=True)
         if node.op == "var" or counted(node):
-            return Interval(0, max(args[0].high - (node.op == "var"), 0), length=args[0].length)
+            return Interval(
+                0, max(args[0].high - (node.op == "var"), 0), length=args[0].length or _is_fixed_length(node.args[0])
+            )
         if not args:
             return anything
         low, high = _ends(node.op, args) or anything[:2]

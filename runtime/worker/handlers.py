@@ -1,14 +1,19 @@
 """How each job is done. What only some jobs need, such as NumPy and the devices, is imported by those."""
 
+from dataclasses import replace
 from functools import singledispatch
 from typing import Any
 
-from ikun.emit import compile
+from ikun.emit import Compiled, compile
 from ikun.lowering import explain
 from ikun.lowering.explain.listing import NO_ORIGINS, Listing, runs
 from ikun.lowering.explain.plan_graph import plan_graph
+from ikun.lowering.explain.scratch_growth import has_large_scratch, scratch_warnings
 from ikun.lowering.explain.stage_graph import stage_graph
+from ikun.lowering.options import sample_sizes
+from ikun.lowering.pipeline import lower
 from ikun.model.document.file import load
+from ikun.model.elaborate import elaborate
 from ikun.model.errors import Diagnostic, GraphError, Severity
 from ikun.model.operators.folds import Claim
 from ikun.runtime.worker import jobs
@@ -32,7 +37,8 @@ def _compile(job: jobs.Compile, session: Session) -> jobs.Analysis:
     codes: dict[str, jobs.Code | Failure] = {}
     for target, shown in job.shown.items():
         try:
-            lowering, compiled = session.build(jobs.Build(target, job.skip))
+            lowering, compiled = session.build(jobs.Build(target, job.skip, job.fixes_sizes))
+            found += _scratch_warnings(session, compiled, job.skip)
         except Exception as error:
             codes[target] = failure = failure_of(error)
             if elaboration.program is not None:
@@ -42,10 +48,19 @@ def _compile(job: jobs.Compile, session: Session) -> jobs.Analysis:
             source = Listing(compiled.source.split("\n")[:-1], compiled.origins)
             changes, steps = list(runs(shown, source.lines)), explain.summaries(lowering.stages)
             first_kernel = min((lines.start for lines in compiled.kernels.values()), default=0)
-            codes[target] = jobs.Code(source, changes, steps, first_kernel)
+            fixed = ", ".join(f"{name} = {size:,}" for name, size in compiled.plan.signature.fixed)
+            codes[target] = jobs.Code(source, changes, steps, first_kernel, fixed)
             found += [*lowering.diagnostics, *compiled.diagnostics]
     distinct = {(each.node, each.message): each for each in reversed(found)}
     return jobs.Analysis(types, sorts, list(reversed(distinct.values())), codes)
+
+
+def _scratch_warnings(session: Session, compiled: Compiled, skip: frozenset[str]) -> list[Diagnostic]:
+    """How scratch grows shows only with named sizes. That is a second lowering, made only if there is much scratch."""
+    plan, sizes = compiled.plan, sample_sizes(session.graph)
+    if plan.signature.fixed and has_large_scratch(plan):
+        plan = lower(elaborate(session.graph).checked(), compiled.target, skip).result.plan
+    return scratch_warnings(plan, sizes, compiled.target)
 
 
 @answer.register
@@ -80,7 +95,7 @@ def _plan_graph(job: jobs.PlanGraph, session: Session) -> object:
 
 @answer.register
 def _export_source(job: jobs.ExportSource, session: Session) -> str:
-    return compile(session.graph, job.target).source
+    return compile(session.graph, job.target, sizes=sample_sizes(session.graph) if job.fixes_sizes else None).source
 
 
 @answer.register
@@ -89,7 +104,8 @@ def _export_bundle(job: jobs.ExportBundle, session: Session) -> object:
     from ikun.runtime.devices.reference import call_foreign
 
     foreign = call_foreign if session.foreign_calls() <= job.trusted else None
-    return render_bundle(session.graph, job.kind, load(job.backward) if job.backward else None, foreign)
+    sizes = sample_sizes(session.graph) if job.fixes_sizes else None
+    return render_bundle(session.graph, job.kind, load(job.backward) if job.backward else None, foreign, sizes=sizes)
 
 
 @answer.register
@@ -184,7 +200,7 @@ def _check_all(job: jobs.CheckAll, session: Session) -> object:
     from ikun.runtime.worker.running import check
 
     session.require_trust(job.trusted)
-    return check(session, job)
+    return check(session, replace(job, build=replace(job.build, fixes_sizes=False)))  # it chooses sizes itself
 
 
 @answer.register

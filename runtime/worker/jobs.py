@@ -29,6 +29,7 @@ class Code(NamedTuple):
     runs: Runs  # from the source that the editor had to this one
     steps: Sequence[Summary]
     first_kernel: int  # the line after the opening comment and the helpers
+    fixed: str = ""  # the sizes that it is only for, such as "n = 1,000"
 
 
 class Analysis(NamedTuple):
@@ -44,6 +45,7 @@ class Compile(Job[Analysis]):
 
     shown: Mapping[str, Sequence[str]]
     skip: frozenset[str]
+    fixes_sizes: bool = False  # as in `Build`
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Build:
 
     target: str
     skip: frozenset[str]
+    fixes_sizes: bool = False  # only for the sizes of the samples
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class ExportSource(Job[str]):
     """With every pass, whichever the panes have switched off."""
 
     target: str
+    fixes_sizes: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,7 @@ class ExportBundle(Job["Bundle"]):
     kind: str
     backward: str | None  # the path of the gradient's graph
     trusted: frozenset[Foreign]
+    fixes_sizes: bool = False
 
 
 class Assembled(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ikun.emit import Compiled, render
 from ikun.emit.host.base import DeviceLost
+from ikun.lowering.options import Options, sample_sizes
 from ikun.lowering.pipeline import Lowering, lower
 from ikun.model.document.graph import Graph
 from ikun.model.elaborate import Elaboration, elaborate
@@ -41,6 +42,7 @@ class Session:
             self._elaboration, self._current = None, {}
         if is_new or update.alters_values:
             self.last_preview = {}
+            self._current = {build: built for build, built in self._current.items() if not build.fixes_sizes}
         if update.graph is not None:
             self.graph, self._last_good = update.graph, {}
         else:
@@ -59,7 +61,8 @@ class Session:
             # Passes leave traces in the nodes that they start from, and the code must not depend on what ran before.
             program = self.elaboration.checked()
             program, self._was_lowered = elaborate(self.graph).checked() if self._was_lowered else program, True
-            lowering = lower(program, build.target, build.skip)
+            options = Options(sample_sizes(self.graph) if build.fixes_sizes else None)
+            lowering = lower(program, build.target, build.skip, options=options)
             self._current[build] = Built(lowering, render(*lowering.result, build.target))
         self._last_good[build.target] = self._current[build]
         return self._current[build]

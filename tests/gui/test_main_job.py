@@ -50,11 +50,13 @@ def test_saxpy_is_wired_stepped_through_exported_and_run(user, tmp_path, monkeyp
     for target, language, suffix in (("cuda", "CUDA", "cu"), ("metal", "Metal", "metal")):
         path = tmp_path / f"saxpy.{suffix}"
         monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_, path=path: (str(path), ""))
-        user.command(f"Export {language}")
+        user.command(f"Export {language} Source")
         exported = replace(ikun.compile(user.graph, target), source=path.read_text())
         got = runtime.load(exported, f"{target}-sim")(a=2.5, x=x, y=y)["out"]
         np.testing.assert_allclose(got, 2.5 * x + y, rtol=1e-5, atol=1e-6)
-    assert list(panes.live.results.codes["cuda"].source.lines) == (tmp_path / "saxpy.cu").read_text().splitlines()
+    monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(tmp_path / "fixed.cu"), ""))
+    user.command("Export CUDA for the Current Sizes")
+    assert list(panes.live.results.codes["cuda"].source.lines) == (tmp_path / "fixed.cu").read_text().splitlines()
 
 
 def test_softmax_is_exported_within_twenty_gestures(user, tmp_path, monkeypatch):

@@ -227,7 +227,7 @@ def test_every_example_exports_as_every_kind_that_can_take_it(path):
         except GraphError as error:
             refusals.append((kind, str(error)))
             continue
-        assert f"README_{example.name}_{kind}.md" in files
+        assert any(re.fullmatch(rf"README_{example.name}_\w*{kind}.md", name) for name in files)
         for name in (name for name in files if name.endswith(".py")):
             ast.parse(files[name])
     assert all(

@@ -70,7 +70,15 @@ def studio(user):
     studio = Studio(user)
     yield studio
     code, lowering = studio.panes.code, studio.panes.lowering
-    for action in (code.show_ptx, code.show_plan, code.pause, code.fold, lowering.hide_idle, *code.beside.values()):
+    for action in (
+        code.all_sizes,
+        code.show_ptx,
+        code.show_plan,
+        code.pause,
+        code.fold,
+        lowering.hide_idle,
+        *code.beside.values(),
+    ):
         action.setChecked(False)
     for tabs in (code.tabs, lowering.tabs):
         tabs.setCurrentIndex(0)

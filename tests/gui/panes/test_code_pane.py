@@ -42,6 +42,7 @@ def test_a_node_with_no_line_of_its_own_lights_those_of_its_neighbours(studio):
 
 
 def test_changed_lines_flash_and_the_same_lines_stay_in_view(studio):
+    studio.panes.code.all_sizes.setChecked(True)
     studio.open()
     view = studio.panes.code.source.view
     view.scroll_to(line_with(view, "sinf(") - 3)
@@ -67,6 +68,7 @@ def test_an_error_leaves_the_last_good_code_marked_stale(studio):
 
 
 def test_pausing_holds_the_code_but_not_the_types(studio):
+    studio.panes.code.all_sizes.setChecked(True)
     studio.open()
     pane, before = studio.panes.code, studio.source
     studio.press(pane.pause)
@@ -91,6 +93,7 @@ def test_a_target_that_refuses_says_why_and_the_others_go_on(studio):
 
 
 def test_folding_searching_and_copying(studio):
+    studio.panes.code.all_sizes.setChecked(True)
     studio.open()
     pane, view = studio.panes.code, studio.panes.code.source.view
     line = line_with(view, "sinf(")
@@ -112,6 +115,7 @@ def test_folding_searching_and_copying(studio):
 
 @pytest.mark.skipif(not nvrtc.available(), reason="needs the cuda extra")
 def test_ptx_and_sass_are_linked_to_the_source_and_tell_the_registers(studio):
+    studio.panes.code.all_sizes.setChecked(True)
     studio.open(program_graph("sqrt(x)", x="f32[n]"))
     pane, view = studio.panes.code, studio.panes.code.source.view
     studio.press(pane.show_ptx)

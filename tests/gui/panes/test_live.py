@@ -5,13 +5,17 @@ import sys
 from PySide6.QtCore import Qt
 
 import ikun
+from ikun.lowering.options import sample_sizes
 from ikun.runtime.worker.jobs import Compile
 from tests.examples import example
 from tests.model.graphs import export, graph_of, node, program_graph, sym
 
 
 def emitted(studio, target="cuda"):
-    return ikun.compile(studio.document.graph, target).source.removesuffix("\n")
+    graph = studio.document.graph
+    return ikun.compile(
+        graph, target, sizes=sample_sizes(graph) if studio.live.fixes_sizes else None
+    ).source.removesuffix("\n")
 
 
 def test_an_edit_gives_new_types_and_the_code_that_the_command_line_would(studio):
@@ -32,6 +36,18 @@ def test_moving_a_node_or_changing_a_sample_compiles_nothing(studio, qtbot):
         studio.change("x", wait=False, sample={"seed": 3})
         assert not studio.live.compiler.has(Compile)
         studio.settle()
+
+
+def test_the_code_follows_the_sample_sizes_until_all_sizes_are_asked_for(studio):
+    studio.open()
+    code, document = studio.panes.code, studio.document
+    assert "f32[1000]" in studio.source and "only for n = 1,000" in code.note.text
+    with document.edit("Resize") as edit:
+        edit.set_data(samples={"sizes": {"n": 4096}})
+    studio.settle()
+    assert "f32[4096]" in studio.source and studio.source.count("__global__") == 1
+    studio.press(code.all_sizes)
+    assert studio.source == emitted(studio) and "f32[n]" in studio.source and "only" not in code.note.text
 
 
 def test_stale_results_are_dropped(studio):

@@ -41,7 +41,7 @@ def test_the_position_survives_edits_and_errors(studio):
     click_pass(studio, "fuse")
     studio.click_tab(pane.tabs, "Diff")
     studio.change("sin", name="cos")
-    assert "+ out: f32[n] = for i < n: cos(exp(x[i])) + x[i]" in str(pane.text.listing)
+    assert "+ out: f32[1000] = for i < 1000: cos(exp(x[i])) + x[i]" in str(pane.text.listing)
     studio.change("sin", name="nonsense")
     assert pane.title.text() == "fuse" and pane.facts.text.startswith("stale") and "cos(" in str(pane.text.listing)
 

@@ -380,7 +380,7 @@ def test_a_repeat_is_scrubbed_and_played_round_by_round(studio):
     assert list(seen) == ["4", "2", "1"]
 
 
-def test_check_all_runs_every_entry_point_of_the_source_in_view(studio):
+def test_check_all_runs_every_entry_point_for_all_sizes(studio):
     studio.open(pane="Run")
     pane = studio.panes.run
     pane.devices.is_chosen = False  # an earlier test may have chosen one
@@ -388,5 +388,6 @@ def test_check_all_runs_every_entry_point_of_the_source_in_view(studio):
     studio.user.wait_until(lambda: pane.check)
     launched = {entry for call in pane.check.calls for entry in call.entries}
     assert pane.check.device.startswith("cuda") and launched == set(pane.check.entries) and len(launched) > 1
+    studio.press(studio.panes.code.all_sizes)
     assert all(f"{entry}(" in studio.source for entry in launched)
     assert pane.status.text == pane.check.summary and pane.calls.topLevelItemCount() == len(pane.check.calls)
