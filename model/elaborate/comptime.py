@@ -31,7 +31,9 @@ def evaluated(visitor: Visitor, ctx: BuildContext, value: Value, ok: Node) -> Va
 def _constant(visitor: Visitor, ctx: BuildContext, node: Node) -> Node:
     if node.op in ("const", "table"):
         return node
-    # Imported here, since it needs NumPy, which compiling a graph with no Meta does not.
+    # Imported here, since compiling a graph with no Meta needs no NumPy.
+    import numpy as np
+
     from ikun.model.evaluate import Evaluator, OutOfBudget, UncheckedAccess
     from ikun.model.ir.primitives import store
 
@@ -59,7 +61,8 @@ def _constant(visitor: Visitor, ctx: BuildContext, node: Node) -> Node:
         raise Refusal(
             f"the table has {array.size:,} elements, more than the limit of {MAX_TABLE:,}", "Make it an input."
         )
-    b, scalar, stored = ctx.b, node.dtype, store(array, node.dtype)
+    with np.errstate(over="ignore"):
+        b, scalar, stored = ctx.b, node.dtype, store(array, node.dtype)
     if scalar.is_half and stored.astype(array.dtype).tobytes() != array.tobytes():  # a Meta must not round
         scalar, stored = scalar.working, array
     if node.shape:

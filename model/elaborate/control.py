@@ -62,7 +62,7 @@ def _select(ctx: BuildContext, cond: Node, then: Value, otherwise: Value) -> Val
     if not shape_of(then) and not shape_of(otherwise) and cond.shape in map(shape_of, leaves(then) + leaves(otherwise)):
         # `(a, b) if a < b else (b, a)` is a pair of arrays, and not an array with such a pair in each place.
         return zip_leaves([then, otherwise], lambda pair: pick(ctx, cond, *pair), "the arms")
-    b, shape = ctx.b, broadcast(ctx, [cond, then, otherwise], "the Choice's ports")
+    b, shape = ctx.b, broadcast(ctx, [cond, then, otherwise], "the condition and the arms")
     arms = [settle(ctx, arm) if shape_of(arm) else arm for arm in (then, otherwise)]
     at = loop_vars(b, shape, [cond, *(leaf for arm in arms for leaf in leaves(arm) if isinstance(leaf, Node))])
     elements = [stretched_value(b, arm, at) for arm in arms]

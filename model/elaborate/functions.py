@@ -8,13 +8,12 @@ from ikun.model.document.node_checks import unknown
 from ikun.model.elaborate.control import force, returned
 from ikun.model.elaborate.terms import Term
 from ikun.model.elaborate.visitor import LexicalScope, Visitor, label, rule
-from ikun.model.errors import did_you_mean
 from ikun.model.formula import COMBINATORS, METHOD, PRIVATE, is_built_in
 from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.trampoline import Deep
 from ikun.model.language.build_context import BuildContext, Refusal, unfit
 from ikun.model.language.functions import Derived, Inlinable, function
-from ikun.model.language.spellings import CONSTANTS, NUMPY, instead, is_foreign
+from ikun.model.language.spellings import LIBRARIES, instead, unsupported
 from ikun.model.language.standard import standard_functions
 from ikun.model.language.values import (
     NONE,
@@ -88,10 +87,7 @@ def _unknown_name(visitor: Visitor, term: Term, scope: LexicalScope, name: str) 
     known: list[str] = []
     in_text, member = term.part is not None, term.data.get("member")
     if name == "np" and member:
-        mend = instead(member) or (f"Write {member}(...), without np." if is_built_in(member) else None)
-        near = None if mend or is_foreign(member) else did_you_mean(member, [*NUMPY, *CONSTANTS])
-        mend = f"Did you mean 'np.{near}'?" if near else mend or "The page on the language lists those that are."
-        return Refusal(f"np.{member:.60} is not supported", mend)
+        return Refusal(*unsupported(member, is_built_in(member)))
     if visitor.suggestions_left:
         visitor.suggestions_left -= 1
         known += [*term.node.inputs, *term.unit.params]
@@ -99,7 +95,7 @@ def _unknown_name(visitor: Visitor, term: Term, scope: LexicalScope, name: str) 
         if term.data.get("function", True):  # a name that is not called is hardly a slip for a function's
             known += [*OPERATORS, *standard_functions(), *(COMBINATORS if in_text else ())]
     refusal = unknown("unknown name", name, "name", known)
-    if in_text and (member or name == "pi") and instead(name):
+    if in_text and (member or name in ("pi", *LIBRARIES)) and instead(name):
         refusal.mend, refusal.remedies = instead(name), ()
     elif name in term.unit.params:
         refusal.mend = "It is a Lambda's parameter, but is used outside that Lambda. An input needs a type."

@@ -21,7 +21,7 @@ from ikun.model.ir.trampoline import Deep, run
 from ikun.model.language import standard
 from ikun.model.language.build_context import Refusal
 from ikun.model.language.kinds import KINDS
-from ikun.model.language.spellings import TAKE_DTYPE, TAKE_SEQUENCE, WITHOUT_EFFECT
+from ikun.model.language.spellings import ALONG_LAST_AXIS, TAKE_DTYPE, TAKE_SEQUENCE, WITHOUT_EFFECT
 from ikun.model.language.types import Binding
 from ikun.model.operators import OPERATORS
 
@@ -29,7 +29,8 @@ MAX_WORDS = 500_000
 MAX_DEPENDENCIES = 5_000_000  # of a term on a parameter or a Reg
 _WIRES_IN_A_VISIT = 8
 _NO_NAMES: frozenset[Any] = frozenset()
-_READ_SPECIALLY = {"np", *TAKE_DTYPE, *TAKE_SEQUENCE, *WITHOUT_EFFECT}  # unless the graph has its own by that name
+# The parser treats these names specially, unless the graph has its own by that name.
+_READ_SPECIALLY = {"np", "float", *ALONG_LAST_AXIS, *TAKE_DTYPE, *TAKE_SEQUENCE, *WITHOUT_EFFECT}
 _LEAVES = {"Symbol", "Constant", "FloatConstant", "BooleanConstant", "StringConstant"}
 
 

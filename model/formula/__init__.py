@@ -9,12 +9,12 @@ import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
-from ikun.model.formula.calls import BadKeyword, Callee, arranged
+from ikun.model.formula.calls import Arguments, BadKeyword, Callee, arranged
 from ikun.model.ir.trampoline import Deep, run
-from ikun.model.language.spellings import CAST_FIRST, CONSTANTS, FOLDS, METHODS, NUMPY
+from ikun.model.language.spellings import CAST_FIRST, CONSTANTS, FOLDS, LIBRARIES, METHODS, NUMPY, instead, unsupported
 from ikun.model.language.standard import standard_functions
 from ikun.model.language.types import MAX_RANK
 from ikun.model.operators import OPERATORS
@@ -34,7 +34,7 @@ BINARY = {
 UNARY = {ast.USub: "neg", ast.Invert: "bit_not", ast.Not: "not"}
 COMPARE = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 COMBINATORS = {"map": "Map", "filter": "Filter", "reduce": "Reduce"}
-_FUNCTION_ARGUMENTS = {("scan", 0), ("tabulate", 0), ("astype", 1), ("bitcast", 1)}
+_FUNCTION_ARGUMENTS = {("scan", 0), ("tabulate", 0), ("astype", 1), ("bitcast", 1), ("limits", 0)}
 _CONSTANTS = {bool: "BooleanConstant", int: "Constant", float: "FloatConstant", str: "StringConstant"}
 
 Span = tuple[int, int]
@@ -101,6 +101,16 @@ def port_names(text: str) -> tuple[str, ...]:
         return ()
 
 
+def _dotted(at: ast.expr) -> tuple[str, str]:
+    """`a` and `b.c`, for `a.b` or `a.b.c`."""
+    match at:
+        case ast.Attribute(ast.Name(root), name):
+            return root, name
+        case ast.Attribute(ast.Attribute(ast.Name(root), first), second):
+            return root, f"{first}.{second}"
+    return "", ""
+
+
 class _Reader:
     def __init__(self, text: str, own: frozenset[str]) -> None:
         self.own = own
@@ -122,6 +132,8 @@ class _Reader:
     def read(self) -> Formula:
         *assignments, last = self._statements()
         for line in assignments:
+            if isinstance(line, ast.AugAssign):
+                raise self._refuse(line, "nothing changes in place", "Assign the name again, as in a = a + b.")
             if not isinstance(line, ast.Assign):
                 raise self._refuse(line, "only lines of `name = expression` may come before the last expression")
             value = run(self._value(line.value))
@@ -238,6 +250,8 @@ class _Reader:
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 if not items:
                     raise self._refuse(at, "an empty tuple or list has no type", "full(0, v) is an empty array.")
+                if isinstance(at, ast.Tuple) and any(isinstance(item, ast.Starred) for item in items):
+                    return (yield from self._joined_shape(at))
                 name = "tuple" if isinstance(at, ast.Tuple) else "array"
                 return self._infix(at, name, items, (yield self._values(items)))
             case ast.Dict(keys=keys, values=items):
@@ -245,7 +259,7 @@ class _Reader:
                 if not keys or len(pairs) != 2 * len(keys):
                     raise self._refuse(at, "a record is written {'x': a, 'y': b}")
                 return self._operator(at, "record", *(yield self._values(pairs)))
-            case ast.Attribute(attr=name) if self._is_numpy(at):
+            case ast.Attribute() if name := self._numpy_name(at):
                 return self._numpy_value(at, name)
             case ast.Attribute(value=ast.Name() as record, attr=name):
                 part = self._name(record, False, False, member=name)
@@ -255,9 +269,13 @@ class _Reader:
             case ast.Subscript():
                 return (yield from self._subscript(at))
             case ast.Starred():
-                raise self._refuse(at, "`*` cannot unpack here", "reshape takes tuples among its sizes, with no `*`.")
+                raise self._refuse(at, "`*` cannot unpack here", "It does so in a shape, and among reshape's sizes.")
             case ast.Lambda():
                 return (yield from self._lambda(at))
+            case ast.Call(ast.Name("float"), [ast.Constant("inf" | "+inf" | "-inf" | "nan" as word)], []) if (
+                self._is_pythons("float")
+            ):
+                return self._constant(at, float(word))
             case ast.Call():
                 return (yield from self._call(at))
             case ast.ListComp() | ast.GeneratorExp():
@@ -299,14 +317,23 @@ class _Reader:
         self.names |= shadowed
         return self._add(at, "Lambda", {"params": params}, body=body)
 
-    def _is_numpy(self, at: ast.expr) -> bool:
-        """Whether it is `np.NAME`, with a name that we have and no other meaning for `np`."""
-        match at:
-            case ast.Attribute(value=ast.Name(id="np"), attr=name) if name in NUMPY or name in CONSTANTS:
-                if "np" not in self.names:
-                    self.free.add("np")
-                    return "np" not in self.own
-        return False
+    def _joined_shape(self, at: ast.Tuple) -> Deep[int]:
+        """`(*a, b)` is `a + (b,)`."""
+        pieces = yield self._values(
+            [e.value if isinstance(e, ast.Starred) else ast.copy_location(ast.Tuple([e]), e) for e in at.elts]
+        )
+        return reduce(partial(self._operator, at, "add"), pieces)  # type: ignore[no-any-return]
+
+    def _is_pythons(self, name: str) -> bool:
+        """Whether neither the text nor the graph has another meaning for the name."""
+        if name not in self.names:
+            self.free.add(name)
+        return name not in self.names and name not in self.own
+
+    def _numpy_name(self, at: ast.expr) -> str:
+        """NAME, if this is an `np.NAME` that we have. Otherwise empty."""
+        root, name = _dotted(at)
+        return name if root == "np" and (name in NUMPY or name in CONSTANTS) and self._is_pythons("np") else ""
 
     def _numpy_value(self, at: ast.expr, name: str) -> int:
         if name in CONSTANTS:
@@ -319,7 +346,7 @@ class _Reader:
 
     def _callee(self, at: ast.Call) -> Callee:
         match at.func:
-            case ast.Attribute(attr=name) if self._is_numpy(at.func) and name in NUMPY:
+            case ast.Attribute() if (name := self._numpy_name(at.func)) in NUMPY:
                 return Callee(f"np.{name}", NUMPY[name], folds_all=name in FOLDS)
             case ast.Attribute(value=receiver, attr=name) if name in METHODS:
                 return Callee(name, METHODS[name], folds_all=name in FOLDS, receiver=receiver)
@@ -333,6 +360,11 @@ class _Reader:
         try:
             call = arranged(callee, at)
         except BadKeyword as error:
+            root, name = _dotted(at.func)
+            if root == "np" and not callee.operator:  # the keyword is not what is wrong
+                raise self._refuse(at.func, *unsupported(name.partition(".")[0], is_built_in(name))) from None
+            if root in LIBRARIES and root not in self.names and (len(root) > 1 or not callee.operator):
+                raise self._refuse(at.func, f"unknown name '{root}'", instead(root)) from None
             raise self._refuse(error.keyword, error.message, error.mend) from None
         is_combinator = callee.name in COMBINATORS and callee.name not in self.names
         args: list[int | None] = []
@@ -357,9 +389,21 @@ class _Reader:
         else:
             func = yield self._value(at.func, as_function=True, called=bool(args))
             data = {"operator": callee.operator, **call.settings} if callee.operator else {}
+            if call.axis or call.keepdims:
+                return (yield from self._along_axis(at, callee.name, func, args, call))
             part = self._add(at, "Apply", data | {"keywords": call.keywords}, func=func, args=tuple(args))
         self._written(part, written | claim)
         return part if type is None else self._operator(at, "astype", part, type)
+
+    def _along_axis(self, at: ast.Call, name: str, func: int, args: list[int | None], call: Arguments) -> Deep[int]:
+        """Calls a function of the last axis with another axis moved there."""
+        last = self._constant(at, -1)
+        axis = last if not call.axis or ast.unparse(call.axis) == "-1" else (yield self._value(call.axis))
+        moved = [arg if axis == last else self._operator(at, "moveaxis", arg, axis, last) for arg in args]
+        result = self._add(at, "Apply", {}, func=func, args=tuple(moved))
+        if "softmax" in name:
+            return result if axis == last else self._operator(at, "moveaxis", result, last, axis)
+        return self._operator(at, "expand_dims", result, axis) if call.keepdims else result
 
     def _combinator(self, at: ast.Call, name: str, args: list[int], data: dict[str, bool]) -> int:
         if name == "map" and len(args) >= 2:
@@ -395,5 +439,5 @@ class _Reader:
 
     def _is_none(self, at: ast.expr | None) -> bool:
         if isinstance(at, ast.Attribute):
-            return at.attr == "newaxis" and self._is_numpy(at)
+            return at.attr == "newaxis" and bool(self._numpy_name(at))
         return isinstance(at, ast.Constant) and at.value is None

@@ -3,7 +3,15 @@
 import ast
 from typing import NamedTuple
 
-from ikun.model.language.spellings import ALONG_LAST_AXIS, KEYWORDS, TAKE_DTYPE, TAKE_SEQUENCE, WITHOUT_EFFECT, instead
+from ikun.model.language.spellings import (
+    ALONG_LAST_AXIS,
+    DTYPE_IS_NEXT,
+    KEYWORDS,
+    TAKE_DTYPE,
+    TAKE_SEQUENCE,
+    WITHOUT_EFFECT,
+    instead,
+)
 from ikun.model.language.standard import standard_functions
 from ikun.model.operators import OPERATORS
 
@@ -27,6 +35,8 @@ class Arguments(NamedTuple):
     keywords: dict[str, int]  # the parameters that were given by name, with their places
     settings: dict[str, bool]
     dtype: ast.expr | None
+    axis: ast.expr | None  # for a function of `std` that works along the last
+    keepdims: bool
 
 
 class BadKeyword(Exception):
@@ -34,25 +44,38 @@ class BadKeyword(Exception):
         self.keyword, self.message, self.mend = keyword, message, mend
 
 
+def _flag(keyword: ast.keyword) -> bool:
+    if not isinstance(keyword.value, ast.Constant) or not isinstance(keyword.value.value, bool):
+        raise BadKeyword(keyword, f"{keyword.arg} must be True or False")
+    return keyword.value.value
+
+
 def arranged(callee: Callee, at: ast.Call) -> Arguments:
     params, operator = callee.params, OPERATORS.get(callee.operator)
     given = dict(enumerate([callee.receiver, *at.args] if callee.receiver else at.args))
     signature = operator.signature if operator else f"{callee.name}({', '.join(params)})"
-    usage = f"It is written {signature}."
+    usage = f"It is written {signature.replace('axis=0', 'axis=None') if callee.folds_all else signature}."
     keywords, settings, dtype = dict[str, int](), dict[str, bool](), None
+    takes_axis, axis, keepdims = callee.name in ALONG_LAST_AXIS and callee.is_certain, None, False
+    if takes_axis and len(given) == 2:
+        axis = given.pop(1)
+    if callee.operator in DTYPE_IS_NEXT and callee.is_certain and len(given) == len(params) + 1:
+        dtype = given.pop(len(params))
+    if callee.operator == "reshape":  # it takes tuples among its sizes, so `*` changes nothing
+        given = {place: arg.value if place and isinstance(arg, ast.Starred) else arg for place, arg in given.items()}
     for keyword in at.keywords:
         name = keyword.arg or "**"
         param = name if name in params else KEYWORDS.get(name, name)
         if name == "associative" and callee.name in ("reduce", "scan"):
-            if not isinstance(keyword.value, ast.Constant) or not isinstance(keyword.value.value, bool):
-                raise BadKeyword(keyword, "associative must be True or False")
-            settings[name] = keyword.value.value
+            settings[name] = _flag(keyword)
         elif name == "dtype" and callee.operator in TAKE_DTYPE and callee.is_certain:
             dtype = keyword.value
-        elif name == "axis" and callee.name in ALONG_LAST_AXIS:
-            if ast.unparse(keyword.value) != "-1":
-                mend = f"Write {callee.name}(moveaxis(x, axis, -1))."
-                raise BadKeyword(keyword, f"{callee.name} works along the last axis only", mend)
+        elif name == "axis" and takes_axis and axis is None:
+            axis = keyword.value
+        elif name == "axis" and callee.name in ALONG_LAST_AXIS and ast.unparse(keyword.value) == "-1":
+            pass
+        elif name == "keepdims" and takes_axis and "softmax" not in callee.name:
+            keepdims = _flag(keyword)
         elif param in params:
             if params.index(param) in given:
                 raise BadKeyword(keyword, f"{callee.name} is given its argument '{param}' twice", usage)
@@ -69,4 +92,5 @@ def arranged(callee: Callee, at: ast.Call) -> Arguments:
         given.setdefault(params.index("axis"), ast.copy_location(ast.Constant(None), at))
     if callee.operator in TAKE_SEQUENCE and callee.is_certain and isinstance(arrays := given.get(0), ast.List):
         given[0] = ast.copy_location(ast.Tuple(arrays.elts, ast.Load()), arrays)
-    return Arguments([given.get(place) for place in range(max(given, default=-1) + 1)], keywords, settings, dtype)
+    args = [given.get(place) for place in range(max(given, default=-1) + 1)]
+    return Arguments(args, keywords, settings, dtype, axis, keepdims)

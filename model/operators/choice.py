@@ -17,7 +17,9 @@ def pick(ctx: BuildContext, cond: Node, then: Value, otherwise: Value) -> Leaf:
 
     def build(ctx: BuildContext, arms: list[Node]) -> Node:
         if cond.shape:
-            return elementwise(ctx, [cond, *arms], lambda *parts: ctx.b.prim("select", *parts), "the Choice's ports")
+            return elementwise(
+                ctx, [cond, *arms], lambda *parts: ctx.b.prim("select", *parts), "the condition and the arms"
+            )
         for place, (arm, other) in enumerate((arms, arms[::-1])):
             if stretches[place] and not arm.shape:
                 arms[place] = resized(ctx.b, arm, other.shape)

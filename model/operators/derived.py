@@ -1,4 +1,4 @@
-"""The element-by-element operators that are made of others, and NumPy's names for those that we have."""
+"""The operators that are made of others, and NumPy's names for those that we have."""
 
 import math
 from collections.abc import Callable
@@ -6,14 +6,15 @@ from functools import partial
 
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import BOOL
-from ikun.model.language.build_context import BuildContext, unfit
-from ikun.model.language.values import Leaf, Value, map_leaves, scalar_of, shape_of
-from ikun.model.operators.arguments import data, numbers, scalar_type
+from ikun.model.language.build_context import BuildContext, Refusal, unfit
+from ikun.model.language.values import NONE, Leaf, Literal, Value, map_leaves, scalar_of, shape_of
+from ikun.model.operators.arguments import axis_numbers, data, numbers, scalar_type
 from ikun.model.operators.choice import pick
 from ikun.model.operators.elements import map_elements
-from ikun.model.operators.literals import carry, common_scalar, typed
+from ikun.model.operators.literals import carry, common_scalar, typed, whole_number
 from ikun.model.operators.scalar import FLOATS, check_domain
 from ikun.model.operators.sizes import elementwise
+from ikun.model.operators.structure import struct
 from ikun.model.operators.table import alias, call, operator
 
 Step = Callable[..., Value]  # calls an operator by its name
@@ -155,6 +156,98 @@ _maths("cosh a", "The hyperbolic cosine.", _cosh)
 _maths("arctanh a", "The inverse of tanh.", _arctanh)
 _maths("hypot a b", "sqrt(a * a + b * b), without overflow on the way.", _hypot)
 _maths("logaddexp a b", "log(exp(a) + exp(b)), without overflow on the way.", _logaddexp)
+
+
+def _copysign(op: Step, a: Value, b: Value) -> Value:
+    is_negative = op("lt", op("bitcast", b, f"i{scalar_of(numbers(b, 'the operand')).bits}"), 0)
+    return op("where", is_negative, op("neg", op("abs", a)), op("abs", a))
+
+
+def _logarithm_if_large(op: Step, a: Value, small: Callable[[Value], Value]) -> Value:
+    """arcsinh and arccosh are log(2 a) long before a * a overflows."""
+    return op("where", op("gt", a, 1e9), op("add", op("log", op("max", a, 1)), math.log(2)), small(op("min", a, 1e9)))
+
+
+def _arcsinh(op: Step, a: Value) -> Value:
+    def small(a: Value) -> Value:
+        square = op("mul", a, a)
+        return op("log1p", op("add", a, op("truediv", square, op("add", 1, op("sqrt", op("add", square, 1))))))
+
+    def signed(value: Value) -> Value:  # unlike abs, this has a gradient at 0
+        return op("where", op("lt", a, 0), op("neg", value), value)
+
+    return signed(_logarithm_if_large(op, signed(a), small))
+
+
+def _arccosh(op: Step, a: Value) -> Value:
+    def small(a: Value) -> Value:
+        above = op("sub", a, 1)
+        return op("log1p", op("add", above, op("mul", op("sqrt", above), op("sqrt", op("add", a, 1)))))
+
+    return _logarithm_if_large(op, a, small)
+
+
+_maths("copysign a b", "The magnitude of a, with the sign of b.", _copysign)
+_maths("arcsinh a", "The inverse of sinh.", _arcsinh)
+_maths("arccosh a", "The inverse of cosh.", _arccosh)
+
+
+@operator("maths", "around a decimals=0", "Rounds to that many decimal places, as NumPy's round does.")
+def _around(ctx: BuildContext, a: Value, decimals: Value | None) -> Value:
+    op, places = partial(call, ctx), whole_number(decimals or Literal(0), "decimals")
+    if not places or (places > 0 and not scalar_of(numbers(a, "the operand")).is_float):
+        return op("round", a)
+    if abs(places) > 30:
+        raise Refusal("decimals must be from -30 to 30")
+    first, second = ("mul", "truediv")[:: 1 if places > 0 else -1]
+    scale = 10.0 ** abs(places)
+    return _demote(ctx, op(second, op("round", op(first, _promote(ctx, a), scale)), scale), a)
+
+
+@operator(
+    "arithmetic",
+    "nan_to_num x nan=0 posinf? neginf?",
+    "x with those numbers in place of NaN and the infinities: by default 0, and the type's largest and least.",
+)
+def _nan_to_num(ctx: BuildContext, x: Value, nan: Value | None, high: Value | None, low: Value | None) -> Value:
+    op, format = partial(call, ctx), scalar_of(numbers(x, "the operand of nan_to_num")).format
+    if format is None:
+        return x
+    finite = op("where", op("eq", x, math.inf), high or format.largest, x)
+    finite = op("where", op("eq", x, -math.inf), low or -format.largest, finite)
+    return op("where", op("isnan", x), nan or 0, finite)
+
+
+@operator(
+    "casts",
+    "limits type",
+    "NumPy's finfo and iinfo: a record of the literals min and max, and for a float type eps and tiny too.",
+)
+def _limits(ctx: BuildContext, type: Value) -> Value:
+    scalar = scalar_type(type)
+    found: dict[str, float] = {"min": scalar.lowest, "max": scalar.highest}
+    if format := scalar.format:
+        found = {"min": -format.largest, "max": format.largest, "eps": 2.0**-format.fraction_bits}
+        found["tiny"] = 2.0**format.least_exponent
+    return struct(list(map(Literal, found.values())), list(found))
+
+
+@operator(
+    "folds",
+    "vector_norm x ord? axis? keepdims=False",
+    "np.linalg.norm: the root of the sum of squares along an axis, a tuple of them, or all. Along one axis, ord may be "
+    "1 for the sum of magnitudes, or inf for the largest.",
+)
+def _vector_norm(ctx: BuildContext, x: Value, ord: Value | None, axis: Value | None, keepdims: Value | None) -> Value:
+    op, rank = partial(call, ctx), len(numbers(x, "the operand of norm").shape)
+    wide, along = _promote(ctx, x), (axis or NONE, keepdims or NONE)
+    order = 2 if ord is None else ord.value if isinstance(ord, Literal) else None
+    if order not in (1, 2, math.inf) or (ord and len(axis_numbers(ctx, axis, rank)) != 1):
+        raise Refusal("ord must be 1, 2 or inf, and is for a norm along one axis", "Matrix norms are not supported.")
+    if order == 2:
+        return _demote(ctx, op("sqrt", op("sum", op("square", wide), *along)), x)
+    return op("sum" if order == 1 else "amax", op("abs", x), *along)
+
 
 alias("minimum", "min")
 alias("maximum", "max")

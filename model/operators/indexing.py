@@ -61,7 +61,7 @@ def _span(ctx: BuildContext, start: Node, stop: Node, length: Node, backwards: b
     return b.zero if count.op == "const" and count.attr < 0 else count
 
 
-def _sliced(
+def sliced(
     ctx: BuildContext, x: Value, axis: int, start: Value | None, stop: Value | None, step: Value | None
 ) -> Value:
     b, length = ctx.b, shape_of(x)[axis]
@@ -156,7 +156,7 @@ def _subscript(ctx: BuildContext, x: Value, pattern: Value, *args: Value | None)
         elif item == HOLE and first:
             indices[axis] = first
         elif item != "...":
-            x = _sliced(ctx, x, axis - len(new_axes), first, *bounds)
+            x = sliced(ctx, x, axis - len(new_axes), first, *bounds)
         axis += rank - named if item == "..." else 1
     x = with_new_axes(ctx, x, new_axes)
     if indices:

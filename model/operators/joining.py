@@ -1,19 +1,21 @@
-"""The operators that join arrays, or put a border round one."""
+"""The operators that join, split and repeat arrays, or put a border round one."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node
+from ikun.model.ir.polynomial import Polynomial
 from ikun.model.language.build_context import BuildContext, Refusal, unfit
 from ikun.model.language.values import Literal, Struct, Value, describe, map_leaves, shape_of
 from ikun.model.operators.arguments import is_list, listed, word
 from ikun.model.operators.arrays import remapped
 from ikun.model.operators.elements import loop_vars, read
-from ikun.model.operators.indexing import along
-from ikun.model.operators.literals import carry, zip_leaves
-from ikun.model.operators.sizes import agree, array_shape, at_most, normal, size
-from ikun.model.operators.structure import MAX_FIELDS, spread, zero_like
+from ikun.model.operators.indexing import along, sliced
+from ikun.model.operators.literals import carry, whole_number, zip_leaves
+from ikun.model.operators.sizes import agree, array_shape, at_most, divided, normal, size
+from ikun.model.operators.structure import MAX_FIELDS, spread, struct, zero_like
 from ikun.model.operators.table import call, operator
 
 
@@ -69,6 +71,42 @@ def _concatenate(ctx: BuildContext, arrays: Value, axis: Value | None) -> Value:
 def _stack(ctx: BuildContext, arrays: Value, axis: Value | None) -> Value:
     stacked = arrays if shape_of(arrays) else call(ctx, "array", *_arrays(ctx, arrays, "stack"))
     return call(ctx, "moveaxis", stacked, 0, axis or 0)
+
+
+@operator(
+    "arrays",
+    "split x sections axis=0",
+    "A tuple of that many equal parts along an axis. With a list, the parts between those positions.",
+)
+def _split(ctx: BuildContext, x: Value, sections: Value, axis: Value | None) -> Value:
+    b, (x, place) = ctx.b, along(ctx, x, axis or Literal(0))
+    if is_list(sections):
+        cuts = [None, *listed(ctx, sections, "a position"), None]
+        return struct([sliced(ctx, x, place, start, stop, None) for start, stop in pairwise(cuts)])
+    count, length = whole_number(sections, "the number of sections"), shape_of(x)[place]
+    if not 0 < count <= MAX_FIELDS:
+        raise Refusal(f"the number of sections must be from 1 to {MAX_FIELDS}")
+    each = divided(b, Polynomial.of(length), count)
+    whole, cause = (Polynomial.of(each) * count).build(b), f"the axis does not split into {count} equal parts"
+    if (Polynomial.of(length) - Polynomial.of(whole)).value:
+        raise Refusal(cause)
+    ctx.require(b.true if whole is length else b.prim("eq", whole, length), cause)
+
+    def part(start: Polynomial) -> Value:
+        return remapped(ctx, x, place, each, lambda index: (start + Polynomial.atom(index)).build(b))
+
+    return struct([part(Polynomial.of(each) * number) for number in range(count)])
+
+
+@operator(
+    "arrays",
+    "repeat_elements x repeats axis?",
+    "NumPy's repeat: each element that many times in a row, along an axis or in the flattened array.",
+)
+def _repeat_elements(ctx: BuildContext, x: Value, repeats: Value, axis: Value | None) -> Value:
+    b, (x, place), times = ctx.b, along(ctx, x, axis), size(ctx, repeats, "repeats")
+    length = normal(b, b.prim("mul", shape_of(x)[place], times))
+    return remapped(ctx, x, place, length, lambda index: b.prim("quotient", index, times), times)
 
 
 def _edge(b: Builder, index: Node, length: Node) -> Node:

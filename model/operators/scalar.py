@@ -9,8 +9,20 @@ from typing import Any, NamedTuple, NoReturn
 from ikun.model.ir.node import COMPARISONS, Node
 from ikun.model.ir.scalars import BOOL, F32, F64, SCALARS, U8, Number, Scalar
 from ikun.model.language.build_context import BuildContext, CastOperand, Refusal, Respell, unfit
-from ikun.model.language.types import scalar_named
-from ikun.model.language.values import NEVER, Function, Leaf, Literal, Text, Untyped, Value, describe, scalar_of
+from ikun.model.language.types import MAX_RANK, scalar_named, tuple_names
+from ikun.model.language.values import (
+    NEVER,
+    Function,
+    Leaf,
+    Literal,
+    Struct,
+    Text,
+    Untyped,
+    Value,
+    describe,
+    leaves,
+    scalar_of,
+)
 from ikun.model.operators.checked import converted, primitive
 from ikun.model.operators.choice import MAX_EXACT_ARMS, pick
 from ikun.model.operators.literals import carry, meet, rounded, settle_leaf, typed
@@ -119,6 +131,13 @@ def _check_bits(bits: float) -> None:
         raise Refusal(f"the literal would have more than the limit of {MAX_LITERAL_BITS} bits")
 
 
+def _is_tuple_of_sizes(value: Value) -> bool:
+    """`+` joins two of these, as in `x.shape[:-1] + (2, -1)`."""
+    if not isinstance(value, Struct) or not value.is_tuple or len(value.items) > MAX_RANK:
+        return False
+    return all(isinstance(item, Leaf) and not item.shape and scalar_of(item).is_integer for item in value.items)
+
+
 def _pointwise(
     group: str,
     signature: str,
@@ -137,6 +156,9 @@ def _pointwise(
 
     @operator(group, signature, help)
     def build(ctx: BuildContext, *args: Value) -> Value:
+        if name == "add" and (shapes := [arg for arg in args if _is_tuple_of_sizes(arg)])[1:]:
+            items = tuple(item for shape in shapes for item in leaves(shape))
+            return Struct(tuple_names(len(items)), items, is_tuple=True)
         # A count such as `(1 if a else 0) + (1 if b else 0)` is better left a sum than made a table.
         is_tally = name not in ("pow", "shl") and len(_trees(args)) > 1 and all(map(_is_small, args))
         if not isinstance(args[0], Node) and not is_tally:
@@ -216,7 +238,7 @@ def _on_floats(name: str, ctx: BuildContext, a: Node) -> Node:
 _min, _max = _extreme(min), _extreme(max)
 
 # fmt: off
-_pointwise("arithmetic", "add a b", NUMBERS, python.add, "a + b. Integers wrap at their own width.")
+_pointwise("arithmetic", "add a b", NUMBERS, python.add, "a + b. Integers wrap at their own width. Shapes are joined.")
 _pointwise("arithmetic", "sub a b", NUMBERS, python.sub, "a - b.")
 _pointwise("arithmetic", "mul a b", NUMBERS, python.mul, "a * b.")
 _pointwise("arithmetic", "truediv a b", FLOATS, python.truediv, "a / b, for floats.")

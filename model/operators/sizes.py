@@ -32,6 +32,13 @@ def normal(b: Builder, size: Node) -> Node:
     return size if size.op in ("const", "size") else Polynomial.of(size).build(b)
 
 
+def divided(b: Builder, total: Polynomial, divisor: int) -> Node:
+    """`total // divisor`, with no division left if every term is a multiple."""
+    if all(times % divisor == 0 for atoms, times in total.terms.items() if atoms):
+        return Polynomial.total((atoms, times // divisor) for atoms, times in total.terms.items()).build(b)
+    return b.prim("floordiv", total.build(b), b.const(divisor))
+
+
 def size(ctx: BuildContext, value: Value, what: str = "the size") -> Node:
     """An integer as the length of an axis."""
     length = normal(ctx.b, integer(ctx, value, what))

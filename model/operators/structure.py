@@ -10,6 +10,7 @@ from ikun.model.ir.node import Node, walk
 from ikun.model.ir.scalars import BOOL
 from ikun.model.language.build_context import READS, BuildContext, Refusal, Respell, unfit
 from ikun.model.language.spellings import ATTRIBUTES, METHODS, instead, is_foreign
+from ikun.model.language.standard import standard_functions
 from ikun.model.language.types import MAX_NESTING, MAX_RANK, tuple_names
 from ikun.model.language.values import (
     NOTHING,
@@ -28,7 +29,7 @@ from ikun.model.language.values import (
 from ikun.model.operators.elements import loop_vars, read, resized, stretched
 from ikun.model.operators.literals import carry, integers, whole_number, zip_leaves
 from ikun.model.operators.sizes import array_shape, broadcast, broadcast_to, in_range, normal, same_shape, widened
-from ikun.model.operators.table import call, operator
+from ikun.model.operators.table import OPERATORS, call, operator
 
 MAX_FIELDS = 4096
 OUT_OF_RANGE = "an index is out of range"
@@ -108,14 +109,19 @@ def _member(ctx: BuildContext, record: Value, name: Value) -> Value:
         return found
     if not isinstance(record, Struct):
         mend = f"It is a method: write x.{field}(...)." if field in METHODS else instead(field)
+        if isinstance(record, Leaf) and (field in OPERATORS or field in standard_functions()):
+            mend = mend or f"Write {field}(x, ...)."
         near = None if mend or is_foreign(field) else did_you_mean(field, [*ATTRIBUTES, *METHODS])
         remedies = [Respell("value", field, near)] if near else []
         mend = f"Did you mean '{near}'?" if near else mend
+        if isinstance(record, Leaf):
+            raise Refusal(f"{describe(record)} is not a record, and has no method or field '{field}'", mend, *remedies)
         raise unfit(record, f"to have a field '{field}' this must be a record", mend, *remedies)
     if field not in record.names:
         near = did_you_mean(field, record.names)
         remedies = [Respell("value", field, near)] if near else []
-        raise Refusal(f"{describe(record)} has no field '{field}'", near and f"Did you mean '{near}'?", *remedies)
+        mend = "Unpack it, as in a, b = t, or write t[0]." if record.is_tuple else near and f"Did you mean '{near}'?"
+        raise Refusal(f"{describe(record)} has no field '{field}'", mend, *remedies)
     return record.items[record.names.index(field)]
 
 

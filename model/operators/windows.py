@@ -19,7 +19,7 @@ from ikun.model.operators.literals import carry
 from ikun.model.operators.products import factors
 from ikun.model.operators.reductions import extreme
 from ikun.model.operators.scalar import ANY, FLOATS, check_domain
-from ikun.model.operators.sizes import agree, at_most, integer, normal
+from ikun.model.operators.sizes import agree, at_most, divided, integer, normal
 from ikun.model.operators.table import operator
 
 MAX_AXES = 3
@@ -51,20 +51,14 @@ class SlidingWindow(NamedTuple):
                 raise Refusal("the window is larger than the padded input")
             ctx.require(fits, "the window is larger than the padded input")
         if not ceil_mode:
-            return _divided(b, slack + self.stride, self.stride)
+            return divided(b, slack + self.stride, self.stride)
         # The last window may hang over the padding, but must start before it.
-        most = _divided(b, slack + 2 * self.stride - 1, self.stride)
-        starts = _divided(b, length + self.before + self.stride - 1, self.stride)
+        most = divided(b, slack + 2 * self.stride - 1, self.stride)
+        starts = divided(b, length + self.before + self.stride - 1, self.stride)
         return b.const(min(most.attr, starts.attr)) if most.op == starts.op == "const" else b.prim("min", most, starts)
 
     def start(self, place: Node) -> Polynomial:
         return Polynomial.atom(place) * self.stride - self.before
-
-
-def _divided(b: Builder, total: Polynomial, divisor: int) -> Node:
-    if all(times % divisor == 0 for atoms, times in total.terms.items() if atoms):
-        return Polynomial.total((atoms, times // divisor) for atoms, times in total.terms.items()).build(b)
-    return b.prim("floordiv", total.build(b), b.const(divisor))
 
 
 def _windows(
@@ -81,7 +75,7 @@ def _windows(
         return windows
     if max(strides) > 1:
         raise Refusal("the padding 'same' needs a stride of 1", "Give the padding as a number.")
-    halves = [Polynomial.of(_divided(ctx.b, window.reach, 2)) for window in windows]
+    halves = [Polynomial.of(divided(ctx.b, window.reach, 2)) for window in windows]
     return [window._replace(before=half, after=window.reach - half) for window, half in zip(windows, halves)]
 
 
