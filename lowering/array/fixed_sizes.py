@@ -39,15 +39,13 @@ def with_fixed_sizes(program: Program, sizes: Mapping[str, int] | None) -> Progr
     if not sizes:
         return program
     fix, fields = _Fixer(program.builder, sizes), [node for one in program.inputs for node in one.fields.values()]
-    names = set(map(_name_of, walk(fields)))
+    names = [_name_of(node) for field in fields for size in (*field.shape, field) for node in walk([size])]
     # A scalar input stays one, and a call must give it that value.
     inputs = tuple(
         replace(one, fields={path: fix(node) if node.shape else node for path, node in one.fields.items()})
         for one in program.inputs
     )
-    fixed = replace(
-        fix.program(program), inputs=inputs, sizes={name: sizes[name] for name in sorted(names & set(sizes))}
-    )
+    fixed = replace(fix.program(program), inputs=inputs, sizes={name: sizes[name] for name in names if name in sizes})
     if 0 in sizes.values():
         bound = {binding.size for binding in signature(fixed).bindings}
         for node in walk(fixed.roots):

@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from ikun.lowering.kernel.ir import Kernel, Op, Region, Value
+from ikun.lowering.target import WARP
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.scalars import BOOL, Scalar
 
@@ -60,7 +61,7 @@ class _Ranges:
                 ops.append(op)
             else:
                 self._log.fired(_KNOWN, op.origins, op, simpler)
-                if simpler.results[0].type is BOOL:
+                if simpler.name == "const" and simpler.results[0].type is BOOL:
                     _drop_comment(ops)
                 ops.append(simpler)
         return replace(region, ops=ops)
@@ -73,6 +74,8 @@ class _Ranges:
             self._ranges[loop.regions[0].arguments[0]] = _Range(start.low, last)
 
     def _simpler(self, op: Op, operands: Sequence[_Range | None]) -> Op:
+        if op.name == "fold_block" and (lanes := operands[1]) and lanes.high <= WARP:  # no warps need to meet
+            return replace(op, name="fold_lanes", operands=op.operands[:2])
         dtype = op.results[0].type if len(op.results) == 1 else None
         if not isinstance(dtype, Scalar) or dtype.is_float or (found := self._range(op, operands)) is None:
             return op

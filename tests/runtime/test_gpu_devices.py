@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import re
 import sys
 import threading
@@ -215,6 +216,17 @@ def test_a_sticky_error_says_that_the_process_must_restart(driver):
     driver.sticky_error = 702
     with pytest.raises(DeviceLost, match=r"LAUNCH_TIMEOUT.*watchdog.*restart"):
         kernel(x=floats(3))
+
+
+@pytest.mark.parametrize("on", ["cuda", "metal"])
+def test_a_kernel_that_has_run_is_pickled(on, driver, stand_in):
+    stand_in("Metal")
+    driver.knows(compile(DOUBLE, "cuda"))
+    kernel = build(DOUBLE, on)
+    kernel(x=floats(3))
+    kernel = pickle.loads(pickle.dumps(kernel))
+    assert kernel.device == on
+    assert_close(kernel(x=floats(9))["y"], 2 * floats(9))
 
 
 def test_a_forked_process_is_told_to_spawn(driver, monkeypatch):

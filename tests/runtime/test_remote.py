@@ -123,6 +123,12 @@ def test_the_user_and_the_port_are_those_of_the_address(sshd):
     assert "Permission denied" in device_named(sshd.address(host="nobody-at-all@far")).lacks()
 
 
+def test_a_kernel_for_fixed_sizes_is_pickled_and_runs_there_again(sshd):
+    kernel = pickle.loads(pickle.dumps(ikun.build(DOUBLE, sshd.address(), sizes={"n": 100})))
+    assert kernel.device == sshd.address()
+    assert_close(kernel(x=X)["y"], 2 * X)
+
+
 def test_an_owned_input_is_written_in_place_even_with_strides(sshd):
     subject, inputs = GRAPHS["owned"]
     want, given = ikun.build(subject, on="reference")(**inputs(9))["x"], inputs(9)

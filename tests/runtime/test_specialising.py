@@ -57,6 +57,16 @@ def test_a_test_that_every_thread_passes_is_not_printed():
     assert (bounds_tests(1 << 20), bounds_tests((1 << 20) + 4)) == (0, 1)
 
 
+def test_rows_that_fit_a_warp_take_no_shared_memory():
+    source = compile(SOFTMAX, "cuda", sizes={"r": 64, "c": 256}).source
+    assert "warp_max" in source and "__shared__" not in source
+
+
+def test_a_long_scan_or_filter_keeps_its_single_pass():
+    for formula in "cumsum(x) * x", "filter(lambda v: v > 0, x)":
+        assert len(compile(graph(VECTOR, {"y": formula}), "cuda", sizes={"n": 1 << 26}).plan.launches) == 1
+
+
 def test_a_size_that_is_not_fixed_stays_free_and_another_is_refused(device):
     kernel = pickle.loads(pickle.dumps(build(SOFTMAX, device, sizes={"c": 200})))
     for rows in (0, 5):
@@ -206,7 +216,7 @@ def test_a_bundle_for_fixed_sizes_passes_its_self_test_and_refuses_others(kind, 
     module = exported(SOFTMAX, kind, sizes=sizes)
     runpy.run_path(tmp_path / f"test_sample_{kind}.py", run_name="__main__")
     wrong = library.tensor(floats(3, 8)).to("cuda") if kind == "torch" else library.array(floats(3, 8))
-    with pytest.raises(module.RunError, match="built for c = 4096, r = 3"):
+    with pytest.raises(module.RunError, match="built for r = 3, c = 4096"):
         module.sample(wrong)
     assert "only for r = 3, c = 4096" in (tmp_path / f"README_sample_{kind}.md").read_text()
 
