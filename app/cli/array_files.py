@@ -17,7 +17,7 @@ from ikun.model.errors import GraphError, RunError
 from ikun.model.ir.primitives import stored_dtype
 from ikun.model.ir.program import Argument
 from ikun.model.ir.scalars import BOOL, U8, U16, Scalar
-from ikun.model.ir.signature import LEADING
+from ikun.model.ir.size_expr import LEADING
 from ikun.model.samples.recipes import inputs_of
 from ikun.runtime.calling.generic import flattened, variant_number
 

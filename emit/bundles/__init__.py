@@ -64,6 +64,8 @@ def render_bundle(
     if kind in ("source", "cmake"):
         for subject in subjects:
             subject.name = "_".join([subject.name, *subject.types.values()])
+            if Convention.of([subject.program]).leading:
+                subject.notes.append("The axes written ... are one size here, called leading: give their product.")
         made = generic.for_each_variant(subjects, source.files if kind == "source" else cmake.files)
         files = {name: text for some in made.values() for name, text in some.items()}
     elif len(subjects) > 1 or Convention.of([subjects[0].program]).is_generic:

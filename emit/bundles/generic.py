@@ -60,7 +60,7 @@ def one_module(subjects: Sequence[Subject], made: dict[Subject, Values]) -> dict
         for subject, own in made.items()
     ]
     parts.append("VARIANTS = {\n" + "".join(f"    {key!r}: {factories[s]}(),\n" for key, s in kept.items()) + "}")
-    values["choices"] = " or ".join(f"({text})" if "," in text else text for s in made if (text := spelt(s.types)))
+    values["choices"] = "; ".join(filter(None, (spelt(subject.types) for subject in made)))
     values |= {"dispatch": _dispatch(convention, first, values), "has_leading": bool(convention.leading)}
     name, cases = values["module"], [_with_two_leading_axes(s.case, convention) for s in made if s.case]
     files = {f"{name}.py": first.render(f"{first.kind}.py", **values, part="generic", variants="\n\n\n".join(parts))}

@@ -44,8 +44,10 @@ def flatten_leading(array: Any, leading: tuple[int, ...]) -> Any:
 
 def restore_leading(array: Any, leading: tuple[int, ...], axes: Sequence[int]) -> Any:
     """An output with each of those axes split into the leading ones."""
+    if len(leading) == 1:
+        return array
     sizes = (leading if axis in axes else (length,) for axis, length in enumerate(array.shape))
-    return array if len(leading) == 1 else array.reshape(tuple(length for some in sizes for length in some))
+    return array.reshape(tuple(length for some in sizes for length in some))
 
 
 def write_back(owned: Any, flat: Any) -> Any:

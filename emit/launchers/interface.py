@@ -74,7 +74,8 @@ def fixed_scalars(signature: Signature) -> list[tuple[size_expr.Variable, int]]:
 
 
 def type_text(shape: Sequence[size_expr.Expr]) -> str:
-    return f"[{', '.join(map(describe_size, shape))}]"
+    leading = size_expr.Variable(size_expr.LEADING)
+    return f"[{', '.join(leading.name if size == leading else describe_size(size) for size in shape)}]"
 
 
 def describe_size(size: size_expr.Expr) -> str:

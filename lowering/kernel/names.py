@@ -4,7 +4,7 @@ import re
 import unicodedata
 from functools import lru_cache
 
-from ikun.model.ir.signature import LEADING
+from ikun.model.ir.size_expr import LEADING
 
 LONGEST = 40
 _PUNCTUATION = dict(

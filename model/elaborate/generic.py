@@ -10,7 +10,7 @@ from ikun.model.document.type_variables import spelt, variants
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError
 from ikun.model.ir.program import Argument, Program
-from ikun.model.ir.signature import LEADING
+from ikun.model.ir.size_expr import LEADING
 
 
 class Variant(NamedTuple):

@@ -9,9 +9,6 @@ from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import Scalar
 
-LEADING = "..."
-"""The size that stands for any number of leading axes in a call. A program sees them as one axis."""
-
 
 class Field(NamedTuple):
     path: tuple[str, ...]
@@ -53,7 +50,7 @@ class Signature:
 
 def variable(name: str, path: tuple[str, ...] = ()) -> size_expr.Variable:
     """The host's name for a size, or for a field of an input."""
-    if name == LEADING and not path:
+    if name == size_expr.LEADING and not path:
         return size_expr.Variable(name)
     return size_expr.Variable(".".join([name.replace(".", ".."), *(part.replace(".", "..") for part in path)]))
 

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+LEADING = "..."
+"""The size that stands for any number of leading axes in a call. A program sees them as one axis."""
+
 
 class Operation(NamedTuple):
     """What an operation means, and how it reads as Python."""
@@ -146,7 +149,7 @@ def describe(expr: Expr, tightness: int = 0) -> str:
     """`expr` for people to read, in brackets if it binds less than `tightness`."""
     match expr:
         case Variable(name):
-            return name
+            return "leading" if name == LEADING else name
         case Aligned(buffer):
             return f"aligned({buffer})"
         case Call("floordiv", (Call("add", (dividend, short)), divisor)) if short == call("sub", divisor, 1):

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from ikun.model.errors import GraphError, did_you_mean
 from ikun.model.ir.scalars import BOOL, F16, F32, F64, I64, SCALARS, Scalar
-from ikun.model.ir.signature import LEADING
+from ikun.model.ir.size_expr import LEADING
 
 MAX_RANK = MAX_NESTING = 32
 _MAX_LENGTH, _MAX_SIZE_OPERATORS = 16 << 10, 32

@@ -14,7 +14,8 @@ from ikun.model.ir import size_expr
 from ikun.model.ir.fitting import fitted
 from ikun.model.ir.primitives import Array, stored_dtype
 from ikun.model.ir.scalars import BOOL, Number, Scalar
-from ikun.model.ir.signature import LEADING, variable
+from ikun.model.ir.signature import variable
+from ikun.model.ir.size_expr import LEADING
 from ikun.model.ir.structured import field_of
 from ikun.model.language.types import Size, Type
 from ikun.model.samples.images import read_image

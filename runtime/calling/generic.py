@@ -22,6 +22,7 @@ class GenericKernel(Kernel):
         self, convention: Convention, built: dict[int, Kernel | GraphError], build: Callable[[int], Kernel] | None
     ) -> None:
         self._convention, self._built, self._build, self._lock = convention, built, build, threading.Lock()
+        self._by_dtypes: dict[tuple[Any, ...], Kernel] = {}  # asking NumPy for a type's name takes microseconds
         first = self._variant(0)
         super().__init__(first.signature, first._bind_sizes)
         self.device, self.unused_inputs = first.device, first.unused_inputs
@@ -31,12 +32,18 @@ class GenericKernel(Kernel):
 
     def _checked(self, inputs: Mapping[str, Any]) -> tuple[Fields, tuple[Any, ...]]:
         """Only the names. The variant checks the rest."""
-        arguments.in_order(inputs, self._names, self.unused_inputs)
+        if inputs.keys() != set(self._names):
+            arguments.in_order(inputs, self._names, self.unused_inputs)
         return {}, ()
 
     def _run(self, inputs: Mapping[str, Any], fields: Fields, values: tuple[Any, ...]) -> dict[str, Any]:
         convention = self._convention
-        kernel = self._variant(variant_number(convention, inputs))
+        dtypes = tuple([getattr(inputs[name], "dtype", None) for name, _ in convention.deciding])
+        if any(dtype is None for dtype in dtypes) or (kernel := self._by_dtypes.get(dtypes)) is None:
+            kernel = self._by_dtypes[dtypes] = self._variant(variant_number(convention, inputs))
+        ranks = (getattr(inputs[name], "ndim", None) == count + 1 for name, count in convention.leading.items())
+        if not convention.records and all(ranks):  # one leading axis is what the variant takes
+            return kernel(**inputs)
         flat, leading = flattened(convention, inputs)
         outputs = kernel(**flat)
         for name, axes in convention.restored.items():
