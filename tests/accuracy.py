@@ -14,7 +14,7 @@ import pytest
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import RunError
 from ikun.model.evaluate import Evaluator, sizes
-from ikun.model.evaluate.batch import Lanes
+from ikun.model.evaluate.batch import LaneValues
 from ikun.model.evaluate.core import FORMS
 from ikun.model.ir import size_expr
 from ikun.model.ir.node import MATHS, PRIMITIVES, Loop, Scatter, cast_target, walk
@@ -232,7 +232,7 @@ class _Noisy(Evaluator):
         if self.run and node.dtype.is_float and node.op in _ROUNDED_ONCE | _APPROXIMATE:
             is_exact = node.op in _ROUNDED_ONCE and node.dtype is not F64 and values.astype(np.float32) == values
             values = np.where(is_exact, values, self._shaken(values, abs(values) * _unit(node.dtype.working) * ULPS))
-        return Lanes(np.asarray(values), missing)
+        return LaneValues(np.asarray(values), missing)
 
     def _narrowed(self, values, scalar, rounding):
         """Rounds to either neighbour, since a device may move a factor across the rounding. None stands for tf32."""

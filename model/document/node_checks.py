@@ -10,7 +10,7 @@ from ikun.model.errors import GraphError, Severity, did_you_mean
 from ikun.model.language.build_context import Refusal, Respell
 from ikun.model.language.kinds import KINDS, NODE_KEYS, Form, Kind, Setting
 from ikun.model.language.spellings import RENAMED, instead, is_foreign
-from ikun.model.language.types import Binding, parse_type
+from ikun.model.language.types import TypeBindings, parse_type
 from ikun.model.operators import OPERATORS
 
 _WANTED = {
@@ -41,7 +41,7 @@ def unknown(what: str, word: str, key: str, candidates: Any, severity: Severity 
     return Refusal(f"{what} '{word:.60}'", f"Did you mean '{near}'?" if near else advice, *remedies, severity=severity)
 
 
-def read_settings(node: Node, variables: Binding = ()) -> tuple[dict[str, Any], list[Refusal]]:
+def read_settings(node: Node, variables: TypeBindings = ()) -> tuple[dict[str, Any], list[Refusal]]:
     """The node's settings as the elaborator wants them, and all that is wrong with the node by itself."""
     kind = KINDS.get(node.kind)
     if kind is None:
@@ -77,7 +77,7 @@ def _is_name(value: object) -> bool:
     return isinstance(value, str) and value != "" and not _NOT_IN_NAMES.search(value)
 
 
-def _read(setting: Setting, value: Any, variables: Binding) -> Any:
+def _read(setting: Setting, value: Any, variables: TypeBindings) -> Any:
     if value is None:
         if setting.optional:
             return setting.default

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from ikun.model.document.graph import Graph
 from ikun.model.errors import GraphError, did_you_mean
 from ikun.model.ir.scalars import SCALARS, Scalar
-from ikun.model.language.types import Binding, scalar_named
+from ikun.model.language.types import TypeBindings, scalar_named
 
 KEY = "types"
 MOST_VARIANTS = 64
@@ -44,7 +44,7 @@ def choices(graph: Graph) -> dict[str, tuple[Scalar, ...]]:
         return {}
 
 
-def picked(graph: Graph) -> Binding:
+def picked(graph: Graph) -> TypeBindings:
     return tuple((name, scalars[0]) for name, scalars in choices(graph).items())
 
 

@@ -22,7 +22,7 @@ from ikun.model.language import standard
 from ikun.model.language.build_context import Refusal
 from ikun.model.language.kinds import KINDS
 from ikun.model.language.spellings import ALONG_LAST_AXIS, TAKE_DTYPE, TAKE_SEQUENCE, WITHOUT_EFFECT
-from ikun.model.language.types import Binding
+from ikun.model.language.types import TypeBindings
 from ikun.model.operators import OPERATORS
 
 MAX_WORDS = 500_000
@@ -68,7 +68,7 @@ class LinkedFile:
     nodes: dict[str, Node] = field(init=False)
     terms: dict[str, Term | None] = field(default_factory=dict)  # None: bypassed, with nothing to hand on
     params: set[str] = field(init=False)
-    type_variables: Binding = field(init=False)  # another file's are never bound, as no call chooses them
+    type_variables: TypeBindings = field(init=False)  # another file's are never bound, as no call chooses them
     modules: dict[str, list[Node]] = field(init=False)
     _definitions: dict[str | None, dict[str, list[Node]]] = field(default_factory=dict)
 

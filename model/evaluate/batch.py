@@ -20,7 +20,7 @@ Demand = Array | None
 """The lanes that need a value, as a mask; None for all of them. Only a lane in demand may stop the run."""
 
 
-class Lanes(NamedTuple):
+class LaneValues(NamedTuple):
     """A value in every lane. `missing` marks lanes outside `demand` that were skipped, as they may trap or be slow."""
 
     array: Array
@@ -35,11 +35,11 @@ class LoopFrame:
     parent: LoopFrame | None
     depth: int  # how many batch axes there are
     variables: frozenset[Node] = frozenset()
-    values: dict[int, Lanes] = field(default_factory=dict)  # by a node's serial
+    values: dict[int, LaneValues] = field(default_factory=dict)  # by a node's serial
     rounds: range = range(1)
 
     def inner(self, bound: Sequence[tuple[Node, Array]], rounds: range | None = None) -> LoopFrame:
-        values = {variable.serial: Lanes(array) for variable, array in bound}
+        values = {variable.serial: LaneValues(array) for variable, array in bound}
         variables = frozenset(variable for variable, _ in bound)
         return LoopFrame(self, self.depth + (rounds is not None), variables, values, rounds or range(1))
 

@@ -13,7 +13,7 @@ import numpy as np
 from ikun.model.errors import RunError
 from ikun.model.evaluate.batch import (
     Demand,
-    Lanes,
+    LaneValues,
     LoopFrame,
     both,
     deepened,
@@ -35,7 +35,7 @@ from ikun.model.ir.trampoline import Deep, run
 ForeignCall = Callable[[Foreign, Scalar, list[Array]], Array]
 """Runs a CrossLangCall with that result type on 1-D arrays of one length, all in their stored forms."""
 
-Form = Callable[["Evaluator", Node, LoopFrame, Demand], Any]  # gives a Lanes; a generator if it needs other nodes
+Form = Callable[["Evaluator", Node, LoopFrame, Demand], Any]  # gives a LaneValues; a generator if it needs other nodes
 AnyForm = TypeVar("AnyForm", bound=Form)
 FORMS: dict[str, Form] = {}
 
@@ -106,7 +106,7 @@ class Evaluator:
 
     def assume(self, node: Node, array: Array) -> None:
         """Gives an input or a size its working value directly."""
-        self.root.values[node.serial] = Lanes(array)
+        self.root.values[node.serial] = LaneValues(array)
 
     def spend(self, work: int) -> None:
         self.work += work
@@ -122,28 +122,30 @@ class Evaluator:
             if outermost is not None:
                 raise TooManyLanes(outermost, -(-elements // self.max_lanes))
 
-    def value(self, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+    def value(self, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
         known = frame.values.get(node.serial)
         if known is not None and (known.missing is None or not wanted(demand, known.missing)):
             return known
         home = frame if not frame.variables.isdisjoint(node.free) else frame.home(node)
         if home is not frame:
-            found: Lanes | None = home.values.get(node.serial)
+            found: LaneValues | None = home.values.get(node.serial)
             if found is None or found.missing is not None:
                 found = yield self.value(
                     node, home, None if demand is None else narrowed(demand, home.lanes(node.free))
                 )
             if home.depth < frame.depth:
                 missing = None if found.missing is None else deepened(found.missing, home.depth, frame.depth)
-                found = Lanes(deepened(found.array, home.depth, frame.depth), missing)
+                found = LaneValues(deepened(found.array, home.depth, frame.depth), missing)
             frame.values[node.serial] = found
             return found
         if known is not None:  # lanes that were asked for before stay made, so that demands cannot take turns for ever
             demand = None if demand is None or known.demand is None else demand | known.demand
         made = self.forms[node.op](self, node, frame, demand)
-        result: Lanes = (yield from made) if type(made) is GeneratorType else made
+        result: LaneValues = (yield from made) if type(made) is GeneratorType else made
         if result.missing is not None:
-            result = Lanes(result.array, result.missing, demand) if result.missing.any() else Lanes(result.array)
+            result = (
+                LaneValues(result.array, result.missing, demand) if result.missing.any() else LaneValues(result.array)
+            )
         if self.budget is not None:
             self.spend(NODE_WORK + result.array.size * _ELEMENT_WORK.get(node.op, 0))
         frame.values[node.serial] = result
@@ -203,55 +205,55 @@ def _arrays_read(node: Node) -> set[int]:
 
 
 @form("const")
-def _const(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Lanes:
-    return Lanes(np.array(node.attr, working_dtype(node.dtype)))
+def _const(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> LaneValues:
+    return LaneValues(np.array(node.attr, working_dtype(node.dtype)))
 
 
 @form("table")
-def _table(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Lanes:
+def _table(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> LaneValues:
     stored = np.frombuffer(node.attr.data, stored_dtype(node.dtype)).reshape(node.attr.shape)
-    return Lanes(stored.astype(working_dtype(node.dtype), copy=False))
+    return LaneValues(stored.astype(working_dtype(node.dtype), copy=False))
 
 
 @form("size")
-def _size(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Lanes:
-    return Lanes(np.array(evaluator.inputs[node.attr], np.int64))
+def _size(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> LaneValues:
+    return LaneValues(np.array(evaluator.inputs[node.attr], np.int64))
 
 
 @form("input")
-def _input(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Lanes:
+def _input(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> LaneValues:
     name, path = node.attr
     array = field_of(np.asarray(evaluator.inputs[name]), path)
-    return Lanes(store(array, node.dtype).astype(working_dtype(node.dtype), copy=False))
+    return LaneValues(store(array, node.dtype).astype(working_dtype(node.dtype), copy=False))
 
 
 @form(*PRIMITIVES)
-def _primitive(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _primitive(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     arrays, missing = yield from evaluator.values(node.args, frame, demand)
-    return Lanes(np.asarray(meaning(node.op, node.args[0].dtype, cast_target(node))(*arrays)), missing)
+    return LaneValues(np.asarray(meaning(node.op, node.args[0].dtype, cast_target(node))(*arrays)), missing)
 
 
 @form("mark")
-def _mark(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _mark(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     return evaluator.value(node.args[0], frame, demand)
 
 
 @form("force")
-def _force(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _force(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     forced = yield evaluator.value(node.args[0], frame, demand)
-    return Lanes(np.ones((1,) * frame.depth, bool), forced.missing)
+    return LaneValues(np.ones((1,) * frame.depth, bool), forced.missing)
 
 
 @form("trap")
-def _trap(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Lanes:
+def _trap(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> LaneValues:
     if demand is None or demand.any():
         raise RunError(node.attr.message, node.attr.node)
-    return Lanes(evaluator.nothing(node, frame), np.ones((1,) * frame.depth, bool))
+    return LaneValues(evaluator.nothing(node, frame), np.ones((1,) * frame.depth, bool))
 
 
 @form("if", "guard")
-def _choose(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
-    test: Lanes = yield evaluator.value(node.args[0], frame, demand)
+def _choose(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
+    test: LaneValues = yield evaluator.value(node.args[0], frame, demand)
     known = None if test.missing is None else ~test.missing
     arms = []
     for arm, lanes in zip(node.args[1:], (test.array, None)):
@@ -259,7 +261,7 @@ def _choose(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) 
         assert chosen is not None
         count = np.count_nonzero(chosen)
         if count == chosen.size:
-            result: Lanes = yield evaluator.value(arm, frame, demand)
+            result: LaneValues = yield evaluator.value(arm, frame, demand)
             return result
         if count:
             arms.append((chosen, (yield evaluator.value(arm, frame, both(demand, chosen)))))
@@ -267,25 +269,25 @@ def _choose(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) 
     for chosen, batch in arms:
         missing = either(missing, None if batch.missing is None else batch.missing & chosen)
     if len(arms) == 2:
-        return Lanes(selected(test.array, arms[0][1].array, arms[1][1].array), missing)
+        return LaneValues(selected(test.array, arms[0][1].array, arms[1][1].array), missing)
     if node.op == "guard" and wanted(demand, both(known, ~test.array)):
         raise AssertionError(f"{node} is guarded by a check that failed without a trap")
     missing = either(missing, ~test.array if node.op == "guard" else None)
-    return Lanes(arms[0][1].array if arms else evaluator.nothing(node, frame), missing)
+    return LaneValues(arms[0][1].array if arms else evaluator.nothing(node, frame), missing)
 
 
 @form("stack")
-def _stack(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _stack(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     items, missing = yield from evaluator.values(node.args, frame, demand)
-    return Lanes(joined([deepened(item, frame.depth, frame.depth + 1) for item in items], frame.depth), missing)
+    return LaneValues(joined([deepened(item, frame.depth, frame.depth + 1) for item in items], frame.depth), missing)
 
 
 @form("index")
-def _index(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _index(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     if element := evaluator.broadcasts.elements.get(node):
         inner, missing = yield from evaluator.within(element, frame, demand)
-        value: Lanes = yield evaluator.value(element.body, inner, demand)
-        return Lanes(value.array, either(missing, value.missing))
+        value: LaneValues = yield evaluator.value(element.body, inner, demand)
+        return LaneValues(value.array, either(missing, value.missing))
     # `x[i][j]` is read in one step: `x[i]` alone might be a whole row for every lane.
     base, steps = node, []
     while base.op == "index":
@@ -301,14 +303,14 @@ def _index(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -
                 raise UncheckedAccess(node)
             missing, indices[place] = either(missing, outside), np.where(outside, 0, index)
             if not length:
-                return Lanes(evaluator.nothing(node, frame), missing)
+                return LaneValues(evaluator.nothing(node, frame), missing)
     if node.shape and (lanes := max(index.size for index in indices)) > 1:
         evaluator.reserve(frame, lanes * prod(array.shape[depth + len(indices) :]))
-    return Lanes(np.asarray(gathered(array, indices, depth)), missing)
+    return LaneValues(np.asarray(gathered(array, indices, depth)), missing)
 
 
 @form("foreign")
-def _foreign(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _foreign(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     args, missing = yield from evaluator.values(node.args, frame, demand)
     if evaluator.foreign is None:
         raise RunError(f"CrossLangCall '{node.attr.node}': foreign code runs only with consent (trust)", node.attr.node)
@@ -319,4 +321,4 @@ def _foreign(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand)
     if asked.any():
         given = [store(np.broadcast_to(array, lanes)[asked], arg.dtype) for array, arg in zip(args, node.args)]
         result[asked] = evaluator.foreign(node.attr, node.dtype, given)
-    return Lanes(result, either(missing, None if mask is None else ~asked))
+    return LaneValues(result, either(missing, None if mask is None else ~asked))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ikun.model.evaluate.batch import (
     Demand,
-    Lanes,
+    LaneValues,
     LoopFrame,
     both,
     deepened,
@@ -127,9 +127,9 @@ def tabulated(
 
 
 @form("tabulate")
-def _tabulate(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _tabulate(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     (array,), missing = yield from tabulated(evaluator, node.free, node.args[:1], node.args[1:], frame, demand)
-    return Lanes(array, missing)
+    return LaneValues(array, missing)
 
 
 def _accumulator(dtype: np.dtype[np.generic], monoid: str) -> np.dtype[np.generic]:
@@ -142,11 +142,11 @@ def reduced(
     loop: Node,
     monoid: str,
     var: Node,
-    start: Lanes,
+    start: LaneValues,
     element: Node,
     frame: LoopFrame,
     demand: Demand,
-) -> Deep[Lanes]:
+) -> Deep[LaneValues]:
     span: TripCount = yield from extent(evaluator, loop.free, var, frame, demand)
     ufunc, dtype = MEANINGS[monoid], start.array.dtype
     total = start.array.astype(_accumulator(dtype, monoid))
@@ -181,13 +181,13 @@ def reduced(
         missing = yield from in_chunks(evaluator, var, span._replace(lanes=held), frame, multiply)
     else:
         missing = yield from in_chunks(evaluator, var, span, frame, body)
-    return Lanes(np.asarray(total).astype(dtype, copy=False), either(missing, start.missing))
+    return LaneValues(np.asarray(total).astype(dtype, copy=False), either(missing, start.missing))
 
 
 @form("reduce")
-def _reduce(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _reduce(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     var, init, element = node.args
-    start: Lanes = yield evaluator.value(init, frame, demand)
+    start: LaneValues = yield evaluator.value(init, frame, demand)
     if node.attr not in ("argmax", "argmin"):
         return (yield from reduced(evaluator, node, node.attr, var, start, element, frame, demand))
     span: TripCount = yield from extent(evaluator, node.free, var, frame, demand)
@@ -207,7 +207,7 @@ def _reduce(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) 
         return missed
 
     missing = yield from in_chunks(evaluator, var, span, frame, body)
-    return Lanes(np.where(span.counts > 0, where, start.array), either(missing, start.missing))
+    return LaneValues(np.where(span.counts > 0, where, start.array), either(missing, start.missing))
 
 
 def running(
@@ -215,35 +215,35 @@ def running(
     loop: Node,
     monoid: str,
     var: Node,
-    start: Lanes,
+    start: LaneValues,
     element: Node,
     frame: LoopFrame,
     demand: Demand,
-) -> Deep[Lanes]:
+) -> Deep[LaneValues]:
     (terms,), missing = yield from tabulated(evaluator, loop.free, [var], [element], frame, demand)
     whole = joined([start.array[..., None], terms], frame.depth)
     totals = MEANINGS[monoid].accumulate(whole, -1, _accumulator(whole.dtype, monoid))
-    return Lanes(totals[..., 1:].astype(whole.dtype, copy=False), either(missing, start.missing))
+    return LaneValues(totals[..., 1:].astype(whole.dtype, copy=False), either(missing, start.missing))
 
 
 @form("prefix")
-def _prefix(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _prefix(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     var, init, element = node.args
     start = yield evaluator.value(init, frame, demand)
     return (yield from running(evaluator, node, node.attr, var, start, element, frame, demand))
 
 
 @form("positions")
-def _positions(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _positions(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     (keep,), missing = yield from tabulated(evaluator, node.free, node.args[:1], node.args[1:2], frame, demand, True)
     if not frame.depth:
-        return Lanes(np.flatnonzero(keep), missing)
+        return LaneValues(np.flatnonzero(keep), missing)
     longest = int(np.count_nonzero(keep, -1).max())
-    return Lanes(np.argsort(~keep, -1, kind="stable")[..., :longest], missing)
+    return LaneValues(np.argsort(~keep, -1, kind="stable")[..., :longest], missing)
 
 
 @form("sort")
-def _sort(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _sort(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     (var, count, key), (descending, gives_positions) = node.args, node.attr
     (keys,), missing = yield from tabulated(evaluator, node.free, [var], [key], frame, demand)
     (length, kept), missed = yield from evaluator.values([var.extent, count], frame, demand)
@@ -254,13 +254,13 @@ def _sort(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) ->
     else:
         order = np.lexsort((keys, is_padding))
     order = order[..., : max(int(kept.max()), 0)]
-    return Lanes(order if gives_positions else np.take_along_axis(keys, order, -1), either(missing, missed))
+    return LaneValues(order if gives_positions else np.take_along_axis(keys, order, -1), either(missing, missed))
 
 
 @form("scatter")
-def _scatter(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _scatter(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     update, depth = Scatter.of(node), frame.depth
-    base: Lanes = yield evaluator.value(update.base, frame, demand)
+    base: LaneValues = yield evaluator.value(update.base, frame, demand)
     parts = [update.valid, update.value, *update.indices]
     arrays, missing = yield from tabulated(evaluator, node.free, update.vars, parts, frame, demand, True)
     shape = np.broadcast_shapes(base.array.shape[:depth] + (1,) * len(update.vars), *(array.shape for array in arrays))
@@ -282,4 +282,4 @@ def _scatter(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand)
         totals = result.astype(_accumulator(result.dtype, update.combine) if update.vars else result.dtype, copy=False)
         MEANINGS[update.combine].at(totals.reshape(-1), places, values.astype(totals.dtype))
         result = totals.astype(result.dtype, copy=False)
-    return Lanes(result, either(either(missing, base.missing), np.asarray(outside)))
+    return LaneValues(result, either(either(missing, base.missing), np.asarray(outside)))

@@ -12,7 +12,7 @@ from ikun.model.ir.primitives import Array
 _EXACT_IN_F64 = 1 << 53
 
 
-class Product(NamedTuple):
+class ProductTerm(NamedTuple):
     """A term that is the product of `factors`, inside those reads of broadcasts."""
 
     through: list[Element]
@@ -27,12 +27,12 @@ class Product(NamedTuple):
         return free
 
 
-def product_of(broadcasts: Broadcasts, term: Node) -> Product | None:
+def product_of(broadcasts: Broadcasts, term: Node) -> ProductTerm | None:
     through = []
     while element := broadcasts.elements.get(term):
         through.append(element)
         term = element.body
-    return Product(through, term.args) if term.op == "mul" else None
+    return ProductTerm(through, term.args) if term.op == "mul" else None
 
 
 def contracted(a: Array, b: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ikun.model.evaluate.batch import (
     Demand,
-    Lanes,
+    LaneValues,
     LoopFrame,
     both,
     deepened,
@@ -29,18 +29,18 @@ from ikun.model.ir.trampoline import Deep
 _FEWEST_TO_PACK = 1024
 
 
-def _results(arrays: Sequence[Array], missing: Array | None) -> Lanes:
+def _results(arrays: Sequence[Array], missing: Array | None) -> LaneValues:
     """The value of a loop with several results, for `part` to read."""
     whole = np.empty(len(arrays), object)
     for place, array in enumerate(arrays):
         whole[place] = np.asarray(array)
-    return Lanes(whole, missing)
+    return LaneValues(whole, missing)
 
 
 @form("part")
-def _part(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _part(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     whole = yield evaluator.value(node.args[0], frame, demand)
-    return Lanes(whole.array[node.attr], whole.missing)
+    return LaneValues(whole.array[node.attr], whole.missing)
 
 
 def _monoid_term(loop: Loop, state: Node, step: Node) -> Node | None:
@@ -53,7 +53,7 @@ def _monoid_term(loop: Loop, state: Node, step: Node) -> Node | None:
 
 
 @form("fold", "scan")
-def _fold(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _fold(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     loop = Loop.of(node)
     assert loop.var is not None
     states, missing = yield from evaluator.values(loop.inits, frame, demand)
@@ -63,7 +63,7 @@ def _fold(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) ->
     elif len(terms) == len(states):
         whole, missed = running if node.op == "scan" else reduced, None
         for place, (step, term) in enumerate(zip(loop.steps, terms)):
-            result = yield whole(evaluator, node, step.op, loop.var, Lanes(states[place]), term, frame, demand)
+            result = yield whole(evaluator, node, step.op, loop.var, LaneValues(states[place]), term, frame, demand)
             states[place], missed = result.array, either(missed, result.missing)
     else:
         states, missed = yield from _in_order(evaluator, node, loop, states, frame, demand)
@@ -132,7 +132,7 @@ def _in_log_steps(
 
 
 @form("while")
-def _while(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[Lanes]:
+def _while(evaluator: Evaluator, node: Node, frame: LoopFrame, demand: Demand) -> Deep[LaneValues]:
     loop, lanes = Loop.of(node), frame.lanes(node.free)
     demand = narrowed(demand, lanes)
     states, missing = yield from evaluator.values(loop.inits, frame, demand)
@@ -206,7 +206,7 @@ def _packed(
         return array.reshape(1) if array.size == 1 else np.broadcast_to(array, lanes)[chosen]
 
     variables = frozenset(variable for node in captured for variable in node.free)
-    known = {node.serial: Lanes(pack(array)) for node, array in zip(captured, values)}
+    known = {node.serial: LaneValues(pack(array)) for node, array in zip(captured, values)}
     line = LoopFrame(evaluator.root, 1, variables, known)
     finals, missed = yield _until_done(
         evaluator, loop, list(map(pack, states)), line, demand if demand is None else pack(demand), None

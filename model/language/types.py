@@ -24,7 +24,7 @@ _SPELLINGS = {
 _SIGNS = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv"}
 
 Size = int | str | tuple[str, "Size", "Size"]  # a number, a name, or an operator on two sizes
-Binding = tuple[tuple[str, Scalar], ...]  # the type that each type variable stands for
+TypeBindings = tuple[tuple[str, Scalar], ...]  # the type that each type variable stands for
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def is_like_a_variable(name: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def parse_type(text: str, variables: Binding = ()) -> Type:
+def parse_type(text: str, variables: TypeBindings = ()) -> Type:
     """Raises GraphError."""
     if len(text) > _MAX_LENGTH:
         raise GraphError(f"the type is longer than the limit of {_MAX_LENGTH >> 10} KB")
@@ -113,7 +113,7 @@ def parse_type(text: str, variables: Binding = ()) -> Type:
 
 
 class _Parser:
-    def __init__(self, text: str, variables: Binding) -> None:
+    def __init__(self, text: str, variables: TypeBindings) -> None:
         self.text, self.variables = text, dict(variables)
         # A name may hold marks and other letters that `\w` does not match.
         self.tokens: list[str] = re.findall(r"""//|\.\.\.|"[^"]*"|'[^']*'|(?:\w|[^\x00-\x7f\s])+|\S""", text)[::-1]
