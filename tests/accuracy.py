@@ -9,7 +9,6 @@ errors change entirely, as by flipping a comparison, is undecided, and any value
 from types import GeneratorType
 
 import numpy as np
-import pytest
 
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import RunError
@@ -34,6 +33,8 @@ def assert_accurate(graph, *cases, devices=("cpu", "cuda-sim", "metal-sim")):
     """Runs the graph on each device. A case gives sizes and any inputs by name; other inputs are random."""
     present = [device for device in devices if not DEVICES[device].lacks()]
     if not present:
+        import pytest  # only here: benchmarks/acceptance.py uses the bounds with none installed
+
         pytest.skip(DEVICES[devices[0]].lacks())
     bounds = [ErrorBound(graph, random_inputs(graph, seed, **case)) for seed, case in enumerate(cases)]
     for device in present:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ikun.model.errors import RunError
 
+Dim3 = Sequence[int]  # along x, y and z
 Faults = Sequence[tuple[str, str | None]]  # each with its message and its graph node
 
 
@@ -53,15 +54,7 @@ class Host(ABC):
         """The first element, whose type has that code in the `struct` module."""
 
     @abstractmethod
-    def launch(
-        self,
-        entry: str,
-        grid: Sequence[int],
-        block: Sequence[int],
-        buffers: Sequence[Any],
-        info: bytes,
-        shared: int = 0,
-    ) -> None:
+    def launch(self, entry: str, grid: Dim3, block: Dim3, buffers: Sequence[Any], info: bytes, shared: int = 0) -> None:
         """Runs `grid` blocks. The kernel takes the buffers and then, unless it is empty, `info` as a struct.
 
         `shared` is in bytes of dynamic shared memory, which only CUDA has.

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ikun.emit.host.base import Dim3
 from ikun.lowering.plan import Launch
 from ikun.runtime import toolchain
 from ikun.runtime.calling.arguments import Array
@@ -149,15 +150,7 @@ class CpuHost(MemoryHost):
     def cpu(self) -> MemoryHost:  # type: ignore[override]
         return self
 
-    def launch(
-        self,
-        entry: str,
-        grid: Sequence[int],
-        block: Sequence[int],
-        buffers: Sequence[Any],
-        info: bytes,
-        shared: int = 0,
-    ) -> None:
+    def launch(self, entry: str, grid: Dim3, block: Dim3, buffers: Sequence[Any], info: bytes, shared: int = 0) -> None:
         addresses, blocks = [buffer.ctypes.data for buffer in buffers], grid[0]
         task = struct.pack(f"Pii{len(buffers)}P", self.library.tasks[entry], blocks, min(blocks, CORES), *addresses)
         _thread_pool().run(task + info)

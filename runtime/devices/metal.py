@@ -11,6 +11,7 @@ import Metal
 import numpy as np
 import objc
 
+from ikun.emit.host.base import Dim3
 from ikun.model.errors import RunError
 from ikun.runtime.calling.arguments import Array
 from ikun.runtime.calling.host import DeviceHost, MemoryHost, within_reach
@@ -192,15 +193,7 @@ class MetalHost(DeviceHost):
         self.wait()
         return struct.unpack_from(code, buffer.array.view(np.uint8).data)[0]
 
-    def launch(
-        self,
-        entry: str,
-        grid: Sequence[int],
-        block: Sequence[int],
-        buffers: Sequence[Any],
-        info: bytes,
-        shared: int = 0,
-    ) -> None:
+    def launch(self, entry: str, grid: Dim3, block: Dim3, buffers: Sequence[Any], info: bytes, shared: int = 0) -> None:
         pipeline = self.pipelines[entry]
         if block[0] * block[1] * block[2] > (limit := pipeline.maxTotalThreadsPerThreadgroup()):
             raise RunError(f"this GPU runs {entry} with at most {limit} threads in a group, and it needs {block}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ikun.emit.host.base import Dim3
 from ikun.lowering.target import most_shared_bytes
 from ikun.runtime import simulator
 from ikun.runtime.calling.arguments import Array
@@ -76,21 +77,11 @@ class SimulatedHost(MemoryHost):
     def copy(self, target: Array, source: Array, size: int, target_offset: int, source_offset: int) -> None:
         self._submit(partial(super().copy, target, source, size, target_offset, source_offset))
 
-    def launch(
-        self,
-        entry: str,
-        grid: Sequence[int],
-        block: Sequence[int],
-        buffers: Sequence[Any],
-        info: bytes,
-        shared: int = 0,
-    ) -> None:
+    def launch(self, entry: str, grid: Dim3, block: Dim3, buffers: Sequence[Any], info: bytes, shared: int = 0) -> None:
         self.require_shared(entry, shared)
         self._submit(partial(self._launch, entry, grid, block, [*buffers, info] if info else buffers, shared))
 
-    def _launch(
-        self, entry: str, grid: Sequence[int], block: Sequence[int], arguments: Sequence[Any], shared: int
-    ) -> None:
+    def _launch(self, entry: str, grid: Dim3, block: Dim3, arguments: Sequence[Any], shared: int) -> None:
         try:
             self.program.launch(entry, grid, block, arguments, shared)
         except simulator.SimulatorFault as fault:

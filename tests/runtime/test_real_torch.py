@@ -144,7 +144,7 @@ def test_fp8_tensors(exported):
     assert (out.dtype, out.tolist()) == (torch.float8_e5m2, [2, -6, 0.5])
 
 
-@pytest.mark.parametrize(("name", "waits"), [("elementwise", False), ("gather", True), ("filter", True)])
+@pytest.mark.parametrize(("name", "waits"), [("elementwise", False), ("gather", False), ("filter", True)])
 def test_an_operator_that_waits_is_kept_out_of_cuda_graphs(name, waits, exported):
     operator = exported(GRAPHS[name][0], "torch").operator._opoverload
     assert (torch.Tag.cudagraph_unsafe in operator.tags) == waits

@@ -13,7 +13,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ikun.emit.host.base import DeviceLost, Faults, Host
+from ikun.emit.host.base import DeviceLost, Dim3, Faults, Host
 from ikun.emit.host.cuda.assertion import ASSERTION_ENTRY, assertion_kernel
 from ikun.emit.host.cuda.nvrtc import nvrtc_for
 from ikun.model.errors import RunError
@@ -166,15 +166,7 @@ class CudaHost(Host):
             if foreign:
                 driver.cuCtxPopCurrent()
 
-    def launch(
-        self,
-        entry: str,
-        grid: Sequence[int],
-        block: Sequence[int],
-        buffers: Sequence[Any],
-        info: bytes,
-        shared: int = 0,
-    ) -> None:
+    def launch(self, entry: str, grid: Dim3, block: Dim3, buffers: Sequence[Any], info: bytes, shared: int = 0) -> None:
         prepared = self._prepared.get(entry) or self._prepare(entry, buffers, info, shared)
         function, pack_into, values, pointers, _ = prepared
         pack_into(values, 0, *map(self.address, buffers), info)

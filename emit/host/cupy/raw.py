@@ -9,7 +9,7 @@ from typing import Any
 import cupy
 import numpy
 
-from ikun.emit.host.base import Faults, Host
+from ikun.emit.host.base import Dim3, Faults, Host
 from ikun.emit.host.cuda.assertion import ASSERTION_ENTRY, assertion_kernel
 from ikun.emit.host.cupy.arrays import CupyArrays
 
@@ -48,15 +48,7 @@ class CupyHost(CupyArrays, Host):
     def read(self, buffer: Any, code: str) -> Any:
         return struct.unpack(code, bytes_of(buffer)[: struct.calcsize(code)].get().tobytes())[0]
 
-    def launch(
-        self,
-        entry: str,
-        grid: Sequence[int],
-        block: Sequence[int],
-        buffers: Sequence[Any],
-        info: bytes,
-        shared: int = 0,
-    ) -> None:
+    def launch(self, entry: str, grid: Dim3, block: Dim3, buffers: Sequence[Any], info: bytes, shared: int = 0) -> None:
         # CuPy passes a NumPy array of one element by value.
         by_value = [numpy.frombuffer(info, [("bytes", numpy.uint8, len(info))]).copy()] if info else []
         if shared:  # past 48 KB it must be asked for

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ikun.emit.host.base import Host
+from ikun.emit.host.base import Dim3, Host
 from ikun.emit.host.checks import wrong_type
 from ikun.emit.host.metal.apple import require_apple_silicon
 
@@ -71,15 +71,7 @@ class MlxHost(Host):
     def read(self, buffer: Slot, code: str) -> Any:
         return struct.unpack_from(code, bytes(mx.view(buffer.flat()[:SHORTEST], mx.uint8).tolist()))[0]
 
-    def launch(
-        self,
-        entry: str,
-        grid: Sequence[int],
-        block: Sequence[int],
-        buffers: Sequence[Any],
-        info: bytes,
-        shared: int = 0,
-    ) -> None:
+    def launch(self, entry: str, grid: Dim3, block: Dim3, buffers: Sequence[Any], info: bytes, shared: int = 0) -> None:
         run, uses = self.kernels[entry]
         read = [slot for slot, use in zip(buffers, uses) if use in "ru"]
         written = [(slot, use) for slot, use in zip(buffers, uses) if use != "r"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ikun.emit.host.base import Host
+from ikun.emit.host.base import Dim3, Host
 from ikun.emit.host.metal.apple import require_apple_silicon
 from ikun.emit.host.torch.arrays import TorchArrays
 
@@ -45,15 +45,7 @@ class TorchMpsHost(TorchArrays, Host):
     def read(self, buffer: Any, code: str) -> Any:
         return struct.unpack(code, bytes(bytes_of(buffer)[: struct.calcsize(code)].tolist()))[0]
 
-    def launch(
-        self,
-        entry: str,
-        grid: Sequence[int],
-        block: Sequence[int],
-        buffers: Sequence[Any],
-        info: bytes,
-        shared: int = 0,
-    ) -> None:
+    def launch(self, entry: str, grid: Dim3, block: Dim3, buffers: Sequence[Any], info: bytes, shared: int = 0) -> None:
         tensors = [buffer if buffer.numel() else on_mps(b"") for buffer in buffers]  # an empty one has no memory
         threads = [blocks * size for blocks, size in zip(grid, block)]
         getattr(self.library, entry)(
