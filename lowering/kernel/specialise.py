@@ -3,11 +3,25 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ikun.lowering.kernel.ir import Kernel, Module, Op, Region
+from ikun.lowering.kernel.ir import Kernel, Module, Op, Pointer, Region
 from ikun.lowering.kernel.launch_bounds import with_launch
 from ikun.lowering.kernel.rewrite import each_step
 from ikun.lowering.options import DEFAULTS
-from ikun.lowering.plan import Allocate, Branch, Buffer, Copy, Launch, Let, Plan, Report, Step, Swap, Variant, flatten
+from ikun.lowering.plan import (
+    Allocate,
+    Branch,
+    Buffer,
+    Copy,
+    Launch,
+    Let,
+    Plan,
+    Record,
+    Report,
+    Step,
+    Swap,
+    Variant,
+    flatten,
+)
 from ikun.lowering.plan.buffer_use import written
 from ikun.lowering.trace import Log, Lowered, Pass, Rule
 from ikun.model.ir import size_expr
@@ -19,12 +33,13 @@ _ASSERT = Rule("assert", "A check that fails is a device-side assertion, so the 
 
 
 def specialise(lowered: Lowered, log: Log) -> Lowered:
-    if log.options == DEFAULTS:
-        return lowered
     module, plan = lowered
+    records = _records_in_wide_accesses(module) if log.target.gpu else set()
+    if log.options == DEFAULTS:
+        return Lowered(module, _realigning(plan, records, log)) if records else lowered
     chooser = _Chooser(log, log.options.sizes is not None and not plan.signature.bindings)
     plan = replace(plan, steps=each_step(plan.steps, chooser.step), arch=log.target.arch)
-    module, plan = _without_idle_entries(module, _realigning(plan, chooser.aligned, log), log)
+    module, plan = _without_idle_entries(module, _realigning(plan, chooser.aligned | records, log), log)
     if log.options.sizes is not None and log.target.gpu:
         module = replace(module, kernels=[_for_its_launch(kernel, plan, log) for kernel in module.kernels])
     if log.options.checks == "assert" and log.target.name == "cuda":
@@ -69,6 +84,20 @@ class _Chooser:
             self.aligned.update([expr.buffer] * self._realigns)
             return int(self._realigns)
         return size_expr.call(expr.operation, *map(self._settled, expr.args)) if isinstance(expr, Call) else expr
+
+
+def _records_in_wide_accesses(module: Module) -> set[str]:
+    """Every entry point moves such a record in one access, but a caller's may be aligned only for its fields."""
+    found = set()
+    for kernel in module.kernels:
+        records = {
+            pointer
+            for pointer in kernel.body.arguments
+            if isinstance(pointer.type, Pointer) and isinstance(pointer.type.element, Record)
+        }
+        for op in kernel.body.walk() if records and kernel.place == "device" else ():
+            found |= {pointer.name for pointer in records.intersection(op.operands) if op.name.endswith("_pack")}
+    return found
 
 
 def _realigning(plan: Plan, names: set[str], log: Log) -> Plan:

@@ -86,6 +86,14 @@ def test_unaligned_inputs_are_copied_and_an_owned_one_is_copied_back(device):
         assert_close(outputs["twice"], 6 * floats(2048))
 
 
+@pytest.mark.parametrize("on", ["cuda-sim", "metal-sim"])
+def test_records_need_only_the_alignment_of_their_fields(on):
+    subject, inputs = GRAPHS["records"]
+    given = inputs(100)
+    moved = given | {"p": shifted(given["p"].view(np.float32)).view(given["p"].dtype)}
+    assert_close(build(subject, on)(**moved)["q"], build(subject, "reference")(**given)["q"])
+
+
 def test_a_scalar_input_can_be_fixed():
     ramp = graph({"k": "i32"}, {"y": "iota(k)"})
     assert "info" not in compile(ramp, "cuda", sizes={"k": 300}).source
