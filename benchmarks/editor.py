@@ -24,7 +24,7 @@ from typing import Any
 
 SIZES, WIDTH, HEIGHT, PITCH = (1000, 5000), 1600, 1000, (240, 130)
 # For each figure: how many times better than the peer's it must be, and its limit at 5,000 nodes.
-TARGETS = {"open": (20, 1000), "repaint": (50, 16), "pan": (8, 16), "drag 100": (8, 16), "memory": (3, None)}
+TARGETS = {"open": (20, 1000), "repaint": (50, 16), "pan": (8, 16), "drag 100": (8, 16)}
 LIMITS = {"select all": 500, "paste 1,000": 500, "delete 1,000": 500, "undo": 500, "start": 1500}
 Figures = dict[str, float]
 

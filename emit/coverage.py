@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -222,6 +223,7 @@ def find_trials(
     free: Sequence[str],
     most_work: float,
     allowed: AsIf = ~PLAIN,
+    with_edges: bool = True,
 ) -> Coverage:
     """Varies the sizes named `free`, with the rest as `given`. `most_work` limits a trial's bytes and operations."""
     names = [name for name in free if variable(name) in variables(plan.signature)]
@@ -231,9 +233,13 @@ def find_trials(
 
     @cache
     def work(sizes: Sizes) -> float:
+        if any(all(map(operator.ge, sizes, other)) for other in excessive):  # costing the program is the slow part
+            return math.inf
         cost = program_cost(program, values(sizes))
+        excessive.extend([sizes] * (cost.bytes + cost.operations > most_work))
         return cost.bytes + cost.operations
 
+    excessive: list[Sizes] = []
     start, entries = tuple(given[variable(name)] for name in names), entry_points(plan)
     thresholds = sorted(
         {number for condition in _conditions(plan) for number in _numbers(condition) if 1 < number < 1 << 24}
@@ -251,18 +257,18 @@ def find_trials(
             modest = sorted(
                 (sizes for sizes in full if math.prod(sizes) <= room), key=lambda sizes: -min((*sizes, _AMPLE))
             )
-            tried = [*modest[:4], *sorted(full[:6], key=work), *sorted(hits[:12], key=work)]
+            tried = [*modest[:2], *full[:2], *hits[:3]]
             if (typical := next((sizes for sizes in tried if work(sizes) <= most_work), None)) is not None:
                 chosen[typical, as_if] = False
                 reached.update(launched(typical))
-                for edge in () if as_if else _edges(typical, lambda sizes: entry in launched(sizes)):  # noqa: B023
+                for edge in () if as_if or not with_edges else _edges(typical, lambda sizes: entry in launched(sizes)):  # noqa: B023
                     if work(edge) <= most_work / 4:
                         chosen.setdefault((edge, as_if), True)
             elif hits:
-                too_large.setdefault(entry, min(tried, key=work))
+                too_large.setdefault(entry, hits[0])
     small = tuple(min(size, 5) for size in start)
     for sizes in [(1,) * len(names), *((*small[:at], 0, *small[at + 1 :]) for at in range(len(names)))]:
-        if work(sizes) <= most_work:
+        if with_edges and work(sizes) <= most_work:
             chosen.setdefault((sizes, PLAIN), True)
 
     found = Coverage([Trial(dict(zip(names, sizes)), as_if, is_edge) for (sizes, as_if), is_edge in chosen.items()])

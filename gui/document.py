@@ -13,6 +13,7 @@ from PySide6.QtGui import QUndoCommand, QUndoStack
 from ikun.model.document.graph import Changes, Graph, Node
 from ikun.model.editing.arrange import laid_out
 from ikun.model.editing.edit import DRAWING_KEYS, Edit, Level, drawn_in, ids_of_kind, level_of
+from ikun.model.editing.faces import without_ids
 from ikun.model.editing.wiring import declared_sort, settle
 from ikun.model.errors import Diagnostic, Fix, GraphError, Severity
 from ikun.model.language.kinds import Sort
@@ -89,6 +90,7 @@ class Document(QObject):
         self.diagnostics: tuple[Diagnostic, ...] = ()
         self._problems: dict[str, list[Diagnostic]] = {}
         self.is_analysis_current = False
+        self.locked = ""  # why the graph can only be read, or nothing
         self.value_texts: dict[str, str] = {}  # a previewed value in a few words, for its node's tooltip
         self.thumbnails: dict[str, Thumbnail] = {}  # each stays until its successor arrives
         self.thumbnails_in_view: frozenset[str] = frozenset()
@@ -103,7 +105,7 @@ class Document(QObject):
 
     @property
     def is_modified(self) -> bool:
-        return not self.undo_stack.isClean()
+        return not self.undo_stack.isClean() and not self.locked
 
     @property
     def level(self) -> Level:
@@ -119,10 +121,12 @@ class Document(QObject):
         edit = Edit(self.graph, self.level)
         try:
             yield edit
+            if self.locked and Step(edit.after(), edit.before, self.graph.data, edit.data_before).alters_code:
+                raise GraphError(self.locked)
             settle(edit)
         except GraphError as error:
             edit.roll_back()
-            self.refused.emit(str(error))
+            self.refused.emit(without_ids(self.graph, str(error)))
             return
         except BaseException:
             edit.roll_back()
@@ -182,6 +186,7 @@ class Document(QObject):
     ) -> None:
         if not ids_of_kind(self.graph, "Export"):  # a graph that has only been begun is not at fault
             diagnostics = (each if each.node else replace(each, severity=Severity.NOTE) for each in diagnostics)
+        diagnostics = (replace(each, message=without_ids(self.graph, each.message)) for each in diagnostics)
         self.types, self.sorts, self.diagnostics = types, sorts, tuple(diagnostics)
         self._problems, self.is_analysis_current = {}, True
         for problem in self.diagnostics:

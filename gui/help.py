@@ -2,6 +2,7 @@
 
 from html import escape
 
+import networkx as nx
 from PySide6.QtWidgets import QDialog, QTextBrowser, QWidget
 
 from ikun.gui.document import Document
@@ -11,6 +12,7 @@ from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.definitions import Definitions, called_import
 from ikun.model.editing.edit import text_of
 from ikun.model.editing.faces import Face, Row
+from ikun.model.editing.library import Function, called_function
 from ikun.model.editing.wiring import describe
 from ikun.model.errors import Diagnostic
 from ikun.model.formula import is_built_in
@@ -26,8 +28,8 @@ def summary(graph: Graph, node: Node) -> str:
     if imported := called_import(graph, node):
         module, definitions = text_of(imported, "module"), Definitions(graph)
         notes = [each.help for each in definitions.of_module(module) if each.symbol == imported.data.get("symbol")]
-        way_in = "Double-click to enter it." if definitions.group_of(node) else ""
-        return " ".join(filter(None, [f"Calls {text_of(imported, 'symbol')} of {module}.", *notes, way_in]))
+        what = "this graph's own group" if definitions.group_of(node) else f"{text_of(imported, 'symbol')} of {module}"
+        return " ".join(filter(None, [*notes, f"It calls {what}: double-click to look inside."]))
     return (
         KINDS[node.kind].help
         if node.kind in KINDS
@@ -78,6 +80,17 @@ def _parameters(operator: Operator) -> list[tuple[str, str]]:
     return rows
 
 
+def _function_section(function: Function, is_own: bool) -> str:
+    """`is_own`: the page is the function's, rather than that of a Formula which calls it."""
+    (library, export), (_, symbol, names, about) = function.read(), function.definition
+    texts = [text_of(library[id], "text") for id in nx.ancestors(library.dag, export.id)]
+    page = f"<h4>{escape(symbol)}({escape(', '.join(names))})</h4>" + f"<p>{escape(about)}</p>" * (not is_own)
+    formulas = list(filter(None, texts))
+    return page + (
+        f"<pre style='white-space: pre-wrap'>{escape(formulas[0][:4000])}</pre>" if len(formulas) == 1 else ""
+    )
+
+
 def node_page(graph: Graph, node: Node) -> str:
     imported, operator = called_import(graph, node), OPERATORS.get(node.title)
     title = text_of(imported, "symbol") if imported else node.title
@@ -91,7 +104,9 @@ def node_page(graph: Graph, node: Node) -> str:
         page += "".join(
             f"<h4>{name}</h4>{table(rows)}" for name, rows in (("Ports", ports), ("Settings", settings)) if rows
         )
-    if example := operator_example(title) if operator or is_standard else KIND_EXAMPLES.get(node.kind):
+    if function := called_function(graph, node):
+        page += _function_section(function, is_own=imported is not None)
+    if example := operator_example(title) if operator or is_standard else not imported and KIND_EXAMPLES.get(node.kind):
         page += f"<h4>Example</h4><p><code>{escape(example)}</code></p>"
     return page
 

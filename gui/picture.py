@@ -1,6 +1,9 @@
 """A graph as a picture: SVG, PNG, or a thumbnail."""
 
+import pickle
 import re
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from PySide6.QtCore import QBuffer, QIODevice, QRectF, QSize, QSizeF, Qt
@@ -19,6 +22,7 @@ from ikun.model.document.graph import Graph
 from ikun.model.editing.edit import Rect
 from ikun.model.editing.faces import HEADER
 from ikun.model.errors import GraphError
+from ikun.runtime.worker.jobs import Thumbnail
 
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")  # Qt writes them all the same
 _PNG_SCALE, _MOST_PIXELS, _LONGEST_SIDE = 2.0, 40e6, 16_000
@@ -105,16 +109,29 @@ def save_picture(drawing: Drawing, path: Path) -> None:
         raise GraphError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def draw(graph: Graph, path: Path, dark: bool = False) -> None:
-    """Writes a picture of the graph, with its types and problems. It needs no screen."""
+def draw(
+    graph: Graph, path: Path, dark: bool = False, trail: tuple[str, ...] = (), thumbnails: Mapping[str, Thumbnail] = {}
+) -> None:
+    """Writes a picture of the graph, with its types and problems. It needs no screen.
+
+    `trail` leads to the group to draw, and `thumbnails` are those that have been computed.
+    """
     from ikun.model.elaborate import elaborate  # the editor itself leaves this to its worker
 
     application = QApplication.instance() or QApplication(["ikun", "-platform", "offscreen"])
     document, found = Document(graph.copy(), application), elaborate(graph)
     document.set_analysis(found.types, found.sorts, found.diagnostics)
+    document.trail, document.thumbnails = trail, dict(thumbnails)
     before, theme.colours = theme.colours, DARK if dark else LIGHT
     try:
         save_picture(Drawing(document), path)
     finally:
         theme.colours = before
         document.setParent(None)
+
+
+if __name__ == "__main__":  # for the editor, which sends the arguments of `draw`
+    try:
+        draw(*pickle.load(sys.stdin.buffer))
+    except GraphError as error:
+        sys.exit(str(error))

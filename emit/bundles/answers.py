@@ -1,15 +1,18 @@
 """Known answers for a bundle's self-test: small sample inputs, and what the interpreter makes of them."""
 
+import contextlib
 import json
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ikun.emit.coverage import AsIf, find_trials
 from ikun.emit.launchers.interface import variables
+from ikun.lowering.plan import Plan
 from ikun.model.document.graph import Graph
 from ikun.model.errors import GraphError, RunError
 from ikun.model.evaluate import ForeignCall, OutOfBudget, evaluate
@@ -18,12 +21,14 @@ from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import signature
 from ikun.model.ir.structured import field_of
-from ikun.model.samples.variants import accepted, generated_samples
+from ikun.model.samples.variants import accepted, free_sizes, generated_samples
 
 # The longest that an axis may be, and the most elements in all: the first that works is taken.
 ATTEMPTS = ((256, 4000), (32, 4000), (8, 4000), (2, 4000), (1 << 62, 100_000), (2, 100_000))
 BUDGET = 300_000_000  # of the interpreter's work, so that a loop that never ends does not hold up an export
 TOLERANCES = {"f8e4m3": 0.13, "f8e5m2": 0.26, "f16": 4e-3, "bf16": 3e-2, "f32": 2e-4, "f64": 1e-9}
+_MOST_WORK = 6e6  # bytes and operations of each further case
+_PERIOD, _MOST_KEPT = 251, 500  # a prime, so that rows of no usual length are alike; values of an output
 
 Fields = list[dict[str, Any]]
 
@@ -38,9 +43,12 @@ class Case:
     inputs: dict[str, Fields]
     outputs: dict[str, Fields]
     outliers: float  # the share of an output's values that may differ
+    more: Sequence[dict[str, Any]] = ()  # for the entry points that the small sizes do not reach
+    untested: Sequence[str] = ()  # those that no case does
 
     def as_json(self) -> str:
-        return json.dumps({"inputs": self.inputs, "outputs": self.outputs, "outliers": self.outliers}) + "\n"
+        first = {"inputs": self.inputs, "outputs": self.outputs, "outliers": self.outliers}
+        return json.dumps(first | ({"more": self.more} if self.more else {})) + "\n"
 
 
 def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> Case:
@@ -64,31 +72,87 @@ def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> C
         except OutOfBudget:
             raise NoAnswers("the sample inputs take the interpreter too long") from None
         if sum(output.size for output in outputs.values()) <= 4 * most:
-            # A step through a narrow float, anywhere, may round the other way.
-            tolerance = max((TOLERANCES.get(node.dtype.name, 0.0) for node in nodes), default=0.0)
             is_chaotic = any(node.op == "while" for node in nodes)
             is_racy = any(node.op == "scatter" and node.attr == ("set", True) for node in nodes)
             return Case(
                 [samples.variables[one] for one in variables(signature(program))],
                 _described(program.inputs, inputs, 0.0),
-                _described(program.outputs, outputs, tolerance),
+                _described(program.outputs, outputs, _tolerance(program)),
                 1.0 if is_racy else 0.02 if is_chaotic else 0.0,
             )
     raise NoAnswers(reason)
 
 
-def _described(arguments: Iterable[Argument], arrays: dict[str, Any], tolerance: float) -> dict[str, Fields]:
+def _tolerance(program: Program) -> float:
+    """A step through a narrow float, anywhere, may round the other way."""
+    return max((TOLERANCES.get(node.dtype.name, 0.0) for node in walk(program.roots)), default=0.0)
+
+
+def widened(case: Case, graph: Graph, program: Program, plans: Sequence[Plan], foreign: ForeignCall | None) -> Case:
+    """With a further case for each other entry point. Those may be large, so each input repeats a short run of values,
+    and every so many of the outputs are kept.
+    """
+    samples, names = generated_samples(graph), [one.name for one in program.inputs]
+    samples.sizes |= program.sizes
+    given, run = samples.variables, partial(evaluate, program, foreign=foreign, budget=BUDGET)
+    found = [
+        find_trials(plan, program, given, free_sizes(samples), _MOST_WORK, AsIf.UNALIGNED, False) for plan in plans
+    ]
+    trials = {str(trial): trial for coverage in found for trial in coverage.trials}
+    more = []
+    for title, trial in trials.items():
+        samples.sizes |= trial.sizes
+        with contextlib.suppress(GraphError, RunError, OutOfBudget):
+            inputs, outputs = accepted(
+                run, {name: _repeating(array) for name, array in samples.arguments(names).items()}
+            )
+            described = _described(program.inputs, inputs, 0.0, _first_period)
+            wanted = _described(program.outputs, outputs, _tolerance(program), _spread)
+            offset = int(AsIf.UNALIGNED in trial.as_if)
+            more.append(
+                {"title": title, "inputs": described, "outputs": wanted, "outliers": case.outliers, "offset": offset}
+            )
+    return replace(case, more=more, untested=list({entry: None for coverage in found for entry in coverage.missed}))
+
+
+def _repeating(array: Any) -> Any:
+    return np.resize(array.reshape(-1)[:_PERIOD], array.shape)
+
+
+def _whole(count: int) -> slice:
+    return slice(0, count, 1)
+
+
+def _first_period(count: int) -> slice:
+    return slice(0, _PERIOD, 1)
+
+
+def _spread(count: int) -> slice:
+    """It ends on the last element, where a kernel's ragged edge is."""
+    step = count // _MOST_KEPT | 1
+    return slice((count - 1) % step, count, step)
+
+
+def _described(
+    arguments: Iterable[Argument],
+    arrays: dict[str, Any],
+    tolerance: float,
+    kept: Callable[[int], slice] = _whole,
+) -> dict[str, Fields]:
     return {
         one.name: [
-            {"path": path, **_field(field_of(arrays[one.name], path), node.dtype, tolerance)}
+            {"path": path, **_field(field_of(arrays[one.name], path), node.dtype, tolerance, kept)}
             for path, node in one.fields.items()
         ]
         for one in arguments
     }
 
 
-def _field(array: Any, dtype: Scalar, tolerance: float) -> dict[str, Any]:
+def _field(array: Any, dtype: Scalar, tolerance: float, kept: Callable[[int], slice]) -> dict[str, Any]:
     field = {"dtype": dtype.numpy_name, "shape": array.shape, "relative": 0, "absolute": 0}
+    part = kept(array.size)
+    field |= {"start": part.start, "step": part.step} if part.step > 1 else {}
+    array = np.ravel(array)[part]
     if not dtype.is_float:
         return field | {"values": np.ravel(array).tolist()}
     exact = np.ravel(array).astype(np.float64 if dtype.bytes == 8 else np.float32)

@@ -8,11 +8,12 @@ from typing import Any
 import jinja2
 
 from ikun.emit import Compiled, compile_program
-from ikun.emit.bundles.answers import Case, NoAnswers, known_case
+from ikun.emit.bundles.answers import Case, NoAnswers, known_case, widened
 from ikun.emit.launchers.interface import type_text
 from ikun.lowering.array.fixed_sizes import with_fixed_sizes
 from ikun.lowering.kernel.names import identifier
 from ikun.lowering.options import Options
+from ikun.lowering.plan import Plan
 from ikun.model.elaborate.generic import Variant
 from ikun.model.errors import GraphError
 from ikun.model.evaluate import ForeignCall
@@ -36,6 +37,7 @@ class Subject:
         self.name = identifier(self.graph.name.lower(), "kernel").rstrip("_")
         self.host_modules = ["checks"]  # of `emit.host`, which a Python bundle carries beside those of its kind
         self.notes: list[str] = []
+        self._plans: dict[str, Plan] = {}
 
     @property
     def readme(self) -> str:
@@ -46,7 +48,9 @@ class Subject:
         return GraphError(f"This graph cannot be exported as {self.kind}: {reason}.")
 
     def compiled(self, target: str, skip: Collection[str] = ()) -> Compiled:
-        return compile_program(self.program, target, skip, options=self.options)
+        compiled = compile_program(self.program, target, skip, options=self.options)
+        self._plans[target] = compiled.plan
+        return compiled
 
     def metal_if_it_can(self) -> Compiled | None:
         try:
@@ -66,15 +70,19 @@ class Subject:
 
     @functools.cached_property
     def case(self) -> Case | None:
+        program = with_fixed_sizes(self.program, self.options.sizes)
         try:
-            return known_case(self.graph, with_fixed_sizes(self.program, self.options.sizes), self.foreign)
+            case = known_case(self.graph, program, self.foreign)
         except NoAnswers as reason:
             self.notes.append(f"The self-test has no known answers: {reason}")
             return None
+        has_script = self.kind not in ("source", "cmake")
+        return widened(case, self.graph, program, list(self._plans.values()), self.foreign) if has_script else case
 
     def render(self, template: str, /, **values: Any) -> str:
         """A module's `part` is "whole", or for a generic graph "variant", or "generic" for what is round those."""
         values = {"name": self.name, "kind": self.kind, "part": "whole", "options": self.options} | values
+        values["untested"] = self.case.untested if template == "python.md" and self.case else ()
         values["fixed"] = ", ".join(f"{plain(name)} = {size}" for name, size in (self.options.sizes or {}).items())
         return _TEMPLATES.get_template(f"{template}.jinja").render(values)
 

@@ -33,6 +33,7 @@ from ikun.gui.widgets import guarded
 from ikun.model.editing import wiring
 from ikun.model.editing.definitions import Definitions
 from ikun.model.editing.layout import Point
+from ikun.model.editing.library import called_function
 from ikun.model.samples.files import SUFFIXES
 
 _CURSORS = {
@@ -46,6 +47,7 @@ _TOGGLING = Qt.KeyboardModifier.ShiftModifier | Qt.KeyboardModifier.ControlModif
 
 class Canvas(GraphView):
     menu_requested = Signal(QPoint)  # on the screen
+    function_requested = Signal(str)  # the node that calls it
     file_dropped = Signal(Path)  # that is no sample
 
     def __init__(self, document: Document, parent: QWidget | None = None) -> None:
@@ -70,10 +72,14 @@ class Canvas(GraphView):
         return self.to_graph(self._pixel) if self._pixel is not None and is_inside else self.centre()
 
     def open_box(self, box: Box) -> bool:
-        """Enters the group that the node calls, if it calls one."""
-        module = Definitions(self.document.graph).group_of(box.node)
+        """Enters the group that the node calls, or asks for its library's function to be shown."""
+        graph = self.document.graph
+        module = Definitions(graph).group_of(box.node)
         if module and module not in self.document.trail:
             self.document.go_to((*self.document.trail, module))
+        elif box.node.kind != "Formula" and called_function(graph, box.node):
+            self.function_requested.emit(box.id)
+            return True
         return module is not None
 
     # The pointer

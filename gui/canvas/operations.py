@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import networkx as nx
 from PySide6.QtGui import QGuiApplication
@@ -13,7 +14,7 @@ from ikun.gui.canvas.boxes import Box
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.canvas.geometry import FEW_NODES
 from ikun.model.document.file import dumps, loads
-from ikun.model.editing import arrange, clipboard, formulas, frames, groups, loop_edits, wiring
+from ikun.model.editing import arrange, clipboard, formulas, frames, groups, library, loop_edits, wiring
 from ikun.model.editing.edit import Edit, Rect, around, drawn_in, with_preview
 from ikun.model.editing.faces import shows_thumbnail
 from ikun.model.editing.layout import COLUMN_GAP
@@ -185,7 +186,19 @@ def edit_or_enter(canvas: Canvas) -> None:
 
 
 def leave_group(canvas: Canvas) -> None:
-    canvas.document.go_to(canvas.document.trail[:-1])
+    if len(canvas.document.trail) > bool(canvas.document.locked):  # a library's function is all that its tab shows
+        canvas.document.go_to(canvas.document.trail[:-1])
+
+
+def open_function(canvas: Canvas) -> None:
+    if box := only_box(canvas):
+        canvas.function_requested.emit(box.id)
+
+
+def copy_function_in(canvas: Canvas) -> None:
+    document = canvas.document
+    if (box := only_box(canvas)) and (module := document.make("Copy In", partial(library.copy_in, id=box.id))):
+        document.go_to((*document.trail, module))
 
 
 def toggle_loop_nodes(canvas: Canvas) -> None:
@@ -235,4 +248,4 @@ def next_problem(canvas: Canvas) -> None:
 
 def show_help(canvas: Canvas) -> None:
     if box := only_box(canvas):
-        help.show_page(canvas, box.node.title, help.node_page(canvas.document.graph, box.node))
+        help.show_page(canvas, box.face.title, help.node_page(canvas.document.graph, box.node))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from PySide6.QtCore import Qt, QTimer
+from PySide6.QtCore import QSizeF, Qt, QTimer
 from PySide6.QtWidgets import (
     QCheckBox,
     QComboBox,
@@ -19,6 +19,7 @@ from PySide6.QtWidgets import (
 from ikun.gui.canvas.editors import Store
 from ikun.gui.document import Document
 from ikun.gui.help import problem_text, summary
+from ikun.gui.panes.order_list import OrderList
 from ikun.gui.panes.problems import mend_button
 from ikun.gui.theme import code_font, theme, ui_font
 from ikun.gui.widgets import as_html, column, holding, label, row, tool_button
@@ -27,11 +28,11 @@ from ikun.model.document.graph import Node, Wire
 from ikun.model.editing import frames, wiring
 from ikun.model.editing.edit import Edit
 from ikun.model.editing.faces import Faces, Role, Row, takes_text, unshrunk
+from ikun.model.editing.interface import KINDS_IN_ORDER
 from ikun.model.editing.settings import read_setting, set_setting, setting_text
 from ikun.model.language.kinds import KINDS, NODE_KEYS, Form, Setting
 
 _LABEL, _COMMENT = (Setting(name, Form.TEXT, "", NODE_KEYS[name], optional=True) for name in ("label", "comment"))
-_ORDER = Setting("order", Form.INTEGER, None, NODE_KEYS["order"], optional=True)
 
 
 class Inspector(QScrollArea):
@@ -75,6 +76,11 @@ def _captioned(text: str, field: QWidget, *buttons: QWidget) -> QLayout:
     line = row(caption, row(field, *buttons, margins=(0, 0), gap=0), margins=(0, 0), gap=6)
     line.setStretch(1, 1)
     return line
+
+
+def _fit_height(editor: FormulaEditor, extent: QSizeF) -> None:
+    """A plain text's height is counted in lines."""
+    editor.setFixedHeight(editor.fontMetrics().lineSpacing() * round(min(max(extent.height(), 3), 16)) + 14)
 
 
 def _subject(document: Document) -> tuple[object, ...]:
@@ -167,6 +173,12 @@ class _Page(QWidget):
         self._text(lambda: str(self.document.graph.data.get("description", "")), muted=True)
         key("name")
         key("description")
+        for caption, kind in KINDS_IN_ORDER.items():
+            listed = self.fields[caption] = OrderList(self.document, kind)
+            listed.setAccessibleName(caption)
+            self._refreshers.append(listed.refresh)
+            self._text(partial(lambda listed, caption: caption * bool(listed.count()), listed, caption), muted=True)
+            self._column.addWidget(listed)
 
     def _show_frame(self, index: int) -> None:
         def frame() -> frames.Frame:
@@ -191,8 +203,7 @@ class _Page(QWidget):
             if setting.name != "associative" or node.title in ("Reduce", "scan") or setting.name in node.data:
                 self._show_setting(id, setting)
         self._rebuild_on_change(lambda: _port_rows(document, graph[id]), partial(self._list_ports, id))
-        is_interface = node.kind == "Export" or (node.kind == "Symbol" and node.data.get("type"))
-        for setting in (*[_ORDER] * bool(is_interface), _LABEL, _COMMENT):
+        for setting in (_LABEL, _COMMENT):
             self._show_setting(id, setting)
         self._text(lambda: summary(graph, graph[id]), muted=True).setFont(ui_font(11))
 
@@ -205,6 +216,7 @@ class _Page(QWidget):
 
         if setting.form == Form.FORMULA:
             editor = self.fields[setting.name] = FormulaEditor(self.document, id)
+            editor.document().documentLayout().documentSizeChanged.connect(partial(_fit_height, editor))
             editor.setFixedHeight(84)
             editor.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
             self._column.addWidget(editor)

@@ -16,6 +16,7 @@ from ikun.gui.widgets.banner import Banner
 from ikun.gui.widgets.icons import icon
 from ikun.lowering.explain.units import counted, in_bytes, in_seconds, joined
 from ikun.lowering.target import TARGETS
+from ikun.model.editing.faces import without_ids
 from ikun.runtime.checking.results import Check, Outcome, overall
 from ikun.runtime.devices import device_named
 from ikun.runtime.worker.jobs import CheckAll, DeviceInfo, Devices, ListDevices, Report, Run, Speed, Tune, Tuned
@@ -223,7 +224,7 @@ class RunPane(Pane):
         self.status.set_text("" if failure.untrusted else "Failed", "red")
         self.banner.report(self.live, failure, then=self._task)
         if self.banner.toolTip() and not failure.untrusted:  # the banner has only its start
-            self.note.setText(failure.message[:2000])
+            self.note.setText(without_ids(self.live.document.graph, failure.message[:2000]))
         if failure.node is not None:
             self.live.document.reveal([failure.node])
 

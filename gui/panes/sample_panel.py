@@ -22,6 +22,7 @@ from ikun.model.document import type_variables
 from ikun.model.errors import GraphError
 from ikun.model.ir.scalars import BOOL, I64, Scalar
 from ikun.model.language.types import Type
+from ikun.model.samples.files import written_path
 from ikun.model.samples.recipes import FILLS, Field, Input, Recipe, inputs_of, sizes_of, with_size
 from ikun.runtime.worker.jobs import CheckSamples, SampleFacts
 from ikun.runtime.worker.wire import Failure
@@ -303,9 +304,7 @@ class SamplePanel(Pane):
         folder = self.live.document.path.absolute().parent if self.live.document.path else None
         chosen, _ = QFileDialog.getOpenFileName(self, "Choose a sample", os.fspath(folder or ""), _FILES)
         if chosen:
-            # A file in the graph's folder travels with the graph.
-            path = Path(chosen).relative_to(folder) if folder and Path(chosen).is_relative_to(folder) else Path(chosen)
-            self._set(name, field, fill="file", path=path.as_posix())
+            self._set(name, field, fill="file", path=written_path(Path(chosen), self.live.document.path))
 
 
 def _title(name: str, field: Field) -> str:

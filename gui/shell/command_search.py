@@ -10,10 +10,14 @@ from ikun.gui.shell.workbench import Workbench
 from ikun.gui.widgets.picker import Choice, Picker
 
 _POINTER_GESTURES = [
-    ("Double-click", "On the canvas: add a node. On a title: rename. On a group: enter. On a wire: add a reroute"),
+    (
+        "Double-click",
+        "On the canvas: add a node. On a title: rename. On a call: look inside. On a wire: add a reroute",
+    ),
     ("Drag from a socket", "Make a wire. Dropped on the canvas, it offers what fits"),
     ("Drag a wire off its port", "Move it, reorder a list, or drop it to disconnect"),
     ("Drop a node on a wire", "Insert it"),
+    ("Drop a picture or a .npy file", "Make an input of it, or give it to the input that it lands on"),
     ("Click a field or an empty port", "Type a number, a name or an expression"),
     ("Drag on the canvas", "Select with a box; Shift adds"),
     ("Middle or right drag, Space+drag", "Pan; two fingers do too"),

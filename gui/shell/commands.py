@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ikun.gui.canvas import choosing, operations
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.document import Document
-from ikun.gui.shell import command_search, exporting, files
+from ikun.gui.shell import command_search, exporting, files, tutorial
 from ikun.gui.shell.doctor import show_doctor
 from ikun.gui.shell.page import Page
 from ikun.gui.shell.workbench import Workbench
@@ -183,6 +183,8 @@ MENUS = [
         _selection("Group", "Ctrl+G", operations.group, "package"),
         _node("Ungroup", "Ctrl+Shift+G", operations.ungroup, "Apply"),
         _canvas("Leave Group", "U", operations.leave_group)._replace(when=lambda document: document.trail),
+        _node("Open Library Function", "O", operations.open_function),
+        _node("Copy Library Function In", "", operations.copy_function_in),
         _node("Expand to Nodes", "E", operations.expand_formula, "Formula"),
         _selection("Collapse to Formula", "Shift+E", operations.collapse_to_formula, "radical"),
         _selection("Show or Hide a Loop's Nodes", "X", operations.toggle_loop_nodes),
@@ -215,6 +217,7 @@ MENUS = [
     Menu("&Compile", []),  # the panes' own commands
     Menu("&Help", [
         _canvas("Help on This Node", "F1", operations.show_help, "circle-help"),
+        _bench("Tutorial", "", tutorial.show),
         _bench("Gestures and Shortcuts", "Ctrl+/", command_search.show_shortcuts),
         _bench("Check a Device…", "", show_doctor),
         _bench("About IKun Studio", "", _show_about),

@@ -196,7 +196,7 @@ class Docks(QMainWindow):
         self.resizeDocks(fronts, [round(height * workspace.share)] * len(fronts), Qt.Orientation.Vertical)
         if side:
             self.resizeDocks(side, [_SIDE_WIDTH] * len(side), Qt.Orientation.Horizontal)
-            self.resizeDocks(side, [height // len(side)] * len(side), Qt.Orientation.Vertical)
+            self.resizeDocks(side, [height * (2 + n) // 5 for n in range(len(side))], Qt.Orientation.Vertical)
 
     @guarded
     def showEvent(self, event: QShowEvent) -> None:

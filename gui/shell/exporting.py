@@ -1,17 +1,23 @@
 """File > Export: a kernel's source, a bundle, or a picture. The worker compiles; the files are written here."""
 
+import pickle
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from PySide6.QtCore import QProcess
 from PySide6.QtWidgets import QFileDialog
 
+from ikun.gui.canvas.geometry import FEW_NODES
+from ikun.gui.document import Document
 from ikun.gui.picture import save_picture
 from ikun.gui.shell.files import GRAPH_FILTER, usual_folder
 from ikun.gui.shell.page import Page
 from ikun.gui.shell.waiting import wait_for
 from ikun.gui.shell.workbench import Workbench
+from ikun.gui.theme import theme
 from ikun.gui.widgets.dialogs import ask, choose_new_file, confirm
 from ikun.gui.widgets.picker import Choice, Picker
 from ikun.model.document.file import write_atomically
@@ -57,8 +63,31 @@ def export_picture(bench: Workbench, page: Page, suffix: str) -> None:
             bench, usual_folder(bench), "Export Picture", name, f"Pictures (*{suffix})", (suffix,)
         ):
             _protect_inputs(page, path)
-            save_picture(page.canvas.drawing, path)
+            if len(page.canvas.drawing.boxes) > FEW_NODES:
+                _draw_apart(bench, page.document, path)
+            else:
+                save_picture(page.canvas.drawing, path)
+                bench.announced.emit(f"Exported {path}")
+
+
+def _draw_apart(bench: Workbench, document: Document, path: Path) -> None:
+    """A large picture takes seconds, so another process draws it. Closing the window waits for that."""
+    process = QProcess(bench)
+
+    def ended() -> None:
+        if process.exitStatus() == QProcess.ExitStatus.NormalExit and process.exitCode() == 0:
             bench.announced.emit(f"Exported {path}")
+        else:
+            said = bytes(process.readAllStandardError().data()).decode(errors="replace").strip()
+            ask(bench, _REFUSAL, more=said.rpartition("\n")[2] or process.errorString())
+        process.deleteLater()
+
+    process.finished.connect(ended)
+    bench.closing.connect(process.waitForFinished)
+    process.start(sys.executable, ["-P", "-m", "ikun.gui.picture"])
+    process.write(pickle.dumps((document.graph, path, theme.colours.dark, document.trail, document.thumbnails)))
+    process.closeWriteChannel()
+    bench.announced.emit(f"Drawing {path.name}…")
 
 
 def choose_bundle(bench: Workbench, page: Page, fixes_sizes: bool = False) -> None:

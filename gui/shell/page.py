@@ -42,11 +42,11 @@ class Page(QWidget):
         self.canvas.minimap.is_wanted = shows_minimap()
         self.on_disk = on_disk
         self.recovery = RecoveryCopy(self, self._unsaved_work)
-        self.banner, self.recovery_banner = Banner(), Banner()
+        self.banner, self.recovery_banner, self.notice = Banner(), Banner(), Banner()
         self._crumb_row = row(margins=(6, 2), gap=6)
         self.crumbs = holding(self._crumb_row)
         self.crumbs.hide()
-        self.setLayout(column(self.recovery_banner, self.banner, self.crumbs, self.canvas))
+        self.setLayout(column(self.notice, self.recovery_banner, self.banner, self.crumbs, self.canvas))
         self.setFocusProxy(self.canvas)
 
         self._watcher = QFileSystemWatcher(self)
@@ -81,7 +81,7 @@ class Page(QWidget):
 
     def _show_crumbs(self) -> None:
         document, crumbs = self.document, self._crumb_row
-        self.crumbs.setVisible(bool(document.trail))
+        self.crumbs.setVisible(len(document.trail) > bool(document.locked))
         while item := crumbs.takeAt(0):
             if old := item.widget():
                 old.hide()

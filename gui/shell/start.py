@@ -1,11 +1,13 @@
 """The start page: a gallery of the examples, and the recent files."""
 
+from functools import cache
 from pathlib import Path
 
 from PySide6.QtCore import QModelIndex, QPersistentModelIndex, QRect, QRectF, QSize, Qt, QTimer, Signal
 from PySide6.QtGui import QImage, QPainter, QPainterPath, QPen, QShowEvent
 from PySide6.QtWidgets import (
     QLabel,
+    QLineEdit,
     QListWidget,
     QListWidgetItem,
     QPushButton,
@@ -23,6 +25,8 @@ from ikun.gui.theme import ASSETS, theme, ui_font
 from ikun.gui.widgets import activate_on_return, as_html, column, guarded, holding, label, row
 from ikun.gui.widgets.icons import application_icon, icon
 from ikun.model.document.file import SUFFIX, load
+from ikun.model.editing.edit import text_of
+from ikun.model.editing.frames import frames_at
 
 EXAMPLES = ASSETS / "examples"
 # A good order to read them in.
@@ -36,6 +40,13 @@ def example_paths() -> list[Path]:
     return sorted(
         EXAMPLES.glob(f"*{SUFFIX}"), key=lambda path: (first.index(path) if path in first else len(first), path)
     )
+
+
+@cache
+def _words_in(example: Path) -> str:
+    graph = load(example)
+    said = (f"{node.title} {text_of(node, 'text')} {text_of(node, 'symbol')}" for node in graph.nodes())
+    return " ".join([graph.data.get("description", ""), *(frame.text for frame in frames_at(graph, None)), *said])
 
 
 class _Cards(QStyledItemDelegate):
@@ -81,6 +92,7 @@ class StartPage(QWidget):
     opened = Signal(Path)
     new_requested = Signal()
     open_requested = Signal()
+    tutorial_requested = Signal()
 
     def __init__(self) -> None:
         super().__init__()
@@ -104,8 +116,15 @@ class StartPage(QWidget):
         self._drawer = QTimer(self, interval=0)  # one thumbnail at a time, so that the page responds at once
         self._drawer.timeout.connect(self._draw_next)
         theme.changed.connect(self._forget_thumbnails)
+        self._examples = _heading("Examples")
+        self.tutorial = QPushButton("Tutorial", toolTip="From an empty canvas to a PyTorch operator")
+        self.tutorial.clicked.connect(self.tutorial_requested)
+        self.search = QLineEdit(placeholderText="Search by name, subject or node", clearButtonEnabled=True)
+        self.search.setFixedWidth(280)
+        self.search.textChanged.connect(self._narrow)
+        self.search.returnPressed.connect(self._open_first)
         self._lay_out()
-        self.setFocusProxy(self.gallery)
+        self.setFocusProxy(self.search)
 
     def _lay_out(self) -> None:
         logo, new, open = QLabel(), QPushButton("New Graph"), QPushButton("Open…")
@@ -115,10 +134,16 @@ class StartPage(QWidget):
         open.clicked.connect(self.open_requested)
         motto = label("Wire a kernel, watch it lower, and export CUDA or Metal.", muted=True, wrap=True)
         name, recent = column(logo, _heading("IKun Studio", 22), motto, gap=6), (self._none_recent, self.recent)
-        side = holding(column(name, column(new, open, gap=6), column(_heading("Recent"), *recent, gap=6), gap=20))
+        side = holding(
+            column(name, column(new, open, self.tutorial, gap=6), column(_heading("Recent"), *recent, gap=6), gap=20)
+        )
         side.setFixedWidth(220)
-        self.setLayout(whole := row(side, column(_heading("Examples"), self.gallery, gap=6), gap=36))
-        whole.setContentsMargins(32, 24, 8, 0)
+        self.setLayout(
+            whole := row(
+                side, column(row(self._examples, None, self.search, margins=(0, 0)), self.gallery, gap=10), gap=36
+            )
+        )
+        whole.setContentsMargins(32, 24, 24, 0)
 
     @guarded
     def showEvent(self, event: QShowEvent) -> None:
@@ -132,7 +157,25 @@ class StartPage(QWidget):
             for path in example_paths():
                 QListWidgetItem(path.name.removesuffix(SUFFIX), self.gallery).setData(_PATH, str(path))
             self._forget_thumbnails()
+        self._narrow(self.search.text())
         self._drawer.start()
+
+    def _narrow(self, query: str) -> None:
+        words = query.casefold().split()
+        for item in self._items():
+            path = Path(item.data(_PATH))
+            text = f"{item.text()} {_words_in(path) if words and path.parent == EXAMPLES else ''}".casefold()
+            item.setHidden(not all(word in text for word in words))
+        count = sum(not self.gallery.item(at).isHidden() for at in range(self.gallery.count()))
+        self._examples.setText(f"Examples that match: {count or 'none'}" if words else "Examples")
+
+    def _items(self) -> list[QListWidgetItem]:
+        return [listing.item(at) for listing in (self.recent, self.gallery) for at in range(listing.count())]
+
+    def _open_first(self) -> None:
+        query, shown = self.search.text().strip().casefold(), [item for item in self._items() if not item.isHidden()]
+        if query and shown:
+            self._open(min(shown, key=lambda item: query not in item.text().casefold()))
 
     def _forget_thumbnails(self) -> None:
         self._undrawn = [self.gallery.item(at) for at in range(self.gallery.count())]

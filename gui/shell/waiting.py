@@ -5,6 +5,7 @@ from PySide6.QtWidgets import QProgressDialog
 
 from ikun.gui.shell.workbench import Workbench
 from ikun.gui.widgets.dialogs import ask
+from ikun.model.editing.faces import without_ids
 from ikun.runtime.worker.wire import Failure, Job, Result
 
 _QUICK_MS = 400  # a longer wait shows a dialog
@@ -39,5 +40,5 @@ def wait_for(bench: Workbench, job: Job[Result], title: str, refusal: str) -> Re
         return answer
     if answer.node is not None:
         bench.live.document.reveal([answer.node])
-    ask(bench, refusal, more="\n".join(answer.message.splitlines()[:8]))
+    ask(bench, refusal, more="\n".join(without_ids(bench.live.document.graph, answer.message).splitlines()[:8]))
     return None

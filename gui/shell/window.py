@@ -7,7 +7,7 @@ from PySide6.QtCore import QByteArray, QEvent, QSize, Qt
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent
 from PySide6.QtWidgets import QDialog, QHBoxLayout, QMainWindow, QToolBar, QToolButton, QWidget
 
-from ikun.gui.shell import files
+from ikun.gui.shell import files, library_view, tutorial
 from ikun.gui.shell.command_search import keys_of
 from ikun.gui.shell.menus import Menus
 from ikun.gui.shell.page import Page
@@ -41,6 +41,7 @@ class Window(QMainWindow):
         bench.announced.connect(lambda text: self.statusBar().showMessage(text, 6000))
         bench.tabs.tabCloseRequested.connect(lambda index: files.close_page(bench, bench.pages[index - 1]))
         bench.start.opened.connect(partial(files.open_path, bench))
+        bench.start.tutorial_requested.connect(partial(tutorial.show, bench))
         bench.start.open_requested.connect(partial(files.open_chosen, bench))
         self.docks.problems.counted.connect(self._count_problems)
         self._problem_count.clicked.connect(lambda: self.docks.bring_up("Problems"))
@@ -89,6 +90,9 @@ class Window(QMainWindow):
         page.canvas.view_changed.connect(self._show_zoom)
         page.document.selection_changed.connect(self._show_hint)
         page.canvas.file_dropped.connect(partial(files.open_path, self.bench), Qt.ConnectionType.QueuedConnection)
+        page.canvas.function_requested.connect(
+            partial(library_view.open_function, self.bench, page), Qt.ConnectionType.QueuedConnection
+        )
         page.reload_requested.connect(partial(files.reload, self.bench, page))
 
     def _show_page_state(self) -> None:
@@ -146,6 +150,7 @@ class Window(QMainWindow):
         self.bench.show_page(None)
         for page in list(self.bench.pages):
             self.bench.remove_page(page)
+        self.bench.closing.emit()
         self.docks.shut_down()
         for dialog in self.findChildren(QDialog):
             dialog.close()

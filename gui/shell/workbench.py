@@ -20,6 +20,7 @@ class Workbench(QStackedWidget):
 
     page_added = Signal(Page)
     page_changed = Signal()  # another is in view, or a title has changed
+    closing = Signal()
     announced = Signal(str)  # for the status bar
 
     def __init__(self) -> None:

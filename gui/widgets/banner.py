@@ -1,6 +1,5 @@
 """A tinted notice across the top of a pane or of the canvas."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +11,7 @@ from ikun.gui.live import Live
 from ikun.gui.theme import mix, theme
 from ikun.gui.widgets import as_html, guarded, label, row
 from ikun.gui.widgets.icons import icon
-from ikun.model.editing.faces import node_title
+from ikun.model.editing.faces import without_ids
 from ikun.runtime.worker.wire import Failure
 
 Offer = tuple[str, Callable[[], object]]  # a button's text, and what it does
@@ -55,9 +54,7 @@ class Banner(QWidget):
 
     def report(self, live: Live, failure: Failure, lead: str = "", then: Callable[[], object] | None = None) -> None:
         """Offers the way on from a failure: to trust the graph's foreign code, and `then`; or to see its node."""
-        node, message = failure.node, failure.message
-        if node is not None and (place := re.match(rf"\w+ '{re.escape(node)}'(?=: )", message)):
-            message = node_title(live.document.graph, node) + message[place.end() :]
+        node, message = failure.node, without_ids(live.document.graph, failure.message)
         text = f"{lead}{message}\n\n{failure.detail}".rstrip()
 
         def trust() -> None:

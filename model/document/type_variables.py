@@ -3,14 +3,19 @@
 A graph is always elaborated with the first choice of each. To compile another, narrow the graph to it.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from ikun.model.document.graph import Graph
 from ikun.model.errors import GraphError, did_you_mean
 from ikun.model.ir.scalars import SCALARS, Scalar
 from ikun.model.language.types import TypeBindings, scalar_named
+
+if TYPE_CHECKING:  # samples are also made on another machine, which need not have networkx
+    from ikun.model.document.graph import Graph
 
 KEY = "types"
 MOST_VARIANTS = 64
@@ -65,7 +70,7 @@ def narrowed(graph: Graph, types: Mapping[str, str] | None) -> Graph:
             raise GraphError(f"{name} cannot be {wanted!r:.40}. The graph lists {', '.join(map(str, left[name]))}.")
         left[name] = (scalar,)
     written = {name: [scalar.name for scalar in scalars] for name, scalars in left.items()}
-    return Graph(graph.nodes(), graph.data | {KEY: written}, graph.path, graph.converted)
+    return type(graph)(graph.nodes(), graph.data | {KEY: written}, graph.path, graph.converted)
 
 
 def variants(graph: Graph) -> Iterator[tuple[dict[str, str], Graph]]:

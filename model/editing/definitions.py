@@ -77,7 +77,7 @@ class Definitions:
         return {text_of(self.graph[id], "name"): self.graph[id] for id in ids}
 
     @cached_property
-    def _files(self) -> dict[str, Path]:
+    def files(self) -> dict[str, Path]:
         """By module name. A file beside the graph comes before a bundled library."""
         own = self.graph.path
         beside = sorted(own.parent.glob(f"*{SUFFIX}"))[:_MOST_NEIGHBOURS] if own else []
@@ -87,10 +87,10 @@ class Definitions:
     def of_module(self, name: str) -> list[Definition]:
         if module := self.modules.get(name):
             return _exported(self.graph, name, [self.graph[id] for id in module.sources("items") if id])
-        return self._of_file(self._files[name]) if name in self._files else []
+        return self._of_file(self.files[name]) if name in self.files else []
 
     def all(self) -> list[Definition]:
-        return [each for name in {**self.modules, **self._files} for each in self.of_module(name)]
+        return [each for name in {**self.modules, **self.files} for each in self.of_module(name)]
 
     def group_of(self, node: Node) -> str | None:
         """The Module of the group that a node calls or imports."""

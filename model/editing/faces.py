@@ -308,3 +308,17 @@ def node_title(graph: Graph, id: str) -> str:
     name = next((name for name in names if name is not None), _heading(node, called_import(graph, node))[0])
     name = " ".join(str(name).split())
     return name if len(name) <= 24 else f"{name[:23]}…"
+
+
+def without_ids(graph: Graph, message: str) -> str:
+    """Messages name a node as `Map 'map1'` or `node 'map1'`, for the command line. The canvas shows only its title."""
+
+    def titled(found: re.Match[str]) -> str:
+        word, id = found[1] or "", found[2]
+        is_place = found.start() == 0 and message[found.end() :].startswith(": ")
+        if id not in graph or not (is_place or word.strip() in ("node", graph[id].title)):
+            return found[0]
+        title = node_title(graph, id)
+        return found[0] if title == id else f"“{title}”"
+
+    return re.sub(r"(?:\b(\w+ )|^)'([^'\n]{1,200})'", titled, message, flags=re.MULTILINE)

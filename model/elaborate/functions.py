@@ -319,7 +319,7 @@ def _module(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope
     names = set()
     for item in filter(None, term.inputs["items"]):
         if item.kind != "Export":
-            raise Refusal(f"its items must be Exports, but '{item.node.id}' is a {item.node.kind}", port="items")
+            raise Refusal(f"its items must be Exports, but node '{item.node.id}' is a {item.node.kind}", port="items")
         if item.data.get("name") in names:
             raise Refusal(f"two of its Exports are named '{item.data.get('name')}'", "Rename one.", port="items")
         names.add(item.data.get("name"))

@@ -44,9 +44,9 @@ def _loop_updates(visitor: Visitor, term: Term) -> dict[Term, Term]:
         if item is None:
             raise Refusal("port 'body' is not wired, or has a gap", "Connect a StateUpdate of a Reg.", port="body")
         if target is None or target.kind != "Reg":
-            culprit = f"'{item.node.id}' is a {item.node.kind}"
+            culprit = f"node '{item.node.id}' is a {item.node.kind}"
             if item.kind == "StateUpdate":
-                culprit = f"the target of '{item.node.id}' is not a Reg"
+                culprit = f"the target of node '{item.node.id}' is not a Reg"
             mend = "A Return cannot stand inside a Repeat." if item.kind == "Return" else None
             raise Refusal(
                 f"the body must be a StateUpdate of a Reg, or a Seq of them, but {culprit}", mend, port="body"

@@ -399,7 +399,7 @@ def test_graph(roots, pattern):
     ("definition", "pattern"),
     [
         (fn("e", node("Apply", node("Import", module="other", symbol="g"), e)), "import cycle"),
-        (text("lambda e: e + x"), "in Formula .* of the module 'lib': unknown name 'x'"),
+        (text("lambda e: e + x"), "in the module 'lib': unknown name 'x'"),
         (fn("e", sym("x", "f32[n]")), "input 'x' of its own file"),
         (node("Import", module="broken", symbol="f"), "cannot import broken.ikun.json"),
         (node("Import", module="link", symbol="f"), "outside the graph's folder"),

@@ -17,6 +17,7 @@ import pytest
 import ikun.assets
 from ikun.emit import compile
 from ikun.emit.bundles import KINDS, Bundle, WouldOverwrite, render_bundle, write_bundle
+from ikun.emit.coverage import entry_points
 from ikun.model.errors import GraphError
 from ikun.runtime import DEVICES, build
 from tests.runtime.graphs import (
@@ -98,6 +99,20 @@ def test_torch_takes_fp8_on_cuda(exported, stand_in, driver, tmp_path):
     exported(FP8, "torch")
     runpy.run_path(tmp_path / "test_sample_torch.py", run_name="__main__")
     assert driver.launches and "no Metal version" in (tmp_path / "README_sample_torch.md").read_text()
+
+
+def test_a_self_test_launches_the_entry_points_that_its_small_sample_does_not(exported, stand_in, driver, tmp_path):
+    stand_in("torch")
+    centred = graph({"x": "f32[r, c]"}, {"out": "x - amax(x, 1)[:, None]"})
+    driver.knows(compiled := compile(centred, "cuda"))
+    exported(centred, "torch")
+    tests = runpy.run_path(tmp_path / "test_sample_torch.py")
+    tests["test_known_answers"]()
+    assert len({entry for entry, _ in driver.launches}) == 1
+    tests["test_the_other_entry_points"]()
+    untested = (tmp_path / "README_sample_torch.md").read_text().partition("another GPU: ")[2].partition(".")[0]
+    launched = {entry for entry, _ in driver.launches}
+    assert launched | set(untested.split(", ")) == set(entry_points(compiled.plan)) and len(launched) > 3
 
 
 def test_a_self_test_can_fail(exported, stand_in, tmp_path):
