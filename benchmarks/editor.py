@@ -4,7 +4,8 @@
     python benchmarks/editor.py [--check] [--clock cpu]
 
 Each editor and size has a process of its own and a 1600x1000 canvas, offscreen. Pans and drags are mouse events. The
-graph is a well-typed DAG of operators with 1.5 wires a node. Memory is the process's resident size at the end, read
+graph is a well-typed DAG of operators with 1.5 wires a node, and a thumbnail on one in five of ours.
+Memory, which has no target, is the process's resident size at the end, read
 from /proc (Linux only); the compiler's worker process is listed apart.
 """
 
@@ -23,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 SIZES, WIDTH, HEIGHT, PITCH = (1000, 5000), 1600, 1000, (240, 130)
+THUMBNAIL_EVERY = 5  # of our nodes, one in so many shows its value
 # For each figure: how many times better than the peer's it must be, and its limit at 5,000 nodes.
 TARGETS = {"open": (20, 1000), "repaint": (50, 16), "pan": (8, 16), "drag 100": (8, 16)}
 LIMITS = {"select all": 500, "paste 1,000": 500, "delete 1,000": 500, "undo": 500, "start": 1500}
@@ -50,6 +52,7 @@ def write_ours(count: int, path: Path) -> None:
         wired = {"kind": "Extension", "name": name, "inputs": {"args": [f"n{each}" for each in sources]}}
         given = {"kind": "Symbol", "name": f"x{number % 8}", "type": "f32[n]"}
         entries.append({"id": f"n{number}", **(wired if sources else given), "pos": [x, y]})
+        entries[-1] |= {"preview": {"thumbnail": True}} if number % THUMBNAIL_EVERY == 0 else {}
     entries[-1] = {"id": "out", "kind": "Export", "name": "out", "inputs": {"body": f"n{count - 2}"}, "pos": [x, y]}
     path.write_text(json.dumps({"format": "ikun-graph", "version": 1, "nodes": entries}))
 
@@ -167,9 +170,10 @@ def measure_ours(bench: Bench, folder: Path) -> None:
     compiler = window.docks.panes.live.compiler
 
     def rest() -> None:
-        """Until the compiler has answered, so that the timings are of a canvas that shows types."""
+        """Until the workers have answered, so that the timings are of a canvas that shows types and thumbnails."""
         bench.settle()
-        while compiler.is_busy:
+        document = window.bench.live.document
+        while compiler.is_busy or not document.thumbnails_in_view <= document.thumbnails.keys():
             time.sleep(0.02)
             bench.settle()
 
@@ -186,7 +190,12 @@ def measure_ours(bench: Bench, folder: Path) -> None:
     assert len(canvas.drawing.boxes) == bench.count and len(document.types) >= bench.count - 1
 
     middle, ids = (bench.centre[0] + 100, bench.centre[1] + 100), [f"n{number}" for number in bench.block]
-    bench.time_view(canvas, lambda zoom: canvas.look_at(middle, zoom), lambda: document.select(ids))
+
+    def look_at(zoom: float) -> None:
+        canvas.look_at(middle, zoom)
+        rest()
+
+    bench.time_view(canvas, look_at, lambda: document.select(ids))
     assert all(document.graph[f"n{number}"].data["pos"][0] != bench.nodes[number][0] for number in bench.block)
     bench.figures["memory of the worker"] = megabytes(compiler.process.processId()) if compiler.process else 0
 

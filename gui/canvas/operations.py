@@ -12,6 +12,7 @@ from ikun.gui import help
 from ikun.gui.canvas import adding
 from ikun.gui.canvas.boxes import Box
 from ikun.gui.canvas.canvas import Canvas
+from ikun.gui.canvas.editors import is_editable
 from ikun.gui.canvas.geometry import FEW_NODES
 from ikun.model.document.file import dumps, loads
 from ikun.model.editing import arrange, clipboard, formulas, frames, groups, library, loop_edits, wiring
@@ -181,8 +182,10 @@ def rename(canvas: Canvas) -> None:
 def edit_or_enter(canvas: Canvas) -> None:
     if not canvas.document.selection and canvas.drawing.selected_frames():
         rename(canvas)
-    elif (box := only_box(canvas)) and not canvas.open_box(box):
-        canvas.editors.edit_first(box)
+    elif box := only_box(canvas):
+        has_field = library.called_function(canvas.document.graph, box.node) and any(map(is_editable, box.face.rows))
+        if has_field or not canvas.open_box(box):
+            canvas.editors.edit_first(box)
 
 
 def leave_group(canvas: Canvas) -> None:
