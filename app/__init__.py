@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from ikun.emit import compile
     from ikun.model.document.file import load, save
     from ikun.model.errors import GraphError, RunError
+    from ikun.model.importing.numpy_code.tracing import formula, trace
+    from ikun.model.importing.programs import from_torch
     from ikun.runtime import build
     from ikun.runtime.profile.profiling import profile
 
-__all__ = ["GraphError", "RunError", "build", "compile", "load", "profile", "save"]
+__all__ = ["GraphError", "RunError", "build", "compile", "formula", "from_torch", "load", "profile", "save", "trace"]
 
 # Imported on first use, so that the command line starts without the layers that it does not need.
 _HOMES = {
@@ -25,6 +27,9 @@ _HOMES = {
     "RunError": "model.errors",
     "load": "model.document.file",
     "save": "model.document.file",
+    "trace": "model.importing.numpy_code.tracing",
+    "formula": "model.importing.numpy_code.tracing",
+    "from_torch": "model.importing.programs",
     "compile": "emit",
     "build": "runtime",
     "profile": "runtime.profile.profiling",

@@ -50,7 +50,7 @@ Trust = Annotated[bool, typer.Option("--trust", help="Run the code that a CrossL
 
 
 def names() -> list[str]:
-    return [command.callback.__name__ for command in app.registered_commands if command.callback]
+    return [command.name or command.callback.__name__ for command in app.registered_commands if command.callback]
 
 
 def _show_version(wanted: bool) -> None:
@@ -82,6 +82,19 @@ def edit(file: Annotated[Path | None, typer.Argument(metavar="[FILE]")] = None) 
     from ikun.gui.main import run
 
     raise typer.Exit(run(file))
+
+
+@app.command("import")
+def import_code(
+    source: Annotated[str, typer.Argument(metavar="FILE.py:NAME", help="A function, a module, or a call: Block(64).")],
+    input: Annotated[list[str] | None, typer.Option(metavar="NAME=TYPE", help='Such as x="f32[n, d]".')] = None,
+    size: Sizes = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="By default, standard output.")] = None,
+) -> None:
+    """Make a graph from a NumPy function or a PyTorch module. This runs FILE.py."""
+    from ikun.cli import importing
+
+    importing.run(source, input or [], size or [], output)
 
 
 @app.command()

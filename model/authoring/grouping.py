@@ -105,13 +105,13 @@ def formula_text(group: Group) -> tuple[str, dict[str, Step]]:
         sources = [each for each in step.operands if each not in named and not _is_written_out(each, step)]
         for source in sources:
             if source not in texts or uses[source] > 1 or step.words.parameters:
-                named[source] = names.fresh(source.name or source.hint or "value")
+                named[source] = names.fresh(source.called())
         # What has a name of its own is the first to move to a line.
         inline = [source for source in sources if source not in named and len(texts[source]) > _TINY // 2]
         inline.sort(key=lambda source: len(texts[source]) * (2 if source.hint else 1))
         while len(text := step.filled(spell)) > _COLUMNS and inline:
             source = inline.pop()
-            named[source] = names.fresh(source.hint or "value")
+            named[source] = names.fresh(source.called())
         texts[step] = text
     lines = [f"{named[step]} = {texts[step]}" for step in members[:-1] if step in named]
     return "\n".join([*lines, texts[members[-1]]]), {name: step for step, name in named.items() if step not in texts}

@@ -9,8 +9,25 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
+from ikun.model.ir.scalars import SCALARS
+
 FramePath = tuple[str, ...]  # the titles of the frames round a node, outermost first
 _HOLE = re.compile("\0([0-9]+)\0")  # `repr` escapes this character, so no literal holds it
+_NOUNS = {
+    "Add": "total", "Sub": "difference", "Mult": "scaled", "Div": "ratio", "MatMult": "product", "Pow": "power",
+    "Compare": "mask", "BitAnd": "both", "BitOr": "either", "IfExp": "chosen", "where": "chosen", "Lambda": "function",
+    "arange": "index", "clip": "clipped", "pad": "padded", "concatenate": "joined", "sum": "total",
+    "conv_transpose": "spread", "take_along_axis": "picked", "full": "filled", "amax": "top", "amin": "least",
+    "einsum": "product", "conv": "filtered", "stack": "stacked",
+}  # fmt: skip
+# What only rearranges or converts its operand is called as that is.
+_VIEWS = frozenset(
+    [
+        "",
+        *"reshape swapaxes permute moveaxis expand_dims squeeze broadcast_to ravel promote stop_gradient copy".split(),
+        *SCALARS,
+    ]
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -37,6 +54,16 @@ class Step:
         """Its text with the holes filled, and only the brackets that it needs."""
         return _tidy(_HOLE.sub(lambda hole: f"({spell(self.operands[int(hole[1])])})", self.text))
 
+    def called(self, depth: int = 3) -> str:
+        """Its name or hint, or else a word for what it computes."""
+        if given := self.name or self.hint:
+            return given
+        word, operand = (self.words.outermost, self.operands[:1]) if self.text else (self.kind.lower(), ())
+        if word in _NOUNS or not operand or not depth:
+            return _NOUNS.get(word) or (word if not self.text else "value" if word in _VIEWS else f"{word}_value")
+        inner = operand[0].called(depth - 1)
+        return inner if word in _VIEWS else f"{word}_{inner}" if len(inner) < 10 else f"{word}_value"
+
     @property
     def words(self) -> Words:
         return _words(self.text)
@@ -51,6 +78,7 @@ class Words(NamedTuple):
     names: frozenset[str]
     parameters: frozenset[str]  # of its lambdas
     length: int
+    outermost: str  # the function or the operator that is applied last
 
 
 @lru_cache(4096)
@@ -58,7 +86,15 @@ def _words(text: str) -> Words:
     source = _tidy(_HOLE.sub("____", text))
     parts = list(ast.walk(ast.parse(source)))
     names = frozenset(part.id for part in parts if isinstance(part, ast.Name))
-    return Words(names, frozenset(part.arg for part in parts if isinstance(part, ast.arg)), len(source))
+    parameters = frozenset(part.arg for part in parts if isinstance(part, ast.arg))
+    match parts[2]:
+        case ast.Call(func=ast.Name(id=outermost) | ast.Attribute(attr=outermost)):
+            pass
+        case ast.BinOp(op=root) | ast.UnaryOp(op=root) | (ast.Compare() | ast.IfExp() | ast.Lambda() as root):
+            outermost = type(root).__name__
+        case _:
+            outermost = ""
+    return Words(names, parameters, len(source), outermost if outermost in _NOUNS or not outermost.istitle() else "")
 
 
 @lru_cache(4096)

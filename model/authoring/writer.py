@@ -93,7 +93,7 @@ class GraphWriter:
         roots = [group.members[0] for group in made]
         # The inputs and outputs choose first, so that their ids are their names.
         ranked = sorted(roots, key=lambda step: (step.kind not in ("Symbol", "Export"), not step.name))
-        ids = {step: names.fresh(step.name or step.hint or step.kind.lower()) for step in ranked}
+        ids = {step: names.fresh(step.data["name"] if step.kind == "Symbol" else step.called()) for step in ranked}
         self.origins = {ids[root]: set().union(*(s.origins for s in group.members)) for root, group in zip(roots, made)}
         nodes = [self._node(group, ids) for group in made]
         graph = Graph(nodes, self.data)

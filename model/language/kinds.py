@@ -110,6 +110,7 @@ GRAPH_KEYS = {
     "types": 'The choices of each type variable, as in {"T": ["bf16", "f32"]}. The editor shows the first.',
     "frames": "Comment frames on the canvas.",
     "samples": "Sample sizes and other settings that the sample inputs share.",
+    "source": "The Python code that the graph was imported from: its `name`, and its `file` or its `code`.",
 }
 
 EFFECTS = ("Pure", "ReadOnly", "WriteOnly", "ReadWrite", "Panic", "Diverge")

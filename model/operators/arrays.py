@@ -1,6 +1,9 @@
 """The operators that make and rearrange arrays."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from itertools import takewhile
+from operator import eq
 
 from ikun.model.ir.builder import Builder, Shape
 from ikun.model.ir.node import Node
@@ -178,17 +181,37 @@ def unflattened(b: Builder, flat: Node, shape: Shape) -> list[Node]:
 def _reshaped(ctx: BuildContext, x: Value, shape: Shape) -> Value:
     b, old = ctx.b, shape_of(x)
 
+    # The axes that stay, at either end, keep their indices.
+    first = sum(1 for _ in takewhile(bool, map(eq, old, shape)))
+    last = sum(1 for _ in takewhile(bool, map(eq, old[first:][::-1], shape[first:][::-1])))
+
     def source(at: list[Node]) -> list[Node]:
-        flat = at[0] if at else b.zero
-        for index, length in zip(at[1:], shape[1:]):
+        end = len(at) - last
+        flat = at[first] if first < end else b.zero
+        for index, length in zip(at[first + 1 : end], shape[first + 1 :]):
             flat = b.prim("add", b.prim("mul", flat, length), index)
-        return unflattened(b, flat, old)
+        return [*at[:first], *unflattened(b, flat, old[first : len(old) - last]), *at[end:]]
 
     return viewed(ctx, x, len(old), shape, source)
 
 
 def flattened(ctx: BuildContext, x: Value) -> Value:
     return x if len(shape_of(x)) == 1 else _reshaped(ctx, x, (size_product(ctx.b, shape_of(x)),))
+
+
+def _remaining_size(b: Builder, old: Shape, given: Sequence[Node]) -> Node:
+    """What a reshape's -1 stands for. Sizes on both sides cancel, so that it is a plain size where it can be."""
+    total, known = (
+        Polynomial.of(size_product(b, [*(Counter(x) - Counter(y)).elements()])) for x, y in ((old, given), (given, old))
+    )
+    if len(known.terms) == 1:
+        ((atoms, times),) = known.terms.items()
+        for atom in atoms:
+            factor, rest = total.split(atom)
+            total, known = (total, known) if rest.terms else (factor, known.split(atom)[0])
+        if known.value and (total.value is not None or all(each % times == 0 for each in total.terms.values())):
+            return Polynomial.total((own, each // times) for own, each in total.terms.items()).build(b)
+    return total.build(b) if known.value == 0 else b.prim("floordiv", total.build(b), known.build(b))
 
 
 @operator(
@@ -205,11 +228,7 @@ def _reshape(ctx: BuildContext, x: Value, *given: Value) -> Value:
     open_place = sizes.index(Literal(-1)) if Literal(-1) in sizes else None
     shape = [size(ctx, n) for place, n in enumerate(sizes) if place != open_place]
     if open_place is not None:
-        known = size_product(b, shape)
-        if total.op == known.op == "const":
-            shape.insert(open_place, b.const(total.attr // max(known.attr, 1)))
-        else:
-            shape.insert(open_place, total if known is b.one else b.prim("floordiv", total, known))
+        shape.insert(open_place, _remaining_size(b, old, shape))
     wanted = size_product(b, shape)
     if (Polynomial.of(total) - Polynomial.of(wanted)).value:
         raise Refusal(f"cannot reshape {describe(x)} to the sizes [{', '.join(map(size_text, shape))}]")

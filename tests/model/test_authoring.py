@@ -46,7 +46,7 @@ def test_other_kinds_take_steps_and_literals():
     target = w.formula("{}[{}]", w.input("x", "f32[n]"), 1, origins=["first"])
     w.output("out", w.node("StateUpdate", {"combine": "min"}, {"target": target, "value": -np.inf}))
     assert run(w.graph(), x=np.float32([1, 2]))["out"].tolist() == [1, -np.inf]
-    assert w.origins["formula"] == {"first"}
+    assert w.origins["x2"] == {"first"}
 
 
 def test_random_expressions_keep_their_value_and_stay_small_and_framed():

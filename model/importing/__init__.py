@@ -1,0 +1,1 @@
+"""Graphs from code: NumPy functions and PyTorch modules."""

@@ -1,0 +1,1 @@
+"""Runs a NumPy function on symbolic arrays."""

@@ -1,0 +1,1 @@
+"""Translates what `torch.export` makes of a module. Only this package imports PyTorch."""
