@@ -14,7 +14,7 @@ from ikun.lowering.array.fixed_sizes import with_fixed_sizes
 from ikun.lowering.kernel.names import identifier
 from ikun.lowering.options import Options
 from ikun.lowering.plan import Plan
-from ikun.model.elaborate.generic import Variant
+from ikun.model.elaborate.generic import TypeVariant
 from ikun.model.errors import GraphError
 from ikun.model.evaluate import ForeignCall
 from ikun.model.ir import size_expr
@@ -31,7 +31,7 @@ _TEMPLATES.filters["repr"] = repr
 
 
 class Subject:
-    def __init__(self, variant: Variant, kind: str, options: Options, foreign: ForeignCall | None = None) -> None:
+    def __init__(self, variant: TypeVariant, kind: str, options: Options, foreign: ForeignCall | None = None) -> None:
         (self.types, self.graph, self.program), self.kind, self.foreign = variant, kind, foreign
         self.options = options
         self.name = identifier(self.graph.name.lower(), "kernel").rstrip("_")

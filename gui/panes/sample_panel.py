@@ -185,7 +185,9 @@ class SamplePanel(Pane):
         entry = Entry(f"The types that a call may choose for {name}", read, partial(store, "Change a type's choices"))
         self.controls[name, "choices"] = entry
         self._updates.append(update)
-        return row(label(name, muted=True), picker, label("of", muted=True), entry, margins=(0, 0), gap=4)
+        title = label(name)
+        title.setFont(ui_font(12, bold=True))
+        return column(row(title, picker, margins=(0, 0)), _pairs([("one of", entry)]), gap=3)
 
     def _size_entry(self, name: str) -> tuple[str, Entry]:
         def change(size: int) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unicodedata import east_asian_width
 
 from ikun.model.document.graph import Graph, Node, Wire
+from ikun.model.document.type_variables import choices
 from ikun.model.editing.definitions import Definitions, called_import
 from ikun.model.editing.edit import Rect, drawn_in, is_inline, parameters, position, preview_of, text_of
 from ikun.model.editing.loop_parts import LOOP_KINDS, PART_PORTS, argument_ports, function_port
@@ -91,9 +92,10 @@ class Faces:
 
     @cached_property
     def sizes(self) -> frozenset[str]:
-        """The names that the inputs' types give to sizes. A Formula reads those without a port."""
+        """The names of the sizes and of the type variables. A Formula reads those without a port."""
         inputs = inputs_of(self.graph)
-        return frozenset(name for each in inputs.values() for name in each.type.size_names() if name not in inputs)
+        sizes = (name for each in inputs.values() for name in each.type.size_names())
+        return frozenset([*sizes, *choices(self.graph)]).difference(inputs)
 
     def loop(self, node: Node) -> Loop | None:
         """The loop that the node begins, ends or is hidden in."""

@@ -120,19 +120,19 @@ def set_setting(edit: Edit, id: str, name: str, value: Any) -> None:
             set_setting(edit, owner.id, "params", names)
     elif node.kind in ("Module", "Export") and name == "name":
         _rename_imports(edit, old, value)
-    elif name == "type" and isinstance(value, str):
-        _declare_type_variables(edit, value)
     edit.put(node)
 
 
-def _declare_type_variables(edit: Edit, written: str) -> None:
-    """Typing `T[n]` makes T a variable. The Samples pane edits its choices."""
-    known = edit.graph.data.get(type_variables.KEY, {})
-    outside_sizes = re.sub(r"\[[^\]]*\]|\w+\s*:", " ", written)
-    if isinstance(known, dict):
-        new = [word for word in re.findall(r"\w+", outside_sizes) if is_like_a_variable(word) and word not in known]
-        if new:
-            edit.set_data(types=known | {word: ["f32", "bf16", "f16"] for word in new})
+def declare_type_variables(edit: Edit) -> None:
+    """Typing or pasting `T[n]` makes T a variable. Its choices are edited beside the samples."""
+    known, new = edit.graph.data.get(type_variables.KEY, {}), list[str]()
+    for id, old in edit.before.items():
+        written = text_of(edit.graph[id], "type")[:1000] if id in edit.graph else ""
+        if written and (old is None or text_of(old, "type") != written):
+            scalars = re.sub(r"\[[^\]]*\]|\b\w+\s*:", " ", written)  # without the sizes and the fields' names
+            new += filter(is_like_a_variable, re.findall(r"\w+", scalars))
+    if isinstance(known, dict) and set(new) - known.keys():
+        edit.set_data(types=known | {name: ["f32", "bf16", "f16"] for name in new if name not in known})
 
 
 def follow_text(old: Node, node: Node) -> Node:

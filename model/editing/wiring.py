@@ -31,7 +31,7 @@ from ikun.model.editing.faces import Faces, Row, unshrunk
 from ikun.model.editing.interface import number_new
 from ikun.model.editing.layout import Point
 from ikun.model.editing.loop_parts import PART_PORTS, function_port, hidden_parts
-from ikun.model.editing.settings import literal
+from ikun.model.editing.settings import declare_type_variables, literal
 from ikun.model.errors import GraphError
 from ikun.model.language.kinds import KINDS, Port, Sort
 from ikun.model.operators import OPERATORS
@@ -298,6 +298,7 @@ def settle(edit: Edit) -> None:
     """Ends an edit: drops typed-in values and reroutes that lost their wire, and places what has no place."""
     graph = edit.graph
     _add_parameter_symbols(edit)
+    declare_type_variables(edit)
     loosened, stale = set[str](), []
     for id, old in edit.before.items():
         node = find(graph, id)

@@ -13,7 +13,7 @@ from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.size_expr import LEADING
 
 
-class Variant(NamedTuple):
+class TypeVariant(NamedTuple):
     types: dict[str, str]  # empty if the graph leaves no choice
     graph: Graph
     program: Program
@@ -31,12 +31,12 @@ def naming_types(types: dict[str, str]) -> Iterator[None]:
         raise GraphError(named) from None
 
 
-def elaborate_variants(graph: Graph) -> list[Variant]:
+def elaborate_variants(graph: Graph) -> list[TypeVariant]:
     """Raises GraphError if any choice of types is at fault."""
     found = []
     for types, narrowed in variants(graph):
         with naming_types(types):
-            found.append(Variant(types, narrowed, elaborate(narrowed).checked()))
+            found.append(TypeVariant(types, narrowed, elaborate(narrowed).checked()))
     return found
 
 
