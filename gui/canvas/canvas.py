@@ -46,6 +46,7 @@ _TOGGLING = Qt.KeyboardModifier.ShiftModifier | Qt.KeyboardModifier.ControlModif
 
 
 class Canvas(GraphView):
+    code_pasted = Signal()  # the clipboard holds Python, not nodes
     menu_requested = Signal(QPoint)  # on the screen
     function_requested = Signal(str)  # the node that calls it
     file_dropped = Signal(Path)  # that is no sample

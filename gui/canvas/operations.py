@@ -20,6 +20,7 @@ from ikun.model.editing.edit import Edit, Rect, around, drawn_in, with_preview
 from ikun.model.editing.faces import shows_thumbnail
 from ikun.model.editing.layout import COLUMN_GAP
 from ikun.model.errors import GraphError
+from ikun.model.importing.source import is_importable
 from ikun.model.language.kinds import Sort
 
 _NUDGE = 12
@@ -75,9 +76,12 @@ def cut(canvas: Canvas) -> None:
 def paste(canvas: Canvas) -> None:
     document = canvas.document
     try:
-        fragment = loads(QGuiApplication.clipboard().text())
+        fragment = loads(text := QGuiApplication.clipboard().text())
     except GraphError as error:
-        canvas.say(f"The clipboard holds no nodes: {error}")
+        if is_importable(text):
+            canvas.code_pasted.emit()
+        else:
+            canvas.say(f"The clipboard holds no nodes, and no Python function: {error}")
         return
     if pasted := document.make("Paste", lambda edit: clipboard.paste(edit, fragment, canvas.pointer())):
         renamed, added = pasted

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ikun.gui.canvas import choosing, operations
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.document import Document
-from ikun.gui.shell import command_search, exporting, files, tutorial
+from ikun.gui.shell import command_search, exporting, files, importing, tutorial
 from ikun.gui.shell.doctor import show_doctor
 from ikun.gui.shell.page import Page
 from ikun.gui.shell.workbench import Workbench
@@ -122,6 +122,10 @@ MENUS = [
         _bench("New", "Ctrl+N", Workbench.new_page, "file-plus"),
         _bench("Open…", "Ctrl+O", files.open_chosen, "folder-open"),
         Menu("Open Recent", []),
+        Menu("Import", [
+            _bench("Import Python File…", "Ctrl+I", files.import_chosen),
+            _bench("Import Pasted Code…", "", importing.from_clipboard),
+        ]),
         _bench("Start Page and Examples", "Ctrl+Shift+H", lambda bench: bench.show_page(None), "house"),
         None,
         _page("Save", "Ctrl+S", files.save_page, "save"),

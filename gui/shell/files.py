@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PySide6.QtWidgets import QFileDialog
 
-from ikun.gui.shell import recovery
+from ikun.gui.shell import importing, recovery
 from ikun.gui.shell.page import Page, fingerprint
 from ikun.gui.shell.start import EXAMPLES
 from ikun.gui.shell.workbench import Workbench
@@ -13,6 +13,7 @@ from ikun.gui.state import recent_files, remember_file
 from ikun.gui.widgets.dialogs import ask, choose_new_file, confirm
 from ikun.model.document.file import SUFFIX, load, save
 from ikun.model.errors import GraphError
+from ikun.model.importing.source import Source
 from ikun.model.samples.files import moved_samples
 
 GRAPH_FILTER = f"IKun graphs (*{SUFFIX});;JSON files (*.json);;All files (*)"
@@ -46,6 +47,9 @@ def open_path(bench: Workbench, path: Path) -> None:
     if page := _page_of(bench, path):
         bench.show_page(page)
         return
+    if path.suffix.lower() == ".py":
+        importing.offer(bench, Source("", path.absolute()))
+        return
     try:
         bench.add_page(_read(path))
     except GraphError as error:
@@ -55,6 +59,11 @@ def open_path(bench: Workbench, path: Path) -> None:
 def open_chosen(bench: Workbench) -> None:
     for name in QFileDialog.getOpenFileNames(bench, "Open", str(usual_folder(bench)), GRAPH_FILTER)[0]:
         open_path(bench, Path(name))
+
+
+def import_chosen(bench: Workbench) -> None:
+    if name := QFileDialog.getOpenFileName(bench, "Import", str(usual_folder(bench)), "Python (*.py)")[0]:
+        importing.offer(bench, Source("", Path(name).absolute()))
 
 
 def reload(bench: Workbench, page: Page) -> None:

@@ -92,6 +92,7 @@ class StartPage(QWidget):
     opened = Signal(Path)
     new_requested = Signal()
     open_requested = Signal()
+    import_requested = Signal()
     tutorial_requested = Signal()
 
     def __init__(self) -> None:
@@ -132,10 +133,16 @@ class StartPage(QWidget):
         new.setProperty("primary", True)
         new.clicked.connect(self.new_requested)
         open.clicked.connect(self.open_requested)
+        (from_code := QPushButton("From Python Code…")).clicked.connect(self.import_requested)
         motto = label("Wire a kernel, watch it lower, and export CUDA or Metal.", muted=True, wrap=True)
         name, recent = column(logo, _heading("IKun Studio", 22), motto, gap=6), (self._none_recent, self.recent)
         side = holding(
-            column(name, column(new, open, self.tutorial, gap=6), column(_heading("Recent"), *recent, gap=6), gap=20)
+            column(
+                name,
+                column(new, open, from_code, self.tutorial, gap=6),
+                column(_heading("Recent"), *recent, gap=6),
+                gap=20,
+            )
         )
         side.setFixedWidth(220)
         self.setLayout(

@@ -7,7 +7,7 @@ from PySide6.QtCore import QByteArray, QEvent, QSize, Qt
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent
 from PySide6.QtWidgets import QDialog, QHBoxLayout, QMainWindow, QToolBar, QToolButton, QWidget
 
-from ikun.gui.shell import files, library_view, tutorial
+from ikun.gui.shell import files, importing, library_view, tutorial
 from ikun.gui.shell.command_search import keys_of
 from ikun.gui.shell.menus import Menus
 from ikun.gui.shell.page import Page
@@ -42,6 +42,7 @@ class Window(QMainWindow):
         bench.tabs.tabCloseRequested.connect(lambda index: files.close_page(bench, bench.pages[index - 1]))
         bench.start.opened.connect(partial(files.open_path, bench))
         bench.start.tutorial_requested.connect(partial(tutorial.show, bench))
+        bench.start.import_requested.connect(partial(importing.from_clipboard, bench))
         bench.start.open_requested.connect(partial(files.open_chosen, bench))
         self.docks.problems.counted.connect(self._count_problems)
         self._problem_count.clicked.connect(lambda: self.docks.bring_up("Problems"))
@@ -93,6 +94,7 @@ class Window(QMainWindow):
         page.canvas.function_requested.connect(
             partial(library_view.open_function, self.bench, page), Qt.ConnectionType.QueuedConnection
         )
+        page.canvas.code_pasted.connect(partial(importing.from_clipboard, self.bench))
         page.reload_requested.connect(partial(files.reload, self.bench, page))
 
     def _show_page_state(self) -> None:

@@ -15,6 +15,7 @@ from ikun.model.errors import GraphError
 from ikun.model.language.types import parse_type
 
 PASTED = "<pasted code>"
+_MOST_PASTED = 1 << 20  # characters
 EXAMPLES, CONSTRUCTOR_ARGUMENTS = "get_inputs", "get_init_inputs"  # functions that a file may have
 
 
@@ -113,6 +114,13 @@ def definitions(tree: ast.Module) -> list[Definition]:
                 layer = [Parameter("input", None, None)] if "nn" in maker.split(".") else []
                 found.append(Definition(name, forwards.get(maker, layer), statement.lineno))
     return [each for each in found if each.parameters]
+
+
+def is_importable(text: str) -> bool:
+    try:
+        return len(text) < _MOST_PASTED and bool(definitions(Source("", code=text).tree()))
+    except GraphError:
+        return False
 
 
 def _defines(tree: ast.Module, function: str) -> bool:

@@ -213,6 +213,13 @@ def _list_devices(job: jobs.ListDevices, session: Session) -> object:
 
 
 @answer.register
+def _import(job: jobs.Import, session: Session) -> object:
+    from ikun.model.importing.programs import import_source
+
+    return import_source(job.source, job.types, {})
+
+
+@answer.register
 def _run(job: jobs.Run, session: Session) -> object:
     from ikun.runtime.worker.running import run
 

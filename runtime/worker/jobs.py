@@ -9,8 +9,9 @@ from ikun.lowering.explain.diagram import Diagram
 from ikun.lowering.explain.listing import Listing
 from ikun.lowering.explain.stages import Example, Summary
 from ikun.lowering.trace import Rule
-from ikun.model.document.graph import Changes
+from ikun.model.document.graph import Changes, Graph
 from ikun.model.errors import Diagnostic
+from ikun.model.importing.source import Source
 from ikun.model.ir.node import Foreign
 from ikun.model.language.kinds import Sort
 from ikun.runtime.checking.results import Check, Outcome
@@ -257,6 +258,14 @@ class Report(NamedTuple):
     notice: str  # why the device is not a better one, or nothing
     against: str  # what the outputs were compared with
     entries: Mapping[str, bool]  # whether each entry point was launched
+
+
+@dataclass(frozen=True)
+class Import(Job[Graph]):
+    """Runs the user's code. `types` has those of its inputs."""
+
+    source: Source
+    types: Mapping[str, str]
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,7 @@ class Array(NDArrayOperatorsMixin):
         self[...] = value
 
     def __getattr__(self, name: str) -> Any:
-        if name in METHODS or name in ("repeat", "diagonal", "trace", "nonzero"):
+        if name in METHODS or name in ("diagonal", "trace", "nonzero"):
             return lambda *args, **kwargs: apply(name, self, *args, **kwargs)
         if name in ("item", "tolist"):
             self._refuse_number()

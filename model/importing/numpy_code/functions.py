@@ -1,10 +1,8 @@
 """NumPy's functions on symbolic arrays. Most are spelt the same in a Formula, and need only their casts."""
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -71,12 +69,12 @@ _UFUNCS = {
     },
     "float": {
         "divide": "{} / {}", "fabs": "abs({})", "expit": "sigmoid({})", "arctan2": "atan2({}, {})",
-        "hypot": "hypot({}, {})", "logaddexp": "logaddexp({}, {})", "rint": "round({})",
+        "hypot": "hypot({}, {})", "copysign": "copysign({}, {})", "logaddexp": "logaddexp({}, {})", "rint": "round({})",
         "deg2rad radians": "{} * (np.pi / 180)", "rad2deg degrees": "{} * (180 / np.pi)",
     } | {
         name: f"{name}({{}})" for name in
         "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh arcsin arccos arctan arctanh erf "
-        "reciprocal".split()
+        "reciprocal arcsinh arccosh".split()
     },
     "rounding": {"floor": "floor({})", "ceil": "ceil({})", "trunc fix": "trunc({})"},
     "test": {
@@ -89,13 +87,6 @@ _UFUNCS = {
 for _kind, _texts in _UFUNCS.items():
     for _names, _text in _texts.items():
         function(_names)(partial(_ufunc, _text, _kind))
-
-
-@function("round around")
-def _round(a: Any, decimals: int = 0) -> Any:
-    if decimals:
-        return _ufunc("round({0} * {1}) / {1}", "float", a, 10.0**decimals)
-    return _ufunc("round({})", "rounding", a)
 
 
 @function("where")
@@ -168,14 +159,8 @@ def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value
 
 
 @function("linalg.norm")
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if ord is None or ord == "fro" or (ord == 2 and (x.ndim == 1 or isinstance(axis, int))):
-        return np.sqrt(np.sum(np.square(_array_of(x, floating=True)), axis, keepdims=keepdims))
-    if x.ndim > 1 and not isinstance(axis, int):
-        raise GraphError("of the norms of a matrix, only Frobenius's can be traced")
-    if math.isinf(ord):
-        return (np.max if ord > 0 else np.min)(abs(x), axis, keepdims=keepdims)
-    return np.sum(abs(x) ** ord if ord else x != 0, axis, keepdims=keepdims) ** (1 / (ord or 1))
+def _norm(x: Any, *args: Any, **kwargs: Any) -> Any:
+    return _as_spelt("linalg.norm", False, _array_of(x, floating=True), *args, **kwargs)
 
 
 def _array_of(x: Any, floating: bool) -> Any:
@@ -219,7 +204,7 @@ def _as_spelt(name: str, is_view: bool, x: Any, *args: Any, **kwargs: Any) -> An
 
 for _name in "swapaxes moveaxis expand_dims squeeze broadcast_to ravel flip".split():
     function(_name)(partial(_as_spelt, _name, True))
-for _name in "roll pad tril triu take take_along_axis sort argsort".split():
+for _name in "roll pad tril triu take take_along_axis sort argsort repeat round around nan_to_num".split():
     function(_name)(partial(_as_spelt, _name, False))
 
 
@@ -244,21 +229,10 @@ function("hstack")(lambda parts: FUNCTIONS["concatenate"](parts, int(np.ndim(par
 function("vstack")(lambda parts: FUNCTIONS["concatenate"]([x if np.ndim(x) > 1 else x[None] for x in parts]))
 
 
-@function("repeat")
-def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Value:
-    x = as_value(a) if axis is not None else op("ravel({})", as_value(a))
-    index = op("arange({}) // {}", size("{} * {}", x.shape[axis or 0], unwrapped(repeats)), unwrapped(repeats))
-    return arrays.along(x, axis or 0, index)
-
-
 @function("split")
 def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
-    length, cuts = ary.shape[axis], indices_or_sections
-    if isinstance(cuts, int):
-        if isinstance(length, int) and length % cuts:
-            raise GraphError(f"{length} cannot be split into {cuts} equal parts")
-        cuts = [length // cuts * number for number in range(1, cuts)]
-    return [ary[(*[slice(None)] * (axis % ary.ndim), slice(*ends))] for ends in pairwise([None, *cuts, None])]
+    parts = _as_spelt("split", False, ary, indices_or_sections, axis)
+    return [ary.view(op("{}[{}]", parts, at)) for at in range(len(parts.typed.items))]
 
 
 @function("diff")

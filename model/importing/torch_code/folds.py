@@ -83,24 +83,22 @@ def _moved(x: Value, source: int, destination: int) -> Value:
     return x if (source - destination) % x.ndim == 0 else op("moveaxis({}, {}, {})", x, source, destination)
 
 
-def _along_last(text: str, x: Value, dim: int, *others: Any, hint: str | None = None) -> Value:
+def _along_last(text: str, x: Value, dim: int, *others: Any) -> Value:
     """For the functions of the language that work along the last axis."""
     if not x.ndim:
         return op("{}[0]", op(text, op("{}[None]", x), *others))
-    return _moved(op(text, _moved(x, dim, -1), *others, hint=hint), -1, dim)
+    return _moved(op(text, _moved(x, dim, -1), *others), -1, dim)
 
 
-@rule("softmax _softmax")
-def _softmax(x: Value, dim: int, result: Scalar) -> Value:
-    return _along_last("softmax({})", cast(x, result), dim, hint="weights")
+def _softmax(name: str, x: Value, dim: int, result: Scalar) -> Value:
+    if not x.ndim:
+        return op(f"{name}({{}}[None])[0]", cast(x, result))
+    text = f"{name}({{}})" if dim % x.ndim == x.ndim - 1 else f"{name}({{}}, axis={{}})"
+    return op(text, cast(x, result), dim, hint="weights" if name == "softmax" else "log_weights")
 
 
-@rule("log_softmax _log_softmax")
-def _log_softmax(x: Value, dim: int, result: Scalar) -> Value:
-    x = cast(x, result)
-    # The shift cancels, so it has no gradient. Taking it off first keeps large logits exact.
-    shifted = op("{} - stop_gradient({})", x, fold("amax", x, dim, True), hint="shifted")
-    return op("{} - log({})", shifted, fold("sum", op("exp({})", shifted), dim, True))
+for _name in ("softmax", "log_softmax"):
+    rule(f"{_name} _{_name}")(partial(_softmax, _name))
 
 
 @rule("logsumexp")
