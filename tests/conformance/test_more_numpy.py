@@ -1,8 +1,9 @@
-"""Lines of NumPy that the random programs do not write, against NumPy, in one graph for each device."""
+"""Lines of NumPy that the random programs do not write, against NumPy."""
 
 import re
 
 import numpy as np
+import pytest
 
 import ikun
 from tests.model.graphs import export, f16, f32, graph_of, same, sym, text
@@ -27,6 +28,7 @@ IN_NUMPY = {line: line for line in re.split(r"; |\n", LINES.strip())} | {
 }
 
 
+@pytest.mark.parametrize("device", ["reference", "metal-sim"], indirect=True)
 def test_they_give_what_numpy_gives(device):
     x = np.random.default_rng(0).standard_normal((4, 6)).astype(f32)
     inputs, lines = {"x": x, "h": x.astype(f16)}, dict(zip(map("y{}".format, range(99)), IN_NUMPY))

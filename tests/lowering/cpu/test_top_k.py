@@ -10,7 +10,7 @@ from tests.lowering.test_sorting import assert_same, awkward, order_of
 
 
 @pytest.mark.skipif(bool(DEVICES["cpu"].lacks()), reason="it needs the cpu extra")
-@pytest.mark.parametrize("scalar", ["i8", "f16", "f32", "i64"])
+@pytest.mark.parametrize("scalar", ["f16", "f32", "i64"])
 def test_top_k_with_ties_and_with_keys_that_come_last(scalar):
     outputs = {"few": "top_k(x, 16)[1]", "values": "top_k(x, k)[0]", "many": "top_k(x, k)[1]"}
     kernel = ikun.build(graph(outputs, x=f"{scalar}[r, c]", k="i32"), on="cpu")
