@@ -12,6 +12,7 @@ from ikun.model.fork_gate import delaying_forks
 
 if TYPE_CHECKING:
     from ikun.emit import compile
+    from ikun.lowering.autodiff import grad
     from ikun.model.document.file import load, save
     from ikun.model.errors import GraphError, RunError
     from ikun.model.importing.numpy_code.tracing import formula, trace
@@ -19,7 +20,19 @@ if TYPE_CHECKING:
     from ikun.runtime import build
     from ikun.runtime.profile.profiling import profile
 
-__all__ = ["GraphError", "RunError", "build", "compile", "formula", "from_torch", "load", "profile", "save", "trace"]
+__all__ = [
+    "GraphError",
+    "RunError",
+    "build",
+    "compile",
+    "formula",
+    "from_torch",
+    "grad",
+    "load",
+    "profile",
+    "save",
+    "trace",
+]
 
 # Imported on first use, so that the command line starts without the layers that it does not need.
 _HOMES = {
@@ -32,6 +45,7 @@ _HOMES = {
     "from_torch": "model.importing.programs",
     "compile": "emit",
     "build": "runtime",
+    "grad": "lowering.autodiff",
     "profile": "runtime.profile.profiling",
 }
 

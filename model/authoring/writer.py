@@ -81,13 +81,6 @@ class GraphWriter:
         value = str(operand) if isinstance(operand, float) and not math.isfinite(operand) else operand
         return self._add(Step(_LITERALS[type(operand)], {"value": value, "inline": True}))
 
-    def needed(self) -> set[Step]:
-        """The steps that the outputs need so far."""
-        found = set(self._roots)
-        for step in reversed(self.steps):
-            found.update(step.sources() if step in found else ())
-        return found
-
     def graph(self) -> Graph:
         made, names = groups(self.steps, self._roots), Names()
         roots = [group.members[0] for group in made]

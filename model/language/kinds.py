@@ -102,6 +102,7 @@ NODE_KEYS = {
     "preview": "How the node's value is previewed.",
     "sample": "On an input: how its sample value is made.",
     "order": "On an input or output: its place in emitted signatures. Those without one follow, by name.",
+    "forward": "In a derived backward graph: the ids of the forward graph's nodes that the node comes from.",
 }
 GRAPH_KEYS = {
     "$schema": "Where the JSON Schema of the file is.",
