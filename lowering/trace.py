@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from ikun.lowering.choice.decision import Decision
 from ikun.lowering.kernel.ir import Module, Op
 from ikun.lowering.options import DEFAULTS, Options
 from ikun.lowering.plan import Plan
@@ -51,6 +52,8 @@ class Log:
     firings: list[Firing] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    why_stored: dict[str, str] = field(default_factory=dict)  # by scratch buffer
 
     def fired(
         self,

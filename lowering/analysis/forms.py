@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
 
 from ikun.lowering.analysis.cost import is_element
-from ikun.lowering.analysis.placement import Need, Placement, Sweep, outside
+from ikun.lowering.analysis.placement import Need, Placement, Sweep
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import Loop, Node, nest, whole_of
+from ikun.model.ir.node import Loop, Node, subscripts, walk, whole_of
 
 Known = Callable[[Node], bool]
 _MOVES = ("index", "tabulate", "stack", "guard", "if", "select", "mark", "neg", "abs", "min", "max", "sort")
@@ -168,43 +168,6 @@ def within(placement: Placement, nodes: Iterable[Node]) -> Iterator[Node]:
             pending += inner
 
 
-def passed_axis(placement: Placement, array: Node) -> int | None:
-    """The axis, other than the last, if each element of the map `array` uses folds of its own column along one."""
-    variables, element = nest(array)
-    if len(set(variables)) != len(array.shape) or len(variables) < 2 or not element.depth:
-        return None
-    nodes = evaluated(placement, [element], lambda node: node.free.isdisjoint(variables))
-    long = list(filter(is_long, within(placement, nodes)))
-    lacking = {var for fold in long for var in variables if var not in fold.free}
-    if len(lacking) != 1 or (var := lacking.pop()) is variables[-1]:
-        return None
-
-    def runs_down(fold: Node) -> bool:
-        if fold.op != "reduce" or fold not in nodes or fold.args[0].extent is not var.extent or var in fold.free:
-            return False
-        loads = filter(is_element, placement.body(fold).inside)
-        across = any(load.args[1] is variables[-1] for load in loads)
-        return across and (nodes[fold] is Need.ALWAYS or placement.safe(fold))
-
-    return variables.index(var) if all(map(runs_down, long)) else None
-
-
-def folds_a_scan(placement: Placement, array: Node) -> bool:
-    """Whether the long loops in each element of the map `array` are one scan along a row, and folds of that scan."""
-    variables, element = nest(array)
-    if len(variables) != len(array.shape) or element.depth < 2:
-        return False
-    nodes = evaluated(placement, [element], lambda node: node.free.isdisjoint(variables))
-    long = list(filter(is_long, within(placement, nodes)))
-    scans, folds = list(filter(is_parallel_scan, long)), [node for node in long if node.op == "reduce"]
-    if len(scans) != 1 or not folds or len(folds) + 1 < len(long) or (scan := scans[0]) not in nodes:
-        return False
-    loads = filter(is_element, placement.body(scan).inside)
-    along = all(scan.args[0] in load.args[1].free for load in loads) and set(variables) <= scan.free
-    sure = all(nodes.get(fold) is Need.ALWAYS and fold.depth == scan.depth + 1 for fold in folds)
-    return along and sure and not any(start.fallible for start in outside(scan))
-
-
 def streamed_scan(
     placement: Placement, elements: Sequence[Node], var: Node, known: Known, is_safe: bool = False
 ) -> tuple[Node, dict[Node, int]] | None:
@@ -228,3 +191,23 @@ def streamed_scan(
     if not any(nodes[read] is Need.ALWAYS for read in reads) and not (is_safe or placement.safe(scan)):
         return None
     return scan, {read: array.attr if array.op == "part" else 0 for read, array in reads.items()}
+
+
+def takes_scratch(node: Node) -> bool:
+    """Whether a thread that computes `node` needs more than a small array of its own."""
+    if not needs_memory(node):
+        return False
+    if node.op in ("fold", "while", "scan"):
+        rounds = [node.args[0].extent] if node.op == "scan" else []
+        return not all(fits_locally([*rounds, *state.shape]) for state in Loop.of(node).states)
+    return not fits_locally(node.shape)
+
+
+def is_window(load: Node) -> bool:
+    """Whether one index of `load` adds up several variables, so that neighbours read the same elements."""
+    for index in (index for index in subscripts(load)[1] if len(index.free) > 1):
+        parts = list(walk([index], lambda node: len(node.free) > 0 and node.op != "index"))
+        scaled = any(node.op == "mul" and "const" not in (node.args[0].op, node.args[1].op) for node in parts)
+        if sum(node.op == "var" for node in parts) > 1 and not scaled:
+            return True
+    return False

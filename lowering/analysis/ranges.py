@@ -90,6 +90,8 @@ class Ranges:
 
     def is_length(self, extent: Node) -> bool:
         """Whether a loop of that extent is no longer than an array could be. A fixed size may be any such number."""
+        if extent.op == "mul":  # several axes as one
+            return all(map(self.is_length, extent.args))
         return self.interval(extent).length or _is_fixed_length(extent)
 
     def in_range(self, index: Node, length: Node) -> bool:

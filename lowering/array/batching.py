@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from ikun.lowering.analysis.demand import is_needed_alike
 from ikun.lowering.analysis.forms import carries_much, is_for_host, results_of
 from ikun.lowering.analysis.placement import Need, Placement
+from ikun.lowering.array.demand import is_needed_alike
 from ikun.lowering.array.fuse import FUSION
 from ikun.lowering.array.rewrite import Rewriter, Rules, replace
 from ikun.lowering.target import fits_locally

@@ -3,7 +3,8 @@
 from functools import reduce
 
 from ikun.lowering.analysis.placement import checks
-from ikun.lowering.array.rewrite import Rewriter, Rules
+from ikun.lowering.array.extremes import at_extremes, sure_checks
+from ikun.lowering.array.rewrite import Rewriter, Rules, replaced
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.trace import Log
 from ikun.model.ir.node import COMPARISONS, CONTEXTS, PRIMITIVES, Loop, Node, walk
@@ -120,6 +121,22 @@ def _check_first(rw: Rewriter, node: Node) -> Node | None:
     peeled = [_peel(rw, arg) if at in strict else ([], arg) for at, arg in enumerate(node.args)] if movable else []
     oks = [ok for found, _ in peeled for ok in found]
     return rw.b.guard(_joined(rw, oks), rw.b.remake(node, [bare for _, bare in peeled])) if oks else None
+
+
+@HOISTING.on("tabulate reduce prefix scatter", "check the extremes")
+def _check_extremes(rw: Rewriter, node: Node) -> Node | None:
+    """An index that only rises or falls is in range in every round if it is in the first and the last."""
+    assert isinstance(rw, _Hoister)
+    for var in node.args[: node.bound] if node.fallible else ():
+        if any(var in other.extent.free for other in node.args[: node.bound]) or var.extent.fallible:
+            continue
+        for check in sure_checks(node, var):
+            if check.args[2].attr not in rw.in_filters and (cond := at_extremes(rw, check.args[0], var)):
+                rw.b.origins, parts = check.origins, node.args[node.bound :]
+                parts = tuple(replaced(rw.b, parts, {check: rw.b.choose(cond, *check.args[1:])}))
+                rw.b.origins = node.origins
+                return rw.b.remake(node, [*node.args[: node.bound], *parts])
+    return None
 
 
 @HOISTING.on("tabulate reduce prefix sort scatter", "check once")

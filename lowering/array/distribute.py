@@ -13,16 +13,25 @@ from ikun.model.ir.node import MONOIDS, Mark, Node, nest, subscripts
 from ikun.model.ir.program import Program
 
 _ELEMENTS = Rule("store elements", "Where each element of a whole-array fold is a loop, the elements come first.")
+_NEEDED = Rule("store mask", "It says for which rows a fold that may fail is needed.")
 _STORED = ("mark", "part", "scatter")
 
 
 class _Distributor(Renamer):
     def __init__(
-        self, b: Builder, roots: Sequence[Node], log: Log, known: Known = lambda node: False, is_final: bool = False
+        self,
+        b: Builder,
+        roots: Sequence[Node],
+        log: Log,
+        known: Known = lambda node: False,
+        apart: bool = False,
+        in_thread: bool = False,
     ) -> None:
         super().__init__(b)
-        self._log, self._known, self._is_final, self._substitute = log, known, is_final, Substitution(b)
-        self._loops = InnerLoops(b, roots, log.target, known, is_final)
+        self._log, self._known, self._in_thread, self._substitute = log, known, in_thread, Substitution(b)
+        self._orders: dict[Node, list[int]] = {}
+        self._reasons: dict[Node, str] = {}
+        self._loops = InnerLoops(b, roots, log.target, known, apart, in_thread)
 
     def keeps(self, node: Node) -> bool:
         return self._known(node)
@@ -54,7 +63,7 @@ class _Distributor(Renamer):
     def _masked(self, fold: Node, needed: Node) -> Node:
         """`fold` where it is `needed`. If it can, it elsewhere skips its elements, so that all threads run it alike."""
         b, (own, init, element) = self.b, fold.args
-        needed = self._stored(needed, self._loops.axes(needed)) if needed.depth else needed
+        needed = self._stored(needed, self._loops.axes(needed), _NEEDED) if needed.depth else needed
         var, b.origins = b.var(own.extent), fold.origins
         if fold.attr not in MONOIDS or init.fallible or own.extent.fallible or self._loops.own(own.extent):
             return b.choose(needed, fold, b.const(0, fold.dtype))
@@ -65,8 +74,13 @@ class _Distributor(Renamer):
         b, regular = self.b, self._loops.regular(node)
         if rule is SHORT_AXIS and (var := self._loops.short_axis(node)):
             folds = (self._substitute(node, {var: b.const(at)}) for at in range(var.extent.attr))
-            return pick(b, var, [self._stored(fold, self._loops.axes(fold)) for fold in folds])
-        element = self._stored(regular, self._loops.axes(regular))
+            return pick(b, var, [self._stored(fold, self._loops.axes(fold), rule) for fold in folds])
+        value, indices, split, in_use = self._loops.value_of(regular)
+        # Whichever site comes first sets the order of the axes.
+        axes = [in_use[at] for at in self._orders.setdefault(value, [in_use.index(var) for var in indices])]
+        element = self._substitute(
+            self._stored(split, axes, rule), {var: at for var, at in indices.items() if var is not at}
+        )
         return element if regular is node else self._substitute(element, {regular.args[1]: node.args[1]})
 
     def _within_rounds(self, loop: Node) -> Node:
@@ -76,14 +90,16 @@ class _Distributor(Renamer):
             fresh[var] = b.var(var.extent) if var.op == "var" else b.state(var.dtype, var.shape)
             fresh[var].label = var.label
         parts = [self._substitute(arg, fresh) for arg in loop.args[loop.bound :]]
-        in_thread = self._is_final or bool(self._loops.own(loop))
-        inner = _Distributor(b, parts, self._log, lambda node: not node.free or self._known(node), in_thread)
+        in_thread = self._in_thread or bool(self._loops.own(loop))
+        inner = _Distributor(b, parts, self._log, lambda node: not node.free or self._known(node), in_thread=in_thread)
         parts = list(map(inner, parts))
         b.origins = loop.origins
         return self._loops.canonical(b.remake(loop, [*fresh.values(), *parts]))
 
-    def _stored(self, node: Node, axes: Sequence[Node]) -> Node:
-        stored = self.b.mark(Mark("stored", ""), self._loops.closed(node, axes))
+    def _stored(self, node: Node, axes: Sequence[Node], rule: Rule) -> Node:
+        why = node.attr.setting if node.op == "mark" else rule.explanation[0].lower() + rule.explanation[1:-1]
+        array = self._loops.closed(node, axes)
+        stored = self.b.mark(Mark("stored", "", self._reasons.setdefault(array, why)), array)
         stored.args[0].label = stored.args[0].label or node.label
         return self.b.index(stored, *axes)
 
@@ -94,7 +110,7 @@ class _Distributor(Renamer):
         casts = [loop.args[at]]
         while casts[-1] is not element:
             casts.append(casts[-1].args[0])
-        stored = self._stored(element, loop.args[:1])
+        stored = self._stored(element, loop.args[:1], _ELEMENTS)
         self.b.origins = loop.origins
         for cast in casts[-2::-1]:
             stored = self.b.remake(cast, [stored])
@@ -104,10 +120,17 @@ class _Distributor(Renamer):
 
 
 def distributed(b: Builder, roots: Sequence[Node], log: Log, known: Known) -> list[Node]:
-    """For a schedule that cannot fuse the loops that were left to it."""
-    return list(map(_Distributor(b, roots, log, known, is_final=True), roots))
+    """With the loops that were left to the scheduler stored too."""
+    return list(map(_Distributor(b, roots, log, known, apart=True), roots))
 
 
 def distribute(program: Program, log: Log) -> Program:
     flat = all(not root.depth and len(root.shape) < 2 for root in program.roots)
-    return program if flat else _Distributor(program.builder, program.roots, log).program(program)
+    if flat:
+        return program
+    distributor = _Distributor(program.builder, program.roots, log)
+    distributor.prepare(program)
+    # An output that is stored for others too should be stored in its own order.
+    return program.with_roots(
+        {root: distributor(root) for root in sorted(program.roots, key=lambda root: -len(root.shape))}
+    )

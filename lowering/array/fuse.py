@@ -165,10 +165,13 @@ class _Fuser(Rewriter):
     def __init__(self, program: Program, log: Log) -> None:
         super().__init__(program.builder, [*FUSION, *CONSTANTS], log)
         self._read, self._gathered = set[Node](), set[Node]()  # maps that are read at all, or at an index from data
+        self._folded = Counter[Node]()  # how often each is folded as it is: the two folds may then merge
         self._shifted = Counter[Node]()  # how often each is read at a computed index
         for node in walk(program.roots):
             if node.op == "index":
                 self._note_use(node)
+            elif node.op == "reduce" and log.target.gpu and is_element(node.args[2]):
+                self._folded[subscripts(node.args[2])[0]] += 1
             elif node.op == "mark":
                 barrier = "Pipe" if node.attr.kind == "stage" else "context"
                 log.remark([node.attr.node], f"Not fused across this {barrier}: its value is stored.")
@@ -191,11 +194,17 @@ class _Fuser(Rewriter):
         if array.op != "tabulate" or not (why := self._why_store(old, array)):
             return new
         self.log.remark(old.origins, f"Stored, not fused: {why}.")
-        stored = self.b.mark(Mark("stored", min(old.origins, default="")), array)
+        stored = self.b.mark(Mark("stored", min(old.origins, default=""), why), array)
         return self.b.guard(new.args[0], stored) if new.op == "guard" else stored
 
     def _why_store(self, old: Node, array: Node) -> str | None:
-        if array.depth > 1 and not array.free and old in self._read and self._has_nested_folds(array):
+        if (
+            array.depth > 1
+            and not array.free
+            and old in self._read
+            and self._folded[old] != 1
+            and self._has_nested_folds(array)
+        ):
             return "each element is a fold of folds, which are best kept apart from those that read it"
         if array.depth >= _MOST_PASSES and not array.free and old in self._read and _passes(array) >= _MOST_PASSES:
             return "many passes have each added to it, and every later one would do all that again"

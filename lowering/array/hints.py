@@ -9,7 +9,7 @@ from ikun.model.ir.node import BARRIERS, CONTEXTS, Mark, Node, walk, whole_of
 from ikun.model.ir.program import Program
 
 HINTS = Rules()
-_SCHEDULES = ("tiled", "unrolled", "vectorized")
+_SCHEDULES = ("tiled", "unrolled", "vectorized", "scheduled")
 
 
 class _Reader(Rewriter):

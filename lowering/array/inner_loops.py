@@ -1,30 +1,32 @@
 """Finds the inner loops that fusion would repeat, or that need other threads than the loop round them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import Cost, cost_of, is_element, operations
-from ikun.lowering.analysis.demand import demand, is_needed_alike
 from ikun.lowering.analysis.forms import (
     SHORT_LOOP,
     Known,
     carries_much,
-    folds_a_scan,
+    evaluated,
     is_for_host,
     is_short,
     is_small_sort,
-    passed_axis,
+    is_window,
     same_sort,
     within,
 )
+from ikun.lowering.analysis.offsets import divided, exactly_over
 from ikun.lowering.analysis.placement import Need, Placement
-from ikun.lowering.array.rewrite import Renamer
+from ikun.lowering.array.demand import demand, is_needed_alike
+from ikun.lowering.array.rewrite import Renamer, replaced
 from ikun.lowering.target import Target
 from ikun.lowering.trace import Rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import MATHS, Node, nest, subscripts, walk, whole_of
+from ikun.model.ir.polynomial import Polynomial
 
 _REPEATED = Rule("store repeated loop", "A loop that is the same in many rounds of another runs once, before it.")
 _SHARED = Rule("store shared loop", "A loop whose results several others need runs once, before them.")
@@ -52,6 +54,15 @@ class _Site(NamedTuple):
         return all(loop.op == "tabulate" for loop in self.loops)
 
 
+class Value(NamedTuple):
+    """What a loop computes, apart from the loops that are round it."""
+
+    array: Node  # the same wherever it is computed
+    indices: dict[Node, Node]  # for each of its variables, outermost first: the index that is read here
+    element: Node  # in those variables
+    in_use: list[Node]  # those variables, in the order of the axes of `array`
+
+
 def _is_long_fold(node: Node) -> bool:
     return node.op in ("reduce", "fold") and not is_short(node)
 
@@ -61,22 +72,16 @@ def _is_long_loop(node: Node) -> bool:
     return _is_long_fold(node) or node.op in ("prefix", "scan", "positions", "scatter", "sort") or carries_arrays
 
 
-def _is_window(load: Node) -> bool:
-    """Whether one index of `load` adds up several variables, so that neighbours read the same elements."""
-    for index in (index for index in subscripts(load)[1] if len(index.free) > 1):
-        parts = list(walk([index], lambda node: len(node.free) > 0 and node.op != "index"))
-        scaled = any(node.op == "mul" and "const" not in (node.args[0].op, node.args[1].op) for node in parts)
-        if sum(node.op == "var" for node in parts) > 1 and not scaled:
-            return True
-    return False
-
-
 class InnerLoops:
     """The variables that are free in `roots` are those of loops round them. To a kernel they are like inputs."""
 
-    def __init__(self, b: Builder, roots: Sequence[Node], target: Target, known: Known, is_final: bool) -> None:
-        """`known` nodes are left as they are. Unless `is_final`, so are loops that a schedule may fuse after all."""
-        self.b, self._target, self._is_final = b, target, is_final
+    def __init__(
+        self, b: Builder, roots: Sequence[Node], target: Target, known: Known, apart: bool, in_thread: bool
+    ) -> None:
+        """`known` nodes are left as they are. So are the folds of a map's rows, which the scheduler may fuse, unless it
+        has asked for them `apart`, or one thread will run the map.
+        """
+        self.b, self._target, self._apart, self._in_thread = b, target, apart, in_thread
         self._given = frozenset[Node]().union(*(root.free for root in roots))
         self.placement, self.canonical = Placement(), Renamer(b)
         self._roots = {root.args[1] if root.op == "guard" else root for root in roots}
@@ -87,6 +92,7 @@ class InnerLoops:
         self.split = set(filter(self.has_folds_for_elements, self._outermost))
         sorts = [loop for loop in loops if loop.op == "sort" and not is_small_sort(loop)]
         self._in_keys = set(walk([sort.args[2] for sort in sorts], lambda node: bool(self.own(node))))
+        self._of_maps: dict[Node, tuple[list[Node], list[Node]]] = {}
         self.masks: dict[Node, Node] = {}  # for a lifted fold: where it must be computed, if not everywhere
         self.lifted = dict(self._choose()) | {node: _COSTLY for loop in self._outermost for node in self._costly(loop)}
 
@@ -184,7 +190,7 @@ class InnerLoops:
             regular = self.regular(node)
             if (sort := self._scan_under(node)) and sort.op == "sort":  # its two results are judged together
                 regular = self.b.index(self.b.sort(sort.attr._replace(positions=True), *sort.args), regular.args[1])
-            alike[self.closed(regular, self.axes(regular))][node] = found
+            alike[self.value_of(regular).array][node] = found
         for nodes in alike.values():
             sites = [(node, site) for node, found in nodes.items() for site in found]
             if not (rule := self._why(sites)):
@@ -211,8 +217,6 @@ class InnerLoops:
         first = sites[0][0]
         # Outputs over one range become one kernel, so they count as one user.
         users = {(loop.args[0] if loop in self._roots else loop, *rest) for _, ((loop, *rest), _) in sites}
-        if not self._is_final and self._is_left_to_schedule({site.loops[0] for _, site in sites}):
-            return None
         if any(self._is_repeated(node, site) for node, site in sites):
             return _REPEATED
         if self._target.gpu and first in self._in_keys:
@@ -228,20 +232,13 @@ class InnerLoops:
             return None if all(fits) else _NESTED
         if first.op == "reduce" and any(self._is_left_to_elements(node, site) for node, site in sites):
             return _IN_AN_ARM
-        nested = first.op == "reduce" and any(self._needs_own_schedule(node, site) for node, site in sites)
+        nested = first.op == "reduce" and any(self._needs_own_kernel(node, site) for node, site in sites)
         return _NESTED if nested else None
 
     def _is_left_to_elements(self, fold: Node, site: _Site) -> bool:
         """Whether each GPU thread of a row would run `fold` alone, when its first element turns out to need it."""
         in_rows = site.is_in_maps and site.loops[-1].args[1].op == "tabulate"
         return self._target.gpu and in_rows and not site.sure and not self.placement.safe(fold)
-
-    def _is_left_to_schedule(self, maps: set[Node]) -> bool:
-        """Whether it depends on the sizes if the loops in `maps` are better stored."""
-        if len(maps) == 1 and passed_axis(self.placement, next(iter(maps))) is not None:
-            return True
-        alike = len(maps) == 1 or (maps <= self._roots and len({each.shape for each in maps}) == 1)
-        return self._target.gpu and alike and all(folds_a_scan(self.placement, each) for each in maps)
 
     def short_axis(self, fold: Node) -> Node | None:
         """A variable of `fold` that has few values, all of which do most of a round's work alike."""
@@ -270,28 +267,37 @@ class InnerLoops:
         assert own
         return innermost and self._is_in_step(read) and all(each is own or same_sort(each, own) for each in others)
 
-    def _needs_own_schedule(self, fold: Node, site: _Site) -> bool:
-        """Whether the threads of the kernel round this site are shared out in a way that does not suit `fold`."""
-        body, var = self.placement.body, fold.args[0]
-        loads = [load for load in body(fold).inside if is_element(load) and self.own(fold) | {var} <= load.free]
-        own = [load for load in loads if not _is_window(load)]  # each fold reads other memory
-        if not site.is_in_maps:
-            return len(site.loops) == 1 or (bool(own) and all(loop.op != "while" for loop in site.loops))
-        levels = [site.loops[-1]]
-        while levels[-1].args[1].op == "tabulate":
-            levels.append(levels[-1].args[1])
-        if any(map(self._scan_under, body(levels[-1]).inside)):
-            return True
-        across = bool(own) and all(var not in load.args[1].free for load in own)
-        if len(levels) > 1:
-            return across or any(_is_long_fold(node) for level in levels[1:] for node in body(level).inside)
-        # Threads split folds that do not run along rows only if they can all run side by side.
-        others = (node for node in body(levels[0]).inside if node.op == "reduce" and _is_long_fold(node))
-        along = any(var in load.args[1].free for load in own)
-        return not along and any(_rank(node) > _rank(fold) for node in others)
+    def _needs_own_kernel(self, fold: Node, site: _Site) -> bool:
+        if site.is_in_maps:
+            variables, loops = self._long_loops(site.loops[0])
+            loops = [each for each in loops if each.op != "scan" and each.op != "prefix"]
+            is_last = len(self.own(fold)) == len(variables) and all(each.op == "reduce" for each in loops)
+            return self._apart and not (is_last and _rank(fold) == max(map(_rank, loops)))
+        # Inside another loop a thread would run it alone. If it reads memory of its own, storing it costs little.
+        own = self.own(fold) | {fold.args[0]}
+        loads = (load for load in self.placement.body(fold).inside if is_element(load) and own <= load.free)
+        is_streamed = not all(map(is_window, loads)) and all(loop.op != "while" for loop in site.loops)
+        return len(site.loops) == 1 or is_streamed
+
+    def _long_loops(self, array: Node) -> tuple[list[Node], list[Node]]:
+        """The variables of a map, and the long loops that its element runs."""
+        if array not in self._of_maps:
+            variables, element = nest(array)
+            nodes = evaluated(self.placement, [element], lambda node: not self.own(node))
+            self._of_maps[array] = variables, list(filter(_is_long_loop, nodes))
+        return self._of_maps[array]
 
     def _is_repeated(self, node: Node, site: _Site) -> bool:
-        return sum(var.op == "var" for loop in site.loops for var in loop.args[: loop.bound]) > len(self.own(node))
+        """The folds of a map's rows are not, whichever of its axes pick a row."""
+        own = self.own(node)
+        if node.op == "reduce" and site.is_in_maps:
+            loops = self._long_loops(site.loops[0])[1]
+            if any(not self.own(each) <= own for each in loops):
+                return True
+            is_sure = site.sure or self.placement.safe(node)
+            if is_sure and not self._in_thread and all(each.op == "reduce" for each in loops):
+                return False
+        return sum(var.op == "var" for loop in site.loops for var in loop.args[: loop.bound]) > len(own)
 
     def axes(self, node: Node) -> list[Node]:
         """The variables of `node` in the order to store it in: that of an array that it reads, if there is one."""
@@ -302,6 +308,18 @@ class InnerLoops:
                 if load.op == "index" and sorted(indices, key=hash) == sorted(variables, key=hash):
                     return indices
         return variables
+
+    def value_of(self, node: Node) -> Value:
+        if self._scan_under(node) or node.op == "mark":
+            axes = self.axes(node)
+            return Value(self.closed(node, axes), dict(zip(axes, axes)), node, axes)
+        indices = dict[Node, Node]()
+        for var in sorted(self.own(node), key=lambda var: var.level):
+            digits = _digits(self.b, node, var)
+            split = replaced(self.b, [node], {index: own for own, index in digits.items()})[0]
+            node, indices = (node, indices | {var: var}) if var in split.free else (split, indices | digits)
+        in_use = _in_order_of_use(node, indices)
+        return Value(self.closed(node, in_use), indices, node, in_use)
 
     def closed(self, node: Node, axes: Sequence[Node]) -> Node:
         self.b.origins = node.origins
@@ -319,3 +337,26 @@ class InnerLoops:
 def _rank(fold: Node) -> tuple[int, int]:
     """Equal for folds that can share their rounds, and greater for one that needs another."""
     return fold.depth, fold.args[0].extent.serial
+
+
+def _digits(b: Builder, node: Node, var: Node) -> dict[Node, Node]:
+    """If `var` runs over several axes as one: a variable for each, outermost first, and its index by `var`."""
+    if var.extent.op not in ("mul", "const"):
+        return {}
+    remainders = {
+        n.args[0]: n for n in walk([node], lambda n: var in n.free) if n.op == "remainder" and not n.args[1].free
+    }
+    indices, rest, size = list[tuple[Node, Node]](), var, Polynomial.of(var.extent)
+    while (digit := remainders.get(rest)) and (smaller := exactly_over(size, Polynomial.of(digit.args[1]))):
+        indices.append((digit.args[1], digit))
+        rest, size = divided(b, *digit.args), smaller
+    return {b.var(extent): index for extent, index in [(size.build(b), rest), *indices[::-1]]} if indices else {}
+
+
+def _in_order_of_use(node: Node, variables: Collection[Node]) -> list[Node]:
+    found, pending = dict[Node, None](), [node]
+    while pending:
+        if (each := pending.pop()) not in found and not each.free.isdisjoint(variables):
+            found[each] = None
+            pending += reversed(each.args)
+    return [each for each in found if each in variables]

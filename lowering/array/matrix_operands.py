@@ -44,7 +44,7 @@ class _Storer(Renamer):
             return False
         nodes = list(walk([value], lambda node: bool(node.free)))
         work = (node for node in nodes if node.free == value.free)
-        return any(node.op in _SLOW or is_long_fold(node) for node in work) and not any(map(_is_window, nodes))
+        return any(node.op in _SLOW or is_long_fold(node) for node in work) and not any(map(is_window, nodes))
 
     def _stored(self, factor: Factor) -> Node:
         b, value = self.b, factor.value
@@ -62,7 +62,7 @@ class _Storer(Renamer):
         return element if element.dtype is factor.value.dtype else b.cast(element, factor.value.dtype)
 
 
-def _is_window(load: Node) -> bool:
+def is_window(load: Node) -> bool:
     """Whether two variables move one index of `load` by little, so that a stored copy would repeat its elements."""
     forms = map(Polynomial.of, subscripts(load)[1] if is_element(load) else ())
     steps = ([n for atoms, n in form.terms.items() if len(atoms) == 1 and atoms[0].free] for form in forms)

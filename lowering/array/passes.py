@@ -8,6 +8,8 @@ from ikun.lowering.array.folds import parallelise, prune
 from ikun.lowering.array.fuse import fuse
 from ikun.lowering.array.hints import read_hints
 from ikun.lowering.array.matrix_operands import store_operands
+from ikun.lowering.array.nested_folds import merge_folds
+from ikun.lowering.array.reshapes import split_axes
 from ikun.lowering.array.rewrite import Renamer, rewriting
 from ikun.lowering.array.shared_values import store_shared_values
 from ikun.lowering.array.simplify import ALGEBRA, APPROXIMATIONS, CONSTANTS, STRENGTH
@@ -36,6 +38,8 @@ ARRAY_PASSES: list[Pass[Program, Program]] = [
     Pass("hoist-checks", "Moves checks on sizes out of the loops, to the host.", hoist_checks),
     Pass("reduce-strength", "Puts cheaper operations in place of divisions.", rewriting(STRENGTH)),
     Pass("prune-states", "Drops the values that a loop carries and nothing reads.", prune),
+    Pass("merge-folds", "Makes a fold of folds one fold, in the order of memory.", merge_folds),
+    Pass("split-axes", "Gives a map the axes of the reshaped rows that it reads, so that they fuse.", split_axes),
     Pass("batch", "Makes the loops or scatters of all of a map's elements one, which all threads share.", batch),
     Pass("store-operands", "Stores the costly operands of matrix units, in their narrow types.", store_operands),
     Pass("distribute", "Gives a kernel of its own to each inner loop that would otherwise be repeated.", distribute),

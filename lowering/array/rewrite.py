@@ -7,7 +7,7 @@ from ikun.lowering.analysis.placement import Placement
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir import trampoline
 from ikun.model.ir.builder import Builder, credit
-from ikun.model.ir.node import Node, walk
+from ikun.model.ir.node import Node, bottom_up, walk
 from ikun.model.ir.program import Program
 
 Apply = Callable[["Rewriter", Node], Node | None]
@@ -50,13 +50,16 @@ class Renamer:
         return result
 
     def program(self, program: Program) -> Program:
-        # Most passes leave most nodes alone, and a flat sweep finds those at a fraction of a visit's cost.
+        self.prepare(program)
+        return program.with_roots({root: self(root) for root in program.roots})
+
+    def prepare(self, program: Program) -> None:
+        """Most passes leave most nodes alone, and a flat sweep finds those at a fraction of a visit's cost."""
         same: set[int] = set()
         for node in walk(program.roots):
             if same.issuperset([arg.serial for arg in node.args]) and _is_numbered(node) and self.leaves(node):
                 same.add(node.serial)
                 self._done[node.serial] = node
-        return program.with_roots({root: self(root) for root in program.roots})
 
     def keeps(self, node: Node) -> bool:
         """Whether to leave `node`, and all under it, as it is."""
@@ -184,3 +187,21 @@ def replace(b: Builder, roots: Sequence[Node], replacements: Mapping[Node, Node]
             done[node] = b.remake(node, [done.get(arg, arg) for arg in node.args])
     b.origins = origins
     return [done.get(root, root) for root in roots]
+
+
+def replaced(b: Builder, roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """`roots` with those nodes replaced. What was built before all of them is not entered."""
+    done, oldest = dict(replacements), min((node.serial for node in replacements), default=len(b))
+
+    def needs(node: Node) -> Sequence[Node]:
+        return node.args[node.bound :] if node.serial > oldest and node.op not in ("var", "state") else ()
+
+    def rebuild(node: Node) -> Node:
+        if all(done[arg] is arg for arg in needs(node)):
+            return node
+        b.origins = node.origins
+        new = b.remake(node, [*node.args[: node.bound], *(done[arg] for arg in needs(node))])
+        new.label = new.label or node.label
+        return new
+
+    return [bottom_up(root, done, needs, rebuild) for root in roots]

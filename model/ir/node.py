@@ -115,7 +115,7 @@ class Foreign(NamedTuple):
 
 
 MarkKind = Literal[
-    "stage", "stored", "register", "copy", "tiled", "unrolled", "vectorized", "soa", "aos",
+    "stage", "stored", "register", "copy", "tiled", "unrolled", "vectorized", "scheduled", "soa", "aos",
     "gpu", "cpu", "async", "spatial", "resource", "release", "chained",
 ]  # fmt: skip
 

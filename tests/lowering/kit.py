@@ -8,6 +8,7 @@ import pytest
 
 from ikun import compile
 from ikun.lowering import plan
+from ikun.lowering.choice.decision import evaluator
 from ikun.model.elaborate import elaborate
 from ikun.model.evaluate import evaluate
 from ikun.model.ir import size_expr
@@ -68,6 +69,7 @@ class Launched(NamedTuple):
     entry: str
     threads: int = 0
     buffers: tuple = ()
+    kernel: str = ""
 
 
 def trace(subject, **options):
@@ -98,7 +100,7 @@ def launches(subject, aligned=True, target="cuda", **sizes):
                 case plan.Launch():
                     variant = next(each for each in step.variants if size_expr.evaluate(each.when, values))
                     threads = size_expr.evaluate(size_expr.product(*variant.grid, *variant.block), values)
-                    done.append(Launched(variant.entry, threads, step.buffers))
+                    done.append(Launched(variant.entry, threads, step.buffers, step.name))
 
     run(compile(subject, target).lowering.result.plan.steps)
     return done
@@ -128,3 +130,19 @@ class Ptx:
         labels = {found[1]: found.start() for found in re.finditer(r"^(\$\w+):", self.text, re.M)}
         jumps = re.finditer(r"bra(?:\.uni)?\s+(\$\w+);", self.text)
         return max((self.text[labels[jump[1]] : jump.start()] for jump in jumps), key=lambda text: text.count("fma"))
+
+
+def chosen(subject, target="cuda", **sizes):
+    """The innermost candidates that run at those sizes, each with its layout there."""
+    ran, value = {each.kernel for each in launches(subject, target=target, **sizes)}, sizes_of(sizes)
+    decisions = (each for stage in compile(subject, target).lowering.stages for each in stage.log.decisions)
+    planned = [each for decision in decisions for each in decision.planned if ran & set(each.launches)]
+    return [(each.name, each.layout(value).mapped(value)) for each in planned if each.name != "stored apart"]
+
+
+def schedules(subject, **sizes):
+    return [name for name, _ in chosen(subject, **sizes)]
+
+
+def sizes_of(sizes):
+    return evaluator({size_expr.Variable(name): size for name, size in sizes.items()})

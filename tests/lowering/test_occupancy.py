@@ -183,6 +183,7 @@ def threshold():
     "body",
     [
         node("Map", fn("row", threshold()), text("a")),
+        "map(lambda row: map(lambda v: v / amax(row[k[0] % 5]) if v > 0 else 0.0, row), a)",
         "map(lambda row, at: row - dot(row, a[at[0]]) if at[0] >= 0 and at[1] > 0 else row, a, k)",
         "map(lambda row, at: map(lambda e: e - amax(row[0:at[0]]) if at[0] > 0 and e > 0 else e, row), a, k)",
         "y = a[abs(k[:, 0]) % i32(r)]\ntabulate(lambda i: y[i] - sum(y) if k[i, 0] > 0 else y[i], r)",

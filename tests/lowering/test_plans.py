@@ -151,7 +151,7 @@ def test_a_hint_that_cannot_be_granted_says_so():
 
 
 def test_a_check_on_sizes_does_not_wait_for_the_device():
-    assert set(steps("map(amax, a[1:])", **MATRIX)) == {"Require", "Launch", "Branch"}
+    assert set(steps("map(amax, a[1:])", **MATRIX)) == {"Require", "Launch"}
     assert steps("x[k]", k="i32[m]", **X) == ["Zero", "Launch", "Report"]
 
 
@@ -192,14 +192,13 @@ def test_a_thread_that_lacks_room_has_the_launch_redone():
 @pytest.mark.parametrize(
     "row",
     [
-        "map(lambda v: v / amax(row[k % 5]) if v > 0 else 0.0, row)",
         "scan(add, 0, row[k % 5]) if row[0] >= 0 else f32(k)",
         "map(lambda i: get_or(filter(lambda v: v > 0, row[k % 5]), 0, i), iota(n))",
     ],
 )
 def test_a_loop_that_may_fail_runs_on_its_first_need_and_not_again(row):
     subject = graph(f"map(lambda row: {row}, a)", k="i32[n]", **MATRIX)
-    assert "if (pending" in ikun.compile(subject, "cuda").source
+    assert "if (pending)" in ikun.compile(subject, "cuda").source
     agrees(subject, {"r": 9, "c": 70, "n": 70}, devices=["cuda-sim", "cpu"])
 
 

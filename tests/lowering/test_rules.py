@@ -16,6 +16,10 @@ TYPES = {"x": "f32[n]", "k": "i32[n]", "b": "u8[n]", "a": "f32[n, m]", "w": "f32
 first, second = reg(sym("s")), reg(0)
 owned = under("Ownership", sym("x", "f32[n]"), ownership="Owned")
 CASES = {
+    "check the extremes": "tabulate(lambda j: x[j // 2] + x[(j + i64(s)) // 64 + 4] + x[j % 3], m)",
+    "merge folds": "sum(mean(a, 0)) + amax(amax(a))",
+    "reorder folds": "tabulate(lambda i: sum(sum(tabulate(lambda p, q: a[i + p, q], 2, 3))), n - 1)",
+    "split axes": "z = reshape(a, n, 2, m // 2)\nreshape(z - amax(z, 2)[..., None], n, m) * a",
     "evaluate": "x * (f32(2) + f32(3))",
     "known choice": "x if i32(1) < i32(2) else -x",
     "known element": "x * [f32(s), 2.0][1]",
@@ -57,8 +61,7 @@ CASES = {
     "join scatters": node("Map", fn("r", under("Atomic", put(text("r[abs(k)]"), 1.0, combine="add"))), sym("a")),
     "join loops": "map(lambda r: reduce(lambda t, v: roll(t, 1, 0) * v, r, x[0:2]), a)",
     "fold short axis together": "map(lambda v: sum(exp(x - v)[:, None] * [1, 2, 3]), x)",
-    "fuse column passes": "a - mean(a)",
-    "store repeated loop": "transpose(a) - mean(a, 1)",
+    "store repeated loop": "a[:, :, None] - mean(a) + sum(a, 1)[:, None, None]",
     "store shared loop": {"sums": "sum(a, 1)", "top": "reduce(sub, 0.0, sum(a, 1) * 2) + amax(sum(a, 1))"},
     "store inner loop": "map(lambda r: scan(add, 0.0, r) * sum(r), a)",
     "store inner stage": "map(lambda r: (lambda t: t + roll(t, 1, 0) + roll(t, 2, 0))(map(lambda q: dot(q, r), w)), a)",
@@ -68,7 +71,6 @@ CASES = {
     "fuse into fold": "sqrt(dot(x, x))",
     "fuse into scan": "scan(add, 0, k) - k",
     "fuse row passes": "m = mean(a, 1)[:, None]\nsum((a - m) / mean((a - m) ** 2 + 1, 1)[:, None])",
-    "fuse rows and columns": {"across": "amax(a, 1)", "down": "sum(a * a)"},
     "write in place": {"x": text("v * 2", v=owned)},
     "reuse buffer": text(
         "c + 1", c=node("Pipe", op("sin", node("Pipe", op("cos", node("Pipe", text("-x"), "p")), "q")), "r")
@@ -105,7 +107,7 @@ def test_a_rule_fires_and_keeps_the_answer(rule):
 
 
 def test_every_rewrite_has_a_case():
-    sets = (simplify.CONSTANTS, simplify.ALGEBRA, simplify.STRENGTH, fuse.FUSION, folds.PARALLEL, hints.WISHES)
+    sets = (simplify.CONSTANTS, simplify.ALGEBRA, simplify.STRENGTH, fuse.FUSION, folds.PARALLEL, hints.HINTS)
     names = {
         rewrite.rule.name for rules in (*sets, checks.RANGES, checks.HOISTING, batching.BATCHING) for rewrite in rules
     }

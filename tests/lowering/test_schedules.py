@@ -8,7 +8,7 @@ import ikun
 from ikun.lowering.plan import Allocate
 from ikun.model.ir import size_expr
 from ikun.runtime import load
-from tests.lowering.kit import Ptx, agrees, graph, inputs_of, trace
+from tests.lowering.kit import Ptx, agrees, chosen, graph, inputs_of, schedules, trace
 from tests.model.graphs import put, same, text, under
 
 TYPES = {"x": "f32[n]", "y": "f32[n]", "k": "i32[n]", "b": "u8[n]", "a": "f32[r, c]", "h": "f16[r, c]", "g": "f16[c]"}
@@ -65,11 +65,10 @@ def test_a_row_is_read_once_and_folded_by_shuffles():
     assert (ptx.count("ex2"), ptx.count("shfl") > 0) == (16, True)
 
 
-@pytest.mark.parametrize(("length", "lanes"), [(48, 8), (512, 32), (4096, 256), (16384, 512)])
+@pytest.mark.parametrize(("length", "lanes"), [(48, 8), (512, 32), (4096, 256), (16384, 256)])
 def test_a_row_has_as_many_lanes_as_it_needs(length, lanes):
-    branch = next(step for step in ikun.compile(subject(SOFTMAX), "cuda").plan.steps if hasattr(step, "then"))
-    assert size_expr.evaluate(branch.then[0].value, {size_expr.Variable("c"): length}) == lanes
-    assert "held" in trace(subject(SOFTMAX), r=9, c=length)[0]
+    ((name, layout),) = chosen(subject(SOFTMAX), r=9, c=length)
+    assert (name, layout.block[0]) == ("row in registers", lanes)
 
 
 def test_a_scan_stores_only_the_parts_that_are_read():
@@ -101,14 +100,14 @@ def test_more_folds_than_shared_memory_has_room_for(fold):
 
 
 def test_a_row_too_long_for_registers_is_streamed():
-    assert "held" not in trace(subject(SOFTMAX), r=9, c=100_000)[0]
+    assert schedules(subject(SOFTMAX), r=9, c=100_000) == ["streamed row"]
 
 
 @pytest.mark.parametrize(
     ("body", "few", "many"), [("sum(a, 1)", (4, 1 << 22), (9999, 4096)), ("sum(a)", (1 << 16, 1024), (9, 1 << 22))]
 )
 def test_blocks_split_a_fold_only_when_results_are_few(body, few, many):
-    assert [len(trace(subject(body), r=r, c=c)) for r, c in (few, many)] == [2, 1]
+    assert [chosen(subject(body), r=r, c=c)[0][1].grid[1] > 1 for r, c in (few, many)] == [True, False]
 
 
 @pytest.mark.parametrize(

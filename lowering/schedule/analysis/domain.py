@@ -1,6 +1,7 @@
 """The elements that a kernel writes, in terms of variables of the kernel's own."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from ikun.lowering.analysis.forms import evaluated, is_long_fold
 from ikun.lowering.analysis.offsets import unflatten, volume
@@ -40,13 +41,18 @@ class Domain:
     def __init__(self, job: Job, rank: int | None = None) -> None:
         self.job, host = job, job.host
         host.b.origins = job.origins
-        self.rank = min(len(nest(write.node)[0]) for write in job.writes) if rank is None else rank
-        self.extents = job.writes[0].node.shape[: self.rank]
+        self.extents = job.writes[0].node.shape[
+            : min(len(nest(w.node)[0]) for w in job.writes) if rank is None else rank
+        ]
         self.var, self.indices = flat_indices(host, self.extents)
         self.count = host.count(self.extents)
         self.elements = [opened(host, write.node, self.indices) for write in job.writes]
 
     @property
+    def rank(self) -> int:
+        return len(self.extents)
+
+    @cached_property
     def folds(self) -> list[Node]:
         """The long folds that the elements need, each after those that it needs."""
         host = self.job.host

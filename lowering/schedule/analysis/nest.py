@@ -1,18 +1,22 @@
-"""A job's elements with a variable for each axis, and how a grid of tiles covers them."""
+"""A loop nest: the elements of a job's maps with a variable for each axis, their loads, and their folds."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from copy import copy
+from functools import cached_property
+from itertools import takewhile
 
 from ikun.lowering.analysis.cost import is_element
-from ikun.lowering.analysis.forms import evaluated, within
+from ikun.lowering.analysis.forms import evaluated, is_short, within
 from ikun.lowering.analysis.offsets import flat_offset
 from ikun.lowering.analysis.placement import Need
+from ikun.lowering.plan import Record
 from ikun.lowering.schedule.analysis.domain import opened
+from ikun.lowering.schedule.analysis.rows import Loops, Rows
 from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.target import VECTOR_BYTES
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.builder import Builder
-from ikun.model.ir.node import Node, bottom_up, subscripts
+from ikun.model.ir.node import Node, nest, subscripts
 
 
 def all_nodes(host: PlanBuilder, roots: Sequence[Node]) -> list[Node]:
@@ -32,24 +36,6 @@ def is_surely_stored(job: Job, load: Node) -> bool:
     return placement.safe(array) or any(need > Need.MAYBE for need in needs)
 
 
-def replaced(b: Builder, roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    """`roots` with those nodes replaced. What was built before all of them is not entered."""
-    done, oldest = dict(replacements), min((node.serial for node in replacements), default=len(b))
-
-    def needs(node: Node) -> Sequence[Node]:
-        return node.args[node.bound :] if node.serial > oldest and node.op not in ("var", "state") else ()
-
-    def rebuild(node: Node) -> Node:
-        if all(done[arg] is arg for arg in needs(node)):
-            return node
-        b.origins = node.origins
-        new = b.remake(node, [*node.args[: node.bound], *(done[arg] for arg in needs(node))])
-        new.label = new.label or node.label
-        return new
-
-    return [bottom_up(root, done, needs, rebuild) for root in roots]
-
-
 def tolerates(nodes: Sequence[Node], junk: Collection[Node]) -> bool:
     """Whether `nodes` stop the run in the same cases whatever the arrays `junk` hold."""
     deciding = (node.args[0] for node in nodes if node.fallible and node.op in ("if", "guard"))
@@ -57,7 +43,7 @@ def tolerates(nodes: Sequence[Node], junk: Collection[Node]) -> bool:
 
 
 class Nest:
-    """The arrays of a job that have one shape. A tile has rows along one axis, and columns along the last."""
+    """The loops of a job's maps: all that a recipe sees. A tile has rows along one axis, and columns along the last."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.host = job, job.host
@@ -65,8 +51,51 @@ class Nest:
         self.shape = job.writes[0].node.shape
         self.variables = [self.host.b.var(extent) for extent in self.shape]
         self.column = self.variables[-1]
-        self.elements = [opened(self.host, write.node, self.variables) for write in job.writes]
-        self.nodes = all_nodes(self.host, self.elements)
+
+    @cached_property
+    def loops(self) -> list[Loops]:
+        """Those of each write."""
+        return [Loops(self.host, write.node) for write in self.job.writes]
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.job, self.loops)
+
+    @property
+    def rank(self) -> int:
+        """How many leading axes all the maps have, and need to fix their loops."""
+        shapes = [each.array.shape[: len(each.variables)] for each in self.loops]
+        shared = sum(1 for _ in takewhile(lambda sizes: len(set(sizes)) == 1, zip(*shapes)))
+        return min(shared, max(each.rank for each in self.loops))
+
+    @cached_property
+    def reads_in_order(self) -> bool:
+        """Whether every access is at the maps' own variables, in order. Most maps are so, and it is quickly seen."""
+        host, buffers = self.host, {target.buffer for _, target in self.job.writes}
+        for array, _ in self.job.writes:
+            variables = nest(array)[0]
+            for node in all_nodes(host, [array]):
+                if is_short(node):  # it may run over a short row, with the very variable of the map's last axis
+                    return False
+                if is_load(host, node):
+                    source, indices = subscripts(node)
+                    if indices != [var for var in variables if var in indices]:
+                        return False
+                    buffers.add(host.where(source).buffer)
+        return not any(is_interleaved(host, buffer) for buffer in buffers)
+
+    @property
+    def has_one_shape(self) -> bool:
+        """What follows is only for maps that have."""
+        return all(node.shape == self.shape and len(nest(node)[0]) == len(self.shape) for node, _ in self.job.writes)
+
+    @cached_property
+    def elements(self) -> list[Node]:
+        return [opened(self.host, write.node, self.variables) for write in self.job.writes]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return all_nodes(self.host, self.elements)
 
     def of(self, elements: list[Node], *more: Node) -> "Nest":
         """Other elements over these axes, and over those of the variables `more`."""
@@ -103,3 +132,9 @@ def name_of(host: PlanBuilder, operand: Node) -> str:
     if len(read) != 1:
         return operand.label or "operand"
     return "_".join(filter(None, read.pop()))
+
+
+def is_interleaved(host: PlanBuilder, buffer: str) -> bool:
+    """Whether whole records of `buffer` make strips that leave gaps between neighbouring threads' accesses."""
+    element = host.buffers[buffer].element
+    return isinstance(element, Record) and VECTOR_BYTES % element.bytes != 0

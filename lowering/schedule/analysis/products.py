@@ -5,7 +5,8 @@ from typing import NamedTuple
 from ikun.lowering.analysis.forms import evaluated, is_long, is_long_fold, is_loop
 from ikun.lowering.analysis.offsets import unflatten, volume
 from ikun.lowering.analysis.placement import Need
-from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load, replaced
+from ikun.lowering.array.rewrite import replaced
+from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load
 from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir.monoids import neutral

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ikun.lowering.analysis.forms import is_parallel_scan, streamed_scan
+from ikun.lowering.analysis.cost import is_element
+from ikun.lowering.analysis.forms import evaluated, is_long, is_parallel_scan, streamed_scan
+from ikun.lowering.analysis.placement import Need, outside
 from ikun.lowering.array.fuse import unfiltered
 from ikun.lowering.schedule.analysis.domain import Domain, opened
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
@@ -58,3 +60,37 @@ def scanned_axis(host: PlanBuilder, element: Node, variables: Sequence[Node]) ->
     """The axis along which `element` reads a scan, if it reads one and needs no other memory."""
     found = (streamed_scan(host.placement, [element], var, host.has) for var in variables)
     return next((axis for axis, scan in enumerate(found) if scan), None)
+
+
+def folded_scan(domain: Domain) -> Scan | None:
+    """The one scan that all the long loops in the elements of `domain` are folds of."""
+    host, folds = domain.job.host, domain.folds
+    needs = evaluated(host.placement, domain.elements, host.has)
+    if not folds or any(
+        fold.op != "reduce" or needs[fold] is not Need.ALWAYS or fold.depth != folds[0].depth for fold in folds
+    ):
+        return None
+    var = host.b.var(folds[0].args[0].extent)
+    if any(fold.args[0].extent is not var.extent for fold in folds) or not host.knows(var.extent):
+        return None
+    elements = [host.rebound(fold, var).args[2] for fold in folds]
+    found = streamed_scan(host.placement, elements, var, host.has)
+    rest = evaluated(
+        host.placement, [*domain.elements, *(f.args[1] for f in folds)], lambda n: n in folds or host.has(n)
+    )
+    if (
+        not found
+        or not is_parallel_scan(scan := found[0])
+        or any(map(is_long, rest))
+        or may_not_end(host, domain.elements)
+    ):
+        return None
+    loads = filter(is_element, host.placement.body(scan).inside)
+    is_along = all(scan.args[0] in load.args[1].free for load in loads) and domain.var in scan.free
+    if (
+        not is_along
+        or any(start.fallible for start in outside(scan))
+        or any(fold.depth > scan.depth + 1 for fold in folds)
+    ):
+        return None
+    return Scan(scan, var, elements, found[1], rows=domain, folds=folds)

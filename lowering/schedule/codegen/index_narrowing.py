@@ -1,17 +1,18 @@
 """Finds the `i64` arithmetic that stays within the sizes, so that it can be done in 32 bits when they are small."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ikun.lowering.analysis.ranges import counted
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, bottom_up
-from ikun.model.ir.polynomial import Monomial, Polynomial
+from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64
 
 # Schedules step past the end of an axis by up to a grid's worth of elements.
 _LIMIT = (1 << 31) - (1 << 26)
-_LARGEST_NUMBER, _LARGEST_FACTOR = 1 << 24, 64
+_LARGEST_NUMBER, _LARGEST_FACTOR = 1 << 24, 1 << 12
 _ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "min", "max", "quotient", "remainder", "select", "if"})
 
 
@@ -21,7 +22,7 @@ class Narrowing:
     def __init__(self, host: PlanBuilder) -> None:
         self._host = host
         self._bounds: dict[Node, Polynomial | None] = {}
-        self._relied: dict[Monomial, int] = {}
+        self._relied: list[Polynomial] = []
         self._counts: list[h.Expr] = []
         self._sizes: dict[Node, h.Expr] = {}
 
@@ -47,16 +48,22 @@ class Narrowing:
     @property
     def condition(self) -> h.Expr:
         """When 32 bits are enough."""
-        terms = [
-            h.product(*map(self._sizes.__getitem__, atoms), times) for atoms, times in self._relied.items() if atoms
-        ]
-        number = self._relied.get((), 0)
-        total = h.joined("add", 0, *terms, *dict.fromkeys(self._counts), number if number > _LARGEST_NUMBER else 0)
-        return h.call("lt", total, _LIMIT)
+        bounds = []
+        for bound in self._relied:
+            terms = (h.product(*map(self._sizes.__getitem__, atoms), n) for atoms, n in bound.terms.items() if atoms)
+            bounds.append(h.joined("add", 0, *terms, bound.offset if bound.offset > _LARGEST_NUMBER else 0))
+        return h.call("lt", h.largest(*([each for each in [*bounds, *self._counts] if each != 0] or [0])), _LIMIT)
 
     def _rely(self, bound: Polynomial) -> bool:
-        for atoms, times in bound.terms.items():
-            self._relied[atoms] = max(times, self._relied.get(atoms, 0))
+        """The lower terms of one product of sizes are added to it, which is shorter to write and adds little."""
+        above = [other for other in self._relied if _is_lower(bound, other)]
+        near = above[:1] or [other for other in self._relied if _is_lower(other, bound)]
+        terms = {
+            atoms: max(each.terms.get(atoms, 0) for each in (*near, bound))
+            for one in (*near, bound)
+            for atoms in one.terms
+        }
+        self._relied = [other for other in self._relied if other not in near] + [Polynomial(terms)]
         return True
 
     def _bound(self, node: Node) -> Polynomial | None:
@@ -77,7 +84,7 @@ class Narrowing:
         if node.dtype is not I64:
             return None
         if node.op == "const":
-            return Polynomial.constant(abs(node.attr)) if abs(node.attr) <= _LARGEST_NUMBER else None
+            return Polynomial.constant(abs(node.attr)) if abs(node.attr) < _LIMIT else None
         if node.op == "size":
             return self._atom(node)
         if node.op in ("quotient", "shr") and (size := self._atom(node)):  # its dividend would be far too much
@@ -92,8 +99,11 @@ class Narrowing:
                 bound = args[0] + args[1]
             case "mul":
                 bound = args[0] * args[1]
-            case "neg" | "quotient":
+            case "neg":
                 bound = args[0]
+            case "quotient":
+                divisor = Polynomial.of(node.args[1])
+                bound = _over(args[0], divisor) if divisor == args[1] else args[0]
             case "remainder":
                 bound = args[1]
             case _:
@@ -101,10 +111,26 @@ class Narrowing:
                 bound = Polynomial({atoms: max(arg.terms.get(atoms, 0) for arg in args) for atoms in monomials})
         # Squares and large multiples outgrow 32 bits at everyday sizes, and would take all offsets with them.
         modest = all(
-            times <= (_LARGEST_FACTOR if atoms else _LARGEST_NUMBER) and len(set(atoms)) == len(atoms)
+            times < (_LARGEST_FACTOR if atoms else _LIMIT) and len(set(atoms)) == len(atoms)
             for atoms, times in bound.terms.items()
         )
         return bound if modest else None
+
+
+def _is_lower(bound: Polynomial, other: Polynomial) -> bool:
+    return all(not atoms or any(set(atoms) <= set(theirs) for theirs in other.terms) for atoms in bound.terms)
+
+
+def _over(dividend: Polynomial, divisor: Polynomial) -> Polynomial:
+    """A bound of the quotient, from one of the dividend and the divisor itself."""
+    if len(divisor.terms) != 1:
+        return dividend
+    ((factors, times),) = divisor.terms.items()
+    terms = []
+    for atoms, n in dividend.terms.items():
+        rest = Counter(atoms) - Counter(factors)
+        terms.append((tuple(sorted(rest.elements(), key=hash)), -(-n // max(times, 1))))
+    return Polynomial.total(terms)
 
 
 def _needs(node: Node) -> Sequence[Node]:

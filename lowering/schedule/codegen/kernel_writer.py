@@ -33,13 +33,20 @@ class Job(NamedTuple):
     hints: Mapping[MarkKind, Mark]
     origins: frozenset[str]
 
-    def hint(self, kind: MarkKind, allowed: range | Sequence[int]) -> int | None:
+    def asked(self, kind: MarkKind, allowed: range | Sequence[int]) -> int | None:
         """The user's setting for this kernel, if they gave one that is among `allowed`."""
         mark = self.hints.get(kind)
-        if mark is None or not isinstance(mark.setting, int) or mark.setting not in allowed:
-            return None
-        self.host.granted.add(mark)
-        return mark.setting
+        return mark.setting if mark and isinstance(mark.setting, int) and mark.setting in allowed else None
+
+    def hint(self, kind: MarkKind, allowed: range | Sequence[int]) -> int | None:
+        """The same, for a schedule that now follows it."""
+        if (setting := self.asked(kind, allowed)) is not None:
+            self.host.granted.add(self.hints[kind])
+        return setting
+
+    def allows(self, **allowed: range | Sequence[int]) -> bool:
+        """Whether all the user's numbers for this kernel are among those."""
+        return all(mark.setting in allowed.get(kind, ()) for kind, mark in self.hints.items() if kind != "scheduled")
 
     @property
     def targets(self) -> str:
@@ -112,24 +119,24 @@ class KernelWriter(KernelBuilder):
         block = self.cast(self.place("block_index", axis), INDEX)
         return self.add(self.mul(block, self.place("block_size")), self.place("thread_index"), name=name)
 
-    def launch(self, comment: str, shapes: Sequence[LaunchConfig]) -> None:
-        """Ends the kernel. The first of `shapes` that applies is launched; the last must always apply."""
-        host, options = self.host, self._options(shapes)
+    def launch(self, comment: str, configs: Sequence[LaunchConfig]) -> None:
+        """Ends the kernel. The first of `configs` that applies is launched; the last must always apply."""
+        host, options = self.host, self._options(configs)
         if host.target.gpu and shared_bytes(self.body) > host.target.shared_bytes:
             raise UnfitError
         kernel = host.kernel_names.fresh(self._name)
         entries: list[Entry] = []
         variants: list[Variant] = []
-        for shape, index, when in options:
+        for config, index, when in options:
             # Without a suffix, a graph called `exp` or `select` would clash with a built-in.
-            suffix = (
-                "_kernel" if len(options) == 1 else "_i64" if index is I64 and host.target.gpu else f"_x{shape.width}"
-            )
-            name = host.kernel_names.fresh(kernel + shape.suffix + suffix)
-            grid, block = ((*sizes, 1, 1) for sizes in (shape.grid, shape.block))
-            entries.append(Entry(name, index, shape.constants, shape.threads, "", shape.blocks))
+            is_long = index is I64 and host.target.gpu
+            suffix = f"_x{config.width}" * (config.width > 1 or not is_long) + "_i64" * is_long
+            suffix = "_kernel" if len(options) == 1 else suffix
+            name = host.kernel_names.fresh(kernel + config.suffix + suffix)
+            grid, block = ((*sizes, 1, 1) for sizes in (config.grid, config.block))
+            entries.append(Entry(name, index, config.constants, config.threads, "", config.blocks))
             variants.append(
-                Variant(name, when, (grid[0], grid[1], grid[2]), (block[0], block[1], block[2]), shape.shared)
+                Variant(name, when, (grid[0], grid[1], grid[2]), (block[0], block[1], block[2]), config.shared)
             )
         self.body.arguments = sorted(self._pointers.values(), key=lambda p: (_is_written(p), p.name))
         info = (
@@ -151,19 +158,21 @@ class KernelWriter(KernelBuilder):
         )
         host.unreported |= written.intersection(host.statuses.values())
 
-    def _options(self, shapes: Sequence[LaunchConfig]) -> list[tuple[LaunchConfig, Scalar, h.Expr]]:
-        """Each entry point that can be reached: its shape, its index type and its condition."""
+    def _options(self, configs: Sequence[LaunchConfig]) -> list[tuple[LaunchConfig, Scalar, h.Expr]]:
+        """Each entry point that can be reached: its configuration, its index type and its condition."""
+        options = [(config, I64, config.when) for config in configs]
         if self.host.target.gpu:
-            narrow, aligned = self.narrowing.condition, sorted(self.aligned, key=h.describe)
-            unless_given = self.host.unless_given
-            options = [
-                (shape, I32, unless_given(shape.when, *(aligned if shape.width > 1 else ()), narrow))
-                for shape in shapes
-            ]
-        else:
-            options = [(shape, I64, shape.when) for shape in shapes]
-        options = [option for option in [*options, (shapes[-1], I64, 1)] if option[2] != 0]
-        return options[: 1 + next(at for at, option in enumerate(options) if option[2] == 1)]
+            aligned, unless_given = sorted(self.aligned, key=h.describe), self.host.unless_given
+            needs = {id(each): [each.when, *(aligned if each.width > 1 else ())] for each in configs}
+            options = [(each, I32, unless_given(*needs[id(each)], self.narrowing.condition)) for each in configs]
+            # Arrays too large for 32 bits still get wide accesses.
+            options += [(each, I64, unless_given(*needs[id(each)])) for each in configs[-2:-1] if each.width > 1]
+        reached: list[tuple[LaunchConfig, Scalar, h.Expr]] = []
+        for option in [*options, (configs[-1], I64, 1)]:
+            holds = {1, *h.conjuncts(option[2])}
+            if 0 not in holds and not any(holds.issuperset(h.conjuncts(earlier[2])) for earlier in reached):
+                reached.append(option)
+        return reached
 
 
 def _is_written(pointer: Value) -> bool:

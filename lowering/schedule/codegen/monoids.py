@@ -1,6 +1,7 @@
 """Parallel folds and scans as monoids on kernel values, and the ways that threads combine them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from ikun.lowering.analysis.ranges import is_count
@@ -296,6 +297,36 @@ class Folds:
             self.store(total, None, self.load(partials, 0))
             with k.loop("warp", 1, k.prim("quotient", lanes, WARP)) as warp:
                 self.accumulate(total, self.load(partials, warp), in_order=False)
+
+    def down_block(
+        self, totals: Values, each: Callable[[], AbstractContextManager[Value | None]], room: int, for_all: bool
+    ) -> None:
+        """Folds `totals` over the threads along y, in order. The first of them gets the result, or all do.
+
+        `each` loops over a thread's places in `totals`. `room` is how many the threads of a block have together.
+        """
+        k, y, across = self.k, self.k.place("thread_index", 1), self.k.place("block_size")
+        x, height = k.place("thread_index"), k.place("block_size", 1)
+        shared, threads = self.shared(room, "{}_by_thread"), k.mul(across, height, name="threads")
+
+        def slot(at: Value | None, line: Operand) -> Value:
+            return k.add(k.mul(at or 0, threads), k.mul(line, across), x)
+
+        k.comment("Fold down the block, in order.")
+        with k.doubling("step", height, unroll=None) as step:
+            turn = k.prim("bit_and", y, k.prim("sub", k.mul(step, 2), 1), name="turn")
+            with self.code.when(k.prim("eq", turn, step)), each() as at:
+                self.store(shared, slot(at, y), self.load(totals, at))
+            k.do("barrier")
+            with self.code.when(k.prim("eq", turn, 0)), each() as at:
+                self.accumulate(totals, self.load(shared, slot(at, k.add(y, step))), at, in_order=False)
+        if for_all:
+            with self.code.when(k.prim("gt", height, 1)):
+                with self.code.when(k.prim("eq", y, 0)), each() as at:
+                    self.store(shared, slot(at, 0), self.load(totals, at))
+                k.do("barrier")
+                with each() as at:
+                    self.store(totals, at, self.load(shared, slot(at, 0)))
 
     def scan_warp(self, running: Values, lane: Value) -> None:
         """Turns each lane's variables into the fold of those of the lanes up to it."""

@@ -22,6 +22,7 @@ from ikun.model.ir.signature import variable
 _SAME_ON_HOST = frozenset({"min", "max", "eq", "ne", "lt", "le", "not", "and", "or", "select"})
 _DIVISIONS = {"floordiv": "floordiv", "quotient": "floordiv", "mod": "mod", "remainder": "mod"}
 _ON_HOST = _SAME_ON_HOST | _DIVISIONS.keys() | {"add", "sub", "mul", "neg", "gt", "ge", "cast", "if", "guard", "shr"}
+_ON_HOST |= {"bit_and"}
 _LARGEST_EXPRESSION = 64
 
 
@@ -67,6 +68,7 @@ class PlanBuilder:
         self.placement, self.substitute = Placement(), Substitution(self.b)
         self.place: Place = "device"
         self.one_launch = False  # inside a SpatialContext: a schedule must not leave work to a second launch
+        self.is_apart = False  # the loops of a nest are being stored apart, and must not be joined again
         self.steps: list[Step] = []
         self.scopes = [PathState()]
         self.inputs: dict[tuple[str, tuple[str, ...]], Stored] = {}
@@ -151,16 +153,13 @@ class PlanBuilder:
     def attempt(self, schedule: Callable[[], object]) -> bool:
         """Runs `schedule`. If it turns out not to fit the job, undoes it and says so."""
         steps, scopes, kernels = self.steps, list(self.scopes), list(self.kernels)
-        done, fired, inner = (
-            len(steps),
-            len(self.log.firings),
-            {name: copy(part) for name, part in vars(scopes[-1]).items()},
-        )
+        done, fired, decided = len(steps), len(self.log.firings), len(self.log.decisions)
+        inner = {name: copy(part) for name, part in vars(scopes[-1]).items()}
         counts, unreported, granted = dict(self.counts), set(self.unreported), set(self.granted)
         try:
             schedule()
         except UnfitError:
-            del steps[done:], self.log.firings[fired:]
+            del steps[done:], self.log.firings[fired:], self.log.decisions[decided:]
             vars(scopes[-1]).update(inner)
             self.steps, self.scopes, self.kernels = steps, scopes, kernels
             self.counts, self.unreported, self.granted = counts, unreported, granted
@@ -180,7 +179,8 @@ class PlanBuilder:
         with self.aside() as first, self.scope() as scope:
             scope.assumed = condition
             then()
-        with self.aside() as second, self.scope():
+        with self.aside() as second, self.scope() as scope:
+            scope.assumed = h.call("not", condition)
             otherwise()
         self.steps.append(Branch(condition, tuple(first), tuple(second)))
 
@@ -291,6 +291,9 @@ class PlanBuilder:
                 return args[1] if args[0] == 1 else None
             case "cast" if node.dtype is BOOL:
                 return h.call("ne", args[0], 0)
+            case "bit_and":
+                is_mask = isinstance(args[1], int) and 0 <= args[1] < 1 << 62 and not args[1] & args[1] + 1
+                return h.call("mod", args[0], h.call("add", args[1], 1)) if is_mask else None
             case "shr":
                 return (
                     h.call("floordiv", args[0], 1 << args[1])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from ikun.lowering.analysis.forms import evaluated, is_loop
-from ikun.lowering.analysis.placement import Need
+from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.kernel.ir import Pointer, Value
 from ikun.lowering.plan import Record
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
@@ -25,7 +25,7 @@ class RegisterCache:
     def plan(self, now: Sequence[Node], later: Sequence[Node], packs: Mapping[Node, Value]) -> None:
         """Starts the pass that evaluates `now` from `packs`, and makes room for what it will keep."""
         self._earlier, self._new = list(self.arrays), []
-        for node in worth_keeping(self._code, self._var, now, later, self._earlier):
+        for node in worth_keeping(self._code.placement, self._var, now, later, self._earlier):
             if node in packs:
                 self.arrays[node] = packs[node]
             else:
@@ -46,10 +46,10 @@ class RegisterCache:
 
 
 def worth_keeping(
-    code: ScalarCodegen, var: Node, now: Sequence[Node], later: Sequence[Node], held: Iterable[Node]
+    placement: Placement, var: Node, now: Sequence[Node], later: Sequence[Node], held: Iterable[Node]
 ) -> list[Node]:
     """The last values that both `now` and `later` need, and that take a load to compute."""
-    placement, old = code.placement, set(held)
+    old = set(held)
     computed = evaluated(placement, now, lambda node: var not in node.free or node in old)
     from_memory = set(old)
     for node in reversed(computed):

@@ -47,6 +47,7 @@ class ScalarCodegen(ABC):
         self.k, self.host = frame, frame.host
         self.placement, self.ranges = frame.host.placement, frame.host.placement.ranges
         self.failed: Value | None = None  # set where a trap must also end this thread's while loops
+        self.readers: dict[Node, Callable[[], Result]] = {}  # for nodes that a schedule keeps in registers
         self._scopes = [_Bindings(frozenset(), [], frame.body)]
 
     def value(self, node: Node) -> Value:
@@ -76,7 +77,7 @@ class ScalarCodegen(ABC):
         self.evaluate([node])
         result = self.find(node)
         if result is None:
-            self._remember(node, result := self._given(node))
+            self._remember(node, result := self.readers[node]() if node in self.readers else self._given(node))
         return result
 
     def evaluate(self, roots: Iterable[Node]) -> None:
@@ -124,7 +125,7 @@ class ScalarCodegen(ABC):
         return None
 
     def has(self, node: Node) -> bool:
-        return node.op == "const" or self.find(node) is not None or self.from_host(node)
+        return node.op == "const" or node in self.readers or self.find(node) is not None or self.from_host(node)
 
     def from_host(self, node: Node) -> bool:
         rebound = node.free and any(not scope.binds.isdisjoint(node.free) for scope in self._scopes)
@@ -158,6 +159,13 @@ class ScalarCodegen(ABC):
         self._scopes.append(_Bindings(binds, [*kept, *facts, *running][-16:], self.k.region, dict(bindings)))
         yield
         self._scopes.pop()
+
+    @contextmanager
+    def reading(self, readers: Mapping[Node, Callable[[], Result]]) -> Iterator[None]:
+        """Within the block, each of those nodes is what its reader gives where it is used."""
+        outer, self.readers = self.readers, self.readers | dict(readers)
+        yield
+        self.readers = outer
 
     @contextmanager
     def arm(self, region: Region, cond: Node, holds: bool) -> Iterator[None]:

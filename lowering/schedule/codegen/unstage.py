@@ -1,5 +1,7 @@
 """Fuses again, for the schedules that give up a stage or need a view as a map."""
 
+from collections.abc import Mapping
+
 from ikun.lowering.array.fuse import FUSION, LONGEST_CHOICE, pick
 from ikun.lowering.array.rewrite import Rewriter
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
@@ -8,22 +10,27 @@ from ikun.model.ir.node import Node
 
 
 class _Unstager(Rewriter):
-    def __init__(self, host: PlanBuilder, inner_only: bool) -> None:
+    def __init__(self, host: PlanBuilder, inner_only: bool, only: Mapping[Node, Node] | None) -> None:
         super().__init__(host.b, FUSION, Log(host.target))
-        self._host, self._inner_only = host, inner_only
+        self._host, self._inner_only, self._only = host, inner_only, only
 
     def keeps(self, node: Node) -> bool:
+        is_outer = not node.free and bool(node.depth) and node.op != "tabulate"
         return self._host.has(node) or (
-            self._inner_only and not node.free and bool(node.depth) and node.op != "tabulate"
+            is_outer and (self._inner_only or (self._only is not None and node.op != "guard"))
         )
 
     def improve(self, node: Node) -> Node | None:
-        return node.args[0] if node.op == "mark" else super().improve(node)
+        if self._only is None:
+            return node.args[0] if node.op == "mark" else super().improve(node)
+        if node.op == "index" and node.args[0] in self._only:
+            return self.b.index(self._only[node.args[0]], node.args[1])
+        return super().improve(node)
 
 
-def unstaged(host: PlanBuilder, node: Node, inner_only: bool = False) -> Node:
-    """`node` with its stages, or only those inside its loops, computed where they are used."""
-    return _Unstager(host, inner_only)(node)
+def unstaged(host: PlanBuilder, node: Node, inner_only: bool = False, only: Mapping[Node, Node] | None = None) -> Node:
+    """`node` with stages computed where they are used: all, those inside its loops, or `only` those, as those maps."""
+    return _Unstager(host, inner_only, only)(node)
 
 
 def as_map(host: PlanBuilder, array: Node) -> Node:

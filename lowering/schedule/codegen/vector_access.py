@@ -1,40 +1,47 @@
 """Gives each thread a few consecutive elements, so that it reads and writes memory 16 bytes at a time."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from math import gcd
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 
-from ikun.lowering.analysis.forms import evaluated, is_loop, within
-from ikun.lowering.analysis.offsets import flat_offset
-from ikun.lowering.analysis.placement import Need
+from ikun.lowering.analysis.cost import is_element
+from ikun.lowering.analysis.forms import evaluated, is_loop, is_straight
+from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
-from ikun.lowering.target import VECTOR_BYTES
-from ikun.model.ir import size_expr as h
+from ikun.lowering.schedule.codegen.spans import WIDTHS, Span, Spans, period, vector_width
 from ikun.model.ir.node import Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import U8, U32
 
 Packs = Mapping[Node, Value]
-"""For each contiguous load, the local array that holds its elements."""
+"""For each load that is made in wide accesses, the local array that holds its span."""
 
-_MOST_PACKS = 12  # beyond this many, the registers cost more than the wide loads gain
-_WIDTHS = (1, 2, 4, 8, 16)
+_WIDEST_STRIDE = 4
+
+
+def natural_width(host: PlanBuilder, passes: Iterable[tuple[Node, Sequence[Node]]], writes: Iterable[Write]) -> int:
+    """For passes that each evaluate some roots along a variable, and then make those writes."""
+    buffers, least = [write.target.buffer for write in writes], 1
+    for var, roots in passes:
+        nodes = evaluated(host.placement, roots, lambda node: var not in node.free)  # noqa: B023
+        for node in nodes:
+            if is_element(node) and (stored := host.stored(subscripts(node)[0])):
+                is_packed = period(at := node.args[1]) and at.op in ("quotient", "shr")
+                if not is_packed and abs(stride(host.b, node, var) or 0) in range(1, _WIDEST_STRIDE + 1):
+                    buffers.append(stored.buffer)
+                # Fields that are packed into a word are unpacked by constant shifts if a thread has the whole word.
+                elif is_packed and node.dtype.is_integer and period(at) <= WIDTHS[-1]:
+                    least = max(least, period(at))
+    return vector_width([host.buffers[buffer].element.bytes for buffer in buffers], least)
 
 
 def choose_width(job: Job, strips: Iterable["Strip"], writes: Iterable[Write] = ()) -> int:
-    """Enough elements for the narrowest array to fill a 16-byte access, but no more than two of the widest."""
-    buffers = [*(buffer for strip in strips for buffer in strip.buffers), *(write.target.buffer for write in writes)]
-    sizes = [job.host.buffers[buffer].element.bytes for buffer in buffers]
-    width = max((VECTOR_BYTES // gcd(size, VECTOR_BYTES) for size in sizes), default=1)
-    while width > 2 and width * max(sizes) > 2 * VECTOR_BYTES and max(sizes) <= 8:
-        width //= 2
-    while width > 1 and width * max(sizes) > 8 * VECTOR_BYTES:
-        width //= 2
-    return job.hint("vectorized", _WIDTHS) or width
+    return job.hint("vectorized", WIDTHS) or natural_width(job.host, [(s.var, s.roots) for s in strips], writes)
 
 
 class Strip:
@@ -44,136 +51,205 @@ class Strip:
         """`given` nodes will be bound by the schedule, so what is under them does not count."""
         self.code, self.k, self.host, self.var, self.roots = code, code.k, code.host, var, roots
         self._given = set(given)
-        self.nodes = self._evaluated(())
-        self._rests = {node: rest for node, need in self.nodes.items() if (rest := self._rest(node, need)) is not None}
+        self.nodes = evaluated(self.host.placement, roots, lambda node: var not in node.free or node in self._given)
         self.width, self.lanes_count = 1, self.k.const(1)
         self.lane = self.k.const(0)  # within `lanes`: which element of the strip it is
-        self._divisors: list[Node] = []
+        self.spans = Spans(self.host, var, [], self._given.__contains__, 1, dense=False)
         self._divided: dict[Value, dict[Node, Value]] = {}
 
-    @property
-    def buffers(self) -> list[str]:
-        return [self._buffer(load) for load in self._rests]
-
     def widen(self, width: int) -> None:
-        """Settles on `width`, and gives the kernel the conditions under which that is right."""
-        if width == 1:
-            self._rests = {}
-            return
-        self.width, self.lanes_count = width, self.k.constant("WIDTH")
-        flat = [load for load, rest in self._rests.items() if self._is_flat(load, rest)]
-        divisors = {node.args[1] for node in within(self.host.placement, self._evaluated(flat)) if self._divides(node)}
-        self._divisors = [
-            divisor for divisor in sorted(divisors, key=hash) if self._is_multiple(Polynomial.of(divisor))
-        ]
-        for divisor in self._divisors:
-            self.k.aligned.append(self._is_multiple(Polynomial.of(divisor)))
-        packed: dict[Node, Polynomial] = {}
-        keys: set[object] = set()
-        for load, rest in self._rests.items():
-            aligned = self._is_multiple(rest)
-            room = len(keys | {self._key(load)}) <= _MOST_PACKS
-            if aligned != 0 and room and (load in flat or len(self._divisors) == len(divisors)):
-                packed[load] = rest
-                keys.add(self._key(load))
-                self.k.aligned.append(aligned)
-                self.k.needs_alignment(self._buffer(load))
-        self._rests = packed
+        """Settles on `width`, with wide accesses for the loads of consecutive elements."""
+        if width > 1:
+            self.use(Spans(self.host, self.var, self.roots, self._given.__contains__, width, dense=False))
+
+    def use(self, spans: Spans) -> None:
+        """Gives the kernel the conditions under which those spans are right. Dense ones need whole strips."""
+        self.spans, self.width = spans, spans.width
+        if spans.width > 1:
+            self.lanes_count = self.k.constant("WIDTH")
+            self.k.aligned += spans.conditions
+            for span in spans.found:
+                self.k.needs_alignment(span.buffer)
 
     def require_whole(self) -> None:
         """Leaves extents that are not a multiple of the width to the variant that has a width of 1."""
-        if self.width > 1:
-            self.k.aligned.append(self._is_multiple(Polynomial.of(self.var.extent)))
+        if self.width > 1 and not self.is_whole:
+            is_testable = self.spans.rely([(Polynomial.of(self.var.extent), self.width)])
+            self.k.aligned += self.spans.conditions if is_testable else [0]
 
     @property
     def is_whole(self) -> bool:
         """Whether the extent is known to be a multiple of the width."""
-        extent = Polynomial.of(self.var.extent)
-        by_divisor = any(not extent.split(divisor)[1].terms for divisor in self._divisors)
-        return by_divisor or self._is_multiple(extent) == 1
+        return self.spans.is_multiple(Polynomial.of(self.var.extent))
 
     @property
     def reads_only_packs(self) -> bool:
         """Whether elements past the end may be computed: they then see zeros, and do no harm."""
-        rest = self._evaluated(self._rests)
+        rest = self.spans.evaluated(self.loads) if self.width > 1 else self.nodes
         return not any(node.fallible or is_loop(node) or node.op in ("index", "quotient", "remainder") for node in rest)
 
-    def is_uniform(self, node: Node) -> bool:
-        """Whether `node` depends on the variable only through quotients, which are the same across a strip."""
+    @property
+    def loads(self) -> list[Node]:
+        return [load for span in self.spans.found for load in span.picks]
 
-        def stop(node: Node) -> bool:
-            return self.var not in node.free or (node.op == "quotient" and self._divides(node))
+    @property
+    def vectors(self) -> list[Node]:
+        """The loads whose packs hold just their own elements."""
+        return [load for span in self.spans.found if not span.extents for load in span.picks]
 
-        return self.var not in evaluated(self.host.placement, [node], stop)
-
-    def is_same_across(self, node: Node, width: int) -> bool:
-        """Whether `node` has one value for a strip of that width, under conditions that the host can test."""
-        nodes = within(self.host.placement, evaluated(self.host.placement, [node], lambda n: self.var not in n.free))
-        divisors = (Polynomial.of(each.args[1]) for each in nodes if self._divides(each))
-        return self.is_uniform(node) and all(self._is_multiple(divisor, width) != 0 for divisor in divisors)
+    @property
+    def is_light(self) -> bool:
+        """Whether a loop over strips is worth unrolling."""
+        loops = filter(is_loop, self.nodes)
+        return len(self.nodes) < 32 and all(is_straight(self.host.placement, loop) for loop in loops)
 
     def declare(self, strips: Operand = 1) -> Packs:
         """Room for the loads of that many strips."""
-        arrays: dict[object, Value] = {}
-        for load in reversed(self._rests):
-            if self._key(load) not in arrays:
-                buffer = self._buffer(load)
-                count = self.k.mul(strips, self.lanes_count)
-                arrays[self._key(load)] = self.k.local(self.host.buffers[buffer].element, count, f"{buffer}_pack")
-        return {load: arrays[self._key(load)] for load in reversed(self._rests)}
+        packs = dict[Node, Value]()
+        for span in self.spans.found:
+            count = self.k.mul(strips, self.lanes_count, self._vectors(span))
+            array = self.k.local(self.host.buffers[span.buffer].element, count, f"{span.buffer}_pack")
+            packs |= dict.fromkeys(span.picks, array)
+        return packs
 
     def fetch(self, first: Value, packs: Packs | None = None, slot: Operand = 0, count: Value | None = None) -> Packs:
         """Loads the strip that starts at `first`, or only `count` elements of it."""
-        k, packs = self.k, self.declare() if packs is None else packs
+        k, code, packs = self.k, self.code, self.declare() if packs is None else packs
         origins = k.origins
-        with self.code.scope({self.var: first, **self.shared_quotients(first)}):
-            for pack, load in {pack: load for load, pack in packs.items()}.items():
-                array, indices = subscripts(load)
+        with code.scope({self.var: first, **self._divisions(first)}):
+            for span in self.spans.found:
+                load = next(iter(span.picks))
                 k.origins = load.origins
-                source, offset = self.code.view(array).pointer, self.code.offset(array, indices)
-                k.do("load_pack", pack, slot, source, offset, self.lanes_count, *([count] if count else []))
+                with ExitStack() as guards:
+                    for cond, holds in span.guards:
+                        guards.enter_context(code.when(code.value(cond) if holds else k.prim("not", code.value(cond))))
+                    self._fetch(span, load, packs[load], slot, count)
         k.origins = origins
         return packs
 
+    def prefetch(self, strips: Operand, each_strip: Callable[[], AbstractContextManager[tuple[Value, Value]]]) -> Packs:
+        """Makes all the loads of several strips before any is used, so that they are in flight together.
+
+        `each_strip` loops over the strips, and yields each one's first index and its slot.
+        """
+        k, packs, gathered = self.k, self.declare(strips), self.spans.gathered()
+        names = (f"{self.host.where(subscripts(load)[0]).buffer}_pack" for load in gathered)
+        others = {
+            load: k.local(load.dtype, k.mul(strips, self.lanes_count), name) for load, name in zip(gathered, names)
+        }
+        if packs or others:
+            with each_strip() as (first, slot):
+                self.fetch(first, packs, slot)
+                with self.lanes(first, packs, slot) if others else nullcontext(slot) as place:
+                    for load, array in others.items():
+                        k.store(array, place, self.code.value(load))
+        return {**packs, **others}
+
+    def _fetch(self, span: Span, load: Node, pack: Value, slot: Operand, count: Value | None) -> None:
+        k, code, (array, indices) = self.k, self.code, subscripts(load)
+        source = code.view(array).pointer
+        if not span.extents:
+            k.do(
+                "load_pack",
+                pack,
+                slot,
+                source,
+                code.offset(array, indices),
+                self.lanes_count,
+                *[count] if count else (),
+            )
+            return
+        moving = Polynomial({atoms: n for atoms, n in span.start.terms.items() if atoms in span.picks[load].terms})
+        at_first = self.spans.static(moving, {}, 0)
+        start = code.index(span.start.build(self.host.b))
+        start = k.add(start, self._by_width(*(each.origin - at_first for each in span.extents)))
+        slot, (_, length, access) = k.mul(slot, self._vectors(span)), map(self._by_width, *span.extents)
+        if all(each.length == each.access for each in span.extents):
+            k.do("load_pack", pack, slot, source, start, access)
+            return
+        with k.loop("at", 0, length, access, unroll="full") as at:
+            k.do("load_pack", pack, k.add(slot, at), source, k.add(start, at), access)
+
+    def _vectors(self, span: Span) -> int:
+        """How many times WIDTH a span's array has room for. The compiler drops what is not used."""
+        return max(-(-span.extents[0].length // self.width), span.extents[1].length) if span.extents else 1
+
+    def _by_width(self, wide: int, narrow: int) -> Value:
+        """A number that differs between the entry points."""
+        k, (slope, uneven) = self.k, divmod(wide - narrow, self.width - 1)
+        if uneven:
+            is_wide = k.prim("quotient", self.lanes_count, self.width)
+            return k.prim("add" if wide > narrow else "sub", narrow, k.mul(abs(wide - narrow), is_wide))
+        if slope < 0:
+            return k.prim("sub", narrow - slope, k.mul(-slope, self.lanes_count))
+        return k.add(k.mul(slope, self.lanes_count), narrow - slope)
+
     def divide_once(self, first: Value) -> None:
         """Does here the divisions that the loops to come would each do."""
-        self._divided[first] = self.shared_quotients(first)
+        self._divided[first] = self._divisions(first)
 
-    def shared_quotients(self, first: Value) -> dict[Node, Value]:
-        """The divisions of the variable at the start of the strip."""
+    def _divisions(self, first: Value) -> dict[Node, Value]:
+        """Those of the variable, at the start of the strip."""
         if first in self._divided:
             return self._divided[first]
-        nodes = [
-            self.host.b.prim(op, self.var, divisor) for divisor in self._divisors for op in ("quotient", "remainder")
-        ]
-        return {node: self.k.prim(node.op, first, self.code.index(node.args[1]), name=node.label) for node in nodes}
+        with self.code.scope({self.var: first}):
+            return {node: self.code.index(node) for node in sorted(self.spans.divisions, key=hash)}
 
     @contextmanager
     def lanes(self, first: Value, packs: Packs, slot: Operand = 0, checked: bool = False) -> Iterator[Value]:
         """The block runs for each element, with the variable and the loads bound. Yields its place in the packs."""
-        k, code, starts = self.k, self.code, self.shared_quotients(first)
+        k, code, starts = self.k, self.code, self._divisions(first)
         with self.each_lane() as lane:
             self.lane, at, place = lane, k.add(first, lane), k.add(slot, lane)
-            bindings = {node: k.add(start, lane) if node.op == "remainder" else start for node, start in starts.items()}
-            with k.when(k.prim("lt", at, code.index(self.var.extent)) if checked else None):
-                origins = k.origins
-                for load, pack in packs.items():
-                    k.origins = load.origins
-                    field = self.host.where(subscripts(load)[0]).field
-                    bindings[load] = k.cast(k.load(pack, place, field, load.label), load.dtype.working)
-                k.origins = origins
-                with code.scope({self.var: at, **bindings}):
-                    yield place
+            bindings = {
+                node: k.add(start, lane) if self.spans.counts_lanes(node) else start for node, start in starts.items()
+            }
+            with (
+                k.when(k.prim("lt", at, code.index(self.var.extent)) if checked else None),
+                code.scope({self.var: at, **bindings}),
+                code.reading(self.readers(packs, slot, lane)),
+            ):
+                yield place
 
-    def fold(self, folds: Folds, total: Values, first: Value, packs: Packs, slot: Operand = 0) -> None:
-        """Adds the strip's elements to the variables `total`."""
-        k = self.k
-        if len(folds.nodes) == 1 and (factors := _byte_product(folds.nodes[0], folds.elements[0], packs)):
-            left, right = factors
-            k.store(total[0], None, k.make("udot", U32, left, slot, right, slot, self.lanes_count, k.load(total[0])))
-            return
-        with self.lanes(first, packs, slot):
-            folds.accumulate(total, folds.element())
+    def readers(self, packs: Packs, slot: Operand, lane: Value) -> dict[Node, Callable[[], Value]]:
+        def read(span: Span, load: Node) -> Value:
+            k, place = self.k, self.k.mul(slot, self._vectors(span))
+            origins, k.origins = k.origins, load.origins
+            place = k.add(place, self._pick(span, load, lane) if span.extents else lane)
+            field = self.host.where(subscripts(load)[0]).field
+            value, k.origins = k.cast(k.load(packs[load], place, field, load.label), load.dtype.working), origins
+            return value
+
+        picked = {load: partial(read, span, load) for span in self.spans.found for load in span.picks if load in packs}
+        return {
+            **{load: partial(self.k.load, array, self.k.add(slot, lane)) for load, array in packs.items()},
+            **picked,
+        }
+
+    def _pick(self, span: Span, load: Node, lane: Value) -> Value:
+        assert span.extents
+        k, pick = self.k, span.picks[load]
+        place = self._by_width(*(pick.offset - each.origin for each in span.extents))
+        for (atom,), times in sorted((pick - pick.offset).terms.items(), key=lambda term: -term[1]):
+            if self.spans.counts_lanes(atom) or atom.op == "var":
+                value = lane if self.var in atom.free else self.code.index(atom)
+            else:
+                value = k.prim(atom.op, lane, atom.args[1].attr)
+            place = k.add(k.mul(times, value), place) if times > 0 else k.prim("sub", place, k.mul(-times, value))
+        return place
+
+    def fold_bytes(self, folds: Folds, total: Values, at: Value | None, packs: Packs) -> bool:
+        """If `folds` is one sum of products of two packs' bytes, adds the strip's to `total` and says so."""
+        k, fold, element = self.k, folds.nodes[0], folds.elements[0]
+        if len(folds.nodes) > 1 or (fold.op, fold.attr, element.op, element.dtype) != ("reduce", "add", "mul", U32):
+            return False
+        loads = [factor.args[0] for factor in element.args if factor.op == "cast" and factor.args[0] in self.vectors]
+        arrays = [packs[load] for load in loads if getattr(packs[load].type, "element", None) is U8]
+        if len(arrays) == 2:
+            k.store(
+                total[0], at, k.make("udot", U32, arrays[0], 0, arrays[1], 0, self.lanes_count, k.load(total[0], at))
+            )
+        return len(arrays) == 2
 
     @contextmanager
     def each_lane(self) -> Iterator[Value]:
@@ -183,68 +259,18 @@ class Strip:
         with self.k.loop("v", 0, self.lanes_count, unroll="full") as lane:
             yield lane
 
-    def _evaluated(self, bound: Iterable[Node]) -> dict[Node, Need]:
-        stops = self._given.union(bound)
-        return evaluated(self.host.placement, self.roots, lambda node: self.var not in node.free or node in stops)
-
-    def _buffer(self, load: Node) -> str:
-        return self.host.where(subscripts(load)[0]).buffer
-
-    def _key(self, load: Node) -> object:
-        """The same for all fields of one record."""
-        return self._buffer(load), *subscripts(load)[1]
-
-    def _divides(self, node: Node) -> bool:
-        return node.op in ("quotient", "remainder") and node.args[0] is self.var and not node.args[1].free
-
-    def _is_flat(self, load: Node, rest: Polynomial) -> bool:
-        offset = flat_offset(self.host.b, *subscripts(load))
-        return self.var in offset.atoms and all(self.var not in atom.free for atom in rest.atoms)
-
-    def _rest(self, node: Node, need: Need) -> Polynomial | None:
-        """For a load of consecutive elements: the rest of its offset."""
-        if node.op != "index" or node.shape or not self.host.target.gpu:
-            return None
-        array, indices = subscripts(node)
-        if not self.code.from_host(array) or not (need is Need.ALWAYS or self.host.placement.safe(node)):
-            return None
-        offset = flat_offset(self.host.b, array, indices)
-        for atom in offset.atoms:
-            factor, rest = offset.split(atom)
-            steps = atom is self.var or (atom.op == "remainder" and self._divides(atom))
-            if steps and factor.value == 1 and all(map(self.is_uniform, rest.atoms)):
-                return rest
-        return None
-
-    def _is_multiple(self, polynomial: Polynomial, width: int = 0) -> h.Expr:
-        """When the host can be sure that `polynomial` is a multiple of the width."""
-        conditions, width = [], width or self.width
-        for atoms, times in polynomial.terms.items():
-            sizes = [self.host.size(atom) for atom in atoms if not atom.free and self.host.expr(atom) is not None]
-            needed = width // gcd(times, width)
-            conditions.append(h.divides(needed, sizes[-1] if sizes else 1))
-        return h.every(*conditions)
-
-
-def _byte_product(fold: Node, element: Node, packs: Packs) -> list[Value] | None:
-    """The two packs, if `fold` sums products of their bytes."""
-    if fold.op != "reduce" or fold.attr != "add" or element.op != "mul" or element.dtype is not U32:
-        return None
-    loads = [factor.args[0] for factor in element.args if factor.op == "cast"]
-    plain = [packs[load] for load in loads if load in packs and getattr(packs[load].type, "element", None) is U8]
-    return plain if len(plain) == 2 else None
-
 
 class Sink:
     """Collects the results of a strip, and stores them in wide accesses."""
 
-    def __init__(self, strip: Strip, writes: Sequence[Write]) -> None:
+    def __init__(self, strip: Strip, writes: Sequence[Write], scattered: Collection[Write] = ()) -> None:
+        """The elements of `scattered` are not adjacent, and are stored one by one."""
         self._strip, self._k, self._writes = strip, strip.k, writes
         self._packs: dict[str, Value] = {}
         for write in writes:
             strip.k.narrowing.addresses(write.node.shape)
         for buffer in strip.k.note_filled(writes):
-            if strip.width > 1:
+            if strip.width > 1 and all(write.target.buffer != buffer for write in scattered):
                 element = strip.host.buffers[buffer].element
                 self._packs[buffer] = strip.k.local(element, strip.lanes_count, f"{buffer}_result")
                 strip.k.needs_alignment(buffer)
@@ -253,8 +279,8 @@ class Sink:
     def is_packed(self) -> bool:
         return all(write.target.buffer in self._packs for write in self._writes)
 
-    def put(self, start: Value, lane: Value, values: Sequence[Value]) -> None:
-        """The results for the element at offset `start + lane`."""
+    def put(self, start: Value, lane: Value, values: Sequence[Value], offset: Value | None = None) -> None:
+        """The results for the element at `offset`, by default `start + lane`."""
         k, origins = self._k, self._k.origins
         for write, value in zip(self._writes, values):
             buffer, field = write.target
@@ -262,7 +288,7 @@ class Sink:
             if buffer in self._packs:
                 k.store(self._packs[buffer], lane, value, field)
             else:
-                k.store(k.pointer(buffer, write=True), k.add(start, lane), value, field)
+                k.store(k.pointer(buffer, write=True), offset or k.add(start, lane), value, field)
         k.origins = origins
 
     def flush(self, start: Value, count: Value | None = None) -> None:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ikun.lowering.analysis.forms import is_loop, needs_memory, within
 from ikun.lowering.analysis.offsets import stride
-from ikun.lowering.array.rewrite import Renamer
+from ikun.lowering.array.rewrite import Renamer, replaced
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of, replaced
+from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.cpu.grid import Grid

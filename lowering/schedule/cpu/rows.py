@@ -57,7 +57,7 @@ class _Rows(Task):
             inside = evaluated(self.placement, [node], lambda inner: var not in inner.free or inner in stored)
             return any(is_loop(inner) or operations(inner) >= MATHS_CALL for inner in inside)
 
-        return list(filter(is_costly, worth_keeping(self, var, folds.elements, later, stored)))
+        return list(filter(is_costly, worth_keeping(self.placement, var, folds.elements, later, stored)))
 
     def fold_together(self, folds: Sequence[Node]) -> None:
         if not is_long_fold(folds[0]):

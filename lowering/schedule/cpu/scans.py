@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ikun.lowering.analysis.forms import evaluated, is_loop, streamed_scan
+from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.analysis.nest import replaced
 from ikun.lowering.schedule.analysis.scans import Scan
 from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.codegen.monoids import Folds, Values

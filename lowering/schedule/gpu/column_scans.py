@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 from ikun.lowering.analysis import cost
 from ikun.lowering.analysis.forms import is_parallel_scan, streamed_scan, within
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Axis, Layout, Level, Split
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.domain import flat_indices, opened
+from ikun.lowering.schedule.analysis.nest import Nest
+from ikun.lowering.schedule.analysis.scans import scanned_axis
+from ikun.lowering.schedule.analysis.traffic import once_through
 from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.gpu.whole_reduction import share
+from ikun.lowering.schedule.gpu.threads import Threads, strided
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
 
@@ -47,7 +52,7 @@ class _Columns:
         """Threads and blocks along y each have a run of the scan."""
         k, length = self.k, self.code.index(self.along.extent)
         runs = k.mul(k.place("grid_size", 1), k.place("block_size", 1))
-        with share(k, "i", length, self.run, runs, in_order=True, unroll=8) as at, self.code.scope({self.along: at}):
+        with strided(k, "i", length, self.run, runs, in_order=True, unroll=8) as at, self.code.scope({self.along: at}):
             yield at
 
     @cached_property
@@ -73,7 +78,23 @@ class _Columns:
         return self.k.add(self.k.mul(line, self.columns), self.mine)
 
 
-def column_scans(job: Job, axis: int) -> None:
+def column_scans(nest: Nest) -> list[Candidate] | str:
+    """`out[i, j] = f(scan(x[:, j])[i])`."""
+    job, host, (loops, *others) = nest.job, nest.host, nest.loops
+    if others or not nest.has_one_shape or (axis := scanned_axis(host, loops.element, loops.variables[:-1])) is None:
+        return "it does not read one scan down each column"
+    scans = _Columns(job, axis)
+    is_split, length = is_parallel_scan(scans.scan), host.size(scans.along.extent)
+    across, height, splits = _spread(job, scans) if is_split else (2 * WARP, 1, 1)
+    run = Split(Level.LOOP, h.ceil_div(length, h.product(height, splits)))
+    down = Axis("row", length, (run, Split(Level.THREAD_Y, height), Split(Level.BLOCK_Y, splits)))
+    layout = Layout((down, Axis.of("column", scans.count, (Level.THREAD_X, across), rest=Level.BLOCK_X)))
+    says = "neighbouring threads scan neighbouring columns" + ", and those along y split each into runs" * is_split
+    work = once_through(job, [scans.scan], h.call("min", splits, 2))
+    return [Candidate("column scan", lambda _: says, [layout], work, partial(_write, job, axis, layout))]
+
+
+def _write(job: Job, axis: int, layout: Layout) -> None:
     """Threads along y split a scan: each folds a run, and then scans it from its start.
 
     If the scans are so few that blocks split them too, an earlier launch folds the runs.
@@ -84,11 +105,11 @@ def column_scans(job: Job, axis: int) -> None:
         k.leave_if(k.prim("not", last.live))
         with code.scope({last.column: last.mine}):
             code.scan_each(last.scan, last.write)
-        shape = LaunchConfig([h.ceil_div(last.count, 2 * WARP)], [2 * WARP], 2 * WARP)
-        k.launch(f"Computes {job.targets}: a thread runs each scan in order.", [shape])
+        k.launch(f"Computes {job.targets}: a thread runs each scan in order.", Threads(k, [layout]).configs(_THREADS))
         return
 
-    shape, run, y = _spread(job, last), last.run, k.place("thread_index", 1)
+    names = {Level.THREAD_X: "block_width", Level.THREAD_Y: "block_height", Level.BLOCK_Y: "splits"}
+    (shape,), run, y = Threads(k, [layout], names).configs(_THREADS), last.run, k.place("thread_index", 1)
     splits, height = shape.grid[1], shape.block[1]
     with code.scope({last.column: last.mine}):
         folds = Folds(code, [last.scan], last.along)
@@ -117,17 +138,17 @@ def column_scans(job: Job, axis: int) -> None:
     k.launch(f"Computes {job.targets}: threads along x take a scan each, and those along y split it.", [shape])
 
 
-def _spread(job: Job, scans: _Columns) -> LaunchConfig:
+def _spread(job: Job, scans: _Columns) -> tuple[h.Expr, h.Expr, h.Expr]:
     host, length = job.host, job.host.size(scans.along.extent)
     idle = h.ceil_div(host.target.resident_blocks * _THREADS // 4, h.largest(scans.count, 1))
     wanted = h.call("ceil_pow2", h.call("min", idle, h.ceil_div(length, _SHORTEST_RUN)))
     narrowest = h.call("min", h.call("ceil_pow2", scans.count), WARP // 2)
-    across = host.let("block_width", h.largest(h.call("floordiv", _THREADS, wanted), narrowest))
-    height, blocks = host.let("block_height", h.call("floordiv", _THREADS, across)), h.ceil_div(scans.count, across)
+    across = h.largest(h.call("floordiv", _THREADS, wanted), narrowest)
+    height, blocks = h.call("floordiv", _THREADS, across), h.ceil_div(scans.count, across)
     each_round = _THREADS * cost.cost_of(within(host.placement, [scans.scan]), scans.scan.args[0]).time
     shortest = h.product(height, cost.shortest_share(host.target, each_round))
     splits = 1 if host.one_launch else cost.splits(host.target, blocks, 2 * _THREADS, length, shortest)
-    return LaunchConfig([blocks, host.let("splits", splits)], [across, height], _THREADS)
+    return across, height, splits
 
 
 def _fold_runs(job: Job, axis: int, shape: LaunchConfig, of_runs: Sequence[str], of_blocks: Sequence[str]) -> None:

@@ -9,14 +9,28 @@ from ikun.lowering.schedule.analysis.scans import Scan
 from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.register_cache import RegisterCache, worth_keeping
+from ikun.lowering.schedule.codegen.spans import WIDTHS
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.codegen.vector_access import Sink, Strip, choose_width
-from ikun.lowering.schedule.gpu.maps import THREADS, widths
+from ikun.lowering.schedule.codegen.vector_access import Sink, Strip, natural_width
+from ikun.lowering.schedule.gpu.threads import THREADS, widths
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Loop
 
 WARPS = THREADS // WARP
-_REGISTERS = 32  # of a thread, for its elements
+_REGISTERS = 64  # of a thread, for its elements
+
+
+def vectors_of(job: Job, scan: Scan, by_group: bool) -> tuple[int, int]:
+    """How wide a thread's vectors are, and how many it takes."""
+    host, renamed = job.host, job.host.rebound(scan.node, scan.var)
+    taken = list(renamed.args[2:] if renamed.op == "prefix" else Loop.of(renamed).elements)
+    writes = () if scan.keep or scan.folds else job.writes
+    width = job.asked("vectorized", WIDTHS) or natural_width(host, [(scan.var, taken)], writes)
+    values = len(
+        worth_keeping(host.placement, scan.var, taken, [*([scan.keep] if scan.keep else taken), *scan.elements], ())
+    )
+    return width, max(1, min(2 if by_group else 32 // width, _REGISTERS // (width * max(values, 1))))
 
 
 class Tile:
@@ -30,9 +44,8 @@ class Tile:
         self._strip = Strip(code, scan.var, self.folds.elements)
         later = [scan.keep] if scan.keep else self.folds.elements
         self._later = [*later, *scan.elements] if writes else []
-        self.width = choose_width(job, [self._strip], () if scan.keep or scan.folds else job.writes)
-        values = len(worth_keeping(code, scan.var, self.folds.elements, [*later, *scan.elements], ()))
-        self.chunks = max(1, min(2 if by_group else 8, _REGISTERS // (self.width * max(values, 1))))
+        self.width, self.chunks = vectors_of(job, scan, by_group)
+        job.hint("vectorized", WIDTHS)
         self._strip.widen(self.width)
         if scan.rows:
             self._strip.require_whole()

@@ -1,20 +1,25 @@
 """Scans and filters: in tiles that blocks pass their totals along, or by a group of threads for each row."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ikun.lowering.analysis import cost
 from ikun.lowering.analysis.forms import within
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Axis, Layout, Level
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
 from ikun.lowering.plan import Zero
 from ikun.lowering.schedule.analysis.domain import Domain
-from ikun.lowering.schedule.analysis.scans import Scan
+from ikun.lowering.schedule.analysis.nest import Nest
+from ikun.lowering.schedule.analysis.scans import Scan, folded_scan, scan_of
+from ikun.lowering.schedule.analysis.traffic import once_through
 from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.gpu.maps import THREADS
-from ikun.lowering.schedule.gpu.rows import lanes_for
-from ikun.lowering.schedule.gpu.scan_tile import WARPS, Tile
+from ikun.lowering.schedule.gpu.reduction_layouts import lanes_for
+from ikun.lowering.schedule.gpu.scan_tile import WARPS, Tile, vectors_of
+from ikun.lowering.schedule.gpu.threads import THREADS
+from ikun.lowering.schedule.host.ranking import choose
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.scalars import U32
@@ -23,13 +28,68 @@ _PENDING, _OWN_TOTAL, _RUNNING_TOTAL = range(3)
 
 
 def whole_scan(job: Job, scan: Scan) -> None:
-    host = job.host
-    if host.target.blocks_cooperate:
-        _single_pass(job, scan)
-    elif host.one_launch and not scan.keep:
-        by_groups(job, Domain(job, 0), scan)
-    else:
-        _three_passes(job, scan)
+    by_one_warp = job.host.one_launch and not job.host.target.blocks_cooperate and not scan.keep
+    choose(job, [_in_groups(job, Domain(job, 0), scan) if by_one_warp else _in_tiles(job, scan)])
+
+
+def row_scans(nest: Nest) -> list[Candidate] | str:
+    """`out[i, j] = f(scan(x[i])[j])`, or folds of that along `j`, which take the scan as it is made."""
+    job, host, loops = nest.job, nest.host, nest.loops
+    rank = loops[0].rank
+    if not nest.has_one_shape or any(each.rank != rank for each in loops) or rank < len(nest.shape) - 1:
+        return "it does not scan along its rows"
+    domain = Domain(job, rank)
+    scan = folded_scan(domain) if rank == len(nest.shape) else scan_of(host, domain.elements)
+    if not scan or (not scan.folds and any(len(each.outermost) > 1 for each in loops)):
+        return "it does not just read one scan along each row, element by element"
+    each = cost.cost_of(within(host.placement, [scan.node]), scan.node.args[0]).time
+    splits = cost.splits(
+        host.target, domain.count, WARP, host.size(scan.var.extent), cost.shortest_share(host.target, each * WARPS)
+    )
+    # A warp for each of a few long rows would leave the device idle.
+    is_few = 0 if host.one_launch else h.call("lt", 1, splits)
+    groups = _in_groups(job, domain, scan := scan._replace(rows=domain))
+    if scan.folds:
+        groups.when = h.call("not", is_few)
+        return [groups]
+    return [_in_tiles(job, scan, is_few), groups]
+
+
+def _in_tiles(job: Job, scan: Scan, when: h.Expr = 1) -> Candidate:
+    host, (width, chunks) = job.host, vectors_of(job, scan, by_group=False)
+    splits = (Level.VECTOR, width), (Level.THREAD_X, WARP), (Level.REGISTER, chunks), (Level.THREAD_X, WARPS)
+    row = Axis.of("row", scan.tile_count(1), rest=Level.BLOCK_X)
+    layout = Layout((row, Axis.of("column", host.size(scan.var.extent), *splits, rest=Level.BLOCK_X)))
+    is_single = host.target.blocks_cooperate
+    how = "looks back at earlier blocks for its start" if is_single else "two earlier launches find where each starts"
+    says = f"a block scans {THREADS * width * chunks} elements in registers, and {how}"
+    work = once_through(job, [scan.node], 2 if is_single else 3, 1 if is_single else 2)
+    return Candidate(
+        "scan in tiles",
+        lambda _: says,
+        [layout],
+        work,
+        partial(_single_pass if is_single else _three_passes, job, scan),
+        when,
+    )
+
+
+def _in_groups(job: Job, domain: Domain, scan: Scan) -> Candidate:
+    length, (width, chunks) = job.host.size(scan.var.extent), vectors_of(job, scan, by_group=True)
+    lanes = h.call("min", lanes_for(length, width), WARP)
+    row = Axis.of("row", domain.count, (Level.THREAD_Y, h.call("floordiv", THREADS, lanes)), rest=Level.BLOCK_X)
+    column = Axis.of(
+        "column", length, (Level.VECTOR, width), (Level.THREAD_X, lanes), (Level.REGISTER, chunks), rest=Level.LOOP
+    )
+
+    def says(layout: Layout) -> str:
+        folded = ", which goes straight into its folds and is never stored" * bool(scan.folds)
+        return f"{layout.block[0]} lanes scan a row by shuffles{folded}"
+
+    work = once_through(job, [scan.node])
+    return Candidate(
+        "scan by lanes", says, [Layout((row, column))], work, partial(_by_groups, job, domain, scan, lanes)
+    )
 
 
 def _single_pass(job: Job, scan: Scan) -> None:
@@ -160,20 +220,7 @@ def _offsets(job: Job, scan: Scan, totals: Sequence[str], along: h.Expr) -> list
     return offsets
 
 
-def has_few_rows(host: PlanBuilder, domain: Domain, scan: Scan) -> h.Expr:
-    """Whether a warp for each row would leave the device idle, though the rows are long enough to split."""
-    each = cost.cost_of(within(host.placement, [scan.node]), scan.node.args[0]).time
-    shortest = cost.shortest_share(host.target, each * WARPS)
-    return h.call("lt", 1, cost.splits(host.target, domain.count, WARP, host.size(scan.var.extent), shortest))
-
-
-def row_scans(job: Job, domain: Domain, scan: Scan) -> None:
-    host, scan = job.host, scan._replace(rows=domain)
-    in_tiles = 0 if host.one_launch else has_few_rows(host, domain, scan)
-    host.either(in_tiles, lambda: whole_scan(job, scan), lambda: by_groups(job, domain, scan))
-
-
-def by_groups(job: Job, domain: Domain, scan: Scan) -> None:
+def _by_groups(job: Job, domain: Domain, scan: Scan, lanes: h.Expr) -> None:
     """Up to a warp of threads for each row, which carry the total from one run of it to the next."""
     host, tile = job.host, Tile(job, scan._replace(rows=domain), by_group=True)
     k, code, folds, rows = tile.k, tile.code, tile.folds, tile.code.index(domain.var.extent)
@@ -192,7 +239,7 @@ def by_groups(job: Job, domain: Domain, scan: Scan) -> None:
             with code.when(k.prim("and", live, k.prim("eq", tile.lane, 0))):
                 tile.outer.define(tile.outer.load(tile.results))
                 code.write_all(job.writes, domain.elements, row)
-    lanes = host.let("lanes", h.call("min", lanes_for(host.size(scan.var.extent), tile.width), WARP))
+    lanes = host.let("lanes", lanes)
     height = host.let("rows_per_block", h.call("floordiv", THREADS, lanes))
     comment = f"Computes {job.targets}: the threads along x scan a row."
     k.launch(comment, tile.shapes(h.ceil_div(domain.count, height), [lanes, height]))

@@ -1,17 +1,21 @@
 """A scatter's updates on a GPU: by atomics on device memory, or into bins in shared memory first."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import takewhile
 
 from ikun.lowering.analysis import cost
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Axis, Layout, Level
 from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.domain import flat_indices
+from ikun.lowering.schedule.analysis.traffic import once_through
 from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width
-from ikun.lowering.schedule.gpu.maps import THREADS, widths
-from ikun.lowering.schedule.gpu.whole_reduction import stride_over
+from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width, natural_width
+from ikun.lowering.schedule.gpu.threads import THREADS, stride_over, widths
+from ikun.lowering.schedule.host.ranking import choose
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.monoids import neutral_value
@@ -52,18 +56,29 @@ class _Updates:
 
 def scatter(job: Job, node: Node) -> None:
     host, update = job.host, Scatter.of(node)
-    if not update.atomic or update.combine == "set":
-        _direct(job, node)
-        return
-    room = host.target.shared_bytes * 2 // 3 // max(node.dtype.bytes, 4)
-    outer = _own_rows(update)
-    bins, updates = host.count(node.shape[outer:]), host.count(var.extent for var in update.vars[outer:])
-    few = h.call("le", bins, room)
-    if outer or not isinstance(bins, int):
-        few = h.every(few, h.call("le", h.product(bins, _UPDATES_FOR_EACH_BIN), updates))
-    if outer:
-        few = h.every(few, h.call("le", THREADS, updates))
-    host.either(few, lambda: _private(job, node, room, outer), lambda: _direct(job, node))
+    count, work = host.count(var.extent for var in update.vars), once_through(job, [node])
+    layout = Layout((Axis.of("update", count, (Level.THREAD_X, THREADS if update.vars else 1), rest=Level.BLOCK_X),))
+    says = "a thread makes one update" + ", by an atomic on device memory" * update.atomic
+    candidates = [Candidate("direct scatter", lambda _: says, [layout], work, partial(_direct, job, node))]
+    if update.atomic and update.combine != "set":
+        room, outer = host.target.shared_bytes * 2 // 3 // max(node.dtype.bytes, 4), _own_rows(update)
+        bins, updates = host.count(node.shape[outer:]), host.count(var.extent for var in update.vars[outer:])
+        few = h.call("le", bins, room)
+        if outer or not isinstance(bins, int):
+            few = h.every(few, h.call("le", h.product(bins, _UPDATES_FOR_EACH_BIN), updates))
+        few = h.every(few, h.call("le", THREADS, updates) if outer else 1)
+        width = natural_width(host, [(update.vars[-1], node.args[node.bound + 1 :])], []) if update.vars else 1
+        blocks = h.clamp(h.ceil_div(count, THREADS * width), 1, host.target.resident_blocks // 2)
+        splits = (Level.VECTOR, width), (Level.THREAD_X, THREADS), (Level.BLOCK_X, blocks)
+        private = "the bins are few, so a block collects its updates in shared memory first"
+        layout = Layout((Axis.of("update", count, *splits, rest=Level.LOOP),))
+        candidates.insert(
+            0,
+            Candidate(
+                "private bins", lambda _: private, [layout], work, partial(_private, job, node, room, outer), few
+            ),
+        )
+    choose(job, candidates, ordered=True)
 
 
 def _own_rows(update: Scatter) -> int:
@@ -126,7 +141,9 @@ def _private(job: Job, node: Node, room: int, outer: int) -> None:
 
     row = k.cast(k.place("block_index"), INDEX) if outer else k.const(0)
     with code.scope({updates.row: row}):
-        stride_over(strip, False, job.hint("unrolled", range(1, 65)) or 2, update_strip, update, int(bool(outer)))
+        axis = int(bool(outer))
+        worker, workers = k.global_thread("worker", axis), k.mul(k.place("grid_size", axis), THREADS, name="workers")
+        stride_over(strip, worker, workers, False, job.hint("unrolled", range(1, 65)) or 2, update_strip, update)
     k.do("barrier")
     with k.loop("bin", thread, bins, THREADS) as at:
         total = k.variable(nothing, "total")

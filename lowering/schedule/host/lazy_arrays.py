@@ -1,14 +1,14 @@
 """Computes an array that may fail only if it is needed, and then only once."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Protocol
 
-from ikun.lowering.analysis.demand import demand
 from ikun.lowering.analysis.forms import is_loop
 from ikun.lowering.analysis.placement import Need, round_variables
+from ikun.lowering.array.demand import demand
 from ikun.lowering.array.distribute import distributed
 from ikun.lowering.plan import Allocate, Branch, Zero, flatten, paths
 from ikun.lowering.plan.paths import ALWAYS, Path
@@ -140,3 +140,24 @@ def _ends_with(array: Node) -> list[Node]:
     if array.op == "prefix" and not array.args[1].fallible:
         return [array.args[0].extent]
     return [var.extent for var in nest(array)[0]]
+
+
+def surely_read(host: PlanBuilder, maps: Iterable[Node]) -> list[Node]:
+    """The stored maps that may fail, but that `maps` read in full whenever those have an element."""
+    found, pending = dict[Node, None](), [node for node in maps if node.op == "tabulate" and node.depth]
+    while pending:
+        array = pending.pop()
+        for node, need in host.placement.body(array).captured.items():
+            if (
+                node.op != "mark"
+                or node.attr.kind != "stored"
+                or need is not Need.ALWAYS
+                or node in found
+                or host.has(node)
+            ):
+                continue
+            others = (var.extent for var in round_variables(array) if var.extent not in _ends_with(node))
+            if node.args[0].op == "tabulate" and all(host.placement.ranges.at_least(extent, 1) for extent in others):
+                found[node] = None
+                pending.append(node.args[0])
+    return list(found)

@@ -1,7 +1,7 @@
 """What a schedule or a loop may ask of the planner: buffers, sizes, checks, and the work that must come first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -32,6 +32,11 @@ _HINTS = {
     "scatter": "updated",
     "part": "state",
 }
+_WHY = {
+    "state": "the rounds of a loop pass it on",
+    "reduce": "it is a fold of a whole array, which later kernels need",
+    "scatter": "its updates land anywhere, so it is whole only when they have all been made",
+}
 _FOLDED = {"add": "sums", "mul": "products", "min": "minima", "max": "maxima", "argmin": "places", "argmax": "places"}
 
 
@@ -51,6 +56,7 @@ class Planner(ABC):
     def __init__(self, host: PlanBuilder) -> None:
         self.host = host
         self.stage_names: dict[Node, str] = {}
+        self.why_stored: dict[Node, str] = {}
         self.lazy = LazyArrays(host, self)
 
     @abstractmethod
@@ -69,9 +75,6 @@ class Planner(ABC):
     def in_one_thread(self, writes: Sequence[Write], nodes: Sequence[Node]) -> None:
         """Has one thread run the loops `nodes`, and make `writes`."""
 
-    @abstractmethod
-    def crossed(self, across: Sequence[Write], down: Sequence[Write], stored: Mapping[Node, Write]) -> None: ...
-
     def materialise(self, node: Node) -> Stored:
         if (stored := self.host.stored(node)) is None:
             stored = self.new_buffer(node)
@@ -83,7 +86,11 @@ class Planner(ABC):
         """Scratch memory holds halves as floats, unless they are rounded already or are a Pipe's."""
         hint = self.stage_names.get(node) or node.label or _hint(node)
         usual = node.dtype if node in self.stage_names or is_rounded(node) else node.dtype.working
-        return Stored(self.host.declare(hint, dtype or usual))
+        buffer = self.host.declare(hint, dtype or usual)
+        self.host.log.why_stored[buffer] = self.why_stored.get(node) or _WHY.get(
+            node.op, "a later kernel or the host needs all of it"
+        )
+        return Stored(buffer)
 
     def allocated(self, write: Write) -> Write:
         if write.target.buffer not in self.host.counts:

@@ -119,9 +119,8 @@ def _warn(host: PlanBuilder) -> None:
             host.log.warn(origin, f"This {node.op} runs in order: {why}", mend)
     for mark in host.program.wishes:
         if mark not in host.granted:
-            message = (
-                f"The loop that computes this cannot be {mark.kind} by {mark.setting}, so the compiler chose for it"
-            )
+            how = f"as {mark.setting!r}" if mark.kind == "scheduled" else f"by {mark.setting}"
+            message = f"The loop that computes this cannot be {mark.kind} {how}, so the compiler chose for it"
             host.log.warn(mark.node, message, (_MENDS if host.target.gpu else _CPU_MENDS)[mark.kind])
 
 
@@ -129,11 +128,13 @@ _MENDS = {
     "tiled": "A map takes any tile up to 1,024 threads; a fold takes a power of two that fills whole warps.",
     "unrolled": "Maps, folds and Repeats inside a kernel take factors up to 64.",
     "vectorized": "Maps and folds over adjacent elements take a width of 1, 2, 4, 8 or 16.",
+    "scheduled": "The Schedule view lists the candidates for this loop.",
 }
 _CPU_MENDS = {
     "tiled": "Maps and folds take tiles up to 1,024, and transposes and products up to 256; scans take none.",
     "unrolled": "Loops take factors up to 64; beside a width, only 1, 2, 4, 8 or 16.",
     "vectorized": "Maps and folds take a power of two up to 16.",
+    "scheduled": "Only GPU schedules have names.",
 }
 
 SCHEDULE = Pass(

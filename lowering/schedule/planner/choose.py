@@ -1,209 +1,141 @@
-"""Chooses a schedule for a map from the loops in it and from how they read memory."""
+"""Chooses how to compute the maps of one kernel: by a recipe, or with their inner loops stored apart."""
 
 from collections.abc import Sequence
-from enum import Enum, auto
-from typing import NamedTuple
+from functools import partial
 
-from ikun.lowering.analysis.cost import access_bytes, is_element
-from ikun.lowering.analysis.forms import (
-    evaluated,
-    is_long_fold,
-    is_loop,
-    is_parallel_scan,
-    is_short,
-    needs_memory,
-    within,
-)
-from ikun.lowering.analysis.offsets import stride
-from ikun.lowering.analysis.placement import Need
+from ikun.lowering.analysis.forms import evaluated, takes_scratch, within
+from ikun.lowering.array.distribute import distributed
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Axis, Layout, Level
+from ikun.lowering.choice.prediction import Work
 from ikun.lowering.schedule import cpu
-from ikun.lowering.schedule.analysis.domain import Domain, opened
 from ikun.lowering.schedule.analysis.nest import Nest
-from ikun.lowering.schedule.analysis.scans import scan_of, scanned_axis
+from ikun.lowering.schedule.analysis.scans import scanned_axis
+from ikun.lowering.schedule.analysis.traffic import Traffic
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
-from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
-from ikun.lowering.schedule.codegen.thread_codegen import may_not_end
 from ikun.lowering.schedule.codegen.unstage import unstaged
-from ikun.lowering.schedule.gpu.column_scans import column_scans
-from ikun.lowering.schedule.gpu.columns import columns
-from ikun.lowering.schedule.gpu.maps import elementwise, one_by_one
-from ikun.lowering.schedule.gpu.products.matmul import TILES, Matmul
-from ikun.lowering.schedule.gpu.rows import STAGE_ELEMENTS, rows
-from ikun.lowering.schedule.gpu.scans import row_scans
+from ikun.lowering.schedule.gpu.maps import one_by_one, thread_per_row
+from ikun.lowering.schedule.gpu.recipes import candidates_for
+from ikun.lowering.schedule.gpu.reduction_layouts import RowLayouts
 from ikun.lowering.schedule.gpu.sorting import sort_rows, sorted_rows
-from ikun.lowering.schedule.gpu.tiles import schedule_tiled
-from ikun.lowering.schedule.gpu.tiles.grid import can_grant
-from ikun.lowering.target import fits_locally
+from ikun.lowering.schedule.host.planner import Planner
+from ikun.lowering.schedule.host.ranking import choose
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Loop, Node, nest
+from ikun.model.ir.node import Node
+from ikun.model.ir.node import nest as map_levels
+
+_STORING = 1.15  # what each stored step is taken to lose against the ideal
 
 
-class Kind(Enum):
-    ELEMENTWISE = auto()
-    ROWS = auto()
-    STAGED_ROWS = auto()
-    COLUMNS = auto()
-    ROW_SCANS = auto()
-    COLUMN_SCANS = auto()
-    SORTS = auto()
-    ONE_BY_ONE = auto()
-
-
-class Form(NamedTuple):
-    """Maps of one form can share a kernel."""
-
-    kind: Kind
-    extents: tuple[Node, ...]  # the axes that threads, or groups of them, are spread over
-    inner: tuple[Node, ...] = ()  # the sizes of the folds or stages, where the schedule takes only one set
-
-
-def takes_scratch(node: Node) -> bool:
-    """Whether a thread that computes `node` needs more than a small array of its own."""
-    if not needs_memory(node):
-        return False
-    if node.op in ("fold", "while", "scan"):
-        rounds = [node.args[0].extent] if node.op == "scan" else []
-        return not all(fits_locally([*rounds, *state.shape]) for state in Loop.of(node).states)
-    return not fits_locally(node.shape)
-
-
-def form_of(host: PlanBuilder, array: Node) -> Form:
-    placement, rank = host.placement, len(nest(array)[0])
-    extents = array.shape[:rank]
-    variables = [host.b.var(extent) for extent in extents]
-    # Most maps have no loop in them, and that is quickly seen.
-    if rank == len(array.shape) and not any(node.bound or node.shape for node in _innards(host, array)):
-        return Form(Kind.ELEMENTWISE, extents)
-    element = opened(host, array, variables)
-    nodes = evaluated(placement, [element], host.has)
-
-    def level(node: Node) -> int:
-        return 1 + max((axis for axis, var in enumerate(variables) if var in node.free), default=rank - 1)
-
-    loops = [node for node in nodes if is_loop(node) or needs_memory(node)]
-    deepest = max(map(level, loops), default=rank)
-    in_order = Form(Kind.ONE_BY_ONE, extents[:deepest])
-    scratch = [node for node in within(placement, nodes) if takes_scratch(node)]
-    if element.shape:
-        return in_order._replace(extents=extents)
-    if host.target.gpu and any(node.op == "sort" for node in loops) and (found := sorted_rows(host, [array])):
-        return Form(Kind.SORTS, extents, (host.b.const(found.indices.index(found.place)), found.closed))
-    if scratch and rank > 1 and scanned_axis(host, element, variables[:-1]) is not None:
-        return Form(Kind.COLUMN_SCANS, extents, (array,))
+def schedule_nest(planner: Planner, nest: Nest) -> None:
+    job, host = nest.job, nest.host
     if not host.target.gpu:
-        return in_order if scratch else Form(Kind.ROWS if deepest < rank else Kind.ELEMENTWISE, extents[:deepest])
-    if scratch:
-        stages = [node for node in nodes if node.op == "mark" and node.attr.kind == "stage" and node.shape]
-        if stages and _can_stage(host, stages, nodes, scratch) and all(level(stage) == deepest for stage in stages):
-            return Form(Kind.STAGED_ROWS, extents[:deepest], tuple(size for stage in stages for size in stage.shape))
-        scans = [node for node in loops if is_parallel_scan(node) and variables[-1] not in node.free]
-        if len(loops) == len(scans) == 1 and deepest == rank - 1:
-            return Form(Kind.ROW_SCANS, extents[:-1], (array,))
-        return in_order
-    folds = [node for node in nodes if is_long_fold(node)]
-    nested = any(map(is_long_fold, within(placement, [node for node in loops if node.op == "fold"])))
-    cooperates = not may_not_end(host, [element])
-    if deepest < rank:
-        if fits_locally(extents[deepest:]) and not folds and not nested:
-            return in_order
-        if all(map(is_short, loops)) and not any(map(is_long_fold, within(placement, loops))):
-            return Form(Kind.ELEMENTWISE, extents)
-        return Form(Kind.ROWS, extents[:deepest]) if cooperates else in_order
-    if (folds or nested) and cooperates:
-        if _runs_along(host, list(filter(is_long_fold, within(placement, loops))), variables[-1]):
-            return Form(Kind.ROWS, extents)
-        sure = all(nodes[fold] is Need.ALWAYS or placement.safe(fold) for fold in folds)
-        alike = len({(fold.args[0].extent, fold.depth) for fold in folds}) == 1
-        if sure and alike and host.knows(folds[0].args[0].extent):
-            return Form(Kind.COLUMNS, extents, (folds[0].args[0].extent,))
-    return Form(Kind.ELEMENTWISE, extents)
-
-
-def _innards(host: PlanBuilder, array: Node) -> list[Node]:
-    found: list[Node] = []
-    while array.op == "tabulate":
-        body, array = host.placement.body(array), array.args[1]
-        found += [node for node in body.inside if node is not array or node.op != "tabulate"]
-        found += evaluated(host.placement, body.captured, host.has)
-    return found
-
-
-def _can_stage(host: PlanBuilder, stages: Sequence[Node], nodes: dict[Node, Need], scratch: Sequence[Node]) -> bool:
-    """Whether the block can fill each of `stages` together, and needs no other memory."""
-    maps = [stage.args[0] for stage in stages]
-    inner = {level for each in maps for level in within(host.placement, [each]) if level.op == "tabulate"}
-    sure = all(
-        nodes[node] is Need.ALWAYS or host.placement.safe(node)
-        for node in nodes
-        if node in stages or is_long_fold(node)
-    )
-    whole = all(len(nest(each)[0]) == len(each.shape) and all(host.knows(size) for size in each.shape) for each in maps)
-    plain = not any(node.op in ("fold", "while") for node in nodes)
-    return sure and whole and plain and set(scratch) <= {*stages, *inner}
-
-
-def _runs_along(host: PlanBuilder, folds: Sequence[Node], last: Node) -> bool:
-    """Whether memory moves less if neighbouring threads take a fold's rounds, than if they take its results."""
-    moved = [0, 0]
-    for fold in folds:
-        for load in filter(is_element, within(host.placement, [fold])):
-            if {fold.args[0], last} <= load.free:
-                for side, var in enumerate((fold.args[0], last)):
-                    moved[side] += access_bytes(load, stride(host.b, load, var))
-    return moved[0] < moved[1]
-
-
-def schedule_maps(job: Job, form: Form) -> None:
-    if job.host.target.gpu and form.kind in (Kind.ELEMENTWISE, Kind.ROWS, Kind.COLUMNS, Kind.ONE_BY_ONE):
-        shape = job.writes[0].node.shape
-        is_nest = all(node.depth and node.shape == shape and len(nest(node)[0]) == len(shape) for node, _ in job.writes)
-        if is_nest and can_grant(job, {"tiled": TILES}) and not isinstance(matmul := Matmul.of(Nest(job)), str):
-            job.host.either(matmul.when, matmul.write, lambda: _schedule_form(job, form))
-        else:
-            schedule_tiled(job, lambda: _schedule_form(job, form))
+        if not host.attempt(partial(_on_cpu, planner, nest)):
+            one_by_one(job, nest.rank)
+    elif _has_sort(nest) and (found := sorted_rows(host, [write.node for write in job.writes])):
+        if not host.attempt(partial(sort_rows, job, found)):
+            one_by_one(job, nest.rank)
+    elif stages := _row_stages(nest):
+        _staged(planner, nest, stages)
     else:
-        _schedule_form(job, form)
+        candidates, refusals = candidates_for(nest)
+        choose(job, [*candidates, *([_apart(planner, nest)] if _may_be_stored(nest) else [])], refusals)
 
 
-def _schedule_form(job: Job, form: Form) -> None:
-    host, rank = job.host, len(form.extents)
-    match form.kind:
-        case Kind.ELEMENTWISE | Kind.ROWS | Kind.ONE_BY_ONE if not host.target.gpu:
-            cpu.maps(job, rank)
-        case Kind.ELEMENTWISE:
-            elementwise(job)
-        case Kind.ROWS:
-            rows(job, rank)
-        case Kind.COLUMNS:
-            columns(job)
-        case Kind.STAGED_ROWS:
-            _staged_rows(job, form)
-        case Kind.ROW_SCANS if scan := scan_of(host, (domain := Domain(job, rank)).elements):
-            row_scans(job, domain, scan)
-        case Kind.SORTS if found := sorted_rows(host, [write.node for write in job.writes]):
-            sort_rows(job, found)
-        case Kind.COLUMN_SCANS:
-            variables = [host.b.var(extent) for extent in form.extents]
-            axis = scanned_axis(host, opened(host, job.writes[0].node, variables), variables[:-1]) or 0
-            for write in job.writes:
-                (column_scans if host.target.gpu else cpu.column_scans)(job._replace(writes=[write]), axis)
-        case _:
-            one_by_one(job, rank)
+def _has_sort(nest: Nest) -> bool:
+    return any(node.op == "sort" for each in nest.loops for node in each.outermost)
 
 
-def _staged_rows(job: Job, form: Form) -> None:
+def _may_be_stored(nest: Nest) -> bool:
+    """Whether there is more to the nest than one level of folds and what is made of them."""
+    if nest.host.is_apart or nest.host.one_launch or not any(each.folds for each in nest.loops):
+        return False
+    if any(node.op == "positions" for each in nest.loops for node in each.scratch):
+        return False  # a Filter's count is what bounds the memory that a thread needs for it
+    levels = {(each.row_shape, each.runs_along, node.depth) for each in nest.loops for node in each.long if each.folds}
+    return len(levels) > 1 or any(len(each.row_shape) < len(each.array.shape) or each.scratch for each in nest.loops)
+
+
+def _store_apart(planner: Planner, job: Job) -> None:
     host = job.host
-    elements = Domain(job, len(form.extents)).elements
-    stages = [node for node in evaluated(host.placement, elements, host.has) if node.op == "mark" and node.shape]
-    fits = h.every(*(h.call("le", host.count(stage.shape), STAGE_ELEMENTS // len(stages)) for stage in stages))
-    if fits == 0:
-        host.log.warn(
-            stages[0].attr.node, "This stage is too large for shared memory, so it is computed where it is used"
+    stored = distributed(host.b, [write.node for write in job.writes], host.log, host.has)
+    host.is_apart = True
+    try:
+        planner.store([Write(node, write.target) for node, write in zip(stored, job.writes)])
+    finally:
+        host.is_apart = False
+
+
+def _apart(planner: Planner, nest: Nest) -> Candidate:
+    """Each pass is then a kernel of its own, which is taken to be a good one."""
+    job, host, rows = nest.job, nest.host, nest.rows
+    passes = rows.passes
+    lengths = [length for each in passes if (length := rows.length(each.var)) is not None]
+    row = Axis.of("row", rows.count, rest=Level.BLOCK_Y)
+    layout = Layout((row, Axis.of("column", h.largest(*lengths or [1]), (Level.THREAD_X, 1), rest=Level.BLOCK_X)))
+
+    def work() -> Work:
+        traffic, sweeps = (
+            Traffic(host, []),
+            [[root for root in each.roots if root not in rows.crossed] for each in passes],
         )
+        scans = [[node] for node in rows.nodes if takes_scratch(node)]
+        for at, roots in enumerate([*sweeps, rows.crossed, *scans, *scans]):
+            traffic.add([], roots, (), rows.folds, at, lambda _: 1)
+        outputs = [*rows.scalars, *(output for each in passes for output in each.outputs)]
+        traffic.add([], rows.elements, [(each.write, each.indices) for each in outputs], rows.folds, 0, lambda _: 1)
+        found = traffic.work(len(passes) + len(scans) + bool(rows.down) + bool(rows.scalars))
+        return found._replace(serial=1, efficiency=1 / _STORING)
+
+    says = "each inner loop is stored by a kernel of its own, which can use the whole device"
+    return Candidate(
+        "stored apart", lambda _: says, [layout], work(), partial(_store_apart, planner, job), takes_hints=job.allows()
+    )
+
+
+def _on_cpu(planner: Planner, nest: Nest) -> None:
+    """A task keeps a row, or a strip of short columns, in its cache. Folds that read across those are stored first."""
+    job, host, loops = nest.job, nest.host, nest.loops[0]
+    if (
+        loops.scratch
+        and not loops.element.shape
+        and (axis := scanned_axis(host, loops.element, loops.variables[:-1])) is not None
+    ):
+        cpu.column_scans(job, axis)
+    elif not _may_be_stored(nest) or all(each.leads and (each.runs_along or not each.folds) for each in nest.loops):
+        cpu.maps(job, nest.rank)
+    else:
+        axis = cpu.passed_axis(loops) if nest.has_one_shape and not job.hints else None
+        fits = 0 if axis is None else cpu.has_short_columns(nest, axis)
+        host.either(fits, partial(cpu.column_passes, job, axis or 0), partial(_store_apart, planner, job))
+
+
+def _row_stages(nest: Nest) -> list[Node]:
+    """The Pipes in a row, if the block can fill each together and needs no other memory."""
+    host, loops = nest.host, nest.loops
+    if not any(node.op == "mark" for each in loops for node in each.scratch) or not all(each.leads for each in loops):
+        return []
+    rows = nest.rows
+    stages = [node for node in rows.nodes if node.op == "mark" and node.attr.kind == "stage" and node.shape]
+    maps = [stage.args[0] for stage in stages]
+    inner = {level for level in within(host.placement, maps) if level.op == "tabulate"}
+    nodes = evaluated(host.placement, rows.roots, host.has)
+    scratch = set(filter(takes_scratch, within(host.placement, nodes)))
+    is_whole = all(len(map_levels(each)[0]) == len(each.shape) and all(map(host.knows, each.shape)) for each in maps)
+    is_plain = not any(node.op in ("fold", "while") for node in nodes) and scratch <= {*stages, *inner}
+    is_alike = len({len(each.row_axes) for each in loops}) == 1 and all(rows.var in stage.free for stage in stages)
+    return stages if is_whole and is_plain and is_alike and all(map(rows.is_sure, [*stages, *rows.folds])) else []
+
+
+def _staged(planner: Planner, nest: Nest, stages: Sequence[Node]) -> None:
+    job, host, staged = nest.job, nest.host, RowLayouts(nest.rows).staged(stages)
+    if staged.when == 0:
+        message = "This stage is too large for shared memory, so it is computed where it is used"
+        host.log.warn(stages[0].attr.node, message)
 
     def recompute() -> None:
         for write in job.writes:
-            node = unstaged(host, write.node, inner_only=True)
-            schedule_maps(job._replace(writes=[Write(node, write.target)]), form_of(host, node))
+            own = Write(unstaged(host, write.node, inner_only=True), write.target)
+            schedule_nest(planner, Nest(job._replace(writes=[own])))
 
-    host.either(fits, lambda: rows(job, len(form.extents), staged=True), recompute)
+    host.either(staged.when, partial(choose, job, [staged, thread_per_row(job, nest.rank)], ordered=True), recompute)

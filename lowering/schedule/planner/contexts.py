@@ -8,7 +8,7 @@ from ikun.lowering.schedule.codegen.kernel_writer import Write
 from ikun.lowering.schedule.codegen.plan_builder import Stored
 from ikun.lowering.schedule.codegen.thread_codegen import may_not_end
 from ikun.lowering.schedule.codegen.unstage import as_map, unstaged
-from ikun.lowering.schedule.gpu.rows import rows
+from ikun.lowering.schedule.gpu.recipes import whole_array
 from ikun.lowering.schedule.gpu.tiles.stages import stages_on_chip
 from ikun.lowering.schedule.host.planner import Planner
 from ikun.lowering.schedule.host.streams import can_fork, forked
@@ -99,4 +99,4 @@ def _as_one_launch(planner: Planner, mark: Mark, write: Write) -> None:
         return
     # Folds of whole arrays have the rest wait for them, which only the threads of one block can do.
     with planner.job([Write(whole, write.target)], []) as job:
-        rows(job, 0)
+        whole_array(job)

@@ -1,42 +1,45 @@
 """One request to the planner: goes through the nodes that it needs, and groups them into kernels."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
+from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.forms import (
     inputs_of,
     is_for_host,
     is_loop,
     is_parallel_fold,
     is_parallel_scan,
+    is_rounded,
     is_work,
     results_of,
     same_sort,
 )
-from ikun.lowering.analysis.offsets import volume
+from ikun.lowering.analysis.offsets import is_reshape, volume
 from ikun.lowering.analysis.ranges import is_count
 from ikun.lowering.array.fuse import LONGEST_CHOICE
 from ikun.lowering.schedule import cpu
+from ikun.lowering.schedule.analysis.rows import Loops
 from ikun.lowering.schedule.analysis.scans import Scan, filter_of, scan_of
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import Stored
 from ikun.lowering.schedule.codegen.unstage import as_map
 from ikun.lowering.schedule.gpu.maps import one_by_one
-from ikun.lowering.schedule.gpu.rows_and_columns import crosses
+from ikun.lowering.schedule.gpu.recipes import whole_array
 from ikun.lowering.schedule.gpu.scans import whole_scan
 from ikun.lowering.schedule.gpu.sorting import sort_rows, sorted_rows
-from ikun.lowering.schedule.gpu.whole_reduction import whole_fold
+from ikun.lowering.schedule.host.lazy_arrays import surely_read
 from ikun.lowering.schedule.host.planner import Planner
 from ikun.lowering.schedule.planner import contexts, loops
-from ikun.lowering.schedule.planner.choose import Kind, form_of
-from ikun.lowering.schedule.planner.row_chains import chained, stores_of
+from ikun.lowering.schedule.planner.fusion import chained
 from ikun.lowering.schedule.planner.scatters import plan_scatter, runs_in_parallel
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import CONTEXTS, Node, whole_of
+from ikun.model.ir.node import CONTEXTS, Node, nest, subscripts, walk, whole_of
 from ikun.model.ir.scalars import I64
 
+_A_PIPE = "it is a Pipe"
 _MOST_SIBLINGS = 32  # folds in one kernel: each takes registers and shared memory
 SIBLINGS = Rule("fuse siblings", "Maps or folds over one range share a kernel, and read their inputs once.")
 _EPILOGUE = Rule("fuse into fold", "What is computed from a fold's result is computed by the block that finishes it.")
@@ -50,13 +53,14 @@ class KernelGrouper:
         self.planner, self.host, self.nodes = planner, planner.host, nodes
         self.writes = [self._as_written(write) for write in writes]
         self.roots = dict.fromkeys([*(write.node for write in self.writes), *nodes])
-        self.order = self.host.placement.here(self.roots, self.host.is_settled)
+        self.order = self.host.placement.here([*self.roots, *surely_read(self.host, self.roots)], self.host.is_settled)
         # What goes on a stream of its own is started first, so that the rest runs beside it.
         self.order.sort(key=lambda node: not (node.op == "mark" and node.attr.kind == "async"))
         self.users: dict[Node, set[Node]] = defaultdict(set)
         self.wanted: dict[Node, list[Stored]] = defaultdict(list)
         self.written: set[Stored] = set()
         self.waiting: set[Node] = set()  # left to a user, which may take it into its own kernel
+        self.unneeded: set[Node] = set()  # every user has computed it for itself
         self.final_maps: list[Node] = []  # nothing else here needs them, so they wait for their siblings
         for node, target in self.writes:
             self.wanted[node].append(target)
@@ -67,13 +71,27 @@ class KernelGrouper:
                 self.wanted[node.args[0]] += self.wanted[node][:1]
                 if node.attr.kind == "stage":
                     planner.stage_names[node.args[0]] = str(node.attr.setting)
+                planner.why_stored[node.args[0]] = str(node.attr.setting) if node.attr.kind == "stored" else _A_PIPE
 
     def _as_written(self, write: Write) -> Write:
         """Fields of a record, views, and choices that the device makes, are written by a map like any other."""
         host, node = self.host, write.node
+        if stored := self._reshaped(write):
+            return Write(stored, write.target)
         listed = node.op == "stack" and len(node.args) <= LONGEST_CHOICE and len(node.shape) > 1
         mapped = write.target.field or listed or node.op in ("index", "sort") or self._is_chosen_on_device(node)
         return Write(as_map(host, node), write.target) if node.shape and node.op != "tabulate" and mapped else write
+
+    def _reshaped(self, write: Write) -> Node | None:
+        """The stored map of which an output is all or the start. That can then be stored in the output itself."""
+        host, (variables, element) = self.host, nest(write.node)
+        stored, buffer = subscripts(element)[0], host.buffers[write.target.buffer]
+        if not is_element(element) or stored.op != "mark" or stored.attr.kind != "stored" or host.has(stored):
+            return None
+        is_free = buffer.role == "output" and buffer.name not in host.counts and not write.target.field
+        is_exact = is_rounded(stored) or sum(stored in node.args for node in walk(host.program.roots)) == 1
+        is_whole = len(set(variables)) == len(write.node.shape) and is_reshape(host.b, write.node, element)
+        return stored if is_free and is_exact and is_whole and not stored.fallible else None
 
     def _is_chosen_on_device(self, node: Node) -> bool:
         """Whether it is better to compute both arms of a choice than to wait for its condition."""
@@ -83,7 +101,7 @@ class KernelGrouper:
     def run(self) -> None:
         host = self.host
         for at, node in enumerate(self.order):
-            if host.is_settled(node) or whole_of(node) in self.waiting:
+            if host.is_settled(node) or whole_of(node) in self.waiting or node in self.unneeded:
                 continue
             if self._can_wait(node):
                 self.waiting.add(node)
@@ -164,6 +182,7 @@ class KernelGrouper:
             self._branch(node)
         elif node.op == "tabulate":
             self._stage(node)
+            return
         elif node.op == "scatter":
             self._scatter(node)
         elif node.op == "sort":
@@ -177,41 +196,22 @@ class KernelGrouper:
 
     def _stage(self, node: Node) -> None:
         """Computes a map that others read; with it, those of them that can go on with the same rows."""
-        later = (each for each in self.order if not self._overwrites(each))
-        chain = chained(self.planner, node, later, self.users) if stores_of(self.users, node) else {}
-        writes = {each: self._writes_for(each) for each in chain}
-        across = [Write(chain[each], write.target) for each in chain for write in writes[each]]
-        marks = {
-            mark: Write(chain[each], writes[each][0].target) for each in chain for mark in stores_of(self.users, each)
-        }
-        crossing = self._crossing(across, marks)
-        if len(chain) < 2 and not crossing:
-            self._maps(self._same_stage(node))
+        stored, later = self._same_stage(node), (each for each in self.order if not self._overwrites(each))
+        chain = chained(self.planner, stored, later, self.users, self.roots)
+        if set(chain) == set(stored):
+            self._maps(stored)
             return
         self.host.log.fired(_ROW_CHAIN, frozenset[str]().union(*(each.origins for each in chain)))
-        down = [write for each in crossing for write in self._writes_for(each)]
-        self.planner.crossed(across, down, marks) if down else self.planner.maps(across)
-        self._done([*down, *(write for each in chain for write in writes[each])])
-
-    def _crossing(self, across: Sequence[Write], marks: Mapping[Node, Write]) -> list[Node]:
-        """The outputs that fold down the columns of what `across` reads, and need nothing more than it gives."""
-        host, found = self.host, []
-        for node in self.roots if across else ():
-            if node.op != "tabulate" or len(node.shape) != 1 or host.has(node) or self._overwrites(node):
-                continue
-            needs = [each for each in host.placement.body(node).captured if each not in marks]
-            with host.scope() as scope:
-                scope.stored |= {mark: write.target for mark, write in marks.items()}
-                if not self.planner.pending(needs) and crosses(
-                    host, form_of(host, across[0].node), across, form_of(host, node), [Write(node, across[0].target)]
-                ):
-                    found.append(node)
-        return found
+        writes = [write for each, joined in chain.items() if joined for write in self._writes_for(each)]
+        self.planner.maps([Write(chain[each] or each, target) for each, target in writes])
+        self._done(writes)
+        self.unneeded.update(mark for each, joined in chain.items() if not joined for mark in (each, *self.users[each]))
 
     def _same_stage(self, node: Node) -> list[Node]:
         """`node`, and the other fields of its Pipe or the other maps of its shape that the compiler stores."""
-        stages = {user.attr for user in self.users[node] if user.op == "mark" and user.attr.kind not in CONTEXTS}
-        others = [mark.args[0] for mark in self.order if mark.op == "mark" and mark.attr in stages] if stages else []
+        stages = {user.attr[:2] for user in self.users[node] if user.op == "mark" and user.attr.kind not in CONTEXTS}
+        marks = (each for each in self.order if each.op == "mark" and each not in self.unneeded) if stages else ()
+        others = [mark.args[0] for mark in marks if mark.attr[:2] in stages]
         alike = (
             each for each in others if each.op == "tabulate" and (each.depth, each.shape) == (node.depth, node.shape)
         )
@@ -245,7 +245,7 @@ class KernelGrouper:
             alike = is_parallel_fold(node) and node.depth == first.depth and node.args[0].extent is extent
             if alike and not host.is_settled(node) and not self._can_wait(node) and len(folds) < _MOST_SIBLINGS:
                 folds.append(node)
-            elif is_work(node) or node.op in ("guard", "trap"):
+            elif (is_work(node) and node not in self.unneeded) or node.op in ("guard", "trap"):
                 more_work = True
         planner.size(extent)
         maps = self._maps_beside(folds) if host.target.gpu else []
@@ -261,7 +261,7 @@ class KernelGrouper:
             host.log.fired(SIBLINGS, origins)
         writes += [write for node in maps for write in self._writes_for(node)]
         with planner.job(list(map(planner.allocated, writes)), folds + maps) as job:
-            if not host.attempt(partial(whole_fold if host.target.gpu else cpu.whole_fold, job, folds)):
+            if not host.attempt(partial(whole_array if host.target.gpu else cpu.whole_fold, job, folds)):
                 one_by_one(job, 0)
         self._done(writes)
         host.scopes[-1].settled.update(() if finishes else folds)
@@ -278,7 +278,8 @@ class KernelGrouper:
             and volume(host.b, node.shape) is folds[0].args[0].extent
             and not self.planner.pending(list(host.placement.body(node).captured))
             and read & inputs_of(host.placement, [node])
-            and form_of(host, node).kind is Kind.ELEMENTWISE
+            and len(nest(node)[0]) == len(node.shape)
+            and not Loops(host, node).long
             and not self._overwrites(node)
         ]
 

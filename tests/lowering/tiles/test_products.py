@@ -74,7 +74,7 @@ def test_the_variant_follows_the_sizes():
     assert chosen(4096, 4096, 4096) == "tiled_128_x4"
     assert chosen(4096, 4097, 4096) == "tiled_128_x1"
     assert chosen(512, 512, 512) == "tiled_64_x4"
-    assert chosen(1 << 16, 64, 1 << 16) == "tiled_64_i64"
+    assert chosen(1 << 16, 64, 1 << 16) == "tiled_64_x4_i64"
     assert not any("tiled" in chosen(*skinny) for skinny in ((2, 4096, 4096), (4096, 4096, 1)))
 
 

@@ -78,7 +78,9 @@ def test_an_owned_array_may_take_a_stencil_of_another():
 
 
 def test_rows_past_the_end_raise_no_error():
-    subject = graph("12 // (shift(x, 1, 0) - x + y)", x="i32[h, w]", y="i32[h, w]")
+    subject = graph(
+        "12 // (shift(shift(x, 1, 0), 1, 1) - max(shift(x, 1, 1), shift(x, -1, 1)) + y)", x="i32[h, w]", y="i32[h, w]"
+    )
     assert "tile stencil" in rules(subject)
     given = inputs_of(subject, h=3, w=8, y=0)
     given["x"][:], given["y"][2] = [[1], [2], [3]], 1

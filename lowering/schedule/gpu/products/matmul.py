@@ -11,6 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ikun.lowering.analysis.narrow_values import Factor, narrowed
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Layout, Level
+from ikun.lowering.choice.prediction import Work
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.kernel.matrix_units import MatrixUnit
@@ -24,7 +27,7 @@ from ikun.lowering.schedule.gpu.products.matrices import Matrices
 from ikun.lowering.schedule.gpu.products.results import Joiner, Parts, store_results
 from ikun.lowering.schedule.gpu.products.staging import Corner, is_copied, stager
 from ikun.lowering.schedule.gpu.products.tilings import Tiling, Tilings, most_splits, shared_limit
-from ikun.lowering.schedule.gpu.tiles.grid import measure
+from ikun.lowering.schedule.gpu.tiles.grid import measure, tile_work, tiled
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -36,6 +39,7 @@ _ON_UNITS = Rule(
 )
 TILES = (64, 128)
 _NARROWEST, _MOST_PRODUCTS, _MOST_STAGES = 16, 4, 4
+_SPEEDUP = 8  # over a thread's own multiply-adds
 _BAND = 8  # rows of tiles that run together, so that their operands stay in the L2 cache
 _SHORTEST_SHARE = 512
 
@@ -289,3 +293,35 @@ class _Block:
             k.store(reading, None, k.prim("select", k.prim("lt", following, self.stages), following, 0))
         if copies:
             k.do("await_copies", 0)
+
+
+def on_matrix_units(nest: Nest) -> list[Candidate] | str:
+    if isinstance(matmul := Matmul.of(nest), str):
+        return matmul
+    flat, row, layouts = matmul.matrices.nest, matmul.matrices.row, []
+    for tiling in Tilings(matmul.tilings).reachable[:-1]:
+        rows, columns, across = (tiling.constants[name] for name in ("TILE_M", "TILE_N", "WARPS_N"))
+        down = tiling.constants["THREADS"] // WARP // across
+        # A lane holds pairs of neighbours in every eighth row and every fourth pair.
+        by_rows = (Level.THREAD_X, 8), (Level.REGISTER, rows // down // 8), (Level.THREAD_Y, down)
+        by_columns = (
+            (Level.VECTOR, 2),
+            (Level.THREAD_X, 4),
+            (Level.REGISTER, columns // across // 8),
+            (Level.THREAD_Y, across),
+        )
+        layouts.append(tiled(flat, row, by_rows, by_columns)._replace(when=tiling.when))
+
+    def work() -> Work:
+        plain = tile_work(
+            flat, row, dict.fromkeys((load for load in flat.loads if load.free - set(flat.variables)), TILES[-1])
+        )
+        return plain._replace(operations=h.call("floordiv", plain.operations, _SPEEDUP))
+
+    def says(layout: Layout) -> str:
+        rows, columns = (
+            axis.parts(Level.VECTOR, Level.REGISTER, Level.THREAD_X, Level.THREAD_Y) for axis in layout.axes[1:]
+        )
+        return f"a block multiplies a {rows} by {columns} tile on the matrix units, from operands in shared memory"
+
+    return [Candidate("matrix units", says, layouts, work(), matmul.write, matmul.when, nest.job.allows(tiled=TILES))]

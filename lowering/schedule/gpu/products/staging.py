@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from ikun.lowering.analysis.narrow_values import Factor
 from ikun.lowering.analysis.offsets import flat_offset
+from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, SMALL, Pointer, Value
-from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of, replaced
+from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.vector_access import Strip

@@ -1,11 +1,19 @@
 """Sorts and top-k on a GPU. What makes the keys, and what maps the results, is in the same kernels."""
 
+from collections.abc import Callable
+from functools import partial
+
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Axis, Layout, Level
+from ikun.lowering.schedule.analysis.traffic import once_through
 from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.codegen.sort_keys import MOST_SELECTED
 from ikun.lowering.schedule.gpu.sorting.by_rank import LONGEST_RANKED, by_rank
 from ikun.lowering.schedule.gpu.sorting.radix import by_radix
 from ikun.lowering.schedule.gpu.sorting.rows import SortedRows, sorted_rows
 from ikun.lowering.schedule.gpu.sorting.top_k import top_k
+from ikun.lowering.schedule.gpu.threads import THREADS
+from ikun.lowering.schedule.host.ranking import choose
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
 
@@ -17,12 +25,28 @@ def sort_rows(job: Job, rows: SortedRows) -> None:
     length, count = host.size(var.extent), host.size(kept)
     is_few = 0 if kept is var.extent else h.call("le", count, MOST_SELECTED)
     # A warp for each row would be mostly idle on a very short one.
-    longest_ranked = h.call("select", is_few, WARP, LONGEST_RANKED)
+    is_short = h.call("le", length, h.call("select", is_few, WARP, LONGEST_RANKED))
 
-    def long_rows() -> None:
-        host.either(is_few, lambda: top_k(job, rows), lambda: by_radix(job, rows))
+    def candidate(
+        name: str, says: str, write: Callable[[Job, SortedRows], None], lanes: h.Expr, when: h.Expr
+    ) -> Candidate:
+        row = Axis.of(
+            "row", host.size(rows.row.extent), (Level.THREAD_Y, h.call("floordiv", THREADS, lanes)), rest=Level.BLOCK_X
+        )
+        layout = Layout((row, Axis.of("column", length, (Level.THREAD_X, lanes), rest=Level.LOOP)))
+        return Candidate(
+            name, lambda _: says, [layout], once_through(job, [rows.sort]), partial(write, job, rows), when
+        )
 
-    def all_rows() -> None:
-        host.either(h.call("le", length, longest_ranked), lambda: by_rank(job, rows), long_rows)
-
-    host.either(host.unless_given(h.call("lt", 0, count)), all_rows, lambda: None)
+    candidates = [
+        candidate(
+            "sort by rank",
+            "a thread counts the keys of its row that come before its own",
+            by_rank,
+            h.clamp(length, 1, THREADS),
+            is_short,
+        ),
+        candidate("top-k", "a warp keeps the greatest keys in registers, and reads the row once", top_k, WARP, is_few),
+        candidate("radix sort", "blocks sort by one digit at a time, in shared memory", by_radix, THREADS, 1),
+    ]
+    host.either(host.unless_given(h.call("lt", 0, count)), partial(choose, job, candidates, ordered=True), lambda: None)

@@ -6,8 +6,8 @@ from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.kernel.ir import INDEX, SMALL
 from ikun.lowering.schedule.codegen.kernel_writer import Job, LaunchConfig
 from ikun.lowering.schedule.codegen.sort_keys import comes_before
-from ikun.lowering.schedule.gpu.maps import THREADS
 from ikun.lowering.schedule.gpu.sorting.rows import SortedRows, SortKernel
+from ikun.lowering.schedule.gpu.threads import THREADS
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 

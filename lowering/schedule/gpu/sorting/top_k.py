@@ -13,8 +13,8 @@ from ikun.lowering.plan import Let, Swap, While
 from ikun.lowering.schedule.codegen.kernel_writer import Job, LaunchConfig
 from ikun.lowering.schedule.codegen.sort_keys import MOST_SELECTED
 from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width
-from ikun.lowering.schedule.gpu.maps import THREADS, widths
 from ikun.lowering.schedule.gpu.sorting.rows import SortedRows, SortKernel
+from ikun.lowering.schedule.gpu.threads import THREADS, widths
 from ikun.lowering.target import WARP
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h

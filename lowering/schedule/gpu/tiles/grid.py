@@ -3,15 +3,16 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from ikun.lowering.choice.layout import Axis, Layout, Level
+from ikun.lowering.choice.prediction import Work
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, tolerates
-from ikun.lowering.schedule.codegen.kernel_writer import Job
+from ikun.lowering.schedule.analysis.traffic import Traffic
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.vector_access import Sink, Strip
-from ikun.model.ir.node import MarkKind, Node
-
-WIDTHS = (1, 2, 4, 8, 16)
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Node
 
 
 @contextmanager
@@ -116,6 +117,26 @@ class Output:
             sink.flush(start, count)
 
 
-def can_grant(job: Job, allowed: Mapping[MarkKind, Sequence[int]]) -> bool:
-    """Whether all the user's hints for this kernel are among those."""
-    return all(mark.setting in allowed.get(kind, ()) for kind, mark in job.hints.items())
+def tiled(
+    nest: Nest,
+    row: Node | None,
+    down: Sequence[tuple[Level, h.Expr]],
+    across: Sequence[tuple[Level, h.Expr]],
+    *more: Axis,
+    stacked: h.Expr = 1,
+) -> Layout:
+    """The layout of a grid of tiles, each of which is split in those ways. A block takes `stacked` planes."""
+    axes = [
+        Axis.of("plane", h.product(*map(nest.size, nest.planes(row))), (Level.THREAD_Y, stacked), rest=Level.BLOCK_X),
+        Axis.of("row", nest.size(row) if row else 1, *down, rest=Level.BLOCK_X),
+        Axis.of("column", nest.size(nest.column), *across, rest=Level.BLOCK_X),
+    ]
+    return Layout((*axes, *more))
+
+
+def tile_work(nest: Nest, row: Node | None, reuse: Mapping[Node, float], launches: h.Expr = 1) -> Work:
+    """For that layout. The threads make the loads in `reuse` together, and use each element that often."""
+    traffic = Traffic(nest.host, nest.planes(row), [row] if row else [], [nest.column])
+    stores = [(write, nest.variables) for write in nest.job.writes if len(write.node.shape) == len(nest.variables)]
+    work = traffic.add(nest.variables, nest.elements, stores, reuse=lambda load: reuse.get(load, 0)).work(launches)
+    return work._replace(serial=1) if reuse else work

@@ -1,63 +1,87 @@
 """A fold over a row of one array and a column of another, as in a matrix product, for any fold and any element."""
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 
 from ikun.lowering.analysis import cost
 from ikun.lowering.analysis.forms import evaluated
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Axis, Layout, Level
 from ikun.lowering.schedule.analysis.domain import Domain
 from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.analysis.products import folds_of, operands_of, with_flat_folds
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.gpu.maps import THREADS, widths
-from ikun.lowering.schedule.gpu.split_partials import Partials
-from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile
-from ikun.lowering.schedule.gpu.tiles.matmul_tile import TILES, Square, tiles_for
+from ikun.lowering.schedule.gpu.split_reduction import Partials
+from ikun.lowering.schedule.gpu.threads import THREADS, widths
+from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, tile_work, tiled
+from ikun.lowering.schedule.gpu.tiles.matmul_tile import SIDE, TILES, WIDTHS, Square, tiles_for
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 
 _PRODUCT = Rule("tile product", "A block stages rows and columns in shared memory; a thread folds a square of results.")
 NARROWEST = 16
-_FEW_TILES, _LONG_FOLD = 24, 512  # with so few tiles, folds this long must be split
 
 
-def product(axes: Nest, otherwise: Callable[[], None]) -> bool:
-    """Schedules the job if it has this shape. `otherwise` plans it for the sizes that tiles do not suit."""
-    job, host = axes.job, axes.host
-    if len(axes.shape) < 2 or not (nodes := folds_of(axes := with_flat_folds(axes))):
-        return False
-    folds = Folds(ThreadCodegen(KernelWriter(job, "_tiled"), axes.elements), nodes)
-    operands = next(filter(None, (operands_of(axes, folds, row) for row in axes.variables[-2::-1])), None)
-    if not operands or not (tiles := tiles_for(folds, operands.of_rows + operands.of_columns)):
-        return False
+def product(nest: Nest) -> list[Candidate] | str:
+    """`out[i, j] = f(fold(g(a[i, k], b[k, j]) for k))`: a block takes a square of results, and goes along `k`."""
+    job, host = nest.job, nest.host
+    if len(nest.shape) < 2 or not (nodes := folds_of(nest := with_flat_folds(nest))):
+        return "it is not a matrix of folds of one length"
+    folds = Folds(ThreadCodegen(KernelWriter(job, "_tiled"), nest.elements), nodes)
+    if not (operands := next(filter(None, (operands_of(nest, folds, row) for row in nest.variables[-2::-1])), None)):
+        return "no operand is shared along both the rows and the columns"
+    if not (tiles := tiles_for(folds, operands.of_rows + operands.of_columns)):
+        return "its folds carry too much for a square of them to fit registers"
+    allowed, row = [tile for tile in TILES if tile <= tiles[0]], operands.row
     can_split = len(nodes) == 1 and not host.one_launch and "tiled" not in job.hints
-    rows, columns, rounds = axes.size(operands.row), axes.size(axes.column), host.size(folds.extent)
-    if hint := job.hint("tiled", [tile for tile in TILES if tile <= tiles[0]]):
-        tiles, suits = [hint], h.call("lt", 0, rounds)
+    suits = h.call("lt", 0, rounds := host.size(folds.extent))
+    if asked := job.asked("tiled", allowed):
+        tiles = [asked]
     else:
-        busy = h.call("or", h.call("le", rounds, _LONG_FOLD), h.call("le", _FEW_TILES, _blocks(axes, operands.row, 64)))
-        wide = h.every(*(h.call("le", NARROWEST, size) for size in (rows, columns)))
-        suits = h.every(wide, h.call("lt", 0, rounds), 1 if can_split else busy)
-    sides = {operands.row: operands.of_rows, axes.column: operands.of_columns}
-    host.either(suits, lambda: _write(axes, Square(folds, sides, tiles), can_split), otherwise)
-    return True
+        suits = h.every(*(h.call("le", NARROWEST, nest.size(var)) for var in (row, nest.column)), suits)
+    sides = {row: operands.of_rows, nest.column: operands.of_columns}
+    splits = _splits(nest, folds, sides, tiles[-1]) if can_split else 1
+    busy = h.call("le", host.target.resident_blocks // 8, _blocks(nest, row, tiles[0]))
+    depth = Axis.of("k", rounds, (Level.BLOCK_Y, splits), rest=Level.LOOP)
+    layouts = [square_layout(nest, row, tile, depth)._replace(when=busy) for tile in tiles]
+    reuse = dict.fromkeys((load for load in nest.loads if load.free - set(nest.variables)), tiles[0])
+
+    def write() -> None:
+        job.hint("tiled", allowed)
+        _write(nest, Square(folds, sides, tiles), splits, busy)
+
+    def says(layout: Layout) -> str:
+        each, parts = layout.axes[-2].parts(Level.VECTOR, Level.REGISTER), layout.grid[1]
+        tile = h.product(each, SIDE)
+        split = f"; {parts} blocks split each fold" * (parts != 1)
+        return f"a block stages a {tile}-square's operands in shared memory; a thread has {each} by {each}{split}"
+
+    work = tile_work(nest, row, reuse, h.call("min", splits, 2))
+    return [Candidate("tiled product", says, layouts, work, write, suits, job.allows(tiled=allowed, vectorized=WIDTHS))]
+
+
+def square_layout(nest: Nest, row: Node, tile: int, *more: Axis) -> Layout:
+    run = min(4, tile // SIDE)
+    rest = (Level.THREAD_X, SIDE), (Level.REGISTER, tile // SIDE // run)
+    return tiled(nest, row, [(Level.REGISTER, run), *rest], [(Level.VECTOR, run), *rest], *more)
 
 
 def _blocks(axes: Nest, row: Node, tile: int) -> h.Expr:
     return h.product(axes.bands(row, tile), h.ceil_div(axes.size(axes.column), tile))
 
 
-def _splits(axes: Nest, square: Square) -> h.Expr:
+def _splits(axes: Nest, folds: Folds, sides: Mapping[Node, Sequence[Node]], tile: int) -> h.Expr:
     """Among how many blocks the fold of each of the smallest squares is shared."""
-    host, folds, tile = axes.host, square.folds, square.tiles[-1]
-    parts = [part for side in square.operands.values() for part in side]
+    host, parts = axes.host, [part for side in sides.values() for part in side]
     mixed = evaluated(host.placement, folds.elements, lambda node: node in parts or folds.var not in node.free)
     each_round = cost.Cost(tile * sum(part.dtype.bytes for part in parts), tile * tile * max(len(mixed), 1))
     shortest = cost.shortest_share(host.target, each_round.time)
     # So many registers leave room for only a few blocks on a multiprocessor.
-    return cost.splits(host.target, _blocks(axes, square.row, tile), 4 * THREADS, host.size(folds.extent), shortest)
+    return cost.splits(
+        host.target, _blocks(axes, next(iter(sides)), tile), 4 * THREADS, host.size(folds.extent), shortest
+    )
 
 
 def _leave_parts(axes: Nest, square: Square, totals: Values, splits: h.Expr) -> Partials:
@@ -77,10 +101,10 @@ def _leave_parts(axes: Nest, square: Square, totals: Values, splits: h.Expr) -> 
     return partials
 
 
-def _write(axes: Nest, square: Square, can_split: bool) -> None:
+def _write(axes: Nest, square: Square, splits: h.Expr, busy: h.Expr) -> None:
     code, k, job, tiles = square.code, square.k, axes.job, square.tiles
     axes.host.log.fired(_PRODUCT, job.origins)
-    splits = axes.host.let("splits", _splits(axes, square)) if can_split else 1
+    splits = axes.host.let("splits", splits)
     with block_tile(axes, code, square.row, square.tile, square.tile) as (top, left):
         totals = square.fold(top, left, splits != 1)
         partials = _leave_parts(axes, square, totals, splits) if splits != 1 else None
@@ -92,7 +116,6 @@ def _write(axes: Nest, square: Square, can_split: bool) -> None:
                 first = square.index(square.column, c, "column")
                 with code.when(k.prim("lt", first, code.index(square.column.extent))):
                     output.write(first, lambda lane: square.define(totals, r, c, lane))
-    busy = h.call("le", axes.host.target.resident_blocks // 8, _blocks(axes, square.row, tiles[0]))
     shapes = [
         LaunchConfig(
             [_blocks(axes, square.row, tile), splits],

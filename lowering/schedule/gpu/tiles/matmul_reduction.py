@@ -1,9 +1,9 @@
 """A fold along each row of a product, such as each point's nearest centre. The product is never stored."""
 
-from collections.abc import Callable
-
 from ikun.lowering.analysis import cost
 from ikun.lowering.analysis.forms import evaluated, is_long
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Axis, Layout, Level
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.domain import Domain
 from ikun.lowering.schedule.analysis.nest import Nest
@@ -11,52 +11,58 @@ from ikun.lowering.schedule.analysis.products import folds_of, operands_of, side
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.gpu.maps import THREADS, widths
-from ikun.lowering.schedule.gpu.split_partials import Partials
-from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile
-from ikun.lowering.schedule.gpu.tiles.matmul import NARROWEST
+from ikun.lowering.schedule.gpu.split_reduction import Partials
+from ikun.lowering.schedule.gpu.threads import THREADS, widths
+from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, tile_work
+from ikun.lowering.schedule.gpu.tiles.matmul import NARROWEST, square_layout
 from ikun.lowering.schedule.gpu.tiles.matmul_tile import SIDE, Square, tiles_for
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 
 _FOLDED = Rule("fold product", "A block takes the squares of a product along its rows in turn, and folds each at once.")
 _TILE = 64
-_FEWEST_ROWS = 32 * _TILE  # several folds are not split among blocks, so fewer rows would leave the device idle
 
 
-def folded_product(axes: Nest, otherwise: Callable[[], None]) -> bool:
-    """Schedules the job if it has this shape. `otherwise` plans it for the sizes that tiles do not suit."""
-    job, host = axes.job, axes.host
-    nodes = side_by_side(axes, list(filter(is_long, evaluated(host.placement, axes.elements, host.has)))[::-1])
-    if not nodes or len(nodes) == sum(map(is_long, axes.nodes)) or job.hints:
-        return False
-    code = ThreadCodegen(KernelWriter(job, "_tiled"), axes.elements)
+def folded_product(nest: Nest) -> list[Candidate] | str:
+    """`out[i] = f(fold(product[i, j] for j))`: a block takes the squares along its rows in turn."""
+    job, host = nest.job, nest.host
+    nodes = side_by_side(nest, list(filter(is_long, evaluated(host.placement, nest.elements, host.has)))[::-1])
+    if not nodes or len(nodes) == sum(map(is_long, nest.nodes)):
+        return "it is not a fold of folds"
+    code = ThreadCodegen(KernelWriter(job, "_tiled"), nest.elements)
     outer = Folds(code, nodes, host.b.var(nodes[0].args[0].extent))
-    whole = axes.of(outer.elements, outer.var)
-    if not outer.commutative or not (inner := folds_of(whole)):
-        return False
-    folds = Folds(code, inner)
-    operands = operands_of(whole, folds, axes.column)
-    if not operands or not tiles_for(folds, operands.of_rows + operands.of_columns):
-        return False
-    suits = h.every(
-        1 if len(nodes) == 1 else h.call("le", _FEWEST_ROWS, host.count(axes.shape)),
-        *(h.call("le", NARROWEST, axes.size(var)) for var in (axes.column, outer.var)),
-        h.call("lt", 0, host.size(folds.extent)),
+    whole = nest.of(outer.elements, outer.var)
+    folds = Folds(code, inner) if outer.commutative and (inner := folds_of(whole)) else None
+    operands = folds and operands_of(whole, folds, nest.column)
+    if not folds or not operands or not tiles_for(folds, operands.of_rows + operands.of_columns):
+        return "what it folds is not a product that can be tiled"
+    sides = {nest.column: operands.of_rows, outer.var: operands.of_columns}
+    blocks = h.product(nest.bands(None, 1), h.ceil_div(nest.size(nest.column), _TILE))
+    can_split = len(nodes) == 1 and not host.one_launch
+    splits = cost.splits(host.target, blocks, 4 * THREADS, nest.size(outer.var), _TILE) if can_split else 1
+    *others, column = square_layout(whole, nest.column, _TILE).axes
+    layout = Layout(
+        (*others, Axis.of("column", column.extent, *column.splits[:-1], (Level.BLOCK_Y, splits), rest=Level.LOOP))
     )
-    sides = {axes.column: operands.of_rows, outer.var: operands.of_columns}
-    host.either(suits, lambda: _write(axes, outer, Square(folds, sides, [_TILE])), otherwise)
-    return True
+    reuse = dict.fromkeys((load for load in whole.loads if load.free - set(whole.variables)), _TILE)
+    suits = h.every(
+        *(h.call("le", NARROWEST, nest.size(var)) for var in sides), h.call("lt", 0, host.size(folds.extent))
+    )
+    says = f"a block folds {_TILE} by {_TILE} squares of the product as it makes them, so the product is never stored"
+    work = tile_work(whole, nest.column, reuse, h.call("min", splits, 2))
+
+    def write() -> None:
+        _write(nest, outer, Square(folds, sides, [_TILE]), blocks, splits)
+
+    return [Candidate("folded product", lambda _: says, [layout], work, write, suits, job.allows())]
 
 
-def _write(axes: Nest, outer: Folds, square: Square) -> None:
+def _write(axes: Nest, outer: Folds, square: Square, blocks: h.Expr, splits: h.Expr) -> None:
     code, k, job = square.code, square.k, axes.job
     axes.host.log.fired(_FOLDED, job.origins)
     rows, columns = (code.index(var.extent) for var in (square.row, square.column))
-    host, blocks = axes.host, h.product(axes.bands(None, 1), h.ceil_div(axes.size(axes.column), _TILE))
-    splits = 1 if host.one_launch else cost.splits(host.target, blocks, 4 * THREADS, axes.size(square.column), _TILE)
-    domain, splits = Domain(job), host.let("splits", splits)
-    partials = Partials(outer, domain, splits, nodes=domain.folds) if len(outer.nodes) == 1 and splits != 1 else None
+    domain, splits = Domain(job), axes.host.let("splits", splits)
+    partials = Partials(outer, domain, splits, nodes=domain.folds) if splits != 1 else None
     with block_tile(axes, code, None, 1, _TILE) as (_, top):
         top.name, results = "top", outer.locals(square.each)
         with k.loop("r", 0, square.each, unroll="full") as r:

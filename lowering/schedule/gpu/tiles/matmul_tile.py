@@ -6,7 +6,7 @@ from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.nest import name_of
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
-from ikun.lowering.schedule.gpu.maps import THREADS
+from ikun.lowering.schedule.gpu.threads import THREADS
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.lowering.schedule.gpu.tiles.stager import Side, Stager, Tiles, contiguous_loads
 from ikun.model.ir.node import Node
@@ -29,8 +29,6 @@ def tiles_for(folds: Folds, operands: Sequence[Node]) -> list[int]:
     words = sum(max(part.dtype.bytes // 4, 1) for part in folds.parts)
     staged = sum(part.dtype.working.bytes for part in operands)
     if words > _MOST_WORDS or 2 * _room(TILES[0]) * staged > job.host.target.shared_bytes:
-        return []
-    if "vectorized" in job.hints and job.hints["vectorized"].setting not in WIDTHS:
         return []
     return [128, 64] if words == 1 and staged <= 12 else [64]
 

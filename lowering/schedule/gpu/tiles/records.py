@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from math import gcd, prod
 
 from ikun.lowering.analysis.forms import SHORT_LOOP, is_loop, is_short, needs_memory
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Axis, Layout, Level
 from ikun.lowering.kernel.ir import INDEX, Pointer, Value
 from ikun.lowering.plan import Record
 from ikun.lowering.schedule.analysis.domain import Domain
-from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, is_surely_stored
+from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_interleaved, is_load, is_surely_stored
+from ikun.lowering.schedule.analysis.traffic import once_through
 from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.gpu.maps import widths
+from ikun.lowering.schedule.gpu.threads import widths
 from ikun.lowering.target import VECTOR_BYTES, WARP, fits_locally
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -35,12 +38,6 @@ def _leading_axes(array: Node) -> int:
     return next(rank for rank in range(1, len(array.shape) + 1) if _is_small(array.shape[rank:]))
 
 
-def is_interleaved(host: PlanBuilder, buffer: str) -> bool:
-    """Whether whole records of `buffer` make strips that leave gaps between neighbouring threads' accesses."""
-    element = host.buffers[buffer].element
-    return isinstance(element, Record) and VECTOR_BYTES % element.bytes != 0
-
-
 def _own_items(job: Job, domain: Domain, nodes: Sequence[Node]) -> Items:
     """The buffers of which each thread reads only its own item, at places that are known once loops are unrolled."""
     host, items, others = job.host, Items(), set[str]()
@@ -58,24 +55,25 @@ def _own_items(job: Job, domain: Domain, nodes: Sequence[Node]) -> Items:
     return {buffer: count for buffer, count in items.items() if buffer not in others}
 
 
-def records(job: Job) -> bool:
-    """Schedules the job, if each thread reads or writes a record or a short row of its own."""
+def records(subject: Nest) -> list[Candidate] | str:
+    """`out[i] = f(x[i])`, where an item is a record or a short row: a block copies its items as plain words."""
+    job, no_items = subject.job, "its threads have no records or short rows of their own"
     host, rank = job.host, _leading_axes(job.writes[0].node)
     extents = job.writes[0].node.shape[:rank]
-    if job.hints or not all(node.shape[:rank] == extents and _is_small(node.shape[rank:]) for node, _ in job.writes):
-        return False
+    if not all(node.shape[:rank] == extents and _is_small(node.shape[rank:]) for node, _ in job.writes):
+        return no_items
     if not all(len(nest(node)[0]) >= rank for node, _ in job.writes):
-        return False
+        return no_items
     domain = Domain(job, rank)
     nodes = all_nodes(host, domain.elements)
     if not all(map(_is_brief, nodes)):
-        return False
+        return no_items
     written = {target.buffer: prod(size.attr for size in node.shape[rank:]) for node, target in job.writes}
     if sum(_fields(host, buffer) for buffer in written) != len(job.writes):
-        return False
+        return no_items
     read = _own_items(job, domain, nodes)
     if _reads_other_rows(host, domain, nodes, read):
-        return False
+        return no_items
     read, staged = (
         {buffer: count for buffer, count in items.items() if count * _fields(host, buffer) > 1}
         for items in (read, written)
@@ -83,16 +81,23 @@ def records(job: Job) -> bool:
     sizes = [count * host.buffers[buffer].element.bytes for buffer, count in [*read.items(), *staged.items()]]
     pays = any(count > 1 or is_interleaved(host, buffer) for buffer, count in (read | staged).items())
     if not pays or max(sizes) > _LARGEST_ITEM:
-        return False
+        return "its items are too large" if pays else no_items
     each = max(VECTOR_BYTES // gcd(size, VECTOR_BYTES) for size in sizes)
     threads = 4 * WARP if each * sum(sizes) <= _SHARED_FOR_A_THREAD else 2 * WARP
     if threads * each * sum(sizes) > host.target.shared_bytes:
-        return False
-    host.log.fired(_RECORDS, job.origins)
-    _Records(job, domain, each, threads, U8 if any(size % U32.bytes for size in sizes) else U32).write(
-        read, written, staged
+        return "its items do not fit shared memory"
+    word = U8 if any(size % U32.bytes for size in sizes) else U32
+    layout = Layout(
+        (Axis.of("item", domain.count, (Level.THREAD_X, threads), (Level.REGISTER, each), rest=Level.BLOCK_X),)
     )
-    return True
+
+    def write() -> None:
+        host.log.fired(_RECORDS, job.origins)
+        _Records(job, domain, each, threads, word).write(read, written, staged)
+
+    says = f"a block moves {each * threads} items through shared memory, so its accesses are wide and adjacent"
+    work = once_through(job, [write.node for write in job.writes])
+    return [Candidate("records", lambda _: says, [layout], work, write, takes_hints=job.allows())]
 
 
 def _reads_other_rows(host: PlanBuilder, domain: Domain, nodes: Sequence[Node], read: Items) -> bool:

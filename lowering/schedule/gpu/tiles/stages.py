@@ -2,20 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ikun.lowering.analysis.forms import evaluated
 from ikun.lowering.analysis.placement import Need
+from ikun.lowering.array.rewrite import replaced
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Level
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.domain import opened
-from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load, replaced
+from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load
 from ikun.lowering.schedule.analysis.taps import Border, Neighbourhood, Reach, Taps, widest
+from ikun.lowering.schedule.analysis.traffic import once_through
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
-from ikun.lowering.schedule.gpu.maps import THREADS
-from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, measure
+from ikun.lowering.schedule.gpu.threads import THREADS
+from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, measure, tiled
 from ikun.lowering.schedule.gpu.tiles.stencil import is_unrolled
 from ikun.lowering.schedule.gpu.tiles.windows import Tapping, Window, bounded, moved
 from ikun.lowering.schedule.host.planner import Planner
+from ikun.lowering.schedule.host.ranking import choose
 from ikun.lowering.target import VECTOR_BYTES
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -66,7 +72,15 @@ def stages_on_chip(planner: Planner, write: Write) -> bool:
             sizes = (stage.cells(height, width) * stage.dtype.bytes + VECTOR_BYTES for stage in stages.values())
             if sum(sizes) <= host.target.shared_bytes:
                 host.log.fired(_STAGES, axes.job.origins)
-                _write(axes, stages, output, height, width)
+                row, lanes = axes.variables[-2] if len(node.shape) > 1 else None, min(width, THREADS)
+                down = (Level.THREAD_X, THREADS // lanes), (Level.LOOP, height * lanes // THREADS)
+                layout = tiled(axes, row, down, [(Level.THREAD_X, lanes), (Level.LOOP, width // lanes)])
+                says = "a block keeps its tile of each stage, and the halo round it, in shared memory"
+                work, writer = (
+                    once_through(job, [each.args[0] for each in marks][:1]),
+                    partial(_write, axes, stages, output, height, width),
+                )
+                choose(job, [Candidate("stages on chip", lambda _: says, [layout], work, writer)])  # noqa: B023
                 return True
     return False
 

@@ -1,14 +1,20 @@
 """Stencils: a thread keeps a few columns by several rows in registers, so that neighbours share their loads."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ikun.lowering.analysis.forms import is_loop, needs_memory
+from ikun.lowering.array.rewrite import replaced
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Level
+from ikun.lowering.choice.prediction import Work
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.analysis.nest import Nest, is_surely_stored, replaced
+from ikun.lowering.schedule.analysis.nest import Nest, is_surely_stored
 from ikun.lowering.schedule.analysis.taps import Neighbourhood, Taps, is_unrollable, unrolled_work
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
-from ikun.lowering.schedule.gpu.maps import widths
-from ikun.lowering.schedule.gpu.tiles.grid import WIDTHS, Output, block_tile, can_grant
+from ikun.lowering.schedule.codegen.spans import WIDTHS
+from ikun.lowering.schedule.gpu.threads import widths
+from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, tile_work, tiled
 from ikun.lowering.schedule.gpu.tiles.windows import Registers, Tapping, cell_words
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.lowering.trace import Rule
@@ -38,11 +44,11 @@ def best_width(axes: Nest, groups: Sequence[Neighbourhood]) -> int:
 
 def _patch(axes: Nest, groups: Sequence[Neighbourhood]) -> tuple[int, int] | None:
     """The rows and columns for each thread: as many as its registers and a modest amount of code allow."""
-    mark, work = axes.job.hints.get("vectorized"), unrolled_work(axes.nodes, axes.variables)
-    best = int(mark.setting or 1) if mark else best_width(axes, groups)
+    asked, work = axes.job.asked("vectorized", WIDTHS), unrolled_work(axes.nodes, axes.variables)
+    best = asked or best_width(axes, groups)
     # Rows that share nothing still pay for the division that finds the tile.
     heights = (8, 4, 2, 1) if any(group.rows.halo for group in groups) else (2, 1) if len(axes.shape) > 1 else (1,)
-    for width in [best] if mark else [each for each in (best, best // 2) if each > 1]:
+    for width in [best] if asked else [each for each in (best, best // 2) if each > 1]:
         for height in heights:
             words = sum(cell_words(group, height, width) for group in groups)
             if words <= _MOST_WORDS and work * height * width <= _MOST_WORK:
@@ -50,18 +56,41 @@ def _patch(axes: Nest, groups: Sequence[Neighbourhood]) -> tuple[int, int] | Non
     return None
 
 
-def stencil(axes: Nest) -> bool:
-    """Schedules the job, if most of its loads are of the element's neighbours."""
-    job, host = axes.job, axes.host
-    if is_narrow(axes) or not is_unrolled(axes.nodes) or not can_grant(job, {"vectorized": WIDTHS}):
-        return False
-    taps, loads = Taps(host, axes.variables), [load for load in axes.loads if axes.column in load.free]
+def stencil(nest: Nest) -> list[Candidate] | str:
+    """`out[i, j] = f(x[i + p, j + q], ...)`, where the shifts are small, and may be clamped, wrapped or guarded."""
+    job, host = nest.job, nest.host
+    if is_narrow(nest) or not is_unrolled(nest.nodes):
+        return "its rows are very short" if is_narrow(nest) else "its loops are too long to unroll"
+    taps, loads = Taps(host, nest.variables), [load for load in nest.loads if nest.column in load.free]
     groups = taps.neighbourhoods(load for load in loads if is_surely_stored(job, load))
     if not any(group.has_halo for group in groups) or 2 * sum(len(group.reads) for group in groups) < len(loads):
-        return False
-    if not (patch := _patch(axes, groups)):
-        return False
-    height, width = patch[0], job.hint("vectorized", WIDTHS) or patch[1]
+        return "most of its loads are not of an element's neighbours"
+    if not (patch := _patch(nest, groups)):
+        return "its window does not fit a thread's registers"
+    height, width = patch
+    across = (
+        h.call("min", h.call("ceil_pow2", h.ceil_div(nest.size(nest.column), width)), WARP) if taps.row else THREADS
+    )
+    tall = h.call("floordiv", THREADS, across)
+    bands = h.clamp(h.ceil_div(nest.size(taps.row), height), 1, tall) if taps.row else 1
+    down, stacked = [(Level.REGISTER, height), (Level.THREAD_Y, bands)], h.call("floordiv", tall, bands)
+    layout = tiled(nest, taps.row, down, [(Level.VECTOR, width), (Level.THREAD_X, across)], stacked=stacked)
+
+    def work() -> Work:
+        reuse = dict[Node, float]()
+        for group in groups:
+            uses = sum(unrolled_work([read.load], nest.variables) for read in group.reads) * height * width
+            reuse |= dict.fromkeys((read.load for read in group.reads), max(uses / cell_words(group, height, width), 1))
+        return tile_work(nest, taps.row, reuse)
+
+    says = f"a thread loads the cells round {height} rows by {width} columns once, so neighbours share their loads"
+    write = partial(_write, nest, taps, groups, height, width)
+    return [Candidate("stencil", lambda _: says, [layout], work(), write, takes_hints=job.allows(vectorized=WIDTHS))]
+
+
+def _write(axes: Nest, taps: Taps, groups: Sequence[Neighbourhood], height: int, width: int) -> None:
+    job, host = axes.job, axes.host
+    job.hint("vectorized", WIDTHS)
     host.log.fired(_STENCIL, job.origins)
     k = KernelWriter(job)
     code = Tapping(k, axes.elements)
@@ -96,7 +125,6 @@ def stencil(axes: Nest) -> bool:
     what = f"{height} rows of {columns}" if height > 1 else columns
     comment = f"Computes {job.targets}: each thread loads the cells round {what} once, into registers."
     k.launch(comment, _shapes(axes, taps.row, height, width))
-    return True
 
 
 def _shapes(axes: Nest, row: Node | None, height: int, width: int) -> list[LaunchConfig]:

@@ -1,20 +1,26 @@
 """A Repeat of a stencil: a warp keeps a tile and its halo in registers, and does several rounds for each launch."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import Cost
+from ikun.lowering.array.rewrite import replaced
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Level
 from ikun.lowering.kernel.builder import Operand, element_of
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.analysis.nest import Nest, is_surely_stored, replaced, tolerates
+from ikun.lowering.schedule.analysis.nest import Nest, is_surely_stored, tolerates
 from ikun.lowering.schedule.analysis.taps import Border, Neighbourhood, Reach, Taps, unrolled_work, widest
+from ikun.lowering.schedule.analysis.traffic import once_through
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig, Write
 from ikun.lowering.schedule.codegen.unstage import as_map
-from ikun.lowering.schedule.gpu.maps import widths
-from ikun.lowering.schedule.gpu.tiles.grid import block_tile, can_grant
+from ikun.lowering.schedule.gpu.threads import widths
+from ikun.lowering.schedule.gpu.tiles.grid import block_tile, tiled
 from ikun.lowering.schedule.gpu.tiles.stencil import THREADS, best_width, is_narrow, is_unrolled
 from ikun.lowering.schedule.gpu.tiles.windows import Registers, Tapping, bounded, cell_words, moved
 from ikun.lowering.schedule.host.planner import Planner
+from ikun.lowering.schedule.host.ranking import choose
 from ikun.lowering.target import WARP
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -25,7 +31,7 @@ _WIDTHS = (1, 2, 4)
 _MOST_WORDS = 160
 
 
-class _Layout(NamedTuple):
+class _Patch(NamedTuple):
     rounds: int
     height: int
     width: int
@@ -57,11 +63,16 @@ def several_rounds(planner: Planner, loop: Node, steps: Mapping[Node, Write], le
         axes = Nest(job._replace(hints={**job.hints, **hints}, origins=job.origins | loop.origins))
         suits = is_unrolled(axes.nodes) and not is_narrow(axes) and tolerates(axes.nodes, steps)
         fields = _fields(axes, list(steps)) if suits else None
-        if not fields or not (layout := _layout(axes, fields)):
+        if not fields or not (patch := _patch(axes, fields)):
             return None
         host.log.fired(_ROUNDS, axes.job.origins)
-        _Rounds(axes, fields, layout).write(h.call("min", left, layout.rounds))
-    return layout.rounds
+        row, write = axes.variables[-2] if len(axes.shape) > 1 else None, _Rounds(axes, fields, patch).write
+        down = (Level.REGISTER, patch.height), (Level.THREAD_Y, THREADS // WARP)
+        layout = tiled(axes, row, down, [(Level.VECTOR, patch.width), (Level.THREAD_X, WARP)])
+        says = f"a warp keeps a tile and its halo in registers, and does up to {patch.rounds} rounds for each launch"
+        work, rounds = once_through(job, maps), h.call("min", left, patch.rounds)
+        choose(axes.job, [Candidate("several rounds", lambda _: says, [layout], work, partial(write, rounds))])
+    return patch.rounds
 
 
 def _fields(axes: Nest, states: Sequence[Node]) -> _Fields | None:
@@ -92,12 +103,12 @@ def _fields(axes: Nest, states: Sequence[Node]) -> _Fields | None:
     return _Fields(changing, constants, rows, columns)
 
 
-def _layout(axes: Nest, fields: _Fields) -> _Layout | None:
+def _patch(axes: Nest, fields: _Fields) -> _Patch | None:
     job, groups = axes.job, [*fields.states, *fields.constants]
     work = unrolled_work(axes.nodes, axes.variables)
     traffic = sum(max(group.array.dtype.bytes, 4) for group in [*groups, *fields.states])
     hint, vector = job.hints.get("unrolled"), job.hints.get("vectorized")
-    if not can_grant(job, {"unrolled": range(2, WARP // 2 + 1), "vectorized": _WIDTHS}):
+    if not job.allows(unrolled=range(2, WARP // 2 + 1), vectorized=_WIDTHS):
         return None
     width = int(vector.setting or 1) if vector else min(best_width(axes, groups), _WIDTHS[-1])
     # More rounds gain nothing once the arithmetic takes longer than the memory.
@@ -112,32 +123,32 @@ def _layout(axes: Nest, fields: _Fields) -> _Layout | None:
             if lean and words <= _MOST_WORDS:
                 job.hint("unrolled", [rounds])
                 job.hint("vectorized", [width])
-                return _Layout(rounds, height, width)
+                return _Patch(rounds, height, width)
     return None
 
 
 class _Rounds:
     """Each round spoils the cells at the tile's edges, as far as the taps reach. Only the others are stored."""
 
-    def __init__(self, axes: Nest, fields: _Fields, layout: _Layout) -> None:
-        self.axes, self.fields, self.layout = axes, fields, layout
+    def __init__(self, axes: Nest, fields: _Fields, patch: _Patch) -> None:
+        self.axes, self.fields, self.patch = axes, fields, patch
         self.k = k = KernelWriter(axes.job)
         self.code = Tapping(k, axes.elements)
         self.row = axes.variables[-2] if len(axes.shape) > 1 else None
-        self.lanes = k.constant("WIDTH") if layout.width > 1 else k.const(1)
-        self.computed = layout.height + (layout.rounds - 1) * fields.rows.halo
-        self.lead = (layout.rounds - 1) * fields.rows.before  # computed rows above those that are stored
+        self.lanes = k.constant("WIDTH") if patch.width > 1 else k.const(1)
+        self.computed = patch.height + (patch.rounds - 1) * fields.rows.halo
+        self.lead = (patch.rounds - 1) * fields.rows.before  # computed rows above those that are stored
 
     def _margins(self, width: int) -> list[int]:
         """The columns at each side of a warp's tile that are not stored."""
-        return [-(-self.layout.rounds * reach // width) * width for reach in self.fields.columns[:2]]
+        return [-(-self.patch.rounds * reach // width) * width for reach in self.fields.columns[:2]]
 
     def write(self, rounds: h.Expr) -> None:
-        axes, code, k, layout, fields = self.axes, self.code, self.k, self.layout, self.fields
+        axes, code, k, patch, fields = self.axes, self.code, self.k, self.patch, self.fields
         margin, useful = k.constant("MARGIN"), k.constant("COLUMNS")
         length = code.index(axes.column.extent)
-        k.aligned.append(h.divides(layout.width, axes.size(axes.column)))
-        with block_tile(axes, code, self.row, layout.height, useful, stacked=True) as (top, left):
+        k.aligned.append(h.divides(patch.width, axes.size(axes.column)))
+        with block_tile(axes, code, self.row, patch.height, useful, stacked=True) as (top, left):
             if not self.row:
                 k.leave_if(k.prim("ge", left, length))
             own = k.add(left, k.mul(k.place("thread_index"), self.lanes))
@@ -150,7 +161,7 @@ class _Rounds:
             self.top = moved(k, top, -self.lead, name="start")
             windows, taps = [], dict[Node, Node]()
             for group in [*fields.states, *fields.constants]:
-                windows.append(window := Registers(code, group, self.computed, self.lanes, layout.width, whole=True))
+                windows.append(window := Registers(code, group, self.computed, self.lanes, patch.width, whole=True))
                 window.load(self.top, self.first, low=self.lead > 0, sides=group not in fields.states)
                 taps |= code.taps(window)
             states = windows[: len(fields.states)]
@@ -160,16 +171,16 @@ class _Rounds:
             k.leave_if(k.prim("or", k.prim("lt", self.column, left), k.prim("ge", self.column, end)))
             self._store(states, top)
         comment = (
-            f"Does up to {layout.rounds} rounds, into {axes.job.targets}: a warp keeps a tile in registers, "
+            f"Does up to {patch.rounds} rounds, into {axes.job.targets}: a warp keeps a tile in registers, "
             "and stores the COLUMNS in its middle, which the rounds leave right."
         )
-        k.launch(comment, list(map(self._shape, widths(layout.width))))
+        k.launch(comment, list(map(self._shape, widths(patch.width))))
 
     def _shape(self, width: int) -> LaunchConfig:
         before, after = self._margins(width)
         axes, useful, warps = self.axes, WARP * width - before - after, THREADS // WARP
         across = h.ceil_div(axes.size(axes.column), useful)
-        down = h.ceil_div(axes.bands(self.row, self.layout.height), warps)
+        down = h.ceil_div(axes.bands(self.row, self.patch.height), warps)
         blocks = h.product(across, down) if self.row else h.ceil_div(across, warps)
         return LaunchConfig([blocks], [WARP, warps], THREADS, {"WIDTH": width, "MARGIN": before, "COLUMNS": useful})
 
@@ -239,7 +250,7 @@ class _Rounds:
 
     def _store(self, states: Sequence[Registers], top: Value) -> None:
         code, k, axes = self.code, self.k, self.axes
-        with k.loop("r", 0, self.layout.height, unroll="full") as r:
+        with k.loop("r", 0, self.patch.height, unroll="full") as r:
             place = {axes.column: k.cast(self.column, INDEX)}
             if self.row:
                 place[self.row] = k.add(top, r, name="row")

@@ -1,16 +1,19 @@
 """A map that reads along another axis than it writes: a tile in shared memory turns the corner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ikun.lowering.analysis.forms import is_long
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Level
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.analysis.nest import Nest, name_of
+from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load, name_of
 from ikun.lowering.schedule.analysis.transposes import turned_operands
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
+from ikun.lowering.schedule.codegen.spans import WIDTHS
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width
-from ikun.lowering.schedule.gpu.maps import THREADS, widths
-from ikun.lowering.schedule.gpu.tiles.grid import WIDTHS, Output, block_tile, can_grant
+from ikun.lowering.schedule.codegen.vector_access import natural_width
+from ikun.lowering.schedule.gpu.threads import THREADS, widths
+from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, tile_work, tiled
 from ikun.lowering.schedule.gpu.tiles.stager import Side, Stager, Tiles
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -22,30 +25,50 @@ _NARROWEST = 16
 _SHARED_BYTES = 20 << 10  # leaves room for enough blocks on a multiprocessor
 
 
-def transposed(axes: Nest, otherwise: Callable[[], None]) -> bool:
-    """Schedules the job if it has this shape. `otherwise` plans it for the sizes that tiles do not suit."""
-    job, host = axes.job, axes.host
-    if any(map(is_long, axes.nodes)):
-        return False
-    choices = [(row, turned_operands(axes, row)) for row in axes.variables[:-1]]
-    row, operands = max(choices, key=lambda choice: len(choice[1]), default=(axes.column, []))
+def transposed(nest: Nest) -> list[Candidate] | str:
+    """`out[i, j] = f(x[j, i], ...)`: a block reads a tile along `i`, and writes it along `j`."""
+    job, host = nest.job, nest.host
+    if any(map(is_long, nest.nodes)):
+        return "it has long loops"
+    choices = [(row, turned_operands(nest, row)) for row in nest.variables[:-1]]
+    row, operands = max(choices, key=lambda choice: len(choice[1]), default=(nest.column, []))
     staged = sum(operand.dtype.working.bytes for operand in operands)
     fitting = [side for side in _SIDES if side * (side + 1) * staged <= host.target.shared_bytes]
-    if not operands or not fitting or not can_grant(job, {"tiled": fitting, "vectorized": WIDTHS}):
-        return False
-    if hint := job.hint("tiled", fitting):
-        _write(axes, row, operands, hint, hint)
-        return True
-    side = next((side for side in fitting if side * side * staged <= _SHARED_BYTES), fitting[-1])
-    height, width = _short(row), _short(axes.column)
-    if (height and width) or 1 in (height, width) or ((height or width) and job.hints):
-        return False
+    if not operands or not fitting:
+        return (
+            "its tiles do not fit shared memory" if operands else "nothing is read along another axis than is written"
+        )
+    side = job.asked("tiled", fitting) or next((n for n in fitting if n * n * staged <= _SHARED_BYTES), fitting[-1])
     # Along an axis that is known to be short, such as the channels of a pixel, so is the tile.
-    long = [var for var in (row, axes.column) if not _short(var)]
-    suits = h.every(*(h.call("le", _NARROWEST, axes.size(var)) for var in long))
-    other = side * side // 2 // (height or width) if height or width else side
-    host.either(suits, lambda: _write(axes, row, operands, height or other, width or other), otherwise)
-    return True
+    height, length = (0, 0) if job.asked("tiled", fitting) else (_short(row), _short(nest.column))
+    if (height and length) or 1 in (height, length):
+        return "its axes are too short"
+    other = side * side // 2 // (height or length) if height or length else side
+    rows, columns = height or other, length or other
+    width = min(job.asked("vectorized", WIDTHS) or natural_width(host, [(row, operands)], job.writes), rows, columns)
+    threads = min(THREADS, rows * columns // width)
+    lanes = min(columns // width, threads)
+    down = (Level.THREAD_X, threads // lanes), (Level.REGISTER, rows * lanes // threads)
+    layout = tiled(
+        nest, row, down, [(Level.VECTOR, width), (Level.THREAD_X, lanes), (Level.REGISTER, columns // width // lanes)]
+    )
+    loads = [node for node in all_nodes(host, operands) if is_load(host, node)]
+
+    def write() -> None:
+        job.hint("tiled", fitting), job.hint("vectorized", WIDTHS)
+        _write(nest, row, operands, rows, columns, width)
+
+    long = [
+        var for var, is_short in ((row, height), (nest.column, length)) if not is_short and "tiled" not in job.hints
+    ]
+    suits = h.every(*(h.call("le", _NARROWEST, nest.size(var)) for var in long))
+    says = f"a block turns a {rows} by {columns} tile in shared memory, so both its loads and its stores are coalesced"
+    work = tile_work(nest, row, dict.fromkeys(loads, 1))
+    return [
+        Candidate(
+            "transpose", lambda _: says, [layout], work, write, suits, job.allows(tiled=fitting, vectorized=WIDTHS)
+        )
+    ]
 
 
 def _short(var: Node) -> int:
@@ -54,12 +77,11 @@ def _short(var: Node) -> int:
     return 1 << max(extent.attr - 1, 0).bit_length() if extent.op == "const" and extent.attr < _NARROWEST else 0
 
 
-def _write(axes: Nest, row: Node, operands: Sequence[Node], rows: int, columns: int) -> None:
+def _write(axes: Nest, row: Node, operands: Sequence[Node], rows: int, columns: int, width: int) -> None:
     job, host, column = axes.job, axes.host, axes.column
     host.log.fired(_TRANSPOSE, job.origins)
     k = KernelWriter(job, "_tiled")
     code = ThreadCodegen(k, axes.elements)
-    width = min(choose_width(job, [Strip(code, row, operands)], job.writes), rows, columns)
     threads, line = min(THREADS, rows * columns // width), rows + 1
     each = rows * columns // threads
     shared = [k.shared(part.dtype.working, columns * line, f"{name_of(host, part)}_tile") for part in operands]

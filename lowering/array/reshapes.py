@@ -1,0 +1,65 @@
+"""Splits a map's axes where a reshape does, so that it fuses with the rows that it reads through that reshape."""
+
+from collections import Counter
+
+from ikun.lowering.analysis.cost import is_element
+from ikun.lowering.analysis.offsets import flat_offset, is_reshape, unflatten, volume
+from ikun.lowering.analysis.placement import checks
+from ikun.lowering.array.rewrite import Rewriter, Rules, replaced
+from ikun.lowering.trace import Log
+from ikun.model.ir.node import Node, nest, subscripts, walk
+from ikun.model.ir.polynomial import Polynomial
+from ikun.model.ir.program import Program
+
+RESHAPES = Rules()
+
+
+class _Splitter(Rewriter):
+    def __init__(self, program: Program, log: Log) -> None:
+        super().__init__(program.builder, RESHAPES, log)
+        marks = Counter(arg for node in walk(program.roots) for arg in node.args if arg.op == "mark" and not arg.free)
+        self.read_once = {
+            mark.attr for mark, uses in marks.items() if uses == 1 and mark.attr.kind == "stored" and mark.depth > 1
+        } - {mark.attr for mark, uses in marks.items() if uses > 1 or mark in program.roots}
+
+
+@RESHAPES.on("guard tabulate", "split axes")
+def _split_axes(rw: Rewriter, node: Node) -> Node | None:
+    """A map over a reshaped array of folds takes that array's axes, and so computes it in place of reading it."""
+    assert isinstance(rw, _Splitter)
+    b, (ok, array) = rw.b, node.args if node.op == "guard" else (rw.b.true, node)
+    variables, element = nest(array)
+    if array.free or len(set(variables)) != len(array.shape) or not variables or element.depth < 2:
+        return None
+    below = list(walk([element], lambda each: bool(each.free)))
+    if any(each.bound for each in below) or (is_element(element) and element.args[0].op != "input"):
+        return None  # the planner writes a plain reshape straight to its place
+    for load in filter(is_element, below):
+        stored = subscripts(load)[0]
+        if stored.op != "mark" or stored.attr not in rw.read_once or stored.shape == array.shape:
+            continue
+        inner, value = nest(stored.args[0])
+        if len(inner) == len(stored.shape) and is_reshape(b, array, load) and _has_as_many(rw, ok, array, stored):
+            own = [b.var(size) for size in stored.shape]
+            flat, stand_in = flat_offset(b, stored, own).build(b), b.state(load.dtype)
+            bindings = dict(zip(variables, unflatten(b, flat, array.shape)))
+            bindings[stand_in] = rw.substitute(value, dict(zip(inner, own)))
+            joined = b.tabulate(own, rw.substitute(replaced(b, [element], {load: stand_in})[0], bindings))
+            view = b.index(b.mark(stored.attr._replace(node=""), joined), *subscripts(load)[1])
+            return b.guard(ok, b.tabulate(variables, view))
+    return None
+
+
+def _has_as_many(rw: Rewriter, ok: Node, first: Node, second: Node) -> bool:
+    """Whether the arrays have as many elements, once `ok` has passed."""
+    gap = Polynomial.of(volume(rw.b, first.shape)) - Polynomial.of(volume(rw.b, second.shape))
+    conditions = (check.args[0] for check in checks(ok) if check.op == "if" and check.args[2].op == "trap")
+    gaps = [Polynomial.of(cond.args[0]) - Polynomial.of(cond.args[1]) for cond in conditions if cond.op == "eq"]
+    return not gap.terms or gap in gaps or gap * -1 in gaps
+
+
+def split_axes(program: Program, log: Log) -> Program:
+    if not log.target.gpu or all(root.depth < 2 for root in program.roots):
+        return program
+    splitter = _Splitter(program, log)
+    return splitter.program(program) if splitter.read_once else program

@@ -1,0 +1,1 @@
+"""What the scheduler chooses between: layouts, their predicted times, and the record of each choice."""

@@ -1,0 +1,296 @@
+"""Sees maps as rows: the axes that their long loops depend on pick a row, and each row is gone over in passes.
+
+    for row:                                   # any of the axes, as one
+        top = max(x[row, j] for j)             # a pass for each level of folds
+        total = sum(exp(x[row, j] - top) for j)
+        out[row, j] = ... for j                # and one for the outputs that have other axes
+        down[j] += ... for j                   # with which go the folds down the columns
+
+A fold of a whole array is one row. Nothing here says whether threads lie along the rows or across them.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from ikun.lowering.analysis.cost import access_bytes, is_element, operations
+from ikun.lowering.analysis.forms import (
+    Known,
+    evaluated,
+    is_long,
+    is_long_fold,
+    is_loop,
+    needs_memory,
+    takes_scratch,
+    within,
+)
+from ikun.lowering.analysis.offsets import flat_offset, stride, unflatten, volume
+from ikun.lowering.analysis.placement import Need, Placement
+from ikun.lowering.array.demand import demand
+from ikun.lowering.array.rewrite import replaced
+from ikun.lowering.schedule.analysis.domain import Domain, flat_indices, opened
+from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.schedule.codegen.register_cache import worth_keeping
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import MONOIDS, PRIMITIVES, Loop, Node, nest, subscripts
+from ikun.model.ir.polynomial import Polynomial
+from ikun.model.ir.scalars import I64
+
+
+class Loops:
+    """Those in an element of one map."""
+
+    def __init__(self, host: PlanBuilder, array: Node) -> None:
+        self.host, self.array, placement = host, array, host.placement
+        self.variables = [host.b.var(var.extent) for var in nest(array)[0]]
+        is_plain = len(self.variables) == len(array.shape) and not _has_loops(host, array)  # as most are
+        self.element = array if is_plain else opened(host, array, self.variables)
+        self.nodes = {} if is_plain else evaluated(placement, [self.element], host.has)
+        self.outermost = [node for node in self.nodes if is_loop(node) or needs_memory(node)]
+        inside = list(within(placement, self.outermost))
+        self.scratch, self.folds = list(filter(takes_scratch, inside)), list(filter(is_long_fold, inside))
+        self.long = [node for node in self.outermost if any(map(is_long, within(placement, [node])))]
+        self.row_axes = self._axes_of(self.long)
+
+    def _axes_of(self, loops: Sequence[Node]) -> tuple[int, ...]:
+        """A loop that depends on none is left to the threads, since only they can tell whether it is needed."""
+        every = range(len(self.variables))
+        own = ([at for at in every if self.variables[at] in loop.free] or every for loop in loops)
+        return tuple(sorted(set[int]().union(*own) or every))
+
+    def is_sure(self, loop: Node) -> bool:
+        """Whether `loop` is in no other, and may be run for every element."""
+        return loop in self.nodes and (self.nodes[loop] is Need.ALWAYS or self.host.placement.safe(loop))
+
+    @property
+    def rank(self) -> int:
+        """How many leading axes it takes to fix every loop."""
+        return 1 + max(self._axes_of(self.outermost), default=-1)
+
+    @property
+    def row_shape(self) -> tuple[Node, ...]:
+        return tuple(self.array.shape[at] for at in self.row_axes)
+
+    @property
+    def leads(self) -> bool:
+        """Whether the axes that pick a row come first."""
+        return self.row_axes == tuple(range(len(self.row_axes)))
+
+    @cached_property
+    def runs_along(self) -> bool:
+        """Whether the folds read nearer elements from one round to the next than from one row to the next."""
+        moved, last = [0, 0], self.variables[self.row_axes[-1]]
+        for fold in self.folds:
+            for load in filter(is_element, within(self.host.placement, [fold])):
+                if {fold.args[0], last} <= load.free:
+                    for side, var in enumerate((fold.args[0], last)):
+                        moved[side] += access_bytes(load, stride(self.host.b, load, var))
+        return moved[0] < moved[1]
+
+
+def _has_loops(host: PlanBuilder, array: Node) -> bool:
+    found: list[Node] = []
+    while array.op == "tabulate":
+        body, array = host.placement.body(array), array.args[1]
+        found += [node for node in body.inside if node is not array or node.op != "tabulate"]
+        found += evaluated(host.placement, body.captured, host.has)
+    return any(node.bound or (node.shape and node.op != "index") for node in found)
+
+
+def crosses(rows: Loops, columns: Loops) -> bool:
+    """Whether `columns` folds down the columns of what `rows` folds along, by built-in functions."""
+    b, folds = rows.host.b, [node for node in columns.long if node.op == "reduce" and node.attr in MONOIDS]
+    if not rows.folds or not folds or folds != columns.long or rows.scratch or columns.scratch:
+        return False
+    lengths = {fold.args[0].extent for fold in folds}, {fold.args[0].extent for fold in rows.folds}
+    is_turned = lengths == ({volume(b, rows.row_shape)}, {volume(b, columns.array.shape)})
+    is_level = len({fold.depth for fold in folds}) == 1 and all(map(columns.is_sure, folds))
+    is_across = rows.runs_along and not columns.runs_along and columns.row_shape == columns.array.shape
+    return is_turned and is_level and is_across and _has_only_rows_folds(columns)
+
+
+class Output(NamedTuple):
+    write: Write
+    indices: tuple[Node, ...]
+    element: Node
+
+
+class Pass(NamedTuple):
+    var: Node
+    roots: Sequence[Node]
+    folds: Sequence[Node] = ()
+    outputs: Sequence[Output] = ()
+
+
+class Rows(Domain):
+    """`elements` are those of `scalars`: the outputs that have one value for a row."""
+
+    def __init__(self, job: Job, loops: Sequence[Loops], whole: Sequence[Node] | None = None) -> None:
+        """`loops` are those of the job's writes, or none if there is one row; then `whole` are its folds."""
+        self.host = host = job.host
+        leader = next((each for each in loops if each.long), None)
+        self.job, self.extents, host.b.origins = job, leader.row_shape if leader else (), job.origins
+        self.var, self.indices = flat_indices(host, self.extents)
+        self.count = host.count(self.extents)
+        self._columns: dict[Node, Node] = {}
+        self.scalars: list[Output] = []
+        self.vectors: dict[Node, list[Output]] = defaultdict(list)  # by their column's variable
+        down = [write for write, own in zip(job.writes, loops) if leader and crosses(leader, own)]
+        for at, write in enumerate(job.writes):
+            if write not in down:
+                self._place(write, (loops[at] if loops[at].long else leader).row_axes if leader else ())
+        self.down = Domain(job._replace(writes=down)) if down else None
+        self.crossed: list[Node] = []  # what each fold down the columns takes from a row
+        if self.down:
+            column = {self.down.var: self.column(self.down.var.extent)}
+            self.crossed = [host.substitute(f.args[2], {f.args[0]: self.var, **column}) for f in self.down.folds]
+        self._forced = list(whole or ())
+        self._find_folds()
+        self._skip_unneeded_rounds()
+
+    def _place(self, write: Write, row_axes: Sequence[int]) -> None:
+        shape, b = write.node.shape, self.host.b
+        others = [size for at, size in enumerate(shape) if at not in row_axes]
+        var = self.column(volume(b, others)) if others else None
+        rows, columns = iter(self.indices), iter(unflatten(b, var, others) if var else ())
+        indices = tuple(next(rows if at in row_axes else columns) for at in range(len(shape)))
+        output = Output(write, indices, opened(self.host, write.node, indices))
+        (self.vectors[var] if var else self.scalars).append(output)
+
+    def column(self, extent: Node) -> Node:
+        """One variable for all passes over that extent, so that they share their nodes."""
+        return self._columns.get(extent) or self._columns.setdefault(extent, self.host.b.var(extent))
+
+    def _find_folds(self) -> None:
+        host, vectors = self.host, [each.element for outputs in self.vectors.values() for each in outputs]
+        self.elements = [each.element for each in self.scalars]
+        self.roots = [*self.elements, *vectors, *self.crossed]
+        needs = evaluated(host.placement, [*self.roots, *self._forced], host.has)
+        self.nodes = {node: need for node, need in needs.items() if node.free.isdisjoint(self._columns.values())}
+        self.folds = sorted(filter(is_long_fold, self.nodes), key=lambda node: (node.depth, node.serial))
+
+    def _skip_unneeded_rounds(self) -> None:
+        """A ragged fold behind a condition gets no rounds where that fails, so that every thread reaches it."""
+        b, placement = self.host.b, self.host.placement
+        if self.vectors or self.down or len({fold.depth for fold in self.folds}) != 1:
+            return
+        changed, everything = dict[Node, Node](), b.stack([b.force(each) for each in self.elements])
+        for fold in (each for each in self.folds if each.op == "reduce" and not self.is_sure(each)):
+            own, init, element = fold.args
+            if self.length(own) is None and placement.safe(init) and (needed := demand(b, placement, everything, fold)):
+                var, b.origins = b.var(b.choose(needed, own.extent, b.zero)), fold.origins
+                changed[fold] = b.reduce(fold.attr, var, init, self.host.substitute(element, {own: var}))
+        if changed:
+            self.rewrite(changed)
+
+    def rewrite(self, replacements: Mapping[Node, Node]) -> None:
+        """Puts other expressions in place of folds. The folds in those are then always run."""
+        b = self.host.b
+
+        def rewritten(outputs: Sequence[Output]) -> list[Output]:
+            elements = replaced(b, [each.element for each in outputs], replacements)
+            return [each._replace(element=element) for each, element in zip(outputs, elements)]
+
+        self.scalars, self.vectors = (
+            rewritten(self.scalars),
+            {var: rewritten(each) for var, each in self.vectors.items()},
+        )
+        self._forced = [*(fold for fold in self._forced if fold not in replacements), *replacements.values()]
+        self._find_folds()
+
+    def is_sure(self, node: Node) -> bool:
+        return self.nodes[node] is Need.ALWAYS or self.host.placement.safe(node)
+
+    def length(self, var: Node) -> h.Expr | None:
+        return self.host.size(var.extent) if self.host.knows(var.extent) else None
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every row reaches each fold just once: only then may rows share a warp or a barrier."""
+        others = [node for node in self.nodes if is_loop(node) and not is_long_fold(node)]
+        return all(map(self.is_sure, self.folds)) and not any(map(is_long_fold, within(self.host.placement, others)))
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether a row is nothing but those folds, of lengths that the host knows, and short expressions."""
+        others = within(self.host.placement, [node for node in self.nodes if node not in self.folds])
+        known = all(self.length(each.var) is not None for each in self.passes)
+        return bool(self.folds) and self.is_uniform and known and not any(map(is_long, others))
+
+    @property
+    def passes(self) -> list[Pass]:
+        levels: dict[tuple[int, Node], list[Node]] = defaultdict(list)
+        for fold in self.folds:
+            levels[fold.depth, fold.args[0].extent].append(fold)
+        found = [self.folding(folds) for folds in levels.values()]
+        vectors = {self.column(self.down.var.extent): [], **self.vectors} if self.down else self.vectors
+        for var, outputs in vectors.items():
+            crossed = self.crossed if self.down and var.extent is self.down.var.extent else []
+            found.append(Pass(var, [*(each.element for each in outputs), *crossed], (), outputs))
+        return found
+
+    def folding(self, folds: Sequence[Node]) -> Pass:
+        var = self.column(folds[0].args[0].extent)
+        renamed = (self.host.rebound(fold, var) for fold in folds)
+        elements = (fold.args[2:] if fold.op == "reduce" else Loop.of(fold).elements for fold in renamed)
+        return Pass(var, [element for each in elements for element in each], folds)
+
+    def needs_no_fold(self, output: Output) -> bool:
+        return not any(map(is_long, evaluated(self.host.placement, [output.element], self.host.has)))
+
+    def registers(self) -> int:
+        """How many values for each element would stay in registers between the passes."""
+        placement, passes = self.host.placement, self.passes
+        var, kept, most = passes[0].var, list[Node](), 0
+
+        def is_at_hand(node: Node) -> bool:
+            return var not in node.free or node in kept
+
+        for at, now in enumerate(passes):
+            later = [root for each in passes[at + 1 :] for root in each.roots]
+            kept += worth_keeping(placement, var, now.roots, later, kept)
+            live = evaluated(placement, later, is_at_hand)
+            most = max(most, sum(node in later or any(node in user.args for user in live) for node in kept))
+        return most + len(self.crossed)
+
+    def phase(self, each: Pass) -> Polynomial | None:
+        """If a pass only goes through arrays in order, and all from one offset: that offset."""
+        b, nodes = self.host.b, evaluated(self.host.placement, each.roots, lambda node: each.var not in node.free)
+        places = [subscripts(node) for node in nodes if is_element(node)]
+        places += [(output.write.node, list(output.indices)) for output in each.outputs]
+        starts = [flat_offset(b, *place) - Polynomial.atom(each.var) for place in places]
+        alike = bool(starts) and all(start == starts[0] for start in starts) and not any(map(is_loop, nodes))
+        return starts[0] if alike and all(each.var not in atom.free for atom in starts[0].atoms) else None
+
+
+def row_values(placement: Placement, each: Pass, known: Known) -> list[Node]:
+    """The largest parts of a pass that are the same for all its elements, take some work, and cannot fail."""
+    nodes = evaluated(placement, each.roots, known)
+    harmless, costly = set[Node](), set[Node]()
+    for node in (node for node in reversed(nodes) if each.var not in node.free):
+        is_pure = node.op in PRIMITIVES and node.op not in ("quotient", "remainder")
+        if (is_pure and all(arg in harmless or arg not in nodes for arg in node.args)) or placement.safe(node):
+            harmless.add(node)
+        if operations(node) > 1 or is_loop(node) or not costly.isdisjoint(node.args):
+            costly.add(node)
+    found: dict[Node, None] = {}
+
+    def stop(node: Node) -> bool:
+        if node in harmless and node in costly and not node.shape and not is_loop(node) and node.dtype is not I64:
+            found[node] = None
+        return node in found or known(node)
+
+    evaluated(placement, each.roots, stop)
+    return sorted(found, key=hash)
+
+
+def _has_only_rows_folds(columns: Loops) -> bool:
+    """Whether the folds inside those down the columns are the same for all columns, and always needed."""
+    body = columns.host.placement.body
+    inner = {fold: need for outer in columns.long for fold, need in body(outer).inside.items() if is_long(fold)}
+    is_level = set(columns.folds) <= {*columns.long, *inner}
+    return is_level and all(
+        need is Need.ALWAYS and fold.free.isdisjoint(columns.variables) for fold, need in inner.items()
+    )
