@@ -15,6 +15,8 @@ from pathlib import Path
 from time import perf_counter, sleep
 from typing import NamedTuple
 
+from ikun.model.editing.edit import nodes_at, with_preview
+
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 
 from PySide6.QtWidgets import QApplication, QWidget
@@ -28,7 +30,7 @@ from ikun.model.document.file import save
 from ikun.model.document.graph import Graph, Node
 from ikun.model.samples.recipes import with_size
 
-ROUNDS = 5
+ROUNDS, THUMBNAILS = 5, 12
 _PATIENCE, _POLL_SECONDS = 60, 0.0005
 
 
@@ -86,23 +88,31 @@ class Bench:
     def edits(self, path: Path) -> tuple[float, float]:
         """The median time of an edit, and of the longest hold of the UI thread after one.
 
-        An edit renames an output. Nothing is kept from one compile to the next, so any edit costs as much.
+        An edit renames an output. Nothing is kept from one compile to the next, so any edit costs as much. Some
+        nodes show thumbnails, and the Preview pane is open.
         """
+        self.window.docks.bring_up("Preview")
         document, view = self.open(path), self.panes.code.source.view
         output = next(
             node for node in document.graph.nodes() if node.kind == "Export" and not document.graph.uses(node.id)
         )
+        shown = nodes_at(document.graph, None)[-THUMBNAILS:]
+        document.apply("Show", {node.id: with_preview(node, thumbnail=True) for node in shown})
+        output = document.graph[output.id]
+        self.settle(0.2)
         times, holds = [], []
         for number in range(ROUNDS):
             renamed = {output.id: output.with_data(name=f"renamed{number}")}
             self.holds.clear()
             times.append(self.timed(lambda edit=renamed: document.apply("Rename", edit), lambda: view.listing, view))
-            self.settle()
+            self.settle(0.1)
             holds.append(max(self.holds))
         return statistics.median(times), statistics.median(holds)
 
     def steps(self) -> Iterator[tuple[float, str]]:
         """The median time of each step that changed something, in each of its views."""
+        self.window.docks.bring_up("Lowering")
+        self.settle()
         pane = self.panes.lowering
         views = {
             "graph": (pane.graph, lambda: pane.graph.diagram),

@@ -5,7 +5,7 @@
 
 Each editor and size has a process of its own and a 1600x1000 canvas, offscreen. Pans and drags are mouse events. The
 graph is a well-typed DAG of operators with 1.5 wires a node, and a thumbnail on one in five of ours.
-Memory, which has no target, is the process's resident size at the end, read
+Memory is the process's resident size at the end, read
 from /proc (Linux only); the compiler's worker process is listed apart.
 """
 
@@ -26,7 +26,7 @@ from typing import Any
 SIZES, WIDTH, HEIGHT, PITCH = (1000, 5000), 1600, 1000, (240, 130)
 THUMBNAIL_EVERY = 5  # of our nodes, one in so many shows its value
 # For each figure: how many times better than the peer's it must be, and its limit at 5,000 nodes.
-TARGETS = {"open": (20, 1000), "repaint": (50, 16), "pan": (8, 16), "drag 100": (8, 16)}
+TARGETS = {"open": (20, 1000), "repaint": (50, 16), "pan": (8, 16), "drag 100": (8, 16), "memory": (3, None)}
 LIMITS = {"select all": 500, "paste 1,000": 500, "delete 1,000": 500, "undo": 500, "start": 1500}
 Figures = dict[str, float]
 
@@ -271,7 +271,7 @@ def report(clock: str) -> bool:
             json.loads(in_process(__file__, "--clock", clock, "--measure", who, str(count))) for who in ("ours", "peer")
         )
         for name, value in ours.items():
-            if name in TARGETS:
+            if name in TARGETS and (name != "memory" or count == SIZES[-1]):  # in a small graph, it is mostly Qt's own
                 ratio, limit = TARGETS[name][0], TARGETS[name][1] if count == SIZES[-1] else None
                 target = f"{ratio}x" + (f", {limit} ms" if limit else "")
                 row(

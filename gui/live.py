@@ -14,6 +14,7 @@ from ikun.gui.worker import Worker
 from ikun.model.document.graph import Changes, Node
 from ikun.model.editing.edit import preview_of
 from ikun.model.errors import Diagnostic, Severity
+from ikun.model.importing.source import Source
 from ikun.model.ir.node import Foreign
 from ikun.runtime.worker.jobs import Analysis, Build, Code, Compile, Describe, LayOut, Selection, Thumbnail, Thumbnails
 from ikun.runtime.worker.wire import Failure
@@ -32,6 +33,7 @@ class Results:
     current: set[str] = field(default_factory=set)  # the targets that were compiled since the last edit
     skip: frozenset[str] = frozenset()
     trusted: frozenset[Foreign] = frozenset()
+    against: Source | None = None  # the Python function that runs are compared with, with the user's consent
 
 
 def saved_selection(node: Node) -> Selection:

@@ -98,11 +98,22 @@ def import_code(
 
 
 @app.command()
-def check(file: File, target: Annotated[Target | None, typer.Option(help="By default, every one.")] = None) -> None:
-    """Print a graph's errors and warnings."""
+def check(
+    file: File,
+    target: Annotated[Target | None, typer.Option(help="By default, every one.")] = None,
+    run: Annotated[bool, typer.Option("--run", help="Also run every entry point against the interpreter.")] = False,
+    against: Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Run them against your function.")] = None,
+    on: On = None,
+    trust: Trust = False,
+) -> None:
+    """Print a graph's errors and warnings; with --run, also check its results."""
     from ikun.cli import compiling
 
     compiling.check(file, target)
+    if run or against or on:
+        from ikun.cli import checking
+
+        checking.run(file, target, on, against, trust)
 
 
 @app.command()
@@ -179,7 +190,12 @@ def export(
 def run(
     file: File,
     on: On = None,
-    inputs: Inputs = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]FILE", help="A .npz of all inputs, or a .npy or a picture for one. Else, the samples."
+        ),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -196,7 +212,7 @@ def run(
     """Run a graph."""
     from ikun.cli import running
 
-    running.run(file, on, inputs, output, size or [], types or [], trust, Fixed((), fix_sizes, arch, checks))
+    running.run(file, on, inputs or [], output, size or [], types or [], trust, Fixed((), fix_sizes, arch, checks))
 
 
 @app.command()

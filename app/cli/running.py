@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ikun.cli import array_files, files
+from ikun.cli import array_files, files, input_files
 from ikun.cli.fixed import Fixed
 from ikun.cli.terminal import complain, say, table
 from ikun.lowering import explain
@@ -20,7 +20,7 @@ from ikun.runtime.measuring import copy_rate, time_kernel
 def run(
     file: Path,
     on: str | None,
-    inputs: Path | None,
+    given_files: Sequence[str],
     output: Path | None,
     sizes: Sequence[str],
     types: Sequence[str],
@@ -28,6 +28,7 @@ def run(
     fixed: Fixed,
 ) -> None:
     graph = files.load_with_sizes(file, sizes, types)
+    inputs = input_files.take(graph, given_files)
     files.check_output(output, graph, inputs)
     encode = array_files.encoder(output, elaborate(graph).checked().outputs) if output else None
     given = array_files.read_for_any_call(inputs, graph) if inputs else None

@@ -37,7 +37,7 @@ class CheckTable(Table):
 
     def _add_calls(self, calls: list[Call]) -> None:
         for call in calls:
-            item = self.add_row([call.sizes, ", ".join(call.entries) or "none", call.message])
+            item = self.add_row([call.sizes, ", ".join(call.entries) or "–", call.message])
             item.setIcon(0, icon(*VERDICT_ICONS[call.agrees]))
             self._calls[item] = call
 

@@ -44,7 +44,9 @@ class DevicePicker(QWidget):
         self._local: Sequence[DeviceInfo] = ()
         self._listed: dict[str, DeviceInfo] = {}
         self._current = self._best = ""
-        self.box = QComboBox(toolTip="Where to run", sizeAdjustPolicy=QComboBox.SizeAdjustPolicy.AdjustToContents)
+        self.box = QComboBox(toolTip="Where to run", minimumContentsLength=9)
+        self.box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+        self.box.view().setMinimumWidth(_WIDEST)
         self.box.setMaximumWidth(_WIDEST)
         self.address = _AddressField(placeholderText=FORM, minimumWidth=_WIDEST, accessibleName="Address")
         self.forget = tool_button("trash", "Forget this machine", self._forget)

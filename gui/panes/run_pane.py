@@ -10,6 +10,7 @@ from ikun.gui.live import Live
 from ikun.gui.panes.check_view import VERDICT_ICONS, CheckTable, MaskView
 from ikun.gui.panes.device_picker import DevicePicker
 from ikun.gui.panes.pane import Pane
+from ikun.gui.panes.reference_picker import ReferencePicker
 from ikun.gui.panes.tuning import TuningView
 from ikun.gui.widgets import Elided, Table, action, column, label, row
 from ikun.gui.widgets.banner import Banner
@@ -34,7 +35,7 @@ class RunPane(Pane):
         self.is_running = False
         self._passed_over = ""  # why a GPU that is here cannot be used
         self._has_changed = False  # since the run began
-        self.devices = DevicePicker()
+        self.devices, self.against = DevicePicker(), ReferencePicker(live)
         self.button, self.status, self.banner = QPushButton("Run"), Elided(), Banner()
         self.outcomes = Table(["Output", "Type", "Result"], most_rows=4, wide=2)
         self.times = Table(["Kernel", "Time", "Moves", "Of a copy"], most_rows=12)
@@ -56,7 +57,9 @@ class RunPane(Pane):
         self.note.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.note.setAlignment(Qt.AlignmentFlag.AlignTop)
         self.note.setMinimumSize(40, 16)
-        bar = row(self.devices, self.button, self.check_button, self.tune_button, None, margins=(6, 4), gap=8)
+        bar = row(
+            self.devices, self.against, self.button, self.check_button, self.tune_button, None, margins=(6, 4), gap=6
+        )
         results = column(self.outcomes, self.calls, self.times, self.note)
         results.setStretchFactor(self.note, 1)
         results.setStretchFactor(self.calls, 100)
@@ -70,6 +73,7 @@ class RunPane(Pane):
         self.outcomes.itemClicked.connect(lambda item: self.where.show_outcome(self._outcome_of(item)))
         self.tune_button.clicked.connect(self.tune.trigger)
         self.devices.chosen.connect(self._reset)
+        self.against.chosen.connect(self._reset)
         self.devices.advised.connect(self.banner.say)
         for table in (self.outcomes, self.times):
             table.itemClicked.connect(self._reveal)
@@ -155,12 +159,13 @@ class RunPane(Pane):
         if self.live.runner.has(Tune) or self.live.runner.has(CheckAll):
             self.stop()
         if device := self._begin(self._run):
-            job = Run(self._named(device), self.live.results.skip, self.live.results.trusted)
+            results = self.live.results
+            job = Run(self._named(device), results.skip, results.trusted, results.against)
             self.live.runner.ask(job, self._show, self._fail, lambda doing: self.status.set_text(f"{doing}…"))
 
     def _check_all(self) -> None:
         if device := self._begin(self._check_all):
-            job = CheckAll(self._named(device), self.live.build, self.live.results.trusted)
+            job = CheckAll(self._named(device), self.live.build, self.live.results.trusted, self.live.results.against)
             self.live.runner.ask(job, self._checked, self._fail, self._check_advanced)
 
     def _check_advanced(self, check: Check) -> None:
@@ -240,7 +245,7 @@ class RunPane(Pane):
         verdict = {True: f"Agrees with {report.against}", False: f"Differs from {report.against}", None: "Ran"}[agrees]
         share = f"{launched} of {counted(len(report.entries), 'entry point')} ran" if report.entries else ""
         # Green is kept for a run that leaves untried no kernel of the source that is on screen.
-        is_shown = device_named(report.device).target == self.live.target
+        is_shown = device_named(report.device).target == self.live.target and not self.live.fixes_sizes
         is_whole = agrees and is_shown and launched == len(report.entries)
         colour = "red" if agrees is False else "green" if is_whole else "text"
         unseen = (

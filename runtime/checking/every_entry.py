@@ -9,6 +9,7 @@ from ikun.emit import Compiled
 from ikun.emit.coverage import PLAIN, AsIf, Trial, choosing, entry_points, find_trials
 from ikun.model.document.graph import Graph
 from ikun.model.errors import GraphError, RunError
+from ikun.model.importing.source import Source
 from ikun.model.ir.program import Program
 from ikun.model.samples.data import Samples
 from ikun.model.samples.variants import accepted, free_sizes, generated_samples
@@ -40,6 +41,13 @@ def interpreter(program: Program) -> Reference:
     return Reference("the interpreter", lambda inputs: built()(**built().spared(inputs)), True)
 
 
+def python_function(source: Source, graph: Graph) -> Reference:
+    """Runs the user's code: the caller must have their consent."""
+    from ikun.model.importing.programs import function_of
+
+    return Reference(source.name, function_of(source, graph), False)
+
+
 def device_for(target: str) -> Device:
     """The one that runs that target's own text here: the real one, or else its simulator."""
     real = DEVICES[target]
@@ -47,9 +55,17 @@ def device_for(target: str) -> Device:
 
 
 def check_all(
-    graph: Graph, program: Program, compiled: Compiled, device: Device, reference: Reference
+    graph: Graph,
+    program: Program,
+    compiled: Compiled,
+    device: Device,
+    reference: Reference,
+    specialised: Compiled | None = None,
 ) -> Iterator[Check]:
-    """The findings so far, before each call and after the last. The first call is on the graph's own samples."""
+    """The findings so far, before each call and after the last. The first call is on the graph's own samples.
+
+    `specialised` is a source for just the samples' sizes, which is then checked too.
+    """
     own, samples, names = Samples(graph), generated_samples(graph), [each.name for each in program.inputs]
     coverage = find_trials(compiled.plan, program, samples.variables, free_sizes(samples), MOST_WORK)
     check = Check(
@@ -64,6 +80,11 @@ def check_all(
     yield check
     title = f"the samples, {Trial(own.sizes)}" if own.sizes else "the samples"
     check = check._replace(calls=[call(title, kernel(PLAIN), own.arguments(names))])
+    if specialised:
+        fixed = call(
+            "the samples, in the source for just their sizes", load(specialised, device.name), own.arguments(names)
+        )
+        check = check._replace(planned=check.planned + 1, calls=[*check.calls, fixed._replace(entries=[])])
     for trial in coverage.trials:
         yield check
         samples.sizes |= trial.sizes

@@ -224,7 +224,7 @@ def _run(job: jobs.Run, session: Session) -> object:
     from ikun.runtime.worker.running import run
 
     session.require_trust(job.trusted)
-    return run(session, job.device, job.skip)
+    return run(session, job.device, job.skip, job.against)
 
 
 @answer.register

@@ -275,6 +275,7 @@ class Run(Job[Report]):
     device: str | None  # None: the best that can run the graph
     skip: frozenset[str]
     trusted: frozenset[Foreign]
+    against: Source | None = None  # the user's function, which they have agreed to run. None: the interpreter
 
 
 @dataclass(frozen=True)
@@ -284,6 +285,7 @@ class CheckAll(Job[Check]):
     device: str | None  # None: the one that runs the source of `build`
     build: Build
     trusted: frozenset[Foreign]
+    against: Source | None = None  # as in `Run`
 
 
 class Tuned(NamedTuple):
