@@ -151,6 +151,14 @@ def test_in_a_cuda_graph_a_check_is_an_assertion(index, fails, driver, stand_in,
             kernel(k=np.int32([0]))
 
 
+def test_a_cupy_bundle_can_be_captured_too(exported, stand_in):
+    cupy, module = stand_in("cupy"), exported(GATHER, "cupy")
+    with (stream := cupy.cuda.Stream()):
+        stream.captured = []
+        module.sample(cupy.asarray(np.int32([1])))
+    assert stream.captured[-1] == "assert_no_fault" and "out of range" in module.KERNELS["assert_no_fault"].code
+
+
 def test_a_gpu_before_the_architecture_is_refused_or_passed_over(driver):
     driver.capability = (7, 5)
     with pytest.raises(RunError, match="sm_80 or later, and this GPU is sm_75"):
