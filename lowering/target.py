@@ -15,6 +15,7 @@ STATIC_SHARED_BYTES = 48 << 10  # what every NVIDIA GPU gives a block without be
 # Each NVIDIA architecture, with the most shared memory that a block may ask for there, in KB.
 _SHARED_KB = {60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
 _SHARED_KB |= {100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+_OLDEST_SERVED = 75  # by a source that names no architecture
 ARCHITECTURES = {f"sm_{number}": number for number in _SHARED_KB}
 
 
@@ -38,7 +39,7 @@ class Target:
             return not arch and shared <= self.shared_bytes
         if self.arch:
             return arch <= self.arch and shared <= most_shared_bytes(self.arch)
-        return True if not arch and shared <= STATIC_SHARED_BYTES else None
+        return True if arch <= _OLDEST_SERVED and shared <= most_shared_bytes(_OLDEST_SERVED) else None
 
 
 TARGETS = {

@@ -49,6 +49,11 @@ def test_with_every_size_fixed_each_launch_has_one_plain_entry_point(target, siz
     assert "template" not in compiled.source and not re.search(r"\binfo\.[rc]\b", compiled.source)
 
 
+def test_a_product_of_halves_has_one_entry_point_with_no_architecture_named():
+    product = graph({"a": "f16[m, k]", "b": "f16[k, n]"}, {"y": "a @ b"})
+    assert len(compile(product, "cuda", sizes=dict.fromkeys("mkn", 4096)).entries) == 1
+
+
 def test_a_test_that_every_thread_passes_is_not_printed():
     def bounds_tests(n):
         compiled = compile(DOUBLE, "cuda", sizes={"n": n})

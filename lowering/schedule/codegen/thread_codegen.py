@@ -39,7 +39,7 @@ _COUNTERS = "jklmpq"
 
 def is_unbounded(host: PlanBuilder, loop: Node) -> bool:
     """Whether the rounds of `loop` may be far more than any array has elements."""
-    return loop.op == "while" or (loop.op == "fold" and not host.placement.ranges.interval(loop.args[0].extent).length)
+    return loop.op == "while" or (loop.op == "fold" and not host.placement.ranges.is_length(loop.args[0].extent))
 
 
 def may_not_end(host: PlanBuilder, roots: Sequence[Node]) -> bool:
