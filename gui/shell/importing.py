@@ -44,6 +44,7 @@ class ImportDialog(QDialog):
         self._bench, self._file = bench, source.file
         self._shown = source.text()
         self._definitions: list[Definition] = []
+        self._parameters: list[Parameter] = []  # those that have a field
         self._has_examples = False
         self._typed: dict[str, str] = {}  # by parameter; it outlives the fields
         self.worker = Worker(self, patience=0.0)  # its own, so that the code leaves nothing behind in the editor's
@@ -105,6 +106,11 @@ class ImportDialog(QDialog):
         stem = self.names.currentText().partition("(")[0].strip()
         if (chosen := next((each for each in self._definitions if each.stem == stem), None)) is None:
             return
+        if not self.code.hasFocus():
+            self._show_line(chosen.line)
+        if chosen.parameters == self._parameters:
+            return
+        self._parameters = chosen.parameters
         while self.form.rowCount() > 1:
             self.form.removeRow(1)
         self.fields = {each.name: self._field(each) for each in chosen.parameters}
@@ -112,8 +118,6 @@ class ImportDialog(QDialog):
         for name, field in self.fields.items():
             self.form.addRow(label(name), field)
             self.setTabOrder(previous, previous := field)
-        if not self.code.hasFocus():
-            self._show_line(chosen.line)
 
     def _field(self, parameter: Parameter) -> QLineEdit:
         name, type, default = parameter

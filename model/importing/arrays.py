@@ -75,6 +75,10 @@ def permute(x: Value, axes: Sequence[int]) -> Value:
     return op("permute({}" + ", {}" * len(axes) + ")", x, *axes) if moved else x
 
 
+def moved(x: Value, source: int, destination: int) -> Value:
+    return x if (source - destination) % x.ndim == 0 else op("moveaxis({}, {}, {})", x, source, destination)
+
+
 def count(shape: Sequence[Size]) -> Size:
     return size(" * ".join(["{}"] * len(shape)) or "1", *shape)
 
@@ -176,6 +180,15 @@ def tiled(x: Value, repeats: Sequence[Size]) -> Value:
     return reshape(copies, [count(pair) for pair in zip(repeats, sizes)])
 
 
+def windows(x: Value, axis: int, taps: Size, step: int = 1) -> Value:
+    """Each window along an axis. The elements of a window are a new last axis."""
+    starts = op(
+        "arange({}) * {}" if step > 1 else "arange({})", size("({} - {}) // {} + 1", x.shape[axis], taps, step), step
+    )
+    taken = along(x, axis, op("{}[:, None] + arange({})", starts, taps))
+    return moved(taken, axis % x.ndim + 1, -1)
+
+
 def diagonal(x: Value, offset: int, first: int, second: int) -> Value:
     """The diagonal of two axes, as the last axis."""
     x = permute(
@@ -198,9 +211,7 @@ def with_slice(x: Value, axis: int, part: slice, new: Value) -> Value:
     part, axis = clamped(part, x.shape[axis]), axis % x.ndim
     if part.step is not None:
         places = subscript(op("arange({})", x.shape[axis]), [part])
-        first = (op("moveaxis({}, {}, 0)", each, axis) if axis else each for each in (x, new))
-        whole = scattered(next(first), [places], next(first))
-        return op("moveaxis({}, 0, {})", whole, axis) if axis else whole
+        return moved(scattered(moved(x, axis, 0), [places], moved(new, axis, 0)), 0, axis)
     pieces = [along(x, axis, slice(part.start))] if part.start is not None else []
     pieces += [new, along(x, axis, slice(part.stop, None))] if part.stop is not None else [new]
     return op("concatenate({}, {})", tuple(pieces), axis) if len(pieces) > 1 else new

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from ikun.model.authoring import GraphWriter, Step
+from ikun.model.authoring.grouping import Names
 from ikun.model.authoring.steps import FramePath, spelt
 from ikun.model.document.graph import Graph
 from ikun.model.document.graph import Node as GraphNode
@@ -213,8 +214,12 @@ def node(kind: str, like: Value | None, data: Mapping[str, Any] | None = None, *
 
 
 def _is_spelt(size: Node) -> bool:
-    """Whether a type can spell it."""
-    return size.dtype is I64 and all(part.op in _SIZE_FORMS for part in walk([size])) and values.size_text(size) != "?"
+    """Whether a Formula can spell it with the sizes' names."""
+    parts = list(walk([size]))
+    has_names = all(Names().fresh(part.attr) == part.attr for part in parts if part.op == "size")
+    return (
+        size.dtype is I64 and has_names and {part.op for part in parts} <= _SIZE_FORMS and values.size_text(size) != "?"
+    )
 
 
 def _plain_size(size: Node, text: str = "") -> Size:

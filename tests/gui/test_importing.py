@@ -33,6 +33,8 @@ def test_a_pasted_function_opens_as_a_graph_after_a_wrong_type_is_mended(user):
         "weight": "f32[d]",
         "shift": "",
     }
+    QApplication.processEvents()
+    assert dialog.focusWidget() is dialog.fields["x"]
     dialog.fields["weight"].setText("f32[e]")
     dialog.run_button.click()
     user.wait_until(dialog.fault.isVisible)

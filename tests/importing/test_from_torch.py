@@ -13,8 +13,6 @@ from torch import nn  # noqa: E402
 
 from tests.importing import layers  # noqa: E402
 
-GRADIENTS = hasattr(ikun, "grad")
-
 
 class Several(nn.Module):
     """Cases side by side, since each export has a cost of its own."""
@@ -41,7 +39,7 @@ class Several(nn.Module):
 def test_results_buffers_and_gradients_are_pytorchs(names):
     cases = {name: case for name, case in layers.cases().items() if name in names.split()}
     inputs = {name: layers.examples(case[1:]) for name, case in cases.items()}
-    layers.check(Several({name: case[0] for name, case in cases.items()}), [inputs], gradients=GRADIENTS)
+    layers.check(Several({name: case[0] for name, case in cases.items()}), [inputs])
 
 
 def types(graph):

@@ -74,6 +74,7 @@ LINES = """
     x / x.shape[-1]; x / np.sqrt(x.shape[1]); h / math.sqrt(x.shape[1]); x * sqrt(len(x)); x.sum() / float(x.size)
     np.ones((len(x), 2)); np.eye(len(x)); np.tril(np.ones((len(x), len(x)))); np.linspace(0, 1, x.shape[1])
     np.float32(k); k.astype(float).sum(); x[: min(len(x), 5)]; x[: len(x) // 2]; np.zeros(2, np.int32); max(s, 2.0)
+    np.lib.stride_tricks.sliding_window_view(x, (2, 3)); np.maximum.accumulate(x, 1); np.subtract.outer(k, x)
     stencil(x); through_views(x); scatters(x, k); accumulates(x)
 """
 EXPRESSIONS = [each.strip() for line in LINES.strip().split("\n") for each in line.split(";")]
@@ -132,6 +133,11 @@ def test_an_input_that_is_written_to_is_an_output():
     graph = ikun.trace(step, weights="f32[count]", slope="f32[m]", rate=0.5, count="i32")
     got = ikun.build(graph, on="reference")(weights=np.float32([1, 2]), slope=np.float32([2, 2, 9]), count=2)
     assert {name: value.tolist() for name, value in got.items()} == {"weights": [0, 1]}
+
+
+def test_names_that_a_formula_reads_otherwise_keep_their_meaning():
+    graph = ikun.trace(lambda sum, nan: np.sum(sum) * nan + sum.size, sum="f32[inf, lambda]", nan="f32")
+    assert ikun.build(graph, on="reference")(sum=np.ones((2, 3), np.float32), nan=10)["out"] == 66
 
 
 def test_a_formula_reaches_the_rest_of_the_language_in_a_trace_and_outside():

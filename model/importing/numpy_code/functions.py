@@ -58,6 +58,10 @@ def _ufunc(text: str, kind: str, *args: Any, dtype: Any = None) -> Any:
     return Array(elementwise(text, operands, common, BOOL if kind == "test" else None), weak)
 
 
+def _outer(text: str, kind: str, a: Any, b: Any) -> Any:
+    return _ufunc(text, kind, Array(arrays.subscript(as_value(a), [..., *[None] * np.ndim(b)])), b)
+
+
 _UFUNCS = {
     "own": {
         "add": "{} + {}", "subtract": "{} - {}", "multiply": "{} * {}", "floor_divide": "{} // {}",
@@ -87,6 +91,7 @@ _UFUNCS = {
 for _kind, _texts in _UFUNCS.items():
     for _names, _text in _texts.items():
         function(_names)(partial(_ufunc, _text, _kind))
+        function(f"{_names.split()[0]}.outer")(partial(_outer, _text, _kind))
 
 
 @function("where")
@@ -144,13 +149,25 @@ def _extreme(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> 
     return fold(name, cast(as_value(a), BOOL) if name in ("any", "all") else as_value(a), unwrapped(axis), keepdims)
 
 
+def _along_first_axis(fold: Callable[..., Any], a: Any, axis: Any = 0, **options: Any) -> Any:
+    return fold(a, axis, **options)
+
+
+def _accumulate(name: str, a: Any, axis: int = 0) -> Any:
+    if name in ("add", "multiply"):
+        return _running("cumsum" if name == "add" else "cumprod", a, axis)
+    return arrays.moved(op(f"scan({name}, {{0}}[0], {{0}})", arrays.moved(as_value(a), axis, 0)), 0, axis)
+
+
 for _define, _folds in {_sum: "sum prod", _running: "cumsum cumprod", _moment: "mean var std"}.items():
     for _name in _folds.split():
         function(_name)(partial(_define, _name))
 for _names in ("amax max", "amin min", "argmax", "argmin", "any", "all"):
     function(_names)(partial(_extreme, _names.split()[0]))
 for _name, _folded in {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}.items():
-    FUNCTIONS[f"{_name}.reduce"] = partial(FUNCTIONS[_folded], axis=0)
+    function(f"{_name}.reduce")(partial(_along_first_axis, FUNCTIONS[_folded]))
+for _name in ("add", "multiply", "maximum", "minimum"):
+    function(f"{_name}.accumulate")(partial(_accumulate, _name))
 
 
 @function("count_nonzero")
@@ -169,7 +186,7 @@ def _array_of(x: Any, floating: bool) -> Any:
 
 def _product(text: str, *operands: Any) -> Value:
     values = as_values(operands)
-    return op(text, *values, hint="product", dtype=values[0].dtype)
+    return op(text, *values, hint="product", dtype=None if values[0].dtype.is_fp8 else values[0].dtype)
 
 
 function("matmul")(lambda a, b: _product("{} @ {}", a, b))
@@ -181,8 +198,8 @@ function("vdot")(lambda a, b: _product("dot(ravel({}), ravel({}))", a, b))
 
 @function("einsum")
 def _einsum(subscripts: str, *operands: Any, optimize: Any = None) -> Value:
-    values = as_values(operands)
-    return op("einsum({}" + ", {}" * len(values) + ")", subscripts, *values, hint="product", dtype=values[0].dtype)
+    quoted = repr(subscripts).replace("{", "{{").replace("}", "}}")
+    return _product(f"einsum({quoted}{', {}' * len(operands)})", *operands)
 
 
 @function("tensordot")
@@ -233,6 +250,14 @@ function("vstack")(lambda parts: FUNCTIONS["concatenate"]([x if np.ndim(x) > 1 e
 def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     parts = _as_spelt("split", False, ary, indices_or_sections, axis)
     return [ary.view(op("{}[{}]", parts, at)) for at in range(len(parts.typed.items))]
+
+
+@function("lib.stride_tricks.sliding_window_view")
+def _sliding_windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    value = as_value(x)
+    for along, taps in zip(range(x.ndim) if axis is None else np.atleast_1d(axis), _shape(window_shape), strict=True):
+        value = arrays.windows(value, int(along) % x.ndim, taps)
+    return x.view(value)
 
 
 @function("diff")

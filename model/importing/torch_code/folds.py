@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ikun.model.importing.arrays import along, cast, fold
+from ikun.model.importing.arrays import along, cast, fold, moved
 from ikun.model.importing.recording import Value, op
 from ikun.model.importing.torch_code.table import rule
 from ikun.model.ir.scalars import BOOL, Scalar
@@ -79,15 +79,11 @@ def _vector_norm(x: Value, ord: float, dim: Axes, keepdim: bool, result: Scalar)
     return op("{} ** (1 / {})", _fold("sum", op("abs({}) ** {}", x, ord), dim, keepdim), ord)
 
 
-def _moved(x: Value, source: int, destination: int) -> Value:
-    return x if (source - destination) % x.ndim == 0 else op("moveaxis({}, {}, {})", x, source, destination)
-
-
 def _along_last(text: str, x: Value, dim: int, *others: Any) -> Value:
     """For the functions of the language that work along the last axis."""
     if not x.ndim:
         return op("{}[0]", op(text, op("{}[None]", x), *others))
-    return _moved(op(text, _moved(x, dim, -1), *others), -1, dim)
+    return moved(op(text, moved(x, dim, -1), *others), -1, dim)
 
 
 def _softmax(name: str, x: Value, dim: int, result: Scalar) -> Value:
@@ -106,13 +102,13 @@ def _logsumexp(x: Value, dim: Sequence[int], keepdim: bool, result: Scalar) -> V
     x = cast(x, result)
     axes = sorted({axis % x.ndim for axis in dim or range(x.ndim)}) if x.ndim else []
     for axis in reversed(axes):
-        x = op("logsumexp({})", _moved(x, axis, -1))
+        x = op("logsumexp({})", moved(x, axis, -1))
     return op("expand_dims({}, {})", x, axes[0] if len(axes) == 1 else tuple(axes)) if keepdim and axes else x
 
 
 @rule("logcumsumexp _logcumsumexp")
 def _logcumsumexp(x: Value, dim: int) -> Value:
-    return _moved(op("scan(logaddexp, -inf, {}, associative=True)", _moved(x, dim, 0)), 0, dim) if x.ndim else x
+    return moved(op("scan(logaddexp, -inf, {}, associative=True)", moved(x, dim, 0)), 0, dim) if x.ndim else x
 
 
 @rule("sort")

@@ -85,9 +85,7 @@ def _repeat(x: Value, repeats: Sequence[Size]) -> Value:
 def _unfold(x: Value, dimension: int, size: int, step: int) -> Value:
     if not x.ndim:
         return op("{}[None][:{}]", x, size)
-    starts = op("arange({}) * {}", size_of("({} - {}) // {} + 1", x.shape[dimension], size, step), step)
-    windows = along(x, dimension, op("{}[:, None] + arange({})", starts, size))
-    return op("moveaxis({}, {}, -1)", windows, dimension % x.ndim + 1)
+    return arrays.windows(x, dimension, size, step)
 
 
 @rule("diagonal")
