@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ikun.model.document.graph import Changes, Graph, Node
 from ikun.model.editing.layout import Point
-from ikun.model.editing.loop_parts import PART_PORTS, hidden_parts, is_hidden, loop_of
+from ikun.model.editing.loop_parts import hidden_parts, is_hidden, loop_of
 
 Level = str | None  # what the canvas shows: the inside of a group's Module, by its id, or the top
 REACH = 2_000_000  # the canvas ends this far from its origin
@@ -48,7 +48,7 @@ def find(graph: Graph, id: str) -> Node | None:
 
 def ids_of_kind(graph: Graph, *kinds: str) -> list[str]:
     """Quicker than reading every node."""
-    return [id for id, stored in graph.dag.nodes.items() if stored["kind"] in kinds]
+    return [id for id, stored in graph.dag.nodes(data=True) if stored["kind"] in kinds]
 
 
 class Rect(NamedTuple):
@@ -155,8 +155,8 @@ def nodes_at(graph: Graph, level: Level) -> list[Node]:
 
 def places_at(graph: Graph, level: Level) -> dict[str, Point]:
     """The positions of the nodes at that level. Quicker than reading every node."""
-    stores = graph.dag.nodes.items()
-    keys = ((id, s["data"]) for id, s in stores if s["kind"] not in PART_PORTS or not is_hidden(graph, s["node"]))
+    stores = graph.dag.nodes(data=True)
+    keys = ((id, s["data"]) for id, s in stores if "pos" in s["data"] and not is_hidden(graph, s["node"]))
     found = ((id, numbers(data.get("pos"), 2)) for id, data in keys if _level(graph, data.get("group")) == level)
     return {id: (point[0], point[1]) for id, point in found if point}
 

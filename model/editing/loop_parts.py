@@ -61,4 +61,5 @@ def loop_of(graph: Graph, part: Node) -> Node | None:
 
 
 def is_hidden(graph: Graph, node: Node) -> bool:
-    return (loop := loop_of(graph, node)) is not None and loop.data.get("collapsed") is not False
+    loop = loop_of(graph, node) if node.kind in PART_PORTS else None
+    return loop is not None and loop.data.get("collapsed") is not False

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ikun.model.document.graph import Graph, Node
 from ikun.model.editing.edit import ids_of_kind, is_inline, is_name, level_of, parameters, text_of
-from ikun.model.editing.loop_parts import argument_ports, hidden_parts, loop_of
+from ikun.model.editing.loop_parts import PART_PORTS, argument_ports, hidden_parts
 
 
 class Loop(NamedTuple):
@@ -28,12 +28,18 @@ class Loop(NamedTuple):
 
 def find_loops(graph: Graph) -> dict[str, Loop]:
     """By the id of each loop's node, parts and entries."""
-    parts = (graph[id] for id in sorted(ids_of_kind(graph, "Lambda", "StateUpdate")))
-    nodes = {end.id: end for part in parts if (end := loop_of(graph, part)) and end.data.get("collapsed") is not False}
-    symbols = _parameter_symbols(graph, [node for node in nodes.values() if node.kind != "Repeat"])
+    kept: dict[str, dict[str, Loop]] = vars(graph.dag)["__networkx_cache__"]  # networkx empties it at each change
+    if "loops" not in kept:
+        kept["loops"] = _found_loops(graph)
+    return kept["loops"]
+
+
+def _found_loops(graph: Graph) -> dict[str, Loop]:
+    users = {user for id in ids_of_kind(graph, *PART_PORTS) for user in graph.dag.successors(id)}
+    drawn = [(graph[id], parts) for id in sorted(users) if (parts := tuple(hidden_parts(graph, graph[id])))]
+    symbols = _parameter_symbols(graph, {parts[0].id: node for node, parts in drawn if node.kind != "Repeat"})
     found: dict[str, Loop] = {}
-    for node in nodes.values():
-        own = tuple(hidden_parts(graph, node))
+    for node, own in drawn:
         if node.kind == "Repeat":
             targets = (id for part in own for id in part.sources("target") if id and id not in found)
             entries = tuple(id for id in targets if level_of(graph, graph[id]) == level_of(graph, node))
@@ -60,14 +66,13 @@ def _downstream(graph: Graph, starts: tuple[str, ...], ends: Callable[[Node], bo
     return found
 
 
-def _parameter_symbols(graph: Graph, loops: list[Node]) -> dict[tuple[str, str], str]:
+def _parameter_symbols(graph: Graph, by_function: dict[str, Node]) -> dict[tuple[str, str], str]:
     """The Symbol that stands for each parameter, by the loop's id and the parameter's name."""
     binders: dict[str, list[str]] = defaultdict(list)
-    for id in ids_of_kind(graph, "Lambda") if loops else ():
+    for id in ids_of_kind(graph, "Lambda") if by_function else ():
         for name in parameters(graph[id]):
             binders[name].append(id)
-    by_function = {hidden_parts(graph, loop)[0].id: loop for loop in loops}
-    named = (graph[id] for id in sorted(ids_of_kind(graph, "Symbol") if loops else ()))
+    named = (graph[id] for id in sorted(ids_of_kind(graph, "Symbol") if by_function else ()))
     found: dict[tuple[str, str], str] = {}
     unwired = []
 

@@ -31,6 +31,7 @@ from ikun.model.editing.faces import Faces, Row, unshrunk
 from ikun.model.editing.interface import number_new
 from ikun.model.editing.layout import Point
 from ikun.model.editing.loop_parts import PART_PORTS, function_port, hidden_parts
+from ikun.model.editing.loops import find_loops
 from ikun.model.editing.settings import declare_type_variables, literal
 from ikun.model.errors import GraphError
 from ikun.model.language.kinds import KINDS, Port, Sort
@@ -318,7 +319,8 @@ def settle(edit: Edit) -> None:
     ]
     edit.apply({id: None for id in typed_in if not graph.uses(id)})
     grown = [] if edit.is_draft or len(edit.before) > _FEW else _maybe_grown(edit)
-    parts = ids_of_kind(graph, *PART_PORTS)  # any of them may have ceased to be hidden
+    parts = set(ids_of_kind(graph, *PART_PORTS))  # any of them may have ceased to be hidden
+    parts -= find_loops(graph).keys() if parts else set()
     place_unplaced(edit, [graph[id] for id in dict.fromkeys([*edit.before, *typed_in, *sorted(parts)]) if id in graph])
     for id in grown:
         give_way(edit, id)
