@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 from ikun.emit.bundles.folder import Bundle, WouldOverwrite, write_bundle
 from ikun.lowering.options import options_for
@@ -18,7 +19,7 @@ __all__ = ["KINDS", "Bundle", "WouldOverwrite", "render_bundle", "write_bundle"]
 
 KINDS = {
     "source": "The CUDA and Metal sources, and their launch plans as JSON",
-    "torch": "A Python module with a PyTorch custom operator, for CUDA and MPS tensors",
+    "torch": "A Python module with a PyTorch custom operator, for CUDA, MPS and CPU tensors",
     "cupy": "A Python module with one function on CuPy arrays",
     "mlx": "A Python module with one function on MLX arrays",
     "cmake": "A C++ header and a CUDA launcher, with a CMake project and an example",
@@ -28,7 +29,7 @@ KINDS = {
 def render_bundle(
     graph: Graph,
     kind: str,
-    backward: Graph | None = None,
+    backward: Graph | Literal[False] | None = None,
     foreign: ForeignCall | None = None,
     *,
     sizes: Mapping[str, int] | None = None,
@@ -37,29 +38,31 @@ def render_bundle(
 ) -> Bundle:
     """The bundle's files, or a GraphError that says why this kind cannot take the graph.
 
-    `backward` gives a `torch` operator its gradient. `foreign` runs a trusted graph's C code, for the known answers.
-    `sizes`, `arch` and `checks` are as for `compile`.
+    A `torch` or `mlx` bundle has the derived gradient, unless `backward` is another graph for it, or False.
+    `foreign` runs a trusted graph's C code, for the known answers. `sizes`, `arch` and `checks` are as for `compile`.
     """
-    from ikun.emit.bundles import cmake, generic, python_modules, source
+    from ikun.emit.bundles import cmake, generic, gradients, python_modules, source
     from ikun.emit.bundles.subject import Subject
-    from ikun.model.document.type_variables import choices, narrowed
     from ikun.model.elaborate.generic import Convention, elaborate_variants
     from ikun.model.elaborate.imports import named_files
 
     if kind not in KINDS:
         raise GraphError(f"There is no bundle {kind!r}. The kinds are {', '.join(KINDS)}.")
-    if backward is not None and kind != "torch":
-        raise GraphError("Only a torch bundle takes a backward graph.")
+    given = None if backward is False else backward
+    if given is not None and kind not in ("torch", "mlx"):
+        raise GraphError("Only a torch or an mlx bundle takes a backward graph.")
     options = options_for(graph, sizes, arch, checks)
     subjects = [Subject(variant, kind, options, foreign) for variant in elaborate_variants(graph)]
 
     def module(subject: Subject) -> dict[str, Any]:
-        if kind != "torch":
-            return python_modules.cupy(subject) if kind == "cupy" else python_modules.mlx(subject)
-        if backward is None:
-            return python_modules.torch(subject, None)
-        shared = {name: scalar for name, scalar in subject.types.items() if name in choices(backward)}
-        return python_modules.torch(subject, Subject(elaborate_variants(narrowed(backward, shared))[0], kind, options))
+        if kind == "cupy":
+            return python_modules.cupy(subject)
+        make = (
+            partial(python_modules.torch, subject, given is None)
+            if kind == "torch"
+            else partial(python_modules.mlx, subject)
+        )
+        return make([]) if backward is False else gradients.with_backward(subject, given, make)
 
     if kind in ("source", "cmake"):
         for subject in subjects:
@@ -74,6 +77,6 @@ def render_bundle(
         files = generic.one_module(subjects, generic.for_each_variant(subjects, module))
     else:
         files = python_modules.module_files(subjects[0], module(subjects[0]))
-    inputs = named_files(graph) | (set() if backward is None else named_files(backward))
+    inputs = named_files(graph) | (set() if given is None else named_files(given))
     origin, shared = os.path.abspath(graph.path) if graph.path else None, cmake.SHARED if kind == "cmake" else ()
     return Bundle(files, generic.notes_of(subjects), origin, tuple(sorted(map(str, inputs))), shared)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -43,12 +43,17 @@ class Case:
     inputs: dict[str, Fields]
     outputs: dict[str, Fields]
     outliers: float  # the share of an output's values that may differ
+    arguments: dict[str, Any]  # the inputs and the outputs as arrays
+    results: dict[str, Any]
+    weights: dict[str, Fields] = field(default_factory=dict)  # gradients of outputs
+    gradients: dict[str, Fields] = field(default_factory=dict)  # those of inputs that follow from them
     more: Sequence[dict[str, Any]] = ()  # for the entry points that the small sizes do not reach
     untested: Sequence[str] = ()  # those that no case does
 
     def as_json(self) -> str:
         first = {"inputs": self.inputs, "outputs": self.outputs, "outliers": self.outliers}
-        return json.dumps(first | ({"more": self.more} if self.more else {})) + "\n"
+        others = {"more": self.more, "weights": self.weights, "gradients": self.gradients}
+        return json.dumps(first | {key: value for key, value in others.items() if value}) + "\n"
 
 
 def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> Case:
@@ -76,14 +81,16 @@ def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> C
             is_racy = any(node.op == "scatter" and node.attr == ("set", True) for node in nodes)
             return Case(
                 [samples.variables[one] for one in variables(signature(program))],
-                _described(program.inputs, inputs, 0.0),
-                _described(program.outputs, outputs, _tolerance(program)),
+                described_arrays(program.inputs, inputs, 0.0),
+                described_arrays(program.outputs, outputs, tolerance_of(program)),
                 1.0 if is_racy else 0.02 if is_chaotic else 0.0,
+                inputs,
+                outputs,
             )
     raise NoAnswers(reason)
 
 
-def _tolerance(program: Program) -> float:
+def tolerance_of(program: Program) -> float:
     """A step through a narrow float, anywhere, may round the other way."""
     return max((TOLERANCES.get(node.dtype.name, 0.0) for node in walk(program.roots)), default=0.0)
 
@@ -106,8 +113,8 @@ def widened(case: Case, graph: Graph, program: Program, plans: Sequence[Plan], f
             inputs, outputs = accepted(
                 run, {name: _repeating(array) for name, array in samples.arguments(names).items()}
             )
-            described = _described(program.inputs, inputs, 0.0, _first_period)
-            wanted = _described(program.outputs, outputs, _tolerance(program), _spread)
+            described = described_arrays(program.inputs, inputs, 0.0, _first_period)
+            wanted = described_arrays(program.outputs, outputs, tolerance_of(program), _spread)
             offset = int(AsIf.UNALIGNED in trial.as_if)
             more.append(
                 {"title": title, "inputs": described, "outputs": wanted, "outliers": case.outliers, "offset": offset}
@@ -133,7 +140,7 @@ def _spread(count: int) -> slice:
     return slice((count - 1) % step, count, step)
 
 
-def _described(
+def described_arrays(
     arguments: Iterable[Argument],
     arrays: dict[str, Any],
     tolerance: float,
@@ -149,14 +156,14 @@ def _described(
 
 
 def _field(array: Any, dtype: Scalar, tolerance: float, kept: Callable[[int], slice]) -> dict[str, Any]:
-    field = {"dtype": dtype.numpy_name, "shape": array.shape, "relative": 0, "absolute": 0}
+    entry = {"dtype": dtype.numpy_name, "shape": array.shape, "relative": 0, "absolute": 0}
     part = kept(array.size)
-    field |= {"start": part.start, "step": part.step} if part.step > 1 else {}
+    entry |= {"start": part.start, "step": part.step} if part.step > 1 else {}
     array = np.ravel(array)[part]
     if not dtype.is_float:
-        return field | {"values": np.ravel(array).tolist()}
+        return entry | {"values": np.ravel(array).tolist()}
     exact = np.ravel(array).astype(np.float64 if dtype.bytes == 8 else np.float32)
     values = [float(str(value)) for value in exact]  # the fewest digits that read back the same
     finite = sorted(abs(value) for value in values if math.isfinite(value)) or [0.0]
-    field |= {"relative": tolerance, "absolute": tolerance * finite[len(finite) * 3 // 4]}
-    return field | {"values": [value if math.isfinite(value) else str(value) for value in values]}
+    entry |= {"relative": tolerance, "absolute": tolerance * finite[len(finite) * 3 // 4]}
+    return entry | {"values": [value if math.isfinite(value) else str(value) for value in values]}

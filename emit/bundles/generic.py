@@ -136,4 +136,6 @@ def _with_two_leading_axes(case: Case, convention: Convention) -> Case:
         return {name: [one | {"shape": shape(name, one["shape"])} for one in fields] for name, fields in side.items()}
 
     inputs = split(case.inputs, dict.fromkeys(convention.leading, (0,)))
-    return replace(case, inputs=inputs, outputs=split(case.outputs, convention.restored))
+    outputs, weights = (split(side, convention.restored) for side in (case.outputs, case.weights))
+    gradients = split(case.gradients, dict.fromkeys(convention.leading, (0,)))
+    return replace(case, inputs=inputs, outputs=outputs, weights=weights, gradients=gradients)

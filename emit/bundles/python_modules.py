@@ -5,7 +5,7 @@ import builtins
 import hashlib
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from ikun.emit.launchers.interface import Names, unfit_for_device_arrays
 from ikun.emit.launchers.python import PlanPrinter, define
 from ikun.lowering.plan import Plan, Record
 from ikun.lowering.plan.memory import PLAN_MEMORY
+from ikun.model.errors import GraphError
 from ikun.model.ir.scalars import BF16, Scalar
 
 _TEMPLATE_NAMES: tuple[str, ...] = (
@@ -109,18 +110,36 @@ def _module(subject: Subject, plan: Plan, parts: Carried, **values: Any) -> dict
     function = Names(taken | {"keep_for_backward", "differentiate", "require_zero", "ml_dtypes", "tuple"})(
         0, subject.name
     )
-    names = Names([*_TEMPLATE_NAMES, "CupyHost", "MlxHost", "operator", *torch_operator.CHECKS])
+    names = Names(
+        [
+            *_TEMPLATE_NAMES,
+            "CupyHost",
+            "MlxHost",
+            "operator",
+            "scalars_operator",
+            "with_gradient",
+            "backward_call",
+            "BACKWARD_KERNELS",
+            *torch_operator.CHECKS,
+        ]
+    )
     inputs = [(names(one.name, one.name), one) for one in plan.signature.inputs]
-    return values | {
-        "module": f"{subject.name}_{subject.kind}",
-        "function": function,
-        "parts": parts,
-        "inputs": [(name, described(one) + (", updated in place" if one.owned else "")) for name, one in inputs],
-        "outputs": [(one.name, plain(one.name), described(one)) for one, _ in plan.outputs],
-        "plan": printer.module(),
-        "has_fp8": bool(_fp8_array(plan)),  # which opcheck cannot compare
-        "has_records": any(one.fields[0].path for one in [*plan.signature.inputs, *(one for one, _ in plan.outputs)]),
-    }
+    return (
+        {"gradients": []}
+        | values
+        | {
+            "module": f"{subject.name}_{subject.kind}",
+            "function": function,
+            "parts": parts,
+            "inputs": [(name, described(one) + (", updated in place" if one.owned else "")) for name, one in inputs],
+            "outputs": [(one.name, plain(one.name), described(one)) for one, _ in plan.outputs],
+            "plan": printer.module(),
+            "has_fp8": bool(_fp8_array(plan)),  # which opcheck cannot compare
+            "has_records": any(
+                one.fields[0].path for one in [*plan.signature.inputs, *(one for one, _ in plan.outputs)]
+            ),
+        }
+    )
 
 
 def module_files(subject: Subject, values: dict[str, Any]) -> dict[str, str]:
@@ -132,7 +151,15 @@ def module_files(subject: Subject, values: dict[str, Any]) -> dict[str, str]:
     return made | {subject.readme: subject.render("python.md", **values, notes=notes, tested=bool(subject.case))}
 
 
-def torch(subject: Subject, backward: Subject | None) -> dict[str, Any]:
+def _cpu_if_it_can(subject: Subject) -> Compiled | None:
+    try:
+        return subject.compiled("cpu")
+    except GraphError as error:
+        subject.notes.append(f"There is no CPU version: {error}")
+        return None
+
+
+def torch(subject: Subject, is_derived: bool, backwards: Sequence[Subject]) -> dict[str, Any]:
     def versions(one: Subject, prefix: str) -> list[dict[str, Any]]:
         metal = one.metal_if_it_can()
         if metal and (dtype := _fp8_array(metal.plan)):
@@ -146,24 +173,27 @@ def torch(subject: Subject, backward: Subject | None) -> dict[str, Any]:
                 "plan": _checked(one, compiled),
                 "code": PlanPrinter(compiled.plan, f"{prefix}{compiled.target}_").module(),
             }
-            for compiled in (one.cuda_if_it_can(metal), metal)
+            for compiled in (one.cuda_if_it_can(metal), metal, _cpu_if_it_can(one))
             if compiled
         ]
 
-    if not backward:
-        operators, gradient = [torch_operator.Operator(subject.name, "", versions(subject, ""))], None
-    else:
-        operators, gradient = torch_operator.with_gradient(
-            subject, versions(subject, ""), versions(backward, "backward_")
+    own = versions(subject, "")
+    operators, gradients = [torch_operator.Operator(subject.name, "", own)], []
+    for prefix, backward in zip(("", torch_operator.WITH_SCALARS), backwards):
+        forward, back, gradient = torch_operator.with_gradient(
+            subject, prefix, own, versions(backward, f"{prefix}backward_")
         )
-        subject.notes += backward.notes
-    parts = carried(*subject.host_modules, "torch.autograd", "torch.cuda", "torch.mps")
+        operators = [*(operators if prefix else []), forward, back]
+        # A derived graph leaves out only the gradients that make no difference.
+        gradients.append(gradient._replace(unread=[]) if is_derived else gradient)
+        subject.notes += [note for note in backward.notes if note not in subject.notes]
+    parts = carried(*subject.host_modules, "torch.autograd", "torch.cuda", "torch.mps", "torch.cpu")
     parts.names.update(name for operator in operators for name in operator.defined)
     # PyTorch caches what it knows of an operator by name, also on disk: a changed graph must be a new operator.
     text = "".join(version["source"] + version["code"] for operator in operators for version in operator.versions)
-    text += repr(gradient)
+    text += repr(gradients)
     namespace = f"{subject.name}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
-    return _module(subject, operators[0].plan, parts, operators=operators, gradient=gradient, namespace=namespace)
+    return _module(subject, operators[0].plan, parts, operators=operators, gradients=gradients, namespace=namespace)
 
 
 def cupy(subject: Subject) -> dict[str, Any]:
@@ -176,7 +206,25 @@ def cupy(subject: Subject) -> dict[str, Any]:
     return _module(subject, plan, parts, source=source, entries=list(compiled.entries), bf16="bfloat16" in source)
 
 
-def mlx(subject: Subject) -> dict[str, Any]:
+def mlx(subject: Subject, backwards: Sequence[Subject]) -> dict[str, Any]:
+    plan, forward = _for_mlx(subject, "")
+    sets, gradient = [forward], None
+    for backward in backwards:
+        its, kernels = _for_mlx(backward, "backward_")
+        gives = {one.name for one, _ in its.outputs}
+        inputs = [one.name for one in plan.signature.inputs]
+        learnt = [name for name in inputs if f"grad_{name}" in gives]
+        reads, outputs = [one.name for one in its.signature.inputs], [one.name for one, _ in plan.outputs]
+        sets, gradient = [forward, kernels], {"inputs": inputs, "outputs": outputs, "reads": reads, "learnt": learnt}
+    parts = carried(*subject.host_modules, "metal.mlx", *["metal.mlx_gradient"] * bool(gradient))
+    parts.names.update(
+        ["BACKWARD_KERNELS", "BACKWARD_METAL_SOURCE", "backward_call", "backward_bind_sizes", "backward_run_plan"]
+    )
+    return _module(subject, plan, parts, sets=sets, gradients=[gradient] * bool(gradient))
+
+
+def _for_mlx(subject: Subject, prefix: str) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and its kernels and code for the template."""
     # MLX's arrays never change, so an Owned output is a new array like any other.
     inputs, outputs = (
         tuple(replace(one, owned=False) for one in side) for side in (subject.program.inputs, subject.program.outputs)
@@ -198,6 +246,5 @@ def mlx(subject: Subject) -> dict[str, Any]:
         raise subject.refusal(f"the kernel {launch} updates {buffer!r} in place, which an MLX kernel cannot do")
     header, kernels = mlx_kernels.split(compiled, updates)
     bodies = [kernel._replace(body=string_literal(kernel.body)) for kernel in kernels]
-    return _module(
-        subject, plan, carried(*subject.host_modules, "metal.mlx"), header=string_literal(header), kernels=bodies
-    )
+    code = PlanPrinter(plan, prefix).module()
+    return plan, {"prefix": prefix, "header": string_literal(header), "kernels": bodies, "code": code}

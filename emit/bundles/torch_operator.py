@@ -13,7 +13,11 @@ from ikun.model.ir.signature import Field, Parameter
 
 # `self` and `out` mean something in a schema.
 _RESERVED = ("self", "out", "outputs", "context", "gradients", "ctx", "dynamic", "host")
-CHECKS = ("without_tangent", "without_gradient", "scalar_tensor")  # of `emit.host.torch_autograd`
+CHECKS = ("without_tangent", "without_gradient", "scalar_tensor", "need_gradient")  # of `emit.host.torch_autograd`
+
+
+WITH_SCALARS = "scalars_"
+"""The prefix of a second pair of operators, for calls that need the gradient of a scalar."""
 
 
 class Argument(NamedTuple):
@@ -42,9 +46,9 @@ class Operator:
         self.plan: Plan = versions[0]["plan"]
         self._printer = PlanPrinter(self.plan)
         ends = ("bind_sizes", "run_plan", "call", "host", "module")
-        self.defined = [f"{prefix}{end}" for end in ("operator", "fake")]
+        self.defined = [f"{prefix}{end}" for end in ("operator", "fake", "keep_for_backward", "differentiate")]
         self.defined += [version["prefix"] + end for version in versions for end in ends]
-        self._printer.names.taken.update([*self.defined, *_RESERVED, "TorchCudaHost"])
+        self._printer.names.taken.update([*self.defined, *_RESERVED, "TorchCudaHost", "TorchCpuHost"])
         self.arguments = [
             Argument(
                 self._printer.names((one.name, field.path), text),
@@ -111,6 +115,11 @@ class Operator:
                 passed.append(f"without_tangent({one.name!r}, {value})")
         return passed
 
+    def learnt_scalars(self, names: Sequence[str]) -> list[str]:
+        """Those of the public function's parameters."""
+        given = dict(zip((one.name for one in self.plan.signature.inputs), names))
+        return [given[one.parameter.name] for one in self.arguments if one.name in self.scalar_tensors]
+
     def returned(self, names: Sequence[str]) -> list[str]:
         """The public function's outputs, from its parameters and the operator's `outputs`."""
         values = dict(zip((one.name for one in self.plan.signature.inputs), names))
@@ -169,6 +178,7 @@ def _substituted(expr: size_expr.Expr, values: dict[size_expr.Expr, size_expr.Ex
 class Gradient(NamedTuple):
     """Python expressions, over `inputs`, `outputs`, `gradients` and the backward operator's `results`."""
 
+    prefix: str
     saved: list[str]
     numbers: list[str]
     arguments: list[str]
@@ -178,16 +188,18 @@ class Gradient(NamedTuple):
 
 
 def with_gradient(
-    subject: Subject, versions: Sequence[dict[str, Any]], backward_versions: Sequence[dict[str, Any]]
-) -> tuple[list[Operator], Gradient]:
+    subject: Subject, prefix: str, versions: Sequence[dict[str, Any]], backward_versions: Sequence[dict[str, Any]]
+) -> tuple[Operator, Operator, Gradient]:
     """The forward and the backward operator, and what ties them."""
     plan, gives = versions[0]["plan"], {one.name for one, _ in backward_versions[0]["plan"].outputs}
     learnt = {one.name for one in plan.signature.inputs if f"grad_{one.name}" in gives and not one.fields[0].path}
     outputs = {f"{prefix}{one.name}" for one, _ in plan.outputs for prefix in ("", "grad_")}
     numbers = {one.name for one in plan.signature.inputs} - learnt
-    forward = Operator(subject.name, "", versions, learnt)
-    backward = Operator(f"{subject.name}_backward", "backward_", backward_versions, (learnt | outputs) - numbers)
-    return [forward, backward], _gradient(subject, forward, backward)
+    forward = Operator(subject.name, prefix, versions, learnt)
+    backward = Operator(
+        f"{subject.name}_backward", f"{prefix}backward_", backward_versions, (learnt | outputs) - numbers
+    )
+    return forward, backward, _gradient(subject, forward, backward)
 
 
 def _gradient(subject: Subject, forward: Operator, backward: Operator) -> Gradient:
@@ -196,7 +208,7 @@ def _gradient(subject: Subject, forward: Operator, backward: Operator) -> Gradie
         raise subject.refusal("PyTorch cannot differentiate an operator that updates an Owned input")
     outputs = {one.name: (index, one) for index, one in enumerate(forward.results)}
     inputs = {(one.parameter.name, one.field.path): (index, one) for index, one in enumerate(forward.arguments)}
-    made = Gradient([], [], [], [], [], [])
+    made = Gradient(forward.prefix, [], [], [], [], [], [])
     for _, annotation, parameter, field in backward.arguments:
         name, is_tensor = parameter.name, annotation == "torch.Tensor"
         if (name, field.path) in inputs:

@@ -99,7 +99,7 @@ def test_python_bundles_pass_their_own_tests(kind, case, exported, stand_in, tmp
     library = stand_in(kind)
     if kind == "torch":
         monkeypatch.setattr(library.cuda, "is_available", lambda: False)
-    module = exported(CASES[case][0], kind)
+    module = exported(CASES[case][0], kind, backward=None)
     runpy.run_path(tmp_path / f"test_{module.__name__}.py", run_name="__main__")
 
 

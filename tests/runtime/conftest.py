@@ -66,10 +66,10 @@ def device(request):
 
 @pytest.fixture
 def exported(tmp_path, monkeypatch):
-    """Gives a function that exports a graph, and imports the module."""
+    """Gives a function that exports a graph, and imports the module. With `backward=None`, that has the derived one."""
     names = []
 
-    def export(source_graph, kind, backward=None, **options):
+    def export(source_graph, kind, backward=False, **options):
         paths = write_bundle(render_bundle(source_graph, kind, backward, **options), tmp_path)
         assert "ikun." not in paths[0].read_text()
         names.append(paths[0].stem)

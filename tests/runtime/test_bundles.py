@@ -125,6 +125,28 @@ def test_a_self_test_can_fail(exported, stand_in, tmp_path):
         runpy.run_path(tmp_path / "test_sample_cupy.py", run_name="__main__")
 
 
+@pytest.mark.parametrize("kind", ["torch", "mlx"])
+def test_the_self_test_checks_the_derived_gradient_and_fails_on_a_wrong_one(kind, exported, stand_in, tmp_path):
+    library, script = stand_in(kind), tmp_path / f"test_sample_{kind}.py"
+    if kind == "torch":
+        library.cuda.is_available = lambda: False
+    exported(SCALED, kind, backward=None)
+    assert json.loads((tmp_path / f"sample_{kind}.answers.json").read_text())["gradients"].keys() == {"a", "x"}
+    runpy.run_path(script)["test_the_gradients"]()
+    bundle = render_bundle(SCALED, kind, graph({"grad_y": "f32[n]"}, {"grad_x": "-grad_y * 7"}))
+    assert "grad_x is WRONG" in bundle.notes[0]
+    write_bundle(bundle, tmp_path)
+    del sys.modules[f"sample_{kind}"]
+    with pytest.raises(AssertionError, match="the gradient of x differs"):
+        runpy.run_path(script)["test_the_gradients"]()
+
+
+def test_a_graph_with_no_gradient_is_still_exported():
+    bundle = render_bundle(GRAPHS["owned"][0], "torch")
+    assert "backward_operator" not in bundle.files["sample_torch.py"]
+    assert bundle.notes[0].startswith("It has no gradient.") and "Owned" in bundle.notes[0]
+
+
 def test_a_second_graph_is_the_gradient(exported, stand_in):
     torch = stand_in("torch")
     module, x = exported(SCALED, "torch", SCALED_BACKWARD), torch.tensor(floats(5)).to("mps")
@@ -148,7 +170,7 @@ def test_a_second_graph_is_the_gradient(exported, stand_in):
         (graph({"x": "f64[n]"}, {"y": "x + 1"}), "mlx", None, "f64"),
         (graph(VECTOR, {"y": "(x[0], 1)"}), "cupy", None, "fields of 'y' differ"),
         (SCALED, "torch", graph({"dy": "f32[n]"}, {"grad_x": "dy"}), "'dy' must be one of .*'grad_y'"),
-        (SCALED, "torch", graph({"grad_y": "f32[n]"}, {"dx": "grad_y"}), "'dx' must be named grad_"),
+        (SCALED, "torch", graph({"grad_y": "f32[n]"}, {"dx": "grad_y"}), "'dx' must be one of .*'grad_x'"),
         (SCALED, "torch", graph({"grad_y": "f32[n]"}, {"grad_x": "sum(grad_y)"}), "type of 'x'"),
         (FP8, "cupy", None, "cupy has no f8e4m3"),
         (FP8, "mlx", None, "mlx has no f8e4m3"),

@@ -1,6 +1,5 @@
 """`...` and type variables, through `build`, the command line and the bundles."""
 
-import inspect
 import pickle
 import runpy
 from pathlib import Path
@@ -12,7 +11,6 @@ import ikun
 from ikun.cli import main
 from ikun.emit.bundles import render_bundle
 from ikun.model.elaborate import elaborate
-from ikun.runtime import simulator
 from tests.model.graphs import bf16, export, f16, f32, f64, graph_of, same, sym, text, under
 
 RANDOM = np.random.default_rng(0)
@@ -151,20 +149,6 @@ def test_the_torch_bundle_compiles_whole_for_each_rank_and_type(exported):
     torch = pytest.importorskip("torch")
     module = exported(NORM, "torch")
 
-    class Simulated(module.TorchMpsHost):
-        def __init__(self, source):
-            self.device, self.program = torch.device("cpu"), simulator.Program(source, "cuda")
-
-        def launch(self, entry, grid, block, buffers, info, *shared):
-            arrays = [module.bytes_of(buffer.detach()).numpy() for buffer in buffers]
-            self.program.launch(entry, grid, block, [*arrays, info])
-
-    for scalar, function in zip(NORM.data["types"]["T"], module.VARIANTS.values()):
-        operator = inspect.getclosurevars(function).nonlocals["operator"]
-        call = inspect.getclosurevars(operator._init_fn).nonlocals["cuda_call"]
-        source = ikun.compile(NORM, "cuda", types={"T": scalar}).source
-        assert source in Path(module.__file__).read_text()
-        operator.register_kernel("cpu", lambda w, x, call=call, source=source: call(Simulated(source), w, x)["y"])
     compiled = torch.compile(module.norm, fullgraph=True, dynamic=True, backend="aot_eager")
 
     def run(x, w):

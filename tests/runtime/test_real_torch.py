@@ -1,44 +1,18 @@
-"""The `torch` bundle under PyTorch itself, where that is installed. CPU tensors are sent to the CUDA simulator."""
+"""The `torch` bundle under PyTorch itself, where that is installed, on CPU tensors."""
+
+import runpy
 
 import numpy as np
 import pytest
 
-from ikun.emit import compile
-from ikun.runtime import build, simulator
+from ikun.runtime import build
 from tests.runtime.graphs import FP8, GRAPHS, SCALED, SCALED_BACKWARD, VECTOR, floats, graph, without_records
 
 torch = pytest.importorskip("torch")
 
 
-def on_cpu(exported, forward, backward=None):
-    module = vars(exported(forward, "torch", backward))
-
-    class Simulated(module["TorchMpsHost"]):
-        def __init__(self, source_graph):
-            self.device, self.program = (
-                torch.device("cpu"),
-                simulator.Program(compile(source_graph, "cuda").source, "cuda"),
-            )
-
-        def table(self, key, data, dtype):
-            return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-        def launch(self, entry, grid, block, buffers, info):
-            arrays = [module["bytes_of"](buffer.detach()).numpy() for buffer in buffers]
-            self.program.launch(entry, grid, block, arrays + [info] * bool(info))
-
-    def run_on_cpu(prefix, source_graph):
-        def kernel(*arguments):
-            outputs = module[f"{prefix}cuda_call"](Simulated(source_graph), *arguments)
-            fresh = [output for output in outputs.values() if not any(output is given for given in arguments)]
-            return tuple(fresh) if len(fresh) > 1 else next(iter(fresh), None)
-
-        module[f"{prefix}operator"].register_kernel("cpu", kernel)
-
-    run_on_cpu("", forward)
-    if backward:
-        run_on_cpu("backward_", backward)
-    return module
+def on_cpu(exported, forward, backward=False):
+    return vars(exported(forward, "torch", backward))
 
 
 def tensors(name, size):
@@ -64,6 +38,43 @@ def test_its_gradient_is_autograds(exported):
     torch.library.opcheck(module["operator"], (0.5, x))
     got, want = (torch.autograd.grad(y.sum(), x) for y in (module["sample"](0.5, x), torch.exp(0.5 * x)))
     torch.testing.assert_close(got, want)
+
+
+def test_the_derived_gradient_trains_as_pytorch_does(exported, tmp_path):
+    types = {"x": "f32[n, d]", "w": "f32[d, k]", "scale": "f32", "labels": "i64[n]"}
+    outputs = {
+        "loss": "mean(logsumexp(x @ w * scale) - take_along_axis(x @ w, labels[:, None], 1)[:, 0])",
+        "count": "f32(n)",
+    }
+    module = on_cpu(exported, graph(types, outputs), backward=None)
+    runpy.run_path(tmp_path / "test_sample_torch.py", run_name="__main__")
+    x, labels = torch.from_numpy(floats(12, 5)), torch.arange(12) % 3
+
+    def original(labels, scale, w, x):
+        return 12, (torch.logsumexp(x @ w * scale, 1) - (x @ w)[range(12), labels]).mean()
+
+    def losses(function, scale):
+        w, found = torch.from_numpy(floats(5, 3)).requires_grad_(), []
+        optimiser = torch.optim.SGD([w, *[scale] * torch.is_tensor(scale)], 0.1)
+        for _ in range(4):
+            optimiser.zero_grad()
+            count, loss = function(labels, scale, w, x)
+            (loss * count).backward()
+            optimiser.step()
+            found.append(loss.item())
+        return found
+
+    for function in eager_and_compiled(module["sample"]):
+        for scale in lambda: 1.5, lambda: torch.tensor(1.5, requires_grad=True):
+            assert losses(function, scale()) == pytest.approx(losses(original, scale()), rel=1e-4)
+    assert torch.Tag.cudagraph_unsafe not in module["operator"]._opoverload.tags
+
+
+def test_with_no_compiler_it_says_what_it_needs(exported, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    module = exported(SCALED, "torch")
+    with pytest.raises(module.RunError, match="need GCC or Clang"):
+        module.sample(0.5, torch.ones(3))
 
 
 def eager_and_compiled(function):

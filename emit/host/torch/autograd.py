@@ -17,8 +17,12 @@ def without_tangent(name: str, value: Any) -> Any:
     return value
 
 
+def need_gradient(*values: Any) -> bool:
+    return any(isinstance(one, torch.Tensor) and one.requires_grad for one in values) and torch.is_grad_enabled()
+
+
 def without_gradient(name: str, value: Any, why: str) -> Any:
-    if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+    if need_gradient(value):
         raise RunError(f"input {name!r} requires grad, but {why}. Pass it detached if it needs none")
     return without_tangent(name, value)
 

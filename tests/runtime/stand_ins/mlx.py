@@ -53,6 +53,39 @@ def where(condition, first, second):
     return array(np.where(condition.values, first.values, second.values))
 
 
+class custom_function:
+    """Of one argument, which is a list."""
+
+    last_call = None
+
+    def __init__(self, function):
+        self.function = function
+
+    def vjp(self, rule):
+        self.rule = rule
+
+    def __call__(self, arrays):
+        custom_function.last_call = self.rule, arrays, self.function(arrays)
+        return custom_function.last_call[2]
+
+
+def vjp(function, primals, cotangents):
+    """Through the one custom function that it calls, which may be given and may give reshaped arrays."""
+    outputs = function(*primals)
+    rule, arrays, results = custom_function.last_call
+
+    def among(others, one):
+        return next((place for place, other in enumerate(others) if np.shares_memory(one.values, other.values)), None)
+
+    places = [among(outputs, one) for one in results]
+    given = [
+        zeros(one.shape, one.dtype) if at is None else cotangents[at].reshape(one.shape)
+        for one, at in zip(results, places)
+    ]
+    gradients = rule(arrays, given, results)
+    return outputs, [gradients[among(arrays, one)].reshape(one.shape) for one in primals]
+
+
 _program = functools.cache(simulator.Program)
 
 

@@ -42,6 +42,10 @@ class Tensor(memory.DeviceArray):
     def like(self, values):
         return Tensor(values, self.device)
 
+    def requires_grad_(self):
+        self.requires_grad = True
+        return self
+
     def data_ptr(self):
         return memory.address_of(self.values) if self.values.size else 0
 
@@ -58,6 +62,8 @@ class Tensor(memory.DeviceArray):
         return self.data_ptr() % 256 // self.element_size()
 
     def to(self, on):
+        if on is self.dtype:
+            return self
         return Tensor(memory.on_device(self.values), on)
 
     def clone(self):
@@ -117,6 +123,10 @@ def stack(tensors, axis):
     return tensors[0].like(memory.on_device(np.stack([one.values for one in tensors], axis)))
 
 
+def is_grad_enabled():
+    return True
+
+
 def _increment_version(one):
     one.version += 1
 
@@ -148,7 +158,20 @@ class _Operator:
             assert (real.dtype, real.device, len(real.shape)) == (fake.dtype, fake.device, len(fake.shape))
             assert all(size == promised or promised == _DYNAMIC for size, promised in zip(real.shape, fake.shape))
             assert not any(np.may_share_memory(real.values, one.values) for one in given.values())
+            real.made_by = self, arguments, result
         return result
+
+
+def _grad(outputs, inputs, gradients):
+    """Through the one operator that made the outputs."""
+    operator, arguments, result = outputs[0].made_by
+    context = SimpleNamespace(set_materialize_grads=lambda _: None)
+    context.save_for_backward = lambda *saved: setattr(context, "saved_tensors", saved)
+    operator.setup_context(ctx=context, inputs=arguments, output=result)
+    given = dict(zip(map(id, outputs), gradients, strict=True))
+    found = _results(operator.backward(context, *(given.get(id(one)) for one in _results(result))))
+    by_argument = dict(zip(map(id, arguments), found, strict=True))
+    return [by_argument[id(one)] for one in inputs]
 
 
 def _results(result):
@@ -179,14 +202,17 @@ library = SimpleNamespace(
     get_ctx=lambda: SimpleNamespace(new_dynamic_size=lambda: _DYNAMIC),
     opcheck=_opcheck,
 )
-mps = SimpleNamespace(compile_shader=_Library)
+mps = SimpleNamespace(compile_shader=_Library, is_available=lambda: True)
+
 cuda = SimpleNamespace(
     is_available=lambda: True,
     device=contextlib.nullcontext,
     current_stream=lambda: SimpleNamespace(synchronize=lambda: waits.append(current_stream)),
 )
 autograd = SimpleNamespace(
-    graph=SimpleNamespace(increment_version=_increment_version), forward_ad=SimpleNamespace(_current_level=-1)
+    grad=_grad,
+    graph=SimpleNamespace(increment_version=_increment_version),
+    forward_ad=SimpleNamespace(_current_level=-1),
 )
 Tag = SimpleNamespace(cudagraph_unsafe="cudagraph_unsafe")
 _C = SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: current_stream)
