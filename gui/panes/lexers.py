@@ -89,7 +89,7 @@ class IrLexer(_WordLexer):
     words = _words(
         Keyword,
         "input output for from reduce prefix fold scan loop while next scatter into positions where associative atomic",
-        "if else and or not wish module record kernel entry yield return doubling plan launch allocate release let",
+        "if else and or not hint module record kernel entry yield return doubling plan launch allocate release let",
         "require when grid block write in on zero swap read report join device shared local",
     )
     words |= _words(Keyword.Type, "index small", *SCALARS) | _words(Number, "true false inf nan")

@@ -48,4 +48,6 @@ def read_hints(program: Program, log: Log) -> Program:
     if not reader.marks:
         return program
     hints = tuple(dict.fromkeys(mark for mark in reader.marks if mark.kind in _SCHEDULES))
-    return replace(reader.program(program), wishes=hints)
+    # Only a GPU's schedules have names, so such a hint says nothing to the CPU.
+    hints = tuple(mark for mark in hints if log.target.gpu or mark.kind != "scheduled")
+    return replace(reader.program(program), hints=hints)

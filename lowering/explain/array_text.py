@@ -66,7 +66,7 @@ def program_listing(program: Program) -> Listing:
         text = f"output {name}" if value.text == name else f"output {name} = {value.text}"
         lines.append(Line(text, value.origins | {each.node}))
     lines += (
-        Line(f"wish {wish.kind} {wish.setting or ''}".rstrip(), frozenset([wish.node])) for wish in program.wishes
+        Line(f"hint {hint.kind} {hint.setting or ''}".rstrip(), frozenset([hint.node])) for hint in program.hints
     )
     return Listing.of(lines)
 

@@ -55,7 +55,12 @@ _CONTEXT_MARKS: dict[str, MarkKind] = {
     "GpuContext": "gpu", "CpuContext": "cpu", "AsyncContext": "async", "SpatialContext": "spatial",
     "ResourceContext": "resource", "GpuMap": "gpu", "CpuMap": "cpu",
 }  # fmt: skip
-_SCHEDULE_MARKS: dict[str, MarkKind] = {"Tiled": "tiled", "Unrolled": "unrolled", "Vectorized": "vectorized"}
+_SCHEDULE_MARKS: dict[str, MarkKind] = {
+    "Tiled": "tiled",
+    "Unrolled": "unrolled",
+    "Vectorized": "vectorized",
+    "Scheduled": "scheduled",
+}
 _ALLOWED = {
     "Pure": 0, "ReadOnly": READS, "WriteOnly": WRITES, "ReadWrite": READS | WRITES, "Panic": READS | WRITES | PANICS,
     "Diverge": READS | WRITES | PANICS | DIVERGES,
@@ -266,7 +271,7 @@ def _pipe(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) 
     return _hinted(ctx, _data(body, "body"), "stage", name.value)
 
 
-@rule(*_SCHEDULE_MARKS, *(f"{kind}Map" for kind in _SCHEDULE_MARKS))
+@rule(*_SCHEDULE_MARKS, *(f"{kind}Map" for kind in _SCHEDULE_MARKS if f"{kind}Map" in KINDS))
 def _schedule(visitor: Visitor, ctx: BuildContext, term: Term, scope: LexicalScope) -> Deep[Value]:
     kind = term.kind.removesuffix("Map")
     x = yield visitor.port(term, "x", scope, ctx) if kind == term.kind else map_rule(visitor, ctx, term, scope)

@@ -29,7 +29,7 @@ class Program:
     builder: Builder
     inputs: tuple[Argument, ...]  # in signature order; those that an Export reaches, or that give a size it needs
     outputs: tuple[Argument, ...]
-    wishes: tuple[Mark, ...] = ()  # schedule marks that a pass took out; each is for the nodes that come from its node
+    hints: tuple[Mark, ...] = ()  # schedule marks that a pass took out; each is for the nodes that come from its node
 
     fused: bool = False  # so a later pass that makes maps should fuse them too
     sizes: Mapping[str, int] = field(default_factory=dict)  # those that the caller fixed, which are now constants

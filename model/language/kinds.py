@@ -277,6 +277,10 @@ for _name, _setting in {
     _kind(_name, Family.SCHEDULE, f"Sets the {_setting.name} with which the loop that computes x is {_name.lower()}.",
           _setting, Port("x", Sort.DATA), gives=Sort.DATA, through="x")
     _kind(f"{_name}Map", Family.SCHEDULE, f"A Map under {_name}.", _setting, *_MAP_PORTS, gives=Sort.ARRAY, through="x")
+_kind("Scheduled", Family.SCHEDULE,
+      "Gives the GPU kernel that computes x one of the scheduler's candidates, wherever that applies.",
+      Setting("candidate", Form.NAME, "map", "Its name, as the Schedule view lists it."),
+      Port("x", Sort.DATA), gives=Sort.DATA, through="x")
 for _name, _under in {"SoAMap": "SoALayout", "GpuMap": "GpuContext", "CpuMap": "CpuContext"}.items():
     _kind(_name, Family.SCHEDULE, f"A Map under {_under}.", *_MAP_PORTS, gives=Sort.ARRAY, through="x")
 # fmt: on

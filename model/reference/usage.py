@@ -62,6 +62,7 @@ KIND_EXAMPLES = {
     "Tiled": "Tiled(transpose(m), size=32)",
     "Unrolled": "Unrolled(sum(x), factor=4)",
     "Vectorized": "Vectorized(x * 2, width=2)",
+    "Scheduled": 'Scheduled(x * 2, candidate="map")',
     "TiledMap": f"TiledMap({_TWICE}, x, size=128)",
     "UnrolledMap": f"UnrolledMap({_TWICE}, x, factor=4)",
     "VectorizedMap": f"VectorizedMap({_TWICE}, x, width=4)",

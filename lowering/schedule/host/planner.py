@@ -149,10 +149,10 @@ class Planner(ABC):
         with self.lazy.captured_by(nodes, but):
             origins = frozenset[str]().union(*(node.origins for node in nodes))
             reached = origins
-            if host.program.wishes:
+            if host.program.hints:
                 inner = within(host.placement, evaluated(host.placement, [*nodes, *(w.node for w in writes)], host.has))
                 reached = origins.union(*(node.origins for node in inner))
-            hints = {mark.kind: mark for mark in host.program.wishes if mark.node in reached}
+            hints = {mark.kind: mark for mark in host.program.hints if mark.node in reached}
             yield Job(host, self.kernel_name(writes), writes, hints, origins)
 
     def kernel_name(self, writes: Sequence[Write]) -> str:

@@ -104,7 +104,7 @@ def _compute_outputs(host: PlanBuilder, given: dict[str, list[Stored]]) -> Itera
 
 def _warn(host: PlanBuilder) -> None:
     """Says on their nodes what runs in order, and which hints could not be granted."""
-    hints = {mark.node for mark in host.program.wishes}
+    hints = {mark.node for mark in host.program.hints}
     for node in walk(host.program.roots) if any(root.depth for root in host.program.roots) else ():
         if node.op not in ("fold", "scan") or is_parallel_fold(node) or is_parallel_scan(node) or is_short(node):
             continue
@@ -117,7 +117,7 @@ def _warn(host: PlanBuilder) -> None:
             continue
         for origin in sorted(node.origins - hints)[:1]:
             host.log.warn(origin, f"This {node.op} runs in order: {why}", mend)
-    for mark in host.program.wishes:
+    for mark in host.program.hints:
         if mark not in host.granted:
             how = f"as {mark.setting!r}" if mark.kind == "scheduled" else f"by {mark.setting}"
             message = f"The loop that computes this cannot be {mark.kind} {how}, so the compiler chose for it"
@@ -134,7 +134,6 @@ _CPU_MENDS = {
     "tiled": "Maps and folds take tiles up to 1,024, and transposes and products up to 256; scans take none.",
     "unrolled": "Loops take factors up to 64; beside a width, only 1, 2, 4, 8 or 16.",
     "vectorized": "Maps and folds take a power of two up to 16.",
-    "scheduled": "Only GPU schedules have names.",
 }
 
 SCHEDULE = Pass(

@@ -59,7 +59,7 @@ def several_rounds(planner: Planner, loop: Node, steps: Mapping[Node, Write], le
     if any(len(nest(node)[0]) != len(node.shape) for node in maps) or not set(planner.pending(maps)) <= set(maps):
         return None
     with planner.job(writes, maps) as job:
-        hints = {mark.kind: mark for mark in host.program.wishes if mark.node in loop.origins}
+        hints = {mark.kind: mark for mark in host.program.hints if mark.node in loop.origins}
         axes = Nest(job._replace(hints={**job.hints, **hints}, origins=job.origins | loop.origins))
         suits = is_unrolled(axes.nodes) and not is_narrow(axes) and tolerates(axes.nodes, steps)
         fields = _fields(axes, list(steps)) if suits else None
