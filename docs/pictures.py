@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 IMAGES = Path(__file__).parent / "images"
@@ -24,11 +25,14 @@ def main() -> None:
     application = QApplication([])
     window = open_window(None)
 
-    def shoot(name: str, area: QRect | None = None, widget: QWidget = window) -> None:
+    def settle() -> None:
         QTest.qWait(400)
         deadline = time.monotonic() + 60
         while any(worker.is_busy for worker in window.findChildren(Worker)) and time.monotonic() < deadline:
             QTest.qWait(50)
+
+    def shoot(name: str, area: QRect | None = None, widget: QWidget = window) -> None:
+        settle()
         QTest.qWait(1200)  # for what glides and flashes
         widget.grab(area or widget.rect()).save(str(IMAGES / f"{name}.png"))
 
@@ -51,16 +55,24 @@ def main() -> None:
     window.docks.bring_up("Preview")
     shoot("preview")
 
-    def shoot_pane(name: str, title: str, height: int) -> None:
+    def shoot_pane(name: str, title: str, height: int, then: Callable[[], None] = lambda: None) -> None:
         dock = window.docks.docks[title]
         window.docks.bring_up(title)
         dock.setFloating(True)
         dock.resize(1150, height)
+        settle()
+        then()
         shoot(name, widget=dock)
         window.docks.reset()
 
     open_example("edge_detector")
     shoot_pane("profile", "Profile", 600)
+
+    open_example("matmul")
+    lowering.tabs.setCurrentIndex(lowering.tabs.count() - 1)
+    lowering.schedule.sizes.setText("m=4096 k=4096 n=4096")
+    lowering.schedule.sizes.editingFinished.emit()
+    shoot_pane("schedule", "Lowering", 700, lambda: lowering.schedule.picture.point_at(5, 22))
 
     theme.use("light")
     open_example("heat")

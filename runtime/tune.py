@@ -1,8 +1,8 @@
-"""Tries schedules on a device or by estimates, and offers the fastest as Tiled, Unrolled and Vectorized nodes."""
+"""Tries schedules on a device or by estimates, and offers the fastest as ordinary schedule nodes."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import networkx as nx
 from ikun.emit import Compiled, compile, compile_program
 from ikun.emit.host.base import DeviceLost
 from ikun.model.document.graph import Graph, Node
-from ikun.model.elaborate import elaborate
+from ikun.model.elaborate import Elaboration, elaborate
 from ikun.model.errors import GraphError, RunError
 from ikun.model.evaluate import OutOfBudget, evaluate
 from ikun.model.language.kinds import KINDS, Sort
@@ -36,13 +36,14 @@ WORTHWHILE_ESTIMATE = 0.9  # estimates put two kernels in the right order only w
 _TIMING_SECONDS, _REMATCHES = 0.05, 3
 _INTERPRETED_A_SECOND = 2e7  # elements, for each second of the budget
 _SMALL_SIZE = 131
-_NO_SITE = frozenset({"Reg", "StateUpdate", "Seq", "Return", "WithConstraint"})
+_SCHEDULE_KINDS = frozenset({*SETTINGS, "Scheduled"})
+_NO_SITE = _SCHEDULE_KINDS | {"Reg", "StateUpdate", "Seq", "Return", "WithConstraint"}
 
 
 class Choice(NamedTuple):
     node: str  # the graph node whose loop it is for
     kind: str
-    setting: int
+    setting: int | str
 
     def __str__(self) -> str:
         return f"{self.kind} {self.setting} on {self.node}"
@@ -88,10 +89,17 @@ def changes(graph: Graph, choices: Sequence[Choice]) -> dict[str, Node | None]:
     return changed
 
 
+def site_of(graph: Graph, elaboration: Elaboration, origins: Iterable[str]) -> str | None:
+    """Where a schedule node goes for the kernel of those nodes: after the last one that it computes."""
+    values = {id for id in origins if id in graph and elaboration.sorts.get(id, Sort.NOTHING) & Sort.DATA}
+    computed = {id for id in values if graph[id].ports and graph[id].kind not in _NO_SITE}
+    return next((id for id in reversed(list(nx.topological_sort(graph.dag))) if id in computed), None)
+
+
 def _with_schedules(graph: Graph, site: str) -> list[str]:
     """`site`, and the run of schedule nodes that its value passes through."""
     chain = [site]
-    while len(uses := graph.uses(chain[-1])) == 1 and graph[uses[0].target].kind in SETTINGS:
+    while len(uses := graph.uses(chain[-1])) == 1 and graph[uses[0].target].kind in _SCHEDULE_KINDS:
         chain.append(uses[0].target)
     return chain
 
@@ -132,6 +140,8 @@ class _Search(ABC):
     def __init__(self, graph: Graph, compiled: Compiled) -> None:
         self.graph, self.elaboration, self.target = graph, elaborate(graph), compiled.target
         self.plan, self.sources, self.warnings = compiled.plan, {compiled.source}, set(compiled.diagnostics)
+        stages = compiled.lowering.stages if compiled.lowering else ()
+        self.decisions = [decision for stage in stages for decision in stage.log.decisions]
 
     def run(self, started: float, budget: float, progress: Callable[[Tuning], object] | None) -> Tuning:
         tuning, candidates = self.tuning, list(self._candidates())
@@ -148,18 +158,19 @@ class _Search(ABC):
         return tuning
 
     def _candidates(self) -> Iterator[Choice]:
-        """For each kernel, the choices for the last node that it computes; failing any, those for the outputs."""
-        graph, sorts = self.graph, self.elaboration.sorts
-        place = {id: at for at, id in enumerate(nx.topological_sort(graph.dag))}
-        launches = sorted(self.plan.launches, key=lambda each: -self.launch_seconds.get(each.name, 0))
-        sites: dict[str, None] = {}
-        for launch in (each for each in launches if each.name in self.launch_seconds):
-            values = (id for id in launch.origins if id in graph and sorts.get(id, Sort.NOTHING) & Sort.DATA)
-            computed = (id for id in values if graph[id].ports and graph[id].kind not in {*_NO_SITE, *SETTINGS})
-            sites |= dict.fromkeys(sorted(computed, key=place.__getitem__)[-1:])
+        """For each kernel, the scheduler's other candidates and then the numbers. Failing any kernel, the outputs."""
+        graph, seconds = self.graph, self.launch_seconds
+        launches = sorted((each for each in self.plan.launches if each.name in seconds), key=lambda e: -seconds[e.name])
+        sites: dict[str, list[str]] = {}
+        for launch in launches:
+            if site := site_of(graph, self.elaboration, launch.origins):
+                own = (each for each in self.decisions if any(launch.name in one.launches for one in each.planned))
+                sites.setdefault(site, []).extend(one.name for each in own for one in each.candidates)
         outputs = (graph[each.node] for each in self.elaboration.checked().outputs)
-        sites = sites or dict.fromkeys(filter(None, (body for export in outputs for body in export.sources("body"))))
-        return (Choice(site, kind, setting) for site in sites for kind in SETTINGS for setting in SETTINGS[kind])
+        sites = sites or {body: [] for export in outputs for body in export.sources("body") if body}
+        for site, names in sites.items():
+            yield from (Choice(site, "Scheduled", name) for name in dict.fromkeys(names))
+            yield from (Choice(site, kind, setting) for kind in SETTINGS for setting in SETTINGS[kind])
 
     def _compiled(self, choices: tuple[Choice, ...]) -> Compiled | None:
         """Nothing if the compiler cannot grant the choices, or gives the same code as for others."""

@@ -111,6 +111,7 @@ def _require_among(option: str, names: Sequence[str], known: Sequence[str]) -> N
 
 def _report(graph: Graph, lowering: pipeline.Lowering) -> Iterator[str]:
     from ikun.lowering import explain
+    from ikun.lowering.explain.schedules import schedule_lines, schedules
     from ikun.lowering.explain.units import in_bytes, in_count, in_seconds
     from ikun.model.samples.data import Samples
 
@@ -123,6 +124,8 @@ def _report(graph: Graph, lowering: pipeline.Lowering) -> Iterator[str]:
     if samples.sizes:
         yield f"Costs are for {', '.join(f'{name} = {size:,}' for name, size in samples.sizes.items())}."
     yield from table(rows, numbers=range(2, 7))
+    for schedule in schedules(lowering.stages, samples.variables):
+        yield from ["", *schedule_lines(schedule)]
     for step in summaries:
         if step.rules or step.remarks:
             yield from ["", f"{step.name}: {step.summary}"]

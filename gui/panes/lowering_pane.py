@@ -13,6 +13,7 @@ from ikun.gui.panes.find_bar import FindBar
 from ikun.gui.panes.linking import Linked, light_selection
 from ikun.gui.panes.pane import Pane
 from ikun.gui.panes.rules_view import RulesView
+from ikun.gui.panes.schedule_view import ScheduleView
 from ikun.gui.panes.timeline import PassList, Scrubber
 from ikun.gui.theme import theme, ui_font
 from ikun.gui.widgets import Elided, action, button, column, holding, label, row
@@ -24,10 +25,10 @@ from ikun.lowering.explain.stages import Summary
 from ikun.lowering.explain.units import counted_if_any, in_seconds, joined
 from ikun.lowering.target import TARGETS
 from ikun.runtime.stepcheck import Verdict, conclusion
-from ikun.runtime.worker.jobs import CheckSteps, StepCosts, StepGraph, StepRules, StepText
+from ikun.runtime.worker.jobs import CheckSteps, SchedulesAt, StepCosts, StepGraph, StepRules, StepText
 from ikun.runtime.worker.wire import Failure
 
-_PLAY_MS = 900
+_PLAY_MS, _SCHEDULE_TAB = 900, 4
 
 
 class LoweringPane(Pane):
@@ -36,11 +37,12 @@ class LoweringPane(Pane):
         self.steps: Sequence[Summary] = ()
         self.scrubber, self.passes, self.banner = Scrubber(), PassList(), Banner()
         self.graph, self.text, self.rules, self.chart = DiagramView(), CodeView("ir"), RulesView(live), CostChart()
+        self.schedule = ScheduleView(live)
         self.find_bar = FindBar(lambda: [self.text])
         self.search = QLineEdit(placeholderText="Search", toolTip="Search the passes, their rules and their remarks")
         self.title, self.facts, self.summary = label(), Elided(), label(muted=True, wrap=True)
         self.tabs = QTabBar(expanding=False, usesScrollButtons=False)
-        self._views = QStackedWidget()
+        self._views, self._pages = QStackedWidget(), QStackedWidget()
         self._opened_rules: frozenset[str] = frozenset()
         self._text_position = -1
         self._checked_build = live.build
@@ -62,14 +64,15 @@ class LoweringPane(Pane):
         self.claim("Ctrl+F", self._find)
         self._player.timeout.connect(self._play_on)
         self.scrubber.valueChanged.connect(self._moved)
+        self.scrubber.valueChanged.connect(self._leave_schedule)
         self.passes.currentRowChanged.connect(self.scrubber.setValue)
         self.passes.switched.connect(live.set_pass_enabled)
         self.chart.step_picked.connect(self.scrubber.setValue)
         self.rules.rule_opened.connect(self._open_rule)
         self.search.textChanged.connect(self._filter)
         self.search.returnPressed.connect(lambda: self.step(1, wrap=True))
-        self.tabs.currentChanged.connect(self._views.setCurrentIndex)
-        self.tabs.currentChanged.connect(self.outdate)
+        self.tabs.currentChanged.connect(self._tab_changed)
+        self.schedule.outdated.connect(self.outdate)
         theme.changed.connect(self.outdate)
         live.compiled.connect(self._take_steps)
         live.document_changed.connect(self._take_steps)
@@ -98,8 +101,22 @@ class LoweringPane(Pane):
         sides.setStretchFactor(1, 1)
         sides.setSizes([158, 400])
         transport = map(button, (self.back, self.play, self.forward))
-        self.setLayout(whole := column(row(*transport, self.scrubber, self.tabs, margins=(4, 0)), self.banner, sides))
-        whole.setStretchFactor(sides, 1)
+        self.tabs.addTab("Schedule")
+        self._pages.addWidget(sides)
+        self._pages.addWidget(self.schedule)
+        bar = row(*transport, self.scrubber, self.tabs, margins=(4, 0))
+        self.setLayout(whole := column(bar, self.banner, self._pages))
+        whole.setStretchFactor(self._pages, 1)
+
+    def _tab_changed(self, tab: int) -> None:
+        """The schedule is that of the whole lowering, so it takes the place of the passes too."""
+        self._views.setCurrentIndex(tab)
+        self._pages.setCurrentIndex(int(tab == _SCHEDULE_TAB))
+        self.outdate()
+
+    def _leave_schedule(self) -> None:
+        if self.tabs.currentIndex() == _SCHEDULE_TAB:
+            self.tabs.setCurrentIndex(0)
 
     @property
     def position(self) -> int:
@@ -119,6 +136,7 @@ class LoweringPane(Pane):
             self.text.show_listing(Listing())
             self.rules.clear()
             self.chart.show_failure("")
+            self.schedule.show_schedules(SchedulesAt((), {}))
             return
         ask, build, position, steps = self.live.compiler.ask, self.live.build, self.position, self.steps
         match self.tabs.currentIndex():
@@ -131,6 +149,8 @@ class LoweringPane(Pane):
             case 2:
                 job = StepRules(build, position, self._opened_rules)
                 ask(job, lambda examples: self.rules.show_rules(steps[position], examples), self._fail)
+            case 4:
+                self.schedule.refresh()
             case 3 if not self._has_costs:
                 self._has_costs = True
                 ask(
@@ -167,7 +187,7 @@ class LoweringPane(Pane):
 
     def _samples_changed(self) -> None:
         self._has_costs = False
-        if self._views.currentWidget() is self.chart:
+        if self._views.currentWidget() is self.chart or self.tabs.currentIndex() == _SCHEDULE_TAB:
             self.outdate()
 
     def _moved(self) -> None:

@@ -118,6 +118,6 @@ class Layout(NamedTuple):
     def __str__(self) -> str:
         def digits(axis: Axis) -> str:
             splits = (split for split in reversed(axis.splits) if split.parts != 1)
-            return " x ".join(f"{h.describe(parts, 7)} {level.value}" for level, parts in splits) or "1"
+            return " × ".join(f"{h.describe(parts, 7)} {level.value}" for level, parts in splits) or "1"
 
-        return "; ".join(f"{axis.name} = {digits(axis)}" for axis in self.axes)
+        return "; ".join(f"{axis.name} = {digits(axis)}" for axis in self.axes if axis.extent != 1)

@@ -42,6 +42,7 @@ class Work(NamedTuple):
     serial: h.Expr = 1  # the rounds of the loops that each element runs by itself
     launches: h.Expr = 1
     efficiency: float = 0  # if set, the layout is no more than a shape, and this share of the limits is reached
+    shared: Sequence[Access] = ()  # the reads of tiles in shared memory. They are only shown
 
 
 class Prediction(NamedTuple):

@@ -65,9 +65,7 @@ def program_listing(program: Program) -> Listing:
         name, value = field_name(each.name, path), printer.phrases[placed]
         text = f"output {name}" if value.text == name else f"output {name} = {value.text}"
         lines.append(Line(text, value.origins | {each.node}))
-    lines += (
-        Line(f"hint {hint.kind} {hint.setting or ''}".rstrip(), frozenset([hint.node])) for hint in program.hints
-    )
+    lines += (Line(f"hint {hint.kind} {hint.setting or ''}".rstrip(), frozenset([hint.node])) for hint in program.hints)
     return Listing.of(lines)
 
 

@@ -38,6 +38,10 @@ class PlanWalk:
                 self.sizes[name] = prod(map(self._number, axes)) * plan.buffers[name].element.bytes
         self._run(plan.steps)
 
+    @property
+    def variables(self) -> dict[size_expr.Variable, Any]:
+        return {name: value for name, value in self._values.items() if isinstance(name, size_expr.Variable)}
+
     def _number(self, expr: size_expr.Expr) -> int:
         return int(size_expr.evaluate(expr, self._values))
 

@@ -52,6 +52,7 @@ class Inputs:
                 self._samples.sizes[name] = given[name]
         self.sizes = self._samples.sizes
         self.variables = self._samples.variables | {size_expr.Variable(name): value for name, value in given.items()}
+        self.named = {each.name: value for each, value in self.variables.items()}
         self.values: dict[str, Values] = {
             buffer: partial(self._buffer, each, number)
             for name, each in parameters.items()

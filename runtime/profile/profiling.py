@@ -75,7 +75,7 @@ def profile_compiled(
     ]
     notes += [f"This leaves out {what}." for what in call.cpu.left_out]
     floor = call.least_bytes / h100.FITTED.dram_bytes_per_us + h100.LAUNCH_US
-    variables = {each.name: value for each, value in given.variables.items() if each.name not in call.assumed}
+    variables = {name: value for name, value in given.named.items() if name not in call.assumed}
     return Profile(h100.NAME, variables, steps, floor, compiled.source, compiled.origins, notes)
 
 

@@ -87,6 +87,13 @@ def _step_costs(job: jobs.StepCosts, session: Session) -> object:
 
 
 @answer.register
+def _schedules(job: jobs.Schedules | jobs.TrySchedule, session: Session) -> object:
+    from ikun.runtime.worker import scheduling
+
+    return scheduling.show(session, job) if isinstance(job, jobs.Schedules) else scheduling.attempt(session, job)
+
+
+@answer.register
 def _plan_graph(job: jobs.PlanGraph, session: Session) -> object:
     from ikun.model.samples.data import Samples
 

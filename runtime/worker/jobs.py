@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ikun.lowering.explain.cost import Cost
 from ikun.lowering.explain.diagram import Diagram
 from ikun.lowering.explain.listing import Listing
+from ikun.lowering.explain.schedules import Schedule
 from ikun.lowering.explain.stages import Example, Summary
 from ikun.lowering.trace import Rule
 from ikun.model.document.graph import Changes, Graph
@@ -84,6 +85,36 @@ class StepCosts(Job[tuple[list[Cost], dict[str, int]]]):
     """The cost after each step, and the sizes that it is for."""
 
     build: Build
+
+
+class SchedulesAt(NamedTuple):
+    schedules: Sequence[Schedule]
+    sizes: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Schedules(Job[SchedulesAt]):
+    """Sizes that are not given are the samples'."""
+
+    build: Build
+    sizes: Mapping[str, float]
+
+
+class Tried(NamedTuple):
+    changes: Changes  # that keep it
+    source: Listing
+    first_kernel: int
+    estimates: tuple[float, float] | None = None  # the profiler's seconds for a call, without the changes and with
+
+
+@dataclass(frozen=True)
+class TrySchedule(Job[Tried]):
+    """Gives the kernel of those nodes the candidate of that name, in a copy of the graph. Its progress is a `Tried`."""
+
+    build: Build
+    sizes: Mapping[str, float]
+    origins: frozenset[str]
+    name: str
 
 
 @dataclass(frozen=True)
@@ -295,7 +326,7 @@ class Tuned(NamedTuple):
     trials: int
     untuned: float  # the seconds of a call
     best: float
-    choices: Sequence[tuple[str, str, int]]  # the node, the kind of schedule node, and its setting
+    choices: Sequence[tuple[str, str, int | str]]  # the node, the kind of schedule node, and its setting
     changes: Changes
     checked: str
     device: str

@@ -16,6 +16,7 @@ from ikun.lowering.schedule.gpu.split_reduction import Partials
 from ikun.lowering.schedule.gpu.threads import THREADS, widths
 from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, tile_work, tiled
 from ikun.lowering.schedule.gpu.tiles.matmul_tile import SIDE, TILES, WIDTHS, Square, tiles_for
+from ikun.lowering.schedule.gpu.tiles.stager import tile_read
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
@@ -58,7 +59,9 @@ def product(nest: Nest) -> list[Candidate] | str:
         split = f"; {parts} blocks split each fold" * (parts != 1)
         return f"a block stages a {tile}-square's operands in shared memory; a thread has {each} by {each}{split}"
 
-    work = tile_work(nest, row, reuse, h.call("min", splits, 2))
+    along = {row: (0, 1, 0, 0), nest.column: (0, 0, 1, 0)}
+    shared = [tile_read(host, part, along[var], min(4, tiles[-1] // SIDE)) for var in sides for part in sides[var]]
+    work = tile_work(nest, row, reuse, h.call("min", splits, 2))._replace(shared=shared)
     return [Candidate("tiled product", says, layouts, work, write, suits, job.allows(tiled=allowed, vectorized=WIDTHS))]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
+from ikun.lowering.choice.prediction import Access
 from ikun.lowering.kernel.builder import Operand, scalar_of
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of, runs_along
@@ -99,3 +100,8 @@ class Stager:
         )
         with code.scope({across: line}):
             yield first, place
+
+
+def tile_read(host: PlanBuilder, part: Node, strides: tuple[int, ...], run: int = 1) -> Access:
+    """How threads read a staged value from shared memory, with its strides along the axes of their layout."""
+    return Access(name_of(host, part), part.dtype.working.bytes, 0, 0, strides, run)

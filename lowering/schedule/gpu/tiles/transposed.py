@@ -14,7 +14,7 @@ from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.vector_access import natural_width
 from ikun.lowering.schedule.gpu.threads import THREADS, widths
 from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, tile_work, tiled
-from ikun.lowering.schedule.gpu.tiles.stager import Side, Stager, Tiles
+from ikun.lowering.schedule.gpu.tiles.stager import Side, Stager, Tiles, tile_read
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
@@ -63,7 +63,8 @@ def transposed(nest: Nest) -> list[Candidate] | str:
     ]
     suits = h.every(*(h.call("le", _NARROWEST, nest.size(var)) for var in long))
     says = f"a block turns a {rows} by {columns} tile in shared memory, so both its loads and its stores are coalesced"
-    work = tile_work(nest, row, dict.fromkeys(loads, 1))
+    shared = [tile_read(host, part, (0, 1, rows + 1)) for part in operands]
+    work = tile_work(nest, row, dict.fromkeys(loads, 1))._replace(shared=shared)
     return [
         Candidate(
             "transpose", lambda _: says, [layout], work, write, suits, job.allows(tiled=fitting, vectorized=WIDTHS)

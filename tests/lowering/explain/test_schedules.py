@@ -1,0 +1,65 @@
+import itertools
+
+import pytest
+
+import ikun
+from ikun.lowering.choice.layout import Axis, Layout, Level, Owner
+from ikun.lowering.choice.prediction import Access
+from ikun.lowering.explain.schedules import schedule_lines, schedules
+from ikun.lowering.explain.warp_accesses import element_of, number, touched
+from ikun.model.ir.signature import variable
+from ikun.runtime.profile.profiling import lacks
+from tests.lowering.kit import graph
+from tests.model.graphs import node, op, text
+
+FIRST = Owner(0, 0, 0, 0, 0)
+WARP = Layout((Axis.of("i", 1000, (Level.THREAD_X, 64), rest=Level.BLOCK_X),))
+
+
+def shown(subject, target="cuda", **sizes):
+    stages = ikun.compile(subject, target).lowering.stages
+    return schedules(stages, {variable(name): size for name, size in sizes.items()})
+
+
+def test_an_owner_gives_back_its_element():
+    row = Axis.of("row", 13, (Level.THREAD_X, 2), (Level.REGISTER, 2), (Level.THREAD_Y, 2), rest=Level.BLOCK_Y)
+    column = Axis.of("column", 50, (Level.VECTOR, 2), (Level.THREAD_X, 4), (Level.BLOCK_X, 2), rest=Level.LOOP)
+    layout = Layout((row, column))
+    for index in itertools.product(range(13), range(50)):
+        assert element_of(layout, layout.owner(dict(zip(("row", "column"), index)), number)) == list(index)
+    assert element_of(WARP, FIRST._replace(block=15, thread=40)) is None
+
+
+@pytest.mark.parametrize(
+    ("stride", "sectors", "conflicts"), [(0, 1, 0), (1, 4, 0), (2, 8, 1), (32, 32, 31), (33, 32, 0)]
+)
+def test_a_stride_gives_its_sectors_and_conflicts(stride, sectors, conflicts):
+    found = touched(WARP, Access("x", 4, 0, 0, (stride,)), FIRST)
+    assert (len(found.sectors), found.conflicts) == (sectors, conflicts)
+
+
+def test_the_choice_follows_the_sizes_and_names_its_rivals():
+    subject = graph("softmax(x)", x="f32[r, c]")
+    (short,), (long,) = (shown(subject, r=4096, c=c) for c in (1024, 1 << 20))
+    assert "registers" in short.sentence and short.options[0].name != long.options[0].name
+    assert long.options[0].name in [each.name for each in short.options[1:]]
+    assert any("stencil" in names for names in short.refusals)
+    assert any(line.startswith("  Load x: 16 B a lane, 16 sectors, 100% used") for line in schedule_lines(short))
+
+
+@pytest.mark.parametrize("target", ["cuda", "cpu"])
+def test_a_stored_array_says_why(target):
+    first, second = shown(graph(op("sin", node("Pipe", text("exp(x)"), "first")), x="f32[n]"), target, n=1000)
+    assert first.stored[0].startswith("first (4 kB) is stored: ") and not second.stored and second.sentence
+
+
+@pytest.mark.skipif(bool(lacks()), reason="needs the profile extra")
+def test_each_candidate_can_be_asked_for_and_its_picture_agrees_with_the_machine_code():
+    sizes = {"r": 8192, "c": 1024}
+    for name in (each.name for each in shown(graph("sum(x, 1)", x="f32[r, c]"), **sizes)[0].options):
+        subject = graph(node("Scheduled", text("sum(x, 1)"), candidate=name), x="f32[r, c]")
+        option = shown(subject, **sizes)[0].options[0]
+        assert option.name == name and not ikun.compile(subject, "cpu").diagnostics
+        sectors = touched(option.layout, option.accesses[0][0], FIRST).sectors
+        work = ikun.profile(subject, sizes).steps[0].kernel.work
+        assert sum(sectors.values()) / len(sectors) / 32 == pytest.approx(work.sectors_used / work.sectors_fetched, 0.1)
