@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 from math import ceil, prod
+from operator import add
 from typing import NamedTuple
 
 from PySide6.QtCore import QPointF, QRectF, QSize, Qt, Signal
@@ -61,7 +62,12 @@ class Grid:
             self.columns = min(most_columns, wanted, ceil(extents[1] / self.strides[1]))
             self.rows = min(most_rows, ceil(extents[0] / self.strides[0]))
         self.width = min(room.width() / max(self.columns, 1), _WIDEST)
-        self.owners = [[self._owner(row, column) for column in range(self.columns)] for row in range(self.rows)]
+        self.owners = [[self._owner(0, column) for column in range(self.columns)]] * bool(self.rows)
+        for row in range(1, self.rows):
+            if self.axes[1:] and (start := self._owner(row, 0)):  # two axes have different digits, so theirs add up
+                self.owners.append([each and Owner(*map(add, start, each)) for each in self.owners[0]])
+            else:
+                self.owners.append([self._owner(row, column) for column in range(self.columns)])
 
     def _stride(self, axis: Axis, colouring: str, wanted: float) -> int:
         """The elements for a cell. It is never so many that a warp or a block would be passed over."""
@@ -226,7 +232,7 @@ class WarpAccesses(QWidget):
     def show_warp(self, option: Option | None, owner: Owner | None) -> None:
         rows = {}
         for access, is_shared in option.accesses if option and owner else ():
-            found = touched(option.layout, access, owner) if option and owner and not access.reuse else None
+            found = touched(option.layout, access, owner) if option and owner else None
             text = in_words(access, found, is_shared)
             rows[text] = text, found, is_shared
         self.rows = list(rows.values())[: self._MOST]

@@ -49,7 +49,8 @@ def schedules(stages: Sequence[Stage], sizes: Sizes) -> list[Schedule]:
         origins = Origins().union(*(ran[name].origins for name in kernels))
         written = sorted({name for kernel in kernels for name in ran[kernel].written} & log.why_stored.keys())
         stored = [
-            f"{plain(name)} ({in_bytes(walk.sizes[name])}) is stored: {log.why_stored[name]}." for name in written
+            f"{plain(name)} goes through memory ({in_bytes(walk.sizes[name])}): {log.why_stored[name]}."
+            for name in written
         ]
         sentence = _as_sentence(options[0].sentence if options else comments[kernels[0]])
         return Schedule(tuple(kernels), origins, sentence, options, refusals, stored)

@@ -48,8 +48,8 @@ def element_of(layout: Layout, owner: Owner) -> list[int] | None:
 
 
 def touched(layout: Layout, access: Access, owner: Owner) -> Touched | None:
-    """By the warp of `owner`, in the instruction that moves its element. Nothing if the data decide the addresses."""
-    if None in access.strides:
+    """By the warp of `owner`, in the instruction that moves its element. Nothing if the layout does not tell."""
+    if access.reuse or None in access.strides or len(access.strides) != len(layout.axes):
         return None
     width = request(layout, access, number).elements
     size, first = ceil(width * access.element_bytes), owner._replace(slot=owner.slot - owner.slot % width)
@@ -71,9 +71,10 @@ def touched(layout: Layout, access: Access, owner: Owner) -> Touched | None:
 def in_words(access: Access, found: Touched | None, is_shared: bool) -> str:
     title = f"{'Store' if access.is_store else 'Load'} {plain(access.buffer)}"
     if access.reuse:
-        return f"{title}: the block does it together, coalesced, and uses each element {access.reuse:,.0f} times"
+        uses = f", and uses each element {access.reuse:,.0f} times" * (access.reuse >= 2)
+        return f"{title}: the block does it together, coalesced{uses}"
     if found is None:
-        return f"{title}: its addresses are not evenly spaced, so only the profiler can count them"
+        return f"{title}: its addresses do not follow from the layout, so only the profiler can count them"
     conflicts = counted(found.conflicts, "bank conflict") if found.conflicts else "no bank conflict"
     if is_shared:
         return f"{title} from shared memory: {found.lane_bytes} B a lane, {conflicts}"

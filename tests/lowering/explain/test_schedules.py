@@ -8,7 +8,9 @@ from ikun.lowering.choice.prediction import Access
 from ikun.lowering.explain.schedules import schedule_lines, schedules
 from ikun.lowering.explain.warp_accesses import element_of, number, touched
 from ikun.model.ir.signature import variable
+from ikun.model.samples.data import Samples
 from ikun.runtime.profile.profiling import lacks
+from tests import examples
 from tests.lowering.kit import graph
 from tests.model.graphs import node, op, text
 
@@ -47,10 +49,17 @@ def test_the_choice_follows_the_sizes_and_names_its_rivals():
     assert any(line.startswith("  Load x: 16 B a lane, 16 sectors, 100% used") for line in schedule_lines(short))
 
 
+@pytest.mark.parametrize("name", ["blur", "heat", "keep_positive", "histogram", "top_k_sampling", "attention"])
+def test_every_kind_of_recipe_can_be_told(name):
+    subject = examples.example(name)
+    found = schedules(ikun.compile(subject, "cuda").lowering.stages, Samples(subject).variables)
+    assert found and all(each.sentence in "\n".join(schedule_lines(each)) for each in found)
+
+
 @pytest.mark.parametrize("target", ["cuda", "cpu"])
 def test_a_stored_array_says_why(target):
     first, second = shown(graph(op("sin", node("Pipe", text("exp(x)"), "first")), x="f32[n]"), target, n=1000)
-    assert first.stored[0].startswith("first (4 kB) is stored: ") and not second.stored and second.sentence
+    assert first.stored[0].startswith("first goes through memory (4 kB): ") and not second.stored and second.sentence
 
 
 @pytest.mark.skipif(bool(lacks()), reason="needs the profile extra")
