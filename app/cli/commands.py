@@ -24,7 +24,7 @@ TIMED_DEVICES = ("cpu", "cuda", "metal")
 ALL_DEVICES = ("reference", *TIMED_DEVICES, "cuda-sim", "metal-sim")
 
 
-def _device_option(names: Sequence[str]) -> Any:
+def _device_option(names: Sequence[str], usual: str = "By default, the best here.") -> Any:
     """`--on`, which takes one of `names` or an address. The runtime checks addresses."""
     choices = f"{', '.join(names)}, or ssh://[USER@]HOST[:PORT]/DEVICE"
 
@@ -33,7 +33,7 @@ def _device_option(names: Sequence[str]) -> Any:
             raise typer.BadParameter(f"{on!r} is not one of {choices}.")
         return on
 
-    return typer.Option(metavar="DEVICE", callback=check, help=f"One of {choices}. By default, the best here.")
+    return typer.Option(metavar="DEVICE", callback=check, help=f"One of {choices}. {usual}")
 
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A graph, *.ikun.json.")]
@@ -160,7 +160,10 @@ def export(
     file: File,
     kind: Annotated[Kind, typer.Option("--as")],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR")],
-    backward: Annotated[Path | None, typer.Option(metavar="FILE", help="For torch: the gradient's graph.")] = None,
+    backward: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For torch and mlx: a backward graph, for the derived one.")
+    ] = None,
+    no_backward: Annotated[bool, typer.Option("--no-backward", help="For torch and mlx: carry no gradient.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace files that no export wrote.")] = False,
     size: FixedSizes = None,
     fix_sizes: FixSizes = False,
@@ -176,14 +179,42 @@ def export(
     from ikun.model.errors import GraphError
     from ikun.runtime.devices.reference import call_foreign
 
+    if backward and no_backward:
+        raise typer.BadParameter("give this or --no-backward, not both", param_hint="--backward")
     graph, gradient = load_with_types(file, types or []), load(backward) if backward else None
     fixed = Fixed(size or (), fix_sizes, arch, checks).keywords(graph)
-    bundle = render_bundle(graph, kind, gradient, call_foreign if trust else None, **fixed)
+    bundle = render_bundle(graph, kind, False if no_backward else gradient, call_foreign if trust else None, **fixed)
     try:
         say(map(str, write_bundle(bundle, output, force)))
     except WouldOverwrite as error:
         raise GraphError(f"{error}. Pass --force to replace them.") from None
     complain(f"note: {note}" for note in bundle.notes)
+
+
+@app.command()
+def grad(
+    file: File,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="By default, standard output.")] = None,
+    wanted: Annotated[
+        list[str] | None, typer.Option("--for", metavar="NAME", help="An input; by default, each that has floats.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Compare the gradients with finite differences.")] = False,
+    backward: Annotated[Path | None, typer.Option(metavar="FILE", help="Check this graph instead.")] = None,
+    on: Annotated[str | None, _device_option(ALL_DEVICES, "By default, the interpreter in f64.")] = None,
+    inputs: Inputs = None,
+    size: Sizes = None,
+    types: Types = None,
+    trust: Trust = False,
+) -> None:
+    """Derive the backward graph, or check one."""
+    from ikun.cli import gradients
+
+    for name, given in (("--backward", backward), ("--on", on), ("--inputs", inputs), ("--size", size)):
+        if given and not check:
+            raise typer.BadParameter("it needs --check", param_hint=name)
+    if backward and (output or wanted):
+        raise typer.BadParameter("nothing is derived then, so -o and --for do not apply", param_hint="--backward")
+    gradients.run(file, output, wanted or [], check, backward, on, inputs, size or [], types or [], trust)
 
 
 @app.command()
