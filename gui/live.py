@@ -1,7 +1,7 @@
 """Keeps the types, diagnostics and code of the document in view up to date."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -62,6 +62,7 @@ class Live(QObject):
         self.profiler = Worker(self, patience=15.0)
         # Those that need the graph.
         self._mirrors = (self.compiler, self.previewer, self.runner, self.checker, self.profiler)
+        self.open_documents: Callable[[], list[Document]] = list  # in the order of their tabs
         self.target = "cuda"
         self.is_paused = False
         self.fixes_sizes = True  # the code is only for the samples' sizes

@@ -1,11 +1,14 @@
 """Runs the graph on a device, here or on another machine, checks each of its entry points, and tunes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QKeySequence
-from PySide6.QtWidgets import QPushButton, QTreeWidgetItem
+from PySide6.QtWidgets import QFileDialog, QPushButton, QTreeWidgetItem
 
+from ikun.gui.counterparts import counterpart, is_backward
+from ikun.gui.document import Document
 from ikun.gui.live import Live
 from ikun.gui.panes.check_view import VERDICT_ICONS, CheckTable, MaskView
 from ikun.gui.panes.device_picker import DevicePicker
@@ -17,10 +20,24 @@ from ikun.gui.widgets.banner import Banner
 from ikun.gui.widgets.icons import icon
 from ikun.lowering.explain.units import counted, in_bytes, in_seconds, joined
 from ikun.lowering.target import TARGETS
+from ikun.model.document.file import load
+from ikun.model.document.graph import Graph
 from ikun.model.editing.faces import without_ids
+from ikun.model.errors import GraphError
 from ikun.runtime.checking.results import Check, Outcome, overall
 from ikun.runtime.devices import device_named
-from ikun.runtime.worker.jobs import CheckAll, DeviceInfo, Devices, ListDevices, Report, Run, Speed, Tune, Tuned
+from ikun.runtime.worker.jobs import (
+    CheckAll,
+    CheckGradients,
+    DeviceInfo,
+    Devices,
+    ListDevices,
+    Report,
+    Run,
+    Speed,
+    Tune,
+    Tuned,
+)
 from ikun.runtime.worker.wire import Failure
 
 _NODES = Qt.ItemDataRole.UserRole
@@ -46,7 +63,9 @@ class RunPane(Pane):
         self.check_all = action(self, "Check All", "shield-check", self._check_all, "Ctrl+Alt+Return")
         self.check_button = QPushButton("Check All", toolTip="Run at sizes that reach every entry point, and compare")
         self.calls, self.where = CheckTable(), MaskView()
-        self.commands = [self.run, self.check_all, self.tune]
+        self.check_gradients = action(self, "Check Gradients", "shield-check", self._check_gradients)
+        self.gradients_button = QPushButton("Check Gradients", toolTip="Compare them with finite differences")
+        self.commands = [self.run, self.check_all, self.check_gradients, self.tune]
         self.tuning = TuningView(live)
         self.tune_button = QPushButton("Tune", toolTip="Look for a faster schedule on this device, at the sample sizes")
         self._task: Callable[[], None] = self._run
@@ -58,7 +77,15 @@ class RunPane(Pane):
         self.note.setAlignment(Qt.AlignmentFlag.AlignTop)
         self.note.setMinimumSize(40, 16)
         bar = row(
-            self.devices, self.against, self.button, self.check_button, self.tune_button, None, margins=(6, 4), gap=6
+            self.devices,
+            self.against,
+            self.button,
+            self.check_button,
+            self.gradients_button,
+            self.tune_button,
+            None,
+            margins=(6, 4),
+            gap=6,
         )
         results = column(self.outcomes, self.calls, self.times, self.note)
         results.setStretchFactor(self.note, 1)
@@ -69,6 +96,7 @@ class RunPane(Pane):
 
         self.button.clicked.connect(lambda: self.stop() if self.is_running else self._run())
         self.check_button.clicked.connect(self.check_all.trigger)
+        self.gradients_button.clicked.connect(self.check_gradients.trigger)
         self.calls.outcome_chosen.connect(self._explain)
         self.outcomes.itemClicked.connect(lambda item: self.where.show_outcome(self._outcome_of(item)))
         self.tune_button.clicked.connect(self.tune.trigger)
@@ -85,6 +113,10 @@ class RunPane(Pane):
     @property
     def device(self) -> DeviceInfo | None:
         return self.devices.device
+
+    @property
+    def _counterpart(self) -> Document | None:
+        return counterpart(self.live.document, self.live.open_documents())
 
     def refresh(self) -> None:
         if not self.device and not self.live.runner.has(ListDevices):
@@ -131,6 +163,9 @@ class RunPane(Pane):
         self.button.setEnabled(not (device and device.lacks))
         self.check_all.setEnabled(not running and self.button.isEnabled())
         self.check_button.setEnabled(self.check_all.isEnabled())
+        self.check_gradients.setEnabled(not running)
+        self.gradients_button.setEnabled(not running)
+        self.gradients_button.setVisible(is_backward(self.live.document.graph) or self._counterpart is not None)
         self.tune.setEnabled(not running and (device is None or (device.is_fast and not device.lacks)))
         self.tune_button.setEnabled(self.tune.isEnabled())
 
@@ -180,6 +215,60 @@ class RunPane(Pane):
         self.status.set_text(check.summary, "green" if is_whole else "red" if check.agrees is False else "yellow")
         if self._has_changed:
             self._graph_changed()
+
+    def _check_gradients(self) -> None:
+        if other := self._counterpart:
+            self._check_with(other.graph.copy())
+        elif is_backward(self.live.document.graph):
+            self._check_with_file()
+        else:
+            self._check_with(None)
+
+    def _check_with_file(self) -> None:
+        document = self.live.document
+        title = f"The {'Forward' if is_backward(document.graph) else 'Backward'} Graph"
+        folder = str(document.path.parent) if document.path else ""
+        if path := QFileDialog.getOpenFileName(self, title, folder, "Graphs (*.json)")[0]:
+            try:
+                self._check_with(load(path))
+            except GraphError as error:
+                self.banner.say(str(error), "red")
+
+    def _check_with(self, other: Graph | None) -> None:
+        """None is the derived backward graph. No device is needed."""
+        self.stop()
+        self._clear()
+        self._set_running(True)
+        self._task, self._has_changed = partial(self._check_with, other), False
+        self.status.set_text("Taking finite differences…", "muted")
+        job = CheckGradients(
+            other, is_backward(self.live.document.graph) and other is not None, self.live.results.trusted
+        )
+        self.live.runner.ask(job, partial(self._gradients_checked, other), self._fail)
+
+    def _gradients_checked(self, other: Graph | None, outcomes: list[Outcome]) -> None:
+        self._set_running(False)
+        self.report = Report(outcomes, None, "reference", "", "finite differences", {})
+        self._list(outcomes)
+        verdicts = {each.agrees for each in outcomes}
+        if False in verdicts:
+            self.status.set_text("Differs from finite differences", "red")
+        elif None in verdicts:
+            self.status.set_text("Finite differences cannot tell on these samples", "yellow")
+        else:
+            self.status.set_text("Agrees with finite differences", "green")
+        checked = "The derived backward graph was checked." if other is None else f"The other graph was {other.name}."
+        self.banner.say(checked, "blue", ("Choose a file…", self._check_with_file))
+        self.note.setText("Both graphs ran in the interpreter, in f64, on the forward graph's samples at small sizes.")
+        if self._has_changed:
+            self._graph_changed()
+
+    def _list(self, outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            item = self.outcomes.add_row([outcome.name, outcome.type, outcome.message])
+            item.setIcon(0, icon(*VERDICT_ICONS[outcome.agrees]))
+            item.setData(0, _NODES, [outcome.node])
+        self.outcomes.show()
 
     def _explain(self, outcome: Outcome) -> None:
         self.where.show_outcome(outcome)
@@ -237,10 +326,7 @@ class RunPane(Pane):
         self._ran_on(report.device, report.notice)
         self._set_running(False)
         self.report, speed = report, report.speed
-        for outcome in report.outcomes:
-            item = self.outcomes.add_row([outcome.name, outcome.type, outcome.message])
-            item.setIcon(0, icon(*VERDICT_ICONS[outcome.agrees]))
-            item.setData(0, _NODES, [outcome.node])
+        self._list(report.outcomes)
         agrees, launched = overall(each.agrees for each in report.outcomes), sum(report.entries.values())
         verdict = {True: f"Agrees with {report.against}", False: f"Differs from {report.against}", None: "Ran"}[agrees]
         share = f"{launched} of {counted(len(report.entries), 'entry point')} ran" if report.entries else ""
@@ -256,7 +342,6 @@ class RunPane(Pane):
         timed = f"{in_seconds(speed.seconds)} a call" if speed else ""
         self.status.set_text(joined(" · ", f"{verdict} on {report.device}", share, timed), colour)
         self.where.show_outcome(next((outcome for outcome in report.outcomes if outcome.mask), None))
-        self.outcomes.show()
         no_time = "No time is shown: on this device it would say nothing of the kernel's speed."
         self.note.setText(
             joined("\n", joined(" ", _entries_text(report), unseen), self._show_speed(speed) if speed else no_time)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ikun.gui.canvas import choosing, operations
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.document import Document
-from ikun.gui.shell import command_search, exporting, files, importing, tutorial
+from ikun.gui.shell import command_search, exporting, files, gradients, importing, tutorial
 from ikun.gui.shell.doctor import show_doctor
 from ikun.gui.shell.page import Page
 from ikun.gui.shell.workbench import Workbench
@@ -218,7 +218,11 @@ MENUS = [
         None,
         Menu("Theme", list(map(_theme, MODES))),
     ]),
-    Menu("&Compile", []),  # the panes' own commands
+    Menu("&Compile", [
+        _page("Make Backward Graph", "", gradients.make_backward),
+        _page("Go to Linked Nodes", "Ctrl+Alt+B", gradients.go_to_linked),
+        None,  # the panes' own commands follow
+    ]),
     Menu("&Help", [
         _canvas("Help on This Node", "F1", operations.show_help, "circle-help"),
         _bench("Tutorial", "", tutorial.show),

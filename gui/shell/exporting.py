@@ -95,7 +95,7 @@ def choose_bundle(bench: Workbench, page: Page, fixes_sizes: bool = False) -> No
 
     style, export = ("accent", "package"), partial(export_bundle, bench, page, fixes_sizes=fixes_sizes)
     choices = [Choice(kind, partial(export, kind), "", style, about) for kind, about in KINDS.items()]
-    about = "A torch bundle whose gradient is computed by a second graph, which you choose next."
+    about = "A torch bundle whose gradient is not derived, but is a graph of your own, which you choose next."
     choices.append(Choice("torch, with a backward graph", partial(export, "torch", True), "", style, about))
     Picker(page.canvas, "Export as", choices)
 

@@ -30,6 +30,7 @@ class Workbench(QStackedWidget):
         self.tabs, self.start, self._canvases = QTabBar(), StartPage(), QStackedWidget()
         self.docks = Docks(self._canvases)
         self.live = self.docks.panes.live
+        self.live.open_documents = lambda: [page.document for page in self.pages]
         self.addWidget(self.start)
         self.addWidget(self.docks)
         self.tabs.setExpanding(False)

@@ -40,7 +40,7 @@ def check_backward(
         checker = build_program(first, "reference", trusted)
         checker(**checker.spared(inputs))  # refuses inputs of the wrong type or shape
     kernel = build_program(second, on, trusted) if on else None
-    verdicts = check_gradients(first, second, inputs, call_foreign, kernel and (lambda given: kernel(**given)))
+    verdicts = check_gradients(first, second, inputs, call_foreign, (lambda given: kernel(**given)) if kernel else None)
     outputs = {output.name: output for output in second.outputs}
     return [
         Outcome(

@@ -211,6 +211,20 @@ def _check_all(job: jobs.CheckAll, session: Session) -> object:
 
 
 @answer.register
+def _make_backward(job: jobs.MakeBackward, session: Session) -> object:
+    from ikun.lowering.autodiff import grad
+
+    return grad(session.graph)
+
+
+@answer.register
+def _check_gradients(job: jobs.CheckGradients, session: Session) -> object:
+    from ikun.runtime.worker.gradients import check
+
+    return check(session, job)
+
+
+@answer.register
 def _list_devices(job: jobs.ListDevices, session: Session) -> object:
     from ikun.runtime.devices import DEVICES
     from ikun.runtime.devices.choosing import first_that_builds

@@ -319,6 +319,20 @@ class CheckAll(Job[Check]):
     against: Source | None = None  # as in `Run`
 
 
+@dataclass(frozen=True)
+class MakeBackward(Job[Graph]):
+    """Derives the backward graph."""
+
+
+@dataclass(frozen=True)
+class CheckGradients(Job[list[Outcome]]):
+    """By finite differences. `other` is the forward graph if this one `is_backward`; None is the derived one."""
+
+    other: Graph | None
+    is_backward: bool
+    trusted: frozenset[Foreign]
+
+
 class Tuned(NamedTuple):
     """The best schedule so far. It has no `choices` if none has beaten the compiler's own."""
 
