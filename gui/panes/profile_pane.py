@@ -1,7 +1,7 @@
 """The estimated time of each launch on an H100, and what each line of its source costs."""
 
 from PySide6.QtCore import QSignalBlocker, Qt, QTimer
-from PySide6.QtWidgets import QPushButton
+from PySide6.QtWidgets import QCheckBox, QPushButton
 
 from ikun.gui.live import Live
 from ikun.gui.panes.line_counts import LineCounts
@@ -28,6 +28,7 @@ class ProfilePane(Pane):
         super().__init__(live)
         self.profile: Profile | None = None
         self.sizes = SizesField(live)
+        self.fixed = QCheckBox("Fixed", toolTip="Estimate the source for these sizes alone, not that for all sizes")
         self.tune_button = QPushButton("Tune", toolTip="Look for a schedule that is estimated to be faster")
         self.status, self.banner, self.tuning = Elided(), Banner(), TuningView(live)
         self.headline, self.details = label(wrap=True), label(muted=True, wrap=True)
@@ -41,7 +42,9 @@ class ProfilePane(Pane):
         for words in (self.headline, self.details):
             words.setContentsMargins(8, 3, 8, 4)
             words.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
-        bar = row(label("Sizes", muted=True), self.sizes, self.tune_button, self.status, margins=(8, 4), gap=8)
+        bar = row(
+            label("Sizes", muted=True), self.sizes, self.fixed, self.tune_button, self.status, margins=(8, 4), gap=8
+        )
         bar.setStretchFactor(self.sizes, 2)
         bar.setStretchFactor(self.status, 1)
         self.setLayout(whole := column(bar, self.tuning, self.banner, self.headline, self.steps, self.details))
@@ -49,6 +52,7 @@ class ProfilePane(Pane):
 
         Linked(live, self).add_code(self.lines.view)
         self.sizes.changed.connect(self._sizes_changed)
+        self.fixed.toggled.connect(self._sizes_changed)
         self.sizes.refused.connect(lambda why: self.banner.say(why, "red"))
         self.tune_button.clicked.connect(lambda: self.stop() if self.is_tuning else self._tune())
         self.steps.currentItemChanged.connect(lambda: self._show_step(go_there=True))
@@ -72,7 +76,9 @@ class ProfilePane(Pane):
         live = self.live
         if not (live.is_paused and self.profile):
             self.status.set_text("Estimating…", "muted")
-            live.profiler.ask(Estimate(live.results.skip, self.sizes.values), self._show, self._fail)
+            live.profiler.ask(
+                Estimate(live.results.skip, self.sizes.values, self.fixed.isChecked()), self._show, self._fail
+            )
 
     def _sizes_changed(self) -> None:
         self._make_stale()

@@ -88,9 +88,9 @@ def _step_costs(job: jobs.StepCosts, session: Session) -> object:
 
 @answer.register
 def _schedules(job: jobs.Schedules | jobs.TrySchedule, session: Session) -> object:
-    from ikun.runtime.worker import scheduling
+    from ikun.runtime.worker import performance
 
-    return scheduling.show(session, job) if isinstance(job, jobs.Schedules) else scheduling.attempt(session, job)
+    return performance.show(session, job) if isinstance(job, jobs.Schedules) else performance.attempt(session, job)
 
 
 @answer.register
@@ -142,11 +142,9 @@ def _assemble(job: jobs.Assemble, session: Session) -> jobs.Assembled | Failure:
 
 @answer.register
 def _estimate(job: jobs.Estimate, session: Session) -> object:
-    from ikun.runtime.profile.full_size import full_sizes
-    from ikun.runtime.profile.profiling import profile_compiled
+    from ikun.runtime.worker.performance import estimate
 
-    lowering, compiled = session.build(jobs.Build("cuda", job.skip))
-    return profile_compiled(session.graph, compiled, {**full_sizes(session.graph, lowering), **job.sizes})
+    return estimate(session, job)
 
 
 @answer.register

@@ -158,6 +158,7 @@ class Estimate(Job[Profile]):
 
     skip: frozenset[str]
     sizes: Mapping[str, float]
+    fixes_sizes: bool  # the source is for those sizes alone
 
 
 class SampleFacts(NamedTuple):

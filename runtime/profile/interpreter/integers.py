@@ -55,22 +55,26 @@ def term(r: Registers, text: str) -> Array:
 @means("IADD3", "VIADD")
 def IADD3(r: Registers, mods: Mods, d: str, *rest: str) -> None:
     carries_out, values, carries_in = split(rest)
-    add(r, d, carries_out, sum(term(r, v) if carries_out else r.word(v) for v in values), carries_in)
+    add(r, d, carries_out, reduce(np.add, (term(r, v) if carries_out else r.word(v) for v in values)), carries_in)
 
 
 @means("LEA")
 def LEA(r: Registers, mods: Mods, d: str, *rest: str) -> None:
     carries_out, (a, b, *high, shift), carries_in = split(rest)
+    if not mods and not carries_out:
+        return r.set(d, (r.word(a) << int(shift, 16)) + r.word(b))
     value: Array = plain(r, a).view(i32).astype(u64) if "SX32" in mods else plain(r, a).astype(u64)
     if high:
         value |= plain(r, high[0]).astype(u64) << 32
     value = value << int(shift, 16) >> 32 * ("HI" in mods)
-    add(r, d, carries_out, addend(a, value.astype(u32)) + term(r, b), carries_in)
+    return add(r, d, carries_out, addend(a, value.astype(u32)) + term(r, b), carries_in)
 
 
 @means("IMAD")
 def IMAD(r: Registers, mods: Mods, d: str, *rest: str) -> None:
     carries_out, (a, b, c), carries_in = split(rest)
+    if "MOV" in mods:
+        return r.set(d, r.word(c))
     if "WIDE" not in mods and "HI" not in mods:
         return add(r, d, (), r.word(a) * r.word(b) + r.word(c), carries_in)
     start = r.wide(c)

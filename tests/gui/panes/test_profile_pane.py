@@ -22,7 +22,10 @@ def test_the_profile_follows_sizes_and_edits_and_links_its_lines(studio):
     studio.type_into(pane.sizes, "n=64")
     assert pane.steps.topLevelItem(0).text(2) == "launch" and pane.banner.isHidden()
 
+    pane.fixed.click()
     studio.change("formula", wait=False, text="sqrt(x)")
     assert pane.lines.view.is_stale
     studio.user.wait_until(lambda: not pane.lines.view.is_stale)
     assert "MUFU" in pane.lines.kernel.mix and pane.profile.sizes == {"n": 64}
+    assert "Only for n = 64" in pane.profile.source
+    pane.fixed.setChecked(False)

@@ -107,13 +107,14 @@ def test_inputs_steer_the_estimate():
     assert "8 times over" in notes[0][0] and not notes[1]
 
 
-def test_the_rounds_of_a_loop_are_one_step_with_a_count():
+def test_the_rounds_of_a_loop_are_one_step_with_a_count(monkeypatch):
     state = reg(sym("x"))
     subject = graph(loop(sym("steps"), put(state, text("s[::-1] + 1", s=state))), x="f32[n]", steps="i32")
     few, many = (ikun.profile(subject, {"n": 1 << 20, "steps": steps}) for steps in (10, 1010))
     assert sum(step.count for step in many.steps) - sum(step.count for step in few.steps) == 1000
     assert len(many.steps) == len(few.steps) and many.microseconds > 3000 + few.microseconds
-    with pytest.raises(ikun.RunError, match="more than 200,000 launches"):
+    monkeypatch.setattr("ikun.runtime.profile.recording.MOST_STEPS", 2000)
+    with pytest.raises(ikun.RunError, match="more than 2,000 launches"):
         ikun.profile(subject, {"steps": 1 << 30})
 
 

@@ -1,4 +1,4 @@
-"""Shows each kernel's schedule at some sizes, and tries another candidate for one."""
+"""The jobs that have sizes of their own: the profile, each kernel's schedule, and the trial of another."""
 
 import contextlib
 from collections.abc import Mapping
@@ -10,16 +10,26 @@ from ikun.lowering.options import Options
 from ikun.model.document.graph import Graph
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError, RunError
+from ikun.runtime.profile.full_size import full_sizes
 from ikun.runtime.profile.inputs import Inputs
 from ikun.runtime.profile.profiling import profile_compiled
+from ikun.runtime.profile.results import Profile
 from ikun.runtime.tune import Choice, changes, site_of
-from ikun.runtime.worker.jobs import Build, Schedules, SchedulesAt, Tried, TrySchedule
+from ikun.runtime.worker.jobs import Build, Estimate, Schedules, SchedulesAt, Tried, TrySchedule
 from ikun.runtime.worker.session import Session
 
 
 def _compiled(graph: Graph, build: Build, sizes: Mapping[str, int]) -> Compiled:
     options = Options(sizes if build.fixes_sizes else None)
     return compile_program(elaborate(graph).checked(), build.target, build.skip, options=options)
+
+
+def estimate(session: Session, job: Estimate) -> Profile:
+    graph, (lowering, compiled) = session.graph, session.build(Build("cuda", job.skip))
+    sizes = {**full_sizes(graph, lowering), **job.sizes}
+    if job.fixes_sizes:
+        compiled = _compiled(graph, Build("cuda", job.skip, True), Inputs(graph, compiled.plan, sizes, {}).sizes)
+    return profile_compiled(graph, compiled, sizes)
 
 
 def show(session: Session, job: Schedules) -> SchedulesAt:
