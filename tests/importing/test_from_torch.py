@@ -55,12 +55,12 @@ class Tied(nn.Module):
         super().__init__()
         self.encode = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
         self.decode = nn.Linear(4, 4, bias=False)
-        self.decode.weight = self.encode[0].weight
+        self.decode.weight, self.shift = self.encode[0].weight, torch.ones(4)
 
     def forward(self, x, gain, axis=-1):
         code = self.encode(x)
         floor = torch.tensor(-0.25, device=x.device)
-        return {"y": torch.max(self.decode(code) * gain, floor), "total": code.sum(axis)}
+        return {"y": torch.max(self.decode(code) * gain, floor) + self.shift * torch.tensor(2), "total": code.sum(axis)}
 
 
 def test_a_module_on_the_meta_device_gives_named_inputs_frames_and_open_sizes():
@@ -69,6 +69,7 @@ def test_a_module_on_the_meta_device_gives_named_inputs_frames_and_open_sizes():
     assert types(graph) == {
         "x": "f32[n, t, 4]",
         "gain": "f32",
+        "shift": "f32[4]",
         "encode_0_weight": "f32[4, 4]",
         "encode_0_bias": "f32[4]",
     }
@@ -77,7 +78,9 @@ def test_a_module_on_the_meta_device_gives_named_inputs_frames_and_open_sizes():
     assert sorted(titles) == ["decode: Linear", "encode.0: Linear", "encode.1: Tanh", "encode: Sequential"]
     assert graph["code"].data["text"] == "tanh(linear)"
     real, x = Tied(), torch.randn(1, 3, 4)
-    got = run(graph, x=x, gain=3.0, encode_0_weight=real.decode.weight, encode_0_bias=real.encode[0].bias)
+    got = run(
+        graph, x=x, gain=3.0, shift=real.shift, encode_0_weight=real.decode.weight, encode_0_bias=real.encode[0].bias
+    )
     for name, want in real(x, 3.0, 0).items():
         layers.assert_close(got[name], want, name)
 

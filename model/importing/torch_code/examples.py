@@ -11,8 +11,9 @@ import torch
 
 from ikun.model.errors import GraphError
 from ikun.model.importing.recording import output_names
-from ikun.model.importing.torch_code.exporting import StandIns, quietly, with_tensors
-from ikun.model.importing.torch_code.importing import held_tensors, signature_of
+from ikun.model.importing.torch_code.exporting import quietly
+from ikun.model.importing.torch_code.importing import signature_of
+from ikun.model.importing.torch_code.modules import StandIns, held_tensors, with_tensors
 from ikun.model.importing.torch_code.table import scalar_type, torch_type
 from ikun.model.ir import size_expr
 from ikun.model.ir.primitives import stored_dtype

@@ -1,22 +1,21 @@
 """Runs `torch.export` and the decompositions, and notes for each operator which line of the user's called it."""
 
-import copy
 import logging
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import decomposition_table
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ikun.model.importing.places import Place, Stack
+from ikun.model.importing.torch_code.modules import StandIns
 from ikun.model.importing.torch_code.table import RULES, match, operator_name
 
 ROOT = "imported"  # the attribute under which the exported wrapper holds the user's module
@@ -117,6 +116,7 @@ def export(
     with (
         quietly(),
         torch.enable_grad(),
+        torch.device(stand_ins.device) if torch.get_default_device().type == "meta" else nullcontext(),
         shape_config.patch(backed_size_oblivious=True),  # or export assumes that no size is 0 or 1, and does not say
     ):
         wrapper = _Wrapper(code, noted)
@@ -148,29 +148,3 @@ def _decompositions() -> Mapping[Any, Any]:
     others = {op: how for op, how in decomposition_table.items() if isinstance(op, torch._ops.OpOverload)}
     functional = {op: how for op, how in others.items() if not op._schema.is_mutable}
     return {**functional, **torch.export.default_decompositions().materialize()}
-
-
-class StandIns:
-    """Tensors with no data on a real device. On `meta`, `torch.tensor(2, device=x.device)` would lose its value."""
-
-    def __init__(self, code: Any, tensors: Sequence[torch.Tensor] = ()) -> None:
-        self.code, self.mode = code, FakeTensorMode(allow_non_fake_inputs=True)
-        self.held = [*code.parameters(), *code.buffers()] if isinstance(code, torch.nn.Module) else []
-        self.device = next((each.device for each in (*self.held, *tensors) if each.ndim and not each.is_meta), "cpu")
-
-    def tensor(self, model: torch.Tensor) -> torch.Tensor:
-        with self.mode:
-            return torch.empty(model.shape, dtype=model.dtype, device=self.device)
-
-    def module(self) -> Any:
-        return with_tensors(self.code, {each: self.tensor(each) for each in self.held})
-
-
-def with_tensors(code: Any, replacements: Mapping[torch.Tensor, torch.Tensor]) -> Any:
-    """A copy of a module that holds other tensors."""
-    parameter = torch.nn.Parameter
-    memo = {
-        id(old): parameter(new, old.requires_grad) if isinstance(old, parameter) else new
-        for old, new in replacements.items()
-    }
-    return copy.deepcopy(code, memo)

@@ -19,6 +19,7 @@ from ikun.model.importing.origin import described, name_of
 from ikun.model.importing.places import located
 from ikun.model.importing.recording import Recording, Value, output_names
 from ikun.model.importing.torch_code.exporting import ROOT, Exported, export
+from ikun.model.importing.torch_code.modules import held_tensors
 from ikun.model.importing.torch_code.sizes import Sizes
 from ikun.model.importing.torch_code.table import scalar_type
 from ikun.model.importing.torch_code.translation import translate
@@ -108,23 +109,6 @@ def _explained(error: Exception) -> GraphError:
     return located(error)
 
 
-def held_tensors(code: Any, taken: Sequence[str]) -> dict[str, tuple[str, torch.Tensor]]:
-    """By path: the input's name and the tensor, for all that a module holds. Tied weights have the first one's name."""
-    if not isinstance(code, torch.nn.Module):
-        return {}
-    held = [*code.named_parameters(remove_duplicate=False), *code.named_buffers(remove_duplicate=False)]
-    for path, module in code.named_modules():
-        plain = ((key, value) for key, value in vars(module).items() if isinstance(value, torch.Tensor))
-        held += [(f"{path}.{key}".lstrip("."), value) for key, value in plain]
-    names: dict[int, str] = {}
-    for path, tensor in held:
-        name = path.replace(".", "_")
-        while id(tensor) not in names and (name in taken or name in names.values()):
-            name = f"self_{name}"
-        names.setdefault(id(tensor), name)
-    return {path: (names[id(tensor)], tensor) for path, tensor in held}
-
-
 class _Importer:
     def __init__(
         self, code: Any, exported: Exported, examples: Mapping[str, torch.Tensor], written: Mapping[str, Sequence[str]]
@@ -153,7 +137,7 @@ class _Importer:
             current.place, current.frame = (), ()
             results, changed = self._outputs(values, {each.name: name for each, name in given.items()})
             graph = current.graph(results, changed, list(dict.fromkeys(sizes.conditions())))
-        self.tensors[current.seed_name] = torch.tensor(0)
+        self.tensors[current.seed_name] = torch.tensor(0, device="cpu")
         used = {each.data["name"] for each in graph.nodes() if each.kind == "Symbol"}
         return graph, {name: tensor for name, tensor in self.tensors.items() if name in used}
 
