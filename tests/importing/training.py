@@ -49,12 +49,13 @@ def main():
     timed("torch.export, the first time", lambda: torch.export.export(block, example))
     timed("torch.export", lambda: torch.export.export(block, example))
     graph, tensors = timed("ikun.from_torch, the first time", lambda: ikun.from_torch(block, example))
+    graph.data["name"] = "transformer"
     timed("ikun.grad", lambda: ikun.grad(graph))
 
     with tempfile.TemporaryDirectory() as folder:
         write_bundle(timed("ikun export", lambda: render_bundle(graph, "torch")), Path(folder))
         sys.path.insert(0, folder)
-        operator = importlib.import_module("block_torch").block
+        operator = importlib.import_module("transformer_torch").transformer
 
     ours = losses(lambda x: operator(**tensors | {"x": x}), block.parameters(), options.width, options.steps)
     pairs = list(zip(ours, losses(original, original.parameters(), options.width, options.steps)))

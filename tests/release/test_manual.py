@@ -22,7 +22,8 @@ from tests.release.tutorial import follow
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-NEEDS_TORCH = re.compile(r"import torch|torch\.compile|_torch\.py")
+NEEDS_TORCH = re.compile(r"import torch|torch\.compile|_torch\.py|gate\.ikun")
+TORCH_ON_THE_CPU = ("tutorial.md", "importing.md") if importlib.util.find_spec("torch") else ()
 # Fragments that make sense only inside other code, and commands that install, test or measure the project.
 NOT_RUN = re.compile(r"@ALGEBRA|Program\(source|app/start\.py|python benchmarks/|python -m tests|pip install")
 
@@ -110,7 +111,7 @@ def run_page(name, ikun_command, with_torch):
     names = {"ikun": ikun, "numpy": np, "graph": examples.example("saxpy"), "array": np.float32([1, 2])}
     if with_torch:
         names["torch"] = torch = importlib.import_module("torch")
-        names["logits"] = torch.randn(4, 9, device="mps" if DEVICES["cuda"].lacks() else "cuda")
+        names["logits"] = torch.randn(4, 9, device=torch.accelerator.current_accelerator(check_available=True))
     for language, code in blocks(name):
         if NEEDS_TORCH.search(code) and not with_torch:
             continue
@@ -124,13 +125,14 @@ def run_page(name, ikun_command, with_torch):
             exec(shortened(code), names)
 
 
-RUNS = [(name, False) for name in PAGES if any(blocks(name))]
+RUNS = [(name, False) for name in PAGES if any(blocks(name)) and name not in TORCH_ON_THE_CPU]
 RUNS += [(name, True) for name in PAGES if any(NEEDS_TORCH.search(code) for _, code in blocks(name))]
 
 
 @pytest.mark.parametrize(("name", "with_torch"), RUNS)
 def test_commands_and_code_run(name, with_torch, ikun_command, request, tmp_path, monkeypatch):
-    if with_torch and (not importlib.util.find_spec("torch") or (DEVICES["cuda"].lacks() and DEVICES["metal"].lacks())):
+    has_all = importlib.util.find_spec("torch") and not (DEVICES["cuda"].lacks() and DEVICES["metal"].lacks())
+    if with_torch and not (has_all or name in TORCH_ON_THE_CPU):
         pytest.skip("needs PyTorch and a GPU")
     for folder in tmp_path, tmp_path / "kernels":
         monkeypatch.syspath_prepend(folder)
