@@ -235,8 +235,11 @@ class RunPane(Pane):
                 self.banner.say(str(error), "red")
 
     def _check_with(self, other: Graph | None) -> None:
-        """None is the derived backward graph. No device is needed."""
+        """None is the derived backward graph."""
         self.stop()
+        if self.device is None:  # the list of devices would clear the result when it came
+            self._begin(partial(self._check_with, other))
+            return
         self._clear()
         self._set_running(True)
         self._task, self._has_changed = partial(self._check_with, other), False

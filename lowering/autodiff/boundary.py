@@ -20,7 +20,7 @@ class Boundary:
         self.forward, self.terms, program = forward, terms, forward.program
         self.inputs = {argument.name: argument for argument in program.inputs}
         self.outputs = [output for output in program.outputs if has_floats(output)]
-        gradients = {PREFIX + output.name: output for output in self.outputs}
+        self.gradients = gradients = {PREFIX + output.name: output for output in self.outputs}
         self.readable = {output.name: output for output in program.outputs} | self.inputs
         if clashes := sorted(gradients.keys() & self.readable.keys()):
             raise GraphError(f"'{clashes[0]}' would be the name of a gradient too. Rename that input or output.")

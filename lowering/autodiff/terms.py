@@ -48,6 +48,7 @@ _HINTS = {
     "read": "view", "cast": "rounded", "conv": "convolved", "running": "running_sum", "order": "order", "kept": "kept",
     "join": "stacked", "final": "last", "after": "states", "exp": "exps", "pow": "power", "eq": "equal", "neg": "minus",
     "ne": "differs", "lt": "below", "le": "at_most", "gt": "above", "ge": "at_least", "max": "greater", "min": "lesser",
+    "sqrt": "root", "rsqrt": "inverse_root", "log": "logs", "abs": "magnitude", "isnan": "missing", "sign": "signs",
 }  # fmt: skip
 _FOLD_HINTS = {"add": "sums", "max": "greatest", "min": "least", "mul": "products"}
 
@@ -189,7 +190,10 @@ class Terms:
             places = dict(zip(formals, indices))
             if (which := places[body.args[0]]).op == "const" and 0 <= which.attr < len(body.args) - 1:
                 return self.at(body.args[1 + which.attr], places)
-        return self.define("read", (array, *indices), array.dtype, order=axes_of(*indices, by_level=True))
+        each = [axes_of(index) for index in indices]
+        is_slice = all(len(axes) <= 1 for axes in each) and len(set().union(*each)) == sum(map(len, each))
+        order = [axes[0] for axes in each if axes] if is_slice else axes_of(*indices, by_level=True)
+        return self.define("read", (array, *indices), array.dtype, order=order)
 
     def apply(self, op: str, *args: Node, attr: Any = None) -> Node:
         """Any primitive but a cast."""

@@ -75,7 +75,8 @@ def test_formula(formula):
 
 @pytest.mark.parametrize("name", [name for name, each in OPERATORS.items() if each.group == "maths"])
 def test_maths(name):
-    check(text(f"{name}({', '.join(['0.9 * sigmoid(x)', 'y'][: len(OPERATORS[name].params)])}) * x"))
+    operands = ["1.1 + sigmoid(x)" if name == "arccosh" else "0.9 * sigmoid(x)", "y"][: OPERATORS[name].required]
+    check(text(f"{name}({', '.join(operands)}) * x"))
 
 
 @pytest.mark.parametrize("combine", ["set", "add", "min", "max"])

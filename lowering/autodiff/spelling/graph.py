@@ -9,6 +9,7 @@ from ikun.lowering.autodiff.spelling import folds, reads
 from ikun.lowering.autodiff.spelling.arrays import Speller, Written, holes, literal
 from ikun.lowering.autodiff.spelling.interface import Interface
 from ikun.lowering.autodiff.terms import Axes, Opaque, Terms, body_of
+from ikun.lowering.autodiff.ties import PREFIX
 from ikun.model.authoring import Operand, Step
 from ikun.model.errors import GraphError
 from ikun.model.ir.node import Node, nest, walk
@@ -44,7 +45,10 @@ class GraphSpeller(Speller):
             written = self.term(self._given[array]) if array in self._given else self._operation(array, body, formals)
             is_own = body.op not in ("index", "hold", "size", "input") and array not in self._given
             if is_own and isinstance(step := written.value, Step) and step.text:
-                step.name, step.hint = step.name or array.label or None, step.hint or self.terms.hint(array)
+                name = self.terms.hint(array)
+                if name in self._outside.boundary.inputs or name in self._outside.boundary.gradients:
+                    name = f"{name}_total" if name.startswith(PREFIX) else f"inner_{name}"
+                step.name, step.hint = step.name or (name if array.label else None), step.hint or name
             self._written[array], self.origins = written, outer
         return self._written[array]
 

@@ -34,7 +34,7 @@ def read(speller: Speller, body: Node, formals: Axes, inside: bool) -> Written:
     fill = (False if array.dtype is BOOL else 0) if body.attr is None else literal(body.attr, array.dtype)
     return (
         _sliced(speller, source, places, fill)
-        or _reshaped(speller, source, places)
+        or _reshaped(speller, source, places, formals)
         or (_gathered(speller, source, places, formals) if inside else None)
         or _tabulated(speller, source, places, formals, fill)
     )
@@ -110,7 +110,7 @@ def _moved(speller: Speller, index: Node, extent: Node) -> _Along | None:
     return _Along(move=("roll", speller.array(terms.apply("neg", offset)).value)) if is_roll else None
 
 
-def _reshaped(speller: Speller, source: Written, places: dict[Node, Node]) -> Written | None:
+def _reshaped(speller: Speller, source: Written, places: dict[Node, Node], formals: Axes) -> Written | None:
     groups: list[tuple[set[Node], list[Node]]] = []  # axes of the result, and those of the source that they make up
     for own in source.axes:
         axes = set(axes_of(places[own]))
@@ -118,7 +118,9 @@ def _reshaped(speller: Speller, source: Written, places: dict[Node, Node]) -> Wr
         groups = [group for group in groups if group not in joined]
         groups.append((axes.union(*(group[0] for group in joined)), [*(a for group in joined for a in group[1]), own]))
     order, result = list[Node](), list[Node]()
-    for axes, owns in sorted(groups, key=lambda group: min(map(source.axes.index, group[1]))):
+    if any(owns[1:] for _, owns in groups):  # the source may need transposing anyway, so the result need not
+        groups.sort(key=lambda group: min(map(formals.index, group[0]), default=0))
+    for axes, owns in groups:
         for arranged in islice(permutations(owns), _MOST_ORDERS):
             if (found := _row_major(speller, axes, arranged, places)) is not None:
                 order, result = [*order, *arranged], result + found
