@@ -16,6 +16,7 @@ from ikun.lowering.autodiff.sweep import differentiate
 from ikun.lowering.autodiff.terms import Array, Terms, array_of
 from ikun.lowering.autodiff.ties import LINKS, has_floats
 from ikun.model.authoring import GraphWriter
+from ikun.model.document.file import require_graph
 from ikun.model.document.graph import Graph
 from ikun.model.errors import GraphError, did_you_mean
 from ikun.model.gc_pause import paused_collector
@@ -32,6 +33,7 @@ def grad(graph: Graph, inputs: Iterable[str] | None = None) -> Graph:
     It reads `grad_Y` for each float output `Y`, and the forward inputs and outputs that it needs, by name. Raises a
     GraphError that names the node if something cannot be differentiated.
     """
+    require_graph(graph, "grad")
     forward = Forward(graph)
     wanted, terms = _wanted(forward.program, inputs), Terms(forward.program.builder)
     boundary = Boundary(forward, terms)

@@ -13,7 +13,7 @@ from ikun.model.ir.node import Node, nest, subscripts, walk
 from ikun.model.ir.program import Argument
 from ikun.model.operators.table import OperatorCall
 
-_TIES = {"relu": "relu", "clip": "clamp", "clamp": "clamp", "max_pool": "first", "std": "flat"}
+_TIES = {"relu": "relu", "clip": "clamp", "clamp": "clamp", "max_pool": "first", "std": "flat", "vector_norm": "flat"}
 
 
 class Forward:
@@ -92,6 +92,8 @@ def _kinks(call: OperatorCall) -> Iterator[Node]:
         if not isinstance(node, Node):
             return
         body = nest(node)[1]
-        if (body := body.args[0] if body.op == "cast" else body).op in ("min", "max", "reduce", "sqrt"):
+        while body.op in ("cast", "index"):  # the way to a half type, or to the axes that were kept
+            body = nest(body.args[0])[1]
+        if body.op in ("min", "max", "reduce", "sqrt"):
             yield body
             node = subscripts(body.args[0])[0]

@@ -14,7 +14,7 @@ from ikun.model.language.values import NONE, POISON, Literal, Text, Value
 Build = TypeVar("Build", bound=Callable[..., Any])
 
 # Gradients need more of these than their IR says: who wins a tie, or the settings of a convolution.
-_NOTED = frozenset({"relu", "clip", "clamp", "std", "max_pool", "conv", "conv_transpose"})
+_NOTED = frozenset({"relu", "clip", "clamp", "std", "vector_norm", "max_pool", "conv", "conv_transpose"})
 
 
 class OperatorCall(NamedTuple):
