@@ -262,7 +262,7 @@ def find_trials(
                 chosen[typical, as_if] = False
                 reached.update(launched(typical))
                 for edge in () if as_if or not with_edges else _edges(typical, lambda sizes: entry in launched(sizes)):  # noqa: B023
-                    if work(edge) <= most_work / 4:
+                    if work(edge) <= most_work / 10:
                         chosen.setdefault((edge, as_if), True)
             elif hits:
                 too_large.setdefault(entry, hits[0])

@@ -155,6 +155,7 @@ def toggle_thumbnails(canvas: Canvas) -> None:
         edit.put(*(with_preview(node, thumbnail=is_wanted) for node in nodes))
         for node in nodes if is_wanted and len(nodes) <= FEW_NODES else ():
             arrange.give_way(edit, node.id)
+    canvas.reveal_selection()
 
 
 def add_frame(canvas: Canvas) -> None:

@@ -29,7 +29,11 @@ from ikun.model.errors import Severity
 
 LEAST_ZOOM, MOST_ZOOM = 0.004, 3.0
 _READABLE_ZOOM = 0.7
-_EMPTY_HINT = "Press Tab or double-click to add a node\nTry  x: f32[n]  for an input, or type any expression"
+_STRIP, _STRIP_ZOOM = 260, 0.5  # the height below which the canvas is a strip, and the least zoom at which it starts
+_EMPTY_HINT = (
+    "Press Tab or double-click to add a node\nTry  x: f32[n]  for an input, or type any expression\n"
+    "Or drop a picture or a .npy file here, or paste a Python function"
+)
 
 
 class GraphView(QGraphicsView):
@@ -177,6 +181,9 @@ class GraphView(QGraphicsView):
             elif not visible.contains(wanted):
                 self.ensureVisible(wanted, 12, 4)
                 self._keeps_all_in_view = False
+            shown, corner = self.mapFromScene(wanted).boundingRect(), self.minimap.area
+            if self.minimap.is_shown and shown.intersects(corner) and shown.width() < corner.left():
+                self.pan(QPointF(corner.left() - shown.right(), 0))
 
     @guarded
     def wheelEvent(self, event: QWheelEvent) -> None:
@@ -206,6 +213,11 @@ class GraphView(QGraphicsView):
         super().resizeEvent(event)
         if self._keeps_all_in_view:
             self.frame_all()
+            if self.height() < _STRIP and self.zoom < _STRIP_ZOOM and len(self.drawing.boxes) <= FEW_NODES:
+                # Above a large pane, a part that can be read serves better than the whole.
+                middle = qrect(self.drawing.bounds(self.document.selection) or self.visible_rect()).center()
+                self.look_at((self.centre()[0], middle.y()), _STRIP_ZOOM)
+                self._keeps_all_in_view = True
         else:
             self._follow_view()
 

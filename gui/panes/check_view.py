@@ -1,8 +1,8 @@
 """The calls of Check All, and a picture of where an output is wrong."""
 
 from PySide6.QtCore import QRectF, QSize, Qt, Signal
-from PySide6.QtGui import QImage, QPainter, QPaintEvent
-from PySide6.QtWidgets import QTreeWidgetItem, QWidget
+from PySide6.QtGui import QImage, QPainter, QPaintEvent, QResizeEvent
+from PySide6.QtWidgets import QHeaderView, QTreeWidgetItem, QWidget
 
 from ikun.gui.theme import mix, theme, ui_font
 from ikun.gui.widgets import Table, guarded
@@ -19,7 +19,8 @@ class CheckTable(Table):
         super().__init__(["Sizes", "Entry points", "Result"], most_rows=60, wide=2)
         self._calls: dict[QTreeWidgetItem, Call] = {}
         self.setAccessibleName("Calls")
-        self.header().setMaximumSectionSize(330)
+        for number in (0, 1):
+            self.header().setSectionResizeMode(number, QHeaderView.ResizeMode.Interactive)
         self.currentItemChanged.connect(self._choose)
 
     def show_check(self, check: Check, is_over: bool) -> None:
@@ -40,6 +41,11 @@ class CheckTable(Table):
             item = self.add_row([call.sizes, ", ".join(call.entries) or "–", call.message])
             item.setIcon(0, icon(*VERDICT_ICONS[call.agrees]))
             self._calls[item] = call
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        for number in (0, 1):
+            self.header().resizeSection(number, self.width() * 3 // 10)  # the result takes the rest
+        super().resizeEvent(event)
 
     def _choose(self, item: QTreeWidgetItem | None) -> None:
         self.outcome_chosen.emit(self._calls[item].telling if item in self._calls else Outcome("", "", "", None, ""))

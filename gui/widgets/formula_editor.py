@@ -1,6 +1,7 @@
 """Edits a Formula's text, with highlighting, completion and errors underlined. The graph follows as one types."""
 
 import re
+from collections.abc import Collection
 
 from PySide6.QtCore import QEvent, QStringListModel, Qt, QTimer, Signal
 from PySide6.QtGui import QFocusEvent, QKeyEvent, QSyntaxHighlighter, QTextCursor
@@ -11,7 +12,7 @@ from ikun.gui.theme import code_font, theme
 from ikun.gui.widgets import guarded
 from ikun.gui.widgets.syntax import fault_format, formula_formats, qt_length
 from ikun.model.document.graph import Node
-from ikun.model.editing.catalogue import import_calls
+from ikun.model.editing.catalogue import import_calls, wire_names
 from ikun.model.editing.completion import completions
 from ikun.model.editing.edit import text_of
 from ikun.model.editing.settings import follow_text, syntax_fault
@@ -78,19 +79,20 @@ class FormulaEditor(QPlainTextEdit):
             self._store(self._document.graph[self._id].with_data(text=self.toPlainText()), is_draft=True)
         self._underline()
 
-    def _store(self, node: Node, is_draft: bool) -> None:
+    def _store(self, node: Node, is_draft: bool, old_names: Collection[str] = ()) -> None:
         with self._document.edit("Edit Formula", self._spell) as edit:
             edit.is_draft = is_draft
             edit.put(node)
             if not is_draft:
                 import_calls(edit, node.id)
+                wire_names(edit, node.id, but=old_names)
 
     def finish(self, keep: bool = True) -> None:
         self._pause.stop()
         start, self._start = self._start, None
         if start and self.is_alive:
             node = self._document.graph[self._id].with_data(text=self.toPlainText() if keep else start.data.get("text"))
-            self._store(follow_text(start, node) if keep else node, is_draft=not keep)
+            self._store(follow_text(start, node) if keep else node, not keep, [port.name for port in start.ports])
             self._follow()
         self.finished.emit()
 

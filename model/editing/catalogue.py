@@ -1,9 +1,12 @@
 """All that can be added to a graph. An entry brings its plumbing ready wired."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
+
+import networkx as nx
 
 from ikun.model.document.graph import Graph, Node, Wire
 from ikun.model.editing import clipboard
@@ -28,6 +31,7 @@ _KEYWORDS = {
     "member": ".T .mT .shape field", "matmul": "gemm matrix product", "conv": "convolution", "var": "variance",
 }  # fmt: skip
 _DECLARATION = re.compile(r"(\w+)\s*:\s*(\S.*)")
+_LABELLED = re.compile(r"(\w+)\s*:=(.*)")
 _OUTPUT = re.compile(r"(?:->|→)\s*(\w+)|(\w+)\s*=(?!=)(.*)")
 
 
@@ -172,6 +176,10 @@ def from_text(text: str) -> Entry | None:
     text = text.strip()
     if constant := literal(text):
         return Entry(text, constant.kind, KINDS[constant.kind].help, (replace(constant, id="constant1"),))
+    if labelled := _LABELLED.fullmatch(text):
+        named = _node("formula1", "Formula", {"text": labelled[2].strip(), "label": labelled[1]})
+        help = "A Formula with a name, by which later Formulas can read it."
+        return None if syntax_fault(labelled[2].strip()) else Entry(text, "Formula", help, (named,))
     if declared := _DECLARATION.fullmatch(text):
         return replace(_input(*declared.groups()), title=text, section="Input", help="An input of the kernel.")
     if output := _OUTPUT.fullmatch(text):
@@ -227,9 +235,13 @@ def add(edit: Edit, entry: Entry, point: Point, wanted: Sort = Sort.VALUE) -> tu
 def feed(edit: Edit, id: str, source: str, sort: Sort) -> None:
     """Wires `source` into the likeliest port of a new node, if it has one."""
     graph = edit.graph
-    node, named = graph[id], _symbols_by_name(edit, id)
+    node, named = graph[id], _named_values(edit, id)
     if node.kind == "Formula":  # names that the graph knows mean what they say
-        unknown = [name for name in open_ports(node) if name not in named or name == graph[source].data.get("name")]
+        unknown = [
+            name
+            for name in open_ports(node)
+            if name not in named or source == named[name] or name == graph[source].data.get("name")
+        ]
         unknown = [name for name in unknown if name not in Faces(graph).sizes]
         for name in set(open_ports(node)) - set(unknown) if unknown else ():
             node = node.with_input(name, source)
@@ -237,21 +249,27 @@ def feed(edit: Edit, id: str, source: str, sort: Sort) -> None:
         connect(edit, row.wire_from(source))
 
 
-def _symbols_by_name(edit: Edit, near: str) -> dict[str, str]:
-    x, y = position(edit.graph[near]) or (0, 0)
-    symbols = [
-        (p, node) for node in nodes_at(edit.graph, edit.level) if node.kind == "Symbol" and (p := position(node))
-    ]
-    symbols.sort(key=lambda pair: -abs(pair[0][0] - x) - abs(pair[0][1] - y))
-    return {text_of(node, "name"): node.id for _, node in symbols}
+def _named_values(edit: Edit, user: str) -> dict[str, str]:
+    """What each name stands for in that node: the nearest Symbol so named, or else node so labelled, or output."""
+    graph, (x, y), found = edit.graph, position(edit.graph[user]) or (0, 0), []
+    downstream = nx.descendants(graph.dag, user) | {user}
+    for node in nodes_at(graph, edit.level):
+        left, top = position(node) or (x, y)
+        if node.kind in ("Symbol", "Export"):
+            name, source = text_of(node, "name"), node.id if node.kind == "Symbol" else node.inputs.get("body")
+        else:
+            name, source = text_of(node, "label"), node.id
+        if name and isinstance(source, str) and source not in downstream and position(graph[source]):
+            found.append((node.kind != "Symbol", node.kind == "Export", abs(left - x) + abs(top - y), name, source))
+    return {name: source for *_, name, source in sorted(found, reverse=True)}
 
 
-def wire_names(edit: Edit, id: str) -> None:
-    """Draws the wires that a new Formula's names stand for: each from the nearest Symbol of that name."""
-    if edit.graph[id].kind == "Formula":
-        named = _symbols_by_name(edit, id)
-        for name in open_ports(edit.graph[id]):
-            if name in named:
+def wire_names(edit: Edit, id: str, but: Collection[str] = ()) -> None:
+    """Draws the wires that a Formula's names stand for."""
+    if names := [name for name in open_ports(edit.graph[id]) if name not in but]:
+        named, sizes = _named_values(edit, id), Faces(edit.graph).sizes
+        for name in names:
+            if name in named and (name not in sizes or edit.graph[named[name]].kind == "Symbol"):
                 connect(edit, Wire(named[name], id, name))
 
 

@@ -22,7 +22,7 @@ from ikun.runtime.devices import DEVICES, Device
 from ikun.runtime.measuring import traced_call
 
 Arrays = Mapping[str, Array]
-MOST_WORK = 4e8  # bytes and operations of one call: a few seconds of the interpreter or of a simulator
+MOST_WORK = 1e9  # bytes and operations of one call: a few seconds of the interpreter or of a simulator
 
 
 class Reference(NamedTuple):

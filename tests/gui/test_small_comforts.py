@@ -137,3 +137,14 @@ def test_a_large_graph_is_laid_out_and_drawn_while_the_window_goes_on(user, tmp_
     assert not (tmp_path / "large.svg").exists()
     user.wait_until(lambda: "Exported" in user.window.statusBar().currentMessage())
     assert (tmp_path / "large.svg").read_text().count(">abs<") == 199
+
+
+def test_a_formula_is_wired_to_the_labels_and_outputs_that_it_names(user):
+    user.open(chain())
+    add(user, "twice := 2 * x", "both := twice + out")
+    both = user.only("both")
+    assert user.graph[both].inputs == {"twice": user.only("twice"), "out": "sub"}
+    user.document.select([twice := user.only("twice")])
+    user.keys("Return")
+    user.enter("2 * x + y + both")  # `both` is downstream, so a wire from it would close a cycle
+    assert user.graph[twice].inputs == {"x": "x", "y": "y"}

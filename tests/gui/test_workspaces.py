@@ -73,10 +73,10 @@ def test_the_launch_plan_fits_and_shows_what_runs_at_these_sizes(user, docks):
     code = docks.panes.code
     code.show_plan.trigger()
     user.wait_until(lambda: code.plan.diagram.boxes)
-    for titles in ([], ["copy"]):  # with 12 steps, the input is never just copied
+    for unfolded in (False, True):  # with 12 steps, the input is never just copied
         QApplication.processEvents()
         boxes = code.plan.diagram.boxes
-        assert [box.title for box in boxes if box.title == "copy"] == titles
+        assert any(box.title == "copy" for box in boxes) == unfolded
         assert all(QRect(code.plan.rect()).contains(code.plan.screen_area(box).toRect()) for box in boxes)
         code.plan.repaint()
         user.click_on(code.plan, code.plan._note_area.center().toPoint())
