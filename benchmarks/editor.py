@@ -4,9 +4,8 @@
     python benchmarks/editor.py [--check] [--clock cpu]
 
 Each editor and size has a process of its own and a 1600x1000 canvas, offscreen. Pans and drags are mouse events. The
-graph is a well-typed DAG of operators with 1.5 wires a node, and a thumbnail on one in five of ours.
-Memory is the process's resident size at the end, read
-from /proc (Linux only); the compiler's worker process is listed apart.
+graph is a well-typed DAG of operators with 1.5 wires a node, and a thumbnail on one in five of ours. Memory is the
+process's resident size at the end, read from /proc (Linux only); the compiler's worker process is listed apart.
 """
 
 import argparse
