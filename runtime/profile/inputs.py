@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,8 @@ class Inputs:
         _require_among("size or scalar input", sizes, names)
         given: dict[str, Any] = {}
         for name, value in sizes.items():
+            if not isinstance(value, Real | np.bool_):
+                raise RunError(f"{name} must be a number, not {value!r:.40}")
             dtype = scalars.get(size_expr.Variable(name), I64 if name in self._samples.sizes else None)
             try:
                 given[name] = fitted(np.array([value], object), dtype).item() if dtype else value
@@ -72,8 +75,11 @@ class Inputs:
         if parameter.name not in self._arrays:
             return self._samples.field(parameter.name, path, most=count).reshape(-1)
         dtype = next(field.dtype for field in parameter.fields if field.path == path)
+        array = np.asarray(self._arrays[parameter.name])
+        if path and not array.dtype.names:
+            raise RunError(f"{parameter.name!r} is of records, so its values must be a structured array")
         try:
-            return field_of(np.asarray(self._arrays[parameter.name]), path).astype(stored_dtype(dtype)).reshape(-1)
+            return field_of(array, path).astype(stored_dtype(dtype)).reshape(-1)
         except (ValueError, TypeError, IndexError, KeyError) as error:
             raise RunError(f"the values of {parameter.name!r} do not fit its type: {error}") from None
 

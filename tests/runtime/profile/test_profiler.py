@@ -123,6 +123,7 @@ def test_the_rounds_of_a_loop_are_one_step_with_a_count(monkeypatch):
     [
         ({"nn": 4}, "no size or scalar input named 'nn'"),
         ({"n": -1}, "negative"),
+        ({"n": "4"}, "a number"),
         ({"n": 1.5}, "n: 1.5"),
         ({"n": 1 << 50}, "bytes"),
     ],
