@@ -268,5 +268,6 @@ $inline void store_pack_partly(T* to, const T* from, Count count) {
 template <int COLUMNS, int CHUNK>
 $inline int swizzle(int row, int column) {
     constexpr int CHUNKS = COLUMNS / CHUNK, PHASES = CHUNKS % 8 ? CHUNKS & -CHUNKS : 8;
-    return row * COLUMNS + (column ^ (row & 7) / (8 / PHASES) * CHUNK);
+    const int within = column & (PHASES * CHUNK - 1), phase = (row & 7) / (8 / PHASES);
+    return row * COLUMNS + (column - within) + (within ^ phase * CHUNK);
 }

@@ -45,10 +45,24 @@ $inline void keep_looping() { asm volatile(""); }
 
 //: min_nan f32
 // Unlike fminf, keeps a NaN.
-$inline float min_nan(float a, float b) { return a != a || b != b ? NAN : fminf(a, b); }
+$inline float min_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a != a || b != b ? NAN : fminf(a, b);
+#endif
+}
 //: max_nan f32
 // Unlike fmaxf, keeps a NaN.
-$inline float max_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
+$inline float max_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a != a || b != b ? NAN : fmaxf(a, b);
+#endif
+}
 
 //: float_to_f8e4m3 f32
 $inline f8e4m3 float_to_f8e4m3(float x) {

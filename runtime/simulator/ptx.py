@@ -81,6 +81,9 @@ def _instruction(text: str, operands: list[_Operand]) -> str:
             return f"ikun_sim_await_copies({_read(args[0], 'n')});"
         case "cp.async.wait_all", []:
             return "ikun_sim_commit_copies(); ikun_sim_await_copies(0);"
+        case "min.NaN.f32" | "max.NaN.f32", [1, 1, 1]:
+            call = f"ikun_sim_extreme({int(opcode.startswith('max'))}, {_read(args[1] + args[2], 'f')})"
+            return _assigned(f"ikun_sim_words[0] = {call};", args[0], "f")
         case "ex2.approx.ftz.f32", [1, 1]:
             return _assigned(f"ikun_sim_words[0] = ikun_sim_exp2({_read(args[1], 'f')});", args[0], "f")
     raise _InvalidError(f"the simulator does not know {opcode} with these operands")

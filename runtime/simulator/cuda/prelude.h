@@ -175,6 +175,12 @@ inline void* dynamic_shared() {
 }
 }  // namespace ikun_sim
 
+template <typename Word> Word ikun_sim_extreme(bool greatest, Word a_bits, Word b_bits) {
+    float a = __builtin_bit_cast(float, a_bits), b = __builtin_bit_cast(float, b_bits);
+    if (a != a || b != b) return 0x7FFFFFFF;
+    return a == b ? (greatest ? a_bits & b_bits : a_bits | b_bits) : (a > b) == greatest ? a_bits : b_bits;
+}
+
 template <typename Word> Word ikun_sim_exp2(Word bits) {
     float power = __builtin_exp2f(__builtin_bit_cast(float, bits));
     return power < __FLT_MIN__ ? 0 : SIM_WORD(power);
