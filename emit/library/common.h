@@ -262,12 +262,3 @@ $inline void store_pack_partly(T* to, const T* from, Count count) {
         if (i < count) to[i] = from[i];
     }
 }
-
-//: swizzle i32
-// The place of an element in a shared tile. Rows permute their 16-byte chunks, so that 8 rows use all the banks.
-template <int COLUMNS, int CHUNK>
-$inline int swizzle(int row, int column) {
-    constexpr int CHUNKS = COLUMNS / CHUNK, PHASES = CHUNKS % 8 ? CHUNKS & -CHUNKS : 8;
-    const int within = column & (PHASES * CHUNK - 1), phase = (row & 7) / (8 / PHASES);
-    return row * COLUMNS + (column - within) + (within ^ phase * CHUNK);
-}

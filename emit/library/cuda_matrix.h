@@ -138,3 +138,13 @@ $inline void $NAME(float* d, const $T* a_items, const $RIGHT* b_items) {
     }
 #endif
 }
+
+//: swizzle i32
+// The place of an element in a shared tile. Rows permute their 16-byte chunks, so that 8 rows use all the banks.
+template <int COLUMNS, int CHUNK>
+$inline int swizzle(int row, int column) {
+    constexpr int CHUNKS = COLUMNS / CHUNK, PHASES = CHUNKS % 8 ? CHUNKS & -CHUNKS : 8;
+    int place = row * COLUMNS + (column ^ (row & 7) / (8 / PHASES) * CHUNK);
+    asm("" : "+r"(place));  // with its bits hidden, what is added to it stays an immediate and takes no register
+    return place;
+}

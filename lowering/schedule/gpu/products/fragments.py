@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import gcd
 from typing import NamedTuple
 
 from ikun.lowering.kernel.builder import KernelBuilder, Operand
@@ -75,11 +76,11 @@ class Warp:
     def _load(self, fragments: Value, at: Operand, source: Source, outer: Value, inner: Value, is_left: bool) -> None:
         """Loads `unit.m` lines of the outer axis: one left fragment, or as many right ones as that makes."""
         k, stager = self.k, source.stager
-        base, outer = k.mul(source.stage, stager.area), k.add(source.first, outer)
+        base = k.mul(source.stage, stager.area)
         if self.unit is SIMDGROUP:
             with k.loop("e", 0, 2, unroll="full") as v:
                 place = [self.row, k.add(self.column, v)][:: 1 if is_left else -1]
-                offset = stager.offset(k.add(outer, place[0]), k.add(inner, place[1]))
+                offset = stager.offset(k.add(source.first, outer, place[0]), k.add(inner, place[1]))
                 k.store(fragments, k.add(at, v), k.load(stager.tiles, k.add(base, offset)))
             return
         # Lanes 8 to 15 name the second matrix: for a left fragment that has the next rows, for a right one the next k.
@@ -87,9 +88,14 @@ class Warp:
             row, column = self._digits([Digit(1, 16)]), self._digits([Digit(16, 2, stager.chunk)])
         else:
             row, column = self._digits([Digit(1, 8), Digit(16, 2, 8)]), self._digits([Digit(8, 2, stager.chunk)])
-        first_row, first_column = (inner, outer) if stager.transposed else (outer, inner)
-        place = [row, k.add(first_column, column)][:: -1 if stager.transposed else 1]
-        offset = k.add(base, k.mul(first_row, stager.pitch), stager.offset(*place), name="at")
+        # The swizzle is an exclusive or within a span, so all of a lane's addresses follow from that of its first.
+        span = gcd(int(k.number(stager.pitch) or 0), 8 * stager.chunk)
+        own = (k.add(source.first, column), row) if stager.transposed else (k.add(source.first, row), column)
+        first, (down, across) = stager.offset(*own), (inner, outer) if stager.transposed else (outer, inner)
+        first.name = "first"
+        moved = k.prim("bit_xor", first, k.prim("remainder", across, span))
+        ahead = k.add(k.mul(down, stager.pitch), k.mul(k.prim("quotient", across, span), span))
+        offset = k.add(base, moved, ahead, name="at")
         k.do("load_matrices", fragments, at, stager.tiles, offset, attr="transposed" if stager.transposed else None)
 
 

@@ -34,6 +34,13 @@ class Corner(NamedTuple):
     stop: Value | None  # None if no tile passes it
 
 
+class _Run(NamedTuple):
+    slot: Value  # where the thread keeps it
+    outer: Value
+    inner: Value
+    place: Value  # in shared memory
+
+
 def is_copied(host: PlanBuilder, factor: Factor, outer: Node, inner: Node) -> bool:
     """Whether tiles of `factor` go from memory to shared memory as they are, with no stop in registers."""
     value, dtype = factor
@@ -148,18 +155,27 @@ class Stager(ABC):
     def _prepare(self) -> None: ...
 
     @contextmanager
-    def _runs(self, width: Operand) -> Iterator[tuple[Value, Value, Value]]:
-        """A loop over this thread's runs of `width` elements: where it keeps each, and its place along both axes."""
+    def _runs(self, width: Operand, stage: Operand) -> Iterator[_Run]:
+        """A loop over this thread's runs of `width` elements."""
         k = self.k
         with k.loop("slot", 0, self._each, width, "full") as slot, k.also_for(self.value.origins):
-            row, column = self._place(slot, width)
+            band, row, column = self._place(slot, width)
             row.name, column.name = "row", "column"
-            yield (slot, column, row) if self.transposed else (slot, row, column)
+            swizzled = k.make("swizzle", SMALL, row, column, self.pitch, attr=self.chunk)
+            place = k.add(k.mul(stage, self.area), k.mul(band, self.pitch), swizzled, name="place")
+            row = k.add(band, row)
+            yield _Run(slot, column, row, place) if self.transposed else _Run(slot, row, column, place)
 
-    def _place(self, slot: Value, width: Operand) -> tuple[Value, Value]:
+    def _place(self, slot: Value, width: Operand) -> tuple[Operand, Value, Value]:
+        """A run's row, as a multiple of 8 and the rest, and its column.
+
+        The swizzle repeats every 8 rows, so with the row taken apart a thread needs one address for all its runs.
+        """
         k = self.k
-        at = k.add(k.mul(slot, self._threads), k.mul(k.place("thread_index"), width), name="at")
-        return k.prim("quotient", at, self.pitch), k.prim("remainder", at, self.pitch)
+        period, first = k.mul(self.pitch, 8), k.mul(slot, self._threads)
+        at = k.add(k.prim("remainder", first, period), k.mul(k.place("thread_index"), width), name="at")
+        band = k.mul(k.prim("quotient", first, period), 8, name="band")
+        return band, k.prim("quotient", at, self.pitch), k.prim("remainder", at, self.pitch)
 
     def _indices(self, corner: Corner, outer: Value, inner: Value, width: Operand = 1) -> Mapping[Node, Value]:
         """Those of the run of `width` elements that stands in for the one at that place."""
@@ -179,9 +195,6 @@ class Stager(ABC):
     def _is_inside(self, corner: Corner, inner: Value) -> Value | None:
         return corner.stop and self.k.prim("lt", self.k.add(corner.inner, inner), corner.stop)
 
-    def _start(self, stage: Operand, outer: Value, inner: Value) -> Value:
-        return self.k.add(self.k.mul(stage, self.area), self.offset(outer, inner), name="place")
-
     def _zero(self) -> Value:
         k = self.k
         return k.make("bitcast", self.dtype, k.const(0, U8)) if self.dtype.is_fp8 else k.const(0, self.dtype.working)
@@ -199,10 +212,10 @@ class _Copier(Stager):
 
     def fetch(self, corner: Corner, stage: Operand = 0) -> None:
         code, width, (array, indices) = self.code, self.k.constant("WIDTH"), subscripts(self.value)
-        with self._runs(width) as (_, outer, inner), code.scope(self._indices(corner, outer, inner, width)):
+        with self._runs(width, stage) as (_, outer, inner, place), code.scope(self._indices(corner, outer, inner, width)):
             source = code.view(array).pointer, code.offset(array, indices)
             inside = filter(None, [self._is_inside(corner, inner)])
-            self.k.do("copy_async", self.tiles, self._start(stage, outer, inner), *source, width, *inside)
+            self.k.do("copy_async", self.tiles, place, *source, width, *inside)
 
     def commit(self, corner: Corner, stage: Operand = 0) -> None:
         pass
@@ -220,18 +233,18 @@ class _Converter(Stager):
     def fetch(self, corner: Corner, stage: Operand = 0) -> None:
         width = self._strip.lanes_count
         with (
-            self._runs(width) as (slot, outer, inner),
+            self._runs(width, stage) as (slot, outer, inner, _),
             self.code.scope(at := self._indices(corner, outer, inner, width)),
         ):
             self._strip.fetch(at[self._along.var], self._packs, slot)
 
     def commit(self, corner: Corner, stage: Operand = 0) -> None:
         code, k, strip, width = self.code, self.k, self._strip, self._strip.lanes_count
-        with self._runs(width) as (slot, outer, inner), code.scope(at := self._indices(corner, outer, inner, width)):
+        with self._runs(width, stage) as (slot, outer, inner, place), code.scope(at := self._indices(corner, outer, inner, width)):
             results = k.local(self.dtype, width, f"{self.name}_run")
             with strip.lanes(at[strip.var], self._packs, slot):
                 k.store(results, strip.lane, k.cast(code.value(self.value), self.dtype.working))
-            k.do("store_pack", results, 0, self.tiles, place := self._start(stage, outer, inner), width)
+            k.do("store_pack", results, 0, self.tiles, place, width)
             if inside := self._is_inside(corner, inner):  # a store that is seldom made beats a choice for each element
                 with k.when(k.prim("not", inside)):
                     zeros = k.local(self.dtype, width, "zeros")
@@ -259,13 +272,13 @@ class _Gatherer(Stager):
         dtype = stored if isinstance(stored, Scalar) else self._loaded.dtype.working
         self._items = self.k.local(dtype, self._each, f"{self.name}_items")
 
-    def _place(self, slot: Value, width: Operand) -> tuple[Value, Value]:
+    def _place(self, slot: Value, width: Operand) -> tuple[Operand, Value, Value]:
         if not self._lanes_across:
             return super()._place(slot, width)
         k, thread = self.k, self.k.place("thread_index")
         lanes = k.prim("quotient", k.mul(self._threads, width), self.pitch, name="lanes_across")
         row = k.add(k.mul(k.prim("quotient", slot, width), lanes), k.prim("remainder", thread, lanes))
-        return row, k.mul(k.prim("quotient", thread, lanes), width)
+        return 0, row, k.mul(k.prim("quotient", thread, lanes), width)
 
     def _digit(self, node: Node) -> Value:
         k = self.k
@@ -284,7 +297,7 @@ class _Gatherer(Stager):
     def fetch(self, corner: Corner, stage: Operand = 0) -> None:
         code, k = self.code, self.k
         with (
-            self._runs(self.chunk) as (slot, outer, inner),
+            self._runs(self.chunk, stage) as (slot, outer, inner, _),
             k.loop("e", 0, self.chunk, unroll="full") as v,
             code.scope(self._indices(corner, outer, k.add(inner, v))),
             code.scope({node: self._offset(offset) for node, offset in self._offsets.items()}),
@@ -293,7 +306,7 @@ class _Gatherer(Stager):
 
     def commit(self, corner: Corner, stage: Operand = 0) -> None:
         code, k = self.code, self.k
-        with self._runs(self.chunk) as (slot, outer, inner):
+        with self._runs(self.chunk, stage) as (slot, outer, inner, place):
             results = k.local(self.dtype, self.chunk, f"{self.name}_run")
             with k.loop("e", 0, self.chunk, unroll="full") as v, code.scope():
                 code.define(self._loaded, k.cast(k.load(self._items, k.add(slot, v)), self._loaded.dtype.working))
@@ -301,7 +314,7 @@ class _Gatherer(Stager):
                 if inside := self._is_inside(corner, k.add(inner, v)):
                     with k.when(k.prim("not", inside)):
                         k.store(results, v, self._zero())
-            k.do("store_pack", results, 0, self.tiles, self._start(stage, outer, inner), self.chunk)
+            k.do("store_pack", results, 0, self.tiles, place, self.chunk)
 
 
 def _is_affine(host: PlanBuilder, load: Node) -> bool:
