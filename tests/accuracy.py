@@ -181,11 +181,19 @@ def _may_round(program):
         if node.op == "mark" and node.attr.kind in ("stage", "register"):
             found.add(node)
         elif node.op == "reduce" and node.attr == "add" and node.args[2].op == "mul":
-            found.update(node.args[2].args)
+            found.update(_widened_halves(node.args[2].args))
         elif node.op in ("fold", "while") and not (loop := Loop.of(node)).operands:
             is_repeat = all(loop.var not in step.free for step in loop.steps)
             found.update((*loop.inits, *loop.steps) if is_repeat else ())
     return {node for node in found if node.dtype.is_half}
+
+
+def _widened_halves(factors):
+    """With each factor, the half that it is an element or a cast of."""
+    for factor in factors:
+        yield factor
+        while factor.op in ("index", "tabulate", "guard", "cast") and not factor.dtype.is_half:
+            yield (factor := factor.args[factor.op in ("tabulate", "guard")])
 
 
 class _Noisy(Evaluator):

@@ -1,9 +1,6 @@
 // Matrix instructions for CUDA, and the copies that feed them. helpers.py explains the format.
 
 //: shared_address mention
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 750
-#error "These kernels need sm_75 or later. For this GPU, emit them again with its architecture: --arch sm_70, say."
-#endif
 $inline unsigned shared_address(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
 
 //: copy_async u8
@@ -40,6 +37,9 @@ $inline void await_copies() {
 // Each lane names a row of 16 bytes, and gets a word of each of the four 8-row matrices$WHICH.
 template <typename T>
 $inline void $NAME(T* fragment, const T* row) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 750
+#error "These kernels need sm_75 or later. For this GPU, emit them again with its architecture: --arch sm_70, say."
+#endif
     unsigned r[4];
     asm volatile("ldmatrix.sync.aligned.m8n8.x4$TRANS.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");

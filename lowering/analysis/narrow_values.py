@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ikun.lowering.analysis.forms import is_rounded
 from ikun.lowering.analysis.ranges import Ranges
-from ikun.lowering.kernel.matrix_units import MatrixUnit, unit_for
+from ikun.lowering.kernel.matrix_units import PLAIN, SIMDGROUP, MatrixUnit, unit_for
 from ikun.lowering.target import Target
 from ikun.model.ir.node import OPERAND, UNROUNDED, Node, bottom_up, nest, subscripts
 from ikun.model.ir.scalars import BF16, F16, F32, I8, U8, Scalar
@@ -13,7 +13,7 @@ from ikun.model.ir.scalars import BF16, F16, F32, I8, U8, Scalar
 TF32 = F32
 """Among the types here, `f32` stands for the values that `tf32` gives."""
 
-SHORTEST_SUM = 8
+_SHORTEST_SUM = 8
 
 _FLOATS = (F16, BF16, TF32)
 _WHOLE_NUMBERS = {I8: (-128, 127), U8: (0, 255), F16: (-2048, 2048), BF16: (-256, 256), TF32: (-2048, 2048)}
@@ -24,6 +24,12 @@ class Factor(NamedTuple):
 
     value: Node
     dtype: Scalar
+
+    def before_rounding(self, stored_as: Scalar) -> Node:
+        """`value` without a last rounding that storing it in that type does anyway."""
+        value = self.value
+        is_last = value.op == "cast" and value.dtype is stored_as and value.args[0].dtype.working is stored_as.working
+        return value.args[0] if is_last else value
 
 
 class Narrowed(NamedTuple):
@@ -40,6 +46,9 @@ def narrowed(target: Target, ranges: Ranges, products: Sequence[Node]) -> list[N
         return None
     values = [_source(arg) for term in products for arg in term.args]
     holding = [_holding(ranges, value) for value in values]
+    for at, arg in enumerate(arg for term in products for arg in term.args):
+        if arg.op == "cast" and arg.attr is None and values[at].dtype.is_half:  # a half may be rounded at any cast
+            holding[at] = holding[at] or frozenset([values[at].dtype])
     types: list[Scalar | None]
     if not products[0].dtype.is_float:
         types = [next((dtype for dtype in (I8, U8) if dtype in each), None) for each in holding]
@@ -51,6 +60,14 @@ def narrowed(target: Target, ranges: Ranges, products: Sequence[Node]) -> list[N
     pairs = list(zip(factors[::2], factors[1::2])) if len(factors) == len(values) else []
     found = [Narrowed(unit, a, b) for a, b in pairs if (unit := unit_for(target, a.dtype, b.dtype))]
     return found if len(found) == len(products) else None
+
+
+def in_floats(target: Target, products: Sequence[Node]) -> list[Narrowed] | None:
+    """Terms that no narrow type holds, for a unit that has all of `f32`'s precision."""
+    if any(term.op != "mul" or term.dtype.working is not F32 for term in products):
+        return None
+    unit = SIMDGROUP if target.name == "metal" else PLAIN
+    return [Narrowed(unit, *(Factor(_source(arg), F32) for arg in term.args)) for term in products]
 
 
 def _source(node: Node) -> Node:
@@ -96,12 +113,14 @@ def _holding(ranges: Ranges, value: Node) -> frozenset[Scalar]:
     return bottom_up(value, results, passed_on, compute)
 
 
-def matrix_term(target: Target, ranges: Ranges, fold: Node) -> Narrowed | None:
-    """The terms of `fold`, if it is a long sum of products for matrix units, and each factor has an axis of its own."""
-    if fold.op != "reduce" or fold.attr != "add" or (term := fold.args[2]).op != "mul":
-        return None
-    left, right = (factor.free for factor in term.args)
+def is_sum_of_products(fold: Node) -> bool:
+    if fold.op != "reduce" or fold.attr != "add" or fold.args[2].op != "mul":
+        return False
     extent = fold.args[0].extent
-    if left <= right or right <= left or (extent.op == "const" and extent.attr < SHORTEST_SUM):
-        return None
-    return next(iter(narrowed(target, ranges, [term]) or ()), None)
+    return extent.op != "const" or extent.attr >= _SHORTEST_SUM
+
+
+def is_matrix_product(fold: Node) -> bool:
+    """Whether `fold` is a sum of products, each of whose factors has an axis of its own."""
+    left, right = (factor.free for factor in fold.args[2].args) if is_sum_of_products(fold) else (fold.free,) * 2
+    return not (left <= right or right <= left)

@@ -2,7 +2,7 @@
 
 from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.forms import is_long_fold
-from ikun.lowering.analysis.narrow_values import Factor, matrix_term
+from ikun.lowering.analysis.narrow_values import Factor, is_matrix_product, narrowed
 from ikun.lowering.analysis.placement import Placement
 from ikun.lowering.array.rewrite import Renamer, replace
 from ikun.lowering.trace import Log, Rule
@@ -22,12 +22,15 @@ class _Storer(Renamer):
     def __init__(self, program: Program, log: Log) -> None:
         super().__init__(program.builder)
         self._log, self._placement, self._canonical = log, Placement(), Renamer(program.builder)
+        choices = (node for node in walk(program.roots) if node.op == "if" and node.args[0].free)
+        arms = [arm for node in choices if "trap" not in (node.args[1].op, node.args[2].op) for arm in node.args[1:]]
+        self._in_arms = set(walk(arms, lambda node: bool(node.free)))  # computed only for some of their variables
 
     def leaves(self, node: Node) -> bool:
         return not self._costly(node)
 
     def finish(self, old: Node, new: Node) -> Node:
-        for factor in self._costly(new):
+        for factor in self._costly(new) if self._costly(old) else ():
             self.b.origins = factor.value.origins
             term = replace(self.b, new.args[2:], {factor.value: self._stored(factor)})
             self._log.fired(_STORED, factor.value.origins, factor.value)
@@ -35,12 +38,13 @@ class _Storer(Renamer):
         return new
 
     def _costly(self, fold: Node) -> list[Factor]:
-        if not (term := matrix_term(self._log.target, self._placement.ranges, fold)):
-            return []
-        return [factor for factor in (term.left, term.right) if self._is_costly(factor.value)]
+        terms = narrowed(self._log.target, self._placement.ranges, fold.args[2:]) if is_matrix_product(fold) else None
+        factors = [factor for term in terms or () for factor in (term.left, term.right)]
+        is_sure = fold not in self._in_arms or self._placement.safe(fold)
+        return [factor for factor in factors if is_sure and self._is_costly(factor.value)]
 
     def _is_costly(self, value: Node) -> bool:
-        if any(var.op != "var" or var.extent.free for var in value.free) or not self._placement.safe(value):
+        if any(var.op != "var" or var.extent.free for var in value.free):
             return False
         nodes = list(walk([value], lambda node: bool(node.free)))
         work = (node for node in nodes if node.free == value.free)

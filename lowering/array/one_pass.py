@@ -149,8 +149,10 @@ class OnePass:
 
     def _is_shared(self, node: Node) -> bool:
         """Whether `node` is the same for all terms, and harmless when there are none."""
-        own = (each for each in walk([node], lambda each: each not in self.results) if each not in self.results)
-        return self.var not in node.free and all(self._placement.safe(each) for each in own if not self._reads(each))
+        if self.var in node.free or node in self.results:
+            return node in self.results
+        own = walk([node], lambda each: each not in self.results)
+        return all(self._placement.safe(each) for each in own if not self._reads(each))
 
     def _sum(self, fold: Node, element: Node) -> Node | None:
         b, term = self.b, _Term()
@@ -203,7 +205,7 @@ class OnePass:
                 return None
             left, right = map(rest, args)
             return b.remake(node, [left, right]) if left and right else None
-        if node.op in ("cast", "neg") and args[0].dtype.working is node.dtype.working:
+        if node.op in ("cast", "tf32", "neg") and args[0].dtype.working is node.dtype.working:
             if (inner := rest(args[0])) is None:
                 return None
             # What is rounded must not grow without its factors. A weight is at most 1.
@@ -299,7 +301,7 @@ def _plain(node: Node) -> Node:
 def _widened(b: Builder, node: Node) -> Node:
     """`node` in its working type. A product stays a product, since schedules look for sums of those."""
     if (node := _plain(node)).op == "mul" and node.dtype.is_half:
-        return b.make("mul", tuple(b.cast(arg, F32) for arg in node.args), node.attr, F32)
+        return b.make("mul", tuple(b.unrounded(arg, F32) for arg in node.args), node.attr, F32)
     return b.cast(node, node.dtype.working)
 
 

@@ -56,6 +56,9 @@ def _cuda_units() -> Iterator[MatrixUnit]:
 
 
 SIMDGROUP = MatrixUnit("mma_8x8", (F32, F32), F32, 8, 8, 8, _SIMDGROUP)
+PLAIN = MatrixUnit("plain", (F32, F32), F32, 16, 8, 4, _MMA)
+"""No instruction, but each lane's own multiply-adds, with the results where `mma.sync` would have them."""
+
 UNITS = {unit.name: unit for unit in (*_cuda_units(), SIMDGROUP)}
 
 

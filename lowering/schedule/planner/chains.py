@@ -1,19 +1,21 @@
 """Finds the maps that are chains of products, and plans each as one kernel in place of the maps stored before it.
 
-The stored maps stay in the program, under a "chained" mark: the sizes that the kernel is not for still use them.
+Such a map is put under a "chained" mark, with those maps computed in place. The host keeps it as it was too, for the
+sizes that the kernel is not for.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import combinations
 from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import is_element
-from ikun.lowering.analysis.narrow_values import matrix_term
+from ikun.lowering.analysis.narrow_values import is_matrix_product, narrowed
 from ikun.lowering.schedule.analysis.domain import opened
 from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
-from ikun.lowering.schedule.gpu.products.chain import Chain
+from ikun.lowering.schedule.gpu.products.chain import DEEPEST, MOST_FIRSTS, Chain
 from ikun.lowering.schedule.gpu.products.chain_block import write_chain
 from ikun.lowering.schedule.host.planner import Planner
 from ikun.model.ir.node import Mark, Node, bottom_up, nest, subscripts, walk
@@ -24,7 +26,7 @@ _MOST_STORED = 5  # maps between a chain's first product and its result
 
 class _Found(NamedTuple):
     inlined: Node  # the map, with the stored maps between it and its first product computed in place
-    scores: Node  # the mark of that product, or the map if it has that in itself
+    scores: frozenset[Node]  # the marks of its first products, unless it has those in itself
     has_maximum: bool
 
 
@@ -34,31 +36,44 @@ def with_chains(host: PlanBuilder) -> Program:
     if not host.target.gpu or all(root.depth < 2 for root in program.roots):
         return program
     nodes = list(walk(program.roots))
-    if not any(matrix_term(host.target, host.placement.ranges, node) for node in nodes):
+    if not any(map(is_matrix_product, nodes)):
         return program
     maps = (node for node in reversed(nodes) if node.op == "tabulate" and not node.free and node.depth > 1)
     found = {array: each for array in maps if (each := _find(host, array))}
     # A product that a softmax leads to is not the start of another chain.
     weighted = {array for array, each in found.items() if each.has_maximum}
-    found = {array: each for array, each in found.items() if array in weighted or each.scores.args[0] not in weighted}
+    found = {
+        array: each
+        for array, each in found.items()
+        if array in weighted or all(_map_of(mark) not in weighted for mark in each.scores)
+    }
     while True:
         live = _live(program, found)
-        if not (wasted := [array for array in live if array in found and found[array].scores in live - {array}]):
+        if not (wasted := [array for array in live if array in found and found[array].scores & live]):
             break
         for array in wasted:
             del found[array]
     done: dict[Node, Node] = {}
 
-    def rebuilt(node: Node) -> Node:
+    def needs(node: Node) -> tuple[Node, ...]:
+        return (*node.args, *(found[node].inlined.args if node in found and node in live else ()))
+
+    def remade(node: Node) -> Node:
         b.origins, args = node.origins, [done[arg] for arg in node.args]
         new = node if tuple(args) == node.args else b.remake(node, args)
         new.label = new.label or node.label
-        if node in found and node in live:
-            new = b.mark(Mark("chained", min(node.origins, default="")), new)
-            new.label = node.label
         return new
 
-    return program.with_roots({root: bottom_up(root, done, lambda node: node.args, rebuilt) for root in program.roots})
+    def rebuilt(node: Node) -> Node:
+        if node not in found or node not in live:
+            return remade(node)
+        mark = Mark("chained", min(node.origins, default=""), node.serial)
+        host.unchained[mark] = remade(node)
+        new = b.mark(mark, remade(found[node].inlined))
+        new.label = node.label
+        return new
+
+    return program.with_roots({root: bottom_up(root, done, needs, rebuilt) for root in program.roots})
 
 
 def _live(program: Program, found: dict[Node, _Found]) -> set[Node]:
@@ -71,18 +86,14 @@ def _live(program: Program, found: dict[Node, _Found]) -> set[Node]:
     return live
 
 
-def plan_chain(planner: Planner, write: Write) -> None:
+def plan_chain(planner: Planner, mark: Mark, write: Write) -> None:
     host = planner.host
 
     def apart() -> None:
-        planner.store([write])
+        planner.store([Write(host.unchained[mark], write.target)])
 
-    if not host.target.gpu or not (found := _find(host, write.node)):
-        apart()
-        return
-    planner.allocated(write)
-    with planner.job([Write(found.inlined, write.target)], [found.inlined]) as job:
-        if isinstance(chain := Chain.of(Nest(job)), str):
+    with planner.job([planner.allocated(write)], [write.node]) as job:
+        if not host.target.gpu or isinstance(chain := Chain.of(Nest(job)), str):
             apart()
         else:
             host.either(chain.when, lambda: write_chain(chain), apart)
@@ -92,36 +103,69 @@ def _find(host: PlanBuilder, array: Node) -> _Found | None:
     if len(nest(array)[0]) != len(array.shape):
         return None
     found = []
-    for scores, between in _products_under(host, array):
-        inlined = _inlined(host, array, between)
-        with _as_if_stored(host, inlined):
-            chain = Chain.of(Nest(Job(host, "", [Write(inlined, Stored(""))], {}, array.origins)))
-        if not isinstance(chain, str) and (chain.maximum or not chain.second or chain.when == 1):
-            found.append(_Found(inlined, scores, chain.maximum is not None))
-    return max(found, key=lambda each: each.has_maximum, default=None)
+    for scores, choices in _products_under(array):
+        for between in choices:
+            inlined = _inlined(host, array, between)
+            with _as_if_stored(host, inlined):
+                chain = Chain.of(Nest(Job(host, "", [Write(inlined, Stored(""))], {}, array.origins)))
+            if not isinstance(chain, str) and _is_worthwhile(host, chain):
+                found.append(_Found(inlined, scores, chain.maximum is not None))
+                break
+    return max(found, key=lambda each: (each.has_maximum, len(each.scores)), default=None)
+
+
+def _is_worthwhile(host: PlanBuilder, chain: Chain) -> bool:
+    """A chain that is only for some sizes adds kernels to the source, so it must be likely to be used."""
+    is_narrow = bool(narrowed(host.target, host.placement.ranges, [first.fold.args[2] for first in chain.firsts]))
+    if chain.second:
+        return chain.maximum is not None or chain.when == 1
+    return is_narrow or (chain.maximum is not None and chain.when == 1)
 
 
 def _stored_reads(array: Node) -> list[Node]:
     """The compiler's own stored maps, whose elements `array` reads."""
     marks = (subscripts(node)[0] for node in walk([array], lambda node: bool(node.free)) if is_element(node))
-    stored = (mark for mark in marks if mark.op == "mark" and mark.attr.kind == "stored" and not mark.free)
-    return [mark for mark in dict.fromkeys(stored) if len(nest(mark.args[0])[0]) == len(mark.shape)]
+    return [
+        mark
+        for mark in dict.fromkeys(marks)
+        if not mark.free and len(nest(_map_of(mark))[0]) == len(mark.shape) and _map_of(mark) is not mark
+    ]
 
 
-def _products_under(host: PlanBuilder, array: Node) -> Iterator[tuple[Node, set[Node]]]:
-    """Each stored product near `array`, and the stored maps on the way to it."""
+def _map_of(mark: Node) -> Node:
+    while mark.op == "mark" and mark.attr.kind == "stored":
+        mark = mark.args[0]
+    return mark
+
+
+def _products_under(array: Node) -> Iterator[tuple[frozenset[Node], list[set[Node]]]]:
+    """The stored products near `array` that may be first, each with sets of stored maps to compute in place.
+
+    The first set is all that lies between. The second leaves the folds along the rows stored.
+    """
     reads, frontier = {array: _stored_reads(array)}, [array]
     for _ in range(_MOST_STORED - 1):
         frontier = list(dict.fromkeys(mark for each in frontier for mark in reads[each] if mark not in reads))
-        reads |= {mark: _stored_reads(mark.args[0]) for mark in frontier}
-    for scores in reads:
-        own = walk([array if scores is array else scores.args[0]], lambda node: bool(node.free))
-        if any(matrix_term(host.target, host.placement.ranges, node) for node in own):
-            between = {scores} - {array}
-            for mark in sorted(reads.keys() - {array}, key=hash):
-                between |= {mark} if not between.isdisjoint(reads[mark]) else set()
-            if len(between) <= _MOST_STORED:
-                yield scores, between
+        reads |= {mark: _stored_reads(_map_of(mark)) for mark in frontier}
+    marks = sorted(reads.keys() - {array}, key=hash)
+    if any(_may_be_first(node) and node.depth < array.depth for node in _own_nodes(array)):
+        yield frozenset(), [set()]
+    products = [mark for mark in marks if any(map(_may_be_first, _own_nodes(_map_of(mark))))]
+    for scores in (each for count in range(MOST_FIRSTS) for each in combinations(products, count + 1)):
+        between = set(scores)
+        for mark in marks:
+            between |= {mark} if not between.isdisjoint(reads[mark]) else set()
+        if len(between) < _MOST_STORED + len(scores) and len({frozenset(mark.shape) for mark in scores}) == 1:
+            whole = {mark for mark in between if len(mark.shape) >= len(scores[0].shape)}
+            yield frozenset(scores), [between, whole][: 1 + (whole != between)]
+
+
+def _own_nodes(array: Node) -> Iterator[Node]:
+    return walk([nest(array)[1]], lambda node: bool(node.free))
+
+
+def _may_be_first(node: Node) -> bool:
+    return is_matrix_product(node) and (node.args[0].extent.op != "const" or node.args[0].extent.attr <= DEEPEST)
 
 
 def _inlined(host: PlanBuilder, array: Node, marks: set[Node]) -> Node:
@@ -140,9 +184,9 @@ def _inlined(host: PlanBuilder, array: Node, marks: set[Node]) -> Node:
     def needs(node: Node) -> tuple[Node, ...]:
         return node.args[node.bound :] if (node.free and node.op != "var") or node in wholes else ()
 
-    wholes = {array, *(mark.args[0] for mark in marks)}
+    wholes = {array, *(_map_of(mark) for mark in marks)}
     for mark in sorted(marks, key=hash):
-        maps[mark] = bottom_up(mark.args[0], done, needs, rebuilt)
+        maps[mark] = bottom_up(_map_of(mark), done, needs, rebuilt)
     return bottom_up(array, done, needs, rebuilt)
 
 

@@ -29,7 +29,7 @@ def enter(planner: Planner, node: Node, wanted: Stored | None) -> Stored:
         return stored
     write = Write(inner, wanted or planner.new_buffer(node))
     if mark.kind == "chained":
-        plan_chain(planner, write)
+        plan_chain(planner, mark, write)
         return write.target
     spatial = mark.kind == "spatial" and host.target.gpu
     if spatial:  # its reach ends at other contexts

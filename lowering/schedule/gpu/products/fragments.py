@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from math import gcd
 from typing import NamedTuple
 
 from ikun.lowering.kernel.builder import KernelBuilder, Operand
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.kernel.matrix_units import SIMDGROUP, Digit, MatrixUnit
+from ikun.lowering.kernel.matrix_units import PLAIN, SIMDGROUP, Digit, MatrixUnit
 from ikun.lowering.schedule.gpu.products.staging import Stager
 from ikun.lowering.target import WARP
+from ikun.model.ir.node import SUMMED
 from ikun.model.ir.scalars import F32, Scalar
 
 BLOCK = 8  # a lane has two neighbours in one row of each block of this many rows and columns
@@ -23,7 +23,17 @@ class Source(NamedTuple):
     stage: Operand = 0
 
 
+class Left(NamedTuple):
+    """A lane's left fragments for one instruction's worth of a sum: in `items` from `start`, one every `step`."""
+
+    items: Value
+    start: Operand
+    step: Operand
+
+
 class Warp:
+    """All the units of one kernel have the shape of result that `unit` has."""
+
     def __init__(self, k: KernelBuilder, unit: MatrixUnit) -> None:
         self.k, self.unit, thread = k, unit, k.place("thread_index")
         self.lane = k.prim("remainder", thread, WARP, name="lane")
@@ -45,58 +55,88 @@ class Warp:
         total.name = name
         return total
 
-    def left_fragments(self, source: Source, rows: Value, inner: Value) -> Value:
-        """Those of that many rows, for one instruction's worth of the sum from `inner`."""
-        k, unit = self.k, self.unit
-        items, count = unit.m * unit.k // WARP, k.prim("quotient", rows, unit.m)
-        fragments = k.local(self._dtype(source), k.mul(count, items), f"{source.stager.name}_fragments")
+    def staged_left(self, unit: MatrixUnit, source: Source, rows: Value, inner: Value) -> Left:
+        """For that many rows of a tile, from `inner` along the sum."""
+        k, stager = self.k, source.stager
+        height, items = (BLOCK, unit.k) if unit is PLAIN else (unit.m, unit.m * unit.k // WARP)
+        count = k.prim("quotient", rows, height)
+        fragments = k.local(unit.operands[0], k.mul(count, items), f"{stager.name}_fragments")
         with k.loop("i", 0, count, unroll="full") as i:
-            self._load(fragments, k.mul(i, items), source, k.mul(i, unit.m), inner, is_left=True)
-        return fragments
+            if unit is PLAIN:
+                at = self._address(source, self.row, 0, k.mul(i, height), inner)
+                k.do("load_pack", fragments, k.mul(i, items), stager.tiles, at, items)
+            else:
+                self._load(unit, fragments, k.mul(i, items), source, k.mul(i, height), inner, is_left=True)
+        return Left(fragments, 0, items)
 
-    def multiply(
-        self, unit: MatrixUnit, total: "Tile", left: Value, right: Source, inner: Value, left_start: Operand = 0,
-        left_step: Operand | None = None,
-    ) -> None:  # fmt: skip
-        """Adds one instruction's worth of the sum to `total`. `left` has a fragment every `left_step` items."""
+    def held_left(self, unit: MatrixUnit, tile: "Tile", inner: Value) -> Left:
+        """The same from results that the lanes hold. A matrix unit takes them where they are."""
+        k = self.k
+        if unit is not PLAIN:
+            start = k.prim("quotient", k.mul(inner, unit.m), WARP, name="first_item")
+            return Left(tile.items, start, k.mul(tile.across, unit.m * unit.n // WARP))
+        fragments = k.local(F32, k.mul(tile.own_rows, unit.k), "shared_weights")
+        with k.loop("r", 0, tile.own_rows, unroll="full") as r, k.loop("term", 0, unit.k, unroll="full") as term:
+            column = k.add(inner, term, name="column")
+            held = k.load(tile.items, tile.at(r, k.prim("quotient", column, BLOCK), k.prim("remainder", column, 2)))
+            holder = k.add(k.mul(self.row, BLOCK // 2), k.prim("quotient", k.prim("remainder", column, BLOCK), 2))
+            k.store(fragments, k.add(k.mul(r, unit.k), term), k.make("shuffle", F32, held, holder))
+        return Left(fragments, 0, unit.k)
+
+    def multiply(self, unit: MatrixUnit, total: "Tile", left: Left, right: Source, inner: Value) -> None:
+        """Adds one instruction's worth of the sum to `total`."""
+        if unit is PLAIN:
+            self._multiply_in_lanes(total, left, right, inner)
+            return
         k, items, together = self.k, unit.k * unit.n // WARP, unit.m // unit.n
-        step = unit.m * unit.k // WARP if left_step is None else left_step
         with k.loop("j", 0, total.across, together, "full") as j:
-            fragments = k.local(self._dtype(right), together * items, f"{right.stager.name}_fragments")
-            self._load(fragments, 0, right, k.mul(j, unit.n), inner, is_left=False)
+            fragments = k.local(unit.operands[1], together * items, f"{right.stager.name}_fragments")
+            self._load(unit, fragments, 0, right, k.mul(j, unit.n), inner, is_left=False)
             with k.loop("i", 0, total.down, unroll="full") as i:
                 for each in range(together):
                     at = k.mul(k.add(k.mul(i, total.across), j, each), unit.m * unit.n // WARP)
-                    operands = left, k.add(k.mul(i, step), left_start), fragments, each * items
+                    operands = left.items, k.add(k.mul(i, left.step), left.start), fragments, each * items
                     k.do("mma", total.items, at, *operands, attr=unit.name)
 
-    def _dtype(self, source: Source) -> Scalar:
-        return F32 if self.unit is SIMDGROUP else source.stager.dtype
+    def _multiply_in_lanes(self, total: "Tile", left: Left, right: Source, inner: Value) -> None:
+        k, terms = self.k, PLAIN.k
+        with k.loop("j", 0, total.across, unroll="full") as j, k.loop("e", 0, 2, unroll="full") as e:
+            column = k.local(F32, terms, f"{right.stager.name}_column")
+            at = self._address(right, k.add(self.column, e), 0, k.mul(j, BLOCK), inner)
+            k.do("load_pack", column, 0, right.stager.tiles, at, terms)
+            with k.loop("r", 0, total.own_rows, unroll="full") as r, k.loop("term", 0, terms, unroll="full") as term:
+                factors = k.load(left.items, k.add(k.mul(r, terms), term)), k.load(column, term)
+                at = total.at(r, j, e)
+                k.store(total.items, at, k.prim("mul_add", *factors, k.load(total.items, at), attr=SUMMED))
 
-    def _load(self, fragments: Value, at: Operand, source: Source, outer: Value, inner: Value, is_left: bool) -> None:
+    def _load(
+        self, unit: MatrixUnit, fragments: Value, at: Operand, source: Source, outer: Value, inner: Value, is_left: bool
+    ) -> None:
         """Loads `unit.m` lines of the outer axis: one left fragment, or as many right ones as that makes."""
         k, stager = self.k, source.stager
-        base = k.mul(source.stage, stager.area)
-        if self.unit is SIMDGROUP:
-            with k.loop("e", 0, 2, unroll="full") as v:
-                place = [self.row, k.add(self.column, v)][:: 1 if is_left else -1]
+        if unit is SIMDGROUP:
+            with k.loop("e", 0, 2, unroll="full") as e:
+                place = [self.row, k.add(self.column, e)][:: 1 if is_left else -1]
                 offset = stager.offset(k.add(source.first, outer, place[0]), k.add(inner, place[1]))
-                k.store(fragments, k.add(at, v), k.load(stager.tiles, k.add(base, offset)))
+                k.store(fragments, k.add(at, e), k.load(stager.tiles, k.add(k.mul(source.stage, stager.area), offset)))
             return
         # Lanes 8 to 15 name the second matrix: for a left fragment that has the next rows, for a right one the next k.
         if is_left != stager.transposed:
             row, column = self._digits([Digit(1, 16)]), self._digits([Digit(16, 2, stager.chunk)])
         else:
             row, column = self._digits([Digit(1, 8), Digit(16, 2, 8)]), self._digits([Digit(8, 2, stager.chunk)])
-        # The swizzle is an exclusive or within a span, so all of a lane's addresses follow from that of its first.
-        span = gcd(int(k.number(stager.pitch) or 0), 8 * stager.chunk)
-        own = (k.add(source.first, column), row) if stager.transposed else (k.add(source.first, row), column)
-        first, (down, across) = stager.offset(*own), (inner, outer) if stager.transposed else (outer, inner)
-        first.name = "first"
+        own = (column, row) if stager.transposed else (row, column)
+        offset = self._address(source, *own, outer, inner)
+        k.do("load_matrices", fragments, at, stager.tiles, offset, attr="transposed" if stager.transposed else None)
+
+    def _address(self, source: Source, own_outer: Operand, own_inner: Operand, outer: Value, inner: Value) -> Value:
+        """The swizzle is an exclusive or within a span, so all of a lane's addresses follow from that of its first."""
+        k, stager = self.k, source.stager
+        first, span = stager.offset(k.add(source.first, own_outer), own_inner), stager.span
+        first.name, (down, across) = "first", (inner, outer) if stager.transposed else (outer, inner)
         moved = k.prim("bit_xor", first, k.prim("remainder", across, span))
         ahead = k.add(k.mul(down, stager.pitch), k.mul(k.prim("quotient", across, span), span))
-        offset = k.add(base, moved, ahead, name="at")
-        k.do("load_matrices", fragments, at, stager.tiles, offset, attr="transposed" if stager.transposed else None)
+        return k.add(k.mul(source.stage, stager.area), moved, ahead, name="at")
 
 
 class Tile:
@@ -105,25 +145,29 @@ class Tile:
     A lane has its own row `r` in every eight, and its own pair of columns `j` in every eight.
     """
 
-    def __init__(self, warp: Warp, rows: Value, columns: Value, name: str, dtype: Scalar | None = None) -> None:
+    def __init__(self, warp: Warp, rows: Value, columns: Value, name: str, dtype: Scalar) -> None:
         k, unit = warp.k, warp.unit
-        self.k, self.warp, self._bands = k, warp, unit.m // BLOCK
+        self._shape = rows, columns
+        self.k, self.warp, self._bands, self._dtype = k, warp, unit.m // BLOCK, dtype
         self.down, self.across = k.prim("quotient", rows, unit.m), k.prim("quotient", columns, unit.n)
         self.own_rows = k.prim("quotient", rows, BLOCK)
-        self.count = k.prim("quotient", k.mul(rows, columns), WARP, name=f"{name}_items")
-        self.items = k.local(dtype or unit.total, self.count, name)
+        self._count = k.prim("quotient", k.mul(rows, columns), WARP)
+        self.items = k.local(dtype, self._count, name)
+
+    def like(self, name: str, dtype: Scalar) -> "Tile":
+        return Tile(self.warp, *self._shape, name, dtype)
 
     def cleared(self) -> "Tile":
-        with self.k.loop("at", 0, self.count, unroll="full") as at:
-            self.k.store(self.items, at, self.k.const(0, self.warp.unit.total))
+        with self.k.loop("at", 0, self._count, unroll="full") as at:
+            self.k.store(self.items, at, self.k.const(0, self._dtype))
         return self
 
-    def at(self, r: Value, j: Value, v: Operand) -> Value:
+    def at(self, r: Value, j: Value, e: Operand) -> Value:
         k, bands = self.k, self._bands
         if bands == 1:
-            return k.add(k.mul(k.add(k.mul(r, self.across), j), 2), v, name="at")
+            return k.add(k.mul(k.add(k.mul(r, self.across), j), 2), e, name="at")
         fragment = k.add(k.mul(k.prim("quotient", r, bands), self.across), j)
-        return k.add(k.mul(fragment, 2 * bands), k.mul(k.prim("remainder", r, bands), 2), v, name="at")
+        return k.add(k.mul(fragment, 2 * bands), k.mul(k.prim("remainder", r, bands), 2), e, name="at")
 
     @contextmanager
     def rows(self, top: Value) -> Iterator[tuple[Value, Value]]:
@@ -138,3 +182,9 @@ class Tile:
         k = self.k
         with k.loop("j", 0, self.across, unroll="full") as j:
             yield j, k.add(left, self.warp.column, k.mul(j, BLOCK), name=name)
+
+    @contextmanager
+    def along(self, r: Value) -> Iterator[Value]:
+        """A loop over the places of the lane's items in its row `r`."""
+        with self.k.loop("j", 0, self.across, unroll="full") as j, self.k.loop("e", 0, 2, unroll="full") as e:
+            yield self.at(r, j, e)

@@ -14,7 +14,6 @@ from ikun.lowering.analysis.narrow_values import Factor, narrowed
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Layout, Level
 from ikun.lowering.choice.prediction import Work
-from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.kernel.matrix_units import MatrixUnit
 from ikun.lowering.schedule.analysis.nest import Nest
@@ -24,8 +23,8 @@ from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.products.fragments import Source, Tile, Warp
 from ikun.lowering.schedule.gpu.products.matrices import Matrices
-from ikun.lowering.schedule.gpu.products.results import Joiner, Parts, store_results
-from ikun.lowering.schedule.gpu.products.staging import Corner, is_copied, stager
+from ikun.lowering.schedule.gpu.products.results import Joiner, Parts, own_share, store_results
+from ikun.lowering.schedule.gpu.products.staging import Corner, Staging, is_copied
 from ikun.lowering.schedule.gpu.products.tilings import Tiling, Tilings, most_splits, shared_limit
 from ikun.lowering.schedule.gpu.tiles.grid import measure, tile_work, tiled
 from ikun.lowering.target import VECTOR_BYTES, WARP
@@ -90,7 +89,7 @@ class Matmul:
             return "an operand differs along both the rows and the columns"
         return cls(matrices, [Product(f, variables[f.args[0].extent], *each) for f, each in zip(folds, found)])
 
-    def _operands(self, var: Node) -> list[tuple[Factor, Node]]:
+    def operands(self, var: Node) -> list[tuple[Factor, Node]]:
         """Those of the sums over `var`, each once, with the variable of its outer axis."""
         own = [product for product in self.products if product.var is var]
         sides = [(each.left, self.matrices.row) for each in own], [(each.right, self.matrices.column) for each in own]
@@ -98,14 +97,14 @@ class Matmul:
 
     def _tilings(self) -> Iterator[Tiling]:
         host, size, is_cuda = self.host, self.products[0].left.dtype.bytes, self.host.target.name == "cuda"
-        copied = all(is_copied(host, *operand, var) for var in self.sums for operand in self._operands(var))
+        copied = all(is_copied(host, *operand, var) for var in self.sums for operand in self.operands(var))
 
         def tiling(name: str, when: h.Expr, tile: tuple[int, int], warps: tuple[int, int], depth_bytes: int) -> Tiling:
             rows, columns = tile
 
             def stage_bytes() -> int:
                 lines = (
-                    sum(rows if o is self.matrices.row else columns for _, o in self._operands(v)) for v in self.sums
+                    sum(rows if o is self.matrices.row else columns for _, o in self.operands(v)) for v in self.sums
                 )
                 return max(lines) * depth_bytes
 
@@ -188,7 +187,7 @@ class _Block:
         names = {self.matrices.row: "TILE_M", self.matrices.column: "TILE_N"} | dict.fromkeys(matmul.sums, "TILE_K")
         self.sides = {var: tilings.side(code.k, var, name) for var, name in names.items()}
         self.height, self.width, self.depth, *_ = (side.length for side in self.sides.values())
-        self.pool = tilings.pool(code.k)
+        self.staging = Staging(code, tilings)
 
     def write(self, parts: Parts | None) -> None:
         code, k, matrices, products = self.code, self.k, self.matrices, self.matmul.products
@@ -204,7 +203,10 @@ class _Block:
             matrices.column: k.mul(k.prim("remainder", warp.number, self.warps_across), columns, name="warp_left"),
         }
         with code.scope({matrices.batch: batch}):
-            totals = {each: Tile(warp, self.rows, columns, each.fold.label or "total").cleared() for each in products}
+            totals = {
+                each: Tile(warp, self.rows, columns, each.fold.label or "total", each.unit.total).cleared()
+                for each in products
+            }
             for var in self.matmul.sums:
                 if var is not self.matmul.sums[0]:
                     k.do("barrier")
@@ -244,19 +246,12 @@ class _Block:
 
     def _sum(self, var: Node, totals: dict[Product, Tile], is_split: bool) -> None:
         code, k = self.code, self.k
+        self.staging.clear()
         stagers = {
-            operand: stager(code, operand[0], self.sides[operand[1]], self.sides[var], self.threads)
-            for operand in self.matmul._operands(var)
+            (factor, outer): self.staging.add(factor, self.sides[outer], self.sides[var], self.stages)
+            for factor, outer in self.matmul.operands(var)
         }
-        end: Operand = 0
-        for each in stagers.values():
-            end = each.place(self.pool, end, self.stages)
-        copies = any(each.is_asynchronous for each in stagers.values())
-        first, stop = k.const(0, INDEX), code.index(var.extent)
-        if is_split:
-            share = k.mul(k.ceil_div(stop, k.mul(k.place("grid_size", 1), self.depth)), self.depth, name="share")
-            first = k.mul(k.place("block_index", 1), share, name="first")
-            stop = k.prim("min", k.add(first, share), stop, name="stop")
+        copies, (first, stop) = self.staging.has_copies, own_share(code, self.sides[var], is_split)
 
         def stage_all(finish: bool, start: Value, stage: Value) -> None:
             for each in stagers.values():
@@ -280,7 +275,7 @@ class _Block:
             sources = {key: Source(each, self.own[key[1]], k.load(reading)) for key, each in stagers.items()}
             with k.loop("inner", 0, self.depth, self.warp.unit.k, "full") as inner:
                 lefts = {
-                    factor: self.warp.left_fragments(source, self.rows, inner)
+                    factor: self.warp.staged_left(self.warp.unit, source, self.rows, inner)
                     for (factor, outer), source in sources.items()
                     if outer is self.matrices.row
                 }

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
@@ -11,6 +10,7 @@ from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.products.fragments import Tile
 from ikun.lowering.schedule.gpu.products.matrices import Matrices
 from ikun.lowering.schedule.gpu.threads import THREADS
+from ikun.lowering.schedule.gpu.products.tilings import Side
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
@@ -81,6 +81,16 @@ def _is_even(code: ScalarCodegen, extent: Node) -> Value | None:
     if extent.op == "const" and extent.attr % 2 == 0:
         return None
     return code.k.prim("eq", code.k.prim("remainder", code.index(extent), 2), 0, name="has_even_rows")
+
+
+def own_share(code: ScalarCodegen, side: Side, is_split: bool) -> tuple[Value, Value]:
+    """Where this block's part of a sum starts and stops, if the blocks along y split it into whole tiles."""
+    k, length = code.k, code.index(side.var.extent)
+    if not is_split:
+        return k.const(0, INDEX), length
+    share = k.mul(k.ceil_div(length, k.mul(k.place("grid_size", 1), side.length)), side.length, name="share")
+    first = k.mul(k.place("block_index", 1), share, name="first")
+    return first, k.prim("min", k.add(first, share), length, name="stop")
 
 
 class Parts:

@@ -16,10 +16,10 @@ from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.vector_access import Strip
-from ikun.lowering.schedule.gpu.products.tilings import Side
+from ikun.lowering.schedule.gpu.products.tilings import Side, Tilings
 from ikun.lowering.target import VECTOR_BYTES
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import OPERAND, Node, subscripts, walk
+from ikun.model.ir.node import Node, subscripts, walk
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64, U8, Scalar
 
@@ -49,12 +49,37 @@ def is_copied(host: PlanBuilder, factor: Factor, outer: Node, inner: Node) -> bo
     return _buffer_type(host, value) is dtype
 
 
-def stager(code: ScalarCodegen, factor: Factor, outer: Side, inner: Side, threads: Value) -> "Stager":
-    host = code.host
-    if along := _dense_axis(host, factor, outer.var, inner.var):
-        kind = _Copier if is_copied(host, factor, outer.var, inner.var) else _Converter
-        return kind(code, factor, outer, inner, threads, along is outer.var)
-    return _Gatherer(code, factor, outer, inner, threads, False)
+class Staging:
+    """The tiles of one kernel, which lie one after another in its shared memory."""
+
+    def __init__(self, code: ScalarCodegen, tilings: Tilings) -> None:
+        self.code, self.k, self._pool = code, code.k, tilings.pool(code.k)
+        self._threads, self._width = tilings.value(code.k, "THREADS"), tilings.reachable[0].constants["WIDTH"]
+        self.clear()
+
+    def clear(self) -> None:
+        """Later tiles take the place of those so far."""
+        self._end: Operand = 0
+        self.has_copies = False
+
+    def add(self, factor: Factor, outer: Side, inner: Side, stages: Operand = 1) -> "Stager":
+        k, host = self.k, self.code.host
+        kind: type[Stager] = _Gatherer
+        has_width = VECTOR_BYTES // factor.dtype.bytes == self._width  # which all of a kernel's wide accesses share
+        if along := _dense_axis(host, factor, outer.var, inner.var) if has_width else None:
+            kind = _Copier if is_copied(host, factor, outer.var, inner.var) else _Converter
+        name = f"{name_of(host, factor.value)}_tile"
+        tiles = k.make("view", Pointer(factor.dtype, "shared"), self._pool, self._end, name=name)
+        stager = kind(self.code, factor, outer, inner, self._threads, along is outer.var, tiles)
+        self._end = k.add(self._end, k.mul(stages, stager.area, factor.dtype.bytes))
+        self.has_copies |= kind is _Copier
+        return stager
+
+    def await_all(self) -> None:
+        """Waits for the copies that this thread has started."""
+        if self.has_copies:
+            self.k.do("commit_copies")
+            self.k.do("await_copies", 0)
 
 
 def _buffer_type(host: PlanBuilder, load: Node) -> object:
@@ -114,32 +139,27 @@ class Stager(ABC):
     Past the end of the outer axis a tile repeats the last elements, and past the end of the sum it has zeros.
     """
 
-    is_asynchronous = False
-
     def __init__(
-        self, code: ScalarCodegen, factor: Factor, outer: Side, inner: Side, threads: Value, transposed: bool
+        self,
+        code: ScalarCodegen,
+        factor: Factor,
+        outer: Side,
+        inner: Side,
+        threads: Value,
+        transposed: bool,
+        tiles: Value,
     ) -> None:
         """The rows of a tile run along `inner`, unless it is `transposed`."""
-        self.code, self.k, self.value, self.dtype = code, code.k, factor.value, factor.dtype
+        self.code, self.k, self.tiles = code, code.k, tiles
+        self.value, self.dtype = factor.before_rounding(factor.dtype), factor.dtype
         self.outer, self.inner, self.transposed, self._threads = outer, inner, transposed, threads
         self.name, self.chunk = name_of(code.host, factor.value), VECTOR_BYTES // factor.dtype.bytes
         self.area = self.k.mul(outer.length, inner.length)
         self._along = outer if transposed else inner
         self.pitch = self._along.length
         self._each = self.k.prim("quotient", self.area, threads)
-        # The tile's own type does the last rounding.
-        is_rounded_last = (
-            self.value.op == "cast" and self.value.dtype is self.dtype and self.value.attr in (None, OPERAND)
-        )
-        if is_rounded_last and self.value.args[0].dtype.working is self.dtype.working:
-            self.value = self.value.args[0]
+        self.span = gcd(int(self.k.number(self.pitch) or 0), 8 * self.chunk)  # within which the swizzle permutes
         self._prepare()
-
-    def place(self, pool: Value, start: Operand, stages: Operand = 1) -> Value:
-        """Puts that many tiles at byte `start` of `pool`, and gives the byte after them."""
-        k = self.k
-        self.tiles = k.make("view", Pointer(self.dtype, "shared"), pool, start, name=f"{self.name}_tile")
-        return k.add(start, k.mul(stages, self.area, self.dtype.bytes))
 
     def offset(self, outer: Operand, inner: Operand) -> Value:
         row, column = (inner, outer) if self.transposed else (outer, inner)
@@ -203,8 +223,6 @@ class Stager(ABC):
 class _Copier(Stager):
     """The tile is copied in the background."""
 
-    is_asynchronous = True
-
     def _prepare(self) -> None:
         host = self.code.host
         self.k.aligned += h.conjuncts(_when_dense(host, self.value, self._along.var, self.chunk))
@@ -212,7 +230,10 @@ class _Copier(Stager):
 
     def fetch(self, corner: Corner, stage: Operand = 0) -> None:
         code, width, (array, indices) = self.code, self.k.constant("WIDTH"), subscripts(self.value)
-        with self._runs(width, stage) as (_, outer, inner, place), code.scope(self._indices(corner, outer, inner, width)):
+        with (
+            self._runs(width, stage) as (_, outer, inner, place),
+            code.scope(self._indices(corner, outer, inner, width)),
+        ):
             source = code.view(array).pointer, code.offset(array, indices)
             inside = filter(None, [self._is_inside(corner, inner)])
             self.k.do("copy_async", self.tiles, place, *source, width, *inside)
@@ -240,7 +261,10 @@ class _Converter(Stager):
 
     def commit(self, corner: Corner, stage: Operand = 0) -> None:
         code, k, strip, width = self.code, self.k, self._strip, self._strip.lanes_count
-        with self._runs(width, stage) as (slot, outer, inner, place), code.scope(at := self._indices(corner, outer, inner, width)):
+        with (
+            self._runs(width, stage) as (slot, outer, inner, place),
+            code.scope(at := self._indices(corner, outer, inner, width)),
+        ):
             results = k.local(self.dtype, width, f"{self.name}_run")
             with strip.lanes(at[strip.var], self._packs, slot):
                 k.store(results, strip.lane, k.cast(code.value(self.value), self.dtype.working))
@@ -306,7 +330,7 @@ class _Gatherer(Stager):
 
     def commit(self, corner: Corner, stage: Operand = 0) -> None:
         code, k = self.code, self.k
-        with self._runs(self.chunk, stage) as (slot, outer, inner, place):
+        with self._runs(self.chunk, stage) as (slot, _, inner, place):
             results = k.local(self.dtype, self.chunk, f"{self.name}_run")
             with k.loop("e", 0, self.chunk, unroll="full") as v, code.scope():
                 code.define(self._loaded, k.cast(k.load(self._items, k.add(slot, v)), self._loaded.dtype.working))

@@ -1,0 +1,98 @@
+"""Products on matrix units, and chains of products. `variants.py` has many more to run by hand."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ikun
+from ikun.lowering import plan
+from ikun.runtime import nvrtc
+from ikun.runtime.devices import simulated
+from tests.accuracy import ErrorBound, assert_accurate, random_inputs
+from tests.lowering.kit import DEVICES, graph, rules, trace
+from tests.lowering.products.variants import SCORES, TYPES, VARIANTS, attention, masked
+from tests.model.graphs import node, text
+
+FULL_SIZE = {"b": 64, "s": 4096, "t": 4096}
+needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs the cuda extra")
+
+
+@pytest.mark.parametrize("name", ["gated", "conv", "sinks and a window"])
+def test_a_variant_is_right_on_both_simulators(name):
+    VARIANTS[name].check()
+
+
+@pytest.mark.parametrize("name", ["floats", "gradient of keys"])
+def test_a_variant_is_right_on_cuda(name):
+    VARIANTS[name].check(DEVICES[:1])
+
+
+def test_every_unit_is_right_by_its_path_for_turing():
+    outputs = {"halves": "a @ b", "bytes": "i32(u) @ i32(w).T", "fp8": "e @ g.T", "bf16": "c.T @ d"}
+    subject = graph(outputs | {"tf32": "tf32(x) @ f32(b)"}, **TYPES)
+    sizes = {"m": 17, "k": 48, "n": 16}
+    compiled, bound = ikun.compile(subject, "cuda", sizes=sizes), ErrorBound(subject, random_inputs(subject, **sizes))
+    assert len(set(re.findall(r"void mma_\w+", compiled.source))) == 5
+    older = "#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ 750\n" + compiled.source
+    for source in (compiled.source, older):
+        assert not bound.violation(simulated.load(replace(compiled, source=source))(**bound.inputs))
+    if nvrtc.available():
+        assert "m8n8k16" in nvrtc.assemble(compiled.source, "sm_75").ptx
+
+
+def test_the_large_tiles_are_right():
+    subject = graph(node("Tiled", text("a @ b"), size=128), **TYPES)
+    assert "large" in trace(subject, m=130, k=72, n=136)[0]
+    assert_accurate(subject, {"m": 130, "k": 72, "n": 136}, devices=DEVICES[:1])
+
+
+@pytest.mark.parametrize(
+    ("formula", "uses_units"),
+    [
+        ("x @ f32(b)", False),
+        ("sum((a * a)[:, :, None] * b, 1)", False),
+        ("(a * a) @ b", True),
+        ("f32(u) @ f32(b)", True),
+    ],
+)
+def test_only_what_is_narrow_or_may_be_rounded_goes_to_matrix_units(formula, uses_units):
+    assert ("use matrix units" in rules(graph(formula, **TYPES))) == uses_units
+
+
+def test_a_gpu_with_no_instruction_for_the_type_gets_a_plain_kernel():
+    sources = {arch: ikun.compile(graph("c.T @ d", **TYPES), "cuda", arch=arch).source for arch in ("sm_75", "sm_80")}
+    assert "mma.sync" in sources["sm_80"] and "mma.sync" not in sources["sm_75"]
+
+
+def test_skipped_tiles_are_not_read():
+    subject = VARIANTS["causal"].graph
+    given = random_inputs(subject, b=1, s=40, t=200)
+    given["v"][:, 64:] = np.nan
+    assert np.isfinite(ikun.build(subject, on="cuda-sim", sizes={"b": 1, "s": 40, "t": 200})(**given)["out"]).all()
+
+
+def test_causal_attention_of_fixed_sizes_is_one_short_kernel_with_no_scratch():
+    compiled = ikun.compile(masked("j <= i", d=128).graph, "cuda", sizes=FULL_SIZE)
+    made = [step.buffer for step in plan.flatten(compiled.plan.steps) if isinstance(step, plan.Allocate)]
+    assert "out" in made and all(name == "out" or name.endswith("_copy") for name in made)
+    assert len(compiled.entries) == 1 and compiled.source.count("\n") < 400
+    fired = {firing.rule.name: firing for stage in compiled.lowering.stages for firing in stage.log.firings}
+    assert fired["rescale in one pass"].after.op == "exp" and "skip masked tiles" in fired
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("subject", "sizes"),
+    [
+        (graph("a @ b", **TYPES), {"m": 4096, "k": 4096, "n": 4096}),
+        (attention(SCORES + "f16(softmax(z)) @ v", d=128).graph, FULL_SIZE),
+    ],
+    ids=["product", "attention"],
+)
+def test_the_main_loops_spill_nothing_and_copy_16_bytes_in_the_background(subject, sizes):
+    compiled, entry = ikun.compile(subject, "cuda"), trace(subject, **sizes)[0]
+    assembly = nvrtc.assemble(compiled.only(entry))
+    assert assembly.resources[entry].stack == 0
+    assert "cp.async.cg" in assembly.ptx and not re.search(r"ld\.global\S*\.[bu]16", assembly.ptx)

@@ -1,0 +1,119 @@
+"""Products and chains of products in many spellings. The tests run a few; run this file for all, on both simulators.
+
+python -m tests.lowering.products.variants [NAME...]
+"""
+
+import sys
+from typing import NamedTuple
+
+from tests.accuracy import assert_accurate
+from tests.lowering.kit import DEVICES, graph, trace
+
+TYPES = {"a": "f16[m, k]", "b": "f16[k, n]", "w": "i8[n, k]", "u": "u8[m, k]", "x": "f32[m, k]", "scale": "f16[n]"}
+TYPES |= {"e": "f8e4m3[m, k]", "g": "f8e5m2[n, k]", "c": "bf16[k, m]", "d": "bf16[k, n]"}
+SIDES = {"m": 72, "k": 48, "n": 80}, {"m": 3, "k": 1040, "n": 32}, {"m": 35, "k": 19, "n": 21}
+LENGTHS = {"b": 2, "s": 70, "t": 135}, {"b": 1, "s": 2, "t": 600}
+SCORES = "z = f32(q) @ f32(k).mT * 0.2\ni = iota(s)[:, None]\nj = iota(t)\n"
+
+
+class Variant(NamedTuple):
+    body: object
+    types: dict
+    cases: tuple
+    kernels: list  # what the launches' names have in them, for the first case
+
+    @property
+    def graph(self):
+        return graph(self.body, **self.types)
+
+    def check(self, devices=DEVICES):
+        sizes = {name: size for name, size in self.cases[0].items() if isinstance(size, int)}
+        launched = trace(self.graph, **sizes)
+        assert len(launched) == len(self.kernels), launched
+        assert all(part in name for part, name in zip(self.kernels, launched)), launched
+        assert_accurate(self.graph, *self.cases, devices=devices)
+
+
+def product(body, cases=SIDES, kernels=("mma",), **types):
+    return Variant(body, types or TYPES, cases, list(kernels))
+
+
+def attention(body, dtype="f16", d=32, e=None, cases=LENGTHS, kernels=("chained",), **types):
+    heads = {"q": f"{dtype}[b, s, {d}]", "k": f"{dtype}[b, t, {d}]", "v": f"{dtype}[b, t, {e or d}]"}
+    return Variant(body, heads | types, cases, list(kernels))
+
+
+def masked(condition, scores="z", **options):
+    return attention(f"{SCORES}f16(softmax(where({condition}, {scores}, -inf))) @ v", **options)
+
+
+PICTURES = {"b": 2, "c": 8, "h": 9, "w": 16, "o": 40}, {"b": 1, "c": 3, "h": 7, "w": 5, "o": 5}
+GROUPED = {"q": "f16[b, 4, s, 32]", "k": "f16[b, 2, t, 32]", "v": "f16[b, 2, t, 32]"}
+WEIGHTS = "p = softmax(where(j <= i, z, -inf))\n"
+
+# fmt: off
+VARIANTS = {
+    "gated": product("f16(silu(f32(a) @ f32(b)) * (f32(a) @ f32(f16(f32(w) * f32(scale)[:, None])).T))"),
+    "transposed": product("einsum('km,kn->nm', c, d)"),
+    "broadcast": product("sum(tf32(x)[:, :, None] * f32(b), 1)"),
+    "bytes": product("i32(u) @ i32(w).T"),
+    "fp8": product("e @ g.T"),
+    "nested maps": product("map(lambda row: map(lambda column: dot(row * row, column), transpose(b)), a)"),
+    "two lengths": product("a @ b + a[:, :17] @ b[:17]"),
+    "strided": product("a[:, 1:] @ b[:-1, ::2]"),
+    "two outputs": product({"y": "a @ b", "positive": "a @ b > 0"}, kernels=["mma", ""]),
+    "nibbles": product("a @ f16((i32(w[:, iota(k) // 2]) >> (i32(iota(k)) % 2 * 4) & 15) - 8).T"),
+    "gathered rows": product("a[rows] @ b", [{"m": 9, "k": 32, "n": 24, "r": 40}], rows="i32[r]", **TYPES),
+    "perceptron": product("gelu(a @ b + scale) @ b.T", kernels=["mma", "mma"]),
+    "normalised": product("rms_norm(a, a[0], 1e-3) @ b", kernels=["", "mma"]),
+    "heads": product("einsum('bhsd,hdo->bso', x, y)", [{"b": 2, "h": 3, "s": 20, "d": 16, "o": 24}],
+                     x="bf16[b, h, s, d]", y="bf16[h, d, o]"),
+    "conv": product("conv(x, f, stride=2, padding=1)", PICTURES, x="f16[b, c, h, w]", f="f16[o, c, 3, 3]"),
+    "pointwise": product("conv(x, f)", PICTURES, x="bf16[b, c, h, w]", f="bf16[o, c, 1, 1]"),
+    "two convs": product("conv(relu(conv(x, f)), f.swapaxes(0, 1))", PICTURES, ["mma", "mma"],
+                         x="f16[b, c, h, w]", f="f16[o, c, 3, 3]"),
+    "causal": masked("j <= i"),
+    "last rows": masked("j < i + (t - s + 1)", d=80),
+    "sinks and a window": masked("(j < 2) | (abs(i - j) < 9)", "30 * tanh(z / 30)"),
+    "blocks": masked("i // 40 == j // 70"),
+    "padded": masked("j < lengths[:, None, None] * 20 + 1", lengths="i64[b]"),
+    "biased": masked("~(j > i)", "z + f32(bias)", bias="f16[s, t]"),
+    "relative": attention(SCORES + "f16(softmax(tabulate(lambda n: tabulate(lambda r: tabulate(lambda c: "
+                          "z[n, r, c] + table[r - c] if c <= r else -inf, t), s), b))) @ v", table="f32[s]"),
+    "all in halves": attention("softmax((q * 0.2) @ k.mT) @ v", "bf16"),
+    "floats": attention(SCORES + WEIGHTS + "p @ v", "f32", 24, 40),
+    "unrounded weights": attention(SCORES + WEIGHTS + "p @ f32(v)"),
+    "tf32": attention("tf32(softmax(tf32(q) @ tf32(k).mT * 0.2)) @ tf32(v)", "f32"),
+    "byte scores": attention("f16(softmax(f32(q @ k.mT) * 0.01)) @ v", "i8", v="f16[b, t, 32]"),
+    "sigmoid": attention(SCORES + "f16(where(j <= i, sigmoid(z), 0)) @ v"),
+    "wide": attention(SCORES + "f16(softmax(z)) @ v", d=256, cases=[{"b": 1, "s": 20, "t": 70}]),
+    "any head": attention(SCORES + "f16(softmax(z)) @ v", d="d",
+                          cases=[{"b": 1, "s": 20, "t": 70, "d": d} for d in (72, 40, 13, 264)]),
+    "grouped": attention("heads = iota(4) // 2\nf16(softmax(f32(q) @ f32(k[:, heads]).mT * 0.2)) @ v[:, heads]",
+                         **GROUPED),
+    "shared keys": attention("i = iota(s)[:, None]\nz = f32(q) @ f32(k).mT[:, None] * 0.2\n"
+                             "f16(softmax(where(iota(t) <= i, z, -inf))) @ v[:, None]", q="f16[b, 3, s, 32]"),
+    "heads inside": attention("einsum('bhst,bthd->bshd', f16(softmax(einsum('bshd,bthd->bhst', f32(q), f32(k)))), v)",
+                              q="f16[b, s, 2, 32]", k="f16[b, t, 2, 32]", v="f16[b, t, 2, 32]"),
+    "with its logsumexp": attention({"out": SCORES + "f16(softmax(z)) @ v", "sums": SCORES + "logsumexp(z)"},
+                                    kernels=["chained"] * 2),
+    "a layer": attention("y = q @ w\nq + f16(softmax(f32(y) @ f32(k @ w).mT * 0.01)) @ v @ w", w="f16[32, 32]",
+                         kernels=["mma", "mma", "chained", "mma"]),
+    "after a lookup": attention("x = v[:, ids] @ w\nsoftmax(where(iota(s) <= iota(s)[:, None], x @ x.mT, -inf)) @ x",
+                                w="f16[32, 32]", ids="i32[s]", kernels=["mma", "chained"]),
+    "nearest": attention(SCORES + "argmax(z - sum(f32(k) ** 2, -1)[:, None], -1)", kernels=["", "chained"]),
+    "gated perceptron": attention("(silu(q @ k.mT) * (q @ v.mT)) @ k"),
+    "gradient of keys": attention(SCORES + WEIGHTS + "f16((f32(q) @ f32(v).mT) * p).mT @ q", kernels=["chained"] * 3),
+}
+# fmt: on
+
+if __name__ == "__main__":
+    failed = 0
+    for name in sys.argv[1:] or VARIANTS:
+        try:
+            VARIANTS[name].check()
+            print(f"ok      {name}", flush=True)
+        except Exception as error:
+            failed += 1
+            print(f"FAILED  {name}: {type(error).__name__}: {error}", flush=True)
+    sys.exit(failed > 0)
