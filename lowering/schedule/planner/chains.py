@@ -11,16 +11,22 @@ from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.narrow_values import is_matrix_product, narrowed
+from ikun.lowering.schedule.analysis.chains import DEEPEST, MOST_FIRSTS, Chain
 from ikun.lowering.schedule.analysis.domain import opened
 from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
-from ikun.lowering.schedule.gpu.products.chain import DEEPEST, MOST_FIRSTS, Chain
-from ikun.lowering.schedule.gpu.products.chain_block import write_chain
+from ikun.lowering.schedule.cpu import chains as on_cpu
+from ikun.lowering.schedule.gpu.products import chain_block as on_gpu
 from ikun.lowering.schedule.host.planner import Planner
+from ikun.lowering.trace import Rule
+from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Mark, Node, bottom_up, nest, subscripts, walk
 from ikun.model.ir.program import Program
 
+_CHAINED = Rule(
+    "chain products", "A product's results stay on chip, where they are folded along its rows or multiplied again."
+)
 _MOST_STORED = 5  # maps between a chain's first product and its result
 
 
@@ -33,7 +39,7 @@ class _Found(NamedTuple):
 def with_chains(host: PlanBuilder) -> Program:
     """The program with a mark round each map that is a chain, unless its first product must be stored anyway."""
     program, b = host.program, host.b
-    if not host.target.gpu or all(root.depth < 2 for root in program.roots):
+    if all(root.depth < 2 for root in program.roots):
         return program
     nodes = list(walk(program.roots))
     if not any(map(is_matrix_product, nodes)):
@@ -93,10 +99,20 @@ def plan_chain(planner: Planner, mark: Mark, write: Write) -> None:
         planner.store([Write(host.unchained[mark], write.target)])
 
     with planner.job([planner.allocated(write)], [write.node]) as job:
-        if not host.target.gpu or isinstance(chain := Chain.of(Nest(job)), str):
+        if isinstance(chain := Chain.of(Nest(job)), str):
             apart()
         else:
-            host.either(chain.when, lambda: write_chain(chain), apart)
+            host.either(_suited_sizes(host, chain), lambda: _write(host, chain), apart)
+
+
+def _suited_sizes(host: PlanBuilder, chain: Chain) -> h.Expr:
+    return (on_gpu.suited_sizes if host.target.gpu else on_cpu.suited_sizes)(chain)
+
+
+def _write(host: PlanBuilder, chain: Chain) -> None:
+    chain.one_pass.report(host.log)
+    host.log.fired(_CHAINED, chain.matrices.nest.job.origins)
+    (on_gpu.write_chain if host.target.gpu else on_cpu.write_chain)(chain)
 
 
 def _find(host: PlanBuilder, array: Node) -> _Found | None:
@@ -116,10 +132,12 @@ def _find(host: PlanBuilder, array: Node) -> _Found | None:
 
 def _is_worthwhile(host: PlanBuilder, chain: Chain) -> bool:
     """A chain that is only for some sizes adds kernels to the source, so it must be likely to be used."""
+    if _suited_sizes(host, chain) == 0 or not (host.target.gpu or chain.maximum):
+        return False
     is_narrow = bool(narrowed(host.target, host.placement.ranges, [first.fold.args[2] for first in chain.firsts]))
     if chain.second:
-        return chain.maximum is not None or chain.when == 1
-    return is_narrow or (chain.maximum is not None and chain.when == 1)
+        return chain.maximum is not None or chain.fits == 1
+    return is_narrow or (chain.maximum is not None and chain.fits == 1)
 
 
 def _stored_reads(array: Node) -> list[Node]:

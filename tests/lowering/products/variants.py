@@ -1,4 +1,4 @@
-"""Products and chains of products in many spellings. The tests run a few; run this file for all, on both simulators.
+"""Products and chains in many spellings. The tests run a few; this file runs them all.
 
 python -m tests.lowering.products.variants [NAME...]
 """
@@ -26,7 +26,7 @@ class Variant(NamedTuple):
     def graph(self):
         return graph(self.body, **self.types)
 
-    def check(self, devices=DEVICES):
+    def check(self, devices=(*DEVICES, "cpu")):
         sizes = {name: size for name, size in self.cases[0].items() if isinstance(size, int)}
         launched = trace(self.graph, **sizes)
         assert len(launched) == len(self.kernels), launched

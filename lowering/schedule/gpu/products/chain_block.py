@@ -9,34 +9,32 @@ from functools import partial
 
 from ikun.lowering.kernel.ir import INDEX, Region, Value
 from ikun.lowering.kernel.matrix_units import PLAIN
+from ikun.lowering.schedule.analysis.chains import Chain
+from ikun.lowering.schedule.analysis.matrices import Product
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.gpu.products.chain import WARPS, Chain
+from ikun.lowering.schedule.codegen.tile_masks import TileMasks
 from ikun.lowering.schedule.gpu.products.chain_folds import KeyTile, RowFolds, join_parts
-from ikun.lowering.schedule.gpu.products.chain_masks import TileMasks
+from ikun.lowering.schedule.gpu.products.chain_tilings import WARPS, ChainTilings
 from ikun.lowering.schedule.gpu.products.fragments import BLOCK, Source, Tile, Warp
-from ikun.lowering.schedule.gpu.products.matmul import define_sum
 from ikun.lowering.schedule.gpu.products.results import Parts, own_share, store_results
 from ikun.lowering.schedule.gpu.products.staging import Corner, Stager, Staging
 from ikun.lowering.schedule.gpu.products.tilings import Tiling, Tilings
 from ikun.lowering.schedule.gpu.tiles.grid import measure
-from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import F32
 
-_CHAINED = Rule(
-    "chain products", "A product's results stay in registers, where they are folded along its rows or multiplied again."
-)
 _SHORTEST_SHARE = 256
 
 
+def suited_sizes(chain: Chain) -> h.Expr:
+    return ChainTilings(chain).when
+
+
 def write_chain(chain: Chain) -> None:
-    matrices, tilings = chain.matrices, Tilings(list(chain.tilings()))
+    matrices, tilings = chain.matrices, Tilings(list(ChainTilings(chain).tilings()))
     host, job = matrices.nest.host, matrices.nest.job
-    chain.one_pass.report(host.log)
-    host.log.fired(_CHAINED, job.origins)
 
     def tiles(tiling: Tiling) -> h.Expr:
         return matrices.tiles(tiling.constants["TILE_M"], tiling.constants["TILE_N"])
@@ -66,7 +64,7 @@ class _Block:
         self.total = Tile(
             self.warp, self.warp_rows, self.columns.length if chain.second else k.const(BLOCK), "total", F32
         )
-        self.masks = TileMasks(chain, code, self.rows, self.keys)
+        self.masks = TileMasks(chain.masks, code, self.rows, self.keys)
         self.folds = RowFolds(chain, code, self.masks, self.total)
 
     def write(self, parts: Parts | None) -> None:
@@ -82,7 +80,7 @@ class _Block:
             def define(r: Value, at: Value) -> None:
                 self.folds.define(r)
                 if second:
-                    define_sum(code, second.fold, k.load(self.total.items, at))
+                    second.define(code, k.load(self.total.items, at))
 
             if not (parts and parts.is_certain):
                 is_whole = self.rows.is_whole and self.columns.is_whole
@@ -159,12 +157,10 @@ class _Block:
         k.repeat(test, body)
         staging.await_all()  # with no tile to do, a block must still not end while a copy is under way
 
-    def _first_products(self) -> dict[Node, Tile]:
+    def _first_products(self) -> dict[Product, Tile]:
         k, warp, firsts = self.k, self.warp, self.chain.firsts
         unit = firsts[0].unit
-        scores = {
-            each.fold: Tile(warp, self.warp_rows, self.keys.length, "scores", unit.total).cleared() for each in firsts
-        }
+        scores = {each: Tile(warp, self.warp_rows, self.keys.length, "scores", unit.total).cleared() for each in firsts}
         with k.loop("inner", 0, self.depth.length, unit.k, 4 if unit is PLAIN else "full") as inner:
             lefts = {
                 factor: warp.staged_left(unit, Source(stager, self.warp_top), self.warp_rows, inner)
@@ -172,7 +168,5 @@ class _Block:
             }
             for each in firsts:
                 with k.also_for(each.fold.origins):
-                    warp.multiply(
-                        each.unit, scores[each.fold], lefts[each.left], Source(self.rights[each.right]), inner
-                    )
+                    warp.multiply(each.unit, scores[each], lefts[each.left], Source(self.rights[each.right]), inner)
         return scores

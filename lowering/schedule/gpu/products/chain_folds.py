@@ -9,22 +9,22 @@ from typing import NamedTuple
 from ikun.lowering.array.one_pass import RunningMaximum
 from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import INDEX, Value
+from ikun.lowering.schedule.analysis.chains import Chain, is_safe_here
+from ikun.lowering.schedule.analysis.matrices import Product
 from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
-from ikun.lowering.schedule.gpu.products.chain import Chain, is_safe_here
-from ikun.lowering.schedule.gpu.products.chain_masks import TileMasks
+from ikun.lowering.schedule.codegen.tile_masks import TileMasks
 from ikun.lowering.schedule.gpu.products.fragments import Tile
-from ikun.lowering.schedule.gpu.products.matmul import define_sum
 from ikun.lowering.schedule.gpu.products.results import Joiner
 from ikun.lowering.schedule.gpu.products.staging import unconverted
 from ikun.model.ir.node import Node, walk
-from ikun.model.ir.scalars import BOOL, F32, I64, Scalar
+from ikun.model.ir.scalars import F32, I64, Scalar
 
 
 class KeyTile(NamedTuple):
     """The results of the first products for a warp's rows from `top`, and the keys from `start` up to `stop`."""
 
-    scores: Mapping[Node, Tile]
+    scores: Mapping[Product, Tile]
     top: Value
     start: Value
     stop: Value
@@ -165,10 +165,10 @@ class RowFolds:
             if may_pass_end and not keys.is_whole:
                 exists = k.prim("lt", key, tile.stop)
                 key = k.prim("min", key, k.prim("sub", code.index(keys.var.extent), 1)) if reads else key
-            known = {} if is_masked else {mask.condition: k.const(mask.keeps, BOOL) for mask in self.masks.settled}
+            known = {} if is_masked else self.masks.known()
             with code.scope({rows.var: row, keys.var: key, **known}):
-                for fold, scores in tile.scores.items():
-                    define_sum(code, fold, k.load(scores.items, at))
+                for product, scores in tile.scores.items():
+                    product.define(code, k.load(scores.items, at))
                 yield r, at, exists
 
     def _across_row(self, folds: Folds, variables: list[Value]) -> None:
@@ -202,7 +202,7 @@ def join_parts(chain: Chain, joiner: Joiner) -> None:
     for each, total in zip(folds, totals):
         each.define(each.load(total))
     if chain.second:
-        define_sum(code, chain.second.fold, k.load(product))
+        chain.second.define(code, k.load(product))
 
 
 def _decay(code: ScalarCodegen, maximum: RunningMaximum, value: Value, reference: Value, name: str) -> Value:

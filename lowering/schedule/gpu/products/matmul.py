@@ -8,21 +8,19 @@ there are few tiles, blocks also split k.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from ikun.lowering.analysis.narrow_values import Factor, narrowed
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Layout, Level
 from ikun.lowering.choice.prediction import Work
 from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.kernel.matrix_units import MatrixUnit
+from ikun.lowering.schedule.analysis.matrices import Matrices, Product
 from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.analysis.products import sums_of, with_flat_folds
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.products.fragments import Source, Tile, Warp
-from ikun.lowering.schedule.gpu.products.matrices import Matrices
 from ikun.lowering.schedule.gpu.products.results import Joiner, Parts, own_share, store_results
 from ikun.lowering.schedule.gpu.products.staging import Corner, Staging, is_copied
 from ikun.lowering.schedule.gpu.products.tilings import Tiling, Tilings, most_splits, shared_limit
@@ -30,7 +28,6 @@ from ikun.lowering.schedule.gpu.tiles.grid import measure, tile_work, tiled
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import Node
 
 _ON_UNITS = Rule(
@@ -41,14 +38,6 @@ _NARROWEST, _MOST_PRODUCTS, _MOST_STAGES = 16, 4, 4
 _SPEEDUP = 8  # over a thread's own multiply-adds
 _BAND = 8  # rows of tiles that run together, so that their operands stay in the L2 cache
 _SHORTEST_SHARE = 512
-
-
-class Product(NamedTuple):
-    fold: Node
-    var: Node
-    unit: MatrixUnit
-    left: Factor
-    right: Factor
 
 
 class Matmul:
@@ -166,15 +155,7 @@ class Matmul:
             for total, part in zip(totals, parts):
                 k.store(total, None, k.prim("add", k.load(total), part))
         for product, total in zip(self.products, totals):
-            define_sum(joiner.code, product.fold, k.load(total))
-
-
-def define_sum(code: ScalarCodegen, fold: Node, total: Value) -> None:
-    """Gives `fold` the sum of its terms."""
-    total, start = code.k.cast(total, fold.dtype.working), fold.args[1]
-    code.define(
-        fold, total if start is neutral(code.host.b, "add", start) else code.k.prim("add", code.value(start), total)
-    )
+            product.define(joiner.code, k.load(total))
 
 
 class _Block:
@@ -217,7 +198,7 @@ class _Block:
 
             def define(_: Value, at: Value) -> None:
                 for product, total in totals.items():
-                    define_sum(code, product.fold, k.load(total.items, at))
+                    product.define(code, k.load(total.items, at))
 
             if not (parts and parts.is_certain):
                 whole = all(self.sides[var].is_whole for var in self.corner)

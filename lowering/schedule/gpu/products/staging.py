@@ -15,8 +15,9 @@ from ikun.lowering.kernel.ir import INDEX, SMALL, Pointer, Value
 from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
+from ikun.lowering.schedule.codegen.tile_masks import Side
 from ikun.lowering.schedule.codegen.vector_access import Strip
-from ikun.lowering.schedule.gpu.products.tilings import Side, Tilings
+from ikun.lowering.schedule.gpu.products.tilings import Tilings
 from ikun.lowering.target import VECTOR_BYTES
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts, walk

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ikun.lowering.kernel.ir import Pointer, Value
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.schedule.codegen.tile_masks import Side
 from ikun.lowering.target import Target, most_shared_bytes
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
@@ -17,14 +18,6 @@ _MOST_SPLITS = 64
 def shared_limit(target: Target) -> int:
     """On CUDA, what the oldest GPU with matrix instructions has."""
     return most_shared_bytes(75) if target.name == "cuda" else target.shared_bytes
-
-
-class Side(NamedTuple):
-    """An axis of a tile."""
-
-    var: Node
-    length: Value
-    is_whole: bool  # tiles are known to cover the axis exactly
 
 
 class Tiling(NamedTuple):

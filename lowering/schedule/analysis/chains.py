@@ -1,14 +1,13 @@
-"""A product, then maps and folds along its rows, and perhaps a second product: one kernel that stores none of it.
+"""A product, then maps and folds along its rows, and perhaps a second product, which can be one kernel.
 
     for batch, row, column:
         score(key) = sum(left(batch, row, d) * right(batch, key, d) for d)              one or two of these
         out = epilogue(fold(f(score(key)) for key), ..., sum(g(score(key)) * value(batch, key, column) for key))
 
-Attention and a two-layer perceptron have this shape. Folds that read other folds are first put in one pass. This file
-finds the shape and picks the tiles; `chain_block` writes the kernel.
+Attention and a two-layer perceptron have this shape. Folds that read other folds are first put in one pass.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -18,22 +17,17 @@ from ikun.lowering.analysis.narrow_values import Factor, in_floats, is_sum_of_pr
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.array.one_pass import OnePass, RunningMaximum
 from ikun.lowering.array.rewrite import replace
-from ikun.lowering.kernel.matrix_units import PLAIN, SIMDGROUP
+from ikun.lowering.kernel.matrix_units import SIMDGROUP
+from ikun.lowering.schedule.analysis.matrices import Matrices, Product
 from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load, replaced
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
-from ikun.lowering.schedule.gpu.products.matmul import Product
-from ikun.lowering.schedule.gpu.products.matrices import Matrices
-from ikun.lowering.schedule.gpu.products.staging import is_copied
-from ikun.lowering.schedule.gpu.products.tilings import Tiling, shared_limit
-from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts
 from ikun.model.ir.scalars import F32
 
-WARPS = 4
-DEEPEST, _WIDEST = 256, 256  # past these, storing the middle costs less than keeping or repeating it
+DEEPEST, WIDEST = 256, 256  # past these, storing the middle costs less than keeping or repeating it
 MOST_FIRSTS = 2
-_MOST_COLUMNS, _MOST_ROW_FOLDS = 128, 6
+_MOST_ROW_FOLDS = 6
 
 
 class Chain(NamedTuple):
@@ -67,8 +61,7 @@ class Chain(NamedTuple):
             return "what differs along its columns is not one product"
         if len(row_folds) > _MOST_ROW_FOLDS or (maximum and maximum.fold.dtype is not F32):
             return "a lane has no room for its folds"
-        chain = cls(matrices, one_pass, firsts, maximum, row_folds, second)
-        return chain if chain.when != 0 else "the products are too wide to keep in registers"
+        return cls(matrices, one_pass, firsts, maximum, row_folds, second)
 
     @property
     def key(self) -> Node:
@@ -88,6 +81,12 @@ class Chain(NamedTuple):
         return list(dict.fromkeys(first.right for first in self.firsts))
 
     @property
+    def fits(self) -> h.Expr:
+        """The sizes at which the middle is worth keeping on chip."""
+        depth, columns = map(self.matrices.nest.size, (self.depth, self.matrices.column))
+        return h.every(h.call("lt", 0, depth), h.call("le", depth, DEEPEST), h.call("le", columns, WIDEST))
+
+    @property
     def masks(self) -> list[Mask]:
         """Those outside which no fold gets anything."""
         if any(node.op in ("trap", "foreign") for node in self.matrices.nest.nodes):
@@ -99,65 +98,6 @@ class Chain(NamedTuple):
         nothing = {"add": 0, "max": -inf, "min": inf}
         first, *rest = (masks_of(terms[fold], nothing[fold.attr]) if fold.attr in nothing else [] for fold in terms)
         return [mask for mask in first if all(mask in others for others in rest)]
-
-    @property
-    def when(self) -> h.Expr:
-        """The sizes that it is for."""
-        size, depths = self.matrices.nest.size, [depth for depth in self._depths() if self._tile(depth, False)]
-        depth, columns = size(self.depth), size(self.matrices.column)
-        fits = h.call("le", depth, max(depths)) if depths else 0
-        return h.every(h.call("lt", 0, depth), fits, h.call("le", columns, _WIDEST))
-
-    def _depths(self) -> list[int]:
-        """The lengths of the first products' sums that tiles are made for."""
-        extent, step = self.depth.extent, 4 * VECTOR_BYTES // self.lefts[0].dtype.bytes
-        if extent.op != "const":
-            return [DEEPEST // 4, DEEPEST // 2, DEEPEST]
-        return [-(-extent.attr // step) * step] if extent.attr <= DEEPEST else []
-
-    def _tile(self, depth: int, is_tall: bool) -> Tiling | None:
-        """The largest tile that fits, with one matrix instruction's rows for each warp, or two if `is_tall`."""
-        extent, target, unit = self.matrices.column.extent, self.matrices.nest.host.target, self.firsts[0].unit
-        rows, threads, size = WARPS * unit.m * (1 + is_tall), WARPS * WARP, self.lefts[0].dtype.bytes
-        columns = min(-(-extent.attr // 32) * 32 if extent.op == "const" else max(depth, 64), _MOST_COLUMNS)
-        are_fast = all(each.unit not in (PLAIN, SIMDGROUP) for each in (*self.firsts, self.second) if each)
-        for keys in ((64, 32) if are_fast else (32, 16))[: 2 - is_tall]:
-            tiles = [rows * depth * size] * len(self.lefts) + [keys * depth * size] * len(self.rights)
-            tiles += [keys * columns * self.second.right.dtype.bytes] if self.second else []
-            if sum(tiles) <= shared_limit(target) and not any(each % (threads * VECTOR_BYTES) for each in tiles):
-                constants = {"TILE_M": rows, "TILE_N": columns, "KEYS": keys, "DEPTH": depth, "THREADS": threads}
-                return Tiling("", 1, constants | {"WIDTH": VECTOR_BYTES // size}, sum(tiles))
-        return None
-
-    def tilings(self) -> Iterator[Tiling]:
-        size, target = self.matrices.nest.size, self.matrices.nest.host.target
-        short = [tiling for depth in self._depths() if (tiling := self._tile(depth, False))]
-        for tiling in short:
-            depth = tiling.constants["DEPTH"]
-            name, fits = (
-                f"_{depth}" * (len(short) > 1),
-                1 if tiling is short[-1] else h.call("le", size(self.depth), depth),
-            )
-            if not (tall := self._tile(depth, True)) or not self._has_registers(tall):
-                yield tiling._replace(suffix=name, when=fits)
-                continue
-            rows, columns = tall.constants["TILE_M"], tall.constants["TILE_N"]
-            are_many = h.call("le", target.resident_blocks // 8, self.matrices.tiles(rows, columns))
-            is_busy = h.every(h.call("lt", rows // 2, size(self.matrices.row)), are_many)
-            yield tiling._replace(suffix=f"{name}_short", when=h.every(fits, h.call("not", is_busy)))
-            yield tall._replace(suffix=f"{name}_tall", when=fits)
-        yield short[-1]._replace(suffix="_unaligned", constants={**short[-1].constants, "WIDTH": 1})
-
-    def _has_registers(self, tiling: Tiling) -> bool:
-        """Whether a lane has room for its results, and for the operands that pass through it."""
-        host, column = self.matrices.nest.host, self.matrices.column
-        rows, columns, keys, depth = (tiling.constants[name] for name in ("TILE_M", "TILE_N", "KEYS", "DEPTH"))
-        passing = sum(keys * depth for factor in self.rights if not is_copied(host, factor, self.key, self.depth))
-        if self.second and not is_copied(host, self.second.right, column, self.key):
-            passing = max(passing, keys * columns)
-        words = (rows * (keys * len(self.firsts) + columns) + passing) // tiling.constants["THREADS"]
-        is_simple = self.maximum is not None or self.second is None  # else a term is any function, of any cost
-        return words <= (192 if is_simple and not passing else 144)
 
 
 def is_safe_here(host: PlanBuilder, node: Node) -> bool:

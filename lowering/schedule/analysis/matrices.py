@@ -3,10 +3,31 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ikun.lowering.analysis.narrow_values import Factor
 from ikun.lowering.analysis.offsets import unflatten, volume
+from ikun.lowering.kernel.ir import Value
+from ikun.lowering.kernel.matrix_units import MatrixUnit
 from ikun.lowering.schedule.analysis.nest import Nest
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.model.ir import size_expr as h
+from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import Node
+
+
+class Product(NamedTuple):
+    fold: Node
+    var: Node
+    unit: MatrixUnit
+    left: Factor
+    right: Factor
+
+    def define(self, code: ScalarCodegen, total: Value) -> None:
+        """Gives the fold the sum of its terms."""
+        k, start = code.k, self.fold.args[1]
+        total = k.cast(total, self.fold.dtype.working)
+        code.define(
+            self.fold, total if start is neutral(code.host.b, "add", start) else k.prim("add", code.value(start), total)
+        )
 
 
 class Matrices(NamedTuple):

@@ -1,21 +1,29 @@
-"""Which tiles of keys a `Chain`'s masks rule out for a block's rows, and which they leave whole."""
+"""Which tiles of keys some masks rule out for a tile of rows, and which they leave whole."""
 
 from functools import partial, reduce
+from typing import NamedTuple
 
-from ikun.lowering.analysis.masks import Bounds, TileBounds
+from ikun.lowering.analysis.masks import Bounds, Mask, TileBounds
 from ikun.lowering.kernel.ir import INDEX, Region, Value
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
-from ikun.lowering.schedule.gpu.products.chain import Chain
-from ikun.lowering.schedule.gpu.products.tilings import Side
 from ikun.lowering.trace import Rule
 from ikun.model.ir.node import Node
+from ikun.model.ir.scalars import BOOL
 
 _SKIPPED = Rule("skip masked tiles", "A tile is computed only if this holds of its first and last rows and keys.")
 
 
+class Side(NamedTuple):
+    """An axis of a tile."""
+
+    var: Node
+    length: Value
+    is_whole: bool  # tiles are known to cover the axis exactly
+
+
 class TileMasks:
-    def __init__(self, chain: Chain, code: ScalarCodegen, rows: Side, keys: Side) -> None:
-        host, masks = code.host, chain.masks
+    def __init__(self, masks: list[Mask], code: ScalarCodegen, rows: Side, keys: Side) -> None:
+        host = code.host
         self.code, self.k, self.rows, self.keys = code, code.k, rows, keys
         self._ends = {
             side.var: Bounds(host.b.var(side.var.extent), host.b.var(side.var.extent)) for side in (rows, keys)
@@ -32,8 +40,12 @@ class TileMasks:
             host.log.fired(_SKIPPED, origins, masks[0].condition, self._may_count)
 
     def place(self, top: Value) -> None:
-        """Gives the block's first row."""
+        """Gives the first row."""
         self._top = top
+
+    def known(self) -> dict[Node, Value]:
+        """What the settled masks' conditions are inside them."""
+        return {mask.condition: self.k.const(mask.keeps, BOOL) for mask in self.settled}
 
     def next_tile(self, start: Value, stop: Value, name: str) -> Value:
         """A variable with the first key of the first tile from `start` on that is not ruled out."""

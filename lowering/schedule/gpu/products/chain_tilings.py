@@ -1,0 +1,86 @@
+"""The tiles for a `Chain`: as large as shared memory and registers allow, and shorter where rows are few."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ikun.lowering.kernel.matrix_units import PLAIN, SIMDGROUP
+from ikun.lowering.schedule.analysis.chains import DEEPEST, Chain
+from ikun.lowering.schedule.gpu.products.staging import is_copied
+from ikun.lowering.schedule.gpu.products.tilings import Tiling, shared_limit
+from ikun.lowering.target import VECTOR_BYTES, WARP
+from ikun.model.ir import size_expr as h
+
+WARPS = 4
+_MOST_COLUMNS = 128
+
+
+class ChainTilings(NamedTuple):
+    chain: Chain
+
+    @property
+    def when(self) -> h.Expr:
+        """The sizes that it is for."""
+        depths = [depth for depth in self._depths() if self._tile(depth, False)]
+        has_room = h.call("le", self.chain.matrices.nest.size(self.chain.depth), max(depths)) if depths else 0
+        return h.every(*h.conjuncts(self.chain.fits), has_room)
+
+    def _depths(self) -> list[int]:
+        """The lengths of the first products' sums that tiles are made for."""
+        extent, step = self.chain.depth.extent, 4 * VECTOR_BYTES // self.chain.lefts[0].dtype.bytes
+        if extent.op != "const":
+            return [DEEPEST // 4, DEEPEST // 2, DEEPEST]
+        return [-(-extent.attr // step) * step] if extent.attr <= DEEPEST else []
+
+    def _tile(self, depth: int, is_tall: bool) -> Tiling | None:
+        """The largest tile that fits, with one matrix instruction's rows for each warp, or two if `is_tall`."""
+        extent, target, unit = (
+            self.chain.matrices.column.extent,
+            self.chain.matrices.nest.host.target,
+            self.chain.firsts[0].unit,
+        )
+        rows, threads, size = WARPS * unit.m * (1 + is_tall), WARPS * WARP, self.chain.lefts[0].dtype.bytes
+        columns = min(-(-extent.attr // 32) * 32 if extent.op == "const" else max(depth, 64), _MOST_COLUMNS)
+        are_fast = all(each.unit not in (PLAIN, SIMDGROUP) for each in (*self.chain.firsts, self.chain.second) if each)
+        for keys in ((64, 32) if are_fast else (32, 16))[: 2 - is_tall]:
+            tiles = [rows * depth * size] * len(self.chain.lefts) + [keys * depth * size] * len(self.chain.rights)
+            tiles += [keys * columns * self.chain.second.right.dtype.bytes] if self.chain.second else []
+            if sum(tiles) <= shared_limit(target) and not any(each % (threads * VECTOR_BYTES) for each in tiles):
+                constants = {"TILE_M": rows, "TILE_N": columns, "KEYS": keys, "DEPTH": depth, "THREADS": threads}
+                return Tiling("", 1, constants | {"WIDTH": VECTOR_BYTES // size}, sum(tiles))
+        return None
+
+    def tilings(self) -> Iterator[Tiling]:
+        size, target = self.chain.matrices.nest.size, self.chain.matrices.nest.host.target
+        short = [tiling for depth in self._depths() if (tiling := self._tile(depth, False))]
+        for tiling in short:
+            depth = tiling.constants["DEPTH"]
+            name, fits = (
+                f"_{depth}" * (len(short) > 1),
+                1 if tiling is short[-1] else h.call("le", size(self.chain.depth), depth),
+            )
+            if not (tall := self._tile(depth, True)) or not self._has_registers(tall):
+                yield tiling._replace(suffix=name, when=fits)
+                continue
+            rows, columns = tall.constants["TILE_M"], tall.constants["TILE_N"]
+            are_many = h.call("le", target.resident_blocks // 8, self.chain.matrices.tiles(rows, columns))
+            is_busy = h.every(h.call("lt", rows // 2, size(self.chain.matrices.row)), are_many)
+            yield tiling._replace(suffix=f"{name}_short", when=h.every(fits, h.call("not", is_busy)))
+            yield tall._replace(suffix=f"{name}_tall", when=fits)
+        yield short[-1]._replace(suffix="_unaligned", constants={**short[-1].constants, "WIDTH": 1})
+
+    def _has_registers(self, tiling: Tiling) -> bool:
+        """Whether a lane has room for its results, and for the operands that pass through it."""
+        host, column = self.chain.matrices.nest.host, self.chain.matrices.column
+        rows, columns, keys, depth = (tiling.constants[name] for name in ("TILE_M", "TILE_N", "KEYS", "DEPTH"))
+        passing = sum(
+            keys * depth
+            for factor in self.chain.rights
+            if not is_copied(host, factor, self.chain.key, self.chain.depth)
+        )
+        if self.chain.second and not is_copied(host, self.chain.second.right, column, self.chain.key):
+            passing = max(passing, keys * columns)
+        words = (rows * (keys * len(self.chain.firsts) + columns) + passing) // tiling.constants["THREADS"]
+        is_simple = (
+            self.chain.maximum is not None or self.chain.second is None
+        )  # else a term is any function, of any cost
+        return words <= (192 if is_simple and not passing else 144)
