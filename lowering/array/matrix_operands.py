@@ -22,6 +22,7 @@ class _Storer(Renamer):
     def __init__(self, program: Program, log: Log) -> None:
         super().__init__(program.builder)
         self._log, self._placement, self._canonical = log, Placement(), Renamer(program.builder)
+        self._made: set[Node] = set()
         choices = (node for node in walk(program.roots) if node.op == "if" and node.args[0].free)
         arms = [arm for node in choices if "trap" not in (node.args[1].op, node.args[2].op) for arm in node.args[1:]]
         self._in_arms = set(walk(arms, lambda node: bool(node.free)))  # computed only for some of their variables
@@ -59,8 +60,15 @@ class _Storer(Renamer):
         ):
             value = value.args[0]
         is_narrow = value.dtype is factor.dtype and value.op == "cast"
-        variables = sorted(value.free, key=lambda var: var.level)
-        array = self._canonical(b.tabulate(variables, value if is_narrow else b.cast(value, factor.dtype)))
+        *batch, last = sorted(value.free, key=lambda var: var.level)
+        orders, rounded = (
+            ([*batch, last], [*batch[:-1], last, *batch[-1:]]),
+            value if is_narrow else b.cast(value, factor.dtype),
+        )
+        arrays = {self._canonical(b.tabulate(order, rounded)): order for order in orders}
+        array = next(filter(self._made.__contains__, arrays), next(iter(arrays)))  # its transpose serves as well
+        self._made.add(array)
+        variables = arrays[array]
         array.label = array.label or value.label or "operand"
         element = b.index(b.mark(Mark("stored", min(value.origins, default="")), array), *variables)
         return element if element.dtype is factor.value.dtype else b.cast(element, factor.value.dtype)

@@ -19,7 +19,7 @@ from ikun.lowering.array.one_pass import OnePass, RunningMaximum
 from ikun.lowering.array.rewrite import replace
 from ikun.lowering.kernel.matrix_units import SIMDGROUP
 from ikun.lowering.schedule.analysis.matrices import Matrices, Product
-from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load, replaced
+from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts
@@ -104,7 +104,7 @@ def is_safe_here(host: PlanBuilder, node: Node) -> bool:
     """Whether a thread may evaluate `node` where it is not needed. The arrays that it reads are there already."""
     arrays = {subscripts(each)[0] for each in all_nodes(host, [node]) if is_load(host, each)}
     given = {array: host.b.state(array.dtype, array.shape) for array in arrays if not host.placement.safe(array)}
-    return host.placement.safe(replaced(host.b, [node], given)[0])
+    return host.placement.safe(replace(host.b, [node], given)[0])
 
 
 def _outer_folds(host: PlanBuilder, elements: Sequence[Node]) -> list[Node]:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.narrow_values import is_matrix_product, narrowed
 from ikun.lowering.schedule.analysis.chains import DEEPEST, MOST_FIRSTS, Chain
-from ikun.lowering.schedule.analysis.domain import opened
 from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
+from ikun.lowering.schedule.codegen.unstage import unstaged
 from ikun.lowering.schedule.cpu import chains as on_cpu
 from ikun.lowering.schedule.gpu.products import chain_block as on_gpu
 from ikun.lowering.schedule.host.planner import Planner
@@ -187,25 +187,10 @@ def _may_be_first(node: Node) -> bool:
 
 
 def _inlined(host: PlanBuilder, array: Node, marks: set[Node]) -> Node:
-    b, done = host.b, dict[Node, Node]()
     maps: dict[Node, Node] = {}
-
-    def rebuilt(node: Node) -> Node:
-        if not needs(node):
-            return node
-        b.origins = node.origins
-        new = b.remake(node, [*node.args[: node.bound], *map(done.__getitem__, needs(node))])
-        new.label = new.label or node.label
-        source, indices = subscripts(new)
-        return opened(host, maps[source], indices) if source in maps and not new.shape else new
-
-    def needs(node: Node) -> tuple[Node, ...]:
-        return node.args[node.bound :] if (node.free and node.op != "var") or node in wholes else ()
-
-    wholes = {array, *(_map_of(mark) for mark in marks)}
     for mark in sorted(marks, key=hash):
-        maps[mark] = bottom_up(_map_of(mark), done, needs, rebuilt)
-    return bottom_up(array, done, needs, rebuilt)
+        maps[mark] = unstaged(host, _map_of(mark), only=maps)
+    return unstaged(host, array, only=maps)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.forms import evaluated, inputs_of, within
+from ikun.lowering.analysis.narrow_values import is_matrix_product, narrowed
 from ikun.lowering.analysis.offsets import volume
 from ikun.lowering.schedule.analysis.domain import Domain, opened
 from ikun.lowering.schedule.analysis.rows import Loops, crosses
@@ -14,7 +15,7 @@ from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
 from ikun.lowering.schedule.codegen.unstage import unstaged
 from ikun.lowering.schedule.gpu.sorting import sorted_rows
 from ikun.lowering.schedule.host.planner import Planner
-from ikun.model.ir.node import Node, nest, subscripts
+from ikun.model.ir.node import Node, nest, subscripts, walk
 
 _LONGEST_CHAIN = 8
 
@@ -54,10 +55,17 @@ def _form(loops: Loops) -> object:
         return (leading, loops.rank < len(array.shape)) if loops.leads else (array.shape, loops.row_axes)
     if not loops.long:
         return array.shape
+    if products := _narrow_products(host, array):
+        return array.shape, products  # each further product would make the tiles of all smaller
     lengths = frozenset(
         fold.args[0].extent for fold in loops.folds if fold in loops.nodes and host.knows(fold.args[0].extent)
     )
     return loops.row_shape, lengths, loops.runs_along
+
+
+def _narrow_products(host: PlanBuilder, array: Node) -> frozenset[Node]:
+    folds = filter(is_matrix_product, walk([nest(array)[1]], lambda node: bool(node.free)))
+    return frozenset(fold for fold in folds if narrowed(host.target, host.placement.ranges, fold.args[2:]))
 
 
 def _joins(leader: Group, other: Group) -> bool:

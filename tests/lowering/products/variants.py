@@ -61,7 +61,7 @@ VARIANTS = {
     "nested maps": product("map(lambda row: map(lambda column: dot(row * row, column), transpose(b)), a)"),
     "two lengths": product("a @ b + a[:, :17] @ b[:17]"),
     "strided": product("a[:, 1:] @ b[:-1, ::2]"),
-    "two outputs": product({"y": "a @ b", "positive": "a @ b > 0"}, kernels=["mma", ""]),
+    "two outputs": product({"y": "a @ b", "positive": "a @ b > 0"}),
     "nibbles": product("a @ f16((i32(w[:, iota(k) // 2]) >> (i32(iota(k)) % 2 * 4) & 15) - 8).T"),
     "gathered rows": product("a[rows] @ b", [{"m": 9, "k": 32, "n": 24, "r": 40}], rows="i32[r]", **TYPES),
     "perceptron": product("gelu(a @ b + scale) @ b.T", kernels=["mma", "mma"]),

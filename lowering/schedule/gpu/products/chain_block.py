@@ -15,6 +15,7 @@ from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.tile_masks import TileMasks
+from ikun.lowering.schedule.gpu.products.candidates import candidate
 from ikun.lowering.schedule.gpu.products.chain_folds import KeyTile, RowFolds, join_parts
 from ikun.lowering.schedule.gpu.products.chain_tilings import WARPS, ChainTilings
 from ikun.lowering.schedule.gpu.products.fragments import BLOCK, Source, Tile, Warp
@@ -22,6 +23,7 @@ from ikun.lowering.schedule.gpu.products.results import Parts, own_share, store_
 from ikun.lowering.schedule.gpu.products.staging import Corner, Stager, Staging
 from ikun.lowering.schedule.gpu.products.tilings import Tiling, Tilings
 from ikun.lowering.schedule.gpu.tiles.grid import measure
+from ikun.lowering.schedule.host.ranking import choose
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.scalars import F32
 
@@ -33,7 +35,16 @@ def suited_sizes(chain: Chain) -> h.Expr:
 
 
 def write_chain(chain: Chain) -> None:
+    def says(rows: h.Expr, _: h.Expr) -> str:
+        return f"a block takes {rows} rows along the keys in one pass, and the first product stays in its registers"
+
     matrices, tilings = chain.matrices, Tilings(list(ChainTilings(chain).tilings()))
+    write = partial(_write, chain, tilings)
+    choose(matrices.nest.job, [candidate("chained products", says, matrices, tilings, chain.firsts[0].unit, write)])
+
+
+def _write(chain: Chain, tilings: Tilings) -> None:
+    matrices = chain.matrices
     host, job = matrices.nest.host, matrices.nest.job
 
     def tiles(tiling: Tiling) -> h.Expr:

@@ -111,7 +111,7 @@ class RowFolds:
         if not is_safe_here(code.host, maximum.score):  # a mask may be all that keeps a load in range
             code.either(is_inside, partial(compute, False), partial(compute, True))
             return logits
-        with self._items(tile, may_pass_end=True, is_masked=False) as (_, at, _):
+        with self._unmasked(tile, maximum.score) as at:
             k.store(logits.items, at, folds.element()[0])
         reads = any(node.op == "index" for node in walk(mask.condition for mask in self.masks.settled))
         if is_inside:
@@ -144,6 +144,20 @@ class RowFolds:
                 with self.total.along(r) as at:
                     k.store(self.total.items, at, k.prim("mul", k.load(self.total.items, at), repair))
         return references
+
+    @contextmanager
+    def _unmasked(self, tile: KeyTile, term: Node) -> Iterator[Value]:
+        """A loop over the places of a lane's results, in which the masks are taken to hold."""
+        known = self.masks.known()
+        given = {*known, *(product.fold for product in tile.scores)}
+        if {self.masks.rows.var, self.masks.keys.var}.intersection(walk([term], lambda node: node not in given)):
+            with self._items(tile, may_pass_end=True, is_masked=False) as (_, at, _):
+                yield at
+        else:
+            with tile.first.every() as at, self.code.scope(known):
+                for product, scores in tile.scores.items():
+                    product.define(self.code, self.k.load(scores.items, at))
+                yield at
 
     @contextmanager
     def _items(

@@ -1,7 +1,7 @@
 """A warp's part of a product: the fragments that its lanes load, and the results that they hold."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from ikun.lowering.kernel.builder import KernelBuilder, Operand
@@ -158,9 +158,13 @@ class Tile:
         return Tile(self.warp, *self._shape, name, dtype)
 
     def cleared(self) -> "Tile":
-        with self.k.loop("at", 0, self._count, unroll="full") as at:
+        with self.every() as at:
             self.k.store(self.items, at, self.k.const(0, self._dtype))
         return self
+
+    def every(self) -> AbstractContextManager[Value]:
+        """A loop over the places of the lane's items."""
+        return self.k.loop("at", 0, self._count, unroll="full")
 
     def at(self, r: Value, j: Value, e: Operand) -> Value:
         k, bands = self.k, self._bands
@@ -186,5 +190,6 @@ class Tile:
     @contextmanager
     def along(self, r: Value) -> Iterator[Value]:
         """A loop over the places of the lane's items in its row `r`."""
-        with self.k.loop("j", 0, self.across, unroll="full") as j, self.k.loop("e", 0, 2, unroll="full") as e:
-            yield self.at(r, j, e)
+        k = self.k
+        with k.loop("item", 0, k.mul(self.across, 2), unroll="full") as item:
+            yield self.at(r, k.prim("quotient", item, 2), k.prim("remainder", item, 2))

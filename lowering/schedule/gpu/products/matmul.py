@@ -8,11 +8,10 @@ there are few tiles, blocks also split k.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ikun.lowering.analysis.narrow_values import Factor, narrowed
 from ikun.lowering.choice.decision import Candidate
-from ikun.lowering.choice.layout import Layout, Level
-from ikun.lowering.choice.prediction import Work
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.matrices import Matrices, Product
 from ikun.lowering.schedule.analysis.nest import Nest
@@ -20,11 +19,12 @@ from ikun.lowering.schedule.analysis.products import sums_of, with_flat_folds
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
+from ikun.lowering.schedule.gpu.products.candidates import candidate
 from ikun.lowering.schedule.gpu.products.fragments import Source, Tile, Warp
 from ikun.lowering.schedule.gpu.products.results import Joiner, Parts, own_share, store_results
 from ikun.lowering.schedule.gpu.products.staging import Corner, Staging, is_copied
 from ikun.lowering.schedule.gpu.products.tilings import Tiling, Tilings, most_splits, shared_limit
-from ikun.lowering.schedule.gpu.tiles.grid import measure, tile_work, tiled
+from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -35,7 +35,6 @@ _ON_UNITS = Rule(
 )
 TILES = (64, 128)
 _NARROWEST, _MOST_PRODUCTS, _MOST_STAGES = 16, 4, 4
-_SPEEDUP = 8  # over a thread's own multiply-adds
 _BAND = 8  # rows of tiles that run together, so that their operands stay in the L2 cache
 _SHORTEST_SHARE = 512
 
@@ -274,30 +273,11 @@ class _Block:
 def on_matrix_units(nest: Nest) -> list[Candidate] | str:
     if isinstance(matmul := Matmul.of(nest), str):
         return matmul
-    flat, row, layouts = matmul.matrices.nest, matmul.matrices.row, []
-    for tiling in Tilings(matmul.tilings).reachable[:-1]:
-        rows, columns, across = (tiling.constants[name] for name in ("TILE_M", "TILE_N", "WARPS_N"))
-        down = tiling.constants["THREADS"] // WARP // across
-        # A lane holds pairs of neighbours in every eighth row and every fourth pair.
-        by_rows = (Level.THREAD_X, 8), (Level.REGISTER, rows // down // 8), (Level.THREAD_Y, down)
-        by_columns = (
-            (Level.VECTOR, 2),
-            (Level.THREAD_X, 4),
-            (Level.REGISTER, columns // across // 8),
-            (Level.THREAD_Y, across),
-        )
-        layouts.append(tiled(flat, row, by_rows, by_columns)._replace(when=tiling.when))
 
-    def work() -> Work:
-        plain = tile_work(
-            flat, row, dict.fromkeys((load for load in flat.loads if load.free - set(flat.variables)), TILES[-1])
-        )
-        return plain._replace(operations=h.call("floordiv", plain.operations, _SPEEDUP))
-
-    def says(layout: Layout) -> str:
-        rows, columns = (
-            axis.parts(Level.VECTOR, Level.REGISTER, Level.THREAD_X, Level.THREAD_Y) for axis in layout.axes[1:]
-        )
+    def says(rows: h.Expr, columns: h.Expr) -> str:
         return f"a block multiplies a {rows} by {columns} tile on the matrix units, from operands in shared memory"
 
-    return [Candidate("matrix units", says, layouts, work(), matmul.write, matmul.when, nest.job.allows(tiled=TILES))]
+    found = candidate(
+        "matrix units", says, matmul.matrices, Tilings(matmul.tilings), matmul.products[0].unit, matmul.write
+    )
+    return [replace(found, when=matmul.when, takes_hints=nest.job.allows(tiled=TILES))]

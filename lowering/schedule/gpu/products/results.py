@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.matrices import Matrices
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.tile_masks import Side
-from ikun.lowering.schedule.gpu.threads import THREADS
 from ikun.lowering.schedule.gpu.products.fragments import Tile
+from ikun.lowering.schedule.gpu.threads import THREADS
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
