@@ -127,7 +127,7 @@ class LayoutPicture(QWidget):
         return grid.owners[row][column] if grid and grid.rows and grid.columns else None
 
     def show_layout(self, layout: Layout | None, colouring: str) -> None:
-        self._layout, self._colouring = layout, colouring
+        self._layout, self._colouring, self._is_pointed_at = layout, colouring, False
         room = QSize(self.width() - _LEFT - _EDGE, self.height() - _TOP)
         self.grid, self.cell = Grid(layout, colouring, room) if layout and layout.axes else None, (0, 0)
         self.pointed.emit()

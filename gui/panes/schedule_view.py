@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from PySide6.QtCore import QSignalBlocker, Qt, Signal
-from PySide6.QtWidgets import QComboBox, QStackedWidget, QTabBar, QWidget
+from PySide6.QtWidgets import QComboBox, QSizePolicy, QStackedWidget, QTabBar, QWidget
 
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import CodeView
@@ -45,6 +45,8 @@ class ScheduleView(QWidget):
         self.show_schedules(SchedulesAt((), {}))
 
     def _lay_out(self) -> None:
+        # In a small dock this gives way, and does not make the pane's other tabs as large as itself.
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
         self.sentence.setFont(ui_font(12, bold=True))
         self.kernels.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.candidates.setToolTip("Click a candidate to try it. The predictions only rank them: Profile is far closer")

@@ -49,8 +49,10 @@ def element_of(layout: Layout, owner: Owner) -> list[int] | None:
 
 def touched(layout: Layout, access: Access, owner: Owner) -> Touched | None:
     """By the warp of `owner`, in the instruction that moves its element. Nothing if the layout does not tell."""
-    if access.reuse or None in access.strides or len(access.strides) != len(layout.axes):
+    inner = layout.axes[len(access.strides) :]  # a product's result has no stride along the axis that is folded
+    if access.reuse or None in access.strides or any(axis.has(Level.THREAD_X) for axis in inner):
         return None
+    access = access._replace(strides=access.strides + (0,) * len(inner))
     width = request(layout, access, number).elements
     size, first = ceil(width * access.element_bytes), owner._replace(slot=owner.slot - owner.slot % width)
     indices = (element_of(layout, first._replace(thread=owner.warp * WARP + lane)) for lane in range(WARP))
