@@ -77,6 +77,8 @@ def _cancels(pivot: Node, users: dict[Node, list[Node]], results: set[Node]) -> 
 
 def _response(body: Node, responses: dict[Node, _Response]) -> _Response | None:
     """None if it is neither a shift nor a scaling."""
+    if body.op in ("read", "index", "recurrence"):
+        return None
     args, found = body.args[body.bound :], dict[int, _Response]()
     for place, arg in enumerate(args):
         array = array_of(arg)[0]
@@ -84,7 +86,7 @@ def _response(body: Node, responses: dict[Node, _Response]) -> _Response | None:
             names = dict(zip(nest(array)[0], axes_of(arg)))
             found[place] = response._replace(axes=tuple(names[axis] for axis in response.axes))
     kinds = {(response.scales, response.axes) for response in found.values()}
-    if len(kinds) != 1 or body.op == "read":
+    if len(kinds) != 1:
         return None
     (scales, axes), op = kinds.pop(), body.attr if body.op == "total" else body.op
     times = [found[place].times if place in found else 0 for place in range(len(args))]

@@ -67,10 +67,10 @@ def operand(conv: Node, which: int) -> Array:
     return Array(tuple(axes), term)
 
 
-def operand_gradient(terms: Terms, conv: Node, gradient: Node, which: int) -> Node:
+def operand_gradient(terms: Terms, conv: Node, sides: Sequence[Array], gradient: Node, which: int) -> Node:
     """The gradient of the input (0) or the weight (1), over that operand's axes."""
     windows: Windows = conv.attr.windows
-    x, weight, result = operand(conv, 0), operand(conv, 1), Array(conv.args[2:], gradient)
+    (x, weight), result = sides, Array(conv.args[2:], gradient)
     if which == 0:
         return convolved(terms, windows._replace(is_transposed=not windows.is_transposed), result, weight, x.axes)
     big, small = (result, x) if windows.is_transposed else (x, result)

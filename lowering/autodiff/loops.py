@@ -62,7 +62,8 @@ class LoopGradient:
         steps = self.loop.step(round, states)
         for which, (array, own) in enumerate(map(array_of, steps)):
             # The states are kept anyway, so a derivative that needs the step's result reads the next one.
-            if array.op == "tabulate" and set(own) == set(axes_of(states[which])) and not self.loop.combine:
+            is_whole = set(own) == set(axes_of(states[which])) and round.free <= steps[which].free
+            if array.op == "tabulate" and is_whole and not self.loop.combine:
                 kept = after(terms, self.whole, which, round)
                 terms.results.setdefault(array, terms.at(kept, dict(zip(own, terms.formals(array)))))
         return states, steps

@@ -173,11 +173,15 @@ class _Sweep:
                 self.add(Array(axes, side), own.where(terms.all(chosen(side))))
 
     def _conv(self, conv: Node, gradient: Product) -> None:
-        sides = [convolution.operand(conv, which) for which in range(2)]
-        value, outside = self._shared(gradient, [side.term for side in sides])
-        for which, side in enumerate(sides):
+        terms, (x, weight) = self.terms, (convolution.operand(conv, which) for which in range(2))
+        value, outside = self._shared(gradient, [x.term, weight.term])
+        batch = conv.args[2]
+        chosen = [terms.at(cond, {batch: x.axes[0]}) for cond in gradient.mask if axes_of(cond) == [batch]]
+        sides = x._replace(term=terms.masked(chosen, x.term)), weight
+        for which, side in enumerate((x, weight)):
             if self.is_active(side.term):
-                self.add(side, outside.times(convolution.operand_gradient(self.terms, conv, value, which)))
+                own = outside.times(convolution.operand_gradient(terms, conv, sides, value, which))
+                self.add(side, own if which else own.where(terms.all(chosen)))
 
     def _spread(self, axes: Axes, body: Node, result: Node, gradient: Product) -> None:
         terms, products, rank = self.terms, self.products, body.attr.rank

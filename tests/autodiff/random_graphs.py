@@ -12,6 +12,7 @@ from ikun.model.document.file import dumps, loads
 from ikun.model.elaborate import elaborate
 from ikun.model.errors import GraphError, RunError, Severity
 from ikun.model.evaluate import OutOfBudget, evaluate
+from tests.autodiff.smooth_graphs import smooth_graph
 from tests.conformance.generator.check import inputs_for
 from tests.conformance.generator.example import Example
 
@@ -65,8 +66,16 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--favour", nargs="+", default=(), metavar="RULE", help="rules of the generator to use more")
+    parser.add_argument("--smooth", action="store_true", help="Formulas of smooth functions, and not any graph")
     given, counts = parser.parse_args(), Counter()
     for seed in range(given.first, given.first + given.count):
+        if given.smooth:
+            graph, inputs = smooth_graph(seed)
+            verdicts = check_gradients(elaborate(graph).checked(), elaborate(grad(graph)).checked(), inputs)
+            counts.update(verdict.outcome for verdict in verdicts)
+            if any(verdict.outcome == "wrong" for verdict in verdicts):
+                print(f"seed {seed}: {verdicts}\n{dumps(graph)}", flush=True)
+            continue
         made = example(seed, given.favour)
         try:
             counts += outcomes(made.graph(), seed)
@@ -79,7 +88,7 @@ def main():
             except Exception:
                 print(f"seed {seed}: {traceback.format_exc(-2, chain=False)}{made}\n", flush=True)
     print(dict(counts))
-    return int(bool(counts["faults"]))
+    return int(bool(counts["faults"] or counts["wrong"]))
 
 
 if __name__ == "__main__":

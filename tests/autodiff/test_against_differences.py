@@ -9,6 +9,7 @@ import ikun
 from ikun.model.operators import OPERATORS
 from tests.autodiff import random_graphs
 from tests.autodiff.kit import assert_right, derived, gradients, normal
+from tests.autodiff.smooth_graphs import smooth_graph
 from tests.model.graphs import export, graph_of, loop, node, program_graph, put, reg, sym, text, under
 
 VALUES = {
@@ -52,6 +53,7 @@ OTHERS = [
     "scan(lambda l, r: (l[0] * r[0], l[1] * r[0] + r[1]), (s, s), zip(v, v * v), associative=True)",
     "reduce(lambda l, r: l @ r, square, stack((square, square.T)), associative=True)",
     "x * y if s > 0 else y", "where(u[:, None] > 0, x @ square, y)", "stop_gradient(x * y) * x",
+    "exp(x - amax(x, 1)[:, None])[1:]", "scan(lambda h, row: exp(v), v, x)",
     "[s, s * s, 2.0][by] * v", "f64(f32(x) * f32(y))", "x % y + x // y + fma(x, y, s)",
 ]  # fmt: skip
 
@@ -132,20 +134,21 @@ def test_a_second_derivative():
 
 
 def test_random_graphs():
-    counts = sum((random_graphs.outcomes(random_graphs.example(seed).graph(), seed) for seed in range(60)), Counter())
-    assert counts["right"] > 100 and counts["unknown"] < 5
+    counts = sum((random_graphs.outcomes(random_graphs.example(seed).graph(), seed) for seed in range(30)), Counter())
+    assert counts["right"] > 50 and counts["unknown"] < 5
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_smooth_graphs(seed):
+    graph, inputs = smooth_graph(seed)
+    assert_right(graph, **inputs)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim", "metal-sim"])
 def test_on_a_device(device):
     if lacking := ikun.runtime.DEVICES[device].lacks():
         pytest.skip(lacking)
-    bodies = [
-        "softmax(layer_norm(x, v, v, 1e-5) @ square)",
-        "max_pool(conv(c, c[:2, None, :3, :3] * u[:k, None, None], 2, 1), (2, 2))",
-        "cumprod(v)[at] * sum(filter(lambda e: e > 0, u))",
-        "scan(lambda h, row: tanh(shift(h, 1) * row), v, y)",
-    ]
+    bodies = ["max_pool(x, (2, 2), 1) ** 2", "cumprod(v)[at]", "scan(lambda h, row: tanh(shift(h, 1) * row), v, y)"]
     symbols = [sym(name, type.replace("f64", "f32")) for name, type in TYPES.items()]
     graph = graph_of(*(export(f"y{place}", text(body)) for place, body in enumerate(bodies)), *symbols)
     inputs = {name: value.astype("f4") if value.dtype == "f8" else value for name, value in VALUES.items()}

@@ -47,6 +47,14 @@ def test_rows_that_are_masked_out_may_hold_nan():
     assert found["w"].tolist() == [[4] * 4, [6] * 4] and not found["x"][1].any()
 
 
+def test_images_that_are_masked_out_may_hold_nan():
+    x = np.array([[[1.0, 2.0, 3.0]], [[np.nan, 0.0, np.inf]]])
+    body = "where(keep[:, None, None], conv(x, w), 0)"
+    graph = program_graph(body, x="f64[b, 1, n]", w="f64[1, 1, 2]", keep="bool[b]")
+    found = gradients(graph, {"x": x, "w": np.ones((1, 1, 2)), "keep": np.array([True, False])})
+    assert found["w"].tolist() == [[[3, 5]]] and found["x"].tolist() == [[[1, 2, 1]], [[0, 0, 0]]]
+
+
 def test_an_index_that_a_choice_guards_is_not_used():
     found = gradients_of(
         "map(lambda i: x[i] ** 2 if i < n else x[8 // (i - 1)], at)", x=SIGNED, at=np.array([1, 2, 5, 99])
@@ -130,10 +138,11 @@ def test_it_reads_like_a_derivation(formula, types, wanted):
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "softmax", "linear_relu", "conv_strided"])
 def test_it_takes_no_more_launches_than_one_written_by_hand(name, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    forward, by_hand = importlib.import_module("gradients").PAIRS[name].graphs()
-    ours, theirs = (ikun.compile(graph, "cuda") for graph in (grad(forward), by_hand))
+    pair = importlib.import_module("gradients").PAIRS[name]
+    forward, by_hand = pair.graphs()
+    ours, theirs = (ikun.compile(each, "cuda", sizes=pair.sizes, arch="sm_90") for each in (grad(forward), by_hand))
     assert len(ours.plan.launches) <= len(theirs.plan.launches)
-    assert ours.source.count("_mma") >= theirs.source.count("_mma") * 0.5
+    assert ("mma.sync" in ours.source) == ("mma.sync" in theirs.source)
 
 
 def test_an_associative_scan_has_a_parallel_gradient():
