@@ -57,6 +57,10 @@ def written_attention(q, k, v):
     return scores.masked_fill(torch.tril(torch.ones(t, t)) == 0, -math.inf).softmax(-1) @ v
 
 
+def spatial_softmax(x):
+    return x.view(*x.shape[:2], -1).softmax(2).view(x.shape)
+
+
 def in_place(x):
     y = x.clone()
     y[:, 1:3] = 0.5
@@ -230,6 +234,25 @@ def cases():
             lambda x, i: (x + i, i / 2, i * 0.5, i.sum(), (x > 0) + i, x.half() * 1e-6, i // 2, x.to(torch.int32)),
             ROWS,
             classes(5, 8).int(),
+        ),
+        "spatial_softmax": (
+            Then(lambda conv, x: spatial_softmax(F.avg_pool3d(conv(x), 2)), nn.Conv3d(4, 3, 2)),
+            VOLUMES,
+        ),
+        "scalar_weights": (Then(lambda a, b, x: torch.min(x * a, b) - b, torch.tensor(2.0), torch.tensor(0.5)), ROWS),
+        "detached_residual": (Then(lambda f, x: f(x).mean(1, True) + x.clone().detach(), nn.Linear(8, 8)), ROWS),
+        "outer_broadcast": (Then(lambda b, x: x.min(1, True)[0] + b, torch.randn(1, 8, 1, 1)), ROWS),
+        "saturated": (lambda x: F.max_pool2d(F.hardtanh(9 * x), 2).amax(1) + (9 * x).relu().min(1)[0].mean(), IMAGES),
+        "large": (
+            lambda x: (
+                F.mish(99 * x),
+                F.softplus(99 * x),
+                F.elu(99 * x),
+                (99 * x).logsumexp(1),
+                F.gelu(99 * x),
+                F.silu(99 * x),
+            ),
+            ROWS,
         ),
         "in_place": (in_place, ROWS),
         "frozen": (frozen, ROWS),

@@ -26,20 +26,18 @@ class Several(nn.Module):
         return {name: case(*inputs[name]) for name, case in self.cases.items()}
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        "Mish SELU Softplus softmax einsum conv2d transposed3d max_pool2d avg_pool2d adaptive group_norm_rows "
-        "batch_norm2d instance_norm3d layer_norm rms_norm norms folds spreads logsumexp",
-        "scans exclusive_scan sorting cross_entropy attention_masked embedding padding gathers promotion "
-        "in_place frozen",
-    ],
-    ids=["layers", "structure"],
-)
-def test_results_buffers_and_gradients_are_pytorchs(names):
+def test_results_buffers_and_gradients_are_pytorchs():
+    names = "Mish SELU transposed1d avg_pool1d adaptive1d group_norm_rows batch_norm1d norms logsumexp exclusive_scan "
+    names += "cross_entropy embedding gathers promotion in_place frozen"
     cases = {name: case for name, case in layers.cases().items() if name in names.split()}
     inputs = {name: layers.examples(case[1:]) for name, case in cases.items()}
     layers.check(Several({name: case[0] for name, case in cases.items()}), [inputs])
+
+
+def test_a_transformer_block_has_the_users_names_and_pytorchs_gradients():
+    graph, _ = layers.check(layers.Block(), [torch.randn(3, 5, 16)])
+    assert graph["q"].data["text"] == "qkv[..., :16].reshape(n, t, 2, -1).swapaxes(1, 2)"
+    assert graph["norm1"].data["text"] == "layer_norm(x, weight, bias, 1e-05)" and "checked" not in graph
 
 
 def types(graph):

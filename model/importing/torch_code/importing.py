@@ -139,7 +139,7 @@ class _Importer:
             graph = current.graph(results, changed, list(dict.fromkeys(sizes.conditions())))
         self.tensors[current.seed_name] = torch.tensor(0, device="cpu")
         used = {each.data["name"] for each in graph.nodes() if each.kind == "Symbol"}
-        return graph, {name: tensor for name, tensor in self.tensors.items() if name in used}
+        return graph, {name: self.tensors[name] for name in current.inputs if name in used}
 
     def _input(self, name: str, tensor: torch.Tensor, sizes: Sequence[object], **keys: Any) -> Value:
         self.tensors.setdefault(name, tensor)

@@ -12,7 +12,7 @@ from ikun.model.authoring.steps import FramePath
 from ikun.model.errors import GraphError
 from ikun.model.importing.arrays import cast, elementwise
 from ikun.model.importing.places import fault_at
-from ikun.model.importing.recording import Value, op, recording, size
+from ikun.model.importing.recording import Size, Value, op, recording, size
 from ikun.model.importing.torch_code import folds, layers, pointwise, structure
 from ikun.model.importing.torch_code.exporting import ROOT, Exported
 from ikun.model.importing.torch_code.table import match, operator_name, scalar_type
@@ -43,6 +43,9 @@ def translate(
     outputs = graph.output_node().args[0]
     needed, returned = _upstream(graph, outputs), _upstream(graph, outputs[changed:])
     last_in_frame, unstopped = {}, dict[torch.fx.Node, Any]()  # one stop_gradient serves a whole no_grad block
+    spellings: dict[
+        Any, Size
+    ] = {}  # PyTorch's `(h - 3) // 2 + 1` may be our `(h - 1) // 2`, and a graph needs only one
     for node in graph.nodes:
         if node in needed and node.op == "placeholder":
             known[node] = inputs[node]()
@@ -51,6 +54,9 @@ def translate(
         elif node in needed and node.op == "call_function":
             call = exported.call_of(node)
             current.place, current.frame = (call.place if call else current.place), _frame(node)
+            for source in node.all_input_nodes:
+                if isinstance(number := source.meta.get("val"), torch.SymInt) and number.node.expr in spellings:
+                    known[source] = unstopped[source] = spellings[number.node.expr]
             try:
                 stops = bool(call and call.stops_gradient)
                 value = _applied(exported, node, ChainMap(unstopped, known) if stops else known)
@@ -58,6 +64,9 @@ def translate(
                 known[node] = _stopped(unstopped[node]) if stops else unstopped[node]
             except GraphError as error:
                 raise fault_at(current.place, error) from None
+            if isinstance(example := node.meta.get("val"), torch.Tensor):
+                sizes = zip(example.shape, known[node].shape)
+                spellings = {n.node.expr: ours for n, ours in sizes if isinstance(n, torch.SymInt)} | spellings
             if node in returned:
                 last_in_frame[current.frame] = known[node]
     for frame, value in last_in_frame.items():
