@@ -7,8 +7,7 @@ from PySide6.QtWidgets import QListWidget, QListWidgetItem
 from ikun.gui.document import Document
 from ikun.gui.widgets import guarded
 from ikun.gui.widgets.icons import icon
-from ikun.model.editing.edit import text_of
-from ikun.model.editing.interface import in_order, set_order
+from ikun.model.editing.interface import names_in_order, set_order
 
 _ROW, _MOST_ROWS = 21, 12
 _STEPS: dict[int, int] = {Qt.Key.Key_Up: -1, Qt.Key.Key_Down: 1}
@@ -28,7 +27,7 @@ class OrderList(QListWidget):
         return [self.item(row).text() for row in range(self.count())]
 
     def refresh(self) -> None:
-        names = list(dict.fromkeys(text_of(node, "name") for node in in_order(self._document.graph, self._kind)))
+        names = names_in_order(self._document.graph, self._kind)
         if names != self.names:
             self.clear()
             for name in names:

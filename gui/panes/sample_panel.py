@@ -19,6 +19,7 @@ from ikun.gui.theme import ui_font
 from ikun.gui.widgets import Elided, as_html, column, holding, label, row, tool_button
 from ikun.gui.widgets.banner import Banner
 from ikun.model.document import type_variables
+from ikun.model.editing.interface import names_in_order
 from ikun.model.errors import GraphError
 from ikun.model.ir.scalars import BOOL, I64, Scalar
 from ikun.model.language.types import Type
@@ -116,7 +117,8 @@ class SamplePanel(Pane):
         self._inputs = inputs_of(graph)
         with contextlib.suppress(GraphError):  # the worker reports it
             self._sizes = sizes_of(graph, self._inputs)
-        fields = [(each, field) for each in self._inputs.values() for field in each.fields][:_MOST_FIELDS]
+        listed = (self._inputs.get(name) for name in names_in_order(graph, "Symbol"))
+        fields = [(each, field) for each in listed if each for field in each.fields][:_MOST_FIELDS]
         form = list(self._sizes), [(each.name, field, self._recipe(each.name, field).fill) for each, field in fields]
         self._choices = type_variables.choices(graph)
         if (form, list(self._choices)) != self._form:

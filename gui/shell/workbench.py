@@ -47,10 +47,13 @@ class Workbench(QStackedWidget):
         self.docks.palette_pane.chosen.connect(self._add_from_palette)
 
     def new_page(self, graph: Graph | None = None) -> Page:
-        """Opens a tab that has no file yet. A graph that is given counts as unsaved work."""
+        """Opens a tab that has no file yet. A graph that is given counts as unsaved work, and takes a blank tab's place."""
+        old = self.page
         page = self.add_page(Page(Graph() if graph is None else graph, ""))
         if graph is not None:
             page.document.undo_stack.resetClean()
+            if old and not (old.document.path or len(old.document.graph.dag) or old.document.undo_stack.count()):
+                self.remove_page(old)
         return page
 
     def add_page(self, page: Page, place: int | None = None) -> Page:

@@ -232,18 +232,19 @@ def add(edit: Edit, entry: Entry, point: Point, wanted: Sort = Sort.VALUE) -> tu
     return root, enters
 
 
+def _called(node: Node) -> set[str]:
+    return set(re.findall(r"(\w+)\s*\(", text_of(node, "text"))) if node.kind == "Formula" else set()
+
+
 def feed(edit: Edit, id: str, source: str, sort: Sort) -> None:
     """Wires `source` into the likeliest port of a new node, if it has one."""
     graph = edit.graph
     node, named = graph[id], _named_values(edit, id)
     if node.kind == "Formula":  # names that the graph knows mean what they say
-        unknown = [
-            name
-            for name in open_ports(node)
-            if name not in named or source == named[name] or name == graph[source].data.get("name")
-        ]
-        unknown = [name for name in unknown if name not in Faces(graph).sizes]
-        for name in set(open_ports(node)) - set(unknown) if unknown else ():
+        fitting = set(open_ports(node)) - (set() if sort == Sort.FUNCTION else _called(node))
+        own = {name for name in fitting if source == named.get(name) or name == graph[source].data.get("name")}
+        likely = own or fitting.difference(named, Faces(graph).sizes) or fitting
+        for name in set(open_ports(node)) - likely:
             node = node.with_input(name, source)
     if (row := best_row(graph, node, graph[source], sort)) and row.port:
         connect(edit, row.wire_from(source))
@@ -276,8 +277,7 @@ def wire_names(edit: Edit, id: str, but: Collection[str] = ()) -> None:
 def import_calls(edit: Edit, id: str) -> None:
     """Where a Formula calls a group or a function of a file beside the graph, puts that function into the port."""
     node = edit.graph[id]
-    text = text_of(node, "text") if node.kind == "Formula" else ""
-    if called := set(re.findall(r"(\w+)\s*\(", text)).intersection(names_read(node)):
+    if called := _called(node).intersection(names_read(node)):
         called -= {name for each in edit.graph.nodes() for name in parameters(each)}
         definitions = Definitions(edit.graph)
         for module, symbol, *_ in definitions.all():

@@ -22,6 +22,10 @@ def in_order(graph: Graph, kind: str) -> list[Node]:
     return sorted((graph[id] for id in ids_of_kind(graph, kind) if _is_listed(graph, graph[id])), key=_rank)
 
 
+def names_in_order(graph: Graph, kind: str) -> list[str]:
+    return list(dict.fromkeys(text_of(node, "name") for node in in_order(graph, kind)))
+
+
 def set_order(edit: Edit, kind: str, names: Sequence[str]) -> None:
     places = {name: place for place, name in enumerate(dict.fromkeys(names))}
     numbered = ((node, places.get(text_of(node, "name"))) for node in in_order(edit.graph, kind))

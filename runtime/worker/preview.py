@@ -125,7 +125,7 @@ def thumbnail(session: Session, node: str, selection: Selection) -> Thumbnail:
     except (UncheckedAccess, RunError, GraphError):
         return Thumbnail("fails: see Preview")
     if glanced is None:
-        return Thumbnail("")
+        return Thumbnail("no value")
     fields = _fields(glanced[0])
     if len(fields) > 1 and not any(field.ndim for field in fields.values()):
         return Thumbnail(", ".join(map(describing.describe, islice(fields.values(), _MOST_FIELDS))))

@@ -79,9 +79,6 @@ def test_a_formula_calls_the_librarys_functions(user, way):
         user.keys("Return")
         user.enter("softmax(v)")
     elif way == "port":
-        user.drag(user.output("sub"), user.port(user.only("Formula"), "v"))
-        user.keys("Shift+W")
-        user.enter("Formula f")
         user.click(user.field(user.only("Formula"), "f"))
         user.enter("std.softmax")
     weights = np.exp(np.exp(X) - Y)

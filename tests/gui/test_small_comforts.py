@@ -37,6 +37,19 @@ def test_inputs_and_outputs_are_exported_as_they_were_made_and_can_be_reordered(
     assert signature(user) == (["a", "x", "y", "w"], ["mid", "out"])
     user.keys("Ctrl+1", "Ctrl+Z", "Ctrl+Z")
     user.wait_until(lambda: fields()["inputs"].names == ["x", "y", "w", "a"])
+    samples = user.window.docks.panes.preview.samples
+    user.wait_until(lambda: [name for name, setting in samples.controls if setting == "fill"] == ["x", "y", "w", "a"])
+
+
+def test_an_imported_graph_takes_the_place_of_a_blank_tab_and_of_no_other(user):
+    bench = user.window.bench
+    blank, undone = bench.new_page(), bench.new_page()
+    add(user, "x: f32[n]")
+    user.keys("Ctrl+Z")
+    bench.new_page(chain())
+    bench.show_page(blank)
+    imported = bench.new_page(chain())
+    assert bench.page is imported and undone in bench.pages and blank not in bench.pages
 
 
 @pytest.mark.parametrize("text", ["alpha + beta(gamma, 2) * " * 9 + "1", "x" * 200, "a\n\n  b,(c", "k\n" * 40])
@@ -148,3 +161,12 @@ def test_a_formula_is_wired_to_the_labels_and_outputs_that_it_names(user):
     user.keys("Return")
     user.enter("2 * x + y + both")  # `both` is downstream, so a wire from it would close a cycle
     assert user.graph[twice].inputs == {"x": "x", "y": "y"}
+
+
+@pytest.mark.parametrize(("text", "port"), [("w + twice", "twice"), ("misspelt(p)", "p"), ("misspelt(twice)", "twice")])
+def test_add_after_prefers_the_port_that_names_the_node_and_never_one_that_is_called(user, text, port):
+    user.open(chain())
+    add(user, "twice := 2 * x")
+    user.keys("A")
+    user.enter(f"new := {text}")
+    assert user.graph[user.only("new")].inputs == {port: user.only("twice")}
