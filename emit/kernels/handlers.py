@@ -247,6 +247,13 @@ def _convert_pack(body: Body, op: Op) -> None:
     body.add(Evaluate(cargo.origins, tree.Call(function, tuple(array.expr for array in arrays))))
 
 
+def _divide_by(body: Body, op: Op) -> None:
+    (*operands, reciprocal), cargo = body.take(op)
+    call = body.terms.call("divide_by", INDEX, *operands)
+    assert isinstance(call.expr, tree.Call)
+    body.define(op, Term(tree.Call(call.expr.function, (*call.expr.arguments, reciprocal.expr)), call.held), cargo)
+
+
 def _udot(body: Body, op: Op) -> None:
     args, cargo = body.take(op)
     cargo.reads |= body.memory.effects(op).reads
@@ -282,6 +289,7 @@ HANDLERS: dict[str, Handler] = {
     "load": _load,
     "store": _store,
     "convert_pack": _convert_pack,
+    "divide_by": _divide_by,
     "udot": _udot,
     "shared": lambda body, op: None,  # declared at the top
 }

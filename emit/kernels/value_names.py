@@ -36,6 +36,7 @@ _NOUNS = {
     "atan2": "angle",
     "popcount": "ones",
     "mulhi": "high",
+    "divide_by": "quotient",
     "atomic": "previous",
     "variable": "state",
     "local": "items",

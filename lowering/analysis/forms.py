@@ -8,6 +8,7 @@ from ikun.lowering.analysis.placement import Need, Placement, Sweep
 from ikun.lowering.target import fits_locally
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Loop, Node, subscripts, walk, whole_of
+from ikun.model.ir.polynomial import Polynomial
 
 Known = Callable[[Node], bool]
 _MOVES = ("index", "tabulate", "stack", "guard", "if", "select", "mark", "neg", "abs", "min", "max", "sort")
@@ -166,6 +167,14 @@ def within(placement: Placement, nodes: Iterable[Node]) -> Iterator[Node]:
             inner = [inner for inner in placement.body(node).inside if inner not in seen]
             seen.update(inner)
             pending += inner
+
+
+def reads_scan_from_end(node: Node, var: Node) -> bool:
+    """Whether `node` is `scan[n - 1 - var]`, for a scan as long as the range of `var`."""
+    if not is_element(node) or whole_of(node.args[0]).op not in ("prefix", "scan") or var in node.args[0].free:
+        return False
+    is_as_long = node.args[0].shape[0] is var.extent
+    return is_as_long and Polynomial.of(node.args[1]) == Polynomial.of(var.extent) - Polynomial.atom(var) - 1
 
 
 def streamed_scan(

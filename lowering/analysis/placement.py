@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from typing import Generic, NamedTuple, TypeVar
 
 from ikun.lowering.analysis.ranges import Ranges
-from ikun.model.ir.node import CONTEXTS, Loop, Node, bottom_up, nest, subscripts
+from ikun.model.ir.node import CONTEXTS, Loop, Node, bottom_up, nest, subscripts, walk
 
 Tag = TypeVar("Tag")
 _DEEPEST_ARM = 6  # past this many nested arms, what is safe to evaluate is evaluated outside them
@@ -115,14 +115,22 @@ class Placement:
         """Whether `node` may be evaluated where it is not needed."""
         return not node.fallible and bottom_up(node, self._safe, _operands, self._is_safe)
 
+    def checks_itself(self, node: Node) -> bool:
+        """Whether `node` may fail, but relies on no check round it to keep within its arrays."""
+        found = walk([node], lambda part: bool(part.free) and not _traps(part) and part.op != "guard")
+        return all(map(self._is_safe_alone, found))
+
     def _is_safe(self, node: Node) -> bool:
-        if not all(self._safe[arg] for arg in _operands(node)):
-            return False
+        return all(self._safe[arg] for arg in _operands(node)) and self._is_safe_alone(node)
+
+    def _is_safe_alone(self, node: Node) -> bool:
         # A count that comes from data may be as good as endless.
         if not all(self.ranges.is_length(var.extent) for var in node.args[: node.bound] if var.op == "var"):
             return False
         if node.op == "index":
             return self.ranges.in_range(node.args[1], node.args[0].shape[0])
+        if node.op == "sort":
+            return self.ranges.nonnegative(self.ranges.form(node.args[0].extent) - self.ranges.form(node.args[1]))
         if node.op == "scatter":
             indices = node.args[node.bound + 3 :]
             return all(map(self.ranges.in_range, indices, node.shape))

@@ -16,8 +16,8 @@ from ikun.model.ir.node import Node, walk
 class _Demand:
     """For each node, a bool that says whether evaluating it evaluates the value; None if only running it can tell."""
 
-    def __init__(self, b: Builder, placement: Placement, value: Node, kept: frozenset[Node]) -> None:
-        self._b, self._placement, self._kept = b, placement, kept
+    def __init__(self, b: Builder, placement: Placement, value: Node, kept: frozenset[Node], exact: bool) -> None:
+        self._b, self._placement, self._kept, self._exact = b, placement, kept, exact
         self._bound: set[Node] = set()
         self.found: dict[Node, Node | None] = {value: b.true}
 
@@ -46,7 +46,7 @@ class _Demand:
         if then is None or otherwise is None or then is otherwise:
             return then and otherwise
         either, needs = self.any_of(arms), dict(self._placement.uses(node))
-        if either and not either.free and needs[arms[0]] > Need.MAYBE:
+        if not self._exact and either and not either.free and needs[arms[0]] > Need.MAYBE:
             return either  # if it is not needed, the run fails anyway
         return b.choose(node.args[0], then, otherwise)
 
@@ -72,13 +72,14 @@ class _Demand:
 
 
 def demand(
-    b: Builder, placement: Placement, loop: Node, value: Node, kept: frozenset[Node] = frozenset()
+    b: Builder, placement: Placement, loop: Node, value: Node, kept: frozenset[Node] = frozenset(), exact: bool = False
 ) -> Node | None:
     """A bool that says whether evaluating `loop` evaluates `value`; None if only running it can tell.
 
-    It says so for each value of the variables `kept`, which are bound within `loop`.
+    It says so for each value of the variables `kept`, which are bound within `loop`. Unless it is `exact`, it may
+    also hold where a check fails first.
     """
-    b.origins, needs = loop.origins, _Demand(b, placement, value, kept)
+    b.origins, needs = loop.origins, _Demand(b, placement, value, kept, exact)
     for node in walk([loop], lambda node: node.serial > value.serial):
         needs.found[node] = needs.of(node)
     needed = needs.found[loop]
@@ -93,5 +94,5 @@ def demand(
 
 def is_needed_alike(b: Builder, placement: Placement, loop: Node, value: Node, variables: frozenset[Node]) -> bool:
     """Whether `loop` needs `value` for all values of those variables, or for none."""
-    needed = demand(b, placement, loop, value, variables)
+    needed = demand(b, placement, loop, value, variables, exact=not placement.checks_itself(value))
     return needed is not None and needed.free.isdisjoint(variables)

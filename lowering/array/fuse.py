@@ -7,7 +7,7 @@ from functools import partial, reduce
 from math import inf
 
 from ikun.lowering.analysis.cost import Cost, is_element, operations
-from ikun.lowering.analysis.forms import is_rounded, is_short, unguarded, updates_in_place
+from ikun.lowering.analysis.forms import SHORT_LOOP, is_rounded, is_short, unguarded, updates_in_place
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.trace import Log
@@ -48,7 +48,8 @@ def _fuse_choice(rw: Rewriter, node: Node) -> Node | None:
     # The host does better with a choice between whole passes over memory: it launches only one.
     if array.op == "if" and (array.free or max(arm.depth for arm in array.args[1:]) <= array.args[0].depth):
         return b.choose(array.args[0], *(b.index(arm, at) for arm in array.args[1:]))
-    if array.op == "stack" and at.op != "const" and len(array.args) <= LONGEST_CHOICE:
+    is_literal = array.op == "stack" and all(item.op == "const" for item in array.args)
+    if array.op == "stack" and at.op != "const" and len(array.args) <= (SHORT_LOOP if is_literal else LONGEST_CHOICE):
         return pick(b, at, array.args)
     return None
 

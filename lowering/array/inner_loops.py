@@ -12,9 +12,11 @@ from ikun.lowering.analysis.forms import (
     carries_much,
     evaluated,
     is_for_host,
+    is_parallel_scan,
     is_short,
     is_small_sort,
     is_window,
+    reads_scan_from_end,
     same_sort,
     within,
 )
@@ -173,7 +175,8 @@ class InnerLoops:
             # The elements of a loop that will be split become a map.
             stand_in = self.elements(loop) if loop in self.split else loop
             for node, need in self.placement.body(stand_in).inside.items():
-                site = _Site((*around.loops, stand_in), around.sure and need > Need.MAYBE)
+                is_sure = need is Need.ALWAYS or (need > Need.MAYBE and self.placement.checks_itself(node))
+                site = _Site((*around.loops, stand_in), around.sure and is_sure)
                 if self._is_candidate(node):
                     sites[node].append(site)
                 if node.bound and (node, site) not in seen:
@@ -209,7 +212,7 @@ class InnerLoops:
         (fold, site), places = sites[0], {(node, site.loops[0]) for node, site in sites}
         if len(places) > 1 or fold.op != "reduce":
             return False
-        if needed := demand(self.b, self.placement, site.loops[0], fold, self.own(fold)):
+        if needed := demand(self.b, self.placement, site.loops[0], fold, self.own(fold), exact=True):
             self.masks[fold] = needed
         return bool(needed)
 
@@ -228,7 +231,12 @@ class InnerLoops:
         if len(users) > 1 and not first.shape:
             return _SHARED
         if self._scan_under(first):
-            fits = (self._is_only_loop(node, site) or self._stays_in_cache(node, site) for node, site in sites)
+            if all(self._is_only_loop(node, site) and self._is_mirrored(node, site) for node, site in sites):
+                return None
+            fits = (
+                (self._is_only_loop(node, site) and self._is_in_step(node)) or self._stays_in_cache(node, site)
+                for node, site in sites
+            )
             return None if all(fits) else _NESTED
         if first.op == "reduce" and any(self._is_left_to_elements(node, site) for node, site in sites):
             return _IN_AN_ARM
@@ -265,7 +273,12 @@ class InnerLoops:
         others = [node for node in inside if node.bound and node.op not in ("tabulate", "reduce")]
         innermost, own = site.is_in_maps and site.loops[-1].args[1].op != "tabulate", self._scan_under(read)
         assert own
-        return innermost and self._is_in_step(read) and all(each is own or same_sort(each, own) for each in others)
+        return innermost and all(each is own or same_sort(each, own) for each in others)
+
+    def _is_mirrored(self, read: Node, site: _Site) -> bool:
+        """Whether a parallel scan along a map's rows is read backwards, so that its kernel can write backwards."""
+        is_parallel = self._target.gpu and is_parallel_scan(whole_of(read.args[0]))
+        return is_parallel and reads_scan_from_end(read, site.loops[-1].args[0])
 
     def _needs_own_kernel(self, fold: Node, site: _Site) -> bool:
         if site.is_in_maps:

@@ -3,6 +3,7 @@
 import math
 
 from ikun.lowering.analysis.forms import is_rounded
+from ikun.lowering.analysis.offsets import divided, exactly_over
 from ikun.lowering.analysis.ranges import OPPOSITE
 from ikun.lowering.array.rewrite import Rewriter, Rules
 from ikun.model.ir.node import MATHS, PRIMITIVES, Node, Table, cast_target
@@ -191,3 +192,19 @@ def _shift_and_mask(rw: Rewriter, node: Node) -> Node | None:
         return None
     op, operand = ("shr", exponent) if node.op == "floordiv" else ("bit_and", (1 << exponent) - 1)
     return rw.b.prim(op, node.args[0], rw.b.const(operand, node.dtype))
+
+
+@STRENGTH.on("quotient remainder", "divide once")
+def _divide_once(rw: Rewriter, node: Node) -> Node | None:
+    """However an index is taken apart into axes, each part has one spelling, with the fewest divisions."""
+    b, (dividend, divisor) = rw.b, node.args
+    if dividend.op not in ("quotient", "remainder") or divisor.free or node.dtype is not I64 or dividend.args[1].free:
+        return None
+    whole, first = dividend.args
+    if dividend.op == "quotient":
+        fits = node.op == "quotient" and rw.ranges.interval(b.prim("mul", first, divisor)).exact
+        return divided(b, dividend, divisor) if fits else None
+    if not (rest := exactly_over(Polynomial.of(first), Polynomial.of(divisor))):
+        return None
+    inner = b.prim(node.op, whole, divisor)
+    return inner if node.op == "remainder" else b.prim("remainder", inner, rest.build(b))

@@ -9,7 +9,7 @@ from ikun.lowering.choice.prediction import Prediction, Work, predict
 from ikun.model.ir import size_expr as h
 
 _POINTS, _SHORT, _LONG = 26, 2, 20  # powers of two: a nest's size when it is ranked, and an axis's extremes
-_MOST_VARIED, _MIDDLING = 4, 1024
+_POINTS_OF_PRODUCTS, _MOST_VARIED, _MIDDLING = 36, 4, 1024
 _LATER = 1.02  # of two that the model cannot tell apart, the earlier in the table wins
 _UNHINTED = 4  # one that ignores the user's hints must be this much faster, and then there is a warning
 _WORTH_A_KERNEL = 1.12  # a further kernel in the source must save this much at some size
@@ -68,6 +68,8 @@ def probes(extents: Iterable[h.Expr]) -> list[Evaluate]:
     leaves = (leaf for extent in extents for leaf in h.leaves(extent) if isinstance(leaf, h.Variable))
     sizes = list(dict.fromkeys(leaves))
     shapes = [dict.fromkeys(sizes, 1 << _POINTS // max(len(sizes), 1))]
+    if len(sizes) > 2:  # the arrays of such a nest may each lack an axis, as those of a product do
+        shapes.append(dict.fromkeys(sizes, 1 << _POINTS_OF_PRODUCTS // len(sizes)))
     for varied in sizes[-_MOST_VARIED:]:
         for power in (_SHORT, _LONG) if len(sizes) > 1 else (_POINTS // 2,):
             shapes.append(dict.fromkeys(sizes, 1 << (_POINTS - power) // max(len(sizes) - 1, 1)) | {varied: 1 << power})

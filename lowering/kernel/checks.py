@@ -149,6 +149,10 @@ def conversion_of_pack(op: Op) -> bool:
     return elements in ({F32, F8E4M3}, {F32, F8E5M2}) and op.operands[2].type is SMALL
 
 
+def division(op: Op) -> bool:
+    return _offsets(*op.operands[:2]) and op.operands[2].type is I64 and _gives(op, INDEX)
+
+
 def udot(op: Op) -> bool:
     a, at_a, b, at_b, width, total = op.operands
     arrays = _element(a, "local") is U8 and _element(b, "local") is U8

@@ -120,6 +120,12 @@ OPS: dict[str, Definition] = {
         reads=(1,),
         writes=(0,),
     ),
+    "divide_by": Definition(
+        "dividend divisor reciprocal",
+        "The quotient of two indices, by multiplying. The host gives `2^62 / divisor`, rounded up.",
+        checks.division,
+        speculatable=True,
+    ),
     "udot": Definition(
         "a at_a b at_b width total", "`total` plus the dot product of two runs of bytes.", checks.udot, reads=(0, 2)
     ),

@@ -1,5 +1,7 @@
 """No shape of an array leaves most of the device idle, or has a loop run again for each element that reads it."""
 
+import re
+
 import pytest
 
 import ikun
@@ -59,7 +61,9 @@ SHAPES = {
 @pytest.mark.parametrize("target", ["cuda", "metal"])
 def test_large_arrays_of_any_shape_fill_the_device(target, shape, r, c):
     found = launches(subject(SHAPES[shape]), target=target, r=r, c=c)
-    reading = [each for each in found if {"a", "k", "b"} & set(each.buffers) and "offsets" not in each.entry]
+    reading = [
+        each for each in found if {"a", "k", "b"} & set(each.buffers) and not re.search("offsets|finish", each.entry)
+    ]
     assert min(each.threads for each in reading) >= 1 << 16
 
 
@@ -69,8 +73,8 @@ def test_few_long_rows_and_few_long_columns(shape):
     agrees(subject(SHAPES[shape]), *sizes, {"r": 1, "c": 1}, {"r": 33, "c": 70})
 
 
-def test_a_split_row_takes_a_launch_for_each_fold_and_one_to_write():
-    assert len(trace(subject(SHAPES["softmax"]), r=3, c=150_004)) == 3
+def test_a_split_row_takes_a_launch_for_its_folds_and_one_to_write():
+    assert len(trace(subject(SHAPES["softmax"]), r=3, c=150_004)) == 2
     assert len(trace(subject(SHAPES["softmax"]), r=3000, c=150_004)) == 1
 
 

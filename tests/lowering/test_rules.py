@@ -34,6 +34,7 @@ CASES = {
     "rounded already": "f16(-f16(x))",
     "cast of a widening": "f32(i32(b))",
     "collect terms": "iota(n) + 1 - 1",
+    "divide once": "tabulate(lambda i: i32(i // 3 // 5), n)",
     "exact reciprocal": "x / 4",
     "shift and mask": "k // 8 + k % 8",
     "fuse map": "exp(x) + x",

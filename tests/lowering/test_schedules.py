@@ -100,7 +100,7 @@ def test_more_folds_than_shared_memory_has_room_for(fold):
 
 
 def test_a_row_too_long_for_registers_is_streamed():
-    assert schedules(subject(SOFTMAX), r=9, c=100_000) == ["streamed row"]
+    assert schedules(subject(SOFTMAX), r=9, c=100_000) == ["streamed row, one pass"]
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,7 @@ def test_whole_array_schedules_at_awkward_sizes(body):
         {"rows": f"map(lambda row: reduce({LAST}, 9.0, row, associative=True), a)"},
         {"sums": "sum(a)", "where": "argmin(a)", "centred": "a - amax(a)"},
         {"down": "scan(add, 0.0, a)", "along": "map(lambda row: scan(max, 0.0, row) + row, a)"},
+        {"across": "sum(a, 1)", "down": "sum(a)"},
         {"across": "amax(a, 1)", "down": "mean(a * a)", "halves": "sum(h)"},
         {"scaled": "a / (sum(a * a, 1) + 1)[:, None]", "down": "sum(a / (sum(a * a, 1) + 1)[:, None])"},
         {"decayed": "scan(lambda s, row: s * 0.5 + row, 0.0, a)"},

@@ -11,6 +11,7 @@ A fold of a whole array is one row. Nothing here says whether threads lie along 
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ from ikun.lowering.analysis.forms import (
 from ikun.lowering.analysis.offsets import flat_offset, stride, unflatten, volume
 from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.array.demand import demand
-from ikun.lowering.array.rewrite import replaced
+from ikun.lowering.array.one_pass import OnePass, RunningMaximum
+from ikun.lowering.array.rewrite import replace, replaced
 from ikun.lowering.schedule.analysis.domain import Domain, flat_indices, opened
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
@@ -52,7 +54,8 @@ class Loops:
         inside = list(within(placement, self.outermost))
         self.scratch, self.folds = list(filter(takes_scratch, inside)), list(filter(is_long_fold, inside))
         self.long = [node for node in self.outermost if any(map(is_long, within(placement, [node])))]
-        self.row_axes = self._axes_of(self.long)
+        self.row_axes = self._axes_of(self.long or self.outermost)
+        self.has_rows = bool(self.folds) or len(self.row_axes) < len(self.variables)
 
     def _axes_of(self, loops: Sequence[Node]) -> tuple[int, ...]:
         """A loop that depends on none is left to the threads, since only they can tell whether it is needed."""
@@ -130,7 +133,9 @@ class Rows(Domain):
     def __init__(self, job: Job, loops: Sequence[Loops], whole: Sequence[Node] | None = None) -> None:
         """`loops` are those of the job's writes, or none if there is one row; then `whole` are its folds."""
         self.host = host = job.host
-        leader = next((each for each in loops if each.long), None)
+        leader = next((each for each in loops if each.long), None) or next(
+            (each for each in loops if each.outermost), None
+        )
         self.job, self.extents, host.b.origins = job, leader.row_shape if leader else (), job.origins
         self.var, self.indices = flat_indices(host, self.extents)
         self.count = host.count(self.extents)
@@ -140,13 +145,20 @@ class Rows(Domain):
         down = [write for write, own in zip(job.writes, loops) if leader and crosses(leader, own)]
         for at, write in enumerate(job.writes):
             if write not in down:
-                self._place(write, (loops[at] if loops[at].long else leader).row_axes if leader else ())
+                self._place(
+                    write,
+                    (loops[at] if loops[at].long or (loops[at].outermost and not leader.long) else leader).row_axes
+                    if leader
+                    else (),
+                )
         self.down = Domain(job._replace(writes=down)) if down else None
         self.crossed: list[Node] = []  # what each fold down the columns takes from a row
         if self.down:
             column = {self.down.var: self.column(self.down.var.extent)}
             self.crossed = [host.substitute(f.args[2], {f.args[0]: self.var, **column}) for f in self.down.folds]
         self._forced = list(whole or ())
+        self.one_pass: OnePass | None = None
+        self.maxima: dict[Node, RunningMaximum] = {}  # for each fold that rescales its sums: the plain folds behind it
         self._find_folds()
         self._skip_unneeded_rounds()
 
@@ -176,10 +188,14 @@ class Rows(Domain):
         b, placement = self.host.b, self.host.placement
         if self.vectors or self.down or len({fold.depth for fold in self.folds}) != 1:
             return
-        changed, everything = dict[Node, Node](), b.stack([b.force(each) for each in self.elements])
+        changed, everything = dict[Node, Node](), b.stack(self.elements)
         for fold in (each for each in self.folds if each.op == "reduce" and not self.is_sure(each)):
             own, init, element = fold.args
-            if self.length(own) is None and placement.safe(init) and (needed := demand(b, placement, everything, fold)):
+            if (
+                self.length(own) is None
+                and placement.safe(init)
+                and (needed := demand(b, placement, everything, fold, exact=True))
+            ):
                 var, b.origins = b.var(b.choose(needed, own.extent, b.zero)), fold.origins
                 changed[fold] = b.reduce(fold.attr, var, init, self.host.substitute(element, {own: var}))
         if changed:
@@ -200,6 +216,18 @@ class Rows(Domain):
         self._forced = [*(fold for fold in self._forced if fold not in replacements), *replacements.values()]
         self._find_folds()
 
+    def in_one_pass(self) -> "Rows | None":
+        """These rows, with the folds that read earlier ones made to run beside them, if that can be."""
+        b, extents = self.host.b, {fold.args[0].extent for fold in self.folds}
+        if self.down or len(extents) != 1 or self.folds[0].depth == self.folds[-1].depth or not self.is_regular:
+            return None
+        if not (found := OnePass.of(b, self.host.placement, self.folds)):
+            return None
+        other, parts = copy(self), {old: new for each in found.maxima for old, new in each.merged().items()}
+        other.one_pass, other.maxima = found, {parts[each.fold].args[0]: each for each in found.maxima}
+        other.rewrite(dict(zip(found.results, replace(b, list(found.results.values()), parts))))
+        return other
+
     def is_sure(self, node: Node) -> bool:
         return self.nodes[node] is Need.ALWAYS or self.host.placement.safe(node)
 
@@ -217,7 +245,7 @@ class Rows(Domain):
         """Whether a row is nothing but those folds, of lengths that the host knows, and short expressions."""
         others = within(self.host.placement, [node for node in self.nodes if node not in self.folds])
         known = all(self.length(each.var) is not None for each in self.passes)
-        return bool(self.folds) and self.is_uniform and known and not any(map(is_long, others))
+        return self.is_uniform and known and not any(map(is_long, others))
 
     @property
     def passes(self) -> list[Pass]:
@@ -265,7 +293,7 @@ class Rows(Domain):
         return starts[0] if alike and all(each.var not in atom.free for atom in starts[0].atoms) else None
 
 
-def row_values(placement: Placement, each: Pass, known: Known) -> list[Node]:
+def row_values(placement: Placement, each: Pass, known: Known, with_indices: bool) -> list[Node]:
     """The largest parts of a pass that are the same for all its elements, take some work, and cannot fail."""
     nodes = evaluated(placement, each.roots, known)
     harmless, costly = set[Node](), set[Node]()
@@ -273,12 +301,18 @@ def row_values(placement: Placement, each: Pass, known: Known) -> list[Node]:
         is_pure = node.op in PRIMITIVES and node.op not in ("quotient", "remainder")
         if (is_pure and all(arg in harmless or arg not in nodes for arg in node.args)) or placement.safe(node):
             harmless.add(node)
-        if operations(node) > 1 or is_loop(node) or not costly.isdisjoint(node.args):
+        if (
+            operations(node) > 1
+            or node.op in ("quotient", "remainder")
+            or is_loop(node)
+            or not costly.isdisjoint(node.args)
+        ):
             costly.add(node)
     found: dict[Node, None] = {}
 
     def stop(node: Node) -> bool:
-        if node in harmless and node in costly and not node.shape and not is_loop(node) and node.dtype is not I64:
+        is_value = node.dtype is not I64 and not is_loop(node)
+        if node in harmless and node in costly and not node.shape and (is_value or (with_indices and not node.bound)):
             found[node] = None
         return node in found or known(node)
 

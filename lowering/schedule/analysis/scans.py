@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import is_element
-from ikun.lowering.analysis.forms import evaluated, is_long, is_parallel_scan, streamed_scan
+from ikun.lowering.analysis.forms import evaluated, is_long, is_parallel_scan, reads_scan_from_end, streamed_scan
 from ikun.lowering.analysis.placement import Need, outside
 from ikun.lowering.array.fuse import unfiltered
+from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.schedule.analysis.domain import Domain, opened
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.thread_codegen import may_not_end
@@ -26,6 +27,7 @@ class Scan(NamedTuple):
     kept: str | None = None  # for a filter: the buffer for how many were kept
     rows: Domain | None = None  # if each of those has a scan of its own
     folds: Sequence[Node] = ()  # if the elements are those of these folds, and are not written
+    is_mirrored: bool = False  # whether the element for `var` is written that far from the end
 
     def tile_count(self, along: h.Expr) -> h.Expr:
         return h.product(self.rows.count if self.rows else 1, along)
@@ -37,10 +39,14 @@ def scan_of(host: PlanBuilder, rows: Sequence[Node]) -> Scan | None:
         return None
     var = host.b.var(rows[0].shape[0])
     elements = [opened(host, row, [var]) for row in rows]
+    nodes = evaluated(host.placement, elements, lambda node: var not in node.free) if host.target.gpu else ()
+    mirrors = [node.args[1] for node in nodes if reads_scan_from_end(node, var) and not host.has(node.args[0])]
+    if mirrors:
+        elements = replaced(host.b, elements, {var: mirrors[0]} | dict.fromkeys(mirrors, var))
     found = streamed_scan(host.placement, elements, var, host.has)
     if not found or not is_parallel_scan(found[0]) or may_not_end(host, [found[0], *elements]):
         return None
-    return Scan(found[0], var, elements, found[1])
+    return Scan(found[0], var, elements, found[1], is_mirrored=bool(mirrors))
 
 
 def filter_of(host: PlanBuilder, vectors: Sequence[Node]) -> Scan | None:

@@ -52,7 +52,8 @@ class Traffic:
                 self._accesses.append(self._access(stored.buffer, node, times)._replace(sweep=sweep, reuse=reuse(node)))
                 if reuse(node) > 1:
                     continue
-            count = 1 if is_element(node) and node not in self.narrow else operations(node) * (node.dtype is not I64)
+            count = 1 if is_element(node) and node not in self.narrow else operations(node)
+            count *= node.dtype is not I64 or (bool(self.narrow) and count > 1)
             self._operations[times, node.free.isdisjoint(self._axes[-1])] += count
         for (array, target), indices in stores:
             element = host.b.index(array, *indices)

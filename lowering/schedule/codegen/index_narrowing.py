@@ -13,7 +13,7 @@ from ikun.model.ir.scalars import I64
 # Schedules step past the end of an axis by up to a grid's worth of elements.
 _LIMIT = (1 << 31) - (1 << 26)
 _LARGEST_NUMBER, _LARGEST_FACTOR = 1 << 24, 1 << 12
-_ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "min", "max", "quotient", "remainder", "select", "if"})
+_ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "min", "max", "quotient", "remainder", "mod", "select", "if"})
 
 
 class Narrowing:
@@ -104,7 +104,9 @@ class Narrowing:
             case "quotient":
                 divisor = Polynomial.of(node.args[1])
                 bound = _over(args[0], divisor) if divisor == args[1] else args[0]
-            case "remainder":
+            case "mod" if self._host.placement.ranges.interval(node.args[1]).low < 0:
+                return None
+            case "remainder" | "mod":
                 bound = args[1]
             case _:
                 monomials = [*args[0].terms, *args[1].terms]

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ikun.lowering.kernel.builder import KernelBuilder
-from ikun.lowering.kernel.ir import INDEX, Entry, Kernel, Pointer, Value
+from ikun.lowering.kernel.builder import KernelBuilder, Operand
+from ikun.lowering.kernel.ir import INDEX, SMALL, Entry, Kernel, Pointer, Value
 from ikun.lowering.kernel.limits import shared_bytes
 from ikun.lowering.kernel.names import stem
 from ikun.lowering.plan import Launch, Record, Variant
@@ -15,6 +15,9 @@ from ikun.lowering.schedule.codegen.plan_builder import Names, PlanBuilder, Stor
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Mark, MarkKind, Node
 from ikun.model.ir.scalars import I32, I64, Scalar
+
+_RECIPROCAL = 1 << 62
+_ON_HOST = {"add": "add", "sub": "sub", "mul": "mul", "min": "min", "max": "max", "quotient": "floordiv"}
 
 
 class Write(NamedTuple):
@@ -83,6 +86,7 @@ class KernelWriter(KernelBuilder):
         self._pointers: dict[str, Value] = {}
         self._fields: dict[tuple[h.Expr, Scalar], str] = {}
         self._field_names = Names()
+        self._on_host: dict[Value, h.Expr] = {}  # the indices that the host can compute too
 
     def pointer(self, buffer: str, write: bool = False) -> Value:
         buffer = self.host.resident(buffer)
@@ -99,7 +103,38 @@ class KernelWriter(KernelBuilder):
         key = (value, I64 if dtype is INDEX else dtype)
         if key not in self._fields:
             self._fields[key] = self._field_names.fresh(value.name if isinstance(value, h.Variable) else hint)
-        return self.once("load_info", dtype, self._fields[key], self._fields[key])
+        passed = self.once("load_info", dtype, self._fields[key], self._fields[key])
+        if dtype is INDEX:
+            self._on_host[passed] = value
+        return passed
+
+    def prim(self, op: str, *operands: Operand, name: str = "", attr: Any = None) -> Value:
+        """A GPU takes some twenty instructions to divide by a size, and three to multiply by its reciprocal."""
+        known = [self._host_value(operand) for operand in operands] if self.host.target.gpu else [None]
+        is_index = all(isinstance(each, int) or each.type in (INDEX, SMALL) for each in operands)
+        if op == "mod" and is_index and isinstance(known[-1], h.Variable | h.Call):
+            dividend, divisor = operands
+            is_negative = self.prim("lt", dividend, 0, name="negative")
+            mirrored = self.prim("select", is_negative, self.prim("sub", -1, dividend), dividend)
+            rest = self.prim("remainder", mirrored, divisor, name="rest")
+            return self.prim(
+                "select", is_negative, self.prim("sub", self.prim("sub", divisor, 1), rest), rest, name=name
+            )
+        if op in ("quotient", "remainder") and is_index and isinstance(known[-1], h.Variable | h.Call):
+            dividend, divisor = operands
+            reciprocal = self.info(h.ceil_div(_RECIPROCAL, h.largest(known[-1], 1)), I64, _reciprocal_name(known[-1]))
+            quotient = self.make("divide_by", INDEX, dividend, divisor, reciprocal, name=name * (op == "quotient"))
+            return quotient if op == "quotient" else self.prim("sub", dividend, self.mul(quotient, divisor), name=name)
+        result = super().prim(op, *operands, name=name, attr=attr)
+        args = [each for each in known if each is not None]
+        if op in _ON_HOST and result.type is INDEX and len(args) == 2 and (op != "quotient" or args[1] != 0):
+            self._on_host[result] = h.call(_ON_HOST[op], *args)
+        return result
+
+    def _host_value(self, operand: Operand) -> h.Expr | None:
+        if isinstance(number := self.number(operand), int):
+            return number
+        return self._on_host.get(operand) if isinstance(operand, Value) else None
 
     def needs_alignment(self, buffer: str) -> None:
         if self.host.buffers[buffer].role == "input" and self.host.place == "device":
@@ -177,3 +212,7 @@ class KernelWriter(KernelBuilder):
 
 def _is_written(pointer: Value) -> bool:
     return isinstance(pointer.type, Pointer) and pointer.type.writable
+
+
+def _reciprocal_name(divisor: h.Expr) -> str:
+    return "_".join(["over", *dict.fromkeys(leaf.name for leaf in h.leaves(divisor) if isinstance(leaf, h.Variable))])

@@ -30,7 +30,7 @@ PERIODIC = {
     "bit_xor": operator.xor,
 }
 _ZERO = Polynomial.constant(0)
-_MOST_PACKS = 12  # beyond this many, the registers cost more than the wide loads gain
+_MOST_PACKS = 20  # beyond this many, the registers cost more than the wide loads gain
 _LONGEST_SPAN, _MOST_SPAN_BYTES, _DEEPEST_GUARD = 64, 128, 4
 
 Guards = tuple[tuple[Node, bool], ...]
@@ -50,7 +50,12 @@ class Span(NamedTuple):
     start: Polynomial  # the offset, less the unrolled variables and the constant
     picks: dict[Node, Polynomial]  # for each load, the part of its offset that is known once unrolled
     guards: Guards
+    rounds: tuple[Node, ...] = ()  # unrolled variables for each of whose values there is such a span
     extents: tuple[Extent, Extent] | None = None  # for the wide and the narrow entry point, unless it is just a vector
+
+    @property
+    def copies(self) -> int:
+        return prod(int(var.extent.attr) for var in self.rounds)
 
 
 class _Way(NamedTuple):
@@ -106,15 +111,34 @@ class Spans:
         alike: dict[object, Span] = {}
         for load, (guards, unrolled) in reversed(list(self._loads())):
             offset, buffer = flat_offset(host.b, *subscripts(load)), host.where(subscripts(load)[0]).buffer
-            static = _terms(offset, lambda atom: atom in unrolled or self._moves(atom))  # noqa: B023
-            if static.terms and all(
-                self._is_uniform(a) and a.free.isdisjoint(unrolled) for a in (offset - static).atoms
-            ):
-                start = offset - _terms(offset, unrolled.__contains__) - offset.offset
-                key = buffer, frozenset(start.terms.items()), offset.offset // (_LONGEST_SPAN if dense else 1), guards
-                alike.setdefault(key, Span(buffer, start, {}, guards or ())).picks[load] = static + offset.offset
+            near = {
+                var
+                for var in unrolled
+                if abs(offset.split(var)[0].value or _LONGEST_SPAN) * var.extent.attr <= _LONGEST_SPAN
+            }
+            others = (offset - _terms(offset, near.__contains__)).atoms
+            near = {
+                var
+                for var in near
+                if all(var not in each.free for each in (*others, *(cond for cond, _ in guards or ())))
+            }
+            static = _terms(offset, near.__contains__) + _terms(offset, self._moves)
+            if static.terms and all(map(self._is_uniform, (offset - static).atoms)):
+                start, rounds = (
+                    offset - _terms(offset, near.__contains__) - offset.offset,
+                    tuple(sorted(unrolled - near, key=hash)),
+                )
+                key = (
+                    buffer,
+                    frozenset(start.terms.items()),
+                    offset.offset // (_LONGEST_SPAN if dense else 1),
+                    guards,
+                    rounds,
+                )
+                span = alike.setdefault(key, Span(buffer, start, {}, guards or (), rounds))
+                span.picks[load] = static + offset.offset
         for span in alike.values():
-            if len(self.found) < _MOST_PACKS:
+            if sum(each.copies for each in (*self.found, span)) <= _MOST_PACKS:
                 self._adopt(span)
         rest = self.evaluated(load for span in self.found for load in span.picks) if width > 1 else {}
         self.rely([], filter(self.is_division, within(host.placement, rest)))
@@ -237,13 +261,16 @@ class Spans:
             sweep.add(root, _Way((), frozenset()))
         for node, ways in sweep:
             guards = {way.guards for way in ways}
-            unrolled = node.free & frozenset[Node]().union(*(way.unrolled for way in ways))
-            way = _Way(() if () in guards else guards.pop() if len(guards) == 1 else None, unrolled)
-            if self._is_given(node) or (self.var not in node.free and not unrolled):
+            only = () if () in guards else guards.pop() if len(guards) == 1 else None
+            used = node.free.union(*(cond.free for cond, _ in only or ()))
+            way = _Way(only, unrolled := used & frozenset[Node]().union(*(way.unrolled for way in ways)))
+            if self._is_given(node) or (self.var not in node.free and unrolled.isdisjoint(node.free)):
                 continue
             if is_element(node) and self.host.has(subscripts(node)[0]):
-                if placement.safe(node) or way.guards is not None:
-                    yield node, way._replace(guards=()) if placement.safe(node) else way
+                if placement.safe(node):
+                    yield node, _Way((), unrolled & node.free)
+                elif way.guards is not None and unrolled <= node.free:
+                    yield node, way
             elif self._dense and node.op == "reduce" and is_short(node) and is_straight(placement, node):
                 if node.args[0].extent.attr:
                     sweep.add(node.args[2], way._replace(unrolled=unrolled | {node.args[0]}))
@@ -256,7 +283,7 @@ class Spans:
         if not self._dense or choice.op not in ("if", "guard") or way.guards is None:
             return None
         cond = choice.args[0]
-        is_plain = len(way.guards) < _DEEPEST_GUARD and not cond.depth and cond.free.isdisjoint(way.unrolled)
+        is_plain = len(way.guards) < _DEEPEST_GUARD and not cond.depth
         return (*way.guards, (cond, arm is choice.args[1])) if is_plain and self._boundaries(cond) is not None else None
 
     def _adopt(self, span: Span) -> None:

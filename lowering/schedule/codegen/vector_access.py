@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 
 from ikun.lowering.analysis.cost import is_element
-from ikun.lowering.analysis.forms import evaluated, is_loop, is_straight
+from ikun.lowering.analysis.forms import evaluated, is_long, is_loop, is_straight, within
 from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
@@ -29,7 +29,7 @@ def natural_width(host: PlanBuilder, passes: Iterable[tuple[Node, Sequence[Node]
     buffers, least = [write.target.buffer for write in writes], 1
     for var, roots in passes:
         nodes = evaluated(host.placement, roots, lambda node: var not in node.free)  # noqa: B023
-        for node in nodes:
+        for node in within(host.placement, (each for each in nodes if not is_long(each))):
             if is_element(node) and (stored := host.stored(subscripts(node)[0])):
                 is_packed = period(at := node.args[1]) and at.op in ("quotient", "shr")
                 if not is_packed and abs(stride(host.b, node, var) or 0) in range(1, _WIDEST_STRIDE + 1):
@@ -57,10 +57,10 @@ class Strip:
         self.spans = Spans(self.host, var, [], self._given.__contains__, 1, dense=False)
         self._divided: dict[Value, dict[Node, Value]] = {}
 
-    def widen(self, width: int) -> None:
+    def widen(self, width: int, dense: bool = False) -> None:
         """Settles on `width`, with wide accesses for the loads of consecutive elements."""
         if width > 1:
-            self.use(Spans(self.host, self.var, self.roots, self._given.__contains__, width, dense=False))
+            self.use(Spans(self.host, self.var, self.roots, self._given.__contains__, width, dense))
 
     def use(self, spans: Spans) -> None:
         """Gives the kernel the conditions under which those spans are right. Dense ones need whole strips."""
@@ -95,7 +95,11 @@ class Strip:
     @property
     def vectors(self) -> list[Node]:
         """The loads whose packs hold just their own elements."""
-        return [load for span in self.spans.found if not span.extents for load in span.picks]
+        return [load for span in self.spans.found if not span.extents and not span.rounds for load in span.picks]
+
+    @property
+    def has_only_vectors(self) -> bool:
+        return not any(span.extents or span.rounds or span.guards for span in self.spans.found)
 
     @property
     def is_light(self) -> bool:
@@ -107,7 +111,7 @@ class Strip:
         """Room for the loads of that many strips."""
         packs = dict[Node, Value]()
         for span in self.spans.found:
-            count = self.k.mul(strips, self.lanes_count, self._vectors(span))
+            count = self.k.mul(strips, self.lanes_count, self._vectors(span) * span.copies)
             array = self.k.local(self.host.buffers[span.buffer].element, count, f"{span.buffer}_pack")
             packs |= dict.fromkeys(span.picks, array)
         return packs
@@ -121,9 +125,12 @@ class Strip:
                 load = next(iter(span.picks))
                 k.origins = load.origins
                 with ExitStack() as guards:
+                    for var, name in zip(span.rounds, "pqrs" * len(span.rounds)):
+                        at = guards.enter_context(k.loop(name, 0, var.extent.attr, unroll="full"))
+                        guards.enter_context(code.scope({var: at}))
                     for cond, holds in span.guards:
                         guards.enter_context(code.when(code.value(cond) if holds else k.prim("not", code.value(cond))))
-                    self._fetch(span, load, packs[load], slot, count)
+                    self._fetch(span, load, packs[load], self._start(span, slot), count)
         k.origins = origins
         return packs
 
@@ -163,12 +170,19 @@ class Strip:
         at_first = self.spans.static(moving, {}, 0)
         start = code.index(span.start.build(self.host.b))
         start = k.add(start, self._by_width(*(each.origin - at_first for each in span.extents)))
-        slot, (_, length, access) = k.mul(slot, self._vectors(span)), map(self._by_width, *span.extents)
+        _, length, access = map(self._by_width, *span.extents)
         if all(each.length == each.access for each in span.extents):
             k.do("load_pack", pack, slot, source, start, access)
             return
         with k.loop("at", 0, length, access, unroll="full") as at:
             k.do("load_pack", pack, k.add(slot, at), source, k.add(start, at), access)
+
+    def _start(self, span: Span, slot: Operand) -> Value:
+        """Where the span of that strip, and of the present rounds, is in its array."""
+        k, number = self.k, self.k.const(0)
+        for var in span.rounds:
+            number = k.add(k.mul(number, var.extent.attr), self.code.index(var))
+        return k.mul(k.add(k.mul(slot, span.copies), k.mul(number, self.lanes_count)), self._vectors(span))
 
     def _vectors(self, span: Span) -> int:
         """How many times WIDTH a span's array has room for. The compiler drops what is not used."""
@@ -213,7 +227,7 @@ class Strip:
 
     def readers(self, packs: Packs, slot: Operand, lane: Value) -> dict[Node, Callable[[], Value]]:
         def read(span: Span, load: Node) -> Value:
-            k, place = self.k, self.k.mul(slot, self._vectors(span))
+            k, place = self.k, self._start(span, slot)
             origins, k.origins = k.origins, load.origins
             place = k.add(place, self._pick(span, load, lane) if span.extents else lane)
             field = self.host.where(subscripts(load)[0]).field

@@ -48,7 +48,7 @@ def elementwise(job: Job) -> Candidate:
     spans = Spans(
         host, domain.var, [] if is_serial and width == 1 else domain.elements, host.has, width, dense=width > 1
     )
-    if unroll or any(span.extents or span.guards for span in spans.found) or spans.conditions:
+    if unroll or any(span.extents or span.guards or span.rounds for span in spans.found) or spans.conditions:
         is_whole = spans.rely([(Polynomial.of(domain.var.extent), width)])
     else:
         is_whole = True

@@ -50,14 +50,19 @@ def _out_of_order(nest: Nest) -> str | None:
 
 
 def _shared_rows(nest: Nest) -> str | None:
-    if not any(each.folds or (each.long and len(each.row_axes) < len(each.variables)) for each in nest.loops):
-        return "it has no long fold"
+    if not any(each.has_rows for each in nest.loops):
+        return "it has no long fold, and none that several elements share"
     return "a loop in it might not end after a failed check" if may_not_end(nest.host, nest.rows.roots) else None
 
 
 def _by_rows(nest: Nest) -> Sequence[Candidate] | str:
     layouts = RowLayouts(nest.rows)
-    return [*layouts.along(), *layouts.across()] or "its rows do not fit registers beside their columns' folds"
+    one_pass = RowLayouts(merged).streamed() if (merged := nest.rows.in_one_pass()) else []
+    return [
+        *layouts.along(),
+        *layouts.across(),
+        *one_pass,
+    ] or "its rows do not fit registers beside their columns' folds"
 
 
 _TILES = (_one_shape, _no_scratch, _out_of_order)

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
-from ikun.lowering.analysis.forms import is_long_fold, is_loop
+from ikun.lowering.analysis.forms import SHORT_LOOP, is_long_fold, is_loop
 from ikun.lowering.analysis.offsets import unflatten, volume
 from ikun.lowering.choice.layout import Layout, Level
-from ikun.lowering.kernel.builder import Operand, scalar_of
+from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.domain import Domain, opened
 from ikun.lowering.schedule.analysis.rows import Output, Pass, Rows, row_values
@@ -32,6 +32,7 @@ from ikun.lowering.schedule.gpu.threads import THREADS, Threads, stride_over, st
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
+from ikun.model.ir.scalars import BOOL
 
 ROW, COLUMN = 0, 1
 MOST_LANES = 512
@@ -60,7 +61,7 @@ class Reduction(ThreadCodegen):
         self._own: Value | None = None  # which of a thread's rows is bound, if it has several
         self._live: Value | None = None
         self._cache: RegisterCache | None = None
-        self._cooperating = True
+        self._cooperating, self._folded = True, set[Node]()
         self._partials: Partials | None = None
         # With one row, the maps that need no fold are written in the first pass.
         self._beside = [] if rows.extents or not rows.folds else rows.vectors.get(self._later[0].var, [])
@@ -248,10 +249,11 @@ class Reduction(ThreadCodegen):
     ) -> None:
         """One pass over the row."""
         k, rows, cache, var, self._cooperating = self.k, self.rows, self._cache, each.var, False
+        self._folded.update(each.folds)
         self._later = [
             other
             for other in self._later
-            if not set(other.roots) <= set(each.roots) or (other.outputs and other.outputs is not each.outputs)
+            if (not self._folded.issuperset(other.folds) if other.folds else other.outputs is not each.outputs)
         ]
         k.origins = k.origins if folds else rows.job.origins
         self._hoist(each)
@@ -273,7 +275,9 @@ class Reduction(ThreadCodegen):
                 first = index if self.along else self._first
                 is_plain = folds and self.along and not each.outputs and not self._is_chunked
                 fetched = strip.fetch(first) if packs is None else packs
-                if not (is_plain and strip.fold_bytes(folds, list(totals), self._own, fetched)):  # type: ignore[arg-type]
+                if is_plain and strip.width > 1 and not rows.maxima.keys().isdisjoint(folds.nodes):  # type: ignore[union-attr]
+                    self._fold_by_vectors(strip, folds, list(totals), first, fetched)  # type: ignore[arg-type]
+                elif not (is_plain and strip.fold_bytes(folds, list(totals), self._own, fetched)):  # type: ignore[arg-type]
                     self._one_vector(strip, first, each.outputs, fetched, 0 if packs is None else slot, slot, element)
 
         def one(at: Value) -> None:
@@ -286,8 +290,13 @@ class Reduction(ThreadCodegen):
         count = self.index(var.extent) if k.narrowing.extent_fits(var.extent) else self.value(var.extent)
         if not self.along:
             strip.divide_once(self._first)
-        unroll = rows.job.hint("unrolled", range(1, 65)) if not self._is_chunked else None
-        unroll = unroll or (UNROLL if strip.is_light and self._has_one_row | (not self.along) else None)
+        unroll: Unroll = rows.job.hint("unrolled", range(1, 65)) if not self._is_chunked else None
+        is_brief = not rows.folds and var.extent.op == "const" and var.extent.attr <= SHORT_LOOP and not self.along
+        unroll = (
+            unroll
+            or ("full" if is_brief else None)
+            or (UNROLL if strip.is_light and self._has_one_row | (not self.along) else None)
+        )
         worker = k.add(k.mul(self.threads.digit(COLUMN, Level.BLOCK_Y), self.lanes), self.lane)
         workers = k.mul(self.threads.parts(COLUMN, Level.BLOCK_Y), self.lanes)
         if self._is_chunked:
@@ -303,6 +312,22 @@ class Reduction(ThreadCodegen):
             with strided(k, "k", count, worker, workers, in_order=in_order, unroll=unroll) as at:
                 step(at)
         self._cooperating = True
+
+    def _fold_by_vectors(self, strip: Strip, folds: Folds, totals: Values, first: Value, packs: Packs) -> None:
+        """Takes a vector's own maximum and its sums about that, so that the totals are rescaled once for all of it."""
+        values = []
+        with self.scope():
+            for node in folds.nodes:
+                running = self.rows.maxima.get(node)
+                for plain in [[running.fold], running.sums] if running else [[node]]:
+                    own = Folds(self, plain, strip.var)
+                    total = own.variables(name="vector_{}")
+                    with strip.lanes(first, packs):
+                        own.accumulate(total, own.element())
+                    values += own.load(total)
+                    own.define(own.load(total))
+                values += [self.k.const(True, BOOL)] * bool(running)
+        folds.accumulate(totals, values, self._own)
 
     def _in_chunks(
         self,
@@ -372,7 +397,7 @@ class Reduction(ThreadCodegen):
 
     def _hoist(self, each: Pass) -> None:
         """Computes before a pass what it needs of the row as a whole."""
-        nodes = row_values(self.placement, each, self.has)
+        nodes = row_values(self.placement, each, self.has, self._has_one_row)
         if self._has_one_row:
             self.evaluate(nodes)
             return

@@ -23,6 +23,7 @@ _SMALL_BLOCK = 128
 _VECTORS = 4  # for each thread of a row: enough loads in flight, and few enough registers
 _MOST_HELD = 64  # registers of a thread that may hold its part of a row
 _TINY = 16  # a run of lanes is too many for such a row
+_REPAIR = 8  # operations for each element, where folds are repaired
 _RAGGED_CHUNKS, _OWN_ROWS = 8, 4
 _FEWEST_ROWS = 16  # for a group that folds down columns: with fewer, its parts are as much memory as its rows
 _SHARED_BYTES = 16 << 10
@@ -64,11 +65,20 @@ class RowLayouts:
         rows = self.rows
         if not self.is_regular or rows.down or not rows.extents:
             return []
+        if not rows.folds:
+            layout, says = (
+                self._across(1, THREADS, 1, rest=Level.LOOP),
+                "a thread takes a column, whose elements share its short folds",
+            )
+            return [self._candidate("thread per column", [layout], lambda _: says, says)]
         width = self._width(along=False)
         carried = sum(each.dtype.working.bytes for fold in rows.folds for each in results_of(self.host.b, fold))
         while width > 1 and THREADS * width * carried > _SHARED_BYTES:
             width //= 2
         return [*self._held_across(width), self._streamed_across(width)]
+
+    def streamed(self) -> list[Candidate]:
+        return [self._streamed_along(self._width(along=True)), *self.across()[-1:]]
 
     def staged(self, stages: Sequence[Node]) -> Candidate:
         width = self._width(along=True)
@@ -103,13 +113,15 @@ class RowLayouts:
         most = 1 << most.bit_length() >> 1
         if not self.registers or most < width or not rows.extents:
             return []
-        usual = min(_VECTORS * max(width, _VECTORS), most)
+        usual = min(_VECTORS * max(width, _VECTORS), _MOST_HELD // 2, most)
         layouts = []
-        for held in dict.fromkeys([usual] if rows.down else [usual, most]):
-            fits = 1 if rows.down or held == most else h.call("le", length, MOST_LANES * held)
+        for longest in dict.fromkeys([usual] if rows.down else [usual, most]):
             for each in widths(width):
+                # Each load of one element takes a register of its own, so a thread holds fewer of them.
+                held = min(longest, _VECTORS**2) if each == 1 and longest != most and not rows.down else longest
+                fits = 1 if rows.down or held == most else h.call("le", length, MOST_LANES * held)
                 layout = self._held(
-                    each, held // each, 2 * WARP if held != usual else 8 if each > 1 and not rows.down else 16
+                    each, held // each, 2 * WARP if longest != usual else 8 if each > 1 and not rows.down else 16
                 )
                 layouts.append((self._looped(layout) if rows.down else layout)._replace(when=fits))
 
@@ -269,6 +281,8 @@ class RowLayouts:
         is_along, is_held = column.has(Level.THREAD_X), not column.has(Level.LOOP)
 
         def write() -> None:
+            if rows.one_pass:
+                rows.one_pass.report(self.host.log)
             job.hint("tiled", tiles)
             job.hint("vectorized", WIDTHS)
             Reduction(rows, layouts, suffix, stages).write_kernel(comment)
@@ -286,6 +300,12 @@ class RowLayouts:
             for each in layouts
         ]
         takes_hints = job.allows(tiled=tiles, vectorized=WIDTHS, unrolled=() if is_held else _UNROLLS)
+        if rows.one_pass:
+            name, plain = f"{name}, one pass", says
+
+            def says(layout: Layout) -> str:
+                return f"{plain(layout)}; the folds run side by side, and are repaired as they go"
+
         return Candidate(name, says, shown, self._work(layouts[0], is_held), write, when, takes_hints)
 
     def _work(self, layout: Layout, is_held: bool) -> Work:
@@ -304,7 +324,8 @@ class RowLayouts:
         threads = layout.parts(Level.THREAD_X, Level.THREAD_Y, Level.BLOCK_X, Level.BLOCK_Y)
         exchanges = h.product(threads, h.call("min", h.call("sub", sharing, 1), 5), 3 * len(rows.folds))
         launches = h.call("select", h.call("lt", 1, layout.grid[1]), 1 + len(rows.folds), 1 + bool(rows.down))
-        return traffic.work(launches, h.call("add", exchanges, h.product(threads, 20)))
+        repairs = h.product(rows.count, self.length, _REPAIR * bool(rows.one_pass))
+        return traffic.work(launches, h.joined("add", exchanges, h.product(threads, 20), repairs))
 
     def _width(self, along: bool) -> int:
         rows = self.rows

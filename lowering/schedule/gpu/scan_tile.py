@@ -11,11 +11,11 @@ from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.register_cache import RegisterCache, worth_keeping
 from ikun.lowering.schedule.codegen.spans import WIDTHS
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.codegen.vector_access import Sink, Strip, natural_width
+from ikun.lowering.schedule.codegen.vector_access import Packs, Sink, Strip, natural_width
 from ikun.lowering.schedule.gpu.threads import THREADS, widths
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Loop
+from ikun.model.ir.node import Loop, Node
 
 WARPS = THREADS // WARP
 _REGISTERS = 64  # of a thread, for its elements
@@ -33,6 +33,10 @@ def vectors_of(job: Job, scan: Scan, by_group: bool) -> tuple[int, int]:
     return width, max(1, min(2 if by_group else 32 // width, _REGISTERS // (width * max(values, 1))))
 
 
+def _sees_zeros(strip: Strip) -> bool:
+    return strip.has_only_vectors and strip.reads_only_packs
+
+
 class Tile:
     """One warp's run of elements."""
 
@@ -41,14 +45,12 @@ class Tile:
         self.job, self.scan, self.k = job, scan, KernelWriter(job, suffix)
         self.code = code = ThreadCodegen(self.k, [scan.node, *scan.elements, *scan.folds])
         self.folds = Folds(code, [scan.node], scan.var, by_position=True)
-        self._strip = Strip(code, scan.var, self.folds.elements)
         later = [scan.keep] if scan.keep else self.folds.elements
         self._later = [*later, *scan.elements] if writes else []
         self.width, self.chunks = vectors_of(job, scan, by_group)
         job.hint("vectorized", WIDTHS)
-        self._strip.widen(self.width)
+        self._strip = self._strip_of(self.folds.elements)
         if scan.rows:
-            self._strip.require_whole()
             self.k.narrowing.extent_fits(scan.rows.var.extent)
         self.k.narrowing.extent_fits(scan.var.extent)
         self.count = code.index(scan.var.extent)
@@ -64,6 +66,19 @@ class Tile:
         if scan.folds:
             self.outer = Folds(code, scan.folds, scan.var)
             self.results = self.outer.variables()
+
+    def _strip_of(self, roots: Sequence[Node], given: Sequence[Node] = ()) -> Strip:
+        strip, is_whole = Strip(self.code, self.scan.var, roots, given), bool(self.scan.rows) or self.scan.is_mirrored
+        strip.widen(self.width, dense=is_whole)
+        if is_whole:
+            strip.require_whole()
+        return strip
+
+    def _fetch(self, strip: Strip, first: Value, packs: Packs, slot: Operand = 0) -> None:
+        """Plain vectors are filled with zeros past the end. Other spans are not read there."""
+        left = self.k.prim("sub", self.count, first, name="left")
+        with self.code.when(None if strip.has_only_vectors else self.k.prim("gt", left, 0)):
+            strip.fetch(first, packs, slot, left if strip.has_only_vectors else None)
 
     def shapes(self, blocks: h.Expr, block: Sequence[h.Expr] = (THREADS,)) -> list[LaunchConfig]:
         elements = self.chunks * self.width
@@ -86,13 +101,13 @@ class Tile:
         k, folds, strip = self.k, self.folds, self._strip
         self._held = RegisterCache(self.code, self.scan.var, k.mul(k.constant("CHUNKS"), strip.lanes_count))
         packs = strip.declare(k.constant("CHUNKS"))
-        self._held.plan(folds.elements, self._later, packs)
+        self._held.plan(folds.elements, self._later, {load: packs[load] for load in strip.vectors})
         if packs:
             with self._chunks(start) as (_, first, slot):
-                strip.fetch(first, packs, slot, k.prim("sub", self.count, first))
+                self._fetch(strip, first, packs, slot)
         self._before, total = folds.locals(k.constant("CHUNKS"), "{}_before"), folds.variables(name="{}_in_warp")
         # Past the end a scan may make anything of zeros, but a filter must not count them.
-        self._fills_past_end = not self.scan.keep and strip.reads_only_packs and not self.scan.node.fallible
+        self._fills_past_end = not self.scan.keep and _sees_zeros(strip) and not self.scan.node.fallible
         with self._chunks(start) as (chunk, first, slot):
             own = folds.variables(name="own_{}")
             with strip.lanes(first, packs, slot, checked=not self._fills_past_end) as place:
@@ -107,22 +122,23 @@ class Tile:
         """Writes the run's results. The variables `carry` have the fold of all before it, and then of it too."""
         k, code, folds, scan = self.k, self.code, self.folds, self.scan
         self._held.plan([], [], {})
-        strip = Strip(code, scan.var, self._later, [*self._held.arrays, *scan.reads])
-        strip.widen(self.width)
+        strip = self._strip_of(self._later, [*self._held.arrays, *scan.reads])
         with self._chunks(start) as (chunk, first, slot):
             left = k.prim("sub", self.count, first, name="left")
             running = folds.variables(folds.load(carry), "running_{}")
             with code.when(k.prim("gt", self.lane, 0)):
                 folds.accumulate(running, folds.load(self._before, chunk))
-            sink, offset = (
-                None if scan.keep or scan.folds else Sink(strip, self.job.writes),
-                k.add(k.mul(row, self.count), first),
+            sink = None if scan.keep or scan.folds else Sink(strip, self.job.writes)
+            offset = k.add(
+                k.mul(row, self.count), k.prim("sub", left, strip.lanes_count) if scan.is_mirrored else first
             )
-            harmless = sink and sink.is_packed and strip.reads_only_packs and self._fills_past_end
+            harmless = sink and sink.is_packed and _sees_zeros(strip) and self._fills_past_end
             with code.when(live):
-                with strip.lanes(first, strip.fetch(first, count=left), checked=not harmless) as lane:
+                self._fetch(strip, first, packs := strip.declare())
+                with strip.lanes(first, packs, checked=not harmless) as lane:
                     self._held.recall(k.add(slot, lane))
-                    self._write_element(running, sink, offset, lane)
+                    place = k.prim("sub", k.prim("sub", strip.lanes_count, 1), lane) if scan.is_mirrored else lane
+                    self._write_element(running, sink, offset, place)
                 if sink:
                     sink.flush(offset, left)
             folds.store(carry, None, folds.shuffle("shuffle", folds.load(running), self._last_lane))

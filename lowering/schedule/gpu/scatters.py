@@ -1,26 +1,31 @@
 """A scatter's updates on a GPU: by atomics on device memory, or into bins in shared memory first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 
 from ikun.lowering.analysis import cost
+from ikun.lowering.analysis.forms import is_long
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Axis, Layout, Level
 from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.domain import flat_indices
+from ikun.lowering.schedule.analysis.nest import all_nodes, is_load
 from ikun.lowering.schedule.analysis.traffic import once_through
 from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
+from ikun.lowering.schedule.codegen.spans import Spans
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width, natural_width
-from ikun.lowering.schedule.gpu.threads import THREADS, stride_over, widths
+from ikun.lowering.schedule.gpu.threads import THREADS, Threads, stride_over, widths
 from ikun.lowering.schedule.host.ranking import choose
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.monoids import neutral_value
 from ikun.model.ir.node import Node, Scatter
 
+_CHUNKS = 8  # updates for each thread, whose loads are in flight together
 _UPDATES_FOR_EACH_BIN = 4  # with fewer, clearing and adding up a private bin costs more than it saves
 
 
@@ -41,6 +46,10 @@ class _Updates:
         self.dtype = element_of(self.target.pointer)
         self.combine = {"and": "bit_and", "or": "bit_or"}.get(update.combine, update.combine)
         self.k.narrowing.extent_fits(self.var.extent)
+        loads = (
+            each for each in all_nodes(host, [value, *at]) if is_load(host, each) and each.free <= {self.var, self.row}
+        )
+        self.ahead = [valid, *(load for load in loads if host.placement.safe(load))]  # what a thread may read early
         self.roots = [valid, host.b.guard(valid, value), *(host.b.guard(valid, index) for index in at)]
 
     def apply(self, make: Callable[[Value, Value], object], outer: int = 0) -> None:
@@ -57,9 +66,14 @@ class _Updates:
 def scatter(job: Job, node: Node) -> None:
     host, update = job.host, Scatter.of(node)
     count, work = host.count(var.extent for var in update.vars), once_through(job, [node])
-    layout = Layout((Axis.of("update", count, (Level.THREAD_X, THREADS if update.vars else 1), rest=Level.BLOCK_X),))
-    says = "a thread makes one update" + ", by an atomic on device memory" * update.atomic
-    candidates = [Candidate("direct scatter", lambda _: says, [layout], work, partial(_direct, job, node))]
+    is_plain = bool(update.vars) and not any(is_long(each) for each in host.placement.body(node).inside)
+    splits: list[tuple[Level, h.Expr]] = [
+        (Level.THREAD_X, THREADS if update.vars else 1),
+        (Level.REGISTER, _CHUNKS if is_plain else 1),
+    ]
+    layout = Layout((Axis.of("update", count, *splits, rest=Level.BLOCK_X),))
+    says = "neighbouring threads make neighbouring updates" + ", by atomics on device memory" * update.atomic
+    candidates = [Candidate("direct scatter", lambda _: says, [layout], work, partial(_direct, job, node, layout))]
     if update.atomic and update.combine != "set":
         room, outer = host.target.shared_bytes * 2 // 3 // max(node.dtype.bytes, 4), _own_rows(update)
         bins, updates = host.count(node.shape[outer:]), host.count(var.extent for var in update.vars[outer:])
@@ -69,7 +83,7 @@ def scatter(job: Job, node: Node) -> None:
         few = h.every(few, h.call("le", THREADS, updates) if outer else 1)
         width = natural_width(host, [(update.vars[-1], node.args[node.bound + 1 :])], []) if update.vars else 1
         blocks = h.clamp(h.ceil_div(count, THREADS * width), 1, host.target.resident_blocks // 2)
-        splits = (Level.VECTOR, width), (Level.THREAD_X, THREADS), (Level.BLOCK_X, blocks)
+        splits = [(Level.VECTOR, width), (Level.THREAD_X, THREADS), (Level.BLOCK_X, blocks)]
         private = "the bins are few, so a block collects its updates in shared memory first"
         layout = Layout((Axis.of("update", count, *splits, rest=Level.LOOP),))
         candidates.insert(
@@ -87,26 +101,34 @@ def _own_rows(update: Scatter) -> int:
     return sum(1 for _ in takewhile(lambda axis: axis[0] is axis[1] and axis[0].extent is axis[2], axes))
 
 
-def _direct(job: Job, node: Node) -> None:
+def _direct(job: Job, node: Node, layout: Layout) -> None:
+    """Neighbouring threads take neighbouring updates, which the memory system merges."""
     updates = _Updates(job, node)
-    k, update, target = updates.k, updates.update, updates.target
-    first = k.global_thread("i")
-    k.leave_if(k.prim("ge", first, updates.code.index(updates.var.extent)))
+    k, code, update, target = updates.k, updates.code, updates.update, updates.target
+    threads, strip, count = (
+        Threads(k, [layout]),
+        Strip(code, updates.var, updates.roots),
+        code.index(updates.var.extent),
+    )
+    chunks = threads.parts(0, Level.REGISTER)
+    strip.use(Spans(job.host, updates.var, [] if k.number(chunks) else updates.ahead, job.host.has, 1, dense=False))
 
     def make(offset: Value, value: Value) -> None:
         if update.atomic and update.vars:
             updates.atomic(target.pointer, offset, value)
         else:
-            updates.code.combine_into(target, offset, value, update.combine)
+            code.combine_into(target, offset, value, update.combine)
 
-    # One update for each thread keeps a row's updates adjacent, which the memory system merges.
-    with updates.code.scope({updates.var: first}):
+    @contextmanager
+    def each_update() -> Iterator[tuple[Value, Value]]:
+        with threads.chunks(0, "i") as (first, slot), code.when(k.prim("lt", first, count)):
+            yield first, slot
+
+    packs = strip.prefetch(chunks, each_update)
+    with each_update() as (first, slot), strip.lanes(first, packs, slot):
         updates.apply(make)
-    threads = THREADS if update.vars else 1
-    k.launch(
-        f"Updates {job.targets}: one update for each thread.",
-        [LaunchConfig([h.ceil_div(updates.count, threads)], [threads], threads)],
-    )
+    each = "one update" if k.number(chunks) else "CHUNKS updates"
+    k.launch(f"Updates {job.targets}: {each} for each thread.", threads.configs(THREADS))
 
 
 def _private(job: Job, node: Node, room: int, outer: int) -> None:

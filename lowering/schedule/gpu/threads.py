@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 from ikun.lowering.choice.layout import Layout, Level, Split
-from ikun.lowering.kernel.builder import Operand, scalar_of
+from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.vector_access import Strip
@@ -126,7 +126,7 @@ def strided(
     width: Operand = 1,
     *,
     in_order: bool,
-    unroll: int | None = None,
+    unroll: Unroll = None,
 ) -> Iterator[Value]:
     """Loops over one worker's part of `count` elements, `width` at a time.
 
@@ -147,7 +147,7 @@ def stride_over(
     worker: Value,
     workers: Value,
     in_order: bool,
-    unroll: int | None,
+    unroll: Unroll,
     each_strip: Callable[[Value], None],
     each_left: Callable[[Value], None],
 ) -> None:

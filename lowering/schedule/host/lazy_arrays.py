@@ -143,21 +143,16 @@ def _ends_with(array: Node) -> list[Node]:
 
 
 def surely_read(host: PlanBuilder, maps: Iterable[Node]) -> list[Node]:
-    """The stored maps that may fail, but that `maps` read in full whenever those have an element."""
+    """The sorts and stored maps that may fail, but that `maps` read in full whenever those have an element."""
     found, pending = dict[Node, None](), [node for node in maps if node.op == "tabulate" and node.depth]
     while pending:
         array = pending.pop()
         for node, need in host.placement.body(array).captured.items():
-            if (
-                node.op != "mark"
-                or node.attr.kind != "stored"
-                or need is not Need.ALWAYS
-                or node in found
-                or host.has(node)
-            ):
+            is_stored_map = node.op == "mark" and node.attr.kind == "stored" and node.args[0].op == "tabulate"
+            if not (is_stored_map or node.op == "sort") or need is not Need.ALWAYS or node in found or host.has(node):
                 continue
             others = (var.extent for var in round_variables(array) if var.extent not in _ends_with(node))
-            if node.args[0].op == "tabulate" and all(host.placement.ranges.at_least(extent, 1) for extent in others):
+            if all(host.placement.ranges.at_least(extent, 1) for extent in others):
                 found[node] = None
-                pending.append(node.args[0])
+                pending += node.args if is_stored_map else ()
     return list(found)

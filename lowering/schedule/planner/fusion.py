@@ -54,7 +54,7 @@ def _form(loops: Loops) -> object:
     if not host.target.gpu:
         return (leading, loops.rank < len(array.shape)) if loops.leads else (array.shape, loops.row_axes)
     if not loops.long:
-        return array.shape
+        return (array.shape, loops.row_axes) if loops.has_rows and not loops.leads else array.shape
     if products := _narrow_products(host, array):
         return array.shape, products  # each further product would make the tiles of all smaller
     lengths = frozenset(

@@ -10,6 +10,7 @@ LINES = [{"n": n} for n in (0, 1, 2, 5, 64, 515, 1028)]
 ACROSS = "a = 0.25 * (shift(x, -2, 1) + shift(x, 2, 1)) + 0.5 * (shift(x, -1, 1) + shift(x, 1, 1)) + x\n"
 SEPARABLE = ACROSS + "0.25 * (shift(a, -2, 0) + shift(a, 2, 0)) + 0.5 * (shift(a, -1, 0) + shift(a, 1, 0)) + a"
 WINDOW = "sum(tabulate(lambda a: sum(tabulate(lambda b: {}, 3)), 3))"
+PAIRED = "map(lambda r, s: map(lambda a, b: {'u': a.u + b.v, 'v': a.v - b.u}, r, s), x, shift(shift(x, 1, 1), -1, 0))"
 CLAMPED = "x[clamp(i + a - 1, 0, h - 1), clamp(j + b - 1, 0, w - 1)]"
 
 CASES = {
@@ -38,7 +39,7 @@ CASES = {
         {"dx": "shift(x, 1, 1) - shift(x, -1, 1)", "edge": "shift(x, 1, 0) > shift(x, -1, 0)"}, x="f32[h, w]"
     ),
     "records": graph(
-        "map(lambda r, s: map(lambda a, b: {'u': a.u + b.v, 'v': a.v - b.u}, r, s), x, shift(shift(x, 1, 1), -1, 0))",
+        node("Scheduled", text(PAIRED), candidate="stencil"),
         x="{u: f32, v: f32}[h, w]",
     ),
     "same axis twice": graph("a = shift(x, 1, 1) + x + shift(x, 1, 0)\nshift(a, -1, 1) * a", x="f32[h, w]"),

@@ -12,7 +12,7 @@ CASES = {
     "last two axes": graph("permute(x, 0, 2, 1)", x="bf16[p, h, w]"),
     "all reversed": graph("permute(x, 2, 1, 0) > 0", x="i16[h, p, w]"),
     "channels first": graph("f32(permute(x, 2, 0, 1)) / 255", x="u8[h, w, 3]"),
-    "channels last": graph("permute(x, 1, 2, 0)", x="f16[8, h, w]"),
+    "channels last": graph("permute(x, 1, 2, 0)", x="f16[24, h, w]"),
     "turned": graph("tabulate(lambda i, j: x[j, w - 1 - i], w, h)", x="f32[h, w]"),
     "records": graph("transpose(x)", x="{a: f32, b: i32}[h, w]"),
     "two outputs": graph({"a": "transpose(x) * z", "b": "transpose(x > 1)"}, x="f32[h, w]", z="f32[w, h]"),

@@ -80,7 +80,9 @@ def stencil(nest: Nest) -> list[Candidate] | str:
         reuse = dict[Node, float]()
         for group in groups:
             uses = sum(unrolled_work([read.load], nest.variables) for read in group.reads) * height * width
-            reuse |= dict.fromkeys((read.load for read in group.reads), max(uses / cell_words(group, height, width), 1))
+            # The cells beside a thread's own are its neighbours', and so are in the L1 cache.
+            cells = (height + group.rows.halo if group.has_rows else 1) * width
+            reuse |= dict.fromkeys((read.load for read in group.reads), max(uses / cells, 1))
         return tile_work(nest, taps.row, reuse)
 
     says = f"a thread loads the cells round {height} rows by {width} columns once, so neighbours share their loads"

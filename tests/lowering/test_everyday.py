@@ -1,0 +1,101 @@
+"""Kernels that nobody tuned for are within an error bound on real floats, and move little more than their arrays."""
+
+import numpy as np
+import pytest
+
+import ikun
+from ikun.model.ir.size_expr import Variable
+from tests.accuracy import assert_accurate, random_inputs
+from tests.lowering.kit import DEVICES, agrees, graph, launches, schedules
+from tests.lowering.work import work_of
+from tests.model.graphs import node, text
+
+TYPES = {"x": "f32[b, s, c]", "dy": "f32[b, s, c]", "g": "f32[c]", "a": "f32[s, c]", "v": "f32[s]", "h": "f16[s, c]"}
+TYPES |= {"w": "f32[c, s]", "at": "i32[s]"}
+NORMED = "z = x - mean(x, 2, keepdims=True)\nr = rsqrt(mean(z * z, 2, keepdims=True) + 1e-5)\n"
+KERNELS = {
+    "middle axis": {"soft": "softmax(x, 1)", "unit": "x / sum(abs(x), 1, keepdims=True)"},
+    "two axes": {"out": "(x - mean(x, (1, 2), keepdims=True)) / std(x, (1, 2), keepdims=True)"},
+    "folds of folds": {"lse": "log(sum(exp(a - amax(a, 1, keepdims=True)), 1)) + amax(a, 1)", "spread": "var(a, 1)"},
+    "blocks": {"out": "z = reshape(a, s, c // 4, 4)\nreshape(z / amax(abs(z), 2, keepdims=True), s, c)"},
+    "halves": {"out": "h[:, : c // 2] * tanh(h[:, c // 2 :])"},
+    "pairs": {"out": "tabulate(lambda i, j: a[i, j ^ 1] * g[j] + a[i, j], s, c)"},
+    "windows": {"out": "tabulate(lambda i, j: amax(a[2 * i : 2 * i + 3, 2 * j : 2 * j + 3]), s // 2 - 1, c // 2 - 1)"},
+    "reversed scan": {"out": "flip(cumsum(flip(a, 1), 1), 1) * g", "whole": "flip(cumsum(flip(v))) + v"},
+    "norm backward": {
+        "dx": NORMED + "t = dy * g\nr * (t - mean(t, 2, keepdims=True) - z * r * r * mean(t * z, 2, keepdims=True))",
+        "dg": NORMED + "sum(dy * z * r, (0, 1))",
+    },
+}
+OF_BATCHES = ("middle axis", "two axes", "norm backward")
+LARGE = {"b": 64, "s": 512, "c": 1024}
+
+
+def subject(outputs):
+    return graph(outputs, **TYPES)
+
+
+def work(outputs):
+    lowered = ikun.compile(subject(outputs), "cuda").lowering.result
+    return work_of(lowered, {Variable(name): size for name, size in LARGE.items()})
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_real_floats_are_within_the_bound(kernel):
+    sizes = [{"b": 2, "s": 7, "c": 12}, {"b": 1, "s": 38, "c": 132}]
+    assert_accurate(subject(KERNELS[kernel]), *sizes, devices=DEVICES)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_plan_moves_each_array_about_once_with_few_operations(kernel):
+    cost, given = work(KERNELS[kernel]), 4 * LARGE["s"] * LARGE["c"] * (LARGE["b"] if kernel in OF_BATCHES else 1)
+    assert given / 2 <= cost.bytes <= (4.1 if kernel == "two axes" else 3.2) * given
+    assert given / 4 <= cost.operations + cost.addressing <= 20 * given
+
+
+def test_a_row_too_long_for_registers_is_folded_in_one_pass():
+    folds = subject(KERNELS["folds of folds"])
+    assert schedules(folds, s=3, c=1 << 22) == ["streamed row, one pass"]
+    a = np.random.default_rng(0).standard_normal((2, 70_003)).astype("f4") + np.float32([[300], [-2]])
+    a[1, :40_000] = -np.inf
+    assert_accurate(subject({"lse": KERNELS["folds of folds"]["lse"]}), {"s": 2, "c": 70_003, "a": a}, devices=DEVICES)
+    assert_accurate(subject({"spread": "var(a, 1)"}), {"s": 1, "c": 70_003, "a": a[:1]}, devices=DEVICES)
+
+
+def test_more_leading_axes_cost_no_more_launches():
+    flat = {
+        name: body.replace(", 2, keep", ", 1, keep").replace("(0, 1)", "0")
+        for name, body in KERNELS["norm backward"].items()
+    }
+    two = graph(flat, x="f32[s, c]", dy="f32[s, c]", g="f32[c]")
+    assert len(launches(subject(KERNELS["norm backward"]), **LARGE)) == len(launches(two, **LARGE)) == 2
+
+
+def test_a_product_that_is_an_output_and_summed_is_computed_once():
+    assert work({"product": "a @ w", "total": "sum(a @ w, 1)"}).operations < 1.2 * work({"product": "a @ w"}).operations
+
+
+def test_a_hint_does_not_cost_a_product_its_tiles():
+    hinted = subject({"out": node("Unrolled", text("sum(a @ w, 1)"), factor=4)})
+    assert schedules(hinted, **LARGE) == ["folded product"]
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 4096])
+def test_indices_are_divided_exactly(divisor):
+    places = graph("tabulate(lambda i: i32(i // c) * 10000 + i32(i % c) + at[0], s) + i32(len(g))", **TYPES)
+    agrees(places, {"s": 9001, "c": divisor})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "kept = filter(lambda i: reduce(lambda p, q: p * q + 1, sum(v[i64(i) : i64(i) + 2]), g) > 0, at)\n"
+        "sum(kept) * i32(len(kept))",
+        "tabulate(lambda i: sum(v[i64(at[i]) : i64(at[i]) + i64(at[0])]), s)",
+    ],
+)
+def test_a_loop_behind_a_check_never_runs_before_it(body):
+    checked = subject({"out": body})
+    given = random_inputs(checked, s=5, c=3, at=np.int32([2, 0, 1, 4, 0]))
+    with pytest.raises(ikun.RunError, match="out of range"):
+        ikun.build(checked, on="cuda-sim")(**given)
