@@ -71,7 +71,8 @@ class KernelGrouper:
                 self.wanted[node.args[0]] += self.wanted[node][:1]
                 if node.attr.kind == "stage":
                     planner.stage_names[node.args[0]] = str(node.attr.setting)
-                planner.why_stored[node.args[0]] = str(node.attr.setting) if node.attr.kind == "stored" else _A_PIPE
+                why = node.attr.setting if node.attr.kind == "stored" else _A_PIPE
+                planner.why_stored[node.args[0]] = str(why or "")
 
     def _as_written(self, write: Write) -> Write:
         """Fields of a record, views, and choices that the device makes, are written by a map like any other."""

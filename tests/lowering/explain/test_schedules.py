@@ -68,6 +68,12 @@ def test_a_stored_array_says_why(target):
     assert first.stored[0].startswith("first goes through memory (4 kB): ") and not second.stored and second.sentence
 
 
+def test_a_stored_operand_has_a_reason_too():
+    subject = graph("f16(softmax(f32(q @ q.mT))) @ q", q="f16[16, 16, 16]")
+    reasons = [line for each in shown(subject) for line in each.stored]
+    assert reasons and not any("None" in line for line in reasons)
+
+
 @pytest.mark.skipif(bool(lacks()), reason="needs the profile extra")
 def test_each_candidate_can_be_asked_for_and_its_picture_agrees_with_the_machine_code():
     sizes = {"r": 8192, "c": 1024}
