@@ -114,6 +114,8 @@ def clamped(part: slice, length: Size) -> slice:
     if isinstance(length, Value) or any(isinstance(bound, Value) for bound in bounds):
         if (step or 1) < 0:
             return part
+        if isinstance(part.start, int) and isinstance(part.stop, int) and (part.start < 0) == (part.stop < 0):
+            part = slice(0, 0) if part.start >= part.stop else part
         return slice(None if part.start == 0 else _within(part.start, length), _within(part.stop, length), step)
     taken = range(length)[part]
     if not taken:

@@ -202,7 +202,9 @@ def cases():
             ),
             SERIES,
         ),
-        "pieces": (lambda x: (*x.split(3, 1), *x.chunk(2, 0), torch.stack([x, -x], 1)), (6, 8)),
+        "pieces": (lambda x: (*x.split(3, 1), x.chunk(2, 0)[0], torch.stack([x, -x], 1)), (6, 8)),
+        "few_chunks": (lambda x: (torch.cat([part * k for k, part in enumerate(x.chunk(4))]), *x.chunk(3, 1)), ROWS),
+        "zero_norm": (lambda x: (F.normalize(x * 0), (x * 0).norm(dim=1), (x * 0).std(0)), ROWS),
         "padding": (
             lambda x: (
                 F.pad(x, (1, 2, 0, -1), value=3),

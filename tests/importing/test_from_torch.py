@@ -112,6 +112,15 @@ def test_cond_and_a_changed_input():
     assert got["x"].tolist() == [-4, 2] and got["out"] == pytest.approx(np.cos([-4, 2]))
 
 
+def test_a_custom_backward_is_not_dropped_in_silence():
+    class Rounded(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.round())
+
+    with pytest.warns(UserWarning, match="not its backward"):
+        graph, _ = ikun.from_torch(lambda x: Rounded.apply(x), torch.ones(3))
+    assert [node.data["text"] for node in graph.nodes() if node.kind == "Formula"] == ["round(x)"]
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [

@@ -25,7 +25,7 @@ def samples(n, d):
 def stencil(x):
     y = x.copy()
     y[1:-1, 1:-1] = 0.25 * (x[2:, 1:-1] + x[:-2, 1:-1] + x[1:-1, 2:] + x[1:-1, :-2])
-    y[0] = 0
+    y[0], y[3:1] = 0, 7
     y[:, -1] += 1
     y[::2] *= 2
     y[y < 0] = -1
@@ -151,15 +151,17 @@ def test_a_formula_reaches_the_rest_of_the_language_in_a_trace_and_outside():
         assert [each.tolist() for each in got.values()] == [[2, 1, 4.5], [9, 4], [2, 0]]
 
 
-def test_other_threads_keep_numpy_during_a_trace():
+def test_only_the_traced_code_sees_numpy_replaced():
+    from numpy import ones
+
     seen = []
 
     def function(x):
         thread = threading.Thread(target=lambda: seen.append((type(np.zeros(2)), isinstance(1.5, float), int("3"))))
         thread.start(), thread.join()
-        return x
+        return ones(len(x))
 
-    ikun.trace(function, x="f32")
+    assert ikun.trace(function, x="f32[n]")["filled"].data["text"] == "full((n,), f32(1))" and ones is np.ones
     assert seen == [(np.ndarray, True, 3)]
 
 

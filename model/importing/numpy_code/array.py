@@ -97,11 +97,13 @@ class Array(NDArrayOperatorsMixin):
         return None if self._value is None else self.value
 
     def store(self, value: Value | None) -> None:
-        base, items = self._base, self._items
-        if base is not None:
-            whole = base._current()
-            follows = value and whole and items and not any(item is None for item in items)
-            base.store(arrays.updated(whole, items, value) if follows and value and whole and items else None)
+        """Changes it in place, and so also what it is a view of."""
+        if (base := self._base) is not None:
+            whole, items = base._current(), self._items
+            if value and whole and items and None not in items:
+                base.store(arrays.updated(whole, items, value))
+            else:
+                base.store(None)
             self._seen = base._value
         self._value = value
 

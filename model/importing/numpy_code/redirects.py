@@ -7,8 +7,9 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
+from types import CellType, CodeType
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ _WRITTEN_TO = ("zeros", "ones", "empty", "full")  # symbolic even at fixed sizes
 _FROM_SIZES = ("arange", "linspace", "eye", "identity", "tri", "array", "asarray", "asanyarray", "ascontiguousarray")
 _MATHS = {"pow": "power", "fabs": "fabs"} | {name: name for name in "sqrt exp log log2 sin cos tanh erf".split()}
 _LOCK = threading.RLock()
-_MISSING = object()
 
 
 def _redirected(original: Callable[..., Any], traced: Callable[..., Any], always: bool = False) -> Callable[..., Any]:
@@ -107,36 +107,45 @@ _REPLACEMENTS = {
 
 @contextmanager
 def redirected(function: Any) -> Iterator[None]:
-    """Replaces them among the globals of the function, and of the user's functions that those lead to."""
-    with _LOCK:
-        before = []
-        for names in _namespaces(function):
-            changes = {name: ours for name, ours in _BUILT_IN.items() if name not in names}
-            changes |= {name: _REPLACEMENTS[id(value)] for name, value in names.items() if id(value) in _REPLACEMENTS}
-            before.append((names, {name: names.get(name, _MISSING) for name in changes}))
-            names.update(changes)
-        try:
-            yield
-        finally:
-            for names, old in before:
-                for name, value in old.items():
-                    if value is _MISSING:
-                        del names[name]
-                    else:
-                        names[name] = value
+    """Replaces them in the globals and closures of the function, and of the user's functions that those lead to."""
+    with _LOCK, ExitStack() as undo:
+        for each in _users_functions(function):
+            names = each.__globals__
+            for name in _BUILT_IN.keys() - names.keys():
+                undo.callback(names.pop, name)
+                names[name] = _BUILT_IN[name]
+            for name, value in list(names.items()):
+                if id(value) in _REPLACEMENTS:
+                    undo.callback(names.__setitem__, name, value)
+                    names[name] = _REPLACEMENTS[id(value)]
+            for cell in each.__closure__ or ():
+                if id(value := _contents(cell)) in _REPLACEMENTS:
+                    undo.callback(setattr, cell, "cell_contents", value)
+                    cell.cell_contents = _REPLACEMENTS[id(value)]
+        yield
 
 
-def _namespaces(function: Any) -> list[dict[str, Any]]:
-    found: dict[int, dict[str, Any]] = {}
+def _contents(cell: CellType) -> Any:
+    with suppress(ValueError):  # its variable is not yet assigned
+        return cell.cell_contents
+
+
+def _users_functions(function: Any) -> set[Any]:
     start: Any = function.func if isinstance(function, partial) else function
-    pending, seen = [inspect.unwrap(start if hasattr(start, "__globals__") else start.__call__)], set[Any]()
+    pending, found = [start if hasattr(start, "__globals__") else start.__call__], set[Any]()
     while pending:
-        names = getattr(each := pending.pop(), "__globals__", None)
-        if names is not None and each not in seen and is_users(names):
-            seen.add(each)
-            found[id(names)] = names
-            words = each.__code__.co_names
-            used = [*map(names.get, words), *(cell.cell_contents for cell in each.__closure__ or ())]
+        each = pending.pop()
+        if each not in found and hasattr(each, "__globals__") and is_users(each.__globals__):
+            found.add(each)
+            words = set(_words(each.__code__))
+            used = [*map(each.__globals__.get, words), *map(_contents, each.__closure__ or ())]
             used += [vars(module).get(word) for module in used if inspect.ismodule(module) for word in words]
             pending += filter(inspect.isfunction, used)
-    return list(found.values())
+    return found
+
+
+def _words(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that it names, in its inner functions too."""
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _words(inner)

@@ -75,7 +75,7 @@ def _vector_norm(x: Value, ord: float, dim: Axes, keepdim: bool, result: Scalar)
     if ord in (0, 1):
         return _fold("sum", op("abs({})" if ord else "{} != 0", x, dtype=result), dim, keepdim)
     if ord == 2:
-        return op("sqrt({})", _fold("sum", op("square({})", x), dim, keepdim))
+        return _fold("vector_norm", x, dim, keepdim)
     return op("{} ** (1 / {})", _fold("sum", op("abs({}) ** {}", x, ord), dim, keepdim), ord)
 
 

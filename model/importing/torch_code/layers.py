@@ -217,9 +217,11 @@ def _batch_norm(
         mean, variance = fold("mean", x, axes), fold("var", x, axes)
         if running_mean is not None:
             number = cast(count([x.shape[axis] for axis in axes]), x.dtype)
-            unbiased = op("{0} * {1} / ({1} - 1)", variance, number)
-            text = "stop_gradient({0} + {2} * ({1} - {0}))"
-            kept = [elementwise(text, [*pair, momentum], x.dtype) for pair in zip(kept, (mean, unbiased))]
+            unbiased = op("{0} * {1} / ({1} - 1)", variance, number, hint="unbiased")
+            number.step.hint = "count"
+            steps = (elementwise("{} * ({} - {})", [momentum, *pair], x.dtype) for pair in zip((mean, unbiased), kept))
+            text = "stop_gradient({} + where({} > 0, {}, 0))"  # an empty batch changes nothing
+            kept = [elementwise(text, [old, number, step], x.dtype) for old, step in zip(kept, steps)]
     else:
         mean, variance = (op("stop_gradient({})", cast(each, x.dtype)) for each in kept)
     mean.step.hint, variance.step.hint = "average", "variance"

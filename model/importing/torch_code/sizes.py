@@ -1,7 +1,7 @@
 """Names for the sizes that export left open, and the conditions on them under which its trace holds."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ikun.model.authoring.grouping import Names
 _BY_RANK = {1: "n", 2: "nd", 3: "ntd", 4: "nchw", 5: "ncdhw"}
 _SPARE = "mkpqrsuv"
 _TORCH = Path(torch.__file__).parent
+_LARGE = (720720, 2 * 720720)  # an equation that holds for both is no fixed size, but such as the 4 of `chunk(4)`
 _OURS = Path(__file__).parent
 
 
@@ -46,7 +47,7 @@ class Sizes:
         equal = (expr for guard in self._guards if (expr := self._env.replace(guard.expr)).is_Equality)
         fixed = [expr for expr in equal if any(side.is_Integer and side != 0 for side in expr.args)]
         hints = self._env.backed_var_to_val if fixed else {}
-        return {s: hints[s] for expr in fixed if not _is_count_of_pieces(expr) for s in expr.free_symbols if s in hints}
+        return {s: hints[s] for expr in fixed if not _holds_for(expr, _LARGE) for s in expr.free_symbols if s in hints}
 
     def _expression(self, length: Any) -> Any:
         return length if isinstance(length, int) else self._env.replace(length.node.expr).xreplace(self._pinned)
@@ -56,7 +57,8 @@ class Sizes:
         return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), PythonPrinter().doprint(expression))
 
     def of(self, example: torch.Tensor) -> list[str]:
-        return [self._text(self._expression(length)) for length in example.shape]
+        expressions = map(self._expression, example.shape)
+        return [self._names.get(each) or self._text(each) for each in expressions]
 
     def conditions(self) -> Iterator[str]:
         """What the code asked of the sizes, with the answer that the examples gave."""
@@ -69,10 +71,10 @@ class Sizes:
             # PyTorch mostly asks to choose strides and kernels, or to refuse, which the graph does for itself.
             # Its decompositions also ask how many pieces there are, or whether a size divides evenly.
             is_users = not (file.is_relative_to(_TORCH) or file.is_relative_to(_OURS))
-            if is_users or (file.is_relative_to(_TORCH / "_decomp") and expression.is_Equality):
+            is_structural = file.is_relative_to(_TORCH / "_decomp") and expression.is_Equality
+            if is_users or (is_structural and not _holds_for(expression, range(2, 50))):
                 yield self._text(expression)
 
 
-def _is_count_of_pieces(equation: Any) -> bool:
-    """Such as the 2 of `chunk(2)`, which holds for ever larger sizes."""
-    return all(equation.xreplace(dict.fromkeys(equation.free_symbols, large)) for large in (720720, 2 * 720720))
+def _holds_for(condition: Any, sizes: Iterable[int]) -> bool:
+    return all(condition.xreplace(dict.fromkeys(condition.free_symbols, size)) for size in sizes)
