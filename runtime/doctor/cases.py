@@ -4,6 +4,7 @@ The answers come from NumPy alone, so a fault that the compiler and the interpre
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -100,15 +101,41 @@ def _prefixes(a: Any) -> Any:
     return (a * (np.arange(a.shape[1]) < (abs(a[:, :1]) * a.shape[1] // 4))).sum(1)
 
 
+def _on_units(total: str, *families: list[str]) -> list[Term]:
+    """A product for each pair of types in a family, and so for each matrix instruction."""
+    pairs = (pair for family in families for pair in product(family, repeat=2))
+    texts = (f"{total}({a}({total}(left[:72, :64]))) @ {total}({b}({total}(right[:64, :80])))" for a, b in pairs)
+    return [node("Scheduled", text, candidate="matrix units") for text in texts]
+
+
+def _products(count: int) -> Callable[..., Any]:
+    return lambda left, right: (left[:72] @ right,) * count
+
+
+def _byte_products(left: Any, right: Any) -> Any:
+    lefts, rights = ([each.astype(i32), each.astype(i32) % 256] for each in (left[:72], right))
+    return tuple(a @ b for a, b in product(lefts, rights))
+
+
+def _attention(left16: Any, right16: Any) -> Any:
+    a, b = left16.astype(f32), right16.astype(f32)
+    is_seen = np.tri(len(a), len(b.T), max(len(b.T) - len(a), 0), bool)
+    return f16(_softmax(np.where(is_seen, a @ b / 32, -np.inf), 1) @ (b.T + 5))
+
+
 _SOFTMAX = "map(lambda row: exp(row - amax(row)) / sum(exp(row - amax(row))), a)"
 _CROSS = "shift({0}, -1, 0) + shift({0}, 1, 0) - shift({0}, -1, 1) + 2 * shift({0}, 1, 1)".format
 _LAST = "lambda l, r: r if r != 0 else l"
 _PRODUCT = "map(lambda row: map(lambda column: dot(row, column), transpose({1})), {0})".format
 _NEAREST = "map(lambda row: argmin(map(lambda c: sum((row - c) ** 2), transpose(right))), left)"
+_ATTENTION = """b = right16[:32]
+z = where(iota(p) <= iota(m)[:, None] + max(p - m, 0), f32(left16[:, :32]) @ f32(b) / 32, -inf)
+f16(softmax(z)) @ (b.T + 5)"""
 _SWAPPED = "map(lambda p: {'u': p.w, 'v': p.u + p.v, 'w': p.u}, points)"
 _ROWS = "r=68 c=516, r=300 c=47, r=5 c=4100, r=3 c=12000, r=2 c=32000, r=2 c=70004"
 _COLUMNS = "r=132 c=260, r=67 c=131, r=9001 c=4"
 _PRODUCTS = "m=264 k=40 p=136, m=67 k=19 p=35, m=24 k=1032 p=24, m=4 k=4104 p=8, m=1416 k=8 p=1416"
+_UNITS = "m=72 k=64 p=80"
 _SORTED = "r=68 c=300, r=300 c=20, r=3 c=1000, r=3 c=2000, r=2 c=4000, r=2 c=20000"
 _BINS = "n=70004 b=30011, n=300004 b=52"
 
@@ -165,6 +192,10 @@ CASES = {case.name: case for case in (
     Case("product", _PRODUCT("left", "right"), lambda left, right: left @ right, _PRODUCTS),
     Case("half-product", _PRODUCT("left16", "right16"),
          lambda left16, right16: f16(np.dot(f32(left16), f32(right16))), _PRODUCTS),
+    Case("bf16-tf32-products", _on_units("f32", ["bf16"], ["tf32"]), _products(2), _UNITS),
+    Case("byte-products", _on_units("i32", ["i8", "u8"]), _byte_products, _UNITS),
+    Case("fp8-products", _on_units("f32", ["f8e4m3", "f8e5m2"]), _products(4), _UNITS),
+    Case("attention", _ATTENTION, _attention, "m=70 k=32 p=135, m=16400 k=32 p=8, m=2 k=32 p=600"),
     Case("nearest", _NEAREST, _nearest, "m=2052 k=4 p=68, m=67 k=131 p=131, m=6 k=3 p=5"),
     Case("sort", ["sort(a)", "argsort(a)"], lambda a: (np.sort(a), np.argsort(a, kind="stable")), _SORTED),
     Case("top-k", ["top_k(a, 5)[0]", "top_k(a, 5)[1]"], _greatest, "r=68 c=516, r=300 c=20, r=2 c=20000"),

@@ -217,4 +217,4 @@ class _Tile:
             with k.loop("column", 0, code.length(self.column)) as column, code.scope({self.column: column}):
                 if second:
                     second.define(code, k.load(self.total, k.add(k.mul(column, _ROWS), r)))
-                code.write_all(job.writes, matrices.nest.elements, code.offset(job.writes[0].node, matrices.indices))
+                code.write_all(job.writes, matrices.nest.elements, matrices.offset(code))

@@ -7,6 +7,8 @@ Tiles that a mask rules out are skipped. When there are few rows, blocks also sp
 from collections.abc import Iterable
 from functools import partial
 
+from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Layout
 from ikun.lowering.kernel.ir import INDEX, Region, Value
 from ikun.lowering.kernel.matrix_units import PLAIN
 from ikun.lowering.schedule.analysis.chains import Chain
@@ -15,13 +17,13 @@ from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.tile_masks import TileMasks
-from ikun.lowering.schedule.gpu.products.candidates import candidate
 from ikun.lowering.schedule.gpu.products.chain_folds import KeyTile, RowFolds, join_parts
 from ikun.lowering.schedule.gpu.products.chain_tilings import WARPS, ChainTilings
+from ikun.lowering.schedule.gpu.products.costs import layouts_of, tile_of, work_of
 from ikun.lowering.schedule.gpu.products.fragments import BLOCK, Source, Tile, Warp
 from ikun.lowering.schedule.gpu.products.results import Parts, own_share, store_results
 from ikun.lowering.schedule.gpu.products.staging import Corner, Stager, Staging
-from ikun.lowering.schedule.gpu.products.tilings import Tiling, Tilings
+from ikun.lowering.schedule.gpu.products.tilings import Sharing, Tiling, Tilings
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.lowering.schedule.host.ranking import choose
 from ikun.model.ir import size_expr as h
@@ -35,29 +37,32 @@ def suited_sizes(chain: Chain) -> h.Expr:
 
 
 def write_chain(chain: Chain) -> None:
-    def says(rows: h.Expr, _: h.Expr) -> str:
-        return f"a block takes {rows} rows along the keys in one pass, and the first product stays in its registers"
-
     matrices, tilings = chain.matrices, Tilings(list(ChainTilings(chain).tilings()))
-    write = partial(_write, chain, tilings)
-    choose(matrices.nest.job, [candidate("chained products", says, matrices, tilings, chain.firsts[0].unit, write)])
-
-
-def _write(chain: Chain, tilings: Tilings) -> None:
-    matrices = chain.matrices
-    host, job = matrices.nest.host, matrices.nest.job
+    host, keys = matrices.nest.host, matrices.nest.size(chain.key)
 
     def tiles(tiling: Tiling) -> h.Expr:
         return matrices.tiles(tiling.constants["TILE_M"], tiling.constants["TILE_N"])
 
-    keys = 0 if host.one_launch else matrices.nest.size(chain.key)
-    splits = tilings.splits(host, tiles, lambda _: host.target.resident_blocks // 2, keys, _SHORTEST_SHARE)
+    def says(layout: Layout) -> str:
+        return f"a block takes {tile_of(layout)[0]} rows along the keys, with the first product in its registers"
+
+    sharing = Sharing(
+        tiles, lambda _: host.target.resident_blocks // 2, 0 if host.one_launch else keys, _SHORTEST_SHARE
+    )
+    products = dict.fromkeys(chain.firsts, chain.key) | ({chain.second: matrices.column} if chain.second else {})
+    layouts, write = layouts_of(matrices, tilings, sharing), partial(_write, chain, tilings, sharing)
+    choose(matrices.nest.job, [Candidate("chained products", says, layouts, work_of(matrices, products), write)])
+
+
+def _write(chain: Chain, tilings: Tilings, sharing: Sharing) -> None:
+    matrices, job = chain.matrices, chain.matrices.nest.job
+    splits = tilings.splits(job.host, sharing)
     k = KernelWriter(job, "_chained")
     block = _Block(chain, ThreadCodegen(k, matrices.nest.elements), tilings)
     parts = Parts(matrices, splits, block.folds.types, [F32] * bool(chain.second)) if splits != 1 else None
     block.write(parts)
     comment = f"Computes {job.targets} in one pass: a block takes its rows along the keys, a tile at a time."
-    tilings.launch(k, comment, tiles, splits)
+    tilings.launch(k, comment, sharing.tiles, splits)
     if parts:
         parts.finish(partial(join_parts, chain))
 

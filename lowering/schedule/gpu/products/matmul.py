@@ -8,10 +8,10 @@ there are few tiles, blocks also split k.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from ikun.lowering.analysis.narrow_values import Factor, narrowed
 from ikun.lowering.choice.decision import Candidate
+from ikun.lowering.choice.layout import Layout
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.matrices import Matrices, Product
 from ikun.lowering.schedule.analysis.nest import Nest
@@ -19,11 +19,11 @@ from ikun.lowering.schedule.analysis.products import sums_of, with_flat_folds
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
-from ikun.lowering.schedule.gpu.products.candidates import candidate
+from ikun.lowering.schedule.gpu.products.costs import layouts_of, tile_of, work_of
 from ikun.lowering.schedule.gpu.products.fragments import Source, Tile, Warp
 from ikun.lowering.schedule.gpu.products.results import Joiner, Parts, own_share, store_results
 from ikun.lowering.schedule.gpu.products.staging import Corner, Staging, is_copied
-from ikun.lowering.schedule.gpu.products.tilings import Tiling, Tilings, most_splits, shared_limit
+from ikun.lowering.schedule.gpu.products.tilings import Sharing, Tiling, Tilings, most_splits, shared_limit
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.lowering.trace import Rule
@@ -50,6 +50,7 @@ class Matmul:
         self._depth = self.host.size(self.sums[0].extent)
         self._can_split = len(self.sums) == 1 and not self.host.one_launch
         self.tilings = list(self._tilings())
+        self.sharing = Sharing(self._tiles, self._busy_blocks, self._depth if self._can_split else 0, _SHORTEST_SHARE)
         self.when = h.every(
             *(h.call("lt", 0, self.host.size(var.extent)) for var in self.sums),
             h.call("le", _NARROWEST, h.largest(self._rows, self._columns)),
@@ -136,9 +137,7 @@ class Matmul:
     def write(self) -> None:
         host, job, matrices, tilings = self.host, self.job, self.matrices, Tilings(self.tilings)
         host.log.fired(_ON_UNITS, job.origins)
-        splits = tilings.splits(
-            host, self._tiles, self._busy_blocks, self._depth if self._can_split else 0, _SHORTEST_SHARE
-        )
+        splits = tilings.splits(host, self.sharing)
         parts = Parts(matrices, splits, [], [product.unit.total for product in self.products]) if splits != 1 else None
         k = KernelWriter(job, "_mma")
         _Block(self, ThreadCodegen(k, matrices.nest.elements), tilings).write(parts)
@@ -274,10 +273,11 @@ def on_matrix_units(nest: Nest) -> list[Candidate] | str:
     if isinstance(matmul := Matmul.of(nest), str):
         return matmul
 
-    def says(rows: h.Expr, columns: h.Expr) -> str:
+    def says(layout: Layout) -> str:
+        rows, columns = tile_of(layout)
         return f"a block multiplies a {rows} by {columns} tile on the matrix units, from operands in shared memory"
 
-    found = candidate(
-        "matrix units", says, matmul.matrices, Tilings(matmul.tilings), matmul.products[0].unit, matmul.write
-    )
-    return [replace(found, when=matmul.when, takes_hints=nest.job.allows(tiled=TILES))]
+    matrices, tilings = matmul.matrices, Tilings(matmul.tilings)
+    work = work_of(matrices, dict.fromkeys(matmul.products, matrices.column))
+    layouts = layouts_of(matrices, tilings, matmul.sharing)
+    return [Candidate("matrix units", says, layouts, work, matmul.write, matmul.when, nest.job.allows(tiled=TILES))]

@@ -41,7 +41,7 @@ def store_results(
         with tile.pairs(left) as (j, pair), k.loop("e", 0, 2, width, "full") as v:
             column, own = k.add(pair, v), k.add(k.mul(j, 2), v)
             with code.scope({matrices.column: column}):  # outside the branch, so that the rows share the divisions
-                offset = code.offset(arrays, matrices.indices)
+                offset = matrices.offset(code)
             with k.when(None if is_whole else k.prim("lt", column, columns)):
                 for at, items in results.items():
                     buffer, field = job.writes[at].target
@@ -164,7 +164,7 @@ class Parts:
             pointers = [[k.pointer(buffer) for buffer in buffers] for buffers in (self._of_rows, self._of_items)]
             join(Joiner(code, k.info(self._splits, INDEX), pointers, [(lines, line), (k.mul(lines, columns), item)]))
             k.narrowing.addresses(job.writes[0].node.shape)
-            code.write_all(job.writes, matrices.nest.elements, code.offset(job.writes[0].node, matrices.indices))
+            code.write_all(job.writes, matrices.nest.elements, matrices.offset(code))
         k.note_filled(job.writes)
         config = LaunchConfig([h.ceil_div(matrices.tiles(1, 1), THREADS)], [THREADS], THREADS)
         k.launch(f"Computes {job.targets} from the parts, when blocks have split the sums.", [config])

@@ -34,6 +34,19 @@ def most_splits(length: h.Expr, shortest: int) -> h.Expr:
     return h.clamp(h.call("floordiv", length, shortest), 1, _MOST_SPLITS)
 
 
+class Sharing(NamedTuple):
+    """Blocks split a sum of that `length`, if there are too few `tiles` to fill the device."""
+
+    tiles: Measure
+    busy_blocks: Measure
+    length: h.Expr
+    shortest: int
+
+    def splits(self, tiles: h.Expr, busy_blocks: h.Expr) -> h.Expr:
+        idle = h.call("floordiv", busy_blocks, h.call("max", tiles, 1))
+        return h.clamp(idle, 1, most) if (most := most_splits(self.length, self.shortest)) != 1 else 1
+
+
 class Tilings:
     """The first that applies is used. The last one is for unaligned data, and the one before it always applies."""
 
@@ -56,12 +69,11 @@ class Tilings:
             return k.make("dynamic_shared", Pointer(U8, "shared"), name="shared_memory")
         return k.shared(U8, max(tiling.shared for tiling in self.reachable), "shared_memory")
 
-    def splits(self, host: PlanBuilder, tiles: Measure, busy_blocks: Measure, length: h.Expr, shortest: int) -> h.Expr:
-        """Among how many blocks to split a sum of that length, so that there are enough to fill the device."""
-        if (most := most_splits(length, shortest)) == 1:
+    def splits(self, host: PlanBuilder, sharing: Sharing) -> h.Expr:
+        if most_splits(sharing.length, sharing.shortest) == 1:
             return 1
-        idle = h.call("floordiv", self._chosen(busy_blocks), h.call("max", host.let("tiles", self._chosen(tiles)), 1))
-        return host.let("splits", h.clamp(idle, 1, most))
+        tiles = host.let("tiles", self._chosen(sharing.tiles))
+        return host.let("splits", sharing.splits(tiles, self._chosen(sharing.busy_blocks)))
 
     def _chosen(self, measure: Measure) -> h.Expr:
         """The measure of the one that aligned data would get."""
