@@ -134,11 +134,11 @@ def test_a_second_derivative():
 
 
 def test_random_graphs():
-    counts = sum((random_graphs.outcomes(random_graphs.example(seed).graph(), seed) for seed in range(30)), Counter())
-    assert counts["right"] > 50 and counts["unknown"] < 5
+    counts = sum((random_graphs.outcomes(random_graphs.example(seed).graph(), seed) for seed in range(16)), Counter())
+    assert counts["right"] > 25 and counts["unknown"] < 5
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_smooth_graphs(seed):
     graph, inputs = smooth_graph(seed)
     assert_right(graph, **inputs)

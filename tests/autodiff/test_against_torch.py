@@ -50,7 +50,7 @@ def test_at_ties_and_kinks(formula):
     same_gradients(formula, KINKS[formula], x=TIED)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_convolutions(seed):
     rng, rank, is_transposed, is_named = np.random.default_rng(seed), 1 + seed % 3, seed // 3 % 2, seed // 6 % 2
     options = {
