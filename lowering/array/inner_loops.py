@@ -330,7 +330,8 @@ class InnerLoops:
         for var in sorted(self.own(node), key=lambda var: var.level):
             digits = _digits(self.b, node, var)
             split = replaced(self.b, [node], {index: own for own, index in digits.items()})[0]
-            node, indices = (node, indices | {var: var}) if var in split.free else (split, indices | digits)
+            used = {own: index for own, index in digits.items() if own in split.free}
+            node, indices = (node, indices | {var: var}) if var in split.free else (split, indices | used)
         in_use = _in_order_of_use(node, indices)
         return Value(self.closed(node, in_use), indices, node, in_use)
 

@@ -56,6 +56,7 @@ def _nest_of(b: Builder, placement: Placement, fold: Node) -> _Nest | None:
     variables = [level.args[0] for level in levels]
     # A load that lacks a variable is shared, as in a product, and a tile gains more from that.
     loads = [n for n in placement.body(levels[-1]).inside if is_element(n) and levels[-1].free <= n.free]
+    loads = [load for load in loads if subscripts(load)[0].free.isdisjoint(variables)]
     if not loads:
         return None
     indices = subscripts(loads[-1])[1]

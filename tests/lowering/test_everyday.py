@@ -99,3 +99,9 @@ def test_a_loop_behind_a_check_never_runs_before_it(body):
     given = random_inputs(checked, s=5, c=3, at=np.int32([2, 0, 1, 4, 0]))
     with pytest.raises(ikun.RunError, match="out of range"):
         ikun.build(checked, on="cuda-sim")(**given)
+
+
+def test_folds_of_scans_and_of_repeated_rows():
+    repeated = "reshape(tabulate(lambda i: a > 0, b), b * s, c)"
+    outputs = {"least": "cumsum(a, 0).min(axis=(0, 1))", "all": f"all(tabulate(lambda i: {repeated}, 3), 2)"}
+    agrees(subject(outputs), {"b": 2, "s": 5, "c": 40}, devices=["cuda-sim"])

@@ -134,6 +134,7 @@ def test_whole_array_schedules_at_awkward_sizes(body):
     [
         {"softmax": SOFTMAX, "top": "argmax(a, 1)"},
         {"rows": f"map(lambda row: reduce({LAST}, 9.0, row, associative=True), a)"},
+        {"halves": f"map(lambda row: reduce({LAST}, f16(9), row, associative=True), h)"},
         {"sums": "sum(a)", "where": "argmin(a)", "centred": "a - amax(a)"},
         {"down": "scan(add, 0.0, a)", "along": "map(lambda row: scan(max, 0.0, row) + row, a)"},
         {"across": "sum(a, 1)", "down": "sum(a)"},
@@ -144,7 +145,7 @@ def test_whole_array_schedules_at_awkward_sizes(body):
     ],
 )
 def test_matrix_schedules_at_awkward_sizes(body):
-    agrees(subject(body), *({"n": 0, "r": r, "c": c} for r, c in ((1, 1), (37, 48), (600, 3), (1, 33000))))
+    agrees(subject(body), *({"n": 0, "r": r, "c": c} for r, c in ((1, 1), (37, 48), (37, 31), (600, 3), (1, 33000))))
 
 
 def test_a_scan_looks_back_past_tiles_that_have_only_their_own_total():

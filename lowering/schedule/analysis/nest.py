@@ -51,6 +51,7 @@ class Nest:
         self.shape = job.writes[0].node.shape
         self.variables = [self.host.b.var(extent) for extent in self.shape]
         self.column = self.variables[-1]
+        self.indices = self.variables  # of the element in the job's arrays
 
     @cached_property
     def loops(self) -> list[Loops]:
@@ -100,7 +101,7 @@ class Nest:
     def of(self, elements: list[Node], *more: Node) -> "Nest":
         """Other elements over these axes, and over those of the variables `more`."""
         other = copy(self)
-        other.variables = [*self.variables, *more]
+        other.variables = other.indices = [*self.variables, *more]
         other.shape, other.column = tuple(var.extent for var in other.variables), other.variables[-1]
         other.elements, other.nodes = elements, all_nodes(self.host, elements)
         return other

@@ -159,11 +159,12 @@ class Rows(Domain):
         self._forced = list(whole or ())
         self.one_pass: OnePass | None = None
         self.maxima: dict[Node, RunningMaximum] = {}  # for each fold that rescales its sums: the plain folds behind it
+        self._merged = set[Node]()  # the folds that `in_one_pass` made
         self._find_folds()
         self._skip_unneeded_rounds()
 
     def _place(self, write: Write, row_axes: Sequence[int]) -> None:
-        shape, b = write.node.shape, self.host.b
+        shape, b = write.node.shape[: len(nest(write.node)[0])], self.host.b
         others = [size for at, size in enumerate(shape) if at not in row_axes]
         var = self.column(volume(b, others)) if others else None
         rows, columns = iter(self.indices), iter(unflatten(b, var, others) if var else ())
@@ -226,7 +227,12 @@ class Rows(Domain):
         other, parts = copy(self), {old: new for each in found.maxima for old, new in each.merged().items()}
         other.one_pass, other.maxima = found, {parts[each.fold].args[0]: each for each in found.maxima}
         other.rewrite(dict(zip(found.results, replace(b, list(found.results.values()), parts))))
+        other._merged = set(other.folds) - set(self.folds)
         return other
+
+    def commutes(self, each: Pass) -> bool:
+        """Whether its folds may take their elements in any order."""
+        return all(fold.op == "reduce" or fold in self._merged for fold in each.folds)
 
     def is_sure(self, node: Node) -> bool:
         return self.nodes[node] is Need.ALWAYS or self.host.placement.safe(node)

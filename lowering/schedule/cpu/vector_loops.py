@@ -8,11 +8,11 @@ from ikun.lowering.analysis.forms import evaluated, streamed_scan, within
 from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.domain import opened
+from ikun.lowering.schedule.analysis.interior import Interior, interior_of
 from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter
 from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen, is_unbounded
-from ikun.lowering.schedule.cpu.interior import Interior, interior_of
 from ikun.lowering.schedule.cpu.work import is_brief
 from ikun.lowering.trace import Rule
 from ikun.model.ir.monoids import neutral
@@ -138,7 +138,7 @@ class VectorLoops(ThreadCodegen):
                 round_at(counter, nodes)
 
         traps = self._traps
-        if innermost and (inner := interior_of(self, var, roots, varying, known)):
+        if innermost and (inner := interior_of(self.host, self.has, var, roots, varying, known)):
             self.host.log.fired(_INTERIOR, k.origins)
             low, high = self._bounds(inner, start, stop, base)
             run(low, high, inner.roots)

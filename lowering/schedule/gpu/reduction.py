@@ -232,10 +232,8 @@ class Reduction(ThreadCodegen):
         rows, var, width = self.rows, each.var if self.along else self.rows.var, self.threads.width
         given = {*self.readers, *(self._cache.arrays if self._cache else ())}
         width = width if not self.along or rows.length(var) is not None else 1
-        strip, phase = (
-            Strip(self, var, each.roots, given),
-            peeled_phase(rows, each, width) if self.along and not self._is_chunked else None,
-        )
+        strip = Strip(self, var, each.roots, given)
+        phase = peeled_phase(rows, each, width) if self.along and not self._is_chunked else None
         roots = each.roots if width > 1 or self._is_chunked else []
         spans = Spans(self.host, var, roots, given.__contains__, width, width > 1, phase or _ZERO)
         self._scattered = [out.write for out in each.outputs if not spans.contiguous(out.write.node, out.indices)]
@@ -257,7 +255,7 @@ class Reduction(ThreadCodegen):
         ]
         k.origins = k.origins if folds else rows.job.origins
         self._hoist(each)
-        strip, in_order = self._strip(each), bool(folds) and not folds.commutative  # type: ignore[union-attr]
+        strip, in_order = self._strip(each), not rows.commutes(each)
         is_crossed = bool(rows.down) and not folds and rows.crossed[0] in each.roots
 
         def element(place: Value, is_in_order: bool = True) -> None:
@@ -434,8 +432,9 @@ class Reduction(ThreadCodegen):
 def peeled_phase(rows: Rows, each: Pass, width: int) -> Polynomial | None:
     """Where a streamed pass starts in its arrays, if it takes the elements at a row's ends one by one.
 
-    Rows of any length then get wide accesses. That pays for its code only with types of under four bytes.
+    Rows of any length then get wide accesses. That pays for its code only with types of under four bytes. Both
+    ends come last, which only folds in any order allow.
     """
     if not rows.extents:
         return _ZERO
-    return rows.phase(each) if width > 4 else None
+    return rows.phase(each) if width > 4 and rows.commutes(each) else None

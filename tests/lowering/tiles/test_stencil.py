@@ -5,7 +5,7 @@ from ikun.runtime import build
 from tests.lowering.kit import Ptx, agrees, graph, inputs_of, rules, trace, warnings
 from tests.model.graphs import node, sym, text, under
 
-IMAGES = [{"h": h, "w": w, "p": 3} for h, w in ((0, 4), (3, 0), (1, 1), (2, 4), (9, 7), (35, 136), (8, 33))]
+IMAGES = [{"h": h, "w": w, "p": 3} for h, w in ((0, 4), (3, 0), (1, 1), (2, 4), (9, 7), (35, 136), (8, 33), (20, 32))]
 LINES = [{"n": n} for n in (0, 1, 2, 5, 64, 515, 1028)]
 ACROSS = "a = 0.25 * (shift(x, -2, 1) + shift(x, 2, 1)) + 0.5 * (shift(x, -1, 1) + shift(x, 1, 1)) + x\n"
 SEPARABLE = ACROSS + "0.25 * (shift(a, -2, 0) + shift(a, 2, 0)) + 0.5 * (shift(a, -1, 0) + shift(a, 1, 0)) + a"
@@ -42,6 +42,11 @@ CASES = {
         node("Scheduled", text(PAIRED), candidate="stencil"),
         x="{u: f32, v: f32}[h, w]",
     ),
+    "mirrored border": graph(
+        "tabulate(lambda i, j: x[max(i - 2, 0), j] - x[i, j + 3 if j + 3 < w else w - 1 - j] * x[i, j], h, w)",
+        x="f32[h, w]",
+    ),
+    "colour": graph("a = shift(x, -1, 1) + shift(x, 1, 1)\nshift(a, -1, 2) - a + roll(a, 1, 2)", x="u8[p, h, w, 3]"),
     "same axis twice": graph("a = shift(x, 1, 1) + x + shift(x, 1, 0)\nshift(a, -1, 1) * a", x="f32[h, w]"),
 }  # fmt: skip
 LINE_CASES = {

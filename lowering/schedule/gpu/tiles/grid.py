@@ -108,7 +108,7 @@ class Output:
         unchecked = whole or (self._may_overrun and not any(strip.var in each.free for each in self._elements))
         sink = Sink(strip, writes)
         with code.scope({strip.var: first, **self._row}):
-            start = code.offset(writes[0].node, self._axes.variables)
+            start = code.offset(writes[0].node, self._axes.indices)
         with strip.lanes(first, strip.fetch(first, count=count), checked=not unchecked) as lane, code.scope():
             bind(lane)
             code.evaluate(self._elements)
@@ -137,6 +137,6 @@ def tiled(
 def tile_work(nest: Nest, row: Node | None, reuse: Mapping[Node, float], launches: h.Expr = 1) -> Work:
     """For that layout. The threads make the loads in `reuse` together, and use each element that often."""
     traffic = Traffic(nest.host, nest.planes(row), [row] if row else [], [nest.column])
-    stores = [(write, nest.variables) for write in nest.job.writes if len(write.node.shape) == len(nest.variables)]
+    stores = [(write, nest.indices) for write in nest.job.writes if len(write.node.shape) == len(nest.indices)]
     work = traffic.add(nest.variables, nest.elements, stores, reuse=lambda load: reuse.get(load, 0)).work(launches)
     return work._replace(serial=1) if reuse else work

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from ikun.lowering.analysis.forms import is_loop, needs_memory
 from ikun.lowering.array.rewrite import replaced
@@ -9,11 +10,13 @@ from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Level
 from ikun.lowering.choice.prediction import Work
 from ikun.lowering.kernel.ir import Value
+from ikun.lowering.schedule.analysis.core import Core, core_of
 from ikun.lowering.schedule.analysis.nest import Nest, is_surely_stored
 from ikun.lowering.schedule.analysis.taps import Neighbourhood, Taps, is_unrollable, unrolled_work
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.spans import WIDTHS
 from ikun.lowering.schedule.gpu.threads import widths
+from ikun.lowering.schedule.gpu.tiles.frame import Frame
 from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, tile_work, tiled
 from ikun.lowering.schedule.gpu.tiles.windows import Registers, Tapping, cell_words
 from ikun.lowering.target import VECTOR_BYTES, WARP
@@ -56,14 +59,33 @@ def _patch(axes: Nest, groups: Sequence[Neighbourhood]) -> tuple[int, int] | Non
     return None
 
 
+class _Match(NamedTuple):
+    nest: Nest
+    taps: Taps
+    groups: Sequence[Neighbourhood]
+    share: float  # of its loads, that are taps
+    core: Core | None
+
+
+def _match(nest: Nest, core: Core | None = None) -> _Match:
+    taps, loads = Taps(nest.host, nest.variables), [load for load in nest.loads if nest.column in load.free]
+    groups = [] if is_narrow(nest) else taps.neighbourhoods(each for each in loads if is_surely_stored(nest.job, each))
+    found = sum(len(group.reads) for group in groups) * any(group.has_halo for group in groups)
+    return _Match(nest, taps, groups, found / max(len(loads), 1), core)
+
+
 def stencil(nest: Nest) -> list[Candidate] | str:
-    """`out[i, j] = f(x[i + p, j + q], ...)`, where the shifts are small, and may be clamped, wrapped or guarded."""
-    job, host = nest.job, nest.host
-    if is_narrow(nest) or not is_unrolled(nest.nodes):
-        return "its rows are very short" if is_narrow(nest) else "its loops are too long to unroll"
-    taps, loads = Taps(host, nest.variables), [load for load in nest.loads if nest.column in load.free]
-    groups = taps.neighbourhoods(load for load in loads if is_surely_stored(job, load))
-    if not any(group.has_halo for group in groups) or 2 * sum(len(group.reads) for group in groups) < len(loads):
+    """`out[i, j] = f(x[i + p, j + q], ...)`, for small shifts. A window follows a plain clamp, wrap or guard itself.
+
+    With any other border, and with pixels of a few channels, it is for the core alone.
+    """
+    if not is_unrolled(nest.nodes):
+        return "its loops are too long to unroll"
+    job, match = nest.job, _match(nest)
+    if match.share < 1 and (core := core_of(nest, is_narrow(nest))):
+        match = max(match, _match(core.nest, core), key=lambda each: each.share)
+    nest, taps, groups, share, core = match
+    if share < 0.5:
         return "most of its loads are not of an element's neighbours"
     if not (patch := _patch(nest, groups)):
         return "its window does not fit a thread's registers"
@@ -86,15 +108,19 @@ def stencil(nest: Nest) -> list[Candidate] | str:
         return tile_work(nest, taps.row, reuse)
 
     says = f"a thread loads the cells round {height} rows by {width} columns once, so neighbours share their loads"
-    write = partial(_write, nest, taps, groups, height, width)
+    says += "; other blocks take the frame round them, where borders matter" * bool(core)
+    write = partial(_write, match, height, width)
     return [Candidate("stencil", lambda _: says, [layout], work(), write, takes_hints=job.allows(vectorized=WIDTHS))]
 
 
-def _write(axes: Nest, taps: Taps, groups: Sequence[Neighbourhood], height: int, width: int) -> None:
+def _write(match: _Match, height: int, width: int) -> None:
+    axes, taps, groups, _, core = match
     job, host = axes.job, axes.host
     job.hint("vectorized", WIDTHS)
     host.log.fired(_STENCIL, job.origins)
     k = KernelWriter(job)
+    if frame := core and Frame(core, height, width, THREADS):
+        frame.write(k)
     code = Tapping(k, axes.elements)
     lanes = k.constant("WIDTH") if width > 1 else k.const(1)
     # A block is narrower than a warp only where one tile covers the rows.
@@ -103,10 +129,13 @@ def _write(axes: Nest, taps: Taps, groups: Sequence[Neighbourhood], height: int,
         left,
     ):
         first = k.add(left, k.mul(k.place("thread_index"), lanes), name="column")
-        k.leave_if(k.prim("ge", first, code.index(axes.column.extent)))
+        if frame:
+            frame.leave_outside_core(k, top, first)
+        else:
+            k.leave_if(k.prim("ge", first, code.index(axes.column.extent)))
         reads: dict[Node, Node] = {}
         for group in groups:
-            window = Registers(code, group, height, lanes, width)
+            window = Registers(code, group, height, lanes, width, wide_halo=True)
             window.load(top, first)
             reads |= code.taps(window)
         output = Output(code, axes, replaced(host.b, axes.elements, reads), width, windows=code.windows)
@@ -126,10 +155,10 @@ def _write(axes: Nest, taps: Taps, groups: Sequence[Neighbourhood], height: int,
     columns = "WIDTH columns" if width > 1 else "one column"
     what = f"{height} rows of {columns}" if height > 1 else columns
     comment = f"Computes {job.targets}: each thread loads the cells round {what} once, into registers."
-    k.launch(comment, _shapes(axes, taps.row, height, width))
+    k.launch(comment, _shapes(axes, taps.row, height, width, frame.blocks if frame else 0))
 
 
-def _shapes(axes: Nest, row: Node | None, height: int, width: int) -> list[LaunchConfig]:
+def _shapes(axes: Nest, row: Node | None, height: int, width: int, more: h.Expr) -> list[LaunchConfig]:
     columns = axes.size(axes.column)
     if not row:
         return [
@@ -140,5 +169,5 @@ def _shapes(axes: Nest, row: Node | None, height: int, width: int) -> list[Launc
         across = h.call("min", h.call("ceil_pow2", h.ceil_div(columns, each)), WARP)
         block = [across, h.call("floordiv", THREADS, across)]
         blocks = h.product(h.ceil_div(columns, WARP * each), h.ceil_div(axes.bands(row, height), block[1]))
-        shapes.append(LaunchConfig([blocks], block, THREADS, {"WIDTH": each}))
+        shapes.append(LaunchConfig([h.call("add", blocks, more)], block, THREADS, {"WIDTH": each}))
     return shapes

@@ -94,15 +94,23 @@ class Registers(Window):
     """A thread's window, for `height` rows of `lanes` elements."""
 
     def __init__(
-        self, code: Tapping, reads: Neighbourhood, height: int, lanes: Value, width: int, whole: bool = False
+        self,
+        code: Tapping,
+        reads: Neighbourhood,
+        height: int,
+        lanes: Value,
+        width: int,
+        whole: bool = False,
+        wide_halo: bool = False,
     ) -> None:
         """`whole` says that no strip passes the end of a row, as must be so for an array of several rows."""
         self.code, self.k, k, host = code, code.k, code.k, code.host
         buffer = host.where(reads.array).buffer
         self.height, self._lanes = height + reads.rows.halo if reads.has_rows else 1, lanes
         self._whole = whole or width == 1 or len(reads.array.shape) > 1
-        # A long halo on a line is read in wide accesses too.
-        self._long = not self._whole and max(reads.columns[:2]) > _SHORT_HALO
+        # A long halo is read in wide accesses too. Beside whole vectors, that leaves junk beyond a row's ends.
+        may_be_wide = wide_halo and width > 1 and not (self._whole and reads.columns.border)
+        self._long = may_be_wide and max(reads.columns[:2]) > _SHORT_HALO
         if self._long:
             before, after = (side + -side % width for side in reads.columns[:2])
             reads.columns = Reach(before, after, reads.columns.border)
@@ -134,7 +142,11 @@ class Registers(Window):
                 self.copy(k.add(cells, c), source, k.add(start, column))
 
         with self._rows(top, low) as (cells, start):
-            if self._whole:
+            if self._whole and self._long:
+                with k.loop("c", -reach.before, k.add(lanes, reach.after), lanes, unroll="full") as c:
+                    column = k.prim("min", k.prim("max", k.add(first, c), 0), k.prim("sub", length, lanes))
+                    k.do("load_pack", self.pointer, k.add(cells, c), source, k.add(start, column), lanes)
+            elif self._whole:
                 k.do("load_pack", self.pointer, cells, source, k.add(start, first), lanes)
             else:
                 begin, end = (-reach.before, k.add(lanes, reach.after)) if self._long else (0, lanes)

@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from math import prod
 from typing import NamedTuple
 
-from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
+from ikun.lowering.analysis.forms import Known
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir.node import COMPARISONS, Node, bottom_up
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I64
@@ -23,23 +24,23 @@ class Interior(NamedTuple):
 
 
 def interior_of(
-    code: ScalarCodegen, var: Node, roots: Sequence[Node], varying: Collection[Node], known: Collection[Node]
+    host: PlanBuilder, has: Known, var: Node, roots: Sequence[Node], varying: Collection[Node], known: Collection[Node]
 ) -> Interior | None:
     """`varying` are the other variables that change with `var`, and `known` the nodes to leave as they are."""
-    finder = _Finder(code, var, roots, {var, *varying})
+    finder = _Finder(host, has, var, roots, {var, *varying})
     finder.done |= {node: node for node in known}
     simpler = [bottom_up(root, finder.done, finder.operands, finder.rebuild) for root in roots]
     if not finder.starts and not finder.stops:
         return None
-    starts, stops = ([bound.build(code.host.b) for bound in bounds] for bounds in (finder.starts, finder.stops))
+    starts, stops = ([bound.build(host.b) for bound in bounds] for bounds in (finder.starts, finder.stops))
     margins = [*finder.starts, *(stop - Polynomial.of(var.extent) for stop in finder.stops)]
     is_most = all(atom.op == "var" for margin in margins for atom in margin.atoms)
     return Interior(simpler, starts, stops, is_most and all(abs(margin.offset) <= _THIN for margin in margins))
 
 
 class _Finder:
-    def __init__(self, code: ScalarCodegen, var: Node, roots: Sequence[Node], varying: set[Node]) -> None:
-        self.code, self.b, self.var, self.varying = code, code.host.b, var, varying
+    def __init__(self, host: PlanBuilder, has: Known, var: Node, roots: Sequence[Node], varying: set[Node]) -> None:
+        self.placement, self.has, self.b, self.var, self.varying = host.placement, has, host.b, var, varying
         self.outer = frozenset[Node]().union(*(root.free for root in roots))
         self.done: dict[Node, Node] = {}
         self.starts: list[Polynomial] = []
@@ -48,7 +49,7 @@ class _Finder:
     def operands(self, node: Node) -> Sequence[Node]:
         # A loop whose extent varies has the variable among its own, and those cannot be replaced.
         ragged = any(self.var in own.free for own in node.args[: node.bound])
-        closed = self.var not in node.free or node.op in ("var", "state") or ragged or self.code.has(node)
+        closed = self.var not in node.free or node.op in ("var", "state") or ragged or self.has(node)
         return () if closed else node.args[node.bound :]
 
     def rebuild(self, node: Node) -> Node:
@@ -74,7 +75,7 @@ class _Finder:
             or self.var not in node.free
         ):
             return None
-        ranges = self.code.ranges
+        ranges = self.placement.ranges
         if any(max(-interval.low, interval.high) > _LARGEST for interval in map(ranges.interval, args)):
             return None
         left, right = map(ranges.form, args)
@@ -127,11 +128,11 @@ class _Finder:
             if step.value is None:
                 return None
             if step.value < 0:
-                rest += step * (self.code.ranges.form(inner.extent) - 1)
+                rest += step * (self.placement.ranges.form(inner.extent) - 1)
         if factor.value not in (1, -1) or not all(map(self._is_invariant, rest.atoms)):
             return None
         return (self.starts, rest * -1) if factor.value == 1 else (self.stops, rest + 1)
 
     def _is_invariant(self, atom: Node) -> bool:
         fixed = atom.free <= self.outer and atom.free.isdisjoint(self.varying)
-        return fixed and (self.code.has(atom) or self.code.placement.safe(atom))
+        return fixed and (self.has(atom) or self.placement.safe(atom))
