@@ -9,10 +9,12 @@ there are few tiles, blocks also split k.
 
 from collections.abc import Iterator, Sequence
 
-from ikun.lowering.analysis.narrow_values import Factor, narrowed
+from ikun.lowering.analysis.narrow_values import Factor, Narrowed, in_floats, narrowed
+from ikun.lowering.array.matrix_operands import is_window
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Layout
 from ikun.lowering.kernel.ir import INDEX, Value
+from ikun.lowering.kernel.matrix_units import PLAIN
 from ikun.lowering.schedule.analysis.matrices import Matrices, Product
 from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.analysis.products import sums_of, with_flat_folds
@@ -34,7 +36,8 @@ _ON_UNITS = Rule(
     "use matrix units", "Both operands are exactly narrow values, so warps multiply tiles of them on the matrix units."
 )
 TILES = (64, 128)
-_NARROWEST, _MOST_PRODUCTS, _MOST_STAGES = 16, 4, 4
+_NARROWEST, _FEW_ROWS, _MOST_PRODUCTS, _MOST_STAGES = 16, 32, 4, 4
+_FEWEST_PLAIN = 4  # rows or columns: with no matrix unit, a tile's padding costs as much as its results
 _BAND = 8  # rows of tiles that run together, so that their operands stay in the L2 cache
 _SHORTEST_SHARE = 512
 
@@ -49,11 +52,14 @@ class Matmul:
         _, self._rows, self._columns = map(matrices.nest.size, matrices.variables)
         self._depth = self.host.size(self.sums[0].extent)
         self._can_split = len(self.sums) == 1 and not self.host.one_launch
+        self.has_units = products[0].unit is not PLAIN
+        self.how = "on the matrix units" if self.has_units else "in its warps' lanes"
         self.tilings = list(self._tilings())
         self.sharing = Sharing(self._tiles, self._busy_blocks, self._depth if self._can_split else 0, _SHORTEST_SHARE)
         self.when = h.every(
             *(h.call("lt", 0, self.host.size(var.extent)) for var in self.sums),
             h.call("le", _NARROWEST, h.largest(self._rows, self._columns)),
+            1 if self.has_units else h.call("le", _FEWEST_PLAIN, h.call("min", self._rows, self._columns)),
         )
 
     @classmethod
@@ -62,7 +68,7 @@ class Matmul:
         host = nest.host
         if len(nest.shape) < 2 or not (folds := sums_of(nest := with_flat_folds(nest))):
             return "its long loops are not all sums"
-        if len(folds) > _MOST_PRODUCTS or not narrowed(host.target, host.placement.ranges, [f.args[2] for f in folds]):
+        if len(folds) > _MOST_PRODUCTS or not _on_units(nest, [fold.args[2] for fold in folds]):
             return "its terms are not products of half, tf32 or 8-bit values that this GPU has a matrix unit for"
         first, second = (factor.free.intersection(nest.variables) for factor in folds[0].args[2].args)
         if not (first - second and second - first):
@@ -73,7 +79,7 @@ class Matmul:
         variables = {fold.args[0].extent: host.b.var(fold.args[0].extent) for fold in folds}
         terms = [host.rebound(fold, variables[fold.args[0].extent]).args[2] for fold in folds]
         terms = [host.b.remake(term, sorted(term.args, key=lambda x: matrices.row not in x.free)) for term in terms]
-        found = narrowed(host.target, host.placement.ranges, terms) if terms else None
+        found = _on_units(nest, terms) if terms else None
         if not found or any(matrices.column in a.value.free or matrices.row in b.value.free for _, a, b in found):
             return "an operand differs along both the rows and the columns"
         return cls(matrices, [Product(f, variables[f.args[0].extent], *each) for f, each in zip(folds, found)])
@@ -113,11 +119,11 @@ class Matmul:
         )
         is_small = h.call("or", h.call("lt", busy, 100), h.call("le", h.call("min", self._rows, self._columns), 64))
         if not tile:
-            yield tiling("few_rows", h.call("le", self._rows, 32), (16, 64), (1, 4), 128)
+            yield tiling("few_rows", h.call("le", self._rows, _FEW_ROWS), (16, 64), (1, 4), 128)
         if tile != 128 or not has_large:
             yield tiling("small", is_small if has_large and not tile else 1, (64, 64), (2, 2), 128 if is_cuda else 64)
         if tile != 64 and has_large:
-            yield tiling("large", 1, (128, wide), (2, 2), 128 if copied else 64)
+            yield tiling("large", 1, (128, wide), (2, 2), 128 if copied and self.has_units else 64)
         yield tiling("unaligned", 1, (64, 64), (2, 2), 64)
 
     def _tiles(self, tiling: Tiling) -> h.Expr:
@@ -136,12 +142,13 @@ class Matmul:
 
     def write(self) -> None:
         host, job, matrices, tilings = self.host, self.job, self.matrices, Tilings(self.tilings)
-        host.log.fired(_ON_UNITS, job.origins)
+        if self.has_units:
+            host.log.fired(_ON_UNITS, job.origins)
         splits = tilings.splits(host, self.sharing)
         parts = Parts(matrices, splits, [], [product.unit.total for product in self.products]) if splits != 1 else None
-        k = KernelWriter(job, "_mma")
+        k = KernelWriter(job, "_mma" if self.has_units else "_warps")
         _Block(self, ThreadCodegen(k, matrices.nest.elements), tilings).write(parts)
-        comment = f"Computes {job.targets} on matrix units: a tile for each block, from operands in shared memory."
+        comment = f"Computes {job.targets}: a block multiplies a tile {self.how}, from operands in shared memory."
         tilings.launch(k, comment, self._tiles, splits)
         if parts:
             parts.finish(self._join)
@@ -154,6 +161,14 @@ class Matmul:
                 k.store(total, None, k.prim("add", k.load(total), part))
         for product, total in zip(self.products, totals):
             product.define(joiner.code, k.load(total))
+
+
+def _on_units(nest: Nest, terms: Sequence[Node]) -> list[Narrowed] | None:
+    """Plain floats come here for what the tiled product lacks: gathering windows, and tiles with a short side."""
+    host = nest.host
+    is_short = any(size.op == "const" and size.attr <= _FEW_ROWS for size in nest.shape[-2:]) and len(nest.shape) == 2
+    gains = len(terms) == 1 and (is_short or any(map(is_window, nest.loads)))
+    return narrowed(host.target, host.placement.ranges, terms) or (in_floats(host.target, terms) if gains else None)
 
 
 class _Block:
@@ -275,9 +290,10 @@ def on_matrix_units(nest: Nest) -> list[Candidate] | str:
 
     def says(layout: Layout) -> str:
         rows, columns = tile_of(layout)
-        return f"a block multiplies a {rows} by {columns} tile on the matrix units, from operands in shared memory"
+        return f"a block multiplies a {rows} by {columns} tile {matmul.how}, from operands in shared memory"
 
     matrices, tilings = matmul.matrices, Tilings(matmul.tilings)
     work = work_of(matrices, dict.fromkeys(matmul.products, matrices.column))
     layouts = layouts_of(matrices, tilings, matmul.sharing)
-    return [Candidate("matrix units", says, layouts, work, matmul.write, matmul.when, nest.job.allows(tiled=TILES))]
+    name = "matrix units" if matmul.has_units else "warp product"
+    return [Candidate(name, says, layouts, work, matmul.write, matmul.when, nest.job.allows(tiled=TILES))]

@@ -16,8 +16,8 @@ _MOST_SPLITS = 64
 
 
 def shared_limit(target: Target) -> int:
-    """On CUDA, what the oldest GPU with matrix instructions has."""
-    return most_shared_bytes(75) if target.name == "cuda" else target.shared_bytes
+    """On CUDA, what the oldest GPU with matrix instructions has, or an older one that the source is for."""
+    return min(map(most_shared_bytes, (75, target.arch or 75))) if target.name == "cuda" else target.shared_bytes
 
 
 class Tiling(NamedTuple):
