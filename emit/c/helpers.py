@@ -37,7 +37,7 @@ def _library(dialect: Dialect) -> dict[str, list[_Definition]]:
     found: dict[str, list[_Definition]] = {}
     folder = files("ikun.emit") / "library"
     paths = sorted((path for path in folder.iterdir() if path.name.startswith(dialect.name)), key=str)
-    for path in (*paths, folder / "common.h", folder / "common_indices.h"):
+    for path in (*paths, folder / "common.h", folder / "common_gpu.h"):
         for part in re.split(r"^//: ", path.read_text("utf-8"), flags=re.MULTILINE)[1:]:
             head, _, text = part.partition("\n")
             name, *selectors = head.split()

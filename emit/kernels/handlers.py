@@ -18,7 +18,7 @@ from ikun.lowering.kernel.ir import INDEX, SMALL, Op
 from ikun.lowering.kernel.ops import GEOMETRY, SHUFFLES
 from ikun.lowering.plan import Record
 from ikun.model.ir.node import COMPARISONS, PRIMITIVES, SUMMED
-from ikun.model.ir.scalars import BOOL, I32, U32, Scalar
+from ikun.model.ir.scalars import BOOL, F32, I32, U32, Scalar
 
 # How much of a line an operator is likely to need beside its operands. Conditions break well over lines.
 _BESIDE = {"and": -30, "or": -30} | dict.fromkeys(["add", "sub", "mul", "truediv", "select", "cast"], 30)
@@ -247,6 +247,13 @@ def _convert_pack(body: Body, op: Op) -> None:
     body.add(Evaluate(cargo.origins, tree.Call(function, tuple(array.expr for array in arrays))))
 
 
+def _unpack_field(body: Body, op: Op) -> None:
+    operands, cargo = body.take(op)
+    function = body.terms.call("unpack_field", F32).expr
+    assert isinstance(function, tree.Call)
+    body.define(op, Term(tree.Call(function.function, tuple(each.expr for each in operands)), F32), cargo)
+
+
 def _divide_by(body: Body, op: Op) -> None:
     (*operands, reciprocal), cargo = body.take(op)
     call = body.terms.call("divide_by", INDEX, *operands)
@@ -290,6 +297,7 @@ HANDLERS: dict[str, Handler] = {
     "store": _store,
     "convert_pack": _convert_pack,
     "divide_by": _divide_by,
+    "unpack_field": _unpack_field,
     "udot": _udot,
     "shared": lambda body, op: None,  # declared at the top
 }

@@ -37,6 +37,7 @@ _NOUNS = {
     "popcount": "ones",
     "mulhi": "high",
     "divide_by": "quotient",
+    "unpack_field": "field",
     "atomic": "previous",
     "variable": "state",
     "local": "items",

@@ -8,6 +8,7 @@ from math import inf
 
 from ikun.lowering.analysis.cost import Cost, is_element, operations
 from ikun.lowering.analysis.forms import SHORT_LOOP, is_rounded, is_short, unguarded, updates_in_place
+from ikun.lowering.array.nested_folds import innermost_merged
 from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.trace import Log
@@ -226,7 +227,10 @@ class _Fuser(Rewriter):
 
         while array.args[1].op == "tabulate":
             array = array.args[1]
-        return any(map(long_folds, long_folds(array)))
+        folds = long_folds(array)
+        if self.log.target.gpu:
+            folds = [innermost_merged(self.b, self.placement, fold) for fold in folds]
+        return any(map(long_folds, folds))
 
 
 def varying(root: Node) -> list[Node]:

@@ -65,6 +65,12 @@ def _nest_of(b: Builder, placement: Placement, fold: Node) -> _Nest | None:
     return None if in_window and order == variables else _Nest(levels, steps, order, in_window)
 
 
+def innermost_merged(b: Builder, placement: Placement, fold: Node) -> Node:
+    """The last of the folds that this pass would make one with `fold`."""
+    found = _nest_of(b, placement, fold)
+    return found.levels[-1] if found and not found.is_window else fold
+
+
 def _kind(fold: Node) -> object:
     """The same for two folds that may be one value, read at other indices."""
     below = list(walk(fold.args[2:], lambda node: bool(node.free) and node.op != "var"))

@@ -17,7 +17,7 @@ _DRAM, _L2, _LINES = 3e6, 7e6, 2.6e5  # bytes, bytes and lines in a microsecond
 _LAUNCH, _LATENCY = 3.0, 0.45  # microseconds
 _MULTIPROCESSORS, _RESIDENT_THREADS, _BUSY_THREADS = 132, 132 * 2048, 132 * 512
 _RESIDENT_BLOCKS = 132 * 32
-_L1_BYTES, _L2_BYTES = 128 << 10, 25 << 20
+_L1_BYTES, _L2_BYTES = 48 << 10, 25 << 20  # what one array may count on keeping there
 _IN_FLIGHT = 4  # loads of one thread, in an unrolled loop
 
 
@@ -90,14 +90,18 @@ def predict(layout: Layout, work: Work, value: Evaluate) -> Prediction:
             moved = times * access.element_bytes / access.reuse
             lines, cached[key] = lines + 2 * moved / LINE_BYTES, cached.get(key, 0) + moved
             continue
-        unmoved = (axis for axis, stride in zip(layout.axes, access.strides) if stride == 0)
+        unmoved = [axis for axis, stride in zip(layout.axes, access.strides) if stride == 0]
         times /= prod(value(axis.parts(Level.VECTOR, Level.REGISTER)) for axis in unmoved)
         each = request(layout, access, value)
         requests = times / (WARP * each.elements)
         lines += requests * each.lines
         looped = (stride for axis, stride in zip(layout.axes, access.strides) if axis.has(Level.LOOP))
         is_walked = value(work.serial) > 1 or any(stride is not None and abs(value(stride)) <= 1 for stride in looped)
-        if size > _L1_BYTES and (access.is_store or not is_walked):  # else the L1 keeps a sector for the next round
+        if size > _L1_BYTES and is_walked and not access.is_store and value(work.serial) == 1:
+            # The L1 keeps a sector for the next round, and for the block's other threads, but not for other blocks.
+            sharing = prod(value(axis.parts(Level.THREAD_X, Level.THREAD_Y)) for axis in unmoved)
+            cached[key] = max(cached.get(key, 0), times * access.element_bytes / sharing)
+        elif size > _L1_BYTES and (access.is_store or not is_walked):
             fetched = requests * each.sectors * SECTOR_BYTES / (1 if access.is_store else access.run)
             cached[key] = max(cached.get(key, 0), fetched)
             if (

@@ -149,6 +149,10 @@ def conversion_of_pack(op: Op) -> bool:
     return elements in ({F32, F8E4M3}, {F32, F8E5M2}) and op.operands[2].type is SMALL
 
 
+def bit_field(op: Op) -> bool:
+    return [operand.type for operand in op.operands] == [U32, U32, U32, F32] and _gives(op, F32)
+
+
 def division(op: Op) -> bool:
     return _offsets(*op.operands[:2]) and op.operands[2].type is I64 and _gives(op, INDEX)
 

@@ -126,6 +126,12 @@ OPS: dict[str, Definition] = {
         checks.division,
         speculatable=True,
     ),
+    "unpack_field": Definition(
+        "word shift mask bias",
+        "`f32(word >> shift & mask) + bias`, for a mask of up to 8 bits and a small whole bias.",
+        checks.bit_field,
+        speculatable=True,
+    ),
     "udot": Definition(
         "a at_a b at_b width total", "`total` plus the dot product of two runs of bytes.", checks.udot, reads=(0, 2)
     ),

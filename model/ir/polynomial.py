@@ -9,7 +9,7 @@ from ikun.model.ir.scalars import I64
 
 Monomial = tuple[Node, ...]
 # An expression past these limits stays an atom: repeated squaring would otherwise explode.
-_DEPTH, _TERMS, _DEGREE, _COEFFICIENT = 12, 16, 4, 1 << 62
+_DEPTH, _TERMS, _DEGREE, _COEFFICIENT = 12, 16, 6, 1 << 62
 
 
 @dataclass(frozen=True, slots=True)

@@ -101,6 +101,28 @@ def test_a_loop_behind_a_check_never_runs_before_it(body):
         ikun.build(checked, on="cuda-sim")(**given)
 
 
+def test_bit_fields_become_the_right_floats():
+    field = "(words[i, j // {0}] >> {1}(j % {0} * {2}) & {3})".format
+    fields = {
+        "ternary": f"f32{field(16, 'u32', 2, 3)} - 1",
+        "nibbles": f"f32(i32{field(8, 'u32', 4, 15)} - 8)",
+        "signed": f"f32{field(4, 'i32', 8, 255).replace('words', 'i32(words)')} + 3",
+        "wrapping": f"f32({field(8, 'u32', 4, 15)} - 8)",
+    }
+    unpacked = graph({name: f"tabulate(lambda i, j: {f}, s, 4 * c)" for name, f in fields.items()}, words="u32[s, c]")
+    assert ikun.compile(unpacked, "cuda").source.count("unpack_field(words") >= 2
+    words = np.random.default_rng(0).integers(0, 1 << 32, (9, 16), np.uint32)
+    wanted = ikun.build(unpacked, on="reference")(words=words)
+    for device in DEVICES:
+        got = ikun.build(unpacked, on=device)(words=words)
+        assert all(np.array_equal(got[name], wanted[name]) for name in fields)
+
+
+def test_a_shift_that_the_caller_gives_may_be_negative():
+    shifted = graph("tabulate(lambda j: x[j + 8 + k], n - 8)", x="f32[n]", k="i64")
+    agrees(shifted, *({"n": 64, "k": k} for k in (-3, -4, 0)))
+
+
 def test_folds_of_scans_and_of_repeated_rows():
     repeated = "reshape(tabulate(lambda i: a > 0, b), b * s, c)"
     outputs = {"least": "cumsum(a, 0).min(axis=(0, 1))", "all": f"all(tabulate(lambda i: {repeated}, 3), 2)"}

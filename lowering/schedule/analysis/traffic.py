@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from ikun.lowering.analysis.bit_fields import parts_of_field
 from ikun.lowering.analysis.cost import is_element, operations
 from ikun.lowering.analysis.forms import SHORT_LOOP, evaluated, within
 from ikun.lowering.analysis.offsets import step_of
@@ -26,9 +27,10 @@ class Traffic:
         self._host, self._axes = host, axes
         self._own = {var for variables in axes for var in variables}
         self._accesses: list[Access] = []
-        self._operations = Counter[tuple[h.Expr, bool]]()  # by how often they are done, and if they lack the last axis
+        self._operations = Counter[tuple[h.Expr, bool, bool]]()  # by how often, and if they lack the first or last axis
         self._serial: list[h.Expr] = [1]
         self.sharing: h.Expr = 1  # threads along the last axis, each of which computes what lacks that axis
+        self.own: h.Expr = 1  # a thread's places along the first axis, which share what lacks that axis
         self.narrow: Collection[Node] = ()  # loads that are known not to make aligned vectors
         self.lengths: dict[Node, h.Expr] = {}  # guesses for the extents that come from data
 
@@ -44,7 +46,9 @@ class Traffic:
         """Evaluates `roots` for all values of `variables`, of which the first is outermost, and makes those stores."""
         host, rounds = self._host, dict[frozenset[Node], h.Expr]()
         nodes = evaluated(host.placement, roots, lambda node: node in given or host.has(node))
-        for node in within(host.placement, nodes):
+        every = list(within(host.placement, nodes))
+        unpacked = {part for node in every for part in parts_of_field(host.placement.ranges, node)}
+        for node in (node for node in every if node not in unpacked):
             if node.free not in rounds:
                 rounds[node.free] = self._times(variables, node.free)
             times = rounds[node.free]
@@ -54,7 +58,7 @@ class Traffic:
                     continue
             count = 1 if is_element(node) and node not in self.narrow else operations(node)
             count *= node.dtype is not I64 or (bool(self.narrow) and count > 1)
-            self._operations[times, node.free.isdisjoint(self._axes[-1])] += count
+            self._operations[times, node.free.isdisjoint(self._axes[0]), node.free.isdisjoint(self._axes[-1])] += count
         for (array, target), indices in stores:
             element = host.b.index(array, *indices)
             store = self._access(target.buffer, element, host.count(array.shape))
@@ -72,7 +76,8 @@ class Traffic:
 
     def work(self, launches: h.Expr = 1, more_operations: h.Expr = 0) -> Work:
         counts = (
-            h.product(times, self.sharing if is_outer else 1, n) for (times, is_outer), n in self._operations.items()
+            h.ceil_div(h.product(times, self.sharing if is_outer else 1, n), self.own if is_shared else 1)
+            for (times, is_shared, is_outer), n in self._operations.items()
         )
         return Work(self._accesses, h.joined("add", more_operations, *counts), h.largest(*self._serial), launches)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
+from ikun.lowering.analysis.bit_fields import bit_field
 from ikun.lowering.analysis.forms import is_parallel_fold, is_short
 from ikun.lowering.analysis.offsets import collapsed_offset
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
@@ -14,7 +15,7 @@ from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.plan_builder import Stored
 from ikun.model.ir.node import COMPARISONS, PRIMITIVES, Fault, Node, cast_target, subscripts
 from ikun.model.ir.polynomial import Polynomial
-from ikun.model.ir.scalars import BOOL, I32, I64, U32
+from ikun.model.ir.scalars import BOOL, F32, I32, I64, U32
 
 _LONGEST_NESTED_CHAIN = 12
 _DEEPEST_NESTING = 60  # C compilers stop at a few times this many brackets
@@ -311,6 +312,9 @@ class ScalarCodegen(ABC):
 
     def _primitive(self, node: Node) -> Value:
         k, op, args = self.k, node.op, node.args
+        if self.host.target.gpu and (packed := bit_field(self.ranges, node)):
+            word, shift = (k.cast(self.value(each), U32) for each in packed[:2])
+            return k.make("unpack_field", F32, word, shift, k.const(packed.mask, U32), k.const(packed.bias, F32))
         if op == "cast":
             return k.credit(k.cast(k.cast(self.raw(args[0]), cast_target(node)), node.dtype.working))
         if op == "bitcast":

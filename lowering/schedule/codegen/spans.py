@@ -160,7 +160,7 @@ class Spans:
         """What the wide accesses rely on, other than aligned buffers."""
         wanted = self._multiples
         return [
-            h.divides(number, h.product(*map(self.host.size, sorted(sizes, key=hash))))
+            h.divides(number, h.product(*(self._on_host(size) or 0 for size in sorted(sizes, key=hash))))
             for sizes, number in wanted.items()
             if not any(other < sizes and wanted[other] >= number for other in wanted)
         ]
@@ -319,12 +319,16 @@ class Spans:
             return None
         return Extent(origin, length, access), Extent(min(narrow), max(narrow) - min(narrow) + 1, 1)
 
+    def _on_host(self, atom: Node) -> h.Expr | None:
+        """Wrapping round does not change whether a power of two divides it."""
+        return None if atom.free else self.host.expr(atom, is_size=True)
+
     def _needs(self, polynomial: Polynomial, number: int) -> list[tuple[frozenset[Node], int]] | None:
         """The products of sizes that must be multiples, and of what, for `polynomial` to be one of `number`."""
         needs = []
         for atoms, times in polynomial.terms.items():
             if (left := number // gcd(times, number)) > 1:
-                sizes = frozenset(atom for atom in atoms if not atom.free and self.host.expr(atom) is not None)
+                sizes = frozenset(atom for atom in atoms if self._on_host(atom) is not None)
                 if not sizes:
                     return None
                 needs.append((sizes, left))

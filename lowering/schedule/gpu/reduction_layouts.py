@@ -13,7 +13,15 @@ from ikun.lowering.schedule.analysis.rows import Rows
 from ikun.lowering.schedule.analysis.traffic import Traffic
 from ikun.lowering.schedule.codegen.spans import WIDTHS
 from ikun.lowering.schedule.codegen.vector_access import natural_width
-from ikun.lowering.schedule.gpu.reduction import COLUMN, MOST_LANES, STAGE_ELEMENTS, UNROLL, Reduction, peeled_phase
+from ikun.lowering.schedule.gpu.reduction import (
+    COLUMN,
+    MOST_LANES,
+    ROW,
+    STAGE_ELEMENTS,
+    UNROLL,
+    Reduction,
+    peeled_phase,
+)
 from ikun.lowering.schedule.gpu.threads import THREADS, widths
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
@@ -163,7 +171,8 @@ class RowLayouts:
         rows, job, target = self.rows, self.job, self.host.target
         tiles = [width << power for power in range(0 if rows.extents else 5, 10)]
         tile, splits = job.asked("tiled", tiles), h.product()
-        lanes = tile // width if tile else lanes_for(self.length, width) if rows.extents else THREADS
+        vectors = _VECTORS**2 if rows.one_pass else _VECTORS  # there, each exchange between threads costs a repair
+        lanes = tile // width if tile else lanes_for(self.length, width, vectors) if rows.extents else THREADS
         if (
             self.is_ragged
             and not tile
@@ -312,6 +321,7 @@ class RowLayouts:
         rows, seen = self.rows, set[Node]()
         traffic = Traffic(self.host, [rows.var], [each.var for each in self.passes])
         traffic.sharing = sharing = layout.axes[COLUMN].parts(Level.THREAD_X, Level.THREAD_Y)
+        traffic.own = layout.axes[ROW].parts(Level.VECTOR, Level.REGISTER)
         traffic.lengths = {each.var: self.length for each, known in zip(self.passes, self.lengths) if known is None}
         for at, each in enumerate(self.passes):
             stores = [(output.write, output.indices) for output in each.outputs]
@@ -322,7 +332,11 @@ class RowLayouts:
         traffic.add([rows.var], rows.elements, [(output.write, output.indices) for output in rows.scalars], rows.folds)
         # Each thread has its own indices to find, and its part of each fold to pass on.
         threads = layout.parts(Level.THREAD_X, Level.THREAD_Y, Level.BLOCK_X, Level.BLOCK_Y)
-        exchanges = h.product(threads, h.call("min", h.call("sub", sharing, 1), 5), 3 * len(rows.folds))
+        exchanges = h.product(
+            threads,
+            h.call("min", h.call("sub", sharing, 1), 5),
+            3 * len(rows.folds) + 4 * _REPAIR * bool(rows.one_pass),
+        )
         launches = h.call("select", h.call("lt", 1, layout.grid[1]), 1 + len(rows.folds), 1 + bool(rows.down))
         repairs = h.product(rows.count, self.length, _REPAIR * bool(rows.one_pass))
         return traffic.work(launches, h.joined("add", exchanges, h.product(threads, 20), repairs))
