@@ -8,7 +8,7 @@ from ikun.lowering import plan as steps
 from ikun.lowering.plan import Launch, Plan, Step, Variant
 from ikun.lowering.target import STATIC_SHARED_BYTES
 from ikun.model.ir.signature import Field, Parameter, as_declared
-from ikun.model.ir.size_expr import Expr
+from ikun.model.ir.size_expr import Aligned, Call, Expr
 
 _INDENT = "    "
 
@@ -74,6 +74,8 @@ class Prose:
 
         for step in block:
             match step:
+                case steps.Branch(Call("not", (Aligned(name),)), (steps.Allocate(), steps.Copy(), steps.Swap(), *_)):
+                    yield Sentence(f"{indent}if {plain(name)} is not aligned to 16 bytes, use a copy of it that is")
                 case steps.Branch():
                     yield from under(f"if {self._condition(step.condition, step)}", step.then)
                     yield from under(

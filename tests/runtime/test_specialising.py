@@ -67,6 +67,11 @@ def test_rows_that_fit_a_warp_take_no_shared_memory():
     assert "warp_max" in source and "__shared__" not in source
 
 
+def test_a_fold_down_a_few_long_rows_is_scheduled():
+    centred = graph({"a": "f32[r, c]"}, {"y": "a - amax(a, 1)[:, None]", "z": "sum(a - amax(a, 1)[:, None])"})
+    assert compile(centred, "cuda", sizes={"r": 5, "c": 4100}).entries
+
+
 def test_a_long_scan_or_filter_keeps_its_single_pass():
     for formula in "cumsum(x) * x", "filter(lambda v: v > 0, x)":
         assert len(compile(graph(VECTOR, {"y": formula}), "cuda", sizes={"n": 1 << 26}).plan.launches) == 1

@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import access_bytes, is_element, operations
-from ikun.lowering.analysis.forms import (
+from ikun.lowering.analysis.forms import is_long_fold, (
     Known,
     evaluated,
     is_long,
@@ -106,6 +106,8 @@ def crosses(rows: Loops, columns: Loops) -> bool:
     """Whether `columns` folds down the columns of what `rows` folds along, by built-in functions."""
     b, folds = rows.host.b, [node for node in columns.long if node.op == "reduce" and node.attr in MONOIDS]
     if not rows.folds or not folds or folds != columns.long or rows.scratch or columns.scratch:
+        return False
+    if not all(map(is_long_fold, folds)):  # a few rows are just an expression, however long what is inside it
         return False
     lengths = {fold.args[0].extent for fold in folds}, {fold.args[0].extent for fold in rows.folds}
     is_turned = lengths == ({volume(b, rows.row_shape)}, {volume(b, columns.array.shape)})
