@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import access_bytes, is_element, operations
-from ikun.lowering.analysis.forms import is_long_fold, (
+from ikun.lowering.analysis.forms import (
     Known,
     evaluated,
     is_long,
