@@ -145,6 +145,13 @@ def test_it_takes_no_more_launches_than_one_written_by_hand(name, monkeypatch):
     assert ("mma.sync" in ours.source) == ("mma.sync" in theirs.source)
 
 
+def test_attention_stores_no_score_matrix():
+    types = {"q": "f16[4, 1000, 64]", "k": "f16[4, 3000, 64]", "v": "f16[4, 3000, 64]"}
+    backward = grad(program_graph("f16(softmax(f32(q) @ f32(k).mT * 0.125)) @ v", **types))
+    lengths = re.findall(r"allocate \w+: \w+\[(\d+)\]", ikun.compile(backward, "cuda", arch="sm_90").source)
+    assert max(map(int, lengths)) < 1000 * 3000
+
+
 def test_an_associative_scan_has_a_parallel_gradient():
     backward = derived(ikun.load(EXAMPLES / "recurrence.ikun.json"))
     assert len(scans := re.findall(r"scan\(.*", formulas(backward))) and all(
