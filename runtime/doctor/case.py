@@ -49,6 +49,7 @@ INPUTS = {
     "levels": Input("u8", "b", 0, 256),
     "points": Input("f32", "n", fields="uvw"),
     "triples": Input("f32", "n3"),
+    "pixels": Input("u8", "rc3", 0, 256),
     "a": Input("f32", "rc"),
     "halves": Input("f16", "rc"),
     "bias": Input("bf16", "c"),

@@ -97,6 +97,10 @@ def _greatest(a: Any) -> Any:
     return np.take_along_axis(a, places, 1), places
 
 
+def _nibble_sums(codes: Any, query: Any) -> Any:
+    return (f32(codes & 15) + f32(codes >> 4) - 16) @ f32(query)
+
+
 def _prefixes(a: Any) -> Any:
     return (a * (np.arange(a.shape[1]) < (abs(a[:, :1]) * a.shape[1] // 4))).sum(1)
 
@@ -132,6 +136,7 @@ _ATTENTION = """b = right16[:32]
 z = where(iota(p) <= iota(m)[:, None] + max(p - m, 0), f32(left16[:, :32]) @ f32(b) / 32, -inf)
 f16(softmax(z)) @ (b.T + 5)"""
 _SWAPPED = "map(lambda p: {'u': p.w, 'v': p.u + p.v, 'w': p.u}, points)"
+_NIBBLE = "(f32(codes[i, j // 2] >> u8(j % 2 * 4) & 15) - 8)"
 _ROWS = "r=68 c=516, r=300 c=47, r=5 c=4100, r=3 c=12000, r=2 c=32000, r=2 c=70004"
 _COLUMNS = "r=132 c=260, r=67 c=131, r=9001 c=4"
 _PRODUCTS = "m=264 k=40 p=136, m=67 k=19 p=35, m=24 k=1032 p=24, m=4 k=4104 p=8, m=1416 k=8 p=1416"
@@ -158,7 +163,10 @@ CASES = {case.name: case for case in (
     Case("softmax", _SOFTMAX, lambda a: _softmax(a, 1), _ROWS),
     Case("row-sums", "map(lambda row: udot(row, query), codes)", lambda codes, query: u32(codes) @ query, _ROWS),
     Case("row-chain", ["a - amax(a, 1)[:, None]", "sum(a - amax(a, 1)[:, None])"],
-         lambda a: (a - a.max(1)[:, None], (a - a.max(1)[:, None]).sum(0)), f"{_ROWS}, r=9001 c=3"),
+         lambda a: (a - a.max(1)[:, None], (a - a.max(1)[:, None]).sum(0)), f"{_ROWS}, r=9001 c=3, r=260 c=8196"),
+    Case("row-variances", "var(a, 1)", lambda a: f32(f64(a).var(1)), "r=68 c=516, r=2 c=32000, r=2 c=70004"),
+    Case("bit-fields", f"sum(tabulate(lambda i, j: {_NIBBLE} * f32(query[j // 2]), r, 2 * c), 1)", _nibble_sums,
+         "r=68 c=516, r=8196 c=264, r=2 c=70000"),
     Case("ragged-rows", "map(lambda row: sum(row[:min(i64(abs(row[0])) * c // 4, c)]), a)", _prefixes,
          "r=132 c=260, r=700 c=5"),
     Case("staged-rows", each("row", staged("row * row", "s - roll(s, 1)"), "a"),
@@ -166,11 +174,13 @@ CASES = {case.name: case for case in (
     Case("column-sums", "sum(a)", lambda a: a.sum(0), _COLUMNS),
     Case("column-passes", "a - sum(a)", lambda a: a - a.sum(0), "c=260 r=132, c=131 r=67, c=4 r=9001"),
     Case("rows-and-columns", ["sum(a, 1)", "sum(a)"], lambda a: (a.sum(1), a.sum(0)),
-         "r=132 c=260, r=9001 c=3, r=2 c=40000"),
+         "r=132 c=260, r=9001 c=3, r=2 c=40000, r=260 c=8196"),
     Case("scan", "scan(add, 0.0, x) * y", lambda x, y: x.cumsum() * y),
     Case("scan-in-order", f"scan({_LAST}, 9, ints, associative=True)", lambda ints: _last_nonzero(ints)),
     Case("filter", "filter(lambda v: v > 0, x)", lambda x: x[x > 0]),
     Case("row-scans", "map(lambda row: scan(add, 0.0, row), a)", lambda a: a.cumsum(1), _ROWS),
+    Case("reversed-scans", "flip(cumsum(flip(a, 1), 1), 1)", lambda a: a[:, ::-1].cumsum(1)[:, ::-1],
+         "r=132 c=260, r=2 c=40000"),
     Case("folded-scans", "map(lambda row: amax(scan(add, 0.0, row)), a)", lambda a: a.cumsum(1).max(1),
          "r=132 c=260, r=2 c=40000, r=3 c=5001"),
     Case("column-scans", "scan(add, 0.0, a)", lambda a: a.cumsum(0), _COLUMNS),
@@ -182,6 +192,7 @@ CASES = {case.name: case for case in (
     Case("scatter-bytes", scatter("levels[slots]", "octets", "max"),
          lambda octets, levels, slots: _updated(np.maximum, levels, slots, octets), _BINS),
     Case("stencil", _CROSS("a"), _cross),
+    Case("colour-stencil", _CROSS("pixels"), lambda pixels: _cross(pixels), "r=132 c=264, r=67 c=131"),
     Case("staged-stencil", within("Spatial", staged(_CROSS("a"), _CROSS("s"))), lambda a: _cross(_cross(a))),
     Case("repeated-stencil", repeat("6", "a", _CROSS("s")), lambda a: _rounds(6, _cross, a)),
     Case("repeat-until", repeat("amax(s) < 30", "x", "s * 2 + 1"), lambda x: x * 8 + 7),
@@ -196,7 +207,7 @@ CASES = {case.name: case for case in (
     Case("byte-products", _on_units("i32", ["i8", "u8"]), _byte_products, _UNITS),
     Case("fp8-products", _on_units("f32", ["f8e4m3", "f8e5m2"]), _products(4), _UNITS),
     Case("attention", _ATTENTION, _attention, "m=70 k=32 p=135, m=16400 k=32 p=8, m=2 k=32 p=600"),
-    Case("nearest", _NEAREST, _nearest, "m=2052 k=4 p=68, m=67 k=131 p=131, m=6 k=3 p=5"),
+    Case("nearest", _NEAREST, _nearest, "m=2052 k=4 p=68, m=67 k=131 p=131, m=6 k=3 p=5, m=2 k=3 p=70000"),
     Case("sort", ["sort(a)", "argsort(a)"], lambda a: (np.sort(a), np.argsort(a, kind="stable")), _SORTED),
     Case("top-k", ["top_k(a, 5)[0]", "top_k(a, 5)[1]"], _greatest, "r=68 c=516, r=300 c=20, r=2 c=20000"),
     Case("streams", formula("amax(x) * s", s=within("Async", "x + y")), lambda x, y: x.max() * (x + y)),
