@@ -62,6 +62,10 @@ def _cross(a: Any) -> Any:
     return _shift(a, -1, 0) + _shift(a, 1, 0) - _shift(a, -1, 1) + 2 * _shift(a, 1, 1)
 
 
+def _pooled(a: Any) -> Any:
+    return np.max([_shift(_shift(a, down, 0), across, 1) for down in (-1, 0, 1) for across in (-1, 0, 1)], 0)
+
+
 def _rounds(count: int, step: Callable[[Any], Any], state: Any) -> Any:
     for _ in range(count):
         state = step(state)
@@ -98,7 +102,7 @@ def _greatest(a: Any) -> Any:
 
 
 def _nibble_sums(codes: Any, query: Any) -> Any:
-    return (f32(codes & 15) + f32(codes >> 4) - 16) @ f32(query)
+    return np.dot(f32(codes & 15) + f32(codes >> 4) - 16, f32(query))
 
 
 def _prefixes(a: Any) -> Any:
@@ -193,6 +197,7 @@ CASES = {case.name: case for case in (
          lambda octets, levels, slots: _updated(np.maximum, levels, slots, octets), _BINS),
     Case("stencil", _CROSS("a"), _cross),
     Case("colour-stencil", _CROSS("pixels"), lambda pixels: _cross(pixels), "r=132 c=264, r=67 c=131"),
+    Case("padded-pool", "max_pool(a, (3, 3), stride=1, padding=1)", _pooled, "r=260 c=264, r=67 c=131"),
     Case("staged-stencil", within("Spatial", staged(_CROSS("a"), _CROSS("s"))), lambda a: _cross(_cross(a))),
     Case("repeated-stencil", repeat("6", "a", _CROSS("s")), lambda a: _rounds(6, _cross, a)),
     Case("repeat-until", repeat("amax(s) < 30", "x", "s * 2 + 1"), lambda x: x * 8 + 7),

@@ -199,10 +199,22 @@ class Rows(Domain):
                 and placement.safe(init)
                 and (needed := demand(b, placement, everything, fold, exact=True))
             ):
-                var, b.origins = b.var(b.choose(needed, own.extent, b.zero)), fold.origins
+                var, b.origins = b.var(self._bounded(fold, b.choose(needed, own.extent, b.zero))), fold.origins
                 changed[fold] = b.reduce(fold.attr, var, init, self.host.substitute(element, {own: var}))
         if changed:
             self.rewrite(changed)
+
+    def _bounded(self, fold: Node, rounds: Node) -> Node:
+        """A fold that goes along an array unchecked is no longer than that. Saying so lets it count in 32 bits."""
+        b, (own, _, element) = self.host.b, fold.args
+        for load, need in () if element.fallible else self.host.placement.body(fold).inside.items():
+            if is_element(load) and need is Need.ALWAYS and self.host.knows(length := load.args[0].shape[0]):
+                step, rest = Polynomial.of(load.args[1]).split(own)
+                if step.value == 1 and all(own not in atom.free for atom in rest.atoms):
+                    rounds = b.prim("min", b.prim("max", rounds, b.zero), length)
+                    rounds.label = "length"
+                    break
+        return rounds
 
     def rewrite(self, replacements: Mapping[Node, Node]) -> None:
         """Puts other expressions in place of folds. The folds in those are then always run."""

@@ -13,11 +13,12 @@ from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.spans import period
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Node, subscripts
+from ikun.model.ir.node import COMPARISONS, Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64
 
 _UNKNOWN_ROUNDS = 32
+_AT_HALF_RATE = {*COMPARISONS, "and", "or", "if", "select", "min", "max"}
 
 
 class Traffic:
@@ -57,6 +58,7 @@ class Traffic:
                 if reuse(node) > 1:
                     continue
             count = 1 if is_element(node) and node not in self.narrow else operations(node)
+            count += node.op in _AT_HALF_RATE or (node.op == "reduce" and node.attr in _AT_HALF_RATE)
             count *= node.dtype is not I64 or (bool(self.narrow) and count > 1)
             self._operations[times, node.free.isdisjoint(self._axes[0]), node.free.isdisjoint(self._axes[-1])] += count
         for (array, target), indices in stores:

@@ -72,7 +72,8 @@ class Narrowing:
     def _extent(self, extent: Node) -> Polynomial | None:
         if extent.op == "const":
             return Polynomial.constant(max(extent.attr, 1))
-        return self._bound(extent) or self._atom(extent)
+        is_capped = extent.op == "min" and self._host.placement.ranges.at_least(extent, 0)
+        return self._bound(extent) or self._atom(extent) or (self._bound(extent.args[1]) if is_capped else None)
 
     def _atom(self, node: Node) -> Polynomial | None:
         if any(var.op == "var" for var in node.free) or self._host.expr(node, is_size=True) is None:

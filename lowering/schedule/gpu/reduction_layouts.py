@@ -179,7 +179,7 @@ class RowLayouts:
             and all(fold.op == "reduce" for fold in rows.folds)
             and set(self.lengths) == {None}
         ):
-            lanes = h.clamp(h.call("ceil_pow2", h.ceil_div(self.length, _RAGGED_CHUNKS // 2)), 1, WARP)
+            lanes = h.clamp(h.call("ceil_pow2", h.ceil_div(self.length, _RAGGED_CHUNKS)), 1, WARP)
             layouts = [self._along(1, lanes, (Level.REGISTER, _RAGGED_CHUNKS))]
         else:
             if not rows.extents and not self.host.one_launch:

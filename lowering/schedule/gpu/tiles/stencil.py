@@ -27,6 +27,7 @@ from ikun.model.ir.node import Node
 _STENCIL = Rule("tile stencil", "A thread keeps a few columns and rows in registers, so neighbours share their loads.")
 THREADS = 128
 NARROWEST = 16  # rows that are known to be shorter than this leave most of a warp's accesses unused
+_THIN_FRAME = 256  # rows and columns, of which the frame is then under a tenth
 _MOST_WORDS, _MOST_WORK = 104, 4096  # for each thread: registers for cells, and unrolled operations
 
 
@@ -81,10 +82,21 @@ def stencil(nest: Nest) -> list[Candidate] | str:
     """
     if not is_unrolled(nest.nodes):
         return "its loops are too long to unroll"
-    job, match = nest.job, _match(nest)
-    if match.share < 1 and (core := core_of(nest, is_narrow(nest))):
-        match = max(match, _match(core.nest, core), key=lambda each: each.share)
-    nest, taps, groups, share, core = match
+    direct = _match(nest)
+    has_guards = any(node.op in ("if", "select") for node in nest.nodes)
+    if (direct.share == 1 and not has_guards) or not (core := core_of(nest, is_narrow(nest))):
+        return _candidates(direct)
+    inner = _match(core.nest, core)
+    if inner.share > direct.share:
+        return _candidates(inner)
+    # The core's threads make no tests. That pays only while its frame is thin.
+    is_large = h.every(*(h.call("le", _THIN_FRAME, nest.size(var)) for var in nest.variables[-2:]))
+    found, plain = _candidates(inner, is_large), _candidates(direct)
+    return plain if isinstance(found, str) or isinstance(plain, str) else [*plain, *found]
+
+
+def _candidates(match: _Match, when: h.Expr = 1) -> list[Candidate] | str:
+    (nest, taps, groups, share, core), job = match, match.nest.job
     if share < 0.5:
         return "most of its loads are not of an element's neighbours"
     if not (patch := _patch(nest, groups)):
@@ -110,7 +122,8 @@ def stencil(nest: Nest) -> list[Candidate] | str:
     says = f"a thread loads the cells round {height} rows by {width} columns once, so neighbours share their loads"
     says += "; other blocks take the frame round them, where borders matter" * bool(core)
     write = partial(_write, match, height, width)
-    return [Candidate("stencil", lambda _: says, [layout], work(), write, takes_hints=job.allows(vectorized=WIDTHS))]
+    name = "stencil with a frame" if core else "stencil"
+    return [Candidate(name, lambda _: says, [layout], work(), write, when, job.allows(vectorized=WIDTHS))]
 
 
 def _write(match: _Match, height: int, width: int) -> None:
@@ -118,7 +131,7 @@ def _write(match: _Match, height: int, width: int) -> None:
     job, host = axes.job, axes.host
     job.hint("vectorized", WIDTHS)
     host.log.fired(_STENCIL, job.origins)
-    k = KernelWriter(job)
+    k = KernelWriter(job, "_framed" if core else "")
     if frame := core and Frame(core, height, width, THREADS):
         frame.write(k)
     code = Tapping(k, axes.elements)
