@@ -37,6 +37,7 @@ def test_inputs_and_outputs_are_exported_as_they_were_made_and_can_be_reordered(
     assert signature(user) == (["a", "x", "y", "w"], ["mid", "out"])
     user.keys("Ctrl+1", "Ctrl+Z", "Ctrl+Z")
     user.wait_until(lambda: fields()["inputs"].names == ["x", "y", "w", "a"])
+    user.window.docks.bring_up("Preview")
     samples = user.window.docks.panes.preview.samples
     user.wait_until(lambda: [name for name, setting in samples.controls if setting == "fill"] == ["x", "y", "w", "a"])
 

@@ -60,7 +60,7 @@ def test_an_error_leaves_the_last_good_code_marked_stale(studio):
     source, good = studio.panes.code.source, studio.source
     studio.change("exp", name="epx")
     assert studio.source == good and source.view.is_stale
-    assert source.banner.label.text().startswith("Stale code. epx: ")
+    assert source.banner.label.text().startswith("Stale code. “epx”: ")
     studio.user.click_on(source.banner.button)
     assert studio.document.selection == {"exp"}
     studio.change("exp", name="exp")
