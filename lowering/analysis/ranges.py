@@ -59,6 +59,7 @@ class Ranges:
     def __init__(self) -> None:
         self._intervals: dict[Node, Interval] = {}
         self._forms: dict[Node, Polynomial] = {}
+        self._at_least: dict[tuple[Node, int], bool] = {}
         self._steps = 0
 
     def interval(self, node: Node) -> Interval:
@@ -86,7 +87,11 @@ class Ranges:
         return None
 
     def at_least(self, node: Node, least: int, facts: Facts = ()) -> bool:
-        return self.nonnegative(self.form(node) - least, [*facts, *self.running(node)])
+        if facts:
+            return self.nonnegative(self.form(node) - least, [*facts, *self.running(node)])
+        if (node, least) not in self._at_least:
+            self._at_least[node, least] = self.nonnegative(self.form(node) - least, self.running(node))
+        return self._at_least[node, least]
 
     def is_length(self, extent: Node) -> bool:
         """Whether a loop of that extent is no longer than an array could be. A fixed size may be any such number."""

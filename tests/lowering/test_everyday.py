@@ -11,12 +11,13 @@ from tests.lowering.work import work_of
 from tests.model.graphs import node, text
 
 TYPES = {"x": "f32[b, s, c]", "dy": "f32[b, s, c]", "g": "f32[c]", "a": "f32[s, c]", "v": "f32[s]", "h": "f16[s, c]"}
-TYPES |= {"w": "f32[c, s]", "at": "i32[s]"}
+TYPES |= {"keep": "bool[c]", "w": "f32[c, s]", "at": "i32[s]"}
 NORMED = "z = x - mean(x, 2, keepdims=True)\nr = rsqrt(mean(z * z, 2, keepdims=True) + 1e-5)\n"
 KERNELS = {
     "middle axis": {"soft": "softmax(x, 1)", "unit": "x / sum(abs(x), 1, keepdims=True)"},
     "two axes": {"out": "(x - mean(x, (1, 2), keepdims=True)) / std(x, (1, 2), keepdims=True)"},
     "folds of folds": {"lse": "log(sum(exp(a - amax(a, 1, keepdims=True)), 1)) + amax(a, 1)", "spread": "var(a, 1)"},
+    "masked": {"out": "softmax(where(keep, a, -1e4), 1)"},
     "blocks": {"out": "z = reshape(a, s, c // 4, 4)\nreshape(z / amax(abs(z), 2, keepdims=True), s, c)"},
     "halves": {"out": "h[:, : c // 2] * tanh(h[:, c // 2 :])"},
     "pairs": {"out": "tabulate(lambda i, j: a[i, j ^ 1] * g[j] + a[i, j], s, c)"},
