@@ -124,6 +124,11 @@ def test_a_shift_that_the_caller_gives_may_be_negative():
     agrees(shifted, *({"n": 64, "k": k} for k in (-3, -4, 0)))
 
 
+def test_a_load_in_both_arms_is_made_in_both():
+    alike = graph("a if at[i64(u32(0) % u32(s))] > 9 else a", a="f32[c, c]", at="i32[s]")
+    agrees(alike, {"s": 3, "c": 8})
+
+
 def test_folds_of_scans_and_of_repeated_rows():
     repeated = "reshape(tabulate(lambda i: a > 0, b), b * s, c)"
     outputs = {"least": "cumsum(a, 0).min(axis=(0, 1))", "all": f"all(tabulate(lambda i: {repeated}, 3), 2)"}

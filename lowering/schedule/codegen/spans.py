@@ -283,6 +283,8 @@ class Spans:
         if not self._dense or choice.op not in ("if", "guard") or way.guards is None:
             return None
         cond = choice.args[0]
+        if choice.args[1:] == (arm, arm):
+            return way.guards
         is_plain = len(way.guards) < _DEEPEST_GUARD and not cond.depth
         return (*way.guards, (cond, arm is choice.args[1])) if is_plain and self._boundaries(cond) is not None else None
 
