@@ -140,10 +140,12 @@ class Strip:
         `each_strip` loops over the strips, and yields each one's first index and its slot.
         """
         k, packs, gathered = self.k, self.declare(strips), self.spans.gathered()
-        names = (f"{self.host.where(subscripts(load)[0]).buffer}_pack" for load in gathered)
-        others = {
-            load: k.local(load.dtype, k.mul(strips, self.lanes_count), name) for load, name in zip(gathered, names)
-        }
+        others = {}
+        for load in gathered:
+            buffer = self.host.where(subscripts(load)[0]).buffer
+            is_unrounded = self.host.buffers[buffer].element is load.dtype.working  # as a stored half is
+            dtype = load.dtype.working if is_unrounded else load.dtype
+            others[load] = k.local(dtype, k.mul(strips, self.lanes_count), f"{buffer}_pack")
         if packs or others:
             with each_strip() as (first, slot):
                 self.fetch(first, packs, slot)

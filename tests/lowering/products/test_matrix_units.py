@@ -24,7 +24,7 @@ def test_a_variant_is_right_on_both_simulators(name):
     VARIANTS[name].check()
 
 
-@pytest.mark.parametrize("name", ["floats", "gradient of keys"])
+@pytest.mark.parametrize("name", ["floats", "gradient of keys", "three wide"])
 def test_a_variant_is_right_on_cuda(name):
     VARIANTS[name].check(DEVICES[:1])
 
