@@ -120,7 +120,7 @@ def _find(host: PlanBuilder, array: Node) -> _Found | None:
         return None
     found = []
     for scores, choices in _products_under(array):
-        for between in choices:
+        for between in (each for each in choices if _may_be_worthwhile(host, [array, *map(_map_of, each)])):
             inlined = _inlined(host, array, between)
             with _as_if_stored(host, inlined):
                 chain = Chain.of(Nest(Job(host, "", [Write(inlined, Stored(""))], {}, array.origins)))
@@ -128,6 +128,17 @@ def _find(host: PlanBuilder, array: Node) -> _Found | None:
                 found.append(_Found(inlined, scores, chain.maximum is not None))
                 break
     return max(found, key=lambda each: (each.has_maximum, len(each.scores)), default=None)
+
+
+def _may_be_worthwhile(host: PlanBuilder, maps: list[Node]) -> bool:
+    """What can be told of that before the maps are put together, which is slow."""
+    folds = [node for each in maps for node in _own_nodes(each) if node.op == "reduce"]
+    if any(fold.attr in ("max", "min") for fold in folds):
+        return True
+    return host.target.gpu and any(
+        fold.args[0].extent.op == "const" or narrowed(host.target, host.placement.ranges, fold.args[2:])
+        for fold in filter(_may_be_first, folds)
+    )
 
 
 def _is_worthwhile(host: PlanBuilder, chain: Chain) -> bool:
