@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ikun
+from ikun.lowering.plan import Release
 from ikun.model.ir.size_expr import Variable
 from tests.accuracy import assert_accurate, random_inputs
 from tests.lowering.kit import DEVICES, agrees, graph, launches, schedules
@@ -127,6 +128,26 @@ def test_a_shift_that_the_caller_gives_may_be_negative():
 def test_a_load_in_both_arms_is_made_in_both():
     alike = graph("a if at[i64(u32(0) % u32(s))] > 9 else a", a="f32[c, c]", at="i32[s]")
     agrees(alike, {"s": 3, "c": 8})
+
+
+def test_two_outputs_may_be_one_map_of_a_sort():
+    ordered = text("v[argsort(v)]")
+    agrees(subject({"first": ordered, "second": ordered}), {"s": 7}, devices=["cuda-sim", "cpu"])
+
+
+def test_a_size_may_be_the_remainder_of_a_sum_that_wraps():
+    for device in DEVICES:
+        kernel = ikun.build(graph("iota((k + 7) % 40)", k="i64"), on=device)
+        assert len(kernel(k=2**63 - 1)["out"]) == (6 - 2**63) % 40
+
+
+def test_nested_resource_contexts_release_a_buffer_once():
+    def scoped(body):
+        return node("WithContext", node("ResourceContext"), body)
+
+    nested = subject(scoped(scoped(text("v * total", total=scoped(text("sum(v)"))))))
+    releases = [step.buffer for step in ikun.compile(nested, "cuda").plan.steps if isinstance(step, Release)]
+    assert releases and len(releases) == len(set(releases))
 
 
 def test_folds_of_scans_and_of_repeated_rows():

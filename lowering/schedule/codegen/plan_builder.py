@@ -283,6 +283,9 @@ class PlanBuilder:
 
     def _operation(self, node: Node, args: list[h.Expr], is_size: bool) -> h.Expr | None:
         ranges = self.placement.ranges
+        may_wrap = is_size and node.op in ("mod", "bit_and") and not ranges.is_length(node.args[0])
+        if may_wrap and self.expr(node.args[0]) is None:
+            return None  # a size that wraps is too large to allocate, but its remainder is not
         match node.op:
             case "gt" | "ge":
                 return h.call("lt" if node.op == "gt" else "le", args[1], args[0])

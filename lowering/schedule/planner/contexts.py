@@ -52,6 +52,7 @@ def enter(planner: Planner, node: Node, wanted: Stored | None) -> Stored:
         host.log.warn(mark.node, "The CPU has no launches to save, so this runs as it would without the context")
     if mark.kind == "resource":
         made = [step.buffer for step in steps if isinstance(step, Allocate) and step.buffer != write.target.buffer]
+        made = [buffer for buffer in made if Release(buffer) not in steps]  # by a context within this one
         steps += [Release(buffer) for buffer in made if host.buffers[buffer].role == "scratch"]
     if mark.kind == "async":
         if host.target.gpu and can_fork(steps):

@@ -328,7 +328,7 @@ class KernelGrouper:
         writes = [planner.allocated(write) for node in maps for write in self._writes_for(node)]
         planner.size(results[0].args[0].extent)
         with planner.job(writes, [*results, *maps], but=results) as job:
-            if not (rows := sorted_rows(host, maps)):
+            if not (rows := sorted_rows(host, [write.node for write in writes])):
                 return False
             sort_rows(job, rows) if host.target.gpu else cpu.in_one_task(job)
         self._done(writes)
