@@ -47,7 +47,7 @@ class Workbench(QStackedWidget):
         self.docks.palette_pane.chosen.connect(self._add_from_palette)
 
     def new_page(self, graph: Graph | None = None) -> Page:
-        """Opens a tab that has no file yet. A graph that is given counts as unsaved work, and takes a blank tab's place."""
+        """Opens a tab with no file yet. A given graph counts as unsaved work, and takes a blank tab's place."""
         old = self.page
         page = self.add_page(Page(Graph() if graph is None else graph, ""))
         if graph is not None:
