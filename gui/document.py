@@ -12,7 +12,7 @@ from PySide6.QtGui import QUndoCommand, QUndoStack
 
 from ikun.model.document.graph import Changes, Graph, Node
 from ikun.model.editing.arrange import laid_out
-from ikun.model.editing.edit import DRAWING_KEYS, Edit, Level, drawn_in, ids_of_kind, level_of
+from ikun.model.editing.edit import DRAWING_KEYS, Edit, Level, drawn_in, has_box, ids_of_kind, level_of
 from ikun.model.editing.faces import without_ids
 from ikun.model.editing.wiring import declared_sort, settle
 from ikun.model.errors import Diagnostic, Fix, GraphError, Severity
@@ -209,7 +209,8 @@ class Document(QObject):
         old_selection, old_trail = (self.selection, self.selected_frames), self.trail
         # Everything is consistent before the first signal, since any slot may read any of it.
         self.trail = tuple(id for id in trail if id in self.graph and self.graph[id].kind == "Module")
-        self.selection = frozenset(id for id in self.selection if id in self.graph and self.trail == old_trail)
+        kept = (id for id in self.selection if id in self.graph and self.trail == old_trail)
+        self.selection = frozenset(id for id in kept if has_box(self.graph, self.graph[id]))
         frame_counts = {
             len(frames) if isinstance(frames := d.get("frames"), list) else 0 for d in (step.data, step.data_before)
         }

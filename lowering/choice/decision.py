@@ -69,7 +69,7 @@ def probes(extents: Iterable[h.Expr]) -> list[Evaluate]:
     sizes = list(dict.fromkeys(leaves))
     shapes = [dict.fromkeys(sizes, 1 << _POINTS // max(len(sizes), 1))]
     if len(sizes) > 2:  # the arrays of such a nest may each lack an axis, as those of a product do
-        shapes.append(dict.fromkeys(sizes, 1 << _POINTS_OF_PRODUCTS // len(sizes)))
+        shapes.insert(0, dict.fromkeys(sizes, 1 << _POINTS_OF_PRODUCTS // len(sizes)))
     for varied in sizes[-_MOST_VARIED:]:
         for power in (_SHORT, _LONG) if len(sizes) > 1 else (_POINTS // 2,):
             shapes.append(dict.fromkeys(sizes, 1 << (_POINTS - power) // max(len(sizes) - 1, 1)) | {varied: 1 << power})

@@ -29,5 +29,6 @@ def collapse(edit: Edit, ids: Collection[str]) -> list[str]:
 
     edit.apply(changes := collapse_to_formula(edit.graph, with_inlined(edit.graph, ids)))
     made = [id for id, node in changes.items() if node]
-    make_room(edit, made[0])
+    if has_box(edit.graph, edit.graph[made[0]]):  # a short one is shown in its user's port
+        make_room(edit, made[0])
     return made

@@ -58,7 +58,7 @@ def test_it_goes_on_after_a_wrong_kernel_a_crash_and_a_poisoned_context(command,
     assert "crashed" in failures["broadcast"] and "Abort" in failures["broadcast"]
     assert "ILLEGAL_ADDRESS" in failures["maths"]
     assert failures["gather"] == ""
-    assert "0.0, not" in failures["sum"]
+    assert "sum_i64" in failures["sum"]
     assert all(text in out for text in ("NumPy", "Passed 1 of 5", "Failed map:", "FAILED on cuda-sim: 4 of 5"))
 
 

@@ -45,7 +45,7 @@ def masked_rows(length):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_scaled_softmax_of_a_masked_row_is_even(device):
     kernel = ikun.build(MASKED, on=device)
-    for length in (8, 20001):
+    for length in (8, 20001, 40001):
         np.testing.assert_allclose(kernel(x=masked_rows(length))["out"], 1 / length, rtol=1e-5)
 
 
@@ -62,7 +62,7 @@ def test_the_simulators_show_a_breach(device, monkeypatch):
     monkeypatch.setattr(body, "reaching_sums", lambda *_: set())
     unguarded = tuple(line for line in dialect.METAL.preamble if "contract" not in line)
     monkeypatch.setitem(dialect.DIALECTS, "metal", replace(dialect.METAL, preamble=unguarded))
-    assert np.isnan(ikun.build(MASKED, on=device)(x=masked_rows(20001))["out"]).all()
+    assert np.isnan(ikun.build(MASKED, on=device)(x=masked_rows(40001))["out"]).all()
 
 
 @pytest.mark.parametrize("formula", ["exp(s)", "tanh(x) + x"])

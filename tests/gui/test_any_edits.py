@@ -2,7 +2,7 @@
 
 import os
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -137,6 +137,7 @@ def test_any_sequence_of_edits(qtbot):
     """IKUN_TEST_EXAMPLES asks for a longer, random run."""
     asked = os.environ.get("IKUN_TEST_EXAMPLES")
     options = {"max_examples": int(asked or 15), "derandomize": not asked, "database": None, "deadline": None}
+    options |= {} if asked else {"phases": [Phase.generate]}  # shrinking takes minutes
     run_state_machine_as_test(
         Editing, settings=settings(stateful_step_count=25, suppress_health_check=list(HealthCheck), **options)
     )

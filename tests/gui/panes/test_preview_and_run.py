@@ -358,7 +358,7 @@ def test_foreign_code_runs_nothing_until_it_is_trusted_and_other_code_asks_again
     assert preview.shown is None and "asinh" in preview.banner.label.text()
 
 
-def test_a_repeat_is_scrubbed_and_played_round_by_round(studio):
+def test_a_repeat_is_scrubbed_and_played_round_by_round(studio, monkeypatch):
     state = reg(sym("a"))
     halving = loop(text("s > 1", s=state), put(state, text("s / 2", s=state, id="half")), id="loop")
     studio.open(sampled(halving, a=("f32", {"value": 8})), "Preview")
@@ -374,9 +374,10 @@ def test_a_repeat_is_scrubbed_and_played_round_by_round(studio):
         studio.user.keys("Home", "Right")
         studio.settle()
         assert (pane.number.text(), rounds.caption.text()) == second
-    seen = {}
+    seen, show = dict.fromkeys([pane.number.text()]), pane.number.setText
+    monkeypatch.setattr(pane.number, "setText", lambda shown: (seen.setdefault(shown), show(shown)))
     studio.user.click_on(rounds.play)
-    studio.user.wait_until(lambda: seen.setdefault(pane.number.text()) or not rounds.is_playing)
+    studio.user.wait_until(lambda: "1" in seen and not rounds.is_playing)
     assert list(seen) == ["4", "2", "1"]
 
 

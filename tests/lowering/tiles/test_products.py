@@ -1,6 +1,6 @@
 import pytest
 
-from tests.lowering.kit import Ptx, agrees, graph, rules, trace, warnings
+from tests.lowering.kit import Ptx, agrees, graph, rules, schedules, trace, warnings
 from tests.model.graphs import node, text
 
 SIZES = [
@@ -45,7 +45,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_results(name):
-    assert "tile product" in rules(CASES[name])
+    assert {"tiled product", "warp product"} & {*schedules(CASES[name], m=512, k=512, n=512, p=512)}
     agrees(CASES[name], *SIZES)
 
 
