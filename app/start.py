@@ -1,7 +1,7 @@
 """Sets a clone up, and starts the editor or the tests.
 
     python3 app/start.py [ARGUMENTS]         runs `ikun ARGUMENTS`: with none, the editor
-    python3 app/start.py test [ARGUMENTS]    runs `pytest -n auto ARGUMENTS`
+    python3 app/start.py test [ARGUMENTS]    runs `pytest ARGUMENTS` on every core
 
 It installs the system packages that are missing, makes .venv and installs the project there. What is already in place
 is left alone. `test --with-sshd` also installs OpenSSH's server, switched off, for the tests of ssh:// devices.
@@ -189,7 +189,7 @@ def main(arguments: list[str]) -> int:
         return hand_over(in_venv("python"), "-P", "-m", "ikun", *arguments)
     os.chdir(ROOT)
     options = [argument for argument in arguments[1:] if argument != "--with-sshd"]
-    return hand_over(in_venv("python"), "-P", "-m", "pytest", "-n", "auto", *options)
+    return hand_over(in_venv("python"), "-P", "-m", "pytest", "-n", "auto", "--dist", "worksteal", *options)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,23 @@
 import os
+import zlib
 from collections import Counter, defaultdict
 
 import pytest
 
 os.environ["QT_QPA_PLATFORM"] = "offscreen"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every case of the sweeps, and not a third of them")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A sweep puts one question to many graphs. A fixed third of them keeps the usual run short."""
+    if config.getoption("--all") or config.getoption("keyword"):
+        return
+    left_out = {item for item in items if item.get_closest_marker("sweep") and zlib.crc32(item.name.encode()) % 3}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -75,7 +75,7 @@ def test_all_is_set_up_once(machine, capsys):
     assert "-m venv" in venv and pip.endswith("-e .[cpu,cuda,metal,profile]") and editor.endswith("-m ikun")
     assert machine.start() == [editor]
     *_, pip, tests = machine.start("test", "-k", "x")
-    assert pip.endswith("-e .[test]") and tests.endswith("pytest -n auto -k x")
+    assert pip.endswith("-e .[test]") and tests.endswith("pytest -n auto --dist worksteal -k x")
     assert machine.start("test", "-k", "x") == [tests]
     assert machine.start() == [editor]
 

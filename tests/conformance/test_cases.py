@@ -43,6 +43,7 @@ def test_gives_the_right_answers(case, device, tmp_path):
 
 @pytest.mark.skipif(not nvrtc.available(), reason="it needs the cuda extra")
 @each(CASES)
+@pytest.mark.sweep
 def test_nvrtc_compiles_the_cuda(case, tmp_path):
     compiled = ikun.compile(case.graph(tmp_path), "cuda")
     assembly = nvrtc.assemble(compiled.source)
@@ -63,6 +64,7 @@ def test_refuses(body, pattern, device):
 
 
 @each(WORKLOADS)
+@pytest.mark.sweep
 def test_is_right_without_each_optional_pass(case):
     """The devices take turns, and a pass that changes nothing in the source needs no run."""
     program = elaborate(case.graph()).checked()

@@ -26,6 +26,7 @@ def test_gives_the_right_answers(case, device):
 
 @each(PRODUCTS)
 @pytest.mark.parametrize("on", ["reference", "cpu"])
+@pytest.mark.sweep
 def test_products_give_the_right_answers(case, on):
     """Their GPU schedules are those of the nested Maps, which other cases run on the simulators."""
     case.verify(built(case.graph(), on))

@@ -40,6 +40,7 @@ def test_it_is_tidy(qapp, path):
 
 
 @each_example
+@pytest.mark.sweep
 def test_it_compiles_and_runs_on_its_samples(path):
     graph = load(path)
     assert not elaborate(graph).diagnostics

@@ -59,6 +59,7 @@ SHAPES = {
 @pytest.mark.parametrize(("r", "c"), [(1 << 14, 1 << 12), (4, 1 << 24), (1 << 24, 4), (1 << 20, 64), (64, 1 << 20)])
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("target", ["cuda", "metal"])
+@pytest.mark.sweep
 def test_large_arrays_of_any_shape_fill_the_device(target, shape, r, c):
     found = launches(subject(SHAPES[shape]), target=target, r=r, c=c)
     reading = [
@@ -68,6 +69,7 @@ def test_large_arrays_of_any_shape_fill_the_device(target, shape, r, c):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.sweep
 def test_few_long_rows_and_few_long_columns(shape):
     sizes = [{"r": 3, "c": 150_004}, {"r": 2, "c": 140_001}, {"r": 40_001, "c": 3}, {"r": 300, "c": 12}]
     agrees(subject(SHAPES[shape]), *sizes, {"r": 1, "c": 1}, {"r": 33, "c": 70})

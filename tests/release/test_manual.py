@@ -25,7 +25,9 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 NEEDS_TORCH = re.compile(r"import torch|torch\.compile|_torch\.py|gate\.ikun")
 TORCH_ON_THE_CPU = ("tutorial.md", "importing.md") if importlib.util.find_spec("torch") else ()
 # Fragments that make sense only inside other code, and commands that install, test or measure the project.
-NOT_RUN = re.compile(r"@ALGEBRA|Program\(source|app/start\.py|python benchmarks/|python -m tests|pip install")
+NOT_RUN = re.compile(
+    r"nest: Nest|@ALGEBRA|Program\(source|app/start\.py|python benchmarks/|python -m tests|pip install"
+)
 
 
 def tokens(page):

@@ -256,6 +256,7 @@ EXAMPLES = sorted(Path(ikun.assets.__file__).with_name("examples").glob("*.ikun.
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name.partition(".")[0])
+@pytest.mark.sweep
 def test_every_example_exports_as_every_kind_that_can_take_it(path):
     example, refusals = ikun.load(path), []
     for kind in KINDS:

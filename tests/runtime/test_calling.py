@@ -18,6 +18,7 @@ def kernel(name, device):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.sweep
 def test_every_device_agrees_with_the_interpreter(name, device):
     for size in (700, 0, 5):
         want, got = (kernel(name, on)(**GRAPHS[name][1](size)) for on in ("reference", device))

@@ -25,6 +25,7 @@ def tasks(subject, **sizes):
 
 
 @pytest.mark.parametrize("name", [name for name, form in FORMS.items() if form.vectorises])
+@pytest.mark.sweep
 def test_the_loop_that_does_the_work_vectorises(name):
     """Clang's output has packed instructions from the source's most deeply nested line that reads memory."""
     source = compile(FORMS[name].graph, "cpu").source

@@ -101,6 +101,7 @@ def test_the_plan_is_a_chain_of_buffers_and_kernels():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_every_step_of_every_example_can_be_shown(name):
     graph = example(name)
     stages, sizes = lower(elaborate(graph).checked(), "cuda").stages, Samples(graph).variables

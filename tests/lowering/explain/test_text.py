@@ -120,6 +120,7 @@ def test_rules_come_with_a_few_examples_and_more_on_request():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_each_statement_of_a_kernel_leads_back_to_a_node(name):
     graph = example(name)
     for target in ("cuda", "metal", "cpu"):

@@ -41,6 +41,7 @@ def test_64_bit_indices(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_the_kernels_are_well_formed_without_any_one_pass(name):
     program = elaborate(CASES[name][0]).checked()
     for step in PASSES:
