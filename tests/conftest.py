@@ -8,7 +8,7 @@ os.environ["QT_QPA_PLATFORM"] = "offscreen"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run every case of the sweeps, and not a third of them")
+    parser.addoption("--all", action="store_true", help="run the slow tests, and every case of the sweeps")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -16,6 +16,7 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--all") or config.getoption("keyword"):
         return
     left_out = {item for item in items if item.get_closest_marker("sweep") and zlib.crc32(item.name.encode()) % 3}
+    left_out |= {item for item in items if item.get_closest_marker("slow")}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

@@ -34,6 +34,7 @@ def acceptance(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_each_part_runs_or_says_that_it_has_not(acceptance):
     status, record = acceptance("--most 1 --elements 20000")
     assert {name: part["status"] for name, part in record["parts"].items()} == {

@@ -25,6 +25,7 @@ def each(cases):
 
 
 @each(CASES)
+@pytest.mark.sweep
 def test_gives_the_right_answers(case, device, tmp_path):
     ikun.save(case.graph(tmp_path), tmp_path / "graph.ikun.json")
     graph = ikun.load(tmp_path / "graph.ikun.json")

@@ -34,6 +34,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_agrees_with_the_interpreter(name):
     devices = [device for device in (*COMPILED, "cuda", "metal") if not DEVICES[device].lacks()]
     options = {"trials": TRIALS, "devices": devices} | OPTIONS.get(name, {})

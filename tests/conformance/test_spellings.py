@@ -20,6 +20,7 @@ def built(graph, device):
 
 
 @each(SPELLINGS)
+@pytest.mark.sweep
 def test_gives_the_right_answers(case, device):
     case.verify(built(case.graph(), device))
 

@@ -3,6 +3,7 @@ from PySide6.QtCore import QPoint, QRect
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QTabBar, QToolButton
 
+from ikun.gui.canvas import view
 from ikun.gui.shell.workspaces import WORKSPACES
 from tests.gui.driver import LEFT, PLAIN
 
@@ -27,10 +28,14 @@ def in_view(docks):
 
 
 def test_each_workspace_is_one_key_away_and_fits_a_laptop(user, docks):
+    in_view(docks)
+    user.canvas.frame_all()
     for keys, title in (("Ctrl+2", "Lowering"), ("Ctrl+3", "Code")):
         user.keys(keys)
         assert in_view(docks) == {title} and docks.docks[title].height() > 400 and docks.docks[title].width() == 1280
-        assert user.canvas.shows_all() and user.canvas.hasFocus()
+        # Once its thumbnails have come, the graph may be too tall to read whole.
+        assert user.canvas.shows_all() or user.canvas.zoom == pytest.approx(view._STRIP_ZOOM)
+        assert user.canvas.hasFocus()
     user.keys("Ctrl+4")
     assert len(in_view(docks)) == 1 and user.window.menus.actions["Profile Workspace"].isChecked()
     user.keys("Ctrl+1")

@@ -43,6 +43,7 @@ def work(outputs):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.sweep
 def test_real_floats_are_within_the_bound(kernel):
     sizes = [{"b": 2, "s": 7, "c": 12}, {"b": 1, "s": 38, "c": 132}]
     assert_accurate(subject(KERNELS[kernel]), *sizes, devices=DEVICES)

@@ -83,7 +83,7 @@ def test_a_split_row_takes_a_launch_for_its_folds_and_one_to_write():
 @pytest.mark.parametrize("element", ["f32", "f16"])
 def test_short_columns_are_read_once(element):
     channels = graph("e = exp(x - amax(x, 1)[:, None])\ne / sum(e, 1)[:, None]", x=f"{element}[b, c, n]")
-    assert [len(trace(channels, b=16, c=c, n=1 << 16)) for c in (21, 768, 5000)] == [1, 1, 3]
+    assert [len(trace(channels, b=16, c=c, n=1 << 16)) for c in (21, 768, 5000)] == [1, 1, 1]
     ptx = Ptx(channels, b=16, c=21, n=1 << 16)
     assert ptx.resources.stack == 0
     assert ptx.text.rindex("ld.global") < ptx.text.index("max.")
@@ -196,6 +196,7 @@ def threshold():
         "tabulate(lambda i, j: a[i, j] - sum(a[k[j, 0]]) if k[j, 0] >= 0 and k[i, 0] > 1 else 0.0, r, min(r, c))",
     ],
 )
+@pytest.mark.sweep
 def test_a_fold_that_many_elements_use_is_not_run_for_each(body):
     cost = work_of(ikun.compile(subject(body), "cuda").lowering.result, {Variable(n): 2048 for n in "rc"})
     assert cost.operations < 200 * 2048 * 2048

@@ -38,6 +38,7 @@ def subject(body):
 
 
 @pytest.mark.parametrize("shape", TUNED)
+@pytest.mark.sweep
 def test_one_launch_with_wide_loads_and_no_spills(shape):
     tuned = subject(TUNED[shape])
     assert len(trace(tuned, **LARGE)) == 1
@@ -144,6 +145,7 @@ def test_whole_array_schedules_at_awkward_sizes(body):
         {"ragged": "map(lambda row: sum(row[i64(abs(row[0])) % c:]), a)"},
     ],
 )
+@pytest.mark.sweep
 def test_matrix_schedules_at_awkward_sizes(body):
     agrees(subject(body), *({"n": 0, "r": r, "c": c} for r, c in ((1, 1), (37, 48), (37, 31), (600, 3), (1, 33000))))
 

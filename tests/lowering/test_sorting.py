@@ -51,6 +51,7 @@ def test_rows_of_every_length_are_sorted_stably(on):
 
 @pytest.mark.parametrize("on", DEVICES[1:])
 @pytest.mark.parametrize("scalar", ["bool", "i8", "u16", "f16", "bf16", "i64", "f64"])
+@pytest.mark.sweep
 def test_every_width_of_key(on, scalar):
     if (scalar, on) == ("f64", "metal-sim"):
         pytest.skip("Metal has no f64")
@@ -97,6 +98,7 @@ NESTED = {
 
 
 @pytest.mark.parametrize("name", NESTED)
+@pytest.mark.sweep
 def test_sorts_among_other_work(name):
     agrees(graph(NESTED[name], x="f32[r, c]"), {"r": 5, "c": 7}, {"r": 2, "c": 210}, devices=["cpu", "cuda-sim"])
 

@@ -46,6 +46,7 @@ def cost(subject, target, **sizes):
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("in_a_map", [False, True])
+@pytest.mark.sweep
 def test_single_updates_are_one_launch_of_linear_work(step, in_a_map):
     body = counting("c - 1", "row", STEPS[step])
     subject = graph(

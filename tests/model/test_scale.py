@@ -46,6 +46,7 @@ def chain(link, length, start):
 
 
 @pytest.mark.parametrize("link", LINKS)
+@pytest.mark.sweep
 def test_a_deep_chain_needs_no_deep_stack(link):
     same(run(chain(LINKS[link], 1200, sym("j")), j=J), J + 1200)
 

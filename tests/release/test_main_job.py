@@ -19,6 +19,7 @@ def on(request):
     return request.getfixturevalue("sshd").address("cpu") if request.param == "ssh" else request.param
 
 
+@pytest.mark.sweep
 def test_the_example_is_opened_exported_checked_and_run(on, user, ikun_command, monkeypatch, tmp_path):
     user.open_example("softmax")
     user.wait_for_compiler()

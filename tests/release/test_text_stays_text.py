@@ -95,6 +95,7 @@ def test_nvrtc_takes_the_cuda(case):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("kind", ["torch", "cupy", "mlx"])
+@pytest.mark.sweep
 def test_python_bundles_pass_their_own_tests(kind, case, exported, stand_in, tmp_path, monkeypatch):
     library = stand_in(kind)
     if kind == "torch":

@@ -55,6 +55,7 @@ def check(module, name, to_device):
 
 
 @pytest.mark.parametrize("name", ON_DEVICE)
+@pytest.mark.sweep
 def test_torch_on_cuda_and_mps(name, exported, stand_in, driver, monkeypatch):
     torch = stand_in("torch")
     driver.knows(compile(GRAPHS[name][0], "cuda"))

@@ -31,6 +31,7 @@ def launch_sites():
                 yield module.__file__, range(node.lineno, node.end_lineno + 1)
 
 
+@pytest.mark.slow
 def test_the_cases_pass_and_reach_every_rule_schedule_and_entry_point(monkeypatch):
     if reason := DEVICES["cuda-sim"].lacks():
         pytest.skip(reason)

@@ -16,6 +16,7 @@ def both(subject, **inputs):
 
 
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.sweep
 def test_a_form_at_awkward_sizes(name):
     subject, sizes, rule, _ = FORMS[name]
     assert not rule or rule in rules(subject, "cpu")

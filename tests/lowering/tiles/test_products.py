@@ -44,6 +44,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_results(name):
     assert {"tiled product", "warp product"} & {*schedules(CASES[name], m=512, k=512, n=512, p=512)}
     agrees(CASES[name], *SIZES)

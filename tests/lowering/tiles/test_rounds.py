@@ -50,6 +50,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_results(name):
     assert "several rounds" in rules(CASES[name])
     agrees(CASES[name], *SIZES)

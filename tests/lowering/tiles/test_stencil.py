@@ -61,6 +61,7 @@ LINE_CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_images(name):
     assert "tile stencil" in rules(CASES[name])
     agrees(CASES[name], *IMAGES)

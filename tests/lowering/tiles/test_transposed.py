@@ -21,6 +21,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_results(name):
     assert "tile transpose" in rules(CASES[name])
     agrees(CASES[name], *SIZES)
