@@ -4,13 +4,17 @@
 $inline unsigned shared_address(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
 
 //: copy_async u8
-// Starts to copy N elements to shared memory; zeros if not `valid`. Only 16 bytes at a time go in the background.
+// Starts to copy N elements to shared memory; zeros if not `valid`. Under 4 bytes do not go in the background.
 template <int N, typename T>
 $inline void copy_async(T* to, const T* from, bool valid = true) {
 #if __CUDA_ARCH__ >= 800
     if constexpr (N * sizeof(T) == 16) {
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                      :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
+        return;
+    } else if constexpr (N * sizeof(T) == 4) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                     :: "r"(shared_address(to)), "l"(from), "r"(valid ? 4 : 0) : "memory");
         return;
     }
 #endif

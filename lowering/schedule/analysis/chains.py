@@ -11,20 +11,24 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-from ikun.lowering.analysis.forms import evaluated, is_long, is_loop, needs_memory, within
+from ikun.lowering.analysis.forms import evaluated, is_long, is_long_fold, is_loop, needs_memory, within
 from ikun.lowering.analysis.masks import Mask, masks_of
-from ikun.lowering.analysis.narrow_values import Factor, in_floats, is_sum_of_products, narrowed
+from ikun.lowering.analysis.narrow_values import Factor, in_floats, is_matrix_product, is_sum_of_products, narrowed
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.array.one_pass import OnePass, RunningMaximum
 from ikun.lowering.array.rewrite import replace
 from ikun.lowering.kernel.matrix_units import SIMDGROUP
-from ikun.lowering.schedule.analysis.matrices import Matrices, Product
+from ikun.lowering.schedule.analysis.matrices import Contraction, Matrices, Product
 from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Node, subscripts
+from ikun.model.ir.node import Node, subscripts, walk
 from ikun.model.ir.scalars import F32
 
+_CHAINED = Rule(
+    "chain products", "A product's results stay on chip, where they are folded along its rows or multiplied again."
+)
 DEEPEST, WIDEST = 256, 256  # past these, storing the middle costs less than keeping or repeating it
 MOST_FIRSTS = 2
 _MOST_ROW_FOLDS = 6
@@ -33,16 +37,17 @@ _MOST_ROW_FOLDS = 6
 class Chain(NamedTuple):
     matrices: Matrices
     one_pass: OnePass
-    firsts: Sequence[Product]
+    first: Contraction
     maximum: RunningMaximum | None
     row_folds: Sequence[Node]  # other than the maximum
     second: Product | None
 
     @classmethod
-    def of(cls, nest: Nest) -> "Chain | str":
-        """Or else why not."""
+    def of(cls, nest: Nest, any_fold: bool = False) -> "Chain | str":
+        """Or else why not. With `any_fold` it has no second product, and the first need not be a sum of products."""
         host, folds = nest.host, _outer_folds(nest.host, nest.elements)
-        if not (inner := _inner_loops(host, folds)) or not all(map(is_sum_of_products, inner)):
+        inner = _inner_loops(host, folds)
+        if not inner or not all(map(is_long_fold if any_fold else is_sum_of_products, inner)):
             return "it has no folds of one length along the rows of a product"
         if not all(any(var in fold.free for fold in folds) for var in nest.variables):
             return "its folds are the same along an axis"
@@ -52,16 +57,20 @@ class Chain(NamedTuple):
             return "its folds read one another in a way that has no repair term"
         elements = replace(host.b, matrices.nest.elements, one_pass.results)
         matrices, folds = matrices._replace(nest=matrices.nest.of(elements)), _outer_folds(host, elements)
-        if not (firsts := _first_products(matrices, folds, one_pass.var)):
+        if not (first := _first_products(matrices, folds, one_pass.var)) or not (first.products or any_fold):
             return "the loops in its folds are not one or two products of rows and keys"
         maximum, wide = next(iter(one_pass.maxima), None), [fold for fold in folds if matrices.column in fold.free]
         row_folds = [fold for fold in folds if fold not in wide and not (maximum and fold is maximum.fold)]
-        second = _second_product(matrices, wide[0], one_pass.var) if len(wide) == 1 else None
+        second = _second_product(matrices, wide[0], one_pass.var) if len(wide) == 1 and not any_fold else None
         if wide and not second:
             return "what differs along its columns is not one product"
         if len(row_folds) > _MOST_ROW_FOLDS or (maximum and maximum.fold.dtype is not F32):
             return "a lane has no room for its folds"
-        return cls(matrices, one_pass, firsts, maximum, row_folds, second)
+        return cls(matrices, one_pass, first, maximum, row_folds, second)
+
+    def report(self) -> None:
+        self.one_pass.report(log := self.matrices.nest.host.log)
+        log.fired(_CHAINED, self.matrices.nest.job.origins)
 
     @property
     def key(self) -> Node:
@@ -70,15 +79,19 @@ class Chain(NamedTuple):
     @property
     def depth(self) -> Node:
         """The variable of the first products' sums."""
-        return self.firsts[0].var
+        return self.first.var
 
     @property
-    def lefts(self) -> list[Factor]:
-        return list(dict.fromkeys(first.left for first in self.firsts))
+    def firsts(self) -> Sequence[Product]:
+        return self.first.products
 
     @property
-    def rights(self) -> list[Factor]:
-        return list(dict.fromkeys(first.right for first in self.firsts))
+    def lefts(self) -> Sequence[Factor]:
+        return self.first.lefts
+
+    @property
+    def rights(self) -> Sequence[Factor]:
+        return self.first.rights
 
     @property
     def fits(self) -> h.Expr:
@@ -131,7 +144,9 @@ def _groups(nest: Nest, folds: Sequence[Node]) -> tuple[set[Node], set[Node]]:
     rows, columns = set(nest.variables), set[Node]()
     for fold in folds:
         for first in _inner_loops(nest.host, [fold]):
-            rows.difference_update(*(each.free for each in first.args[2].args if fold.args[0] in each.free))
+            loads = (node for node in all_nodes(nest.host, [first]) if is_load(nest.host, node))
+            operands = first.args[2].args if is_matrix_product(first) else loads
+            rows.difference_update(*(each.free for each in operands if fold.args[0] in each.free))
             rows &= first.free
         if is_sum_of_products(fold):
             value, weight = sorted(fold.args[2].args, key=lambda factor: factor.depth)
@@ -140,34 +155,30 @@ def _groups(nest: Nest, folds: Sequence[Node]) -> tuple[set[Node], set[Node]]:
     return rows, columns
 
 
-def _terms(host: PlanBuilder, folds: Sequence[Node], var: Node, of_right: Node) -> list[Node]:
-    """Those of `folds` over `var`, each with the factor that has the variable `of_right` on the right."""
-    terms = (host.rebound(fold, var).args[2] for fold in folds)
-    return [host.b.remake(term, sorted(term.args, key=lambda factor: of_right in factor.free)) for term in terms]
-
-
-def _first_products(matrices: Matrices, folds: Sequence[Node], key: Node) -> list[Product]:
+def _first_products(matrices: Matrices, folds: Sequence[Node], key: Node) -> Contraction | None:
     host = matrices.nest.host
     loops, bodies = _inner_loops(host, folds), [host.placement.body(fold).inside for fold in folds]
     if not 0 < len(loops) <= MOST_FIRSTS or len({loop.args[0].extent for loop in loops}) > 1:
-        return []
+        return None
     # Staging computes the operands everywhere, so no choice may be what keeps them from failing.
     are_sure = all(is_safe_here(host, loop) or any(body.get(loop) is Need.ALWAYS for body in bodies) for loop in loops)
     if not are_sure or not host.knows(loops[0].args[0].extent) or _inner_loops(host, loops):
-        return []
-    terms = _terms(host, loops, var := host.b.var(loops[0].args[0].extent), key)
-    if any(key in t.args[0].free or matrices.row in t.args[1].free or matrices.column in t.free for t in terms):
-        return []
-    found = narrowed(host.target, host.placement.ranges, terms) or in_floats(host.target, terms)
-    return [Product(loop, var, *each) for loop, each in zip(loops, found or ())]
+        return None
+    # Past the end of an axis a tile has the results of other rows or keys, which could fail a check.
+    checked = (node.args[0] for body in bodies for node in body if node.op == "if" and node.fallible)
+    if any(matrices.column in loop.free for loop in loops) or {*loops}.intersection(
+        walk(checked, lambda n: bool(n.free))
+    ):
+        return None
+    return Contraction.of(host, loops, matrices.row, key)
 
 
 def _second_product(matrices: Matrices, fold: Node, key: Node) -> Product | None:
     host = matrices.nest.host
     if not is_sum_of_products(fold):
         return None
-    (term,) = _terms(host, [fold], key, matrices.column)
-    weight, value = term.args
+    weight, value = sorted((term := host.rebound(fold, key).args[2]).args, key=lambda x: matrices.column in x.free)
+    term = host.b.remake(term, [weight, value])
     if (
         matrices.column in weight.free
         or matrices.row in value.free

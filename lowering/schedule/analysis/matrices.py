@@ -3,17 +3,20 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ikun.lowering.analysis.narrow_values import Factor
+from ikun.lowering.analysis.narrow_values import Factor, in_floats, narrowed
 from ikun.lowering.analysis.offsets import unflatten, volume
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.kernel.matrix_units import MatrixUnit
+from ikun.lowering.kernel.matrix_units import PLAIN, MatrixUnit
 from ikun.lowering.schedule.analysis.nest import Nest
+from ikun.lowering.schedule.analysis.products import operands_in, terms_of
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
+from ikun.model.ir.scalars import I32
 
 
 class Product(NamedTuple):
@@ -30,6 +33,47 @@ class Product(NamedTuple):
         code.define(
             self.fold, total if start is neutral(code.host.b, "add", start) else k.prim("add", code.value(start), total)
         )
+
+
+class Contraction(NamedTuple):
+    """Folds over one variable, whose terms are made of operands of the rows and operands of the columns."""
+
+    var: Node
+    folds: Sequence[Node]
+    lefts: Sequence[Factor]
+    rights: Sequence[Factor]
+    products: Sequence[Product]  # one for each fold, if all are sums of products that a unit takes
+
+    @classmethod
+    def of(cls, host: PlanBuilder, folds: Sequence[Node], row: Node, column: Node) -> "Contraction | None":
+        var = host.b.var(folds[0].args[0].extent)
+        terms = [term for fold in folds for term in terms_of(host.rebound(fold, var))]
+        if all(fold.op == "reduce" and fold.attr == "add" and fold.args[2].op == "mul" for fold in folds):
+            pairs = [host.b.remake(term, sorted(term.args, key=lambda each: column in each.free)) for term in terms]
+            found = narrowed(host.target, host.placement.ranges, pairs) or in_floats(host.target, pairs)
+            if found and not any(column in pair.args[0].free or row in pair.args[1].free for pair in pairs):
+                _, lefts, rights = (list(dict.fromkeys(each)) for each in zip(*found))
+                return cls(var, folds, lefts, rights, [Product(fold, var, *each) for fold, each in zip(folds, found)])
+        if not (operands := operands_in(host, terms, var, row, column)):
+            return None
+        lefts, rights = (
+            [Factor(part, part.dtype.working if part.dtype.working.bytes >= 4 else I32) for part in side]
+            for side in operands[1:]
+        )
+        return cls(var, folds, lefts, rights, [])
+
+    @property
+    def unit(self) -> MatrixUnit:
+        return self.products[0].unit if self.products else PLAIN
+
+    @property
+    def operands(self) -> list[Factor]:
+        return [*self.lefts, *self.rights]
+
+    @property
+    def element_bytes(self) -> int:
+        """Of its narrowest operand, in shared memory."""
+        return min(factor.dtype.bytes for factor in self.operands)
 
 
 class Matrices(NamedTuple):

@@ -1,5 +1,6 @@
 """Finds the folds over a row of one array and a column of another, and their operands."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ikun.lowering.analysis.forms import evaluated, is_long, is_long_fold, is_loop
@@ -10,7 +11,7 @@ from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load
 from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir.monoids import neutral
-from ikun.model.ir.node import MONOIDS, Node
+from ikun.model.ir.node import MONOIDS, Loop, Node
 
 
 class Operands(NamedTuple):
@@ -22,22 +23,21 @@ class Operands(NamedTuple):
 
 
 def operands_of(axes: Nest, folds: Folds, row: Node) -> Operands | None:
-    host, both = axes.host, {row, axes.column}
+    return operands_in(axes.host, folds.elements, folds.var, row, axes.column)
 
-    def is_part(node: Node) -> bool:
-        return folds.var not in node.free or not both <= node.free
 
-    found = Operands(row, [], [])
-    mixed = evaluated(host.placement, folds.elements, is_part)
+def operands_in(host: PlanBuilder, elements: Sequence[Node], var: Node, row: Node, column: Node) -> Operands | None:
+    both, found = {row, column}, Operands(row, [], [])
+    mixed = evaluated(host.placement, elements, lambda node: var not in node.free or not both <= node.free)
     if any(is_loop(node) or node.op == "index" for node in mixed):
         return None
-    needs = evaluated(host.placement, folds.elements, host.has)
+    needs = evaluated(host.placement, elements, host.has)
     for part in dict.fromkeys(arg for node in mixed for arg in node.args if arg not in mixed):
-        if folds.var in part.free and any(is_load(host, node) for node in all_nodes(host, [part])):
+        if var in part.free and any(is_load(host, node) for node in all_nodes(host, [part])):
             if needs[part] is not Need.ALWAYS and not host.placement.safe(part):
                 return None
-            (found.of_columns if axes.column in part.free else found.of_rows).append(part)
-        elif not both.isdisjoint(part.free) and any(element.fallible for element in folds.elements):
+            (found.of_columns if column in part.free else found.of_rows).append(part)
+        elif not both.isdisjoint(part.free) and any(element.fallible for element in elements):
             return None  # past the end of an axis, it would meet the operands of another row or column
     return found if found.of_columns and any(row in part.free for part in found.of_rows) else None
 
@@ -59,11 +59,18 @@ def side_by_side(axes: Nest, loops: list[Node]) -> list[Node]:
     return loops if sure else []
 
 
-def sums_of(axes: Nest) -> list[Node]:
-    """The long loops, if they are sums of any lengths, with no loop in them, that every element needs; else none."""
-    host, loops = axes.host, list(filter(is_long, axes.nodes))
-    are_sums = all(loop.op == "reduce" and loop.attr == "add" and side_by_side(axes, [loop]) for loop in loops)
-    return loops if are_sums and not any(is_long(node) for x in loops for node in all_nodes(host, x.args[1:])) else []
+def folds_by_length(axes: Nest) -> list[list[Node]]:
+    """The long loops, if they are folds with no long loop in them, and those of each length can run side by side."""
+    loops, groups = list(filter(is_long, axes.nodes)), dict[Node, list[Node]]()
+    if not all(map(is_long_fold, loops)) or any(is_long(n) for x in loops for n in all_nodes(axes.host, x.args[1:])):
+        return []
+    for loop in loops:
+        groups.setdefault(loop.args[0].extent, []).append(loop)
+    return list(groups.values()) if all(side_by_side(axes, group) for group in groups.values()) else []
+
+
+def terms_of(fold: Node) -> Sequence[Node]:
+    return fold.args[2:] if fold.op == "reduce" else Loop.of(fold).elements
 
 
 def with_flat_folds(axes: Nest) -> Nest:

@@ -10,11 +10,10 @@ from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.codegen.thread_codegen import may_not_end
 from ikun.lowering.schedule.gpu.column_scans import column_scans
 from ikun.lowering.schedule.gpu.maps import elementwise, thread_per_row
-from ikun.lowering.schedule.gpu.products.matmul import on_matrix_units
+from ikun.lowering.schedule.gpu.products.chain_block import folded_product
+from ikun.lowering.schedule.gpu.products.matmul import products
 from ikun.lowering.schedule.gpu.reduction_layouts import RowLayouts
 from ikun.lowering.schedule.gpu.scans import row_scans
-from ikun.lowering.schedule.gpu.tiles.matmul import product
-from ikun.lowering.schedule.gpu.tiles.matmul_reduction import folded_product
 from ikun.lowering.schedule.gpu.tiles.records import records
 from ikun.lowering.schedule.gpu.tiles.stencil import stencil
 from ikun.lowering.schedule.gpu.tiles.transposed import transposed
@@ -68,9 +67,8 @@ def _by_rows(nest: Nest) -> Sequence[Candidate] | str:
 _TILES = (_one_shape, _no_scratch, _out_of_order)
 RECIPES = [
     Recipe("stencil", stencil, _TILES),
-    Recipe("matrix units", on_matrix_units, (_one_shape, _no_scratch, _has_loops)),
-    Recipe("tiled product", product, _TILES),
-    Recipe("folded product", folded_product, _TILES),
+    Recipe("tiled product", products, (_one_shape, _no_scratch, _has_loops)),
+    Recipe("folded product", folded_product, (*_TILES, _has_loops)),
     Recipe("transpose", transposed, _TILES),
     Recipe("records", records, (_no_scratch, _out_of_order)),
     Recipe("reduction", _by_rows, (_no_scratch, _shared_rows)),

@@ -19,14 +19,10 @@ from ikun.lowering.schedule.codegen.unstage import unstaged
 from ikun.lowering.schedule.cpu import chains as on_cpu
 from ikun.lowering.schedule.gpu.products import chain_block as on_gpu
 from ikun.lowering.schedule.host.planner import Planner
-from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Mark, Node, bottom_up, nest, subscripts, walk
 from ikun.model.ir.program import Program
 
-_CHAINED = Rule(
-    "chain products", "A product's results stay on chip, where they are folded along its rows or multiplied again."
-)
 _MOST_STORED = 5  # maps between a chain's first product and its result
 
 
@@ -110,21 +106,26 @@ def _suited_sizes(host: PlanBuilder, chain: Chain) -> h.Expr:
 
 
 def _write(host: PlanBuilder, chain: Chain) -> None:
-    chain.one_pass.report(host.log)
-    host.log.fired(_CHAINED, chain.matrices.nest.job.origins)
-    (on_gpu.write_chain if host.target.gpu else on_cpu.write_chain)(chain)
+    if host.target.gpu:
+        on_gpu.write_chain(chain)
+    else:
+        chain.report()
+        on_cpu.write_chain(chain)
 
 
 def _find(host: PlanBuilder, array: Node) -> _Found | None:
     if len(nest(array)[0]) != len(array.shape):
         return None
     found = []
-    for scores, choices in _products_under(array):
+    for scores, choices in _products_under(host, array):
         for between in (each for each in choices if _may_be_worthwhile(host, [array, *map(_map_of, each)])):
             inlined = _inlined(host, array, between)
             with _as_if_stored(host, inlined):
                 chain = Chain.of(Nest(Job(host, "", [Write(inlined, Stored(""))], {}, array.origins)))
-            if not isinstance(chain, str) and _is_worthwhile(host, chain):
+            # On a GPU, a recipe finds the folds along a product that is in the map itself.
+            if isinstance(chain, str) or (host.target.gpu and not scores and not chain.second):
+                continue
+            if _is_worthwhile(host, chain):
                 found.append(_Found(inlined, scores, chain.maximum is not None))
                 break
     return max(found, key=lambda each: (each.has_maximum, len(each.scores)), default=None)
@@ -137,7 +138,7 @@ def _may_be_worthwhile(host: PlanBuilder, maps: list[Node]) -> bool:
         return True
     return host.target.gpu and any(
         fold.args[0].extent.op == "const" or narrowed(host.target, host.placement.ranges, fold.args[2:])
-        for fold in filter(_may_be_first, folds)
+        for fold in filter(is_matrix_product, folds)
     )
 
 
@@ -167,7 +168,7 @@ def _map_of(mark: Node) -> Node:
     return mark
 
 
-def _products_under(array: Node) -> Iterator[tuple[frozenset[Node], list[set[Node]]]]:
+def _products_under(host: PlanBuilder, array: Node) -> Iterator[tuple[frozenset[Node], list[set[Node]]]]:
     """The stored products near `array` that may be first, each with sets of stored maps to compute in place.
 
     The first set is all that lies between. The second leaves the folds along the rows stored.
@@ -179,7 +180,7 @@ def _products_under(array: Node) -> Iterator[tuple[frozenset[Node], list[set[Nod
     marks = sorted(reads.keys() - {array}, key=hash)
     if any(_may_be_first(node) and node.depth < array.depth for node in _own_nodes(array)):
         yield frozenset(), [set()]
-    products = [mark for mark in marks if any(map(_may_be_first, _own_nodes(_map_of(mark))))]
+    products = [mark for mark in marks if _has_first(host, mark, array)]
     for scores in (each for count in range(MOST_FIRSTS) for each in combinations(products, count + 1)):
         between = set(scores)
         for mark in marks:
@@ -195,6 +196,12 @@ def _own_nodes(array: Node) -> Iterator[Node]:
 
 def _may_be_first(node: Node) -> bool:
     return is_matrix_product(node) and (node.args[0].extent.op != "const" or node.args[0].extent.attr <= DEEPEST)
+
+
+def _has_first(host: PlanBuilder, mark: Node, array: Node) -> bool:
+    """On a GPU, a product that is only folded along its rows may have a sum of any length."""
+    is_folded = host.target.gpu and len(array.shape) < len(mark.shape)
+    return any(map(is_matrix_product if is_folded else _may_be_first, _own_nodes(_map_of(mark))))
 
 
 def _inlined(host: PlanBuilder, array: Node, marks: set[Node]) -> Node:

@@ -56,10 +56,10 @@ def test_every_kind_of_recipe_can_be_told(name):
     assert found and all(each.sentence in "\n".join(schedule_lines(each)) for each in found)
 
 
-def test_a_product_shows_its_store_and_its_reads_of_shared_memory():
-    (product,) = shown(graph("a @ b", a="f32[m, k]", b="f32[k, n]"), m=4096, k=4096, n=4096)
-    lines = "\n".join(schedule_lines(product))
-    assert "Store out: 16 B a lane, 16 sectors" in lines and "b from shared memory: 16 B a lane, no bank" in lines
+def test_a_tile_shows_its_store_and_its_reads_of_shared_memory():
+    (transpose,) = shown(graph("b.T", b="f32[k, n]"), k=4096, n=4096)
+    lines = "\n".join(schedule_lines(transpose))
+    assert "Store out: 16 B a lane, 16 sectors" in lines and "b from shared memory: 4 B a lane, " in lines
 
 
 @pytest.mark.parametrize("target", ["cuda", "cpu"])

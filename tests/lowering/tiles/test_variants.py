@@ -10,15 +10,8 @@ from ikun.lowering.schedule.codegen import index_narrowing
 from ikun.model.document.graph import Graph
 from ikun.model.elaborate import elaborate
 from tests.lowering.kit import agrees, rules, trace
-from tests.lowering.tiles import (
-    test_folded_products,
-    test_products,
-    test_records,
-    test_rounds,
-    test_stages,
-    test_stencil,
-    test_transposed,
-)
+from tests.lowering.products import test_folded_products, test_products
+from tests.lowering.tiles import test_records, test_rounds, test_stages, test_stencil, test_transposed
 
 SIZES = {"h": 19, "w": 36, "m": 18, "k": 5, "n": 20, "steps": 5}
 CASES = {

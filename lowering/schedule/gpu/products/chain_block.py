@@ -4,15 +4,15 @@ The results of the first product stay in the lanes that hold them, where they ar
 Tiles that a mask rules out are skipped. When there are few rows, blocks also split the keys.
 """
 
-from collections.abc import Iterable
 from functools import partial
 
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Layout
+from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import INDEX, Region, Value
-from ikun.lowering.kernel.matrix_units import PLAIN
 from ikun.lowering.schedule.analysis.chains import Chain
-from ikun.lowering.schedule.analysis.matrices import Product
+from ikun.lowering.schedule.analysis.matrices import Contraction
+from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
@@ -22,21 +22,36 @@ from ikun.lowering.schedule.gpu.products.chain_tilings import WARPS, ChainTiling
 from ikun.lowering.schedule.gpu.products.costs import layouts_of, tile_of, work_of
 from ikun.lowering.schedule.gpu.products.fragments import BLOCK, Source, Tile, Warp
 from ikun.lowering.schedule.gpu.products.results import Parts, own_share, store_results
-from ikun.lowering.schedule.gpu.products.staging import Corner, Stager, Staging
+from ikun.lowering.schedule.gpu.products.staging import Corner, Staging
 from ikun.lowering.schedule.gpu.products.tilings import Sharing, Tiling, Tilings
+from ikun.lowering.schedule.gpu.products.totals import Operands, Share, Totals
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.lowering.schedule.host.ranking import choose
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.scalars import F32
 
-_SHORTEST_SHARE = 256
+_SHORTEST_SHARE, _NARROWEST = 256, 16
 
 
 def suited_sizes(chain: Chain) -> h.Expr:
-    return ChainTilings(chain).when
+    return ChainTilings(chain).when(may_be_stored=True)
 
 
 def write_chain(chain: Chain) -> None:
+    choose(chain.matrices.nest.job, [_candidate(chain, "chained products", 1)])
+
+
+def folded_product(nest: Nest) -> list[Candidate] | str:
+    """`out[i] = f(fold(product[i, j] for j))`, such as each point's nearest centre. The product is never stored."""
+    if isinstance(chain := Chain.of(nest, any_fold=True), str):
+        return chain
+    if (when := ChainTilings(chain).when(may_be_stored=False)) == 0:
+        return "a tile of what it folds does not fit on chip"
+    sides = (h.call("le", _NARROWEST, nest.size(var)) for var in (chain.matrices.row, chain.key))
+    return [_candidate(chain, "folded product", h.every(when, *sides))]
+
+
+def _candidate(chain: Chain, name: str, when: h.Expr) -> Candidate:
     matrices, tilings = chain.matrices, Tilings(list(ChainTilings(chain).tilings()))
     host, keys = matrices.nest.host, matrices.nest.size(chain.key)
 
@@ -46,20 +61,24 @@ def write_chain(chain: Chain) -> None:
     def says(layout: Layout) -> str:
         return f"a block takes {tile_of(layout)[0]} rows along the keys, with the first product in its registers"
 
-    sharing = Sharing(
-        tiles, lambda _: host.target.resident_blocks // 2, 0 if host.one_launch else keys, _SHORTEST_SHARE
-    )
-    products = dict.fromkeys(chain.firsts, chain.key) | ({chain.second: matrices.column} if chain.second else {})
-    layouts, write = layouts_of(matrices, tilings, sharing), partial(_write, chain, tilings, sharing)
-    choose(matrices.nest.job, [Candidate("chained products", says, layouts, work_of(matrices, products), write)])
+    shortest = tilings.reachable[0].constants["KEYS"] if ChainTilings(chain).is_streamed else _SHORTEST_SHARE
+    sharing = Sharing(tiles, lambda _: host.target.resident_blocks // 2, 0 if host.one_launch else keys, shortest)
+    contractions = [(chain.first, chain.key)]
+    if second := chain.second:
+        contractions += [(Contraction(chain.key, [second.fold], [], [], [second]), matrices.column)]
+    layouts = layouts_of(matrices, tilings, sharing, None if second else chain.key)
+    write = partial(_write, chain, tilings, sharing)
+    return Candidate(name, says, layouts, work_of(matrices, contractions), write, when, matrices.nest.job.allows())
 
 
 def _write(chain: Chain, tilings: Tilings, sharing: Sharing) -> None:
     matrices, job = chain.matrices, chain.matrices.nest.job
+    chain.report()
     splits = tilings.splits(job.host, sharing)
     k = KernelWriter(job, "_chained")
     block = _Block(chain, ThreadCodegen(k, matrices.nest.elements), tilings)
-    parts = Parts(matrices, splits, block.folds.types, [F32] * bool(chain.second)) if splits != 1 else None
+    of_rows, of_items = list(map(element_of, block.folds.arrays)), [F32] * bool(chain.second)
+    parts = Parts(matrices, splits, of_rows, of_items) if splits != 1 else None
     block.write(parts)
     comment = f"Computes {job.targets} in one pass: a block takes its rows along the keys, a tile at a time."
     tilings.launch(k, comment, sharing.tiles, splits)
@@ -72,9 +91,10 @@ class _Block:
         self.chain, self.matrices, self.code, self.k = chain, chain.matrices, code, code.k
         k, matrices = self.k, self.matrices
         measure(code, [*matrices.variables, chain.key, chain.depth])
-        names = {matrices.row: "TILE_M", matrices.column: "TILE_N", chain.key: "KEYS", chain.depth: "DEPTH"}
+        names = {matrices.row: "TILE_M", matrices.column: "TILE_N", chain.key: "KEYS", chain.depth: "TILE_K"}
         self.rows, self.columns, self.keys, self.depth = (tilings.side(k, var, name) for var, name in names.items())
-        self.staging, self.warp = Staging(code, tilings), Warp(k, chain.firsts[0].unit)
+        self.staging, self.warp = Staging(code, tilings), Warp(k, chain.first.unit)
+        self.stages = tilings.value(k, "STAGES")
         self.warp_rows = k.prim("quotient", self.rows.length, WARPS, name="warp_rows")
         self.warp_top = k.mul(self.warp.number, self.warp_rows, name="warp_top")
         self.total = Tile(
@@ -122,67 +142,59 @@ class _Block:
         return k.prim("quotient", tile, down, name="batch")
 
     def _along_keys(self, first: Value, stop: Value) -> None:
-        code, k, staging, second = self.code, self.k, self.staging, self.chain.second
-        self.lefts = {factor: staging.add(factor, self.rows, self.depth) for factor in self.chain.lefts}
-        self.rights = {factor: staging.add(factor, self.keys, self.depth) for factor in self.chain.rights}
-        values = staging.add(second.right, self.columns, self.keys) if second else None
-        depth_stop = None if self.depth.is_whole else code.index(self.depth.var.extent)
+        code, k, staging, second, zero = self.code, self.k, self.staging, self.chain.second, self.k.const(0, INDEX)
+        operands = Operands(staging, self.chain.first, self.rows, self.keys, self.depth, self.stages)
+        values = staging.add(second.right, second.unit, self.columns, self.keys) if second else None
+        depth, is_streamed = code.index(self.depth.var.extent), ChainTilings(self.chain).is_streamed
+        depth_stop = None if self.depth.is_whole else depth
 
-        def stage(stagers: Iterable[Stager], start: Value, fetch: bool = True, commit: bool = True) -> None:
-            corner = Corner(start, k.const(0), depth_stop)
-            for each in stagers:
-                if fetch:
-                    each.fetch(corner)
-                if commit:
-                    each.commit(corner)
-
-        def stage_keys(start: Value, fetch: bool = True, commit: bool = True) -> None:
+        def fetch_keys(start: Value) -> None:
             with code.when(k.prim("lt", start, stop)):
-                stage(self.rights.values(), start, fetch, commit)
+                if is_streamed:
+                    operands.prime(self.top, start, zero, depth)
+                for each in () if is_streamed else operands.rights.values():
+                    each.fetch(Corner(start, zero, depth_stop))
 
-        stage(self.lefts.values(), self.top)
+        def commit_keys(start: Value) -> None:
+            with code.when(k.prim("lt", start, stop)):
+                for each in () if is_streamed else operands.rights.values():
+                    each.commit(Corner(start, zero, depth_stop))
+
+        for each in () if is_streamed else operands.lefts.values():
+            each.fetch(Corner(self.top, zero, depth_stop))
+            each.commit(Corner(self.top, zero, depth_stop))
         position = self.masks.next_tile(first, stop, "start")
-        stage_keys(k.load(position))
+        fetch_keys(k.load(position))
+        commit_keys(k.load(position))
         with k.inside(Region()) as test:
             test.yields = [k.prim("lt", k.load(position), stop)]
         with k.inside(Region()) as body, code.scope():
             start = k.load(position)
-            staging.await_all()
-            k.do("barrier")
             corner = Corner(self.left, start, None if self.keys.is_whole else stop)
+            if not is_streamed:
+                staging.await_all()
+                k.do("barrier")
             if values:
                 k.comment(f"The tile of {values.name} loads during the first product, and the next keys after it.")
                 values.fetch(corner)
-            tile = KeyTile(self._first_products(), self.own_top, start, stop)
+            rows, keys = Share(self.top, self.warp_top, self.warp_rows), Share(start, 0, self.keys.length)
+            scores = Totals(code, self.warp, operands, rows, keys, "scores")
+            operands.stream(scores, zero, depth) if is_streamed else scores.add()
             if values:
                 values.commit(corner)
                 staging.await_all()
             k.do("barrier")
             following = k.load(self.masks.next_tile(k.add(start, self.keys.length), stop, "following"))
-            stage_keys(following, commit=False)
-            weights = tile.first.like("weights", second.unit.operands[0]) if second else None
-            self.folds.add(tile, weights)
+            fetch_keys(following)
+            weights = scores.tile.like("weights", second.unit.operands[0]) if second else None
+            self.folds.add(KeyTile(scores, self.own_top, start, stop), weights)
             if second and values and weights:
                 unit = second.unit
                 with k.loop("inner", 0, self.keys.length, unit.k, "full") as inner, k.also_for(second.fold.origins):
                     self.warp.multiply(
                         unit, self.total, self.warp.held_left(unit, weights, inner), Source(values), inner
                     )
-            stage_keys(following, fetch=False)
+            commit_keys(following)
             k.store(position, None, following)
         k.repeat(test, body)
         staging.await_all()  # with no tile to do, a block must still not end while a copy is under way
-
-    def _first_products(self) -> dict[Product, Tile]:
-        k, warp, firsts = self.k, self.warp, self.chain.firsts
-        unit = firsts[0].unit
-        scores = {each: Tile(warp, self.warp_rows, self.keys.length, "scores", unit.total).cleared() for each in firsts}
-        with k.loop("inner", 0, self.depth.length, unit.k, 4 if unit is PLAIN else "full") as inner:
-            lefts = {
-                factor: warp.staged_left(unit, Source(stager, self.warp_top), self.warp_rows, inner)
-                for factor, stager in self.lefts.items()
-            }
-            for each in firsts:
-                with k.also_for(each.fold.origins):
-                    warp.multiply(each.unit, scores[each], lefts[each.left], Source(self.rights[each.right]), inner)
-        return scores

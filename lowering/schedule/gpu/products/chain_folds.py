@@ -1,6 +1,6 @@
 """The folds along a `Chain`'s rows, as a warp carries them from one tile of keys to the next."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
 from math import e, log2
@@ -8,53 +8,42 @@ from typing import NamedTuple
 
 from ikun.lowering.array.one_pass import RunningMaximum
 from ikun.lowering.kernel.builder import element_of
-from ikun.lowering.kernel.ir import INDEX, Value
+from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.chains import Chain, is_safe_here
-from ikun.lowering.schedule.analysis.matrices import Product
 from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.tile_masks import TileMasks
 from ikun.lowering.schedule.gpu.products.fragments import Tile
 from ikun.lowering.schedule.gpu.products.results import Joiner
 from ikun.lowering.schedule.gpu.products.staging import unconverted
+from ikun.lowering.schedule.gpu.products.totals import Totals
 from ikun.model.ir.node import Node, walk
-from ikun.model.ir.scalars import F32, I64, Scalar
+from ikun.model.ir.scalars import F32
 
 
 class KeyTile(NamedTuple):
     """The results of the first products for a warp's rows from `top`, and the keys from `start` up to `stop`."""
 
-    scores: Mapping[Product, Tile]
+    scores: Totals
     top: Value
     start: Value
     stop: Value
 
     @property
     def first(self) -> Tile:
-        return next(iter(self.scores.values()))
+        return self.scores.tile
 
 
 class RowFolds:
     """A lane folds its own columns of each row. Only a running maximum is shared among the row's lanes as it goes."""
 
     def __init__(self, chain: Chain, code: ScalarCodegen, masks: TileMasks, total: Tile) -> None:
-        self.chain, self.maximum, self.code, self.k, self.masks, self.total = (
-            chain,
-            chain.maximum,
-            code,
-            code.k,
-            masks,
-            total,
-        )
+        self.chain, self.maximum, self.masks, self.total = chain, chain.maximum, masks, total
+        self.code, self.k = code, code.k
         leader = [chain.maximum.fold] if chain.maximum else []
         self._folds = {fold: Folds(code, [fold], chain.key) for fold in (*leader, *chain.row_folds)}
         self._running = {fold: each.locals(total.own_rows, "row_{}") for fold, each in self._folds.items()}
         self.arrays = [array for arrays in self._running.values() for array in arrays]
-
-    @property
-    def types(self) -> list[Scalar]:
-        """Of `arrays`, in memory."""
-        return [I64 if element_of(array) is INDEX else element_of(array) for array in self.arrays]
 
     def start(self) -> None:
         with self.k.loop("r", 0, self.total.own_rows, unroll="full") as r:
@@ -149,14 +138,13 @@ class RowFolds:
     def _unmasked(self, tile: KeyTile, term: Node) -> Iterator[Value]:
         """A loop over the places of a lane's results, in which the masks are taken to hold."""
         known = self.masks.known()
-        given = {*known, *(product.fold for product in tile.scores)}
+        given = {*known, *self.chain.first.folds}
         if {self.masks.rows.var, self.masks.keys.var}.intersection(walk([term], lambda node: node not in given)):
             with self._items(tile, may_pass_end=True, is_masked=False) as (_, at, _):
                 yield at
         else:
             with tile.first.every() as at, self.code.scope(known):
-                for product, scores in tile.scores.items():
-                    product.define(self.code, self.k.load(scores.items, at))
+                tile.scores.define(at)
                 yield at
 
     @contextmanager
@@ -181,8 +169,7 @@ class RowFolds:
                 key = k.prim("min", key, k.prim("sub", code.index(keys.var.extent), 1)) if reads else key
             known = {} if is_masked else self.masks.known()
             with code.scope({rows.var: row, keys.var: key, **known}):
-                for product, scores in tile.scores.items():
-                    product.define(code, k.load(scores.items, at))
+                tile.scores.define(at)
                 yield r, at, exists
 
     def _across_row(self, folds: Folds, variables: list[Value]) -> None:

@@ -7,19 +7,37 @@ from ikun.lowering.kernel.matrix_units import PLAIN, SIMDGROUP
 from ikun.lowering.schedule.analysis.chains import DEEPEST, Chain
 from ikun.lowering.schedule.gpu.products.staging import is_copied
 from ikun.lowering.schedule.gpu.products.tilings import Tiling, shared_limit
+from ikun.lowering.schedule.gpu.products.totals import Pipeline
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.model.ir import size_expr as h
 
 WARPS = 4
-_MOST_COLUMNS = 128
+_MOST_COLUMNS, _MOST_WORDS = 128, 4
+_FEWEST_TILES = 64  # with fewer, it is better to split a long first sum among blocks
 
 
 class ChainTilings(NamedTuple):
     chain: Chain
 
     @property
-    def when(self) -> h.Expr:
-        """The sizes that it is for."""
+    def is_streamed(self) -> bool:
+        """Whether the first product goes along its sum a step at a time. If not, a block keeps its rows whole."""
+        is_short = bool(self.chain.firsts) and self.chain.depth.extent.op == "const" and self.chain.fits == 1
+        return not self.chain.second and not (is_short and self._tile(self._depths()[0], False))
+
+    @property
+    def _pipeline(self) -> Pipeline:
+        return Pipeline(self.chain.matrices.nest.job, [self.chain.first], self.chain.matrices.row, self.chain.key)
+
+    def when(self, may_be_stored: bool) -> h.Expr:
+        """The sizes that it is for, if the first product could be stored instead, or if not."""
+        matrices = self.chain.matrices
+        if self.is_streamed:
+            depth, keys = map(matrices.nest.size, (self.chain.depth, self.chain.key))
+            are_many = h.call("le", _FEWEST_TILES, h.product(matrices.tiles(64, 1), h.ceil_div(keys, 128)))
+            is_busy = h.call("or", h.call("le", depth, DEEPEST), are_many) if may_be_stored else 1
+            is_light = self._pipeline.has_room and self._pipeline.words <= _MOST_WORDS
+            return h.every(int(is_light), h.call("lt", 0, depth), is_busy)
         depths = [depth for depth in self._depths() if self._tile(depth, False)]
         has_room = h.call("le", self.chain.matrices.nest.size(self.chain.depth), max(depths)) if depths else 0
         return h.every(*h.conjuncts(self.chain.fits), has_room)
@@ -33,11 +51,8 @@ class ChainTilings(NamedTuple):
 
     def _tile(self, depth: int, is_tall: bool) -> Tiling | None:
         """The largest tile that fits, with one matrix instruction's rows for each warp, or two if `is_tall`."""
-        extent, target, unit = (
-            self.chain.matrices.column.extent,
-            self.chain.matrices.nest.host.target,
-            self.chain.firsts[0].unit,
-        )
+        matrices, unit = self.chain.matrices, self.chain.first.unit
+        extent, target = matrices.column.extent, matrices.nest.host.target
         rows, threads, size = WARPS * unit.m * (1 + is_tall), WARPS * WARP, self.chain.lefts[0].dtype.bytes
         columns = min(-(-extent.attr // 32) * 32 if extent.op == "const" else max(depth, 64), _MOST_COLUMNS)
         are_fast = all(each.unit not in (PLAIN, SIMDGROUP) for each in (*self.chain.firsts, self.chain.second) if each)
@@ -45,15 +60,28 @@ class ChainTilings(NamedTuple):
             tiles = [rows * depth * size] * len(self.chain.lefts) + [keys * depth * size] * len(self.chain.rights)
             tiles += [keys * columns * self.chain.second.right.dtype.bytes] if self.chain.second else []
             if sum(tiles) <= shared_limit(target) and not any(each % (threads * VECTOR_BYTES) for each in tiles):
-                constants = {"TILE_M": rows, "TILE_N": columns, "KEYS": keys, "DEPTH": depth, "THREADS": threads}
-                return Tiling("", 1, constants | {"WIDTH": VECTOR_BYTES // size}, sum(tiles))
+                constants = {"TILE_M": rows, "TILE_N": columns, "KEYS": keys, "TILE_K": depth, "THREADS": threads}
+                return Tiling("", 1, constants | {"STAGES": 1, "WIDTH": VECTOR_BYTES // size}, sum(tiles))
         return None
 
     def tilings(self) -> Iterator[Tiling]:
+        return self._streamed() if self.is_streamed else self._resident()
+
+    def _streamed(self) -> Iterator[Tiling]:
+        pipeline, is_fast = self._pipeline, self.chain.first.unit not in (PLAIN, SIMDGROUP)
+        words, depth_bytes = pipeline.words, 128 if is_fast and pipeline.is_copied else 64
+        are_few = h.call("le", self.chain.matrices.nest.size(self.chain.matrices.row), 64)
+        shapes = [("_short", are_few, 64)] if is_fast else []
+        is_tall = words <= 2 and pipeline.job.host.target.name == "cuda"
+        for name, when, rows in *shapes, ("_tall", 1, 128 if is_tall else 64), ("_unaligned", 1, 64):
+            tiling = pipeline.tiling(name, when, (rows, 128 if is_fast and words == 1 else 64), (WARPS, 1), depth_bytes)
+            yield tiling._replace(constants={**tiling.constants, "KEYS": tiling.constants["TILE_N"], "TILE_N": 8})
+
+    def _resident(self) -> Iterator[Tiling]:
         size, target = self.chain.matrices.nest.size, self.chain.matrices.nest.host.target
         short = [tiling for depth in self._depths() if (tiling := self._tile(depth, False))]
         for tiling in short:
-            depth = tiling.constants["DEPTH"]
+            depth = tiling.constants["TILE_K"]
             name, fits = (
                 f"_{depth}" * (len(short) > 1),
                 1 if tiling is short[-1] else h.call("le", size(self.chain.depth), depth),
@@ -71,13 +99,15 @@ class ChainTilings(NamedTuple):
     def _has_registers(self, tiling: Tiling) -> bool:
         """Whether a lane has room for its results, and for the operands that pass through it."""
         host, column = self.chain.matrices.nest.host, self.chain.matrices.column
-        rows, columns, keys, depth = (tiling.constants[name] for name in ("TILE_M", "TILE_N", "KEYS", "DEPTH"))
+        rows, columns, keys, depth = (tiling.constants[name] for name in ("TILE_M", "TILE_N", "KEYS", "TILE_K"))
         passing = sum(
             keys * depth
             for factor in self.chain.rights
-            if not is_copied(host, factor, self.chain.key, self.chain.depth)
+            if not is_copied(host, factor, self.chain.first.unit, self.chain.key, self.chain.depth)
         )
-        if self.chain.second and not is_copied(host, self.chain.second.right, column, self.chain.key):
+        if self.chain.second and not is_copied(
+            host, self.chain.second.right, self.chain.second.unit, column, self.chain.key
+        ):
             passing = max(passing, keys * columns)
         words = (rows * (keys * len(self.chain.firsts) + columns) + passing) // tiling.constants["THREADS"]
         is_simple = (

@@ -55,16 +55,15 @@ class Warp:
         total.name = name
         return total
 
-    def staged_left(self, unit: MatrixUnit, source: Source, rows: Value, inner: Value) -> Left:
-        """For that many rows of a tile, from `inner` along the sum."""
+    def staged_left(self, unit: MatrixUnit, source: Source, rows: Value, inner: Value, terms: int) -> Left:
+        """For that many rows of a tile, and that many terms from `inner`."""
         k, stager = self.k, source.stager
-        height, items = (BLOCK, unit.k) if unit is PLAIN else (unit.m, unit.m * unit.k // WARP)
-        count = k.prim("quotient", rows, height)
-        fragments = k.local(unit.operands[0], k.mul(count, items), f"{stager.name}_fragments")
+        height, items = (BLOCK, terms) if unit is PLAIN else (unit.m, unit.m * terms // WARP)
+        count, dtype = k.prim("quotient", rows, height), stager.dtype if unit is PLAIN else unit.operands[0]
+        fragments = k.local(dtype, k.mul(count, items), f"{stager.name}_fragments")
         with k.loop("i", 0, count, unroll="full") as i:
             if unit is PLAIN:
-                at = self._address(source, self.row, 0, k.mul(i, height), inner)
-                k.do("load_pack", fragments, k.mul(i, items), stager.tiles, at, items)
+                self._load_lines(fragments, k.mul(i, items), source, self.row, k.mul(i, height), inner, (1, terms))
             else:
                 self._load(unit, fragments, k.mul(i, items), source, k.mul(i, height), inner, is_left=True)
         return Left(fragments, 0, items)
@@ -85,10 +84,12 @@ class Warp:
 
     def multiply(self, unit: MatrixUnit, total: "Tile", left: Left, right: Source, inner: Value) -> None:
         """Adds one instruction's worth of the sum to `total`."""
-        if unit is PLAIN:
-            self._multiply_in_lanes(total, left, right, inner)
-            return
         k, items, together = self.k, unit.k * unit.n // WARP, unit.m // unit.n
+        if unit is PLAIN:
+            with self.in_lanes(total, [left], [right], inner, unit.k) as (place, _, factors):
+                at = total.at(*place)
+                k.store(total.items, at, k.prim("mul_add", *factors, k.load(total.items, at), attr=SUMMED))
+            return
         with k.loop("j", 0, total.across, together, "full") as j:
             fragments = k.local(unit.operands[1], together * items, f"{right.stager.name}_fragments")
             self._load(unit, fragments, 0, right, k.mul(j, unit.n), inner, is_left=False)
@@ -98,16 +99,36 @@ class Warp:
                     operands = left.items, k.add(k.mul(i, left.step), left.start), fragments, each * items
                     k.do("mma", total.items, at, *operands, attr=unit.name)
 
-    def _multiply_in_lanes(self, total: "Tile", left: Left, right: Source, inner: Value) -> None:
-        k, terms = self.k, PLAIN.k
-        with k.loop("j", 0, total.across, unroll="full") as j, k.loop("e", 0, 2, unroll="full") as e:
-            column = k.local(F32, terms, f"{right.stager.name}_column")
-            at = self._address(right, k.add(self.column, e), 0, k.mul(j, BLOCK), inner)
-            k.do("load_pack", column, 0, right.stager.tiles, at, terms)
-            with k.loop("r", 0, total.own_rows, unroll="full") as r, k.loop("term", 0, terms, unroll="full") as term:
-                factors = k.load(left.items, k.add(k.mul(r, terms), term)), k.load(column, term)
-                at = total.at(r, j, e)
-                k.store(total.items, at, k.prim("mul_add", *factors, k.load(total.items, at), attr=SUMMED))
+    @contextmanager
+    def in_lanes(
+        self, tile: "Tile", lefts: Sequence[Left], rights: Sequence[Source], inner: Value, terms: int
+    ) -> Iterator[tuple[tuple[Value, Value, Value], Value, list[Value]]]:
+        """With no matrix unit: a loop over a lane's results `r, j, e`, and some terms from `inner`, with operands."""
+        k = self.k
+        with k.loop("j", 0, tile.across, unroll="full") as j:
+            pairs = [k.local(right.stager.dtype, 2 * terms, f"{right.stager.name}_columns") for right in rights]
+            for pair, right in zip(pairs, rights):
+                self._load_lines(pair, 0, right, self.column, k.mul(j, BLOCK), inner, (2, terms))
+            with (
+                k.loop("term", 0, terms, unroll="full") as term,
+                k.loop("e", 0, 2, unroll="full") as e,
+                k.loop("r", 0, tile.own_rows, unroll="full") as r,
+            ):
+                values = [k.load(left.items, k.add(k.mul(r, terms), term)) for left in lefts]
+                for pair, right in zip(pairs, rights):
+                    at = k.add(k.mul(term, 2), e) if right.stager.transposed else k.add(k.mul(e, terms), term)
+                    values.append(k.load(pair, at))
+                yield (r, j, e), k.add(inner, term), values
+
+    def _load_lines(
+        self, items: Value, at: Operand, source: Source, own: Value, outer: Value, inner: Value, shape: tuple[int, int]
+    ) -> None:
+        """Loads that many neighbouring lines and terms, in the order that the tile has them."""
+        k, stager, (count, terms) = self.k, source.stager, shape
+        lines, run = (count, 1) if stager.transposed else (1, min(stager.chunk, terms))
+        with k.loop("e", 0, count, lines, "full") as e, k.loop("term", 0, terms, run, "full") as term:
+            address = self._address(source, k.add(own, e), 0, outer, k.add(inner, term))
+            k.do("load_pack", items, k.add(at, k.mul(e, terms), k.mul(term, lines)), stager.tiles, address, lines * run)
 
     def _load(
         self, unit: MatrixUnit, fragments: Value, at: Operand, source: Source, outer: Value, inner: Value, is_left: bool
@@ -151,7 +172,7 @@ class Tile:
         self.k, self.warp, self._bands, self._dtype = k, warp, unit.m // BLOCK, dtype
         self.down, self.across = k.prim("quotient", rows, unit.m), k.prim("quotient", columns, unit.n)
         self.own_rows = k.prim("quotient", rows, BLOCK)
-        self._count = k.prim("quotient", k.mul(rows, columns), WARP)
+        self._count = k.prim("quotient", k.mul(rows, columns), WARP, name="own_results")
         self.items = k.local(dtype, self._count, name)
 
     def like(self, name: str, dtype: Scalar) -> "Tile":

@@ -15,7 +15,7 @@ from ikun.lowering.schedule.gpu.threads import THREADS
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
-from ikun.model.ir.scalars import Scalar
+from ikun.model.ir.scalars import I64, Scalar
 
 Define = Callable[[Value, Value], None]
 """Defines the folds for a lane's row `r`, and for the item at that place in its tiles."""
@@ -30,7 +30,8 @@ def store_results(
     filled = k.note_filled(job.writes)
     paired = [write for write in job.writes if write.target.buffer in filled and not write.target.field]
     paired = [write for write in paired if matrices.has_rows_in_memory and write.target.buffer in k.filled]
-    overwrites = any(host.buffers[write.target.buffer].role == "input" for write in job.writes)
+    is_wary = any(host.buffers[write.target.buffer].role == "input" for write in job.writes)
+    is_wary |= not is_whole and not all(map(host.placement.safe, matrices.nest.elements))
     k.narrowing.addresses(arrays.shape)
     is_even = _is_even(code, arrays.shape[-1])
 
@@ -55,11 +56,11 @@ def store_results(
             k.leave_if(k.prim("ge", row, code.index(matrices.row.extent)))
         names = (f"{write.target.buffer}_row" for write in job.writes)
         results = {at: k.local(_stored_type(code, at), k.mul(tile.across, 2), name) for at, name in enumerate(names)}
-        # Past the end a lane computes the last column again, unless another thread may be overwriting that.
+        # Past the end a lane computes the last column again, unless that could fail or is being overwritten.
         with (
             tile.pairs(left) as (j, column),
-            code.when(k.prim("lt", column, columns) if overwrites else None),
             k.loop("e", 0, 2, unroll="full") as v,
+            code.when(k.prim("lt", k.add(column, v), columns) if is_wary else None),
             code.scope({matrices.column: clamped(k.add(column, v))}),
         ):
             define(r, tile.at(r, j, v))
@@ -107,8 +108,10 @@ class Parts:
         batch, rows, columns = map(matrices.nest.size, matrices.variables)
         lines = h.call("select", self._is_split, h.product(splits, batch, rows), 0)
         self._count = h.product(lines, columns)
-        self._of_rows = [host.scratch("row_parts", dtype, lines) for dtype in of_rows]
-        self._of_items = [host.scratch("parts", dtype, self._count) for dtype in of_items]
+        self._of_rows, self._of_items = (
+            [host.scratch(name, I64 if dtype is INDEX else dtype, count) for dtype in types]
+            for name, types, count in (("row_parts", of_rows, lines), ("parts", of_items, self._count))
+        )
 
     def leave(
         self,

@@ -12,6 +12,7 @@ from ikun.lowering.analysis.offsets import flat_offset
 from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, SMALL, Pointer, Value
+from ikun.lowering.kernel.matrix_units import PLAIN, SIMDGROUP, MatrixUnit
 from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
@@ -42,10 +43,10 @@ class _Run(NamedTuple):
     place: Value  # in shared memory
 
 
-def is_copied(host: PlanBuilder, factor: Factor, outer: Node, inner: Node) -> bool:
+def is_copied(host: PlanBuilder, factor: Factor, unit: MatrixUnit, outer: Node, inner: Node) -> bool:
     """Whether tiles of `factor` go from memory to shared memory as they are, with no stop in registers."""
     value, dtype = factor
-    if host.target.name != "cuda" or not is_load(host, value) or not _dense_axis(host, factor, outer, inner):
+    if host.target.name != "cuda" or not is_load(host, value) or not _dense_axis(host, factor, unit, outer, inner):
         return False
     return _buffer_type(host, value) is dtype
 
@@ -63,15 +64,15 @@ class Staging:
         self._end: Operand = 0
         self.has_copies = False
 
-    def add(self, factor: Factor, outer: Side, inner: Side, stages: Operand = 1) -> "Stager":
+    def add(self, factor: Factor, unit: MatrixUnit, outer: Side, inner: Side, stages: Operand = 1) -> "Stager":
         k, host = self.k, self.code.host
         kind: type[Stager] = _Gatherer
         has_width = VECTOR_BYTES // factor.dtype.bytes == self._width  # which all of a kernel's wide accesses share
-        if along := _dense_axis(host, factor, outer.var, inner.var) if has_width else None:
-            kind = _Copier if is_copied(host, factor, outer.var, inner.var) else _Converter
+        if along := _dense_axis(host, factor, unit, outer.var, inner.var) if has_width else None:
+            kind = _Copier if is_copied(host, factor, unit, outer.var, inner.var) else _Converter
         name = f"{name_of(host, factor.value)}_tile"
         tiles = k.make("view", Pointer(factor.dtype, "shared"), self._pool, self._end, name=name)
-        stager = kind(self.code, factor, outer, inner, self._threads, along is outer.var, tiles)
+        stager = kind(self.code, factor, unit, outer, inner, self._threads, along is outer.var, tiles)
         self._end = k.add(self._end, k.mul(stages, stager.area, factor.dtype.bytes))
         self.has_copies |= kind is _Copier
         return stager
@@ -97,13 +98,13 @@ def unconverted(node: Node) -> Node:
     return node
 
 
-def _dense_axis(host: PlanBuilder, factor: Factor, outer: Node, inner: Node) -> Node | None:
+def _dense_axis(host: PlanBuilder, factor: Factor, unit: MatrixUnit, outer: Node, inner: Node) -> Node | None:
     """The axis along which `factor` can be read 16 bytes at a time, and be kept so for the matrix unit."""
     value, width = factor.value, VECTOR_BYTES // factor.dtype.bytes
     loads = [
         load for load in _loads(host, value, outer, inner) if load is unconverted(value) or host.placement.safe(load)
     ]
-    can_transpose = host.target.name != "cuda" or factor.dtype.bytes == 2  # as `ldmatrix` can
+    can_transpose = unit in (PLAIN, SIMDGROUP) or factor.dtype.bytes == 2  # as `ldmatrix` can
     axes = (inner, outer)[: 1 + can_transpose]
     return next((var for var in axes if any(_when_dense(host, load, var, width) != 0 for load in loads)), None)
 
@@ -144,6 +145,7 @@ class Stager(ABC):
         self,
         code: ScalarCodegen,
         factor: Factor,
+        unit: MatrixUnit,
         outer: Side,
         inner: Side,
         threads: Value,
@@ -160,10 +162,16 @@ class Stager(ABC):
         self.pitch = self._along.length
         self._each = self.k.prim("quotient", self.area, threads)
         self.span = gcd(int(self.k.number(self.pitch) or 0), 8 * self.chunk)  # within which the swizzle permutes
+        if transposed and unit is PLAIN:  # all lanes read one row, so no two rows meet in a bank
+            self.span = 1
         self._prepare()
 
     def offset(self, outer: Operand, inner: Operand) -> Value:
-        row, column = (inner, outer) if self.transposed else (outer, inner)
+        return self._swizzled(inner, outer) if self.transposed else self._swizzled(outer, inner)
+
+    def _swizzled(self, row: Operand, column: Operand) -> Value:
+        if self.span == 1:
+            return self.k.add(self.k.mul(row, self.pitch), column)
         return self.k.make("swizzle", SMALL, row, column, self.pitch, attr=self.chunk)
 
     @abstractmethod
@@ -182,8 +190,7 @@ class Stager(ABC):
         with k.loop("slot", 0, self._each, width, "full") as slot, k.also_for(self.value.origins):
             band, row, column = self._place(slot, width)
             row.name, column.name = "row", "column"
-            swizzled = k.make("swizzle", SMALL, row, column, self.pitch, attr=self.chunk)
-            place = k.add(k.mul(stage, self.area), k.mul(band, self.pitch), swizzled, name="place")
+            place = k.add(k.mul(stage, self.area), k.mul(band, self.pitch), self._swizzled(row, column), name="place")
             row = k.add(band, row)
             yield _Run(slot, column, row, place) if self.transposed else _Run(slot, row, column, place)
 

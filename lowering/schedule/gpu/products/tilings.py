@@ -12,7 +12,7 @@ from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import U8
 
-_MOST_SPLITS = 64
+_MOST_SPLITS = 256
 
 
 def shared_limit(target: Target) -> int:

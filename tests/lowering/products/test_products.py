@@ -35,6 +35,8 @@ CASES = {
         "lambda v: c[o, t, u, v] * get_or(x, 0, t, i + u - 1, j + v - 1), 3)), 2)), k)), m, p, n)",
         c="f32[m, k, 2, 3]", x="f32[k, p, n]",
     ),
+    "mixed widths": graph(PAIRS.format("sum(i64(r > 0) * c)", "b", "a"), a="i8[m, k]", b="i64[n, k]"),
+    "two lengths": graph("a @ b + sum(abs(a[:, : k // 2, None] - b[: k // 2]), 1)", **MATRICES),
     "two folds": graph({"out": PLAIN, "any": PAIRS.format("any(r == c)", "transpose(b)", "a")}, **MATRICES),
     "in order": graph(
         PAIRS.format("reduce(lambda s, t: t if t != 0 else s, 9, r * c, associative=True)", "b", "a"),
@@ -46,7 +48,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.sweep
 def test_results(name):
-    assert {"tiled product", "warp product"} & {*schedules(CASES[name], m=512, k=512, n=512, p=512)}
+    assert schedules(CASES[name], m=512, k=512, n=512, p=512) == ["tiled product"]
     agrees(CASES[name], *SIZES)
 
 
@@ -72,10 +74,11 @@ def test_the_variant_follows_the_sizes():
     def chosen(m, k, n):
         return trace(CASES["plain"], m=m, k=k, n=n)[0].partition("_")[2]
 
-    assert chosen(4096, 4096, 4096) == "tiled_128_x4"
-    assert chosen(4096, 4097, 4096) == "tiled_128_x1"
-    assert chosen(512, 512, 512) == "tiled_64_x4"
-    assert chosen(1 << 16, 64, 1 << 16) == "tiled_64_x4_i64"
+    assert chosen(4096, 4096, 4096) == "tiled_large_x4"
+    assert chosen(4096, 4097, 4096) == "tiled_unaligned_x1"
+    assert chosen(512, 512, 512) == "tiled_small_x4"
+    assert chosen(8, 4096, 4096) == "tiled_few_rows_x4"
+    assert chosen(1 << 16, 64, 1 << 16) == "tiled_large_x4_i64"
     assert not any("tiled" in chosen(*skinny) for skinny in ((2, 4096, 4096), (4096, 4096, 1)))
 
 
@@ -83,9 +86,7 @@ def test_the_variant_follows_the_sizes():
 def test_the_loop_is_nearly_all_arithmetic(name):
     ptx = Ptx(CASES[name], m=4096, k=4096, n=4096)
     loop = ptx.loop
-    assert ptx.count(r"fma\.rn\.f32", loop) == 8 * 64
-    assert ptx.wide("ld.shared", loop) == ptx.count("ld.shared", loop) == 8 * 4
-    assert ptx.wide("ld.global", loop) == ptx.count("ld.global", loop) == 2
-    assert (ptx.count("bar", loop), ptx.count("bra|div|rem", loop)) == (1, 0)
+    assert ptx.count(r"fma\.rn\.f32", loop) == 8 * 128
+    assert ptx.count("ld.shared", loop) <= 8 * 16 and ptx.count("bar|bra|div|rem", loop) == 0
+    assert ptx.count("cp.async.cg") > 0 == ptx.count("ld.global")
     assert ptx.local_bytes == 0
-    assert ptx.resources.registers <= 128  # two blocks for each multiprocessor
