@@ -1,10 +1,14 @@
 import os
+import sys
 import zlib
 from collections import Counter, defaultdict
 
 import pytest
 
 os.environ["QT_QPA_PLATFORM"] = "offscreen"
+# Containers often set this, and then each of the hundreds of processes that the tests start compiles the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 def pytest_addoption(parser):
