@@ -33,7 +33,7 @@ def planted(compiled, on):
         time.sleep(1000)
     elif name == "sum":  # only the last variant is wrong, which no input of this size would take
         lines, last = source.split("\\n"), compiled.plan.launches[0].variants[-1].entry
-        lines[compiled.entries[last][-1]] = "if (blockIdx.x + threadIdx.x == 0) out[0] = 0; }"
+        lines[compiled.entries[last][-2]] = "if (blockIdx.x + blockIdx.y + threadIdx.x + threadIdx.y == 0) out[0] = 0;"
         source = "\\n".join(lines)
     return load(dataclasses.replace(compiled, source=source), on)
 
@@ -58,7 +58,7 @@ def test_it_goes_on_after_a_wrong_kernel_a_crash_and_a_poisoned_context(command,
     assert "crashed" in failures["broadcast"] and "Abort" in failures["broadcast"]
     assert "ILLEGAL_ADDRESS" in failures["maths"]
     assert failures["gather"] == ""
-    assert "sum_i64" in failures["sum"]
+    assert "sum_i64" in failures["sum"] and "0.0, not" in failures["sum"]
     assert all(text in out for text in ("NumPy", "Passed 1 of 5", "Failed map:", "FAILED on cuda-sim: 4 of 5"))
 
 

@@ -20,8 +20,8 @@ from ikun.model.language.types import parse_type
 from ikun.model.operators import OPERATORS
 from ikun.model.operators.literals import rounded
 from ikun.model.reference.usage import KIND_EXAMPLES, example_graph
+from tests.model.formulas import VALUES
 from tests.model.graphs import program_graph
-from tests.model.test_formulas import VALUES
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 WORDS = st.sampled_from([*KINDS, "x", "k", "n4", "n5", "f32[n]", "add", "id", "kind", "inputs", "name", "type", "args"])

@@ -3,8 +3,8 @@ import pytest
 from ikun.model.document.file import dumps, loads
 from ikun.model.editing.refactor import collapse_to_formula, expand_formula
 from ikun.model.errors import GraphError
+from tests.model.formulas import CASES, VALUES, K, V
 from tests.model.graphs import fn, node, op, program_graph, reg, run_graph, same, sym, text
-from tests.model.test_formulas import CASES, VALUES, K, V
 
 e, j = sym("e"), sym("j")
 

@@ -6,6 +6,7 @@ import pytest
 from ikun.model.elaborate import elaborate, terms
 from ikun.model.errors import GraphError, RunError
 from ikun.model.evaluate import core, evaluate, sequential
+from tests.model.formulas import CASES, VALUES
 from tests.model.graphs import (
     f32,
     fn,
@@ -25,7 +26,6 @@ from tests.model.graphs import (
     text,
     when,
 )
-from tests.model.test_formulas import CASES, VALUES
 
 J = i32([4, 0, 7])
 LINKS = {

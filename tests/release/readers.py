@@ -19,9 +19,9 @@ from ikun.model.language.types import parse_type
 from ikun.model.operators import OPERATORS
 from ikun.model.reference.usage import KIND_EXAMPLES, example_graph
 from tests.lowering.kernel.test_kernel_text import SAMPLE
+from tests.model.formulas import CASES, VALUES
 from tests.model.graphs import program_graph
 from tests.model.test_chomsky import DOUBLE, XS
-from tests.model.test_formulas import CASES, VALUES
 from tests.model.test_fuzz import opens_or_is_refused, survives
 
 EXAMPLES = Path(assets.__file__).parent / "examples"
