@@ -1,6 +1,5 @@
 """Known answers for a bundle's self-test: small sample inputs, and what the interpreter makes of them."""
 
-import contextlib
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +20,7 @@ from ikun.model.ir.program import Argument, Program
 from ikun.model.ir.scalars import Scalar
 from ikun.model.ir.signature import signature
 from ikun.model.ir.structured import field_of
+from ikun.model.samples.data import Samples
 from ikun.model.samples.variants import accepted, free_sizes, generated_samples
 
 # The longest that an axis may be, and the most elements in all: the first that works is taken.
@@ -43,17 +43,23 @@ class Case:
     inputs: dict[str, Fields]
     outputs: dict[str, Fields]
     outliers: float  # the share of an output's values that may differ
-    arguments: dict[str, Any]  # the inputs and the outputs as arrays
-    results: dict[str, Any]
+    arguments: dict[str, Any] = field(default_factory=dict)  # the inputs and the outputs as arrays
+    results: dict[str, Any] = field(default_factory=dict)
     weights: dict[str, Fields] = field(default_factory=dict)  # gradients of outputs
     gradients: dict[str, Fields] = field(default_factory=dict)  # those of inputs that follow from them
-    more: Sequence[dict[str, Any]] = ()  # for the entry points that the small sizes do not reach
+    title: str = ""
+    offset: int = 0  # the elements by which each input array starts past an aligned address
+    more: Sequence["Case"] = ()  # for the entry points that the small sizes do not reach
     untested: Sequence[str] = ()  # those that no case does
 
-    def as_json(self) -> str:
+    def as_data(self) -> dict[str, Any]:
         first = {"inputs": self.inputs, "outputs": self.outputs, "outliers": self.outliers}
-        others = {"more": self.more, "weights": self.weights, "gradients": self.gradients}
-        return json.dumps(first | {key: value for key, value in others.items() if value}) + "\n"
+        others = {"title": self.title, "offset": self.offset, "more": [each.as_data() for each in self.more]}
+        others |= {"weights": self.weights, "gradients": self.gradients}
+        return first | {key: value for key, value in others.items() if value}
+
+    def as_json(self) -> str:
+        return json.dumps(self.as_data()) + "\n"
 
 
 def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> Case:
@@ -80,7 +86,7 @@ def known_case(graph: Graph, program: Program, foreign: ForeignCall | None) -> C
             is_chaotic = any(node.op == "while" for node in nodes)
             is_racy = any(node.op == "scatter" and node.attr == ("set", True) for node in nodes)
             return Case(
-                [samples.variables[one] for one in variables(signature(program))],
+                _variables(samples, program),
                 described_arrays(program.inputs, inputs, 0.0),
                 described_arrays(program.outputs, outputs, tolerance_of(program)),
                 1.0 if is_racy else 0.02 if is_chaotic else 0.0,
@@ -99,31 +105,38 @@ def widened(case: Case, graph: Graph, program: Program, plans: Sequence[Plan], f
     """With a further case for each other entry point. Those may be large, so each input repeats a short run of values,
     and every so many of the outputs are kept.
     """
-    samples, names = generated_samples(graph), [one.name for one in program.inputs]
+    samples = generated_samples(graph)
     samples.sizes |= program.sizes
     given, run = samples.variables, partial(evaluate, program, foreign=foreign, budget=BUDGET)
     found = [
         find_trials(plan, program, given, free_sizes(samples), _MOST_WORK, AsIf.UNALIGNED, False) for plan in plans
     ]
     trials = {str(trial): trial for coverage in found for trial in coverage.trials}
-    more = []
+    more, untested = [], list({entry: None for coverage in found for entry in coverage.missed})
     for title, trial in trials.items():
         samples.sizes |= trial.sizes
-        with contextlib.suppress(GraphError, RunError, OutOfBudget):
-            inputs, outputs = accepted(
-                run, {name: _repeating(array) for name, array in samples.arguments(names).items()}
-            )
-            described = described_arrays(program.inputs, inputs, 0.0, _first_period)
-            wanted = described_arrays(program.outputs, outputs, tolerance_of(program), _spread)
-            offset = int(AsIf.UNALIGNED in trial.as_if)
-            more.append(
-                {"title": title, "inputs": described, "outputs": wanted, "outliers": case.outliers, "offset": offset}
-            )
-    return replace(case, more=more, untested=list({entry: None for coverage in found for entry in coverage.missed}))
+        try:
+            arguments = samples.arguments(one.name for one in program.inputs)
+            inputs, outputs = accepted(run, {one.name: _repeating(one, arguments[one.name]) for one in program.inputs})
+        except (GraphError, RunError, OutOfBudget):
+            untested.append(f"those for {title}")
+            continue
+        described = described_arrays(program.inputs, inputs, 0.0, _first_period)
+        wanted = described_arrays(program.outputs, outputs, tolerance_of(program), _spread)
+        scalars, offset = _variables(samples, program), int(AsIf.UNALIGNED in trial.as_if)
+        more.append(Case(scalars, described, wanted, case.outliers, title=title, offset=offset))
+    return replace(case, more=more, untested=untested)
 
 
-def _repeating(array: Any) -> Any:
-    return np.resize(array.reshape(-1)[:_PERIOD], array.shape)
+def _variables(samples: Samples, program: Program) -> list[Any]:
+    return [samples.variables[one] for one in variables(signature(program))]
+
+
+def _repeating(argument: Argument, array: Any) -> Any:
+    array = np.array(array)
+    for values in (field_of(array, path) for path in argument.fields):
+        values[...] = np.resize(values.reshape(-1)[:_PERIOD], values.shape)
+    return array
 
 
 def _whole(count: int) -> slice:

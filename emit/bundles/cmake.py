@@ -1,5 +1,6 @@
 """The `cmake` bundle: a launcher behind a plain C++ header, and an example that checks it."""
 
+import math
 import re
 import textwrap
 from collections.abc import Iterator
@@ -56,7 +57,7 @@ def files(subject: Subject) -> dict[str, str]:
         ),
         "body": body,
         "has_host_code": bool(compiled.host_source),
-        "example": _example(printer, subject.case) if subject.case else None,
+        "cases": [_case(printer, each) for each in (subject.case, *subject.case.more)] if subject.case else [],
         "notes": [plain(note) for note in subject.notes],
     }
     values["narrow"] = re.search(
@@ -69,7 +70,7 @@ def files(subject: Subject) -> dict[str, str]:
     return made | {file: as_ascii(made[file]) for file in code}
 
 
-def _example(printer: CppPrinter, case: Case) -> dict[str, Any]:
+def _case(printer: CppPrinter, case: Case) -> dict[str, Any]:
     plan = printer.plan
 
     def columns(buffers: tuple[str, ...], fields: list[dict[str, Any]]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
@@ -98,12 +99,17 @@ def _example(printer: CppPrinter, case: Case) -> dict[str, Any]:
         ],
         "checks": checks,
         "outliers": case.outliers,
+        "offset": case.offset,
+        "title": plain(case.title or "the small sample"),
     }
 
 
 def _column(offset: int, dtype: Scalar, field: dict[str, Any]) -> dict[str, Any]:
     text = textwrap.fill(", ".join(_literal(value, dtype) for value in field["values"]), 108, subsequent_indent=" " * 8)
     return field | {
+        "count": math.prod(field["shape"]),
+        "start": field.get("start", 0),
+        "step": field.get("step", 1),
         "offset": offset,
         "type": c_type(dtype),
         "as": "float" if dtype.is_fp8 else c_type(dtype.working),

@@ -66,7 +66,7 @@ def one_module(subjects: Sequence[Subject], made: dict[Subject, Values]) -> dict
     files = {f"{name}.py": first.render(f"{first.kind}.py", **values, part="generic", variants="\n\n\n".join(parts))}
     if cases:
         files[f"test_{name}.py"] = first.render("test.py", **values, part="generic")
-        files[f"{name}.answers.json"] = json.dumps([json.loads(case.as_json()) for case in cases]) + "\n"
+        files[f"{name}.answers.json"] = json.dumps([case.as_data() for case in cases]) + "\n"
     notes = [plain(note) for note in notes_of(subjects)]
     return files | {first.readme: first.render("python.md", **values, part="generic", notes=notes, tested=bool(cases))}
 

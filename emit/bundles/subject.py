@@ -76,13 +76,12 @@ class Subject:
         except NoAnswers as reason:
             self.notes.append(f"The self-test has no known answers: {reason}")
             return None
-        has_script = self.kind not in ("source", "cmake")
-        return widened(case, self.graph, program, list(self._plans.values()), self.foreign) if has_script else case
+        return widened(case, self.graph, program, list(self._plans.values()), self.foreign)
 
     def render(self, template: str, /, **values: Any) -> str:
         """A module's `part` is "whole", or for a generic graph "variant", or "generic" for what is round those."""
         values = {"name": self.name, "kind": self.kind, "part": "whole", "options": self.options} | values
-        values["untested"] = self.case.untested if template == "python.md" and self.case else ()
+        values["untested"] = self.case.untested if template.endswith(".md") and self.case else ()
         values["fixed"] = ", ".join(f"{plain(name)} = {size}" for name, size in (self.options.sizes or {}).items())
         return _TEMPLATES.get_template(f"{template}.jinja").render(values)
 

@@ -250,7 +250,8 @@ def test_the_cmake_bundle_builds_and_its_example_passes(tmp_path):
     objects = [*tmp_path.glob("build/CMakeFiles/*.dir/*.o")]
     status, outside_workspace = cudart.run_example(tmp_path, objects, compile(EVERYTHING, "cuda"))
     assert status == 0
-    assert outside_workspace <= 1  # `ramp`, on the run that finds its size
+    cases = (tmp_path / "int_example.cpp").read_text().count("bool case_")
+    assert outside_workspace <= cases  # `ramp`, on the run that finds its size
 
 
 EXAMPLES = sorted(Path(ikun.assets.__file__).with_name("examples").glob("*.ikun.json"))

@@ -2,6 +2,8 @@
 
 import pickle
 import runpy
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +11,10 @@ import pytest
 
 import ikun
 from ikun.cli import main
-from ikun.emit.bundles import render_bundle
+from ikun.emit.bundles import render_bundle, write_bundle
 from ikun.model.elaborate import elaborate
 from tests.model.graphs import bf16, export, f16, f32, f64, graph_of, same, sym, text, under
+from tests.runtime.stand_ins import cudart
 
 RANDOM = np.random.default_rng(0)
 
@@ -156,6 +159,19 @@ def test_the_torch_bundle_compiles_whole_for_each_rank_and_type(exported):
         return compiled(*tensors).float().numpy().astype(x.dtype)
 
     check_norm(run, CALLS[:2])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
+def test_the_cmake_bundle_builds_for_each_type_and_its_examples_pass(tmp_path):
+    write_bundle(render_bundle(NORM, "cmake"), tmp_path)
+    options = ["-DCMAKE_CUDA_ARCHITECTURES=90-virtual", "-DCMAKE_CXX_FLAGS=-fPIC"]
+    subprocess.run(["cmake", "-S", tmp_path, "-B", tmp_path / "build", *options], check=True)
+    subprocess.run(["cmake", "--build", tmp_path / "build"], check=True)
+    for scalar in NORM.data["types"]["T"]:
+        objects = [*tmp_path.glob(f"build/CMakeFiles/*norm_{scalar}*.dir/*.o")]
+        (folder := tmp_path / scalar).mkdir()
+        assert cudart.run_example(folder, objects, ikun.compile(NORM, "cuda", types={"T": scalar}))[0] == 0
 
 
 def test_other_bundles_have_files_for_each_type_and_say_what_is_left_out():
