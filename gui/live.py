@@ -229,12 +229,16 @@ class Live(QObject):
         """Imports and sample files are looked for beside the graph."""
         if self.document.path != self._compiled_path:
             self._recompile()
-            self.values_changed.emit()
+            if self._reads_files:
+                self.values_changed.emit()
+
+    @property
+    def _reads_files(self) -> bool:
+        return any(_names_a_file(stored) for _, stored in self.document.graph.dag.nodes(data=True))
 
     def _reread(self, state: Qt.ApplicationState) -> None:
         """The user is back from another program, and may have changed an import, a foreign source or a sample file."""
-        nodes = (stored for _, stored in self.document.graph.dag.nodes(data=True))
-        if state == Qt.ApplicationState.ApplicationActive and any(map(_names_a_file, nodes)):
+        if state == Qt.ApplicationState.ApplicationActive and self._reads_files:
             for worker in self._mirrors:
                 worker.note({}, alters_code=True, alters_values=True)
             self.document.value_texts.clear()

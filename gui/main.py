@@ -26,6 +26,8 @@ _SCREEN_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")
 def run(path: Path | None) -> int:
     application = QApplication.instance() or _start_qt()
     window = open_window(path)
+    if window.height() >= window.screen().availableSize().height():
+        window.showMaximized()  # or its frame would push the status bar off the screen
     report_exceptions(window)
 
     def stop(number: int) -> None:

@@ -105,7 +105,6 @@ class Editors(QObject):
         elif row.role is Role.CODE:
             self._open(editor := FormulaEditor(self._document, id), area)
             editor.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-            editor.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
             editor.finished.connect(self._drop)
         else:
             self._open(

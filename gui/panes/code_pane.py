@@ -1,7 +1,9 @@
 """The emitted code: one target at a time or side by side, with its PTX or SASS and its launch plan."""
 
-from PySide6.QtCore import Qt, QTimer
-from PySide6.QtGui import QGuiApplication
+from functools import partial
+
+from PySide6.QtCore import Qt, QTimer, Signal
+from PySide6.QtGui import QAction, QGuiApplication
 from PySide6.QtWidgets import QMenu, QSplitter, QTabBar, QToolButton, QWidget
 
 from ikun.gui.live import Live
@@ -20,7 +22,7 @@ from ikun.lowering.target import TARGETS
 from ikun.model.editing.edit import ids_of_kind
 from ikun.runtime.worker.jobs import Compile, PlanGraph
 
-_SLOW_MS = 400
+_SLOW_MS, _NARROW = 400, 620
 
 
 class Source(QWidget):
@@ -63,6 +65,8 @@ class Source(QWidget):
 
 
 class CodePane(Pane):
+    room_wanted = Signal()  # one of `extras` was switched on in a narrow pane
+
     def __init__(self, live: Live) -> None:
         super().__init__(live)
         self.sources = {target: Source(live, target) for target in TARGETS}
@@ -93,6 +97,9 @@ class CodePane(Pane):
             target: action(self, f"{each.title} Side by Side", "", self._arrange, checkable=True)
             for target, each in TARGETS.items()
         }
+        self.extras = [self.show_ptx, self.show_plan, *self.beside.values()]  # each takes room from the source
+        for each in self.extras:
+            each.triggered.connect(partial(self._ask_for_room, each))
         self.claim("Ctrl+F", self.find_bar.open)
 
         columns = QSplitter(childrenCollapsible=False)
@@ -143,6 +150,10 @@ class CodePane(Pane):
         self._columns.setSizes([self.width()] * self._columns.count())
         self.live.show_targets(target, beside)
         self.outdate()
+
+    def _ask_for_room(self, extra: QAction) -> None:
+        if extra.isChecked() and self.width() < _NARROW:
+            self.room_wanted.emit()
 
     def _toggle_ptx(self) -> None:
         if self.show_ptx.isChecked() and "cuda" not in self.live.targets:

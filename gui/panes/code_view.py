@@ -111,6 +111,9 @@ class CodeView(QPlainTextEdit):
         block = self.document().findBlockByNumber(max(min(line, self.blockCount() - 1), 0))
         self.verticalScrollBar().setValue(block.firstLineNumber())
 
+    def centre_on(self, line: int) -> None:
+        self.scroll_to(line - self.viewport().height() // self.fontMetrics().lineSpacing() // 2)
+
     def light_nodes(self, nodes: Collection[str], reveal: bool = False) -> None:
         """Lights their own lines, and faintly the scaffolding that they share with most of their kernel."""
         lines, origins = self.listing.lines, self.listing.origins

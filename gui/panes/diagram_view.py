@@ -3,8 +3,18 @@
 from collections.abc import Collection
 from itertools import pairwise
 
-from PySide6.QtCore import QEasingCurve, QPointF, QRectF, QSize, Qt, QVariantAnimation, Signal
-from PySide6.QtGui import QMouseEvent, QPainter, QPainterPath, QPaintEvent, QPen, QShowEvent, QTransform, QWheelEvent
+from PySide6.QtCore import QEasingCurve, QLineF, QPointF, QRectF, QSize, Qt, QVariantAnimation, Signal
+from PySide6.QtGui import (
+    QColor,
+    QMouseEvent,
+    QPainter,
+    QPainterPath,
+    QPaintEvent,
+    QPen,
+    QShowEvent,
+    QTransform,
+    QWheelEvent,
+)
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
 from ikun.gui.theme import code_font, mix, theme, translucent, ui_font
@@ -66,7 +76,8 @@ class DiagramView(QWidget):
         if not self.view().mapRect(self._extent).intersects(self.rect()):
             self._chosen_view = None
         view = self.view()
-        if any(self._before.get(key, now := view.map(area.topLeft())) != now for key, area in areas.items()):
+        has_moved = (self._before.get(key, now := view.map(area.topLeft())) != now for key, area in areas.items())
+        if view.m11() >= _LEAST_ZOOM_WITH_TEXT and any(has_moved):
             self._glide.start()
         self.update()
 
@@ -127,12 +138,26 @@ class DiagramView(QWidget):
                 painter.drawRoundedRect(area, 7, 7)
                 painter.setPen(tint)
                 painter.drawText(area.topLeft() + QPointF(GROUP_MARGIN, GROUP_TITLE), self.diagram.groups[key])
-            self._paint_arrows(painter, areas, seen)
-            for box in self.diagram.boxes:
-                if seen.intersects(areas[box.key]):
-                    self._paint_box(painter, box, areas[box.key], view.m11() >= _LEAST_ZOOM_WITH_TEXT)
+            if view.m11() < _LEAST_ZOOM_WITH_TEXT:
+                self._paint_from_afar(painter, areas)
+            else:
+                self._paint_arrows(painter, areas, seen)
+                for box in self.diagram.boxes:
+                    if seen.intersects(areas[box.key]):
+                        self._paint_box(painter, box, areas[box.key])
             painter.resetTransform()
             self._paint_legend(painter)
+
+    def _paint_from_afar(self, painter: QPainter, areas: dict[str, QRectF]) -> None:
+        """Boxes this small are specks of colour, and curves between them would look straight."""
+        colours, boxes = theme.colours, self.diagram.boxes
+        painter.setPen(QPen(colours.border, 0))
+        painter.drawLines(
+            [QLineF(areas[key].center(), areas[box.key].center()) for box in boxes for key in box.sources]
+        )
+        for box in boxes:
+            colour = mix(colours.panel, _tint(box), 1.0 if box.mark else 0.6)
+            painter.fillRect(areas[box.key], colour if box.origins.isdisjoint(self.selection) else colours.accent)
 
     def _paint_arrows(self, painter: QPainter, areas: dict[str, QRectF], seen: QRectF) -> None:
         colours = theme.colours
@@ -154,9 +179,8 @@ class DiagramView(QWidget):
                         path.cubicTo(first + reach, second - reach, second)
                     painter.strokePath(path, pens[source in gone or box.key in gone])
 
-    def _paint_box(self, painter: QPainter, box: Box, area: QRectF, with_text: bool) -> None:
-        colours, is_gone = theme.colours, box.mark == "removed"
-        tint = colours.named(_MARK_COLOURS.get(box.mark) or _KIND_COLOURS[box.kind])
+    def _paint_box(self, painter: QPainter, box: Box, area: QRectF) -> None:
+        colours, is_gone, tint = theme.colours, box.mark == "removed", _tint(box)
         outline = QPen(tint if box.mark else mix(colours.panel, tint, 0.6), 1.5 if box.mark and not is_gone else 1)
         outline.setStyle(Qt.PenStyle.DashLine if is_gone else Qt.PenStyle.SolidLine)
         is_selected = not box.origins.isdisjoint(self.selection)
@@ -164,7 +188,7 @@ class DiagramView(QWidget):
         painter.setBrush(colours.selection if is_selected else mix(colours.panel, tint, 0.07 if is_gone else 0.17))
         radius = 10 if box.kind in ("input", "output") else 4
         painter.drawRoundedRect(area, radius, radius)
-        for number, text in enumerate(box.lines if with_text else ()):
+        for number, text in enumerate(box.lines):
             painter.setPen(colours.muted if number or is_gone else colours.text)
             line = QRectF(area.left(), area.top() + PADDING / 2 + number * LINE_HEIGHT, area.width(), LINE_HEIGHT)
             painter.drawText(line, Qt.AlignmentFlag.AlignCenter, text)
@@ -231,6 +255,10 @@ class DiagramView(QWidget):
         factor = min(max(view.m11() * 1.0015 ** event.angleDelta().y(), _LEAST_ZOOM), 2.5) / view.m11()
         self._chosen_view = view * QTransform(factor, 0, 0, factor, at.x() * (1 - factor), at.y() * (1 - factor))
         self.update()
+
+
+def _tint(box: Box) -> QColor:
+    return theme.colours.named(_MARK_COLOURS.get(box.mark) or _KIND_COLOURS[box.kind])
 
 
 def _within(value: float, reach: float) -> float:

@@ -81,6 +81,7 @@ class LoweringPane(Pane):
         for signal in (live.values_changed, live.document_changed):
             signal.connect(self._forget_check)
         self._take_steps()
+        self.hide_idle.setChecked(True)
 
     def _lay_out(self) -> None:
         text = holding(column(self.text, self.find_bar))
@@ -218,7 +219,8 @@ class LoweringPane(Pane):
             texts = [step.name, step.summary, *(" ".join(rule) for rule in step.rules)]
             everything = " ".join(texts + [remark.message for remark in step.remarks]).casefold() if words else ""
             is_idle = self.hide_idle.isChecked() and not (step.changed or step.skipped or step.remarks)
-            self.passes.setRowHidden(position, is_idle or not all(word in everything for word in words))
+            is_named = words and all(word in step.name for word in words)
+            self.passes.setRowHidden(position, not is_named and (is_idle or not all(w in everything for w in words)))
 
     def _find(self) -> None:
         if self.tabs.currentIndex() == 1 and not self.passes.hasFocus():

@@ -45,7 +45,7 @@ class Panes(QObject):
                 lowering.check,
                 lowering.restore,
             ],
-            "Code": [code.all_sizes, code.find_text, code.fold, code.show_ptx, code.show_plan, *code.beside.values()],
+            "Code": [code.all_sizes, code.find_text, code.fold, *code.extras],
         }
         commands |= {title: pane.commands for title, pane in self.by_title.items() if pane.commands}
         self.commands: list[QAction] = []

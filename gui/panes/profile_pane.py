@@ -148,7 +148,7 @@ class ProfilePane(Pane):
         if kernel and go_there:
             dearest = max(kernel.lines, key=lambda line: kernel.lines[line].instructions)
             self.lines.view.unfold_at(dearest)
-            self.lines.view.scroll_to(dearest - 5)
+            self.lines.view.centre_on(dearest)
 
     def _tune(self) -> None:
         assert self.profile is not None

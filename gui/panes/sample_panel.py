@@ -284,6 +284,7 @@ class SamplePanel(Pane):
     def _array(self, name: str, field: Field) -> QLayout:
         fill = self._recipe(name, field).fill
         fills = self.controls[_title(name, field), "fill"] = Choices(accessibleName="Fill")
+        fills.setMaximumWidth(92)  # or it leaves no room for the input's name
         fills.addItems([each.title for each in FILLS.values()])
         fills.setCurrentText(FILLS[fill].title)
         fills.activated.connect(lambda number: self._choose_fill(name, field, list(FILLS)[number]))

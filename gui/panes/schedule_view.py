@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from PySide6.QtCore import QSignalBlocker, Qt, Signal
-from PySide6.QtWidgets import QComboBox, QSizePolicy, QStackedWidget, QTabBar, QWidget
+from PySide6.QtCore import QSignalBlocker, Signal
+from PySide6.QtWidgets import QComboBox, QPlainTextEdit, QSizePolicy, QStackedWidget, QTabBar, QWidget
 
 from ikun.gui.live import Live
 from ikun.gui.panes.code_view import CodeView
 from ikun.gui.panes.layout_picture import COLOURINGS, LayoutPicture, WarpAccesses
 from ikun.gui.panes.sizes_field import SizesField
-from ikun.gui.theme import theme, ui_font
+from ikun.gui.theme import ui_font
 from ikun.gui.widgets import Elided, Table, column, holding, label, row
 from ikun.gui.widgets.banner import Banner
 from ikun.gui.widgets.icons import icon
@@ -17,6 +17,9 @@ from ikun.lowering.explain.schedules import Option, Schedule
 from ikun.lowering.explain.units import in_seconds
 from ikun.runtime.worker.jobs import Schedules, SchedulesAt, Tried, TrySchedule
 from ikun.runtime.worker.wire import Failure
+
+_REFUSED = "Not usable"
+_SOURCE_TAB = len(COLOURINGS) + 1
 
 
 class ScheduleView(QWidget):
@@ -29,9 +32,10 @@ class ScheduleView(QWidget):
         self.tried: Tried | None = None
         self.kernels, self.sizes, self.banner = QComboBox(accessibleName="Kernel"), SizesField(live), Banner()
         self.sentence, self.stored = label(wrap=True), label(muted=True, wrap=True)
-        self.candidates = Table(["Candidate", "Predicted", "Limited by", "How"], most_rows=7, wide=3)
+        self.candidates = Table(["Candidate", "Predicted", "Limited by", "How"], most_rows=4, wide=3)
         self.tabs, self.splits = QTabBar(expanding=False, usesScrollButtons=False), Elided()
         self.picture, self.pointed, self.accesses = LayoutPicture(), label(), WarpAccesses()
+        self.refusals = QPlainTextEdit(readOnly=True, accessibleName=_REFUSED)
         self.source, self._views = CodeView("cuda"), QStackedWidget()
         self._lay_out()
         self.sizes.changed.connect(self.outdated)
@@ -56,6 +60,8 @@ class ScheduleView(QWidget):
         for each in COLOURINGS:
             self.tabs.addTab(f"By {each}")
         self._views.addWidget(holding(drawn := column(self.picture, self.pointed, self.accesses)))
+        self.tabs.setTabToolTip(self.tabs.addTab(_REFUSED), "The recipes that do not suit this kernel, and why")
+        self._views.addWidget(self.refusals)
         self._views.addWidget(self.source)
         drawn.setStretchFactor(self.picture, 1)
         bar = row(self.kernels, label("Sizes", muted=True), self.sizes, margins=(8, 4), gap=8)
@@ -107,11 +113,8 @@ class ScheduleView(QWidget):
                 if not at:
                     item.setIcon(0, icon("circle-check", "green"))
                     self.candidates.setCurrentItem(item)
-            for name, why in schedule.refusals.items() if schedule else ():
-                item = self.candidates.add_row([f"{name} cannot be used: {why}"])
-                item.setFirstColumnSpanned(True)
-                item.setFlags(Qt.ItemFlag.NoItemFlags)
-                item.setForeground(0, theme.colours.muted)
+        refusals = schedule.refusals if schedule else {}
+        self.refusals.setPlainText("\n".join(f"{name}: {why}" for name, why in refusals.items()))
         for part in (self.candidates, self._below):
             part.setVisible(self.option is not None)
         self._try()
@@ -119,7 +122,7 @@ class ScheduleView(QWidget):
     def _draw(self) -> None:
         option, at = self.option, self.tabs.currentIndex()
         self.splits.set_text(str(option.layout) if option else "")
-        self._views.setCurrentIndex(int(at == len(COLOURINGS)))
+        self._views.setCurrentIndex(max(at - len(COLOURINGS) + 1, 0))
         self.picture.show_layout(option.layout if option else None, COLOURINGS[at % len(COLOURINGS)])
 
     def _show_pointed(self) -> None:
@@ -129,7 +132,7 @@ class ScheduleView(QWidget):
     def _forget_trial(self) -> None:
         self.tried = None
         self._live.profiler.cancel(TrySchedule)
-        self.tabs.removeTab(len(COLOURINGS))
+        self.tabs.removeTab(_SOURCE_TAB)
         self.banner.say("")
 
     def _try(self) -> None:
@@ -146,7 +149,7 @@ class ScheduleView(QWidget):
         self.tried, self.source.language = tried, self._live.target
         self.source.show_listing(tried.source)
         self.source.scroll_to(tried.first_kernel)
-        if self.tabs.count() == len(COLOURINGS):
+        if self.tabs.count() == _SOURCE_TAB:
             self.tabs.addTab("Source")
         text = f"Trying “{self.option.name}”."
         if tried.estimates:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from PySide6.QtCore import QByteArray, QSize, Qt, Signal
-from PySide6.QtGui import QMouseEvent, QShowEvent
+from PySide6.QtGui import QAction, QMouseEvent, QShowEvent
 from PySide6.QtWidgets import (
     QApplication,
     QDockWidget,
@@ -88,6 +88,8 @@ class Docks(QMainWindow):
         self.panes = Panes(self, self.bring_up)
         for title, each in self.panes.by_title.items():
             self.add(title, each)
+        self._extras: dict[str, list[QAction]] = {}  # what each workspace shows beside the source
+        self.panes.code.room_wanted.connect(self._give_the_code_room)
         self._arrange()
 
     def add(self, title: str, pane: QWidget) -> None:
@@ -132,8 +134,20 @@ class Docks(QMainWindow):
 
     def switch_to(self, workspace: str) -> None:
         self._note_layout()
+        extras = self.panes.code.extras
+        self._extras[self.workspace] = [each for each in extras if each.isChecked()]
         self.workspace, self.maximised = workspace, None
         self._arrange()
+        for each in extras:
+            each.setChecked(each in self._extras.get(workspace, ()))
+
+    def _give_the_code_room(self) -> None:
+        """The Code workspace takes over what this one has no room for."""
+        left = self.workspace
+        self.switch_to("Code")
+        for each in self._extras.pop(left):
+            each.setChecked(True)
+        self.bring_up("Code")
 
     def reset(self) -> None:
         """Forgets what the user has changed in this workspace."""

@@ -31,7 +31,7 @@ from ikun.model.editing.frames import frames_at
 EXAMPLES = ASSETS / "examples"
 # A good order to read them in.
 _FIRST = ("saxpy", "softmax", "dot", "bias_gelu", "add_rmsnorm", "mandelbrot", "blur", "attention", "matmul")
-_CARD, _THUMBNAIL = QSize(258, 198), QSize(246, 110)
+_CARD, _THUMBNAIL = QSize(234, 198), QSize(222, 110)
 _PATH, _DESCRIPTION, _IMAGE = (Qt.ItemDataRole.UserRole + offset for offset in range(3))
 
 

@@ -39,6 +39,7 @@ class FormulaEditor(QPlainTextEdit):
         self.setProperty("field", True)
         self.setFont(code_font(11))
         self.setTabChangesFocus(True)
+        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.document().setDocumentMargin(1)
         self.setPlainText(self._stored())
         self._highlighter = _Highlighter(self.document())

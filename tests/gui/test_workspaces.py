@@ -3,23 +3,26 @@ from PySide6.QtCore import QPoint, QRect
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QTabBar, QToolButton
 
-from ikun.gui.canvas import view
 from ikun.gui.shell.workspaces import WORKSPACES
 from tests.gui.driver import LEFT, PLAIN
 
 
 @pytest.fixture
 def docks(user):
-    """At the size of a laptop's screen."""
+    """At the size of a laptop's screen, without the layouts that other modules' larger windows have saved."""
+
+    def reset():
+        for name in reversed(WORKSPACES):
+            docks.switch_to(name)
+            docks.reset()
+
     size, docks = user.window.size(), user.window.docks
     user.window.resize(1280, 800)
     user.open_example("softmax")
-    docks.reset()
+    reset()
     yield docks
     user.window.resize(size)
-    for name in reversed(WORKSPACES):
-        docks.switch_to(name)
-        docks.reset()
+    reset()
 
 
 def in_view(docks):
@@ -28,14 +31,10 @@ def in_view(docks):
 
 
 def test_each_workspace_is_one_key_away_and_fits_a_laptop(user, docks):
-    in_view(docks)
-    user.canvas.frame_all()
     for keys, title in (("Ctrl+2", "Lowering"), ("Ctrl+3", "Code")):
         user.keys(keys)
         assert in_view(docks) == {title} and docks.docks[title].height() > 400 and docks.docks[title].width() == 1280
-        # Once its thumbnails have come, the graph may be too tall to read whole.
-        assert user.canvas.shows_all() or user.canvas.zoom == pytest.approx(view._STRIP_ZOOM)
-        assert user.canvas.hasFocus()
+        assert user.canvas.shows_all() and user.canvas.hasFocus()
     user.keys("Ctrl+4")
     assert len(in_view(docks)) == 1 and user.window.menus.actions["Profile Workspace"].isChecked()
     user.keys("Ctrl+1")
@@ -86,6 +85,18 @@ def test_the_launch_plan_fits_and_shows_what_runs_at_these_sizes(user, docks):
         code.plan.repaint()
         user.click_on(code.plan, code.plan._note_area.center().toPoint())
     code.show_plan.trigger()
+
+
+def test_the_ptx_gets_room_and_stays_in_its_workspace(user, docks):
+    code = docks.panes.code
+    in_view(docks)
+    code.show_ptx.trigger()
+    assert in_view(docks) == {"Code"} and code.ptx.isVisible() and code.source.width() > 600
+    user.keys("Ctrl+1")
+    assert "Palette" in in_view(docks) and not code.ptx.isVisible()
+    user.keys("Ctrl+3")
+    assert code.ptx.isVisible()
+    code.show_ptx.trigger()
 
 
 def test_a_selected_node_lights_its_own_lines_and_not_the_scaffolding(user, docks):

@@ -68,6 +68,7 @@ class Studio:
 @pytest.fixture
 def studio(user):
     studio = Studio(user)
+    studio.panes.lowering.hide_idle.setChecked(False)
     yield studio
     code, lowering = studio.panes.code, studio.panes.lowering
     for action in (
@@ -76,7 +77,6 @@ def studio(user):
         code.show_plan,
         code.pause,
         code.fold,
-        lowering.hide_idle,
         *code.beside.values(),
     ):
         action.setChecked(False)

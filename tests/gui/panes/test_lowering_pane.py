@@ -67,6 +67,8 @@ def test_search_and_hiding_narrow_the_steps(studio):
     assert listed(pane) == [step.name for step in pane.steps if step.changed] and "parallelise" not in listed(pane)
     studio.type_into(pane.search, "fuse map")
     assert listed(pane) == ["fuse"] and pane.title.text() == "fuse"
+    studio.type_into(pane.search, "parallelise")
+    assert listed(pane) == ["parallelise"]
 
 
 def test_play_visits_each_pass_that_changed_something(studio):
