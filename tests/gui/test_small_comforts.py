@@ -2,6 +2,7 @@ import pytest
 from PySide6.QtCore import QModelIndex
 from PySide6.QtWidgets import QDockWidget, QFileDialog, QTextBrowser
 
+import ikun
 from ikun.gui.canvas import operations
 from ikun.gui.theme import DARK, LIGHT
 from ikun.model.editing.faces import CODE_COLUMNS, wrapped
@@ -35,6 +36,8 @@ def test_inputs_and_outputs_are_exported_as_they_were_made_and_can_be_reordered(
     user.keys("Alt+Down")
     user.wait_until(lambda: user.steps == steps + 2)
     assert signature(user) == (["a", "x", "y", "w"], ["mid", "out"])
+    (launch,) = ikun.compile(user.graph, "cuda").plan.launches
+    assert list(launch.buffers) == ["a", "x", "y", "w", "mid", "out"]
     user.keys("Ctrl+1", "Ctrl+Z", "Ctrl+Z")
     user.wait_until(lambda: fields()["inputs"].names == ["x", "y", "w", "a"])
     user.window.docks.bring_up("Preview")

@@ -173,7 +173,10 @@ class KernelWriter(KernelBuilder):
             variants.append(
                 Variant(name, when, (grid[0], grid[1], grid[2]), (block[0], block[1], block[2]), config.shared)
             )
-        self.body.arguments = sorted(self._pointers.values(), key=lambda p: (_is_written(p), p.name))
+        given = {name: at for at, (name, each) in enumerate(host.buffers.items()) if each.role in ("input", "output")}
+        self.body.arguments = sorted(
+            self._pointers.values(), key=lambda p: (_is_written(p), given.get(p.name, len(host.buffers)), p.name)
+        )
         info = (
             Record("Info", tuple((name, dtype) for (_, dtype), name in self._fields.items())) if self._fields else None
         )
