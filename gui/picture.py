@@ -17,7 +17,7 @@ from ikun.gui.canvas.node_painter import look_of, paint_node
 from ikun.gui.canvas.style import ZONE_COLOURS, cable_path, cable_pen, node_style, qrect
 from ikun.gui.document import Document
 from ikun.gui.theme import DARK, LIGHT, mix, theme, translucent, ui_font
-from ikun.model.document.file import write_atomically
+from ikun.model.document.file import write_file
 from ikun.model.document.graph import Graph
 from ikun.model.editing.edit import Rect
 from ikun.model.editing.faces import HEADER
@@ -103,10 +103,7 @@ def save_picture(drawing: Drawing, path: Path) -> None:
         content = bytes(buffer.data().data())
     else:
         raise GraphError(f"cannot draw to {path}: the name must end in .svg or .png")
-    try:
-        write_atomically(path, content)
-    except OSError as error:
-        raise GraphError(f"cannot write {path}: {error.strerror or error}") from None
+    write_file(path, content)
 
 
 def draw(

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ikun.cli.fixed import Fixed
 from ikun.cli.terminal import complain, say, table
 
 app = typer.Typer(
@@ -46,6 +45,7 @@ FixedSizes = Annotated[list[str] | None, typer.Option("--size", metavar="NAME=N"
 FixSizes = Annotated[bool, typer.Option("--fix-sizes", help="Fix every size, at the samples' unless it is given.")]
 Arch = Annotated[str | None, typer.Option(metavar="sm_NN", help="For CUDA. By default, sm_75 and later.")]
 Checks = Annotated[Literal["wait", "assert"], typer.Option(help="For CUDA: with assert, no call waits for a check.")]
+Output = Annotated[Path | None, typer.Option("-o", "--output", help="By default, standard output.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the code that a CrossLangCall brings.")]
 
 
@@ -55,9 +55,9 @@ def names() -> list[str]:
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from ikun.runtime.devices.probe import version_of
 
-        say([f"IKun Studio {version('ikun-studio')}"])
+        say([f"IKun Studio {version_of('ikun-studio')}"])
         raise typer.Exit
 
 
@@ -89,7 +89,7 @@ def import_code(
     source: Annotated[str, typer.Argument(metavar="FILE.py:NAME", help="A function, a module, or a call: Block(64).")],
     input: Annotated[list[str] | None, typer.Option(metavar="NAME=TYPE", help='Such as x="f32[n, d]".')] = None,
     size: Sizes = None,
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="By default, standard output.")] = None,
+    output: Output = None,
 ) -> None:
     """Make a graph from a NumPy function or a PyTorch module. This runs FILE.py."""
     from ikun.cli import importing
@@ -132,17 +132,17 @@ def lower(
 ) -> None:
     """Show the passes, the rules that fired, and the costs."""
     from ikun.cli import compiling
+    from ikun.cli.arguments import Fixed, load_graph
 
-    compiling.lower(
-        file, target, after, skip or [], verify, size or [], types or [], trust, Fixed((), fix_sizes, arch, checks)
-    )
+    graph = load_graph(file, types, size)
+    compiling.lower(graph, target, after, skip or [], verify, trust, Fixed(None, fix_sizes, arch, checks))
 
 
 @app.command()
 def emit(
     file: File,
     target: Annotated[Target, typer.Option()],
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="By default, standard output.")] = None,
+    output: Output = None,
     size: FixedSizes = None,
     fix_sizes: FixSizes = False,
     arch: Arch = None,
@@ -151,8 +151,9 @@ def emit(
 ) -> None:
     """Write the kernels' source."""
     from ikun.cli import compiling
+    from ikun.cli.arguments import Fixed, load_graph
 
-    compiling.emit(file, target, output, types or [], Fixed(size or (), fix_sizes, arch, checks))
+    compiling.emit(load_graph(file, types), target, output, Fixed(size, fix_sizes, arch, checks))
 
 
 @app.command()
@@ -173,7 +174,7 @@ def export(
     trust: Trust = False,
 ) -> None:
     """Write a bundle that needs nothing of IKun's."""
-    from ikun.cli.files import load_with_types
+    from ikun.cli.arguments import Fixed, load_graph
     from ikun.emit.bundles import WouldOverwrite, render_bundle, write_bundle
     from ikun.model.document.file import load
     from ikun.model.errors import GraphError
@@ -181,8 +182,8 @@ def export(
 
     if backward and no_backward:
         raise typer.BadParameter("give this or --no-backward, not both", param_hint="--backward")
-    graph, gradient = load_with_types(file, types or []), load(backward) if backward else None
-    fixed = Fixed(size or (), fix_sizes, arch, checks).keywords(graph)
+    graph, gradient = load_graph(file, types), load(backward) if backward else None
+    fixed = Fixed(size, fix_sizes, arch, checks).keywords(graph)
     bundle = render_bundle(graph, kind, False if no_backward else gradient, call_foreign if trust else None, **fixed)
     try:
         say(map(str, write_bundle(bundle, output, force)))
@@ -194,7 +195,7 @@ def export(
 @app.command()
 def grad(
     file: File,
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="By default, standard output.")] = None,
+    output: Output = None,
     wanted: Annotated[
         list[str] | None, typer.Option("--for", metavar="NAME", help="An input; by default, each that has floats.")
     ] = None,
@@ -208,13 +209,14 @@ def grad(
 ) -> None:
     """Derive the backward graph, or check one."""
     from ikun.cli import gradients
+    from ikun.cli.arguments import load_graph
 
     for name, given in (("--backward", backward), ("--on", on), ("--inputs", inputs), ("--size", size)):
         if given and not check:
             raise typer.BadParameter("it needs --check", param_hint=name)
     if backward and (output or wanted):
         raise typer.BadParameter("nothing is derived then, so -o and --for do not apply", param_hint="--backward")
-    gradients.run(file, output, wanted or [], check, backward, on, inputs, size or [], types or [], trust)
+    gradients.run(load_graph(file, types, size), output, wanted or [], check, backward, on, inputs, bool(size), trust)
 
 
 @app.command()
@@ -242,8 +244,9 @@ def run(
 ) -> None:
     """Run a graph."""
     from ikun.cli import running
+    from ikun.cli.arguments import Fixed, load_graph
 
-    running.run(file, on, inputs or [], output, size or [], types or [], trust, Fixed((), fix_sizes, arch, checks))
+    running.run(load_graph(file, types, size), on, inputs or [], output, trust, Fixed(None, fix_sizes, arch, checks))
 
 
 @app.command()
@@ -260,8 +263,9 @@ def bench(
 ) -> None:
     """Time a graph, against the device's copy rate."""
     from ikun.cli import running
+    from ikun.cli.arguments import Fixed, load_graph
 
-    running.bench(file, on, inputs, size or [], types or [], trust, Fixed((), fix_sizes, arch, checks))
+    running.bench(load_graph(file, types, size), on, inputs, trust, Fixed(None, fix_sizes, arch, checks))
 
 
 @app.command()
@@ -279,8 +283,9 @@ def profile(
 ) -> None:
     """Estimate a graph's time on an H100, with no GPU."""
     from ikun.cli import profiling
+    from ikun.cli.arguments import load_graph
 
-    profiling.run(file, size or [], types or [], inputs, full_size, fixed, lines)
+    profiling.run(load_graph(file, types), size or [], inputs, full_size, fixed, lines)
 
 
 @app.command()
@@ -315,7 +320,7 @@ def draw(
     dark: Annotated[bool, typer.Option("--dark", help="Use the dark theme.")] = False,
 ) -> None:
     """Save a picture of the graph."""
-    from ikun.cli.files import check_output
+    from ikun.cli.arguments import check_output
     from ikun.cli.qt import require_qt
     from ikun.model.document.file import load
 

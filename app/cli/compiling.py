@@ -8,8 +8,7 @@ from pathlib import Path
 import typer
 
 from ikun import assets
-from ikun.cli import files
-from ikun.cli.fixed import Fixed
+from ikun.cli.arguments import Fixed, check_output
 from ikun.cli.qt import NO_SCREEN
 from ikun.cli.terminal import complain, say, table
 from ikun.emit import compile
@@ -17,7 +16,7 @@ from ikun.lowering import pipeline
 from ikun.lowering.explain.scratch_growth import scratch_warnings
 from ikun.lowering.options import sample_sizes
 from ikun.lowering.target import TARGETS
-from ikun.model.document.file import load
+from ikun.model.document.file import load, write_file
 from ikun.model.document.graph import Graph
 from ikun.model.elaborate import elaborate
 from ikun.model.elaborate.generic import elaborate_variants, naming_types
@@ -55,13 +54,12 @@ def check(file: Path, target: str | None) -> None:
     say([f"{file} compiles for {', '.join(accepted)}"])
 
 
-def emit(file: Path, target: str, output: Path | None, types: Sequence[str], fixed: Fixed) -> None:
-    graph = files.load_with_types(file, types)
-    files.check_output(output, graph)
+def emit(graph: Graph, target: str, output: Path | None, fixed: Fixed) -> None:
+    check_output(output, graph)
     compiled = compile(graph, target, **fixed.keywords(graph))
     source = compiled.source.encode(errors="replace")
     if output:
-        files.write(output, source)
+        write_file(output, source)
     else:
         sys.stdout.buffer.write(source)
         sys.stdout.flush()
@@ -72,28 +70,19 @@ def show_without_screen(file: Path | None) -> None:
     """In place of the editor: the CUDA of the example that it would open."""
     if file:
         raise RunError(f"{NO_SCREEN}. `ikun emit FILE --target cuda` prints a graph's source; see also ikun --help")
-    emit(Path(assets.__file__).with_name("examples") / "softmax.ikun.json", "cuda", None, (), Fixed())
+    emit(load(Path(assets.__file__).with_name("examples") / "softmax.ikun.json"), "cuda", None, Fixed())
     command = Path(sys.executable).with_name("ikun")
     complain(["", f"That is the CUDA of the softmax example. It is shown here because {NO_SCREEN}."])
     complain([f"All else works without one: see {command if command.exists() else 'ikun'} --help"])
 
 
 def lower(
-    file: Path,
-    target: str,
-    after: str | None,
-    skip: Sequence[str],
-    verify: bool,
-    sizes: Sequence[str],
-    types: Sequence[str],
-    trust: bool,
-    fixed: Fixed,
+    graph: Graph, target: str, after: str | None, skip: Sequence[str], verify: bool, trust: bool, fixed: Fixed
 ) -> None:
     from ikun.lowering import explain
 
     _require_among("--after", [after] if after else [], ["elaborate", *(step.name for step in pipeline.PASSES)])
     _require_among("--skip", skip, [step.name for step in pipeline.PASSES if step.optional])
-    graph = files.load_with_sizes(file, sizes, types)
     lowering = pipeline.lower(elaborate(graph).checked(), target, skip, verify, fixed.options(graph))
     if after:
         say(explain.text(next(stage.state for stage in lowering.stages if stage.name == after)).splitlines())

@@ -9,16 +9,16 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ikun.cli import files
+from ikun.cli.arguments import check_output
 from ikun.cli.terminal import say
-from ikun.model.document.file import SUFFIX
+from ikun.model.document.file import SUFFIX, write_file
 from ikun.model.errors import GraphError
 from ikun.runtime.doctor.examine import examine
 from ikun.runtime.doctor.report import Report
 
 
 def run(on: str | None, json: Path | None, cases: Sequence[str]) -> None:
-    files.check_output(json)
+    check_output(json)
     if json and json.resolve().name.endswith(SUFFIX):
         raise GraphError(f"{json} is the name of a graph, so the report is not written there")
     console, stop = Console(stderr=True), threading.Event()
@@ -38,5 +38,5 @@ def run(on: str | None, json: Path | None, cases: Sequence[str]) -> None:
         signal.signal(signal.SIGINT, before)
     say(report.as_text().splitlines())
     if json:
-        files.write(json, report.as_json().encode())
+        write_file(json, report.as_json().encode())
     raise typer.Exit(130 if stop.is_set() else 0 if report.passed else 1)

@@ -5,26 +5,25 @@ from pathlib import Path
 
 import typer
 
-from ikun.cli import files
+from ikun.cli.arguments import check_output
 from ikun.cli.terminal import say, table
 from ikun.lowering.autodiff import grad
-from ikun.model.document.file import dumps, load
+from ikun.model.document.file import dumps, load, write_file
 from ikun.model.document.graph import Graph
 
 _WORDS = {True: "right", False: "WRONG", None: "unknown"}
 
 
 def run(
-    file: Path, output: Path | None, wanted: Sequence[str], check: bool, backward: Path | None, on: str | None,
-    inputs: Path | None, sizes: Sequence[str], types: Sequence[str], trust: bool,
+    graph: Graph, output: Path | None, wanted: Sequence[str], check: bool, backward: Path | None, on: str | None,
+    inputs: Path | None, has_sizes: bool, trust: bool,
 ) -> None:  # fmt: skip
-    graph = files.load_with_sizes(file, sizes, types)
-    files.check_output(output, graph, inputs)
+    check_output(output, graph, inputs)
     derived = load(backward) if backward else grad(graph, wanted or None)
     if check:
-        _check(graph, derived, on, inputs, bool(sizes), trust)
+        _check(graph, derived, on, inputs, has_sizes, trust)
     if output:
-        files.write(output, dumps(derived).encode())
+        write_file(output, dumps(derived).encode())
     elif not check:
         typer.echo(dumps(derived), nl=False)
 

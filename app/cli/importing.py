@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from ikun.cli import files
+from ikun.cli.arguments import check_output, named_sizes
 from ikun.model.document.file import dumps, save
 from ikun.model.errors import GraphError
 from ikun.model.importing.programs import import_source
@@ -16,9 +16,8 @@ from ikun.model.importing.source import Source, definitions
 
 
 def run(target: str, inputs: Sequence[str], sizes: Sequence[str], output: Path | None) -> None:
-    source, types = source_named(target), _pairs(inputs, "--input", ".+", 'NAME=TYPE, such as x="f32[n, d]"')
-    numbers = {name: int(number) for name, number in _pairs(sizes, "--size", "[0-9]{1,18}", "NAME=N").items()}
-    files.check_output(output, source.file)
+    source, types, numbers = source_named(target), _types(inputs), named_sizes(sizes)
+    check_output(output, source.file)
     with contextlib.redirect_stdout(sys.stderr):  # what the code prints is no part of the graph
         graph = import_source(source, types, numbers)
     if output is None:
@@ -41,10 +40,10 @@ def source_named(target: str) -> Source:
     return Source(name, Path(file).absolute())
 
 
-def _pairs(given: Sequence[str], option: str, pattern: str, form: str) -> dict[str, str]:
+def _types(given: Sequence[str]) -> dict[str, str]:
     pairs = {}
     for text in given:
-        if not (parts := re.fullmatch(rf"\s*(\w+)\s*=\s*({pattern})", text)):
-            raise typer.BadParameter(f"{text!r} is not {form}.", param_hint=option)
+        if not (parts := re.fullmatch(r"\s*(\w+)\s*=\s*(.+)", text)):
+            raise typer.BadParameter(f'{text!r} is not NAME=TYPE, such as x="f32[n, d]".', param_hint="--input")
         pairs[parts[1]] = parts[2].strip("'\"")
     return pairs

@@ -6,9 +6,9 @@ from pathlib import Path
 import typer
 
 from ikun.cli.array_files import read_inputs
-from ikun.cli.files import load_with_types
 from ikun.cli.terminal import say, table
 from ikun.emit import compile
+from ikun.model.document.graph import Graph
 from ikun.model.errors import RunError
 from ikun.runtime.profile import text
 from ikun.runtime.profile.full_size import full_sizes
@@ -17,15 +17,9 @@ from ikun.runtime.profile.results import KernelProfile, Profile
 
 
 def run(
-    file: Path,
-    sizes: Sequence[str],
-    types: Sequence[str],
-    inputs: Path | None,
-    full_size: bool,
-    fixed: bool,
-    with_lines: bool,
+    graph: Graph, sizes: Sequence[str], inputs: Path | None, full_size: bool, fixed: bool, with_lines: bool
 ) -> None:
-    graph, named = load_with_types(file, types), named_numbers(sizes)
+    named = named_numbers(sizes)
     given, compiled = read_inputs(inputs, graph) if inputs else {}, compile(graph, "cuda")
     if full_size and compiled.lowering:
         named = {**full_sizes(graph, compiled.lowering), **named}

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ikun.cli import array_files, files, input_files
-from ikun.cli.fixed import Fixed
+from ikun.cli import array_files, input_files
+from ikun.cli.arguments import Fixed, check_output
 from ikun.cli.terminal import complain, say, table
 from ikun.lowering import explain
 from ikun.lowering.explain.units import in_bytes, in_seconds
+from ikun.model.document.file import write_file
+from ikun.model.document.graph import Graph
 from ikun.model.elaborate import elaborate
 from ikun.model.samples.data import Samples
 from ikun.runtime import measuring
@@ -18,18 +20,10 @@ from ikun.runtime.measuring import copy_rate, time_kernel
 
 
 def run(
-    file: Path,
-    on: str | None,
-    given_files: Sequence[str],
-    output: Path | None,
-    sizes: Sequence[str],
-    types: Sequence[str],
-    trust: bool,
-    fixed: Fixed,
+    graph: Graph, on: str | None, given_files: Sequence[str], output: Path | None, trust: bool, fixed: Fixed
 ) -> None:
-    graph = files.load_with_sizes(file, sizes, types)
     inputs = input_files.take(graph, given_files)
-    files.check_output(output, graph, inputs)
+    check_output(output, graph, inputs)
     encode = array_files.encoder(output, elaborate(graph).checked().outputs) if output else None
     given = array_files.read_for_any_call(inputs, graph) if inputs else None
     kernel, notice = build_for_any_call(graph, on, trust, fixed.options(graph))
@@ -38,23 +32,14 @@ def run(
         **Samples(graph).arguments(one.name for one in kernel.signature.inputs) if given is None else given
     )
     if output and encode:
-        files.write(output, encode(outputs))
+        write_file(output, encode(outputs))
         return
     for name, array in outputs.items():
         axes = str(list(array.shape)) if array.ndim else ""
         say([f"{name}: {array.dtype}{axes}", *np.array2string(array, threshold=64).splitlines()])
 
 
-def bench(
-    file: Path,
-    on: str | None,
-    inputs: Path | None,
-    sizes: Sequence[str],
-    types: Sequence[str],
-    trust: bool,
-    fixed: Fixed,
-) -> None:
-    graph = files.load_with_sizes(file, sizes, types)
+def bench(graph: Graph, on: str | None, inputs: Path | None, trust: bool, fixed: Fixed) -> None:
     if on is not None:
         measuring.require_fast(on, "bench")
     given = array_files.read_inputs(inputs, graph) if inputs else None

@@ -6,12 +6,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from ikun.cli import files
+from ikun.cli.arguments import check_output, load_graph
 from ikun.cli.array_files import read_inputs
 from ikun.cli.profiling import named_numbers
 from ikun.cli.terminal import complain, say, table
 from ikun.lowering.explain.units import in_seconds
-from ikun.model.document.file import dumps, load
+from ikun.model.document.file import dumps, load, write_file
 from ikun.model.errors import GraphError
 from ikun.runtime.tune import Tuning, changes, tune, tune_by_estimate
 
@@ -28,8 +28,8 @@ def run(
     trust: bool,
     estimate: bool,
 ) -> None:
-    original, graph = load(file), files.load_with_sizes(file, [] if estimate else sizes, types)
-    files.check_output(output, graph, inputs)
+    original, graph = load(file), load_graph(file, types, None if estimate else sizes)
+    check_output(output, graph, inputs)
     given = read_inputs(inputs, graph) if inputs else None
     as_read, console = dumps(original), Console(stderr=True)
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
@@ -56,7 +56,7 @@ def run(
     original.apply(changes(original, tuning.best.choices))
     if not output and dumps(load(file)) != as_read:
         raise GraphError(f"{file} was edited during the search, so it is not overwritten")
-    files.write(output or file, dumps(original).encode("utf-8", "backslashreplace"))
+    write_file(output or file, dumps(original).encode("utf-8", "backslashreplace"))
     say([f"Wrote {output or file}."])
 
 

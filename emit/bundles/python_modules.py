@@ -17,7 +17,6 @@ from ikun.emit.launchers.interface import Names, unfit_for_device_arrays
 from ikun.emit.launchers.python import PlanPrinter, define
 from ikun.lowering.plan import Plan, Record
 from ikun.lowering.plan.memory import PLAN_MEMORY
-from ikun.model.errors import GraphError
 from ikun.model.ir.scalars import BF16, Scalar
 
 _TEMPLATE_NAMES: tuple[str, ...] = (
@@ -151,17 +150,9 @@ def module_files(subject: Subject, values: dict[str, Any]) -> dict[str, str]:
     return made | {subject.readme: subject.render("python.md", **values, notes=notes, tested=bool(subject.case))}
 
 
-def _cpu_if_it_can(subject: Subject) -> Compiled | None:
-    try:
-        return subject.compiled("cpu")
-    except GraphError as error:
-        subject.notes.append(f"There is no CPU version: {error}")
-        return None
-
-
 def torch(subject: Subject, is_derived: bool, backwards: Sequence[Subject]) -> dict[str, Any]:
     def versions(one: Subject, prefix: str) -> list[dict[str, Any]]:
-        metal = one.metal_if_it_can()
+        metal = one.if_it_can("metal")
         if metal and (dtype := _fp8_array(metal.plan)):
             one.notes.append(f"There is no Metal version: PyTorch has no {dtype} tensors on MPS.")
             metal = None
@@ -173,7 +164,7 @@ def torch(subject: Subject, is_derived: bool, backwards: Sequence[Subject]) -> d
                 "plan": _checked(one, compiled),
                 "code": PlanPrinter(compiled.plan, f"{prefix}{compiled.target}_").module(),
             }
-            for compiled in (one.cuda_if_it_can(metal), metal, _cpu_if_it_can(one))
+            for compiled in (one.if_it_can("cuda", must=not metal), metal, one.if_it_can("cpu"))
             if compiled
         ]
 

@@ -11,8 +11,8 @@ from ikun.model.ir.scalars import Scalar
 
 
 def files(subject: Subject) -> dict[str, str]:
-    metal = subject.metal_if_it_can()
-    versions = {"cu": subject.cuda_if_it_can(metal), "metal": metal}
+    metal = subject.if_it_can("metal")
+    versions = {"cu": subject.if_it_can("cuda", must=not metal), "metal": metal}
     made = {}
     for suffix, compiled in versions.items():
         if compiled:

@@ -14,6 +14,7 @@ from ikun.lowering.array.fixed_sizes import with_fixed_sizes
 from ikun.lowering.kernel.names import identifier
 from ikun.lowering.options import Options
 from ikun.lowering.plan import Plan
+from ikun.lowering.target import TARGETS
 from ikun.model.elaborate.generic import TypeVariant
 from ikun.model.errors import GraphError
 from ikun.model.evaluate import ForeignCall
@@ -52,20 +53,13 @@ class Subject:
         self._plans[target] = compiled.plan
         return compiled
 
-    def metal_if_it_can(self) -> Compiled | None:
+    def if_it_can(self, target: str, must: bool = False) -> Compiled | None:
         try:
-            return self.compiled("metal")
+            return self.compiled(target)
         except GraphError as error:
-            self.notes.append(f"There is no Metal version: {error}")
-            return None
-
-    def cuda_if_it_can(self, metal: Compiled | None) -> Compiled | None:
-        try:
-            return self.compiled("cuda")
-        except GraphError as error:
-            if metal is None:
+            if must:
                 raise
-            self.notes.append(f"There is no CUDA version: {error}")
+            self.notes.append(f"There is no {'CPU' if target == 'cpu' else TARGETS[target].title} version: {error}")
             return None
 
     @functools.cached_property

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
-from importlib import metadata
 from typing import Any, NamedTuple
 
 from ikun.gui.canvas import choosing, operations
@@ -20,6 +19,7 @@ from ikun.gui.state import settings, shows_minimap
 from ikun.gui.theme import MODES, theme
 from ikun.gui.widgets.dialogs import ask
 from ikun.gui.widgets.formula_editor import FormulaEditor
+from ikun.runtime.devices.probe import version_of
 
 
 class Scope(Enum):
@@ -100,10 +100,8 @@ def _toggle_minimap(bench: Workbench) -> None:
 
 
 def _show_about(bench: Workbench) -> None:
-    version = next((found.version for found in metadata.distributions(name="ikun-studio")), "")
-    ask(
-        bench, f"IKun Studio {version}", more="Design GPU kernels as node graphs.\nBuilt on Qt, with icons from Lucide."
-    )
+    about = "Design GPU kernels as node graphs.\nBuilt on Qt, with icons from Lucide."
+    ask(bench, f"IKun Studio {version_of('ikun-studio')}", more=about)
 
 
 _DIRECTIONS = {"Left": (-1, 0), "Right": (1, 0), "Up": (0, -1), "Down": (0, 1)}

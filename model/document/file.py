@@ -233,6 +233,13 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         raise GraphError(f"cannot save {os.fspath(path)}: {error.strerror or error}") from None
 
 
+def write_file(path: Path, content: bytes) -> None:
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        raise GraphError(f"cannot write {path}: {error.strerror or error}") from None
+
+
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """Replaces a file in one step, keeping its permissions, its group, and the links of both kinds to it."""
     target = Path(os.path.realpath(path))

@@ -136,7 +136,6 @@ def _as_packages(advice: str, python: str) -> str:
 
 def _versions(name: str) -> dict[str, str]:
     import os
-    from importlib import metadata
 
     import numpy as np
 
@@ -146,7 +145,5 @@ def _versions(name: str) -> dict[str, str]:
         "Python": platform.python_version(),
         "NumPy": np.__version__,
     }
-    for package in ("ml_dtypes", "ziglang"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            facts[package] = metadata.version(package)
+    facts |= {package: probe.version_of(package) for package in ("ml_dtypes", "ziglang")}
     return facts | (getattr(probe, f"describe_{name}", dict)())

@@ -28,7 +28,7 @@ def lacks_simulator() -> str | None:
     return "on Windows the simulators need WSL" if sys.platform == "win32" else lacks_compiler()
 
 
-def _version_of(package: str) -> str:
+def version_of(package: str) -> str:
     import importlib.metadata  # which takes longer than all the rest of this module
 
     try:
@@ -138,7 +138,7 @@ def describe_cuda() -> dict[str, str]:
             facts["problem"] = str(error)
     return facts | {
         "NVRTC": compiler.version if compiler else "not installed",
-        "cuda-bindings": _version_of("cuda-bindings"),
+        "cuda-bindings": version_of("cuda-bindings"),
     }
 
 
@@ -181,4 +181,4 @@ def describe_metal() -> dict[str, str]:
             facts["GPU"] = str(device.name())
             facts["architecture"] = f"Apple{max(families)}" if families else "not Apple's"
             facts["memory"] = f"{device.recommendedMaxWorkingSetSize() / 2**30:.1f} GiB"
-    return facts | {"macOS": platform.mac_ver()[0] or "none", "PyObjC": _version_of("pyobjc-framework-Metal")}
+    return facts | {"macOS": platform.mac_ver()[0] or "none", "PyObjC": version_of("pyobjc-framework-Metal")}

@@ -3,7 +3,6 @@
 import fnmatch
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 from ikun.runtime.devices import DEVICES, best_device, device_named, probe
 from ikun.runtime.doctor import checks
@@ -19,17 +18,15 @@ def describe(on: str | None, patterns: Sequence[str]) -> Answer:
     # A GPU that cannot be used is what its owner needs to hear about, rather than that the CPU is well.
     device = device_named(on) if on else DEVICES["cuda"] if probe.has_nvidia_gpu() else best_device()
     missing = device.lacks()
-    versions = {"IKun Studio": _own_version()} | ({} if missing and device.address else device.versions())
+    versions = {"IKun Studio": probe.version_of("ikun-studio")} | (
+        {} if missing and device.address else device.versions()
+    )
     if missing:
         return {"device": device.name, "versions": versions, "missing": missing}
     gpu = DEVICES["metal" if sys.platform == "darwin" else "cuda"]
     notes = [] if on or device is gpu else [f"No GPU was checked, since {gpu.name} cannot be used: {gpu.lacks()}"]
     timed = {name: sizes for name, sizes in TIMED.items() if name in names and device.is_fast}
     return {"device": device.name, "versions": versions, "notes": notes, "cases": names, "timed": timed}
-
-
-def _own_version() -> str:
-    return next((each.version for each in metadata.distributions(name="ikun-studio")), "not installed")
 
 
 def check(on: str, case: str) -> Answer:

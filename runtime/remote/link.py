@@ -28,7 +28,6 @@ from ikun.runtime.remote.address import Address
 
 _LAYERS = ("assets", "model", "lowering", "emit", "runtime")
 _MOST_LOGIN_BYTES = 1 << 20
-_PIPE_BYTES = 1 << 20
 _CLOSING_SECONDS = 2
 _NOT_FOUND = (126, 127)  # a shell's statuses for a program that it cannot run
 _SSH_FAILED = 255
