@@ -24,6 +24,7 @@ class Contender(NamedTuple):
 def as_arrays(result: Any) -> list[np.ndarray]:
     """A contender's outputs on the host, in order."""
     outputs = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else [result]
+    outputs = [x.float() if str(getattr(x, "dtype", "")) == "torch.bfloat16" else x for x in outputs]
     moved = (np.asarray(x.cpu() if hasattr(x, "cpu") else x.get() if hasattr(x, "get") else x) for x in outputs)
     return [structured_to_unstructured(array) if array.dtype.names else array for array in moved]
 
@@ -38,7 +39,8 @@ def ours(workload: Workload, arguments: Arguments, device: str) -> Callable[[], 
 
 
 def _peer(library: str, workload: Workload) -> Any:
-    return getattr(importlib.import_module(f"peers.in_{library}"), workload.name, None)
+    """Workloads whose names differ only after a colon share one."""
+    return getattr(importlib.import_module(f"peers.in_{library}"), workload.name.partition(":")[0], None)
 
 
 def _moved(arguments: Arguments, move: Callable[[np.ndarray], Any]) -> dict[str, Any]:
@@ -61,7 +63,22 @@ def beside_torch(workload: Workload, arguments: Arguments) -> Iterator[Contender
 
     yield Contender(OURS, partial(ours, workload, arguments, "cpu"))
     torch.compiler.reset()
-    yield Contender("compile", partial(_compiled, workload, _moved(arguments, torch.from_numpy)))
+    yield Contender("compile", partial(_compiled, workload, _moved(arguments, _tensor)))
+
+
+def beside_library(workload: Workload, arguments: Arguments) -> Iterator[Contender]:
+    """On the CPU: NumPy's OpenBLAS, or else PyTorch's own kernel."""
+    yield Contender(OURS, partial(ours, workload, arguments, "cpu"))
+    if function := _peer("numpy", workload):
+        yield Contender("library", partial(_bound, function, arguments))
+    else:
+        yield Contender("library", partial(_bound, _peer("torch", workload), _moved(arguments, _tensor)))
+
+
+def _tensor(array: np.ndarray) -> Any:
+    import torch
+
+    return torch.from_numpy(array.view(f"u{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
 def _compiled(workload: Workload, tensors: Arguments, mode: str = "default") -> Callable[[], Any]:

@@ -2,11 +2,13 @@
 
     python benchmarks/kernels.py --on cpu            against NumPy and parallel Numba
     python benchmarks/kernels.py --on cpu --torch    against torch.compile
+    python benchmarks/kernels.py --reduced           the `published` and `floors` rows, against torch.compile on the CPU
+    python benchmarks/kernels.py --products          against OpenBLAS and PyTorch's attention on the CPU
     python benchmarks/kernels.py --on cuda           against PyTorch, torch.compile, JAX and CuPy
     python benchmarks/kernels.py --on cpu 'soft*'    some workloads, by name or pattern
 
 It runs from a checkout with nothing installed but the dependencies. A time is that of a whole call from Python, with
-the inputs on the device: the least of several rounds on the CPU, and the median on a GPU, where calls queue up.
+the inputs on the device: the least of many on the CPU, and the median on a GPU, where calls queue up.
 At the small sizes, `graphs` is torch.compile with CUDA graphs.
 """
 
@@ -28,13 +30,15 @@ import source_tree
 source_tree.use()
 
 import numpy as np  # noqa: E402
-from contenders import OURS, Contender, as_arrays, beside_torch, on_cpu, on_cuda, ours  # noqa: E402
+from contenders import OURS, Contender, as_arrays, beside_library, beside_torch, on_cpu, on_cuda, ours  # noqa: E402
 from others import MORE, OTHERS  # noqa: E402
+from reduced import PRODUCTS, REDUCED  # noqa: E402
 from workloads import WORKLOADS, Workload  # noqa: E402
 
 Times, Clock = Mapping[str, float], Callable[[], float]
 GPU_PEERS = ("PyTorch", "compile", "graphs", "JAX", "CuPy")
 _ROUND_SECONDS, _SETTLE_SECONDS = 0.03, 0.15
+_CPU_BATCHES = 30  # a short batch more often has all the cores to itself
 
 
 class Target(NamedTuple):
@@ -59,7 +63,8 @@ def agree(workload: Workload, got: Sequence[np.ndarray], want: Sequence[np.ndarr
     for ours_, theirs in zip(got, want):
         if theirs.dtype.kind == "f":
             ours_, theirs = ours_.astype(np.float32, copy=False), theirs.astype(np.float32, copy=False)
-            same = abs(ours_ - theirs) <= workload.tolerance * (abs(theirs) + abs(theirs).mean())
+            typical = np.nan_to_num(abs(theirs), posinf=0).mean()
+            same = np.isclose(ours_, theirs, workload.tolerance, workload.tolerance * typical)
         else:
             same = ours_ == theirs
         if np.size(same) - np.count_nonzero(same) > workload.outliers * np.size(same):
@@ -99,7 +104,12 @@ class Race:
             raise WrongResult("no peer gives the same result")
 
     def times(
-        self, rounds: int, pick: Callable[[list[float]], float], settle: float = 0, clock: Clock = time.perf_counter
+        self,
+        rounds: int,
+        pick: Callable[[list[float]], float],
+        settle: float = 0,
+        clock: Clock = time.perf_counter,
+        batches: int = 1,
     ) -> Times:
         """The contenders take turns, so that a busy spell falls on all. `settle` lets spinning threads go to sleep."""
         found: dict[str, list[float]] = {contender.name: [] for contender in self.calls}
@@ -107,8 +117,9 @@ class Race:
             for contender, call in self.calls.items():
                 time.sleep(settle)
                 once = _seconds(call, contender.wait, 1, clock)
-                calls = min(int(_ROUND_SECONDS / once), 1000)
-                found[contender.name].append(_seconds(call, contender.wait, calls, clock) if calls else once)
+                calls = min(int(_ROUND_SECONDS / batches / once) + 1, 1000)
+                count = min(int(4 * _ROUND_SECONDS / once / calls), batches)
+                found[contender.name] += [_seconds(call, contender.wait, calls, clock) for _ in range(count)] or [once]
         return {name: pick(each) for name, each in found.items()}
 
 
@@ -163,30 +174,37 @@ def checked_race(workload: Workload, sizes: Mapping[str, int], contenders: Calla
 
 def _cpu_times(workload: Workload, options: argparse.Namespace) -> Times:
     sizes = workload.small if options.small else workload.cpu
-    race = checked_race(workload, sizes, beside_torch if options.torch else on_cpu)
+    race = checked_race(
+        workload, sizes, beside_library if options.products else beside_torch if options.torch else on_cpu
+    )
     clock = time.process_time if options.processor_time else time.perf_counter
-    return race.times(options.rounds, min, 0 if options.processor_time else _SETTLE_SECONDS, clock)
+    return race.times(options.rounds, min, 0 if options.processor_time else _SETTLE_SECONDS, clock, _CPU_BATCHES)
 
 
-def torch_targets(workloads: Sequence[Workload], options: argparse.Namespace, failed: list[str]) -> Iterator[Target]:
+def peer_targets(workloads: Sequence[Workload], options: argparse.Namespace, failed: list[str]) -> Iterator[Target]:
+    """Against one peer on the CPU."""
+    peer = "library" if options.products else "compile"
+
     def measure(workload: Workload) -> Times:
         times = _cpu_times(workload, options)
-        row(workload.name, [times[OURS] * 1e3, times["compile"] * 1e3, f"{lead(times, ['compile']):.2f}x"], 2)
+        row(workload.name, [times[OURS] * 1e3, times[peer] * 1e3, f"{lead(times, [peer]):.2f}x"], 2)
         return times
 
-    row("milliseconds", [OURS, "compile", "lead"])
-    results = each(workloads, measure, failed).values()
-    yield Target("against torch.compile, geometric mean", mean_lead(results, ["compile"]), 1, 2)
-    yield Target(
-        "against torch.compile, the worst", min((lead(one, ["compile"]) for one in results), default=0), 0.8, 1
-    )
+    row("milliseconds", [OURS, peer, "lead"])
+    leads = [lead(times, [peer]) for times in each(workloads, measure, failed).values()] or [np.nan]
+    if options.products:
+        yield Target("against OpenBLAS or PyTorch, the worst", min(leads), 0.9, 1)
+        return
+    yield Target("against torch.compile, median", statistics.median(leads), 1.3, 2)
+    yield Target("against torch.compile, geometric mean", statistics.geometric_mean(leads), 1, 2)
+    yield Target("against torch.compile, the worst", min(leads), 0.8, 1)
 
 
 def cpu_targets(workloads: Sequence[Workload], options: argparse.Namespace, failed: list[str]) -> Iterator[Target]:
     def measure(workload: Workload) -> Times:
         times = _cpu_times(workload, options)
         cells = [times.get(name, np.nan) * (1e6 if options.small else 1e3) for name in (OURS, "NumPy", "Numba")]
-        row(workload.name, [*cells, f"{lead(times, ['NumPy']):.1f}x", f"{lead(times, ['Numba']):.1f}x"], 1)
+        row(workload.name, [*cells, f"{lead(times, ['NumPy']):.1f}x", f"{lead(times, ['Numba']):.2f}x"], 1)
         return times
 
     row("microseconds" if options.small else "milliseconds", [OURS, "NumPy", "Numba", "vs NumPy", "vs Numba"])
@@ -198,6 +216,9 @@ def cpu_targets(workloads: Sequence[Workload], options: argparse.Namespace, fail
     if not options.small:
         yield Target("against NumPy, geometric mean", mean_lead(results, ["NumPy"]), 3, 6)
         yield Target("against parallel Numba, geometric mean", mean_lead(results, ["Numba"]), 1, 2)
+        yield Target(
+            "against parallel Numba, the worst", min((lead(one, ["Numba"]) for one in results), default=0), 0.95, 1
+        )
 
 
 def cuda_targets(workloads: Sequence[Workload], options: argparse.Namespace, failed: list[str]) -> Iterator[Target]:
@@ -250,6 +271,8 @@ def main() -> int:
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed, or a peer did not run")
     parser.add_argument("--json", type=Path, metavar="PATH", help="write the targets and the failures there")
     parser.add_argument("--others", action="store_true", help="a second set, of kernels unlike the first twenty")
+    parser.add_argument("--reduced", action="store_true", help="the sets of full_size.py, at sizes for the CPU")
+    parser.add_argument("--products", action="store_true", help="products and attentions of several shapes")
     parser.add_argument("--torch", action="store_true", help="on the CPU, race torch.compile and not NumPy or Numba")
     parser.add_argument("--small", action="store_true", help="only the small sizes, which show the cost of a call")
     parser.add_argument("--rounds", type=int, default=5)
@@ -259,7 +282,11 @@ def main() -> int:
     if options.check and options.rehearse:
         parser.error("a rehearsal's times mean nothing, so there is nothing to check")
     absent.clear()
-    chosen = OTHERS + MORE if options.others else WORKLOADS
+    if options.reduced or options.products:
+        options.on, options.torch = "cpu", True
+    chosen = (
+        PRODUCTS if options.products else REDUCED if options.reduced else OTHERS + MORE if options.others else WORKLOADS
+    )
     workloads = [w for w in chosen if any(fnmatch(w.name, n) for n in options.names)]
     if not workloads:
         parser.error("no workload has such a name")
@@ -272,7 +299,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         caches = ("IKUN_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR")
         os.environ.update({name: os.path.join(empty, name) for name in caches}, XLA_PYTHON_CLIENT_PREALLOCATE="false")
-        halves = {"cpu": torch_targets if options.torch else cpu_targets, "cuda": cuda_targets}
+        halves = {"cpu": peer_targets if options.torch else cpu_targets, "cuda": cuda_targets}
         targets = [target for device in devices for target in halves[device](workloads, options, failed)]
     print()
     for title, ratio, must, aim in targets:

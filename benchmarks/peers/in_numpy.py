@@ -19,6 +19,10 @@ def bias_gelu(x, b):
 dot, cumsum, matmul = np.dot, np.cumsum, np.matmul
 
 
+def linear(a, b):
+    return a @ b.T
+
+
 def softmax(x):
     weights = np.exp(x - x.max(1, keepdims=True))
     weights /= weights.sum(1, keepdims=True)

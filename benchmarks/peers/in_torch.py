@@ -180,3 +180,118 @@ def picture_smoothing(x):
 
 def warm_up(x):
     return x + 1
+
+
+# The rows of reduced.py. Those of KernelBench are spelt as it spells them.
+
+irregular_8, softmax_23, instance_norm_34 = torch.matmul, softmax, functional.instance_norm
+cross_entropy_95, triplet_99 = functional.cross_entropy, functional.triplet_margin_loss
+max_pool_42 = partial(functional.max_pool2d, kernel_size=4, stride=1, padding=1)
+avg_pool_45 = partial(functional.avg_pool2d, kernel_size=11)
+
+
+def rms_norm_36(x):
+    return x / torch.sqrt((x * x).mean(1, keepdim=True) + 1e-5)
+
+
+def l1_norm_38(x):
+    return x / x.abs().mean(1, keepdim=True)
+
+
+def sum_47(x):
+    return x.sum(1)
+
+
+def depthwise_82(x, f):
+    return functional.conv2d(x, f[:, None], groups=len(f))
+
+
+def reverse_cumsum_91(x):
+    return torch.cumsum(x.flip(1), 1).flip(1)
+
+
+def gated_halves(x):
+    gate, value = x.float().chunk(2, 2)
+    return (functional.silu(gate) * value).half()
+
+
+def paired_lanes(x, t, at):
+    return x.unflatten(2, (-1, 2)).flip(3).flatten(2) * t[at][:, None]
+
+
+def two_bit_weights(w, v):
+    fields = w.view(torch.int32)[:, :, None] >> torch.arange(0, 32, 2, dtype=torch.int32) & 3
+    return ((fields.flatten(1).float() - 1) * v.float()).sum(1)
+
+
+def block_quantise(x):
+    blocks = x.float().unflatten(1, (-1, 128))
+    scale = blocks.abs().amax(2) / 127
+    return torch.round(blocks / scale[..., None]).flatten(1).to(torch.int8), scale
+
+
+def norm_backward_3d(x, dy, w):
+    scale = torch.rsqrt((x * x).mean(2, keepdim=True) + 1e-6)
+    unit, g = x * scale, dy * w
+    return (g - unit * (g * unit).mean(2, keepdim=True)) * scale, (dy * unit).sum((0, 1))
+
+
+def long_logsumexp(x):
+    return torch.logsumexp(x.float(), 1)
+
+
+def _neighbours(x, axis):
+    """Along that axis, with the edges repeated."""
+    at, last = torch.arange(x.shape[axis]), x.shape[axis] - 1
+    if axis < x.dim() - 1:
+        return x.index_select(axis, (at - 1).clamp(min=0)), x.index_select(axis, (at + 1).clamp(max=last))
+    return torch.cat([x[..., :1], x[..., :-1]], axis), torch.cat([x[..., 1:], x[..., -1:]], axis)
+
+
+def edge_pipeline(x):
+    def smooth(p, axis):
+        return sum(_neighbours(p, axis), 2 * p)
+
+    def thick(p, axis):
+        return torch.maximum(torch.maximum(*_neighbours(p, axis)), p)
+
+    soft = smooth(smooth(x, 0), 1)
+    gx, gy = (smooth(torch.sub(*_neighbours(soft, axis)), 1 - axis) for axis in (1, 0))
+    return thick(thick(torch.sqrt(gx * gx + gy * gy), 0), 1)
+
+
+def colour_blur(x):
+    down = sum(_neighbours(wide := x.to(torch.int16), 0), wide)
+    return (sum(_neighbours(down, 1), down) // 9).to(torch.uint8)
+
+
+def laplace_3d(x):
+    return x + 0.1 * sum((side for axis in range(3) for side in _neighbours(x, axis)), -6 * x)
+
+
+def embedding(table, ids):
+    return functional.embedding(ids, table)
+
+
+def embedding_backward(grad, ids, rows):
+    return grad.new_zeros(rows, grad.shape[1]).index_add(0, ids, grad)
+
+
+def ragged_maxima(x, ends):
+    return torch.segment_reduce(x, "max", offsets=ends, unsafe=True, initial=-torch.inf)
+
+
+def odd_rows(x, g):
+    return functional.layer_norm(x, g.shape, g)
+
+
+def channels_last(x):
+    return x.half().permute(0, 2, 3, 1).contiguous()
+
+
+def attention(q, k, v, is_causal=False):
+    """With four axes, or PyTorch would not take its fused kernel."""
+    return functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=is_causal)[0]
+
+
+causal = partial(attention, is_causal=True)
