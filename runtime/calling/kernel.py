@@ -161,4 +161,4 @@ class PlanKernel(Kernel):
 
 def _compact(array: Array) -> Array:
     """A Filter that kept little must not hold on to the room for everything."""
-    return array.copy() if isinstance(array.base, np.ndarray) and array.base.nbytes > 2 * array.nbytes else array
+    return array.copy() if isinstance(array.base, np.ndarray) and array.base.nbytes > 4 * array.nbytes else array

@@ -83,6 +83,8 @@ def build_library(source: str) -> Path:
     flags = (*native, "-std=c++17", "-O3", "-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fno-rtti")
     flags += ("-fno-strict-aliasing", "-fno-threadsafe-statics", "-fvisibility=hidden", "-w")
     flags += ("-fno-finite-loops",)  # C++ may assume that a loop ends, and make up the result of one that does not
+    # Narrow types fill whole vectors, and the fields of wide records are shuffled apart, not gathered.
+    flags += ("-mllvm", "-vectorizer-maximize-bandwidth", "-mllvm", "-max-interleave-group-factor=16")
     if _longest_run(source) > _LONG_RUN:  # these two passes take quadratic time or worse there, and gain little
         flags += ("-fno-slp-vectorize", "-mllvm", "-disable-lsr")
 

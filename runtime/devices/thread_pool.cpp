@@ -13,7 +13,7 @@
 #define ADD(variable, value) __atomic_add_fetch(&(variable), value, __ATOMIC_SEQ_CST)
 
 constexpr int PATIENCE = 500;  // yields, a few hundred microseconds, before a helper sleeps: waking one takes 50
-constexpr int MOST_HELPERS = 1023, STACK_BYTES = 16 << 20;
+constexpr int MOST_HELPERS = 1023, MOST_RUNS = 16, STACK_BYTES = 16 << 20;
 constexpr int TICK_MS = 100, IDLE_TICKS = 50;
 
 // ---- The system
@@ -120,11 +120,15 @@ struct Launch {
     void* arguments[];
 };
 
+// A thread starts on a run of blocks of its own, and then helps with the next runs. So it reads memory in order, and
+// finds in its cache what it left there in the last launch.
 struct Task {
     Launch* launch;
     void* python_state;
-    int next;
     bool stopped;
+    struct alignas(64) {
+        int taken;
+    } runs[MOST_RUNS];
 };
 
 // One thread's share of a task.
@@ -172,7 +176,7 @@ static void check_signals(Task* task) {
     STORE(main_thread.shift, shift);
 }
 
-static void work(Worker* worker, Task* task) {
+static void work(Worker* worker, Task* task, int number) {
     Shift shift;
     shift.task = task;
 #ifndef _WIN32
@@ -180,9 +184,14 @@ static void work(Worker* worker, Task* task) {
 #endif
     STORE(worker->shift, &shift);
     Launch* launch = task->launch;
-    for (int block; !LOAD(task->stopped) && (block = ADD(task->next, 1) - 1) < launch->blocks;) {
-        launch->entry->run(launch->arguments, block, launch->blocks);
-        if (worker == &main_thread) check_signals(task);
+    const int64_t runs = launch->threads < MOST_RUNS ? launch->threads : MOST_RUNS;
+    for (int turn = 0; turn < runs; turn++) {
+        const int run = (number + turn) % runs, start = launch->blocks * int64_t(run) / runs;
+        const int stop = launch->blocks * int64_t(run + 1) / runs;
+        for (int block; !LOAD(task->stopped) && (block = start + ADD(task->runs[run].taken, 1) - 1) < stop;) {
+            launch->entry->run(launch->arguments, block, launch->blocks);
+            if (worker == &main_thread) check_signals(task);
+        }
     }
     STORE(worker->shift, nullptr);
 }
@@ -247,7 +256,7 @@ static void serve(Worker* worker) {
     for (int waited = 0;; waited++) {
         if (has_work()) {
             ADD(board.working, 1);
-            if ((done = LOAD(board.open))) work(worker, board.task);
+            if ((done = LOAD(board.open))) work(worker, board.task, worker - helpers + 1);
             ADD(board.working, -1);
             waited = 0;
         } else if (waited < PATIENCE) {
@@ -292,7 +301,7 @@ static void finish(Worker* caller, Task* task) {
 
 // Takes the GIL from its caller, and returns with it, and with the exception that a signal's handler raised, if any.
 EXPORT void run(Launch* launch) {
-    Task task = {launch, python.release_gil(), 0, false};
+    Task task = {launch, python.release_gil()};
     Worker other_thread = {};
     Worker* caller = this_thread() == main_thread.thread ? &main_thread : &other_thread;
     if (caller == &main_thread) {
@@ -303,7 +312,7 @@ EXPORT void run(Launch* launch) {
     }
     bool is_shared = launch->threads > 1 && !SWAP(board.in_use, true);  // or another caller keeps the cores busy
     if (is_shared) offer(&task);
-    work(caller, &task);
+    work(caller, &task, 0);
     if (is_shared) finish(caller, &task), STORE(board.in_use, false);
     if (caller == &main_thread) ADD(watchdog.depth, -1);
     python.take_gil(task.python_state);
