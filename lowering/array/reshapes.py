@@ -84,7 +84,7 @@ def _has_as_many(rw: Rewriter, ok: Node, first: Node, second: Node) -> bool:
 
 
 def split_axes(program: Program, log: Log) -> Program:
-    if not log.target.gpu or all(root.depth < 2 for root in program.roots):
+    if all(root.depth < 2 for root in program.roots):
         return program
     splitter = _Splitter(program, log)
     return splitter.program(program) if splitter.read_once else program

@@ -41,6 +41,7 @@ def interior_of(
 class _Finder:
     def __init__(self, host: PlanBuilder, has: Known, var: Node, roots: Sequence[Node], varying: set[Node]) -> None:
         self.placement, self.has, self.b, self.var, self.varying = host.placement, has, host.b, var, varying
+        self._takes_strides = not host.target.gpu
         self.outer = frozenset[Node]().union(*(root.free for root in roots))
         self.done: dict[Node, Node] = {}
         self.starts: list[Polynomial] = []
@@ -129,9 +130,14 @@ class _Finder:
                 return None
             if step.value < 0:
                 rest += step * (self.placement.ranges.form(inner.extent) - 1)
-        if factor.value not in (1, -1) or not all(map(self._is_invariant, rest.atoms)):
+        stride = abs(factor.value or 0)
+        if not stride or (stride > 1 and not self._takes_strides) or not all(map(self._is_invariant, rest.atoms)):
             return None
-        return (self.starts, rest * -1) if factor.value == 1 else (self.stops, rest + 1)
+        if rest.value is not None:
+            rest = Polynomial.constant(rest.value // stride)
+        elif stride > 1:
+            rest = Polynomial.atom(self.b.prim("floordiv", rest.build(self.b), self.b.const(stride)))
+        return (self.starts, rest * -1) if factor.offset > 0 else (self.stops, rest + 1)
 
     def _is_invariant(self, atom: Node) -> bool:
         fixed = atom.free <= self.outer and atom.free.isdisjoint(self.varying)

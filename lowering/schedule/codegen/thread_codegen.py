@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial, reduce
 from math import prod
 
+from ikun.lowering.analysis.cost import operations
 from ikun.lowering.analysis.forms import (
     SHORT_LOOP,
     Known,
@@ -88,12 +89,18 @@ class ThreadCodegen(ScalarCodegen):
 
     def repeated_work(self, loop: Node, known: Known, sure: bool = True) -> list[Node]:
         """The loads and loops that each round of `loop` would repeat. If not `sure` of a round, only the safe ones."""
-        placement = self.placement
+        placement, is_vector = self.placement, not self.host.target.gpu
+
+        def is_work(node: Node) -> bool:
+            """On a CPU, a branch or a division would also keep the loop from vectorising."""
+            is_slow = is_vector and (node.op == "if" or operations(node) > 1)
+            return is_slow or node.op == "index" or bool(node.shape) or is_loop(node)
+
         return [
             node
             for node, need in reversed(placement.body(loop).captured.items())
             if (sure and need is Need.ALWAYS) or placement.safe(node)
-            if any(each.op == "index" or each.shape or is_loop(each) for each in evaluated(placement, [node], known))
+            if any(map(is_work, evaluated(placement, [node], known)))
         ]
 
     @contextmanager

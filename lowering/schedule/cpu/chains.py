@@ -10,13 +10,12 @@ from functools import partial
 
 from ikun.lowering.analysis.narrow_values import Factor
 from ikun.lowering.array.one_pass import RunningMaximum
-from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Region, Value
 from ikun.lowering.schedule.analysis.chains import DEEPEST, WIDEST, Chain
-from ikun.lowering.schedule.analysis.nest import name_of
 from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.codegen.tile_masks import Side, TileMasks
-from ikun.lowering.schedule.cpu.task import Task
+from ikun.lowering.schedule.cpu.panels import packed
+from ikun.lowering.schedule.cpu.task import Span, Task
 from ikun.lowering.schedule.cpu.work import tasks_for, times
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import SUMMED, Node
@@ -55,25 +54,21 @@ class _Tile:
     """Every array with a value for each row has those of one key, term or column side by side."""
 
     def __init__(self, chain: Chain, code: Task) -> None:
-        self.chain, self.code, self.k, self.row, self.column = (
-            chain,
-            code,
-            code.k,
-            chain.matrices.row,
-            chain.matrices.column,
-        )
+        self.chain, self.code, self.k = chain, code, code.k
+        self.row, self.column = chain.matrices.row, chain.matrices.column
         for var in (*chain.matrices.variables, chain.key, chain.depth):
             code.length(var)
         self.depth, self.width = _room(chain.depth, DEEPEST), _room(self.column, WIDEST)
-        self.keys = 64 if max(self.depth, self.width) <= 128 else 32  # so that it all fits a small stack
-        sides = (Side(var, self.k.const(length), False) for var, length in ((self.row, _ROWS), (chain.key, self.keys)))
+        self.step = 64 if max(self.depth, self.width) <= 128 else 32  # so that it all fits a small stack
+        sides = (Side(var, self.k.const(length), False) for var, length in ((self.row, _ROWS), (chain.key, self.step)))
         self.masks = TileMasks(chain.masks, code, *sides)
         leader = [chain.maximum.fold] if chain.maximum else []
         self.folds = {fold: Folds(code, [fold], chain.key) for fold in (*leader, *chain.row_folds)}
 
     def write(self, top: Value) -> None:
         chain, code, k = self.chain, self.code, self.k
-        self.top, stop = top, code.length(chain.key)
+        height = k.prim("min", k.prim("sub", code.length(self.row), top), _ROWS, name="height")
+        self.rows, stop = Span(self.row, top, height, _ROWS), code.length(chain.key)
         self.masks.place(top)
         self.running = {fold: each.locals(_ROWS, "row_{}") for fold, each in self.folds.items()}
         self.total = k.local(F32, self.width * _ROWS, "total")
@@ -82,30 +77,29 @@ class _Tile:
                 each.store(self.running[fold], r, each.neutral())
         with k.loop("at", 0, self.width * _ROWS) as at:
             k.store(self.total, at, k.const(0, F32))
-        lefts = {factor: self._panel(factor, self.depth * _ROWS) for factor in chain.lefts}
-        with self._rows() as r, k.loop("term", 0, code.length(chain.depth)) as term, code.scope({chain.depth: term}):
-            for factor, panel in lefts.items():
-                k.store(panel, k.add(k.mul(term, _ROWS), r), k.cast(code.value(factor.value), F32))
+        lefts = {factor: self._panel(factor, code.span(chain.depth, self.depth), self.rows) for factor in chain.lefts}
         position = self.masks.next_tile(k.const(0), stop, "start")
         with k.inside(Region()) as test:
             test.yields = [k.prim("lt", k.load(position), stop)]
         with k.inside(Region()) as body, code.scope():
-            self.start = k.load(position)
-            self.count = k.prim("min", k.prim("sub", stop, self.start), self.keys, name="keys")
-            self._add_keys(lefts, self.masks.is_inside(self.start, stop) if self.masks.settled else None)
-            k.store(position, None, k.load(self.masks.next_tile(k.add(self.start, self.keys), stop, "following")))
+            start = k.load(position)
+            self.keys = Span(
+                chain.key, start, k.prim("min", k.prim("sub", stop, start), self.step, name="keys"), self.step
+            )
+            self._add_keys(lefts, self.masks.is_inside(start, stop) if self.masks.settled else None)
+            k.store(position, None, k.load(self.masks.next_tile(k.add(start, self.step), stop, "following")))
         k.repeat(test, body)
         self._store()
 
     def _add_keys(self, lefts: dict[Factor, Value], is_inside: Value | None) -> None:
         chain, code, k, maximum, second = self.chain, self.code, self.k, self.chain.maximum, self.chain.second
-        rights = {factor: self._of_keys(factor, chain.depth, self.depth) for factor in chain.rights}
-        self.scores = {first: k.local(F32, self.keys * _ROWS, "scores") for first in chain.firsts}
+        rights = {factor: self._panel(factor, self.keys, code.span(chain.depth, self.depth)) for factor in chain.rights}
+        self.scores = {first: k.local(F32, self.step * _ROWS, "scores") for first in chain.firsts}
         for first, scores in self.scores.items():
-            lines, terms = (self.count, self.depth), (code.length(chain.depth), 1)
+            lines, terms = (self.keys.length, self.depth), (code.length(chain.depth), 1)
             with k.also_for(first.fold.origins):
                 self._multiply(scores, rights[first.right], lefts[first.left], lines, terms, adds=False)
-        weights = k.local(F32, self.keys * _ROWS, "weights")  # until they are weights, the terms of the maximum
+        weights = k.local(F32, self.step * _ROWS, "weights")  # until they are weights, the terms of the maximum
         references = self._raise_maximum(maximum, weights, is_inside) if maximum else None
 
         def fold(is_masked: bool) -> None:
@@ -120,10 +114,10 @@ class _Tile:
 
         code.either(None if maximum else is_inside, partial(fold, bool(maximum) or not is_inside), partial(fold, True))
         if second:
-            values = self._of_keys(second.right, self.column, self.width)
+            values = self._panel(second.right, self.keys, code.span(self.column, self.width))
             with k.also_for(second.fold.origins):
                 self._multiply(
-                    self.total, values, weights, (code.length(self.column), 1), (self.count, self.width), True
+                    self.total, values, weights, (code.length(self.column), 1), (self.keys.length, self.width), True
                 )
 
     def _raise_maximum(self, maximum: RunningMaximum, logits: Value, is_inside: Value | None) -> Value:
@@ -171,50 +165,29 @@ class _Tile:
                 total, place = k.load(own, at), k.add(start, at)
                 k.store(to, place, k.prim("add", k.load(to, place), total) if adds else total)
 
-    def _panel(self, factor: Factor, count: int) -> Value:
-        return self.k.local(F32, count, f"{name_of(self.code.host, factor.value)}_panel")
-
-    def _of_keys(self, factor: Factor, var: Node, stride: int) -> Value:
-        """An operand's values for the present keys, each with a line along `var`."""
-        code, k, panel = self.code, self.k, self._panel(factor, self.keys * stride)
-        with self._keys() as key, k.loop("c", 0, code.length(var)) as at, code.scope({var: at}):
-            k.store(panel, k.add(k.mul(key, stride), at), k.cast(code.value(factor.value), F32))
-        return panel
-
-    @contextmanager
-    def _keys(self) -> Iterator[Value]:
-        with self.k.loop("key", 0, self.count) as key, self.code.scope({self.chain.key: self.k.add(self.start, key)}):
-            yield key
-
-    @contextmanager
-    def _rows(self, count: Operand = _ROWS) -> Iterator[Value]:
-        """Past the last row a tile repeats it, so that the loops along the vectors have a fixed length."""
-        code, k = self.code, self.k
-        with k.loop("r", 0, count) as r:
-            row = k.prim("min", k.add(self.top, r), k.prim("sub", code.length(self.row), 1), name="row")
-            with code.scope({self.row: row}):
-                yield r
+    def _panel(self, factor: Factor, down: Span, across: Span) -> Value:
+        return packed(self.code, factor.value, down, across, across is self.rows, F32)
 
     @contextmanager
     def _items(self, is_masked: bool) -> Iterator[tuple[Value, Value]]:
         """A loop over the results of the first products. Unless `is_masked`, the masks are known to hold."""
-        k = self.k
-        with self._keys() as key, self._rows() as r, self.code.scope({} if is_masked else self.masks.known()):
+        code, k = self.code, self.k
+        with (
+            code.over(self.keys, "key") as key,
+            code.padded(self.rows, "r") as (r, _),
+            code.scope({} if is_masked else self.masks.known()),
+        ):
             at = k.add(k.mul(key, _ROWS), r, name="at")
             for first, scores in self.scores.items():
-                first.define(self.code, k.load(scores, at))
+                first.define(code, k.load(scores, at))
             yield r, at
 
     def _store(self) -> None:
         code, k, matrices, second = self.code, self.k, self.chain.matrices, self.chain.second
-        job, height = (
-            matrices.nest.job,
-            k.prim("min", k.prim("sub", code.length(self.row), self.top), _ROWS, name="height"),
-        )
-        with self._rows(height) as r:
+        with code.over(self.rows, "r") as r:
             for fold, each in self.folds.items():
                 each.define(each.load(self.running[fold], r))
-            with k.loop("column", 0, code.length(self.column)) as column, code.scope({self.column: column}):
+            with code.over(code.span(self.column), "column") as column:
                 if second:
                     second.define(code, k.load(self.total, k.add(k.mul(column, _ROWS), r)))
-                code.write_all(job.writes, matrices.nest.elements, matrices.offset(code))
+                code.write_all(code.job.writes, matrices.nest.elements, matrices.offset(code))

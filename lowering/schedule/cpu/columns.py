@@ -26,7 +26,7 @@ def by_strips(grid: Grid, along: Node, write: Callable[[Lanes], None]) -> None:
         code.k.loop("strip", *code.run(code.k.info(strips, hint="strips"))) as strip,
         grid.tile_at(code, strip, {column: width}, others) as spans,
     ):
-        write(Lanes(code, column, *spans[column], width))
+        write(Lanes(code, spans[column]))
     tasks = tasks_for(host, times(host, grid.shape) * (len(grid.nodes) + 2 * ACCESS))
     comment = f"Computes {job.targets}: each task goes down {width} columns in step."
     code.launch(comment, h.joined("min", tasks, strips, host.count(grid.shape)))

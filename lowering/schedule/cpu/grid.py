@@ -10,7 +10,7 @@ from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.domain import opened
 from ikun.lowering.schedule.analysis.nest import Nest, all_nodes
 from ikun.lowering.schedule.codegen.kernel_writer import Job
-from ikun.lowering.schedule.cpu.task import Task
+from ikun.lowering.schedule.cpu.task import Span, Task
 from ikun.lowering.schedule.cpu.work import tasks_for, times, work
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
@@ -56,11 +56,14 @@ class Grid(Nest):
         each = work(self.host, self.elements) + ACCESS * len(self.elements)
         return tasks_for(self.host, times(self.host, self.shape) * each)
 
-    def tile_count(self, sides: Mapping[Node, int]) -> h.Expr:
+    def has_sides(self, shortest: Mapping[Node, int]) -> h.Expr:
+        return h.every(*(h.call("le", length, self.size(var)) for var, length in shortest.items()))
+
+    def tile_count(self, sides: Mapping[Node, h.Expr]) -> h.Expr:
         return h.product(*(h.ceil_div(self.size(var), sides.get(var, 1)) for var in self.variables))
 
     @contextmanager
-    def each_tile(self, code: Task, sides: Mapping[Node, int]) -> Iterator[dict[Node, tuple[Value, Value]]]:
+    def each_tile(self, code: Task, sides: Mapping[Node, h.Expr]) -> Iterator[dict[Node, Span]]:
         """Loops over the task's share of the tiles that have those sides."""
         with (
             code.k.loop("tile", *code.run(code.k.info(self.tile_count(sides), hint="tiles"))) as number,
@@ -70,13 +73,13 @@ class Grid(Nest):
 
     @contextmanager
     def tile_at(
-        self, code: Task, number: Value, sides: Mapping[Node, int], variables: Sequence[Node] | None = None
-    ) -> Iterator[dict[Node, tuple[Value, Value]]]:
-        """Gives the first index and the count along each of `sides`, and binds the rest of `variables`."""
+        self, code: Task, number: Value, sides: Mapping[Node, h.Expr], variables: Sequence[Node] | None = None
+    ) -> Iterator[dict[Node, Span]]:
+        """Gives the span along each of `sides`, and binds the rest of `variables`."""
         k, spans, bound = code.k, {}, {}
         variables = self.variables if variables is None else variables
         for var in reversed(variables):
-            length, side, index = code.length(var), sides.get(var), number
+            length, side, index = code.length(var), k.info(sides[var], hint="side") if var in sides else None, number
             if var is not variables[0]:
                 steps = k.ceil_div(length, side, name="tiles_along") if side else length
                 index, number = k.prim("remainder", number, steps), k.prim("quotient", number, steps)
@@ -85,7 +88,7 @@ class Grid(Nest):
                 count = k.prim(
                     "min", k.prim("sub", length, first), side, name="width" if var is self.column else "height"
                 )
-                spans[var] = first, count
+                spans[var] = Span(var, first, count, int(k.number(side) or 0))
             else:
                 bound[var], index.name = index, index.name or f"index_{self.variables.index(var)}"
         with code.scope(bound):

@@ -6,13 +6,14 @@ from typing import NamedTuple
 from ikun.lowering.analysis.forms import is_loop, needs_memory, within
 from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.array.rewrite import Renamer, replaced
-from ikun.lowering.kernel.ir import INDEX, Value
-from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of
+from ikun.lowering.kernel.ir import INDEX
+from ikun.lowering.schedule.analysis.nest import all_nodes, is_load
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.cpu.grid import Grid
 from ikun.lowering.schedule.cpu.lanes import Lanes
-from ikun.lowering.schedule.cpu.task import Task
+from ikun.lowering.schedule.cpu.panels import packed
+from ikun.lowering.schedule.cpu.task import Span, Task
 from ikun.lowering.schedule.cpu.work import host_size, is_brief
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -74,7 +75,7 @@ def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:
         return False
     elements = list(map(_Unroller(host), grid.elements))
     code = Task(job, elements)
-    loops = Lanes(code, column, code.k.const(0), code.k.const(0), 0).loops(elements)
+    loops = Lanes(code, Span(column, code.k.const(0), code.k.const(0))).loops(elements)
     accesses = list(_accesses(host, loops, column))
     turned = [each for each in accesses if each.across is None or abs(each.across) > len(grid.cells)]
     streams = not turned and any(each.along not in (1, -1) for each in accesses)
@@ -119,26 +120,28 @@ def _whole_loops(
     arrays = {load: b.state(load.dtype, (var.extent, b.const(width))) for load, var in loads.items()}
     elements = replaced(b, elements, {load: b.index(arrays[load], var, slot) for load, var in loads.items()})
 
-    def strip(first: Value, count: Value) -> None:
-        lanes, views = Lanes(code, column, first, count, width, padded), {}
-        for load, var in loads.items():
-            copy = k.local(load.dtype.working, _LONGEST_TURNED * width, f"{name_of(grid.host, load)}_turned")
-            views[arrays[load]] = View(copy, k.const(0))
-            with k.loop("v", 0, lanes.count) as lane, code.scope({column: lanes.column(lane)}), code.rounds(var) as at:
-                k.store(copy, k.add(k.mul(at, width), lane), code.value(load))
-        with code.scope(views):
+    def strip(span: Span) -> None:
+        lanes = Lanes(code, span, padded)
+        copies = {
+            load: packed(code, load, code.span(var, _LONGEST_TURNED), span, padded) for load, var in loads.items()
+        }
+        with code.scope({arrays[load]: View(copy, k.const(0)) for load, copy in copies.items()}):
             if loads:
                 lanes.hold(slot, lambda lane: lane)
             lanes.each(elements, lambda _, nodes: grid.store(code, nodes), is_final=True)
 
     with grid.each_tile(code, {column: width}) as spans:
-        first, count = spans[column]
+        span = spans[column]
         # In a whole strip the loops have a fixed length, so what the lanes carry stays in registers.
         is_plain = not any(node.op in _EDGES and node.dtype is I64 and column in node.free for node in grid.nodes)
         if is_plain and width == _CACHED and not padded:
-            code.either(k.prim("eq", count, width), lambda: strip(first, k.const(width)), lambda: strip(first, count))
+            code.either(
+                k.prim("eq", span.length, width),
+                lambda: strip(span._replace(length=k.const(width))),
+                lambda: strip(span),
+            )
         else:
-            strip(first, count)
+            strip(span)
     comment = f"Computes {grid.job.targets}: each task takes strips of {width} elements, whose loops run in step."
     code.launch(comment, h.call("min", grid.tasks, grid.tile_count({column: width})))
 
@@ -153,7 +156,7 @@ def _split_folds(
     with k.loop("item", *code.run(k.mul(k.info(strips, hint="strips"), count))) as item:
         strip = k.prim("quotient", item, count, name="strip")
         with grid.tile_at(code, strip, {column: width}) as spans:
-            lanes = Lanes(code, column, *spans[column], width)
+            lanes = Lanes(code, spans[column])
             folds = lanes.together(nodes)
             part = k.prim("remainder", item, count, name="part")
             totals = lanes.fold(folds, *code.run(k.cast(code.length(folds.var), INDEX), part, count))

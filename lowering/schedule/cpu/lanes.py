@@ -1,9 +1,10 @@
 """Runs the loops of neighbouring elements in step, so that the innermost loop goes across them and vectorises."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
+from ikun.lowering.analysis.cost import operations
 from ikun.lowering.analysis.forms import evaluated, is_loop, needs_memory, within
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.builder import Operand
@@ -11,22 +12,23 @@ from ikun.lowering.kernel.ir import SMALL, Region, Value
 from ikun.lowering.schedule.analysis.nest import name_of
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.scalar_codegen import Result
-from ikun.lowering.schedule.cpu.task import Task
+from ikun.lowering.schedule.cpu.task import Span, Task
 from ikun.lowering.schedule.cpu.vector_loops import Body
 from ikun.lowering.schedule.cpu.work import is_brief
 from ikun.model.ir.node import Loop, Node
 
-_MOST_HELD = 32
+IN_REGISTERS = 128  # lanes
+_MOST_HELD, _JAMMED, _CHEAP = 32, 4, 32
 
 
 class Lanes:
     """A strip of a row. What each element carries through a loop is in an array, with a slot for each lane."""
 
-    def __init__(self, code: Task, var: Node, first: Value, count: Value, width: int, padded: bool = False) -> None:
-        """If `padded`, lanes past `count` repeat the last: loops of a fixed length keep arrays in registers."""
+    def __init__(self, code: Task, span: Span, padded: bool = False) -> None:
+        """If `padded`, lanes past the span repeat the last: loops of a fixed length keep arrays in registers."""
         self.code, self.k, self.host = code, code.k, code.host
-        self.var, self.first, self.width, self._padded = var, first, width, padded
-        self._filled_lanes, self.count = count, code.k.const(width) if padded else count
+        self.var, self.first, self._filled_lanes, self.width = span
+        self._padded, self.count = padded, code.k.const(self.width) if padded else span.length
         self._states: dict[Node, Value] = {}
         self._held: dict[Node, Callable[[Value], None]] = {}  # each defines its node for a lane
 
@@ -50,7 +52,7 @@ class Lanes:
 
         var, count = (self.host.b.var(self.var.extent), self.count) if padded else (self.var, self._filled_lanes)
         varying, hint = [self.var, *self._states], code.pragma()
-        with code.hoisted(self.var, roots, varying):
+        with code.hoisted(self.var, roots, varying) if padded else nullcontext():
             code.each(
                 var, 0, count, roots, lane, name="v", base=self.first, varying=varying, known=self._held, pragma=hint
             )
@@ -99,9 +101,26 @@ class Lanes:
 
     def fold(self, folds: Folds, start: Operand, stop: Operand) -> Values:
         """Arrays with each lane's fold of those rounds."""
-        code, totals = self.code, self.neutrals(folds)
-        with self.rounds(folds.var, folds.nodes, start, stop):
-            self.each(folds.elements, lambda slot, roots: folds.accumulate(totals, code.element(folds, roots), slot))
+        code, k, totals = self.code, self.k, self.neutrals(folds)
+
+        def accumulate(copies: Sequence[Folds], slot: Value, roots: Sequence[Node]) -> None:
+            for at, copy in enumerate(copies):
+                own = roots[at * len(copy.elements) :][: len(copy.elements)]
+                folds.accumulate(totals, code.element(copy, own), slot)
+
+        with self._invariants(folds.nodes, k.prim("lt", start, stop)):
+            if self.width > IN_REGISTERS and sum(map(operations, within(code.placement, folds.nodes))) <= _CHEAP:
+                k.comment(f"{_JAMMED} rounds at a time, so that the totals are loaded and stored less often.")
+                copies = [self.together(folds.nodes) for _ in range(_JAMMED)]
+                rest = k.prim("sub", stop, k.prim("remainder", k.prim("sub", stop, start), _JAMMED), name="rest")
+                with (
+                    k.loop("k", start, rest, _JAMMED) as first,
+                    code.scope({copy.var: k.add(first, at) for at, copy in enumerate(copies)}),
+                ):
+                    self.each([element for copy in copies for element in copy.elements], partial(accumulate, copies))
+                start = k.prim("max", rest, start)
+            with code.in_order(folds.var, folds.nodes, start, stop):
+                self.each(folds.elements, partial(accumulate, [folds]))
         return totals
 
     def neutrals(self, folds: Folds) -> Values:

@@ -1,38 +1,41 @@
 """A fold over a row of one array and a column of another, as in a matrix product, for any fold and any element."""
 
+from collections.abc import Callable
+
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.schedule.analysis.nest import name_of
+from ikun.lowering.schedule.analysis.nest import is_load
 from ikun.lowering.schedule.analysis.products import Operands, folds_of, operands_of
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.cpu.grid import Grid
-from ikun.lowering.schedule.cpu.task import Task
+from ikun.lowering.schedule.cpu.panels import is_turned, packed
+from ikun.lowering.schedule.cpu.task import Span, Task
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Node
 
 _PRODUCT = Rule(
     "block product", "A panel of columns is packed once for many rows; a few rows' results stay in registers."
 )
 _HEIGHT, _DEPTH = 256, 128  # with the width, a tile of totals fits the second-level cache and a panel the first
 _ROWS, _ROW_BYTES = 4, 256  # 16 vectors of 512 bits
-_NARROWEST, _MOST_BYTES = 8, 32
+_FEWEST_ROWS, _NARROWEST, _MOST_STRIPS, _MOST_BYTES = 2, 8, 16, 32
 
 
-def product(grid: Grid) -> bool:
-    """Schedules the job if it has this shape."""
-    job = grid.job
-    narrow = grid.column.extent.op == "const" and grid.column.extent.attr < _NARROWEST
-    if len(grid.shape) < 2 or narrow or not (nodes := folds_of(grid)):
+def product(grid: Grid, otherwise: Callable[[], None]) -> bool:
+    """Schedules the job if it has this shape. `otherwise` plans it for the sizes at which no operand is shared."""
+    if len(grid.shape) < 2 or not (nodes := folds_of(grid)):
         return False
-    code = Task(job, grid.elements)
+    code = Task(grid.job, grid.elements)
     folds = Folds(code, nodes)
     operands = next(filter(None, (operands_of(grid, folds, row) for row in grid.variables[-2::-1])), None)
     if not operands or not folds.commutative or any(node.fallible for node in folds.elements):
         return False
     carried = sum(part.dtype.bytes for part in folds.parts)
-    if max(carried, sum(part.dtype.working.bytes for part in operands.of_columns)) > _MOST_BYTES:
+    sides = (operands.of_rows, operands.of_columns)
+    if max(carried, *(sum(part.dtype.working.bytes for part in parts) for parts in sides)) > _MOST_BYTES:
         return False
-    job.host.log.fired(_PRODUCT, job.origins)
-    _Product(grid, code, folds, operands, min(max(_ROW_BYTES // carried // 16, 1), 4) * 16).write()
+    product = _Product(grid, code, folds, operands, min(max(_ROW_BYTES // carried // 16, 1), 4) * 16)
+    grid.host.either(grid.has_sides({operands.row: _FEWEST_ROWS, grid.column: _NARROWEST}), product.write, otherwise)
     return True
 
 
@@ -41,69 +44,59 @@ class _Product:
 
     def __init__(self, grid: Grid, code: Task, folds: Folds, operands: Operands, width: int) -> None:
         self.grid, self.code, self.k, self.folds, self.operands = grid, code, code.k, folds, operands
-        self.row, self.column, self.width = operands.row, grid.column, width
-        self.rows = grid.job.hint("unrolled", (1, 2, 4, 8)) or _ROWS
-        self.height = grid.job.hint("tiled", range(self.rows, 513, self.rows)) or _HEIGHT
-        lanes = grid.job.hint("vectorized", (1, 2, 4, 8, 16))
-        self.pragma = f"simd {lanes}" if lanes else None
+        self.width = width
 
     def write(self) -> None:
-        grid, code, k, folds, width = self.grid, self.code, self.k, self.folds, self.width
-        totals, sides = folds.locals(self.height * width, "{}_tile"), {self.row: self.height, self.column: width}
-        panels = [
-            k.local(part.dtype.working, _DEPTH * width, f"{name_of(grid.host, part)}_panel")
-            for part in self.operands.of_columns
-        ]
-        with grid.each_tile(code, sides) as self.spans:
-            (top, height), (left, columns) = self.spans[self.row], self.spans[self.column]
-            with k.loop("at", 0, k.mul(k.ceil_div(height, self.rows), self.rows * width)) as at:
+        grid, code, k, folds, width, row = self.grid, self.code, self.k, self.folds, self.width, self.operands.row
+        grid.host.log.fired(_PRODUCT, grid.job.origins)
+        band = grid.job.hint("unrolled", (1, 2, 4, 8)) or _ROWS
+        height = grid.job.hint("tiled", range(band, 513, band)) or _HEIGHT
+        # With few rows memory is the limit, so a tile is wide and a step short: it then reads long runs.
+        filled = h.call("min", h.product(h.ceil_div(h.largest(grid.size(row), 1), band), band), height)
+        is_across = not any(is_turned(code, part, folds.var, grid.column) for part in self.operands.of_columns)
+        strips = h.call("min", h.call("floordiv", height, filled), _MOST_STRIPS) if is_across else 1
+        step = k.info(h.clamp(h.product(filled, 2), 8, _DEPTH) if is_across else _DEPTH, hint="step")
+        totals, sides = folds.locals(height * width, "{}_tile"), {row: height, grid.column: h.product(strips, width)}
+        with grid.each_tile(code, sides) as spans:
+            rows, columns, pitch = spans[row], spans[grid.column], k.info(filled, hint="filled_rows")
+            with k.loop("at", 0, k.mul(k.ceil_div(columns.length, width), pitch, width)) as at:
                 folds.store(totals, at, folds.neutral())
-            with k.loop("first", 0, code.length(folds.var), _DEPTH) as first:
-                depth = k.prim("min", k.prim("sub", code.length(folds.var), first), _DEPTH, name="depth")
-                self._pack(panels, first, depth)
-                with k.loop("band", 0, height, self.rows) as band:
-                    self._fold(totals, panels, band, first, depth)
             with (
-                k.loop("r", 0, height) as r,
-                k.loop("c", 0, columns) as c,
-                code.scope({self.row: k.add(top, r), self.column: k.add(left, c)}),
+                code.pieces(code.span(folds.var), _DEPTH, "depth", step) as (_, terms),
+                code.pieces(columns, width, "strip") as (left, strip),
             ):
-                folds.define(folds.load(totals, k.add(k.mul(r, width), c)))
+                panels = {part: packed(code, part, terms, strip, pads=True) for part in self.operands.of_columns}
+                with code.pieces(rows, band, "band") as (top, lines):
+                    self._fold(totals, k.add(k.mul(left, pitch), k.mul(top, width)), panels, lines, terms, strip)
+            with (
+                code.over(rows, "r") as r,
+                code.pieces(columns, width, "strip") as (left, strip),
+                code.over(strip, "c") as c,
+            ):
+                folds.define(folds.load(totals, k.add(k.mul(left, pitch), k.mul(r, width), c)))
                 grid.store(code, grid.elements)
-        comment = f"Computes {grid.job.targets}: each task takes tiles of {self.height} by {width}."
+        comment = (
+            f"Computes {grid.job.targets}: each task takes tiles of {height} by {width}, or wider ones of fewer rows."
+        )
         code.launch(comment, h.call("min", grid.tasks, grid.tile_count(sides)))
 
-    def _pack(self, panels: Values, first: Value, depth: Value) -> None:
-        code, k, parts = self.code, self.k, self.operands.of_columns
-        left, columns = self.spans[self.column]
-        with k.loop("k", 0, depth) as step:
-            line = k.mul(step, self.width)
-            with (
-                k.loop("c", 0, columns) as c,
-                code.scope({self.folds.var: k.add(first, step), self.column: k.add(left, c)}),
-            ):
-                code.evaluate(parts)
-                for panel, part in zip(panels, parts):
-                    k.store(panel, k.add(line, c), code.value(part))
-            with k.loop("c", columns, self.width) as c:
-                for panel in panels:
-                    k.store(panel, k.add(line, c), k.load(panel, k.add(line, k.prim("sub", columns, 1))))
-
-    def _fold(self, totals: Values, panels: Values, band: Value, first: Value, depth: Value) -> None:
+    def _fold(
+        self, totals: Values, start: Value, panels: dict[Node, Value], rows: Span, terms: Span, strip: Span
+    ) -> None:
         """Adds a panel's rounds to a few rows of the totals."""
-        code, k, folds, area = self.code, self.k, self.folds, self.rows * self.width
-        (top, height), (left, columns) = self.spans[self.row], self.spans[self.column]
-        own = folds.locals(area)
+        code, k, folds, area = self.code, self.k, self.folds, rows.room * self.width
+        computed = [part for part in self.operands.of_rows if not is_load(code.host, part) or part.dtype.is_half]
+        lines, own = {part: packed(code, part, rows, terms) for part in computed}, folds.locals(area)
+        lanes = code.job.hint("vectorized", (1, 2, 4, 8, 16))
         with k.loop("at", 0, area, unroll="full") as at:
             folds.store(own, at, folds.neutral())
-        with k.loop("k", 0, depth) as step, k.loop("r", 0, self.rows, unroll="full") as r:
-            row = k.add(top, k.prim("min", k.add(band, r), k.prim("sub", height, 1)), name="row")
-            with code.scope({folds.var: k.add(first, step), self.row: row}):
-                code.evaluate(self.operands.of_rows)
-                with k.loop("c", 0, self.width, unroll=self.pragma or "full") as c:
-                    column = k.add(left, k.prim("min", c, k.prim("sub", columns, 1)))
-                    loads = (k.load(panel, k.add(k.mul(step, self.width), c)) for panel in panels)
-                    with code.scope({self.column: column, **dict(zip(self.operands.of_columns, loads))}):
-                        folds.accumulate(own, folds.element(), k.add(k.mul(r, self.width), c))
+        with code.over(terms, "k") as term, code.padded(rows, "r", "full") as (r, line):
+            for part, panel in lines.items():
+                code.define(part, k.load(panel, k.add(k.mul(line, terms.room), term)))
+            code.evaluate(self.operands.of_rows)
+            with code.padded(strip, "c", f"simd {lanes}" if lanes else "full") as (c, _):
+                for part, panel in panels.items():
+                    code.define(part, k.load(panel, k.add(k.mul(term, self.width), c)))
+                folds.accumulate(own, folds.element(), k.add(k.mul(r, self.width), c))
         with k.loop("at", 0, area, unroll="full") as at:
-            folds.accumulate(totals, folds.load(own, at), k.add(k.mul(band, self.width), at))
+            folds.accumulate(totals, folds.load(own, at), k.add(start, at))

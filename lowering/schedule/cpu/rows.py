@@ -33,9 +33,8 @@ class _Rows(Task):
 
     def _column(self, extent: Node) -> Node:
         """One variable for all passes over that extent, so that they share their nodes."""
-        if self.nesting:
-            return self.host.b.var(extent)
-        return self._columns.setdefault(extent, self.host.b.var(extent))
+        var = self._columns.setdefault(extent, self.host.b.var(extent))
+        return self.host.b.var(extent) if self.nesting or self.has(var) else var
 
     def _stored(self, var: Node) -> dict[Node, View]:
         found = ((row, self.find(row)) for row in self._kept if row.args[0] is var)
@@ -49,9 +48,9 @@ class _Rows(Task):
         host, var = self.host, folds.var
         if self.nesting or host_size(host, var.extent) is None:
             return []
-        pending = evaluated(self.placement, self._elements, lambda node: self.has(node) or node in folds.nodes)
+        pending = evaluated(self.placement, self._elements, self.has)
         passes = [node for node in pending if node.op in ("tabulate", "reduce") and node.args[0].extent is var.extent]
-        later = [host.rebound(node, var).args[-1] for node in passes]
+        later = [same.args[-1] for node in passes if (same := host.rebound(node, var)) not in folds.nodes]
 
         def is_costly(node: Node) -> bool:
             inside = evaluated(self.placement, [node], lambda inner: var not in inner.free or inner in stored)
@@ -63,8 +62,15 @@ class _Rows(Task):
         if not is_long_fold(folds[0]):
             super().fold_together(folds)
             return
-        k, var = self.k, self._column(folds[0].args[0].extent)
-        together, stored = Folds(self, folds, var), self._stored(var)
+        var = self._column(folds[0].args[0].extent)
+        alike = {fold: self.host.rebound(fold, var) for fold in folds}  # two maps number the same fold differently
+        if pending := [fold for fold in dict.fromkeys(alike.values()) if not self.has(fold)]:
+            self._fold(Folds(self, pending, var))
+        for fold, same in alike.items():
+            self.define(fold, self.result(same))
+
+    def _fold(self, together: Folds) -> None:
+        k, var, stored = self.k, together.var, self._stored(together.var)
         new = self._worth_storing(together, stored)
         views = [self.memory(node.dtype, [var.extent], f"{node.label or 'value'}_kept") for node in new]
 
@@ -94,17 +100,8 @@ class _Rows(Task):
             elements = [opened(self.host, node, [var]) for _, node in group]
             write_at = partial(self._write_at, [write for write, _ in group], var, row)
             innermost = not any(element.shape for element in elements)
-            tile = self.job.hint("tiled", TILES) if innermost else None
-            with self.hoisted(var, elements), self.tiles(0, self.length(var), tile) as (first, last):
-                self.each(
-                    var,
-                    first,
-                    last,
-                    elements,
-                    write_at,
-                    known=self._stored(var),
-                    pragma=self.pragma() if innermost else None,
-                )
+            tile, pragma = (self.job.hint("tiled", TILES), self.pragma()) if innermost else (None, None)
+            self.each(var, 0, self.length(var), elements, write_at, known=self._stored(var), pragma=pragma, tile=tile)
 
     def _write_at(self, writes: Sequence[Write], var: Node, row: Operand, _: Value, elements: Sequence[Node]) -> None:
         self._recall(self._stored(var), var)

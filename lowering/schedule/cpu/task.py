@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from ikun.lowering.analysis.forms import is_short
-from ikun.lowering.kernel.builder import Operand
+from ikun.lowering.kernel.builder import Operand, Unroll
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.codegen.kernel_writer import Job, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds
@@ -17,6 +18,15 @@ from ikun.lowering.target import fits_locally
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import U32, Scalar
+
+
+class Span(NamedTuple):
+    """Some neighbouring values of a variable."""
+
+    var: Node
+    first: Value
+    length: Value
+    room: int = 0  # the most that `length` can be, if that is fixed
 
 
 class Task(VectorLoops):
@@ -45,6 +55,31 @@ class Task(VectorLoops):
         length = k.ceil_div(count, parts or k.place("grid_size"), name="share")
         start = k.mul(part or self.number, length, name="start")
         return start, k.prim("min", k.add(start, length), count, name="stop")
+
+    def span(self, var: Node, room: int = 0) -> Span:
+        return Span(var, self.k.const(0), self.length(var), room)
+
+    @contextmanager
+    def over(self, span: Span, name: str, unroll: Unroll = None) -> Iterator[Value]:
+        """A loop with the span's variable bound. Its counter starts at 0."""
+        with self.k.loop(name, 0, span.length, unroll=unroll) as at, self.scope({span.var: self.k.add(span.first, at)}):
+            yield at
+
+    @contextmanager
+    def padded(self, span: Span, name: str, unroll: Unroll = None) -> Iterator[tuple[Value, Value]]:
+        """The same over all its room, so that arrays stay in registers. Also gives the counter held within the span."""
+        with self.k.loop(name, 0, span.room, unroll=unroll) as at:
+            held = self.k.prim("min", at, self.k.prim("sub", span.length, 1))
+            with self.scope({span.var: self.k.add(span.first, held)}):
+                yield at, held
+
+    @contextmanager
+    def pieces(self, span: Span, room: int, name: str, step: Value | None = None) -> Iterator[tuple[Value, Span]]:
+        """A loop over parts of the span, with where each starts in it. They fill their room, or are `step` long."""
+        k = self.k
+        with k.loop(f"{name}_start", 0, span.length, step or room) as at, self.scope():
+            count = k.prim("min", k.prim("sub", span.length, at), step or room, name=name)
+            yield at, Span(span.var, k.add(span.first, at), count, room)
 
     @contextmanager
     def when_last(self, parts: Value, groups: h.Expr = 1, group: Operand = 0) -> Iterator[None]:

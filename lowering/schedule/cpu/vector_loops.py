@@ -119,10 +119,11 @@ class VectorLoops(ThreadCodegen):
         varying: Collection[Node] = (),
         known: Collection[Node] = (),
         pragma: Unroll = None,
+        tile: int | None = None,
     ) -> None:
         """Runs `body` for each counter from `start` to `stop`, in any order, with `var` at `base` plus the counter.
 
-        `body` binds the states in `varying`, and defines the nodes in `known`.
+        `body` binds the states in `varying`, and defines the nodes in `known`. What no round changes is done first.
         """
         k, innermost = self.k, not any(root.shape for root in roots)
 
@@ -137,27 +138,27 @@ class VectorLoops(ThreadCodegen):
             with k.loop(name, first, last, unroll="scalar" if is_thin else pragma) as counter:
                 round_at(counter, nodes)
 
-        traps = self._traps
-        if innermost and (inner := interior_of(self.host, self.has, var, roots, varying, known)):
-            self.host.log.fired(_INTERIOR, k.origins)
-            low, high = self._bounds(inner, start, stop, base)
-            run(low, high, inner.roots)
-            if inner.is_most and inner.starts and inner.stops:
+        with self.hoisted(var, roots, varying), self.tiles(start, stop, tile) as (start, stop):
+            traps, inner = self._traps, innermost and interior_of(self.host, self.has, var, roots, varying, known)
+            if not inner:
+                run(start, stop, roots)
+            else:
+                self.host.log.fired(_INTERIOR, k.origins)
+                low, high = self._bounds(inner, start, stop, base)
+                run(low, high, inner.roots)
                 k.comment("The edges, before that and after it.")
                 skipped = k.prim("sub", high, low, name="skipped")
-                with k.loop("edge", start, k.prim("sub", stop, skipped), unroll="scalar") as edge:
-                    beyond = k.add(edge, skipped)
-                    before = k.cast(edge, scalar_of(beyond))
-                    round_at(k.prim("select", k.prim("lt", edge, low), before, beyond, name=name), roots)
-            else:
-                if inner.starts:
-                    run(start, low, roots, inner.is_most)
-                if inner.stops:
-                    run(high, stop, roots, inner.is_most)
-        else:
-            run(start, stop, roots)
-        if self.failed and self._fault and self._traps > traps:
-            k.store(self.failed, None, k.prim("ne", k.load(self._fault), k.const(U32.highest, U32)))
+                if inner.is_most and inner.starts and inner.stops:
+                    with k.loop("edge", start, k.prim("sub", stop, skipped), unroll="scalar") as edge:
+                        beyond = k.add(edge, skipped)
+                        before = k.cast(edge, scalar_of(beyond))
+                        round_at(k.prim("select", k.prim("lt", edge, low), before, beyond, name=name), roots)
+                else:
+                    for first, last, bounds in (start, low, inner.starts), (high, stop, inner.stops):
+                        if bounds:
+                            run(first, last, roots, inner.is_most)
+            if self.failed and self._fault and self._traps > traps:
+                k.store(self.failed, None, k.prim("ne", k.load(self._fault), k.const(U32.highest, U32)))
 
     def _bounds(self, inner: Interior, start: Operand, stop: Operand, base: Operand) -> tuple[Value, Value]:
         """The counters between which the interior lies."""
@@ -215,8 +216,7 @@ class VectorLoops(ThreadCodegen):
         def write_at(_: Value, roots: Sequence[Node]) -> None:
             self.write(roots[0], target, k.add(k.mul(row, self.index(var.extent)), self.index(var)))
 
-        with self.hoisted(var, [element]):
-            self.each(var, 0, self.length(var), [element], write_at, pragma=None if element.shape else self.pragma())
+        self.each(var, 0, self.length(var), [element], write_at, pragma=None if element.shape else self.pragma())
 
     def scan_each(self, node: Node, each: Callable[[Value, Sequence[Value | View]], None]) -> None:
         """A float's `min` or `max` is slow, so a few elements are scanned apart, while earlier ones are under way."""

@@ -29,7 +29,7 @@ def siblings(host: PlanBuilder, writes: Sequence[Write]) -> list[Group]:
         loops = Loops(host, write.node)
         groups[_form(loops)][write] = loops
     found = list(groups.values())
-    for leader in [group for group in found if _first(group).folds] if host.target.gpu and not host.is_apart else ():
+    for leader in [group for group in found if _first(group).folds] if not host.is_apart else ():
         for other in [group for group in found if leader in found and group is not leader and _joins(leader, group)]:
             found.remove(other)
             leader |= other
@@ -51,7 +51,7 @@ def _form(loops: Loops) -> object:
         return (array.shape, frozenset(inputs_of(host.placement, [array]))) if is_folded else array
     if loops.scratch or len(loops.variables) < len(array.shape):
         return leading, "scratch", frozenset(node.shape for node in loops.scratch if node.op == "mark")
-    if not host.target.gpu:
+    if not _shares_rows(loops):
         return (leading, loops.rank < len(array.shape)) if loops.leads else (array.shape, loops.row_axes)
     if not loops.long:
         return (array.shape, loops.row_axes) if loops.has_rows and not loops.leads else array.shape
@@ -63,6 +63,11 @@ def _form(loops: Loops) -> object:
     return loops.row_shape, lengths, loops.runs_along
 
 
+def _shares_rows(loops: Loops) -> bool:
+    """Whether other maps gain by sharing these rows. A CPU's task keeps only those that lie along memory."""
+    return loops.host.target.gpu or (bool(loops.folds) and not loops.scratch and loops.leads and loops.runs_along)
+
+
 def _narrow_products(host: PlanBuilder, array: Node) -> frozenset[Node]:
     folds = filter(is_matrix_product, walk([nest(array)[1]], lambda node: bool(node.free)))
     return frozenset(fold for fold in folds if narrowed(host.target, host.placement.ranges, fold.args[2:]))
@@ -71,17 +76,25 @@ def _narrow_products(host: PlanBuilder, array: Node) -> frozenset[Node]:
 def _joins(leader: Group, other: Group) -> bool:
     """Whether `other` has plain maps of the leader's rows, or folds down their columns."""
     rows, host = _first(leader), _first(leader).host
-    if rows.scratch or any(host.buffers[write.target.buffer].role == "input" for write in other):
+    if (
+        rows.scratch
+        or not _shares_rows(rows)
+        or any(host.buffers[write.target.buffer].role == "input" for write in other)
+    ):
         return False  # the threads that share a fold would all read what one of them overwrites
     read, own = (inputs_of(host.placement, [write.node for write in group]) for group in (leader, other))
     if any(each.outermost for each in other.values()):
-        return bool(read & own) and not host.one_launch and all(crosses(rows, each) for each in other.values())
+        return bool(read & own) and all(_may_cross(rows, each) for each in other.values())
     shape = _first(other).array.shape
     if rows.row_axes[-1] >= len(shape) or tuple(shape[at] for at in rows.row_axes) != rows.row_shape:
         return False
     columns = volume(host.b, [size for at, size in enumerate(shape) if at not in rows.row_axes])
     is_beside = bool(read & own) and rows.runs_along and any(fold.args[0].extent is columns for fold in rows.folds)
     return shape == rows.row_shape or is_beside
+
+
+def _may_cross(rows: Loops, columns: Loops) -> bool:
+    return rows.host.target.gpu and not rows.host.one_launch and crosses(rows, columns)
 
 
 def chained(
@@ -96,14 +109,11 @@ def chained(
     None stands for a map that nothing else reads, and that so need not be stored.
     """
     host, chain = planner.host, dict[Node, Node | None](zip(stored, stored))
-    if (
-        not host.target.gpu
-        or host.is_apart
-        or not marks_of(users, stored[0])
-        or planner.pending(_captured(host, stored[0]))
-    ):
+    if host.is_apart or not marks_of(users, stored[0]) or planner.pending(_captured(host, stored[0])):
         return chain
     leader, later = Loops(host, stored[0]), [node for node in later if node.op == "tabulate" and not host.has(node)]
+    if not _shares_rows(leader):
+        return chain
     if leader.scratch:
         folds = _folds_of_scan(planner, stored[0], later, users) if _is_read_by(stored[0], later, users, roots) else {}
         return chain | {stored[0]: None, **folds} if folds else chain
@@ -122,7 +132,7 @@ def chained(
         if _has_rows_of(leader, loops, node, marks):
             chain[node] = joined
             members |= {node: joined} if node.shape == leader.row_shape else {}
-        elif crosses(leader, loops) and not host.one_launch:
+        elif _may_cross(leader, loops):
             chain[node], is_crossed = joined, True
     # The first tells folds down the columns what the rows are.
     unread = (node for node in list(members)[is_crossed:] if _is_read_by(node, chain, users, roots))

@@ -62,7 +62,7 @@ LENGTHS = over("n", 0, 1, 17, 4097, 20011)
 SOME = LENGTHS[1:]
 PICTURES = over("h w", (0, 3), (3, 0), (1, 1), (2, 3), (65, 129), (1, 5003), (1031, 2), (9, 1030))
 FILLED = PICTURES[2:]
-PRODUCTS = over("m k n", (1, 1, 1), (3, 0, 2), (0, 3, 2), (5, 129, 65), (259, 7, 130))
+PRODUCTS = over("m k n", (1, 1, 1), (3, 0, 2), (0, 3, 2), (1, 70, 9), (3, 19, 1100), (5, 129, 65), (259, 7, 130))
 AFFINE = "lambda l, r: (l[0] * r[0], l[1] * r[0] + r[1])"
 
 FORMS = {
@@ -86,6 +86,12 @@ FORMS = {
         "peel edges",
         x="i32[n]",
     ),
+    "strided window": form(
+        "tabulate(lambda i: get_or(x, 9, 2 * i - 3) - get_or(x, 7, 2 * i + 2) + get_or(x, 5, n - 3 * i), n // 2 + 2)",
+        over("n", 0, 1, 2, 3, 4, 5, 6, 301, 302, 303),
+        "peel edges",
+        x="i32[n]",
+    ),
     "concat": form(
         "concat(x, concat(y, x))",
         over("n m", (0, 0), (0, 70), (900, 1), (333, 444)),
@@ -96,7 +102,7 @@ FORMS = {
     "gather": form("x[abs(y) % i32(n)] + x[abs(y + 1) % i32(n)]", SOME, x="f32[n]", y="i32[n]"),
     "permuted": form(
         "permute(x, 2, 1, 0) + 1",
-        over("p h w", (65, 3, 130), (1, 1, 1), (2, 0, 5), (129, 1, 64)),
+        over("p h w", (65, 3, 130), (3, 2, 70), (1, 1, 1), (2, 0, 5), (129, 1, 64)),
         "tile transpose",
         x="f64[p, h, w]",
     ),
@@ -111,6 +117,12 @@ FORMS = {
         FILLED,
         "keep between passes",
         x="f32[h, w]",
+    ),
+    "folds in a claimed fold": form(
+        "steps = lambda row: map(lambda v: (v | 1, amax(row * v)), row)\n"
+        f"map(lambda row: row + reduce({AFFINE}, (3, 1), steps(row), associative=True)[1], x)",
+        over("h w", (2, 3), (3, 70)),
+        x="i32[h, w]",
     ),
     "row places": form("argmin(x, 1)", FILLED, x="f16[h, w]"),
     "row filter": form("map(lambda row: sum(scan(add, 0, filter(lambda v: v > 0, row))), x)", PICTURES, x="i32[h, w]"),

@@ -79,6 +79,14 @@ def test_an_interior_has_no_clamp_and_no_division():
     assert "floor" in source.partition(interior[0])[2]
 
 
+def test_outputs_of_the_same_rows_share_a_kernel_and_its_folds():
+    outputs = {"plain": "x + 1", "highest": "amax(x, 1)", "scaled": "x / amax(x, 1)[:, None]"}
+    subject = graph(outputs, x="f32[h, w]")
+    source = compile(subject, "cpu").source
+    assert source.count('extern "C"') == source.count("Floats are compared") == 1
+    agrees(subject, {"h": 5, "w": 70}, devices=["cpu"])
+
+
 def test_a_filter_stores_no_positions():
     scratch = [b.name for b in compile(FORMS["filter"].graph, "cpu").plan.buffers.values() if b.role == "scratch"]
     assert sorted(scratch) == ["kept", "run_count"]
