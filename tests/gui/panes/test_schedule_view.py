@@ -14,7 +14,7 @@ def test_pointing_tells_the_thread_and_a_candidate_is_tried_kept_and_undone(stud
     assert view.pointed.text().startswith("At row 1, column 21") and "lane 5), register 1" in view.pointed.text()
     assert [len(found.sectors) for _, found, _ in view.accesses.rows] == [16, 16]
     studio.click_tab(view.tabs, "Not usable")
-    assert view.refusals.isVisible() and "matrix units: " in view.refusals.toPlainText()
+    assert view.refusals.isVisible() and "it has no scan" in view.refusals.toPlainText()
 
     other = view.candidates.topLevelItem(1)
     name = other.text(0)
