@@ -109,10 +109,20 @@ class Ranges:
         """What follows from `node` being evaluated at all: the loops of its variables have a round."""
         facts = []
         for extent in (self.form(var.extent) for var in node.free if var.op == "var"):
-            facts.append(extent - 1)
+            facts += [extent - 1, *self._undivided(extent - 1)]
             if len(extent.terms) == 1 and len(extent.atoms) > 1:
                 facts += [Polynomial.atom(atom) - 1 for atom in extent.atoms if self.interval(atom).low >= 0]
         return facts
+
+    def _undivided(self, fact: Polynomial) -> Iterator[Polynomial]:
+        """From `a // c + k >= 0` follows `a + k * c >= 0`."""
+        for atom in fact.atoms:
+            if atom.op in ("quotient", "floordiv", "shr") and atom.args[1].op == "const" and 0 < atom.args[1].attr < 32:
+                factor, rest = fact.split(atom)
+                if factor.value == 1:
+                    yield self.form(atom.args[0]) + rest * (
+                        1 << atom.args[1].attr if atom.op == "shr" else atom.args[1].attr
+                    )
 
     def implied(self, cond: Node, holds: bool, facts: Facts, depth: int = 6) -> Iterator[Polynomial]:
         """The facts that follow from `cond` being `holds`."""

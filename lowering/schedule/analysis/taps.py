@@ -7,12 +7,13 @@ from math import prod
 from typing import NamedTuple
 
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
-from ikun.model.ir.node import Node, subscripts
+from ikun.model.ir.node import PRIMITIVES, Node, subscripts, walk
 from ikun.model.ir.polynomial import Polynomial
 
 FARTHEST = 64
 LONGEST_UNROLLED = FARTHEST + 1
 _DEEPEST = 8  # shifts of shifts along one axis
+_WIDEST_STRIDE = 4
 
 
 class Border(Enum):
@@ -23,12 +24,17 @@ class Border(Enum):
 
 
 class Tap(NamedTuple):
-    """An index that is an axis's variable plus `shift`. With no `border` it is in range wherever it is evaluated."""
+    """An index that is `stride` times an axis's variable, plus `shift`.
+
+    With no `border` it is in range wherever it is evaluated.
+    """
 
     shift: Polynomial  # in the variables of loops that can be unrolled
     low: int
-    high: int
+    high: int  # beyond the `stride` cells that are an element's own
     border: Border | None
+    stride: int = 1
+    overruns: bool = False  # the array may lack an element's own cells
 
 
 class Read(NamedTuple):
@@ -70,6 +76,8 @@ class Neighbourhood:
 
     array: Node
     indices: tuple[Node | None, ...]  # all but the last; None stands for the row
+    strides: tuple[int, int] = (1, 1)  # down, and across
+    rounds: tuple[Node, ...] = ()  # the variables of unrolled loops that pick the plane
     rows: Reach = field(default_factory=Reach)
     columns: Reach = field(default_factory=Reach)
     reads: list[Read] = field(default_factory=list)
@@ -81,6 +89,20 @@ class Neighbourhood:
     @property
     def has_halo(self) -> bool:
         return bool(self.rows.halo or self.columns.halo)
+
+    @property
+    def overruns(self) -> bool:
+        return any(read.column.overruns for read in self.reads)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one plane, with a cell for each element of the tile."""
+        taps = (tap for read in self.reads for tap in read[1:] if isinstance(tap, Tap))
+        return self.strides == (1, 1) and not self.rounds and not any(tap.overruns for tap in taps)
+
+    @property
+    def copies(self) -> int:
+        return prod(int(var.extent.attr) for var in self.rounds)
 
     def takes(self, read: Read) -> bool:
         return self.columns.agrees(read.column) and (not read.row or self.rows.agrees(read.row))
@@ -120,6 +142,7 @@ class Taps:
     def __init__(self, host: PlanBuilder, variables: Sequence[Node]) -> None:
         self._host, self._ranges, self._variables = host, host.placement.ranges, variables
         self.row, self.column = variables[-2] if len(variables) > 1 else None, variables[-1]
+        self._running = [fact for var in variables for fact in self._ranges.running(var)]
         self._taps: dict[tuple[Node, Node, Node], Tap | None] = {}
 
     def neighbourhoods(self, loads: Iterable[Node]) -> list[Neighbourhood]:
@@ -129,16 +152,18 @@ class Taps:
             array = subscripts(load)[0]
             if located := self._read(load):
                 indices, read = located
-                stored = self._host.stored(array)
-                alike = found.setdefault((stored.buffer if stored else array, indices), [])
+                stored, strides = self._host.stored(array), (read.row.stride if read.row else 1, read.column.stride)
+                alike = found.setdefault((stored.buffer if stored else array, indices, strides), [])
                 if not any(each.takes(read) for each in alike):
-                    alike.append(Neighbourhood(array, indices))
+                    rounds = {var for index in indices if index for var in index.free if self._is_round(var)}
+                    alike.append(Neighbourhood(array, indices, strides, tuple(sorted(rounds, key=hash))))
                 next(each for each in alike if each.takes(read)).add(read)
         return [each for alike in found.values() for each in alike]
 
     def _read(self, load: Node) -> tuple[tuple[Node | None, ...], Read] | None:
         array, indices = subscripts(load)
-        if not (column := self._tap(indices[-1], self.column, array.shape[-1])):
+        column = self._tap(indices[-1], self.column, array.shape[-1])
+        if not column or (column.overruns and column.border):
             return None
         row, others = None, list[Node | None]()
         for index, length in zip(indices[:-1], array.shape):
@@ -153,28 +178,25 @@ class Taps:
     def _plane(self, index: Node, length: Node) -> Node | None:
         """An index that is the same for a whole tile, made safe to read at before any check or choice."""
         host, b = self._host, self._host.b
-        if not all(var in self._variables[:-2] or host.has(var) for var in index.free):
+        if not all(var in self._variables[:-2] or host.has(var) or self._is_round(var) for var in index.free):
             return None
         if not host.placement.safe(index):
             return None
         if self._ranges.in_range(index, length):
             return index
-        if not self._ranges.at_least(length, 1, self._ranges.running(index)):
+        if not self._ranges.at_least(length, 1, self._running):
             return None
         return b.prim("min", b.prim("max", index, b.zero), (Polynomial.of(length) - 1).build(b))
 
     def _tap(self, index: Node, var: Node, length: Node, depth: int = 0) -> Tap | None:
         key = index, var, length
         if key not in self._taps:
-            # Then the array is not empty, and has every element that a tile starts from.
-            room = self._ranges.form(length) - self._ranges.form(var.extent)
-            covers = (
-                var in index.free and depth < _DEEPEST and self._ranges.nonnegative(room, self._ranges.running(var))
-            )
+            # A window is loaded ahead of any test, so the array must not be empty.
+            is_there = var in index.free and depth < _DEEPEST and self._ranges.at_least(length, 1, self._running)
             # The check of a divisor, as in `(i + 1) % n`, passes wherever there is an element.
             while index.op == "if" and self._ranges.decide(index.args[0], self._ranges.running(var)):
                 index = index.args[1]
-            self._taps[key] = self._shifted(*self._unbordered(index, length), var, length, depth) if covers else None
+            self._taps[key] = self._shifted(*self._unbordered(index, length), var, length, depth) if is_there else None
         return self._taps[key]
 
     def _unbordered(self, index: Node, length: Node) -> tuple[Node, Border | None]:
@@ -197,29 +219,31 @@ class Taps:
         form = self._ranges.form(index)
         moving = max((atom for atom in form.atoms if var in atom.free), key=hash, default=var)
         factor, rest = form.split(moving)
-        if factor.value != 1:
+        if (stride := factor.value or 0) not in range(1, _WIDEST_STRIDE + 1):
             return None
         if moving is not var:
             # Two wraps are one, and so are two clamps that go the same way.
             inner = self._tap(moving, var, length, depth + 1) if border else None
-            if not inner or inner.border is not border or rest.value is None:
+            if not inner or inner.border is not border or rest.value is None or stride * inner.stride > 1:
                 return None
             if border is Border.CLAMPED and min(inner.low * rest.value, inner.high * rest.value) < 0:
                 return None
             rest += inner.shift
         shifts = [rest, rest - self._ranges.form(length)] if border is Border.WRAPPED else [rest]
-        taps = []
+        room, taps = self._ranges.form(length) - self._ranges.form(var.extent) * stride, []
+        overruns = not self._ranges.nonnegative(room, self._running)
         for shift in shifts:
             if all(map(self._is_static, shift.atoms)):
                 low, high = self._ranges.interval(shift.build(self._host.b))[:2]
                 if max(-low, high) <= FARTHEST:
-                    taps.append(Tap(shift, low, high, border))
+                    taps.append(Tap(shift, low, high - stride + 1, border, stride, overruns))
         return min(taps, key=lambda tap: max(-tap.low, tap.high), default=None)
+
+    def _is_round(self, var: Node) -> bool:
+        return is_unrollable(var) and var not in self._variables and not self._host.has(var)
 
     def _is_static(self, atom: Node) -> bool:
         """Whether `atom` is a number, once loops are unrolled."""
-        if atom.op == "var":
-            return is_unrollable(atom) and atom not in self._variables and not self._host.has(atom)
-        return atom.op in ("quotient", "remainder", "shr", "bit_and") and (
-            atom.args[0].op == "var" and self._is_static(atom.args[0]) and atom.args[1].op == "const"
-        )
+        parts = walk([atom], lambda node: node.op != "var")
+        is_plain = all(node.op in PRIMITIVES or node.op in ("const", "var", "if") for node in parts)
+        return is_plain and all(map(self._is_round, atom.free))

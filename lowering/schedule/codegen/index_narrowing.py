@@ -13,7 +13,9 @@ from ikun.model.ir.scalars import I64
 # Schedules step past the end of an axis by up to a grid's worth of elements.
 _LIMIT = (1 << 31) - (1 << 26)
 _LARGEST_NUMBER, _LARGEST_FACTOR = 1 << 24, 1 << 12
-_ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "min", "max", "quotient", "remainder", "mod", "select", "if"})
+_ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "neg", "min", "max", "quotient", "remainder", "mod", "shr", "select", "if"}
+)
 
 
 class Narrowing:
@@ -88,8 +90,12 @@ class Narrowing:
             return Polynomial.constant(abs(node.attr)) if abs(node.attr) < _LIMIT else None
         if node.op == "size":
             return self._atom(node)
-        if node.op in ("quotient", "shr") and (size := self._atom(node)):  # its dividend would be far too much
-            return size if node.op == "quotient" or self._host.placement.ranges.at_least(node, 0) else None
+        is_size = node.op == "quotient" or (node.op == "shr" and self._host.placement.ranges.at_least(node, 0))
+        if is_size and (size := self._atom(node)):  # its dividend would be far too much
+            return size
+        if node.op == "cast" and node.args[0].dtype.is_integer:  # such as a shift that is picked from a list
+            low, high = self._host.placement.ranges.interval(node.args[0])[:2]
+            return Polynomial.constant(most) if (most := max(-low, high)) < _LARGEST_NUMBER else None
         if var := node if node.op == "var" else counted(node):
             return self._extent(var.extent)
         args = [bound for arg in _operands(node) if (bound := self._bounds[arg]) is not None]
@@ -100,7 +106,9 @@ class Narrowing:
                 bound = args[0] + args[1]
             case "mul":
                 bound = args[0] * args[1]
-            case "neg":
+            case "shr" if node.args[1].op != "const" or not 0 <= node.args[1].attr < 31:
+                return None
+            case "neg" | "shr":
                 bound = args[0]
             case "quotient":
                 divisor = Polynomial.of(node.args[1])

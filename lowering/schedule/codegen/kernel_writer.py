@@ -127,6 +127,8 @@ class KernelWriter(KernelBuilder):
             return quotient if op == "quotient" else self.prim("sub", dividend, self.mul(quotient, divisor), name=name)
         result = super().prim(op, *operands, name=name, attr=attr)
         args = [each for each in known if each is not None]
+        if op == "shr" and result.type is INDEX and len(args) == 2 and isinstance(args[1], int):
+            self._on_host[result] = h.call("floordiv", args[0], 1 << args[1])
         if op in _ON_HOST and result.type is INDEX and len(args) == 2 and (op != "quotient" or args[1] != 0):
             self._on_host[result] = h.call(_ON_HOST[op], *args)
         return result

@@ -315,6 +315,8 @@ class ScalarCodegen(ABC):
         if self.host.target.gpu and (packed := bit_field(self.ranges, node)):
             word, shift = (k.cast(self.value(each), U32) for each in packed[:2])
             return k.make("unpack_field", F32, word, shift, k.const(packed.mask, U32), k.const(packed.bias, F32))
+        if op == "cast" and k.narrowing.fits(node):
+            return k.cast(self.raw(args[0]), INDEX)
         if op == "cast":
             return k.credit(k.cast(k.cast(self.raw(args[0]), cast_target(node)), node.dtype.working))
         if op == "bitcast":

@@ -7,17 +7,21 @@ from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.forms import evaluated, inputs_of, within
 from ikun.lowering.analysis.narrow_values import is_matrix_product, narrowed
 from ikun.lowering.analysis.offsets import volume
+from ikun.lowering.array.fuse import varying
 from ikun.lowering.schedule.analysis.domain import Domain, opened
+from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.analysis.rows import Loops, crosses
 from ikun.lowering.schedule.analysis.scans import folded_scan
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
 from ikun.lowering.schedule.codegen.unstage import unstaged
 from ikun.lowering.schedule.gpu.sorting import sorted_rows
+from ikun.lowering.schedule.gpu.tiles.stencil import takes_in_stages
 from ikun.lowering.schedule.host.planner import Planner
 from ikun.model.ir.node import Node, nest, subscripts, walk
 
 _LONGEST_CHAIN = 8
+_LARGEST_JOIN = 40_000  # the nodes of a stencil, times those of one that reads it
 
 Group = dict[Write, Loops]
 
@@ -117,6 +121,8 @@ def chained(
     if leader.scratch:
         folds = _folds_of_scan(planner, stored[0], later, users) if _is_read_by(stored[0], later, users, roots) else {}
         return chain | {stored[0]: None, **folds} if folds else chain
+    if not leader.long:
+        return chain | _stencil_over(planner, stored, later, users, roots)
     members = {
         node: node for node in stored if node.shape == leader.row_shape and not planner.pending(_captured(host, node))
     }
@@ -137,6 +143,33 @@ def chained(
     # The first tells folds down the columns what the rows are.
     unread = (node for node in list(members)[is_crossed:] if _is_read_by(node, chain, users, roots))
     return chain | dict.fromkeys(list(unread))
+
+
+def _stencil_over(
+    planner: Planner,
+    stored: Sequence[Node],
+    later: Sequence[Node],
+    users: Mapping[Node, set[Node]],
+    roots: Collection[Node],
+) -> dict[Node, Node | None]:
+    """The maps that read `stored`, if they are one stencil whose threads can keep those in registers."""
+    host, marks = planner.host, {mark: node for node in stored for mark in marks_of(users, node)}
+    readers = [node for node in later if any(node in users[mark] for mark in marks)]
+    if not all(_is_read_by(node, readers, users, roots) for node in stored) or host.program.hints:
+        return {}
+    if {node.shape for node in readers} != {stored[0].shape} or any(Loops(host, node).folds for node in readers):
+        return {}
+    if sum(map(_size, stored)) * sum(map(_size, readers)) > _LARGEST_JOIN:
+        return {}
+    joined = {node: unstaged(host, node, only=marks) for node in readers}
+    if any(planner.pending(_captured(host, each)) for each in joined.values()):
+        return {}
+    both = Nest(Job(host, "", [Write(each, Stored("")) for each in joined.values()], {}, stored[0].origins))
+    return {**dict.fromkeys(stored), **joined} if both.has_one_shape and takes_in_stages(both) else {}
+
+
+def _size(array: Node) -> int:
+    return len(varying(nest(array)[1]))
 
 
 def _is_read_by(array: Node, maps: Collection[Node], users: Mapping[Node, set[Node]], roots: Collection[Node]) -> bool:

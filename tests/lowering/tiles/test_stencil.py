@@ -1,8 +1,12 @@
+import re
+from random import Random
+
 import pytest
 
 from ikun.model.errors import RunError
 from ikun.runtime import build
-from tests.lowering.kit import Ptx, agrees, graph, inputs_of, rules, trace, warnings
+from tests.accuracy import assert_accurate
+from tests.lowering.kit import DEVICES, Ptx, agrees, graph, inputs_of, rules, trace, warnings
 from tests.model.graphs import node, sym, text, under
 
 IMAGES = [{"h": h, "w": w, "p": 3} for h, w in ((0, 4), (3, 0), (1, 1), (2, 4), (9, 7), (35, 136), (8, 33), (20, 32))]
@@ -47,6 +51,20 @@ CASES = {
         x="f32[h, w]",
     ),
     "colour": graph("a = shift(x, -1, 1) + shift(x, 1, 1)\nshift(a, -1, 2) - a + roll(a, 1, 2)", x="u8[p, h, w, 3]"),
+    "strided": graph("max_pool(x, (3, 3), stride=2, padding=1)", x="f32[p, h + 1, w + 4]"),
+    "strided and clamped": graph(
+        "tabulate(lambda i, j: x[max(2 * i - 1, 0), max(2 * j - 3, 0)] - x[2 * i, min(2 * j + 2, 2 * w - 1)], h, w)",
+        x="i16[2 * h, 2 * w]",
+    ),
+    "channels last": graph(
+        f"tabulate(lambda i, j, c: {WINDOW.format('get_or(x, 0, i + a - 1, j + b - 1, c) * k[a, b, c]')}, p, h, w)",
+        x="f32[p, h, w]", k="f32[3, 3, w]",
+    ),
+    "shifts from a list": graph(
+        "at = lambda q, i, j: x[q, (i + i64([0, 1, -1][q])) % h, (j - i64([2, 0, -1][q])) % w]\n"
+        "tabulate(lambda i, j: sum(tabulate(lambda q: at(q, i, j), 3)), h, w)",
+        x="i32[3, h, w]",
+    ),
     "same axis twice": graph("a = shift(x, 1, 1) + x + shift(x, 1, 0)\nshift(a, -1, 1) * a", x="f32[h, w]"),
 }  # fmt: skip
 LINE_CASES = {
@@ -58,6 +76,43 @@ LINE_CASES = {
         "tabulate(lambda i: sum(tabulate(lambda t: k[t] * x[i + t], 19)), n)", x="f32[n + 18]", k="f32[19]"
     ),
 }
+
+STEPS = [
+    "shift(a, -1, {axis}) + 2 * a - shift(a, {by}, {axis})",
+    "roll(a, {by}, {axis}) - 3 * a",
+    "max(shift(a, {by}, 0), shift(a, -1, 1)) + x",
+    "shift(shift(a, {by}, 0), -1, 1) - a * bias + gain[:, None]",
+    "tabulate(lambda i, j: get_or(a, 5, i + {by}, j - 1) - a[i, j], h, w)",
+    "tabulate(lambda i, j: sum(tabulate(lambda t: i32(t + j) * a[clamp(i + t - 2, 0, h - 1), j], 4)), h, w)",
+    "tabulate(lambda i, j: amax(tabulate(lambda t: a[i, clamp(j + t - 1, 0, w - 1)] ^ i32(i), 5)), h, w)",
+]
+
+
+def pipeline(seed):
+    """Two to four stencils, each of the one before it."""
+    rng = Random(seed)
+    steps = [
+        rng.choice(STEPS).format(axis=rng.randrange(2), by=rng.choice([1, 2, -2])) for _ in range(rng.randint(2, 4))
+    ]
+    names = ["x", *(f"a{at}" for at in range(len(steps)))]
+    lines = [f"{name} = " + re.sub(r"\ba\b", last, step) for last, name, step in zip(names, names[1:], steps)]
+    return graph("\n".join([*lines, names[-1]]), x="i32[h, w]", bias="i32[w]", gain="i32[h]")
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sweep
+def test_pipelines(seed):
+    agrees(pipeline(seed), *IMAGES, devices=[DEVICES[seed % 2]])
+
+
+def test_a_stencil_of_a_costly_one_keeps_it_in_registers():
+    smooth = "smooth = lambda p, axis: shift(p, -1, axis) + 2 * p + shift(p, 1, axis)\n"
+    size = "soft = smooth(smooth(x, 0), 1)\nsize = sqrt(smooth(soft, 0) ** 2 + smooth(soft, 1) ** 2)\n"
+    subject = graph(smooth + size + "smooth(smooth(size, 0), 1)", x="f32[h, w]")
+    assert len(trace(subject, h=4096, w=4096)) == 1
+    ptx = Ptx(subject, h=4096, w=4096)
+    assert (ptx.count("sqrt"), ptx.wide("st.global"), ptx.resources.stack) == (10 * 6, 8, 0)
+    assert_accurate(subject, {"h": 19, "w": 12}, {"h": 2, "w": 7}, devices=["cuda-sim"])
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -106,7 +161,7 @@ def test_an_array_that_was_not_needed_is_not_read():
 
 def test_neighbours_share_loads_and_the_first_stage():
     ptx = Ptx(CASES["separable"], h=4096, w=4096)
-    assert (ptx.wide("ld.global"), ptx.count("ld.global"), ptx.wide("st.global")) == (12, 60, 8)
+    assert (ptx.wide("ld.global"), ptx.count("ld.global"), ptx.wide("st.global")) == (36, 36, 8)
     # For 32 elements: the first stage on 12 rows and the second on 8, not 5 + 1 stages for each.
     assert ptx.count(r"(add|mul|fma)(\.rn)?\.f32") <= 5 * 4 * (12 + 8)
     assert ptx.local_bytes == ptx.resources.shared == ptx.count(r"(div|rem)\.[su]64") == 0

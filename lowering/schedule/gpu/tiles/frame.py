@@ -11,15 +11,14 @@ from ikun.model.ir import size_expr as h
 class Frame:
     """All but the core's whole patches of `height` by `width`. The last blocks of the grid have a thread for each."""
 
-    def __init__(self, core: Core, height: int, width: int, threads: int) -> None:
-        nest, let, self._threads = core.nest, core.nest.host.let, threads
+    def __init__(self, core: Core, height: int, width: int) -> None:
+        nest, let = core.nest, core.nest.host.let
         (top, rows), (left, columns) = _whole(core.rows, height), _whole(core.columns, width)
         self._core = let("core_top", top), let("core_rows", rows), let("core_left", left), let("core_columns", columns)
         self._job, (rows, self._length) = nest.job, map(nest.size, nest.variables[-2:])
         self._area = h.product(rows, self._length)
         self._each = let("frame_cells", h.call("sub", self._area, h.product(*self._core[1::2])))
-        self._count = h.product(*map(nest.size, nest.variables[:-2]), self._each)
-        self.blocks = let("frame_blocks", h.ceil_div(self._count, threads))
+        self.count = let("all_frame_cells", h.product(*map(nest.size, nest.variables[:-2]), self._each))
 
     def write(self, k: KernelWriter) -> None:
         domain, (top, rows, left, columns) = Domain(self._job), self._core
@@ -30,13 +29,14 @@ class Frame:
         run = h.call("select", has_sides, columns, h.product(rows, columns))
         between = h.largest(h.call("sub", self._length, columns), 1)
         k.narrowing.addresses(self._job.writes[0].node.shape)
-        with code.when(k.prim("le", k.cast(block, INDEX), k.info(self.blocks))):
+        count, threads = k.info(self.count), k.mul(k.place("block_size"), k.place("block_size", 1), name="threads")
+        with code.when(k.prim("le", k.cast(block, INDEX), k.ceil_div(count, threads, name="frame_blocks"))):
             k.comment("The last blocks take the frame round the core, where borders matter: a thread for each cell.")
             thread = k.add(k.mul(k.place("thread_index", 1), k.place("block_size")), k.place("thread_index"))
-            number = k.add(k.mul(k.cast(k.prim("sub", block, 1), INDEX), self._threads), thread, name="frame_cell")
-            k.leave_if(k.prim("ge", number, k.info(self._count, hint="all_frame_cells")))
+            number = k.add(k.mul(k.cast(k.prim("sub", block, 1), INDEX), threads), thread, name="frame_cell")
+            k.leave_if(k.prim("ge", number, count))
             plane, cell = k.const(0), number
-            if self._count != self._each:
+            if self.count != self._each:
                 plane, cell = (k.prim(op, number, k.info(self._each)) for op in ("quotient", "remainder"))
             start = k.info(h.call("add", h.product(top, self._length), left), hint="core_start")
             passed = k.prim("quotient", k.prim("max", k.prim("sub", cell, start), 0), k.info(between, hint="between"))

@@ -17,11 +17,18 @@ from ikun.model.ir.node import Node
 
 @contextmanager
 def block_tile(
-    axes: Nest, code: ScalarCodegen, row: Node | None, height: Operand, width: Operand, stacked: bool = False
+    axes: Nest,
+    code: ScalarCodegen,
+    row: Node | None,
+    height: Operand,
+    width: Operand,
+    stacked: bool = False,
+    narrowed: Operand = 0,
 ) -> Iterator[tuple[Value, Value]]:
     """The first row and column of this block's tile, with the other axes bound.
 
     The grid has one axis, since the others are short. If `stacked`, each row of threads has a tile of its own.
+    Tiles that are `narrowed` to another width are still as many.
     """
     k = code.k
     measure(code, axes.variables)
@@ -32,7 +39,7 @@ def block_tile(
         yield k.const(0), k.mul(number, width, name="left")
         return
     across = _tiles(code, axes.column, width, "tiles_across")
-    left = k.mul(k.prim("remainder", number, across), width, name="left")
+    left = k.mul(k.prim("remainder", number, across), narrowed or width, name="left")
     number = k.prim("quotient", number, across)
     if stacked:
         number = k.add(k.mul(number, k.place("block_size", 1)), k.place("thread_index", 1))

@@ -112,7 +112,8 @@ def _find_halos(host: PlanBuilder, stages: dict[Node, _Stage], output: _Stage) -
         nodes = all_nodes(host, [user.element])
         loads = [node for node in nodes if is_load(host, node) and subscripts(node)[0] in stages]
         user.reads = Taps(host, user.variables).neighbourhoods(loads)
-        if not is_unrolled(nodes) or sum(len(group.reads) for group in user.reads if group.indices == own) < len(loads):
+        tapped = sum(len(group.reads) for group in user.reads if group.indices == own and group.is_plain)
+        if not is_unrolled(nodes) or tapped < len(loads):
             return False
         for group in user.reads:
             stage = stages[group.array]

@@ -1,24 +1,27 @@
 """Stencils: a thread keeps a few columns by several rows in registers, so that neighbours share their loads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
+from itertools import product
+from math import inf, prod
 from typing import NamedTuple
 
 from ikun.lowering.analysis.forms import is_loop, needs_memory
 from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Level
-from ikun.lowering.choice.prediction import Work
-from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.core import Core, core_of
 from ikun.lowering.schedule.analysis.nest import Nest, is_surely_stored
+from ikun.lowering.schedule.analysis.stencil_stages import Stage, pipeline_of
 from ikun.lowering.schedule.analysis.taps import Neighbourhood, Taps, is_unrollable, unrolled_work
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.spans import WIDTHS
 from ikun.lowering.schedule.gpu.threads import widths
 from ikun.lowering.schedule.gpu.tiles.frame import Frame
 from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, tile_work, tiled
-from ikun.lowering.schedule.gpu.tiles.windows import Registers, Tapping, cell_words
+from ikun.lowering.schedule.gpu.tiles.registers import Computed, Loaded, Registers, cell_words, lines
+from ikun.lowering.schedule.gpu.tiles.windows import Tapping
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
@@ -28,7 +31,9 @@ _STENCIL = Rule("tile stencil", "A thread keeps a few columns and rows in regist
 THREADS = 128
 NARROWEST = 16  # rows that are known to be shorter than this leave most of a warp's accesses unused
 _THIN_FRAME = 256  # rows and columns, of which the frame is then under a tenth
-_MOST_WORDS, _MOST_WORK = 104, 4096  # for each thread: registers for cells, and unrolled operations
+_MOST_WORDS, _MOST_WORK = 128, 4096  # for each thread: registers for cells, and unrolled operations
+_MOST_IN_STAGES, _LEAN_PATCH = 200, 16  # cells of the largest window; elements for each thread
+_BLOCKS_IN_STAGES = 3  # on a multiprocessor. Left alone, the compiler loads every row first, and two fit
 
 
 def is_unrolled(nodes: Sequence[Node]) -> bool:
@@ -46,43 +51,50 @@ def best_width(axes: Nest, groups: Sequence[Neighbourhood]) -> int:
     return VECTOR_BYTES // max(2, *(array.dtype.bytes for array in arrays))
 
 
-def _patch(axes: Nest, groups: Sequence[Neighbourhood]) -> tuple[int, int] | None:
-    """The rows and columns for each thread: as many as its registers and a modest amount of code allow."""
-    asked, work = axes.job.asked("vectorized", WIDTHS), unrolled_work(axes.nodes, axes.variables)
-    best = asked or best_width(axes, groups)
-    # Rows that share nothing still pay for the division that finds the tile.
-    heights = (8, 4, 2, 1) if any(group.rows.halo for group in groups) else (2, 1) if len(axes.shape) > 1 else (1,)
-    for width in [best] if asked else [each for each in (best, best // 2) if each > 1]:
-        for height in heights:
-            words = sum(cell_words(group, height, width) for group in groups)
-            if words <= _MOST_WORDS and work * height * width <= _MOST_WORK:
-                return height, width
-    return None
-
-
 class _Match(NamedTuple):
     nest: Nest
-    taps: Taps
     groups: Sequence[Neighbourhood]
-    share: float  # of its loads, that are taps
-    core: Core | None
+    stages: Mapping[Neighbourhood, Stage] = {}
+    core: Core | None = None
+
+    @property
+    def row(self) -> Node | None:
+        return self.nest.variables[-2] if len(self.nest.shape) > 1 else None
+
+    @property
+    def share(self) -> float:
+        """Of its loads, that are taps."""
+        loads = sum(self.nest.column in load.free for load in self.nest.loads)
+        found = sum(len(group.reads) for group in self.groups) * any(group.has_halo for group in self.groups)
+        return found / max(loads, 1)
 
 
 def _match(nest: Nest, core: Core | None = None) -> _Match:
-    taps, loads = Taps(nest.host, nest.variables), [load for load in nest.loads if nest.column in load.free]
-    groups = [] if is_narrow(nest) else taps.neighbourhoods(each for each in loads if is_surely_stored(nest.job, each))
-    found = sum(len(group.reads) for group in groups) * any(group.has_halo for group in groups)
-    return _Match(nest, taps, groups, found / max(len(loads), 1), core)
+    loads = (load for load in nest.loads if nest.column in load.free and is_surely_stored(nest.job, load))
+    return _Match(nest, [] if is_narrow(nest) else Taps(nest.host, nest.variables).neighbourhoods(loads), core=core)
+
+
+def _in_stages(nest: Nest) -> _Match | None:
+    found = None if is_narrow(nest) else pipeline_of(nest)
+    return _Match(found.nest, found.groups, found.stages) if found else None
+
+
+def takes_in_stages(nest: Nest) -> bool:
+    """Whether a thread can keep the stencils that this one reads in its registers, with few cells computed twice."""
+    match = _in_stages(nest) if is_unrolled(nest.nodes) else None
+    return bool(match and match.share == 1 and (patch := _patch(match)) and patch[0] * patch[1] >= _LEAN_PATCH)
 
 
 def stencil(nest: Nest) -> list[Candidate] | str:
-    """`out[i, j] = f(x[i + p, j + q], ...)`, for small shifts. A window follows a plain clamp, wrap or guard itself.
+    """`out[i, j] = f(x[s * i + p, s * j + q], ...)`, for small shifts, where `x` may be such a stencil too.
 
-    With any other border, and with pixels of a few channels, it is for the core alone.
+    A window follows a plain clamp, wrap or guard itself. With any other border, and with pixels of a few channels, it
+    is for the core alone.
     """
     if not is_unrolled(nest.nodes):
         return "its loops are too long to unroll"
-    direct = _match(nest)
+    staged = _in_stages(nest)
+    direct = staged if staged and staged.share == 1 and _patch(staged) else _match(nest)
     has_guards = any(node.op in ("if", "select") for node in nest.nodes)
     if (direct.share == 1 and not has_guards) or not (core := core_of(nest, is_narrow(nest))):
         return _candidates(direct)
@@ -95,92 +107,100 @@ def stencil(nest: Nest) -> list[Candidate] | str:
     return plain if isinstance(found, str) or isinstance(plain, str) else [*plain, *found]
 
 
+def _patch(match: _Match) -> tuple[int, int] | None:
+    """The rows and columns for each thread: as many as its registers and a modest amount of code allow."""
+    nest, groups = match.nest, match.groups
+    asked, work = nest.job.asked("vectorized", WIDTHS), unrolled_work(nest.nodes, nest.variables)
+    best = asked or best_width(nest, groups)
+    # Rows that share nothing still pay for the division that finds the tile.
+    heights = (8, 4, 2, 1) if any(group.rows.halo for group in groups) else (2, 1) if match.row else (1,)
+    sizes = product(heights, [best] if asked else [each for each in (best, best // 2) if each > 1])
+
+    def fits(height: int, width: int) -> bool:
+        words = [cell_words(group, height, width) for group in groups]
+        # A stage's rows take the place of those that it has read.
+        is_held = max(words) <= _MOST_IN_STAGES if match.stages else sum(words) <= _MOST_WORDS
+        return is_held and work * height * width <= _MOST_WORK
+
+    def cells_for_each(size: tuple[int, int]) -> float:
+        return sum(cell_words(group, *size) for group in groups) / prod(size)
+
+    return min((size for size in sizes if fits(*size)), key=cells_for_each, default=None)
+
+
 def _candidates(match: _Match, when: h.Expr = 1) -> list[Candidate] | str:
-    (nest, taps, groups, share, core), job = match, match.nest.job
-    if share < 0.5:
+    nest, groups, stages, core = match
+    if match.share < 0.5:
         return "most of its loads are not of an element's neighbours"
-    if not (patch := _patch(nest, groups)):
+    if not (patch := _patch(match)):
         return "its window does not fit a thread's registers"
-    height, width = patch
-    across = (
-        h.call("min", h.call("ceil_pow2", h.ceil_div(nest.size(nest.column), width)), WARP) if taps.row else THREADS
-    )
-    tall = h.call("floordiv", THREADS, across)
-    bands = h.clamp(h.ceil_div(nest.size(taps.row), height), 1, tall) if taps.row else 1
+    (height, width), row, reuse = patch, match.row, dict[Node, float]()
+    for group in groups:
+        uses = sum(unrolled_work([read.load], nest.variables) for read in group.reads) * height * width
+        # The cells beside a thread's own are its neighbours', and so are in the L1 cache.
+        cells = group.copies * lines(group, height) * width * group.strides[1]
+        reuse |= dict.fromkeys((read.load for read in group.reads), inf if group in stages else max(uses / cells, 1))
+    across, tall = _block(nest, width)
+    bands = h.clamp(h.ceil_div(nest.size(row), height), 1, tall) if row else 1
     down, stacked = [(Level.REGISTER, height), (Level.THREAD_Y, bands)], h.call("floordiv", tall, bands)
-    layout = tiled(nest, taps.row, down, [(Level.VECTOR, width), (Level.THREAD_X, across)], stacked=stacked)
-
-    def work() -> Work:
-        reuse = dict[Node, float]()
-        for group in groups:
-            uses = sum(unrolled_work([read.load], nest.variables) for read in group.reads) * height * width
-            # The cells beside a thread's own are its neighbours', and so are in the L1 cache.
-            cells = (height + group.rows.halo if group.has_rows else 1) * width
-            reuse |= dict.fromkeys((read.load for read in group.reads), max(uses / cells, 1))
-        return tile_work(nest, taps.row, reuse)
-
+    layout = tiled(nest, row, down, [(Level.VECTOR, width), (Level.THREAD_X, across)], stacked=stacked)
+    work = tile_work(nest.of([*nest.elements, *(stage.element for stage in stages.values())]), row, reuse)
     says = f"a thread loads the cells round {height} rows by {width} columns once, so neighbours share their loads"
+    says += "; it keeps the stencils that this one reads in registers too" * bool(stages)
     says += "; other blocks take the frame round them, where borders matter" * bool(core)
-    write = partial(_write, match, height, width)
-    name = "stencil with a frame" if core else "stencil"
-    return [Candidate(name, lambda _: says, [layout], work(), write, when, job.allows(vectorized=WIDTHS))]
+    name, write = "stencil with a frame" if core else "stencil", partial(_write, match, height, width)
+    return [Candidate(name, lambda _: says, [layout], work, write, when, nest.job.allows(vectorized=WIDTHS))]
+
+
+def _block(nest: Nest, width: int) -> tuple[h.Expr, h.Expr]:
+    """Threads across and down. The tiles of a row share its strips evenly, so that few lanes are idle."""
+    strips = h.largest(h.ceil_div(nest.size(nest.column), width), 1)
+    across = h.ceil_div(strips, h.ceil_div(strips, WARP)) if len(nest.shape) > 1 else THREADS
+    return across, h.call("floordiv", THREADS, across)
 
 
 def _write(match: _Match, height: int, width: int) -> None:
-    axes, taps, groups, _, core = match
-    job, host = axes.job, axes.host
+    (nest, groups, stages, core), row = match, match.row
+    job, host = nest.job, nest.host
     job.hint("vectorized", WIDTHS)
     host.log.fired(_STENCIL, job.origins)
     k = KernelWriter(job, "_framed" if core else "")
-    if frame := core and Frame(core, height, width, THREADS):
+    if frame := core and Frame(core, height, width):
         frame.write(k)
-    code = Tapping(k, axes.elements)
-    lanes = k.constant("WIDTH") if width > 1 else k.const(1)
-    # A block is narrower than a warp only where one tile covers the rows.
-    with block_tile(axes, code, taps.row, height, k.mul(WARP if taps.row else THREADS, lanes), bool(taps.row)) as (
-        top,
-        left,
-    ):
+    code = Tapping(k, nest.elements)
+    lanes, most = k.constant("WIDTH") if width > 1 else k.const(1), WARP if row else THREADS
+    narrowed = k.mul(k.place("block_size"), lanes)
+    with block_tile(nest, code, row, height, k.mul(most, lanes), bool(row), narrowed) as (top, left):
         first = k.add(left, k.mul(k.place("thread_index"), lanes), name="column")
         if frame:
             frame.leave_outside_core(k, top, first)
         else:
-            k.leave_if(k.prim("ge", first, code.index(axes.column.extent)))
-        reads: dict[Node, Node] = {}
+            k.leave_if(k.prim("ge", first, code.index(nest.column.extent)))
+        reads = dict[Node, Node]()
+        window: Registers
         for group in groups:
-            window = Registers(code, group, height, lanes, width, wide_halo=True)
-            window.load(top, first)
+            if stage := stages.get(group):
+                window = Computed(code, group, height, lanes)
+                window.compute(stage, replaced(host.b, [stage.element], reads)[0], nest.variables[-2:], top, first)
+            else:
+                (window := Loaded(code, group, height, lanes, width)).load(top, first)
             reads |= code.taps(window)
-        output = Output(code, axes, replaced(host.b, axes.elements, reads), width, windows=code.windows)
-
-        def bind(lane: Value) -> None:
-            code.define(code.column, lane)
-
-        if not taps.row:
-            output.write(first, bind)
-        else:
-            with (
-                k.loop("r", 0, height, unroll="full") as r,
-                output.row(taps.row, k.add(top, r)) as inside,
-                code.scope({code.row: r}),
-            ):
-                output.write(first, bind, inside)
+        output = Output(code, nest, replaced(host.b, nest.elements, reads), width, windows=code.windows)
+        with (
+            k.loop("r", 0, height, unroll="full") as r,
+            output.row(row, k.add(top, r)) if row else nullcontext() as inside,
+            code.scope({code.row: r}),
+        ):
+            output.write(first, partial(code.define, code.column), inside)
+    configs = []
+    for each in widths(width):
+        block = _block(nest, each)
+        tiles = (
+            h.ceil_div(nest.size(nest.column), most * each),
+            h.ceil_div(nest.bands(row, height), block[1]),
+        )
+        blocks = h.call("add", h.product(*tiles), h.ceil_div(frame.count, h.product(*block)) if frame else 0)
+        configs.append(LaunchConfig([blocks], block, THREADS, {"WIDTH": each}, blocks=_BLOCKS_IN_STAGES * bool(stages)))
     columns = "WIDTH columns" if width > 1 else "one column"
     what = f"{height} rows of {columns}" if height > 1 else columns
-    comment = f"Computes {job.targets}: each thread loads the cells round {what} once, into registers."
-    k.launch(comment, _shapes(axes, taps.row, height, width, frame.blocks if frame else 0))
-
-
-def _shapes(axes: Nest, row: Node | None, height: int, width: int, more: h.Expr) -> list[LaunchConfig]:
-    columns = axes.size(axes.column)
-    if not row:
-        return [
-            LaunchConfig([h.ceil_div(columns, THREADS * w)], [THREADS], THREADS, {"WIDTH": w}) for w in widths(width)
-        ]
-    shapes = []
-    for each in widths(width):
-        across = h.call("min", h.call("ceil_pow2", h.ceil_div(columns, each)), WARP)
-        block = [across, h.call("floordiv", THREADS, across)]
-        blocks = h.product(h.ceil_div(columns, WARP * each), h.ceil_div(axes.bands(row, height), block[1]))
-        shapes.append(LaunchConfig([h.call("add", blocks, more)], block, THREADS, {"WIDTH": each}))
-    return shapes
+    k.launch(f"Computes {job.targets}: each thread loads the cells round {what} once, into registers.", configs)

@@ -17,8 +17,9 @@ from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchCon
 from ikun.lowering.schedule.codegen.unstage import as_map
 from ikun.lowering.schedule.gpu.threads import widths
 from ikun.lowering.schedule.gpu.tiles.grid import block_tile, tiled
+from ikun.lowering.schedule.gpu.tiles.registers import Loaded, Registers, cell_words
 from ikun.lowering.schedule.gpu.tiles.stencil import THREADS, best_width, is_narrow, is_unrolled
-from ikun.lowering.schedule.gpu.tiles.windows import Registers, Tapping, bounded, cell_words, moved
+from ikun.lowering.schedule.gpu.tiles.windows import Tapping, bounded, moved
 from ikun.lowering.schedule.host.planner import Planner
 from ikun.lowering.schedule.host.ranking import choose
 from ikun.lowering.target import WARP
@@ -80,6 +81,7 @@ def _fields(axes: Nest, states: Sequence[Node]) -> _Fields | None:
     own = (*axes.variables[:-2], None) if taps.row else ()
     loads = [load for load in axes.loads if is_surely_stored(axes.job, load)]
     groups = taps.neighbourhoods(dict.fromkeys([*(host.b.index(state, *axes.variables) for state in states), *loads]))
+    groups = [group for group in groups if group.is_plain]
     changing = [group for group in groups if group.array in states]
     tapped = {read.load for group in changing for read in group.reads}
     if len(changing) != len(states) or any(group.indices != own for group in changing):
@@ -161,7 +163,7 @@ class _Rounds:
             self.top = moved(k, top, -self.lead, name="start")
             windows, taps = [], dict[Node, Node]()
             for group in [*fields.states, *fields.constants]:
-                windows.append(window := Registers(code, group, self.computed, self.lanes, patch.width, whole=True))
+                windows.append(window := Loaded(code, group, self.computed, self.lanes, patch.width, in_warp=True))
                 window.load(self.top, self.first, low=self.lead > 0, sides=group not in fields.states)
                 taps |= code.taps(window)
             states = windows[: len(fields.states)]
@@ -231,22 +233,11 @@ class _Rounds:
 
     def _repeat_border_rows(self, states: Sequence[Registers], length: Value) -> None:
         k, rows = self.k, self.fields.rows
-
-        def copy(to: Value, step: int, outside: Value) -> None:
-            with k.when(outside), k.loop("v", 0, self.lanes, unroll="full") as v:
-                for state in states:
-                    state.copy(state.cell(to, v), state.pointer, state.cell(moved(k, to, step), v))
-
         k.comment("A row past the border repeats the last one inside.")
-        above = self.lead + rows.before
-        if rows.before:
-            with k.when(k.prim("lt", self.top, rows.before)), k.loop("r", 0, above, unroll="full") as r:
-                to = k.prim("sub", above - 1, r, name="line")
-                copy(to, 1, k.prim("lt", k.add(self.top, to), rows.before))
-        if rows.after:
-            near = k.prim("gt", k.add(self.top, self.computed + rows.after), length)
-            with k.when(near), k.loop("r", above + 1, self.computed + rows.halo, unroll="full") as r:
-                copy(r, -1, k.prim("ge", moved(k, k.add(self.top, r), -rows.before), length))
+        highest = moved(k, self.top, -rows.before, name="highest")
+        with k.when(k.prim("or", k.prim("lt", highest, 0), k.prim("gt", k.add(highest, states[0].height), length))):
+            for state in states:
+                state.repeat_rows(highest, length, self.lead + rows.before)
 
     def _store(self, states: Sequence[Registers], top: Value) -> None:
         code, k, axes = self.code, self.k, self.axes
