@@ -108,11 +108,19 @@ class Ranges:
     def running(self, node: Node) -> list[Polynomial]:
         """What follows from `node` being evaluated at all: the loops of its variables have a round."""
         facts = []
-        for extent in (self.form(var.extent) for var in node.free if var.op == "var"):
+        for extent in (self._most_rounds(var.extent) for var in node.free if var.op == "var"):
             facts += [extent - 1, *self._undivided(extent - 1)]
             if len(extent.terms) == 1 and len(extent.atoms) > 1:
                 facts += [Polynomial.atom(atom) - 1 for atom in extent.atoms if self.interval(atom).low >= 0]
         return facts
+
+    def _most_rounds(self, extent: Node) -> Polynomial:
+        """At least `extent`. Several axes as one may overflow for all that intervals can tell, but only downwards."""
+        if extent.op != "mul" or self.interval(extent).exact:
+            return self.form(extent)
+        left, right = map(self._most_rounds, extent.args)
+        is_product = all(len(each.terms) == 1 and self._least(each) >= 0 for each in (left, right))
+        return left * right if is_product and self.is_length(extent) else self.form(extent)
 
     def _undivided(self, fact: Polynomial) -> Iterator[Polynomial]:
         """From `a // c + k >= 0` follows `a + k * c >= 0`."""
@@ -186,7 +194,7 @@ class Ranges:
             yield [self.form(atom.args[0])]
         elif var and not lower:
             # A count may reach the extent, and an argmax of nothing is 0.
-            last = self.form(var.extent) - (not is_count(atom))
+            last = self._most_rounds(var.extent) - (not is_count(atom))
             yield [last, Polynomial.constant(0)] if atom.op == "reduce" else [last]
         elif atom.op in ("mod", "remainder"):
             divisor = self.form(atom.args[1])

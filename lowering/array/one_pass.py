@@ -14,13 +14,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from math import inf
+from typing import NamedTuple
 
 from ikun.lowering.analysis.placement import Placement
 from ikun.lowering.array.rewrite import Substitution, replace
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.monoids import neutral
-from ikun.model.ir.node import UNROUNDED, Loop, Node, walk
+from ikun.model.ir.node import SUMMED, UNROUNDED, Loop, Node, walk
 from ikun.model.ir.scalars import F32
 
 RESCALED = Rule(
@@ -81,6 +82,13 @@ class RunningMaximum:
         return dict(zip(folds, b.loop("fold", loop)))
 
 
+class Batch(NamedTuple):
+    """Makes one operand of a merged fold from a few elements by plain folds, so that it is repaired once for all."""
+
+    levels: Sequence[Sequence[Node]]  # each may read the folds before it
+    operands: Sequence[Node]
+
+
 @dataclass
 class _Term:
     """What was found on the way down a term."""
@@ -101,6 +109,7 @@ class OnePass:
         self.b, self.var, self._placement, self._substitute = b, var, placement, Substitution(b)
         self.results: dict[Node, Node] = {}
         self.maxima: list[RunningMaximum] = []
+        self.batches: dict[Node, Batch] = {}  # for each fold that repairs as it goes
         self._terms: dict[Node, Node] = {}  # of the given folds that read no other
         self._firings: list[tuple[Rule, frozenset[str], Node, Node]] = []
 
@@ -113,6 +122,8 @@ class OnePass:
     def merged(self) -> dict[Node, Node]:
         """`results`, with each running maximum and its sums as one fold."""
         parts = {old: new for maximum in self.maxima for old, new in maximum.merged().items()}
+        for each in self.maxima:
+            self.batches[parts[each.fold].args[0]] = Batch([[each.fold], each.sums], [each.fold, *each.sums])
         return dict(zip(self.results, replace(self.b, list(self.results.values()), parts)))
 
     def report(self, log: Log) -> None:
@@ -270,9 +281,20 @@ class OnePass:
         steps = (count, prim("add", prim("add", left[1], right[1]), repair), *means)
         elements = (one, zero, *(part for value in values for part in (value, zero)))
         parts = b.loop("fold", Loop(self.var, tuple(left), (zero,) * len(names), steps, tuple(right), elements))
+        self.batches[parts[0].args[0]] = self._moments_of_batch(values)
         places = [2 + 2 * values.index(value) for value, _ in deviations]
         x, y = (prim("add", prim("sub", parts[at], each[1]), parts[at + 1]) for at, each in zip(places, deviations))
         return prim("mul_add", prim("mul", parts[0], x), y, parts[1])
+
+    def _moments_of_batch(self, values: Sequence[Node]) -> Batch:
+        prim, count = self.b.prim, self._fold("add", self.b.const(1, values[0].dtype), "count")
+        sums = [self._fold("add", value, "sum") for value in values]
+        origins = [_named(prim("truediv", total, count), "batch_mean") for total in sums]
+        gaps = [_named(prim("sub", value, origin), "gap") for value, origin in zip(values, origins)]
+        squares = self._fold("add", self.b.make("mul", (gaps[0], gaps[-1]), SUMMED, count.dtype), "squares")
+        rests = [self._fold("add", gap, "rest") for gap in gaps]
+        means = (part for origin, rest in zip(origins, rests) for part in (origin, prim("truediv", rest, count)))
+        return Batch([[count, *sums], [squares, *rests]], [count, squares, *means])
 
 
 def in_one_pass(

@@ -4,8 +4,10 @@ import math
 
 from ikun.lowering.analysis.forms import is_rounded
 from ikun.lowering.analysis.offsets import divided, exactly_over
+from ikun.lowering.analysis.placement import checks
 from ikun.lowering.analysis.ranges import OPPOSITE
 from ikun.lowering.array.rewrite import Rewriter, Rules
+from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import MATHS, PRIMITIVES, Node, Table, cast_target
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I64
@@ -94,13 +96,13 @@ def _empty_fold(rw: Rewriter, node: Node) -> Node | None:
 @ALGEBRA.on("add sub mul truediv div floordiv quotient bit_or bit_xor shl shr and or", "neutral operand")
 def _neutral_operand(rw: Rewriter, node: Node) -> Node | None:
     """`x * 1` is `x`; so is `x + 0` for integers, but not for floats, where it turns -0 into 0."""
-    neutral = int(node.op in ("mul", "truediv", "div", "floordiv", "quotient", "and"))
+    unit = int(node.op in ("mul", "truediv", "div", "floordiv", "quotient", "and"))
     if node.dtype.is_float and node.op not in ("mul", "truediv"):
         return None
     left, right = node.args
-    if is_const(right, neutral):
+    if is_const(right, unit):
         return left
-    return right if is_const(left, neutral) and node.op in ("add", "mul", "bit_or", "bit_xor", "and", "or") else None
+    return right if is_const(left, unit) and node.op in ("add", "mul", "bit_or", "bit_xor", "and", "or") else None
 
 
 @ALGEBRA.on("mul bit_and and or", "absorbing operand")
@@ -156,6 +158,31 @@ def _cast_of_widening(rw: Rewriter, node: Node) -> Node | None:
     source = middle.args[0]
     fits = middle.dtype.lowest <= source.dtype.lowest and source.dtype.highest <= middle.dtype.highest
     return rw.b.cast(source, node.dtype) if fits and not source.dtype.is_float else None
+
+
+@ALGEBRA.on("guard", "checked already")
+def _checked_already(rw: Rewriter, node: Node) -> Node | None:
+    """A check that has just been made need not be made again in one arm of a choice."""
+    ok, choice = node.args
+    if choice.op != "if" or choice.dtype is not BOOL or choice.args[0].fallible:
+        return None
+    return ok if {rw.b.true, *checks(ok)}.issuperset(choice.args[1:]) else None
+
+
+@ALGEBRA.on("index", "exclusive scan")
+def _exclusive_scan(rw: Rewriter, node: Node) -> Node | None:
+    """A scan that is read one place back is the scan of its elements moved one place on, and so need not be stored."""
+    b, (scan, at) = rw.b, node.args
+    if scan.op != "prefix" or scan.args[2].depth or not rw.placement.safe(scan):
+        return None
+    (own, init, element), place = scan.args, rw.ranges.form(at) + 1
+    var = next(iter(place.atoms), own)
+    if place != Polynomial.atom(var) or var.op != "var" or var.extent is not own.extent or var in scan.free:
+        return None
+    later = b.var(own.extent)
+    moved = rw.substitute(element, {own: b.prim("max", b.prim("sub", later, b.const(1)), b.zero)})
+    taken = b.prim("select", b.prim("lt", b.zero, later), moved, neutral(b, scan.attr, init))
+    return b.index(b.prefix(scan.attr, later, init, taken), var)
 
 
 @ALGEBRA.on(_ARITHMETIC, "collect terms")

@@ -74,6 +74,27 @@ def test_more_leading_axes_cost_no_more_launches():
     assert len(launches(subject(KERNELS["norm backward"]), **LARGE)) == len(launches(two, **LARGE)) == 2
 
 
+def test_a_bias_gradient_goes_with_the_norms_own():
+    both = subject(KERNELS["norm backward"] | {"db": "sum(dy, (0, 1))"})
+    assert len(launches(both, **LARGE)) == 2
+    assert_accurate(both, {"b": 2, "s": 19, "c": 36}, devices=["cuda-sim"])
+
+
+def test_an_exclusive_scan_is_not_stored():
+    shifted = subject({"out": "map(lambda row: concat(full(1, 0.0), cumsum(row)[:-1]), a)"})
+    assert len(launches(shifted, **LARGE)) == 1
+    agrees(shifted, {"s": 3, "c": 1}, {"s": 2, "c": 133})
+
+
+def test_updates_of_one_element_that_follow_one_another_are_one_atomic():
+    update = node("StateUpdate", text("g[at]"), text("v"), combine="add")
+    segments = subject({"out": node("WithConstraint", update, node("AtomicConstraint"))})
+    assert schedules(segments, s=1 << 20, c=1 << 20) == ["joined updates"]
+    for count in (5, 4099):
+        at = np.sort(np.random.default_rng(0).integers(0, 20_000, count, np.int32)) // 50 * 50
+        assert_accurate(segments, {"s": count, "c": 20_000, "at": at}, devices=DEVICES)
+
+
 def test_a_product_that_is_an_output_and_summed_is_computed_once():
     assert work({"product": "a @ w", "total": "sum(a @ w, 1)"}).operations < 1.2 * work({"product": "a @ w"}).operations
 

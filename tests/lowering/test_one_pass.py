@@ -1,5 +1,7 @@
 """Folds that read folds become independent, and give what the plain form gives."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,9 @@ from ikun.lowering.pipeline import lower
 from ikun.model.elaborate import elaborate
 from ikun.model.evaluate import evaluate
 from ikun.model.ir.node import walk
-from tests.lowering.kit import graph
+from ikun.runtime import build
+from tests.accuracy import assert_accurate
+from tests.lowering.kit import DEVICES, graph, schedules
 
 MERGED = {
     "softmax": "softmax(30 * x)",
@@ -70,6 +74,27 @@ def test_one_pass_agrees_with_the_plain_form(text):
             given = {each.name: given[each.name] for each in plain.inputs}
             got, want = (evaluate(program, given)["out"] for program in (merged, plain))
             np.testing.assert_allclose(got, want, 2e-3, 2e-3 if "f16" in text else 1e-4)
+
+
+@pytest.mark.parametrize("text", ["softmax", "by logsumexp", "layer norm", "covariance", "factor"])
+@pytest.mark.sweep
+def test_a_whole_vector_is_folded_in_one_launch_and_keeps_its_infinities(text):
+    subject = graph(MERGED[text], x="f32[n]", y="f32[n]")
+    assert schedules(subject, n=1 << 24)[0] == "whole array, one pass"
+    kernel, reference = (build(subject, on=device) for device in ("cuda-sim", "reference"))
+    with np.errstate(all="ignore"):
+        for x, y in rows(MERGED[text]):
+            given = {"x": np.float32(x), "y": np.float32(y)}
+            given = {name: given[name] for name in given if re.search(rf"\b{name}\b", MERGED[text])}
+            np.testing.assert_allclose(kernel(**given)["out"], reference(**given)["out"], 2e-3, 1e-4)
+
+
+@pytest.mark.parametrize("text", ["(x - x.mean(0)) / x.std(0)", "softmax(x, 0)"])
+def test_long_columns_are_read_once_for_their_folds(text):
+    subject = graph(text, x="f32[r, c]")
+    assert schedules(subject, r=1 << 20, c=64) == ["streamed columns, one pass", "map"]
+    x = np.random.default_rng(0).standard_normal((4099, 12), np.float32) + np.float32(1000)
+    assert_accurate(subject, {"r": 4099, "c": 12, "x": x}, {"r": 2051, "c": 3}, devices=DEVICES)
 
 
 def test_a_sum_of_nothing_is_zero_whatever_its_factor():

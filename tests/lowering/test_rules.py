@@ -33,6 +33,8 @@ CASES = {
     "needless choice": "map(lambda v: v if v > 0 else v, x)",
     "rounded already": "f16(-f16(x))",
     "cast of a widening": "f32(i32(b))",
+    "exclusive scan": "tabulate(lambda i: cumsum(x)[i - 1] if i > 0 else 7.0, n) + get_or(cumprod(x), 1, iota(n) - 1)",
+    "checked already": "logsumexp(x)",
     "collect terms": "iota(n) + 1 - 1",
     "divide once": "tabulate(lambda i: i32(i // 3 // 5), n)",
     "exact reciprocal": "x / 4",

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import access_bytes, is_element, operations
 from ikun.lowering.analysis.forms import (
+    SHORT_LOOP,
     Known,
     evaluated,
     is_long,
@@ -29,8 +30,8 @@ from ikun.lowering.analysis.forms import (
 from ikun.lowering.analysis.offsets import flat_offset, stride, unflatten, volume
 from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.array.demand import demand
-from ikun.lowering.array.one_pass import OnePass, RunningMaximum
-from ikun.lowering.array.rewrite import replace, replaced
+from ikun.lowering.array.one_pass import OnePass
+from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.schedule.analysis.domain import Domain, flat_indices, opened
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
@@ -132,35 +133,47 @@ class Pass(NamedTuple):
 class Rows(Domain):
     """`elements` are those of `scalars`: the outputs that have one value for a row."""
 
-    def __init__(self, job: Job, loops: Sequence[Loops], whole: Sequence[Node] | None = None) -> None:
-        """`loops` are those of the job's writes, or none if there is one row; then `whole` are its folds."""
+    def __init__(
+        self, job: Job, loops: Sequence[Loops], whole: Sequence[Node] = (), short_axis: int | None = None
+    ) -> None:
+        """`loops` are those of the job's writes, or none if there is one row; then `whole` are its folds.
+
+        With a `short_axis`, all the others pick a row, whatever the loops.
+        """
         self.host = host = job.host
         leader = next((each for each in loops if each.long), None) or next(
             (each for each in loops if each.outermost), None
         )
-        self.job, self.extents, host.b.origins = job, leader.row_shape if leader else (), job.origins
+        axes = (
+            [(each if each.long or (each.outermost and not leader.long) else leader).row_axes for each in loops]
+            if leader
+            else [()] * len(job.writes)
+        )
+        self.extents = leader.row_shape if leader else ()
+        if short_axis is not None:
+            shape = job.writes[0].node.shape
+            axes = [tuple(at for at in range(len(shape)) if at != short_axis)] * len(loops)
+            self.extents = shape[:short_axis] + shape[short_axis + 1 :]
+        self.job, host.b.origins = job, job.origins
         self.var, self.indices = flat_indices(host, self.extents)
         self.count = host.count(self.extents)
+        self.var.extent.label = self.var.extent.label or "rows" * (
+            len(self.extents) > 1 and self.var.extent.op == "mul"
+        )
         self._columns: dict[Node, Node] = {}
         self.scalars: list[Output] = []
         self.vectors: dict[Node, list[Output]] = defaultdict(list)  # by their column's variable
         down = [write for write, own in zip(job.writes, loops) if leader and crosses(leader, own)]
-        for at, write in enumerate(job.writes):
+        for write, row_axes in zip(job.writes, axes):
             if write not in down:
-                self._place(
-                    write,
-                    (loops[at] if loops[at].long or (loops[at].outermost and not leader.long) else leader).row_axes
-                    if leader
-                    else (),
-                )
+                self._place(write, row_axes)
         self.down = Domain(job._replace(writes=down)) if down else None
         self.crossed: list[Node] = []  # what each fold down the columns takes from a row
         if self.down:
             column = {self.down.var: self.column(self.down.var.extent)}
             self.crossed = [host.substitute(f.args[2], {f.args[0]: self.var, **column}) for f in self.down.folds]
-        self._forced = list(whole or ())
+        self._forced = list(whole)
         self.one_pass: OnePass | None = None
-        self.maxima: dict[Node, RunningMaximum] = {}  # for each fold that rescales its sums: the plain folds behind it
         self._merged = set[Node]()  # the folds that `in_one_pass` made
         self._find_folds()
         self._skip_unneeded_rounds()
@@ -176,6 +189,7 @@ class Rows(Domain):
 
     def column(self, extent: Node) -> Node:
         """One variable for all passes over that extent, so that they share their nodes."""
+        extent.label = extent.label or "length" * (extent.op == "mul")
         return self._columns.get(extent) or self._columns.setdefault(extent, self.host.b.var(extent))
 
     def _find_folds(self) -> None:
@@ -238,11 +252,15 @@ class Rows(Domain):
             return None
         if not (found := OnePass.of(b, self.host.placement, self.folds)):
             return None
-        other, parts = copy(self), {old: new for each in found.maxima for old, new in each.merged().items()}
-        other.one_pass, other.maxima = found, {parts[each.fold].args[0]: each for each in found.maxima}
-        other.rewrite(dict(zip(found.results, replace(b, list(found.results.values()), parts))))
+        other = copy(self)
+        other.one_pass = found
+        other.rewrite(found.merged())
         other._merged = set(other.folds) - set(self.folds)
         return other
+
+    def is_brief(self, var: Node) -> bool:
+        """Whether a pass over `var` is a few values of a short axis, with no long fold to wait for."""
+        return not self.folds and var.extent.op == "const" and var.extent.attr <= SHORT_LOOP
 
     def commutes(self, each: Pass) -> bool:
         """Whether its folds may take their elements in any order."""
@@ -323,7 +341,7 @@ def row_values(placement: Placement, each: Pass, known: Known, with_indices: boo
             harmless.add(node)
         if (
             operations(node) > 1
-            or node.op in ("quotient", "remainder")
+            or node.op in ("quotient", "remainder", "truediv")
             or is_loop(node)
             or not costly.isdisjoint(node.args)
         ):

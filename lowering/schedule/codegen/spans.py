@@ -101,8 +101,9 @@ class Spans:
         width: int,
         dense: bool,
         phase: Polynomial = _ZERO,
+        around: frozenset[Node] = frozenset(),
     ) -> None:
-        """A vector starts where `phase + var` is a multiple of the width."""
+        """A vector starts where `phase + var` is a multiple of the width. Unrolled loops `around` it share spans."""
         self.host, self.var, self.width, self.phase = host, var, width, phase
         self._roots, self._is_given, self._dense = roots, is_given, dense
         self._multiples: dict[frozenset[Node], int] = {}  # products of sizes, and what must divide each
@@ -113,7 +114,7 @@ class Spans:
             offset, buffer = flat_offset(host.b, *subscripts(load)), host.where(subscripts(load)[0]).buffer
             near = {
                 var
-                for var in unrolled
+                for var in unrolled | (around & load.free)
                 if abs(offset.split(var)[0].value or _LONGEST_SPAN) * var.extent.attr <= _LONGEST_SPAN
             }
             others = (offset - _terms(offset, near.__contains__)).atoms

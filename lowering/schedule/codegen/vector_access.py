@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 
 from ikun.lowering.analysis.cost import is_element
-from ikun.lowering.analysis.forms import evaluated, is_long, is_loop, is_straight, within
+from ikun.lowering.analysis.forms import Known, evaluated, is_long, is_loop, is_straight, within
 from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
@@ -14,6 +14,7 @@ from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.spans import WIDTHS, Span, Spans, period, vector_width
+from ikun.lowering.target import VECTOR_BYTES
 from ikun.model.ir.node import Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import U8, U32
@@ -22,22 +23,27 @@ Packs = Mapping[Node, Value]
 """For each load that is made in wide accesses, the local array that holds its span."""
 
 _WIDEST_STRIDE = 4
+_WIDEST_SPAN = 4 * VECTOR_BYTES  # of one thread. With more, a warp's access touches too many lines of the cache
 
 
 def natural_width(host: PlanBuilder, passes: Iterable[tuple[Node, Sequence[Node]]], writes: Iterable[Write]) -> int:
     """For passes that each evaluate some roots along a variable, and then make those writes."""
-    buffers, least = [write.target.buffer for write in writes], 1
+    buffers, least, most = [write.target.buffer for write in writes], 1, WIDTHS[-1]
     for var, roots in passes:
         nodes = evaluated(host.placement, roots, lambda node: var not in node.free)  # noqa: B023
         for node in within(host.placement, (each for each in nodes if not is_long(each))):
             if is_element(node) and (stored := host.stored(subscripts(node)[0])):
                 is_packed = period(at := node.args[1]) and at.op in ("quotient", "shr")
-                if not is_packed and abs(stride(host.b, node, var) or 0) in range(1, _WIDEST_STRIDE + 1):
+                step = 0 if is_packed else abs(stride(host.b, node, var) or 0)
+                is_in_every_round = all(root.free <= node.free for root in roots) and not any(map(is_long, nodes))
+                if step > 1 and step * node.dtype.bytes <= _WIDEST_SPAN and is_in_every_round:
+                    most = min(most, max(_WIDEST_SPAN >> (step * node.dtype.bytes - 1).bit_length(), 2))
+                if 0 < step <= _WIDEST_STRIDE:
                     buffers.append(stored.buffer)
                 # Fields that are packed into a word are unpacked by constant shifts if a thread has the whole word.
                 elif is_packed and node.dtype.is_integer and period(at) <= WIDTHS[-1]:
                     least = max(least, period(at))
-    return vector_width([host.buffers[buffer].element.bytes for buffer in buffers], least)
+    return min(vector_width([host.buffers[buffer].element.bytes for buffer in buffers], least), most)
 
 
 def choose_width(job: Job, strips: Iterable["Strip"], writes: Iterable[Write] = ()) -> int:
@@ -116,13 +122,21 @@ class Strip:
             packs |= dict.fromkeys(span.picks, array)
         return packs
 
-    def fetch(self, first: Value, packs: Packs | None = None, slot: Operand = 0, count: Value | None = None) -> Packs:
+    def fetch(
+        self,
+        first: Value,
+        packs: Packs | None = None,
+        slot: Operand = 0,
+        count: Value | None = None,
+        only: Known = bool,
+    ) -> Packs:
         """Loads the strip that starts at `first`, or only `count` elements of it."""
         k, code, packs = self.k, self.code, self.declare() if packs is None else packs
         origins = k.origins
         with code.scope({self.var: first, **self._divisions(first)}):
             for span in self.spans.found:
-                load = next(iter(span.picks))
+                if not only(load := next(iter(span.picks))):
+                    continue
                 k.origins = load.origins
                 with ExitStack() as guards:
                     for var, name in zip(span.rounds, "pqrs" * len(span.rounds)):
@@ -134,12 +148,14 @@ class Strip:
         k.origins = origins
         return packs
 
-    def prefetch(self, strips: Operand, each_strip: Callable[[], AbstractContextManager[tuple[Value, Value]]]) -> Packs:
+    def prefetch(
+        self, strips: Operand, each_strip: Callable[[], AbstractContextManager[tuple[Value, Value]]], only: Known = bool
+    ) -> Packs:
         """Makes all the loads of several strips before any is used, so that they are in flight together.
 
         `each_strip` loops over the strips, and yields each one's first index and its slot.
         """
-        k, packs, gathered = self.k, self.declare(strips), self.spans.gathered()
+        k, packs, gathered = self.k, self.declare(strips), filter(only, self.spans.gathered())
         others = {}
         for load in gathered:
             buffer = self.host.where(subscripts(load)[0]).buffer
@@ -148,7 +164,7 @@ class Strip:
             others[load] = k.local(dtype, k.mul(strips, self.lanes_count), f"{buffer}_pack")
         if packs or others:
             with each_strip() as (first, slot):
-                self.fetch(first, packs, slot)
+                self.fetch(first, packs, slot, only=only)
                 with self.lanes(first, packs, slot) if others else nullcontext(slot) as place:
                     for load, array in others.items():
                         k.store(array, place, self.code.value(load))

@@ -96,4 +96,5 @@ def candidates_for(nest: Nest) -> tuple[list[Candidate], dict[str, str]]:
 
 def whole_array(job: Job, folds: Sequence[Node] = ()) -> None:
     """Plans folds of whole arrays, the maps beside them, and what is computed from them."""
-    choose(job, [*RowLayouts(Rows(job, [], folds)).along(), thread_per_row(job, 0)], ordered=True)
+    rows = Rows(job, [], folds)
+    choose(job, [*RowLayouts((folds and rows.in_one_pass()) or rows).along(), thread_per_row(job, 0)], ordered=True)

@@ -10,11 +10,13 @@
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
-from ikun.lowering.analysis.forms import SHORT_LOOP, is_long_fold, is_loop
-from ikun.lowering.analysis.offsets import unflatten, volume
+from ikun.lowering.analysis.forms import is_long_fold, is_loop
+from ikun.lowering.analysis.offsets import stride, unflatten, volume
+from ikun.lowering.analysis.placement import Need
 from ikun.lowering.choice.layout import Layout, Level
 from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
 from ikun.lowering.kernel.ir import Value
@@ -28,7 +30,7 @@ from ikun.lowering.schedule.codegen.spans import Spans
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.vector_access import Packs, Sink, Strip
 from ikun.lowering.schedule.gpu.split_reduction import Partials, Relay
-from ikun.lowering.schedule.gpu.threads import THREADS, Threads, stride_over, strided
+from ikun.lowering.schedule.gpu.threads import THREADS, Threads, between_ends, stride_over, strided
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
@@ -39,6 +41,19 @@ MOST_LANES = 512
 STAGE_ELEMENTS = 4096
 UNROLL = 4  # loads in flight, for a thread that streams a row
 _ZERO = Polynomial.constant(0)
+
+
+class _Vector(NamedTuple):
+    first: Value
+    packs: Packs
+    slot: Operand = 0  # its place in `packs`, and among the row's registers
+
+
+Vectors = Callable[[], AbstractContextManager[_Vector]]
+"""Loops over those that a thread has loaded together."""
+
+Take = Callable[[Value, bool], None]
+"""Uses an element, given its place among the row's registers and whether it comes after all that were taken."""
 
 
 class Reduction(ThreadCodegen):
@@ -105,6 +120,7 @@ class Reduction(ThreadCodegen):
                 count = k.mul(self.threads.parts(COLUMN, Level.REGISTER), self._width)
                 self._cache = RegisterCache(self, self._later[0].var, count)
             if self._has_one_row:
+                self.evaluate(rows.indices)
                 loops = [node for node in rows.nodes if is_loop(node) and not node.shape]
                 self.evaluate(
                     [*filter(rows.is_sure, [*loops, *self._stages]), *([] if rows.is_uniform else rows.elements)]
@@ -115,7 +131,9 @@ class Reduction(ThreadCodegen):
                 self._write_scalars()
                 for each in list(self._later):
                     if not each.folds and each.outputs is not self._beside:
-                        self._sweep(each)
+                        k.origins = rows.job.origins
+                        is_crossed = bool(rows.down) and rows.crossed[0] in each.roots
+                        self._sweep(each, self._fold_down if is_crossed else lambda *_: None)
 
     @property
     def _width(self) -> Value:
@@ -148,9 +166,12 @@ class Reduction(ThreadCodegen):
             with self._each_row() as own:
                 together.store(totals, own, together.neutral())
 
+        def take(_: Value, in_order: bool) -> None:
+            together.accumulate(totals, together.element(), self._own, in_order)
+
         def sweep() -> None:
             with self.invariants(folds) if self._has_one_row and not (self._is_held or self._beside) else nullcontext():
-                self._sweep(each, together, totals)
+                self._sweep(each, take, partial(self._fold_at_once, together, totals))
 
         if self._relay:
             self._relay.fold(together, totals, self._first, sweep)
@@ -212,6 +233,11 @@ class Reduction(ThreadCodegen):
         ):
             self._partials.store(k.add(first, v), folds.load(totals, k.add(slot, v)), group)
 
+    def _fold_down(self, place: Value, _: bool) -> None:
+        self.evaluate(self.rows.crossed)
+        values = [self.k.cast(self.raw(node), part.dtype) for node, part in zip(self.rows.crossed, self._down.parts)]
+        self._down.accumulate(self._column_totals, values, place)
+
     def _write_scalars(self) -> None:
         k, rows = self.k, self.rows
         if not rows.scalars:
@@ -222,9 +248,8 @@ class Reduction(ThreadCodegen):
                 with self._each_row() as own, self.when(own and k.prim("lt", k.add(self._first, own), self._row_count)):
                     self.write_all(writes, rows.elements, k.add(self._first, own or 0))
             else:
-                self._one_vector(
-                    self._strip(Pass(rows.var, rows.elements, (), rows.scalars)), self._first, rows.scalars
-                )
+                strip = self._strip(Pass(rows.var, rows.elements, (), rows.scalars))
+                self._one_vector(strip, _Vector(self._first, strip.fetch(self._first)), rows.scalars)
         self._cooperating = True
 
     def _strip(self, each: Pass) -> Strip:
@@ -233,54 +258,42 @@ class Reduction(ThreadCodegen):
         given = {*self.readers, *(self._cache.arrays if self._cache else ())}
         width = width if not self.along or rows.length(var) is not None else 1
         strip = Strip(self, var, each.roots, given)
-        phase = peeled_phase(rows, each, width) if self.along and not self._is_chunked else None
+        phase = peeled_phase(rows, each, width) if self.along and not self._is_held else None
         roots = each.roots if width > 1 or self._is_chunked else []
-        spans = Spans(self.host, var, roots, given.__contains__, width, width > 1, phase or _ZERO)
+        around = frozenset([each.var] if not self.along and rows.is_brief(each.var) else [])
+        spans = Spans(self.host, var, roots, given.__contains__, width, width > 1, phase or _ZERO, around)
         self._scattered = [out.write for out in each.outputs if not spans.contiguous(out.write.node, out.indices)]
         strip.use(spans)
         if phase is None:
             strip.require_whole()
         return strip
 
-    def _sweep(
-        self, each: Pass, folds: Folds | None = None, totals: Sequence[Value] = (), stage: Value | None = None
-    ) -> None:
-        """One pass over the row."""
-        k, rows, cache, var, self._cooperating = self.k, self.rows, self._cache, each.var, False
+    def _sweep(self, each: Pass, take: Take, at_once: Callable[[Strip, Vectors], bool] | None = None) -> None:
+        """One pass over the row. `at_once` may take the vectors that were loaded together, and says whether it did."""
+        k, rows, var, self._cooperating = self.k, self.rows, each.var, False
         self._folded.update(each.folds)
         self._later = [
             other
             for other in self._later
             if (not self._folded.issuperset(other.folds) if other.folds else other.outputs is not each.outputs)
         ]
-        k.origins = k.origins if folds else rows.job.origins
         self._hoist(each)
         strip, in_order = self._strip(each), not rows.commutes(each)
-        is_crossed = bool(rows.down) and not folds and rows.crossed[0] in each.roots
 
-        def element(place: Value, is_in_order: bool = True) -> None:
-            if folds:
-                folds.accumulate(list(totals), folds.element(), self._own, is_in_order)
-            if stage:
-                k.store(stage, self.index(var), self.raw(each.roots[0]))
-            if is_crossed:
-                self.evaluate(rows.crossed)
-                values = [k.cast(self.raw(node), part.dtype) for node, part in zip(rows.crossed, self._down.parts)]
-                self._down.accumulate(self._column_totals, values, place)
+        def use(vectors: Vectors) -> None:
+            if not (at_once and not each.outputs and at_once(strip, vectors)):
+                with vectors() as vector:
+                    self._one_vector(strip, vector, each.outputs, take)
 
-        def step(index: Value, packs: Packs | None = None, slot: Operand = 0) -> None:
+        def step(index: Value) -> None:
             with self._each_row() if self.along else self.scope({var: index}):
                 first = index if self.along else self._first
-                is_plain = folds and self.along and not each.outputs and not self._is_chunked
-                fetched = strip.fetch(first) if packs is None else packs
-                if is_plain and strip.width > 1 and not rows.maxima.keys().isdisjoint(folds.nodes):  # type: ignore[union-attr]
-                    self._fold_by_vectors(strip, folds, list(totals), first, fetched)  # type: ignore[arg-type]
-                elif not (is_plain and strip.fold_bytes(folds, list(totals), self._own, fetched)):  # type: ignore[arg-type]
-                    self._one_vector(strip, first, each.outputs, fetched, 0 if packs is None else slot, slot, element)
+                vector = _Vector(first, strip.fetch(first))
+                use(lambda: nullcontext(vector))
 
         def one(at: Value) -> None:
             with self._each_row():
-                element(at, in_order)
+                take(at, in_order)
                 for write, indices, value in each.outputs:
                     target = self.stored(write.target, write.node.shape, write=True)
                     k.store(target.pointer, self.offset(write.node, indices), self.raw(value), target.field)
@@ -288,94 +301,104 @@ class Reduction(ThreadCodegen):
         count = self.index(var.extent) if k.narrowing.extent_fits(var.extent) else self.value(var.extent)
         if not self.along:
             strip.divide_once(self._first)
-        unroll: Unroll = rows.job.hint("unrolled", range(1, 65)) if not self._is_chunked else None
-        is_brief = not rows.folds and var.extent.op == "const" and var.extent.attr <= SHORT_LOOP and not self.along
-        unroll = (
-            unroll
-            or ("full" if is_brief else None)
-            or (UNROLL if strip.is_light and self._has_one_row | (not self.along) else None)
-        )
         worker = k.add(k.mul(self.threads.digit(COLUMN, Level.BLOCK_Y), self.lanes), self.lane)
         workers = k.mul(self.threads.parts(COLUMN, Level.BLOCK_Y), self.lanes)
-        if self._is_chunked:
-            with (
-                nullcontext(0)
-                if cache
-                else k.loop("start", k.const(0, scalar_of(count)), count, self.threads.step(COLUMN)) as start
-            ):
-                self._in_chunks(each, strip, count, start, step)
+        if self._is_held:
+            use(self._in_chunks(each, strip, count))
+        elif self._is_chunked:
+            ends = (
+                between_ends(strip, worker, workers, in_order, one) if self.along else nullcontext((k.const(0), count))
+            )
+            with ends as (head, whole):
+                end = k.add(head, whole, name="end")
+                stop = k.prim("sub", end, self.threads.first(COLUMN), name="stop")  # so that a first chunk is inside
+                with k.loop("start", k.cast(head, scalar_of(count)), stop, self.threads.step(COLUMN)) as start:
+                    use(self._in_chunks(each, strip, end, start))
         elif self.along:
-            stride_over(strip, worker, workers, in_order, unroll, step, one)
+            stride_over(strip, worker, workers, in_order, self._unrolling(strip, var), step, one)
         else:
+            unroll = self._unrolling(strip, var)
             with strided(k, "k", count, worker, workers, in_order=in_order, unroll=unroll) as at:
                 step(at)
         self._cooperating = True
 
-    def _fold_by_vectors(self, strip: Strip, folds: Folds, totals: Values, first: Value, packs: Packs) -> None:
-        """Takes a vector's own maximum and its sums about that, so that the totals are rescaled once for all of it."""
-        values = []
-        with self.scope():
-            for node in folds.nodes:
-                running = self.rows.maxima.get(node)
-                for plain in [[running.fold], running.sums] if running else [[node]]:
-                    own = Folds(self, plain, strip.var)
-                    total = own.variables(name="vector_{}")
-                    with strip.lanes(first, packs):
-                        own.accumulate(total, own.element())
-                    values += own.load(total)
-                    own.define(own.load(total))
-                values += [self.k.const(True, BOOL)] * bool(running)
-        folds.accumulate(totals, values, self._own)
+    def _unrolling(self, strip: Strip, var: Node) -> Unroll:
+        if asked := self.rows.job.hint("unrolled", range(1, 65)):
+            return asked
+        if not self.along and self.rows.is_brief(var):
+            return "full"
+        return UNROLL if strip.is_light and (self._has_one_row or not self.along) else None
 
-    def _in_chunks(
-        self,
-        each: Pass,
-        strip: Strip,
-        count: Value,
-        start: Operand,
-        step: Callable[[Value, Packs | None, Operand], None],
-    ) -> None:
+    def _fold_at_once(self, folds: Folds, totals: Values, strip: Strip, vectors: Vectors) -> bool:
+        batches = self.rows.one_pass.batches if self.rows.one_pass else {}
+        if batches.keys().isdisjoint(folds.nodes) or not self._is_chunked:
+            if self._is_chunked or not self.along:
+                return False
+            with vectors() as vector:
+                return strip.fold_bytes(folds, totals, self._own, vector.packs)
+        operands: Values = []
+        with self._each_row(), self.scope():
+            for node in folds.nodes:
+                if batch := batches.get(node):
+                    for level in batch.levels:
+                        self._fold_batch(level, folds.var, strip, vectors)
+                    operands += [*map(self.value, batch.operands), self.k.const(True, BOOL)]
+                else:
+                    operands += self._fold_batch([node], folds.var, strip, vectors)
+            folds.accumulate(totals, operands, self._own)
+        return True
+
+    def _fold_batch(self, nodes: Sequence[Node], var: Node, strip: Strip, vectors: Vectors) -> Values:
+        captured = (each for node in nodes for each in self.placement.body(node).captured.items())
+        self.evaluate(node for node, need in captured if need is Need.ALWAYS and not node.shape)
+        folds = Folds(self, nodes, var)
+        total = folds.variables(name="batch_{}")
+        with vectors() as (first, packs, slot):
+            # Across rows, a vector has one element of the row that is bound.
+            own = partial(strip.readers, packs, slot, self._own or self.k.const(0))
+            with strip.lanes(first, packs, slot) if self.along else self.reading(own()):
+                folds.accumulate(total, folds.element())
+        folds.define(folds.load(total))
+        return folds.load(total)
+
+    def _in_chunks(self, each: Pass, strip: Strip, count: Value, start: Operand = 0) -> Vectors:
+        """Loads a thread's chunks before any is used."""
+
         @contextmanager
         def each_strip() -> Iterator[tuple[Value, Value]]:
             with self._chunks(count, start) as (index, slot), self.scope({} if self.along else {each.var: index}):
                 yield index if self.along else self._first, slot
 
-        # What all rows read is in the cache, and is not worth the registers.
-        is_far = any(self.rows.var in load.free for load in [*strip.loads, *strip.spans.gathered()])
-        packs = strip.prefetch(self.threads.parts(COLUMN, Level.REGISTER), each_strip) if is_far else None
+        def is_far(load: Node) -> bool:
+            """What many rows read is in the cache. Waiting for it among the other loads would hold those up."""
+            return not self.rows.extents or stride(self.host.b, load, self.rows.var) != 0
+
+        @contextmanager
+        def vectors() -> Iterator[_Vector]:
+            with each_strip() as (first, slot):
+                strip.fetch(first, packs, slot, only=lambda load: not is_far(load))
+                yield _Vector(first, packs, slot)
+
+        packs = strip.prefetch(self.threads.parts(COLUMN, Level.REGISTER), each_strip, is_far)
         if self._cache:
-            whole = {
-                load: array for load, array in (packs or {}).items() if load in strip.vectors or load not in strip.loads
-            }
+            whole = {load: array for load, array in packs.items() if load in strip.vectors or load not in strip.loads}
             self._cache.plan(each.roots, [root for later in self._later for root in later.roots], whole)
-        with self._chunks(count, start) as (index, slot):
-            step(index, packs, slot)
+        return vectors
 
     @contextmanager
     def _chunks(self, count: Value, start: Operand = 0) -> Iterator[tuple[Value, Value]]:
         with self.threads.chunks(COLUMN, "j", start) as (index, slot), self.when(self.k.prim("lt", index, count)):
             yield index, slot
 
-    def _one_vector(
-        self,
-        strip: Strip,
-        first: Value,
-        outputs: Sequence[Output],
-        packs: Packs | None = None,
-        slot: Operand = 0,
-        held: Operand = 0,
-        element: Callable[[Value], None] | None = None,
-    ) -> None:
-        """Goes through one vector: `slot` is its place in `packs`, and `held` that among the row's registers."""
-        k, outer, cache = self.k, self._own, self._cache if element else None
-        packs = strip.fetch(first) if packs is None else packs
+    def _one_vector(self, strip: Strip, vector: _Vector, outputs: Sequence[Output], take: Take | None = None) -> None:
+        (first, packs, slot), k, outer, cache = vector, self.k, self._own, self._cache if take else None
         alike = {(out.write.node.shape, out.indices): out for out in outputs}
         groups = [[out for out in outputs if (out.write.node.shape, out.indices) == key] for key in alike]
         sinks = [Sink(strip, [out.write for out in group], self._scattered) for group in groups]
         with self.scope({strip.var: first}):
             starts = [self.offset(out.write.node, out.indices) for out in alike.values()]
         with strip.lanes(first, packs, slot):
-            place = k.add(held, strip.lane)
+            place = k.add(slot, strip.lane)
             self._own = outer if self.along or self._has_one_row else strip.lane
             if cache:
                 cache.recall(place)
@@ -385,8 +408,8 @@ class Reduction(ThreadCodegen):
                     self.offset(group[0].write.node, group[0].indices) if group[0].write in self._scattered else None
                 )
                 sink.put(start, strip.lane, [self.raw(out.element) for out in group], apart)
-            if element:
-                element(place)
+            if take:
+                take(place, True)
             if cache:
                 cache.keep(place)
         self._own = outer
@@ -424,7 +447,8 @@ class Reduction(ThreadCodegen):
         b, k = self.host.b, self.k
         var = self.rows.column(volume(b, node.shape))
         stage = k.shared(node.dtype.working, STAGE_ELEMENTS // len(self._stages), str(mark.setting or "stage"))
-        self._sweep(Pass(var, [opened(self.host, node, unflatten(b, var, node.shape))]), stage=stage)
+        element = opened(self.host, node, unflatten(b, var, node.shape))
+        self._sweep(Pass(var, [element]), lambda *_: k.store(stage, self.index(var), self.raw(element)))
         k.do("barrier")
         return View(stage, k.const(0))
 

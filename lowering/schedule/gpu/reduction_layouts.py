@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ikun.lowering.analysis import cost
-from ikun.lowering.analysis.forms import Known, evaluated, results_of, within
+from ikun.lowering.analysis.forms import Known, evaluated, is_loop, results_of, within
 from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Axis, Layout, Level
@@ -31,10 +31,11 @@ _SMALL_BLOCK = 128
 _VECTORS = 4  # for each thread of a row: enough loads in flight, and few enough registers
 _MOST_HELD = 64  # registers of a thread that may hold its part of a row
 _TINY = 16  # a run of lanes is too many for such a row
+_CACHED = 1024  # elements of a row
 _REPAIR = 8  # operations for each element, where folds are repaired
 _RAGGED_CHUNKS, _OWN_ROWS = 8, 4
 _FEWEST_ROWS = 16  # for a group that folds down columns: with fewer, its parts are as much memory as its rows
-_SHARED_BYTES = 16 << 10
+_SHARED_BYTES = 24 << 10
 _UNROLLS = range(1, 65)
 
 
@@ -73,20 +74,25 @@ class RowLayouts:
         rows = self.rows
         if not self.is_regular or rows.down or not rows.extents:
             return []
-        if not rows.folds:
-            layout, says = (
-                self._across(1, THREADS, 1, rest=Level.LOOP),
-                "a thread takes a column, whose elements share its short folds",
-            )
-            return [self._candidate("thread per column", [layout], lambda _: says, says)]
         width = self._width(along=False)
+        if not rows.folds:
+            is_plain = not any(map(is_loop, rows.nodes)) and all(rows.is_brief(each.var) for each in self.passes)
+            layouts = [self._across(each, THREADS, 1, rest=Level.LOOP) for each in widths(width if is_plain else 1)]
+            says = "a thread takes whole columns, whose elements share its short folds and its loads"
+            return [self._candidate("thread per column", layouts, lambda _: says, says)]
         carried = sum(each.dtype.working.bytes for fold in rows.folds for each in results_of(self.host.b, fold))
         while width > 1 and THREADS * width * carried > _SHARED_BYTES:
             width //= 2
         return [*self._held_across(width), self._streamed_across(width)]
 
     def streamed(self) -> list[Candidate]:
-        return [self._streamed_along(self._width(along=True)), *self.across()[-1:]]
+        """For rows in one pass. A short row is still in the cache for a second, and needs no repairs."""
+        along, across = self._streamed_along(self._width(along=True)), self.across()[-1:]
+        along.when = h.call("le", _CACHED, self.length)
+        # Columns that are gone over again cannot be split, so they must fill the device by themselves.
+        for each in across if len(self.passes) > 1 else ():
+            each.when = h.call("le", 8 * self.host.target.resident_blocks, self.rows.count)
+        return [along, *across]
 
     def staged(self, stages: Sequence[Node]) -> Candidate:
         width = self._width(along=True)
@@ -190,7 +196,7 @@ class RowLayouts:
                 splits = cost.splits(
                     target, rows.count, MOST_LANES, self.length, max(shortest, MOST_LANES * width * _VECTORS)
                 )
-            layouts = [self._along(each, lanes, (Level.BLOCK_Y, splits)) for each in widths(width)]
+            layouts = [self._along(each, lanes, *self._chunks(each), (Level.BLOCK_Y, splits)) for each in widths(width)]
 
         def says(layout: Layout) -> str:
             what = "a row" if rows.extents else "the array"
@@ -203,6 +209,14 @@ class RowLayouts:
         comment = "the threads along x stream a row" if rows.extents else "each block folds a part"
         comment += "; blocks along y split it" * (splits != 1 and bool(rows.extents))
         return self._candidate("streamed row" if rows.extents else "whole array", layouts, says, comment, tiles=tiles)
+
+    def _chunks(self, width: int) -> list[tuple[Level, h.Expr]]:
+        """The compiler moves no load past the branches of a repair, so a thread makes several before each."""
+        rows = self.rows
+        if not rows.one_pass or not all(map(rows.commutes, self.passes)) or self.job.hints:
+            return []
+        # Moments go over their batch twice, so all of it stays in registers.
+        return [(Level.REGISTER, 8 if width == 1 else 2 if width > 4 and not rows.one_pass.maxima else 4)]
 
     def _several_rows(self, width: int) -> list[Candidate]:
         """What all rows read is then loaded, and converted, once for several."""
@@ -257,16 +271,17 @@ class RowLayouts:
         shortest = max(cost.shortest_share(target, THREADS * width * self._time_of_a_column()), UNROLL)
         strips = h.largest(h.ceil_div(self.rows.count, width), 1)
         wanted = h.call("min", h.ceil_div(target.resident_blocks * THREADS, strips), h.ceil_div(length, shortest))
-        narrowest = h.call("min", h.call("ceil_pow2", strips), WARP)
+        can_split = len(self.passes) == 1 and not self.host.one_launch
+        narrowest = h.call("min", h.call("ceil_pow2", strips), WARP if can_split else max(WARP // width, 8))
         wide = h.largest(h.call("floordiv", THREADS, h.call("ceil_pow2", wanted)), narrowest)
         tall = h.call("floordiv", THREADS, wide)
-        can_split = len(self.passes) == 1 and not self.host.one_launch
         splits = (
             cost.splits(target, h.ceil_div(strips, wide), THREADS, length, h.product(tall, shortest))
             if can_split
             else 1
         )
-        layouts = [self._across(each, wide, tall, (Level.BLOCK_Y, splits), rest=Level.LOOP) for each in widths(width)]
+        more = [*self._chunks(1), (Level.BLOCK_Y, splits)]
+        layouts = [self._across(each, wide, tall, *more, rest=Level.LOOP) for each in widths(width)]
 
         def says(layout: Layout) -> str:
             sharing = h.product(layout.block[1], layout.grid[1])

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import takewhile
 
 from ikun.lowering.analysis import cost
+from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.forms import is_long
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Axis, Layout, Level
@@ -23,7 +24,7 @@ from ikun.lowering.schedule.host.ranking import choose
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.monoids import neutral_value
-from ikun.model.ir.node import Node, Scatter
+from ikun.model.ir.node import Node, Scatter, walk
 
 _CHUNKS = 8  # updates for each thread, whose loads are in flight together
 _UPDATES_FOR_EACH_BIN = 4  # with fewer, clearing and adding up a private bin costs more than it saves
@@ -74,6 +75,12 @@ def scatter(job: Job, node: Node) -> None:
     layout = Layout((Axis.of("update", count, *splits, rest=Level.BLOCK_X),))
     says = "neighbouring threads make neighbouring updates" + ", by atomics on device memory" * update.atomic
     candidates = [Candidate("direct scatter", lambda _: says, [layout], work, partial(_direct, job, node, layout))]
+    if is_plain and update.atomic and update.combine != "set" and _is_by_data(update):
+        runs = Layout(
+            (Axis.of("update", count, (Level.VECTOR, _CHUNKS), (Level.THREAD_X, THREADS), rest=Level.BLOCK_X),)
+        )
+        joined = f"a thread takes {_CHUNKS} consecutive updates, and joins those of one element into one atomic"
+        candidates = [Candidate("joined updates", lambda _: joined, [runs], work, partial(_joined, job, node, runs))]
     if update.atomic and update.combine != "set":
         room, outer = host.target.shared_bytes * 2 // 3 // max(node.dtype.bytes, 4), _own_rows(update)
         bins, updates = host.count(node.shape[outer:]), host.count(var.extent for var in update.vars[outer:])
@@ -99,6 +106,44 @@ def _own_rows(update: Scatter) -> int:
     """How many leading axes are the updates' own variables, so that each of those rows has bins to itself."""
     axes = zip(update.vars[:-1], update.indices, update.base.shape)
     return sum(1 for _ in takewhile(lambda axis: axis[0] is axis[1] and axis[0].extent is axis[2], axes))
+
+
+def _is_by_data(update: Scatter) -> bool:
+    """Whether neighbouring updates go where the data says, and so gain nothing from being made side by side."""
+    last = update.vars[-1]
+    return any(is_element(node) and last in node.free for node in walk(update.indices[-1:], lambda n: last in n.free))
+
+
+def _joined(job: Job, node: Node, layout: Layout) -> None:
+    """Sorted indices, as those of segments are, then take a fraction of the atomics."""
+    updates = _Updates(job, node)
+    k, code, pointer = updates.k, updates.code, updates.target.pointer
+    narrow = Layout(
+        (Axis.of("update", updates.count, (Level.VECTOR, 1), (Level.THREAD_X, THREADS), rest=Level.BLOCK_X),)
+    )
+    threads, strip = Threads(k, [layout, narrow]), Strip(code, updates.var, updates.roots)
+    strip.widen(_CHUNKS)
+    first, count = threads.first(0, name="i"), code.index(updates.var.extent)
+    k.leave_if(k.prim("ge", first, count))
+    place, total = k.variable(k.const(-1, INDEX), "place"), k.variable(k.const(0, updates.dtype), "total")
+
+    def flush() -> None:
+        with k.when(k.prim("ge", k.load(place), 0)):
+            updates.atomic(pointer, k.load(place), k.load(total))
+
+    def join(offset: Value, value: Value) -> None:
+        value = k.cast(value, updates.dtype)
+        with k.when(k.prim("eq", offset, k.load(place))) as otherwise:
+            k.store(total, None, k.prim(updates.combine, k.load(total), value))
+            with k.inside(otherwise):
+                flush()
+                k.store(place, None, offset)
+                k.store(total, None, value)
+
+    with strip.lanes(first, strip.fetch(first, count=k.prim("sub", count, first, name="left")), checked=True):
+        updates.apply(join)
+    flush()
+    k.launch(f"Updates {job.targets}: a thread joins WIDTH consecutive updates where it can.", threads.configs(THREADS))
 
 
 def _direct(job: Job, node: Node, layout: Layout) -> None:

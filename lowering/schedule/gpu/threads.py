@@ -84,7 +84,7 @@ class Threads:
         """Unrolls over this thread's vectors. Yields each one's first index, and where it starts in registers."""
         k, chunks = self.k, self.parts(axis, Level.REGISTER)
         with nullcontext(k.const(0)) if k.number(chunks) else k.loop("chunk", 0, chunks, unroll="full") as chunk:
-            first = k.add(start, self.first(axis, chunk, name), name=name)
+            first = k.add(start, self.first(axis, chunk, name * (k.number(start) == 0)), name=name)
             yield first, k.mul(chunk, k.constant("WIDTH") if self.width > 1 else 1)
 
     @property
@@ -142,6 +142,35 @@ def strided(
         yield at
 
 
+@contextmanager
+def between_ends(
+    strip: Strip, worker: Value, workers: Value, in_order: bool, each_left: Callable[[Value], None]
+) -> Iterator[tuple[Value, Value]]:
+    """Yields where a variable's aligned strips start, and how many elements they have.
+
+    The few elements that fill no such strip are then shared among the workers, one at a time.
+    """
+    k, code, width, extent = strip.k, strip.code, strip.lanes_count, strip.var.extent
+    count, head = code.index(extent) if k.narrowing.extent_fits(extent) else code.value(extent), k.const(0)
+    whole, has_head = count, bool(strip.spans.phase.terms)
+    if has_head:
+        past = k.prim("remainder", code.index(strip.spans.phase.build(code.host.b)), width)
+        head = k.prim("min", k.prim("remainder", k.prim("sub", width, past), width), count, name="head")
+        whole = k.prim("sub", count, head)
+    if has_ends := has_head or not strip.is_whole:
+        whole = k.prim("sub", whole, k.prim("remainder", whole, width), name="whole")
+    yield head, whole
+    if not has_ends:
+        return
+    k.comment("The elements at the ends, which fill no vector.")
+    left = k.prim("sub", count, whole)
+    is_last = k.prim("eq", worker, k.prim("sub", workers, 1)) if in_order else None
+    with k.when(is_last), k.loop("end", 0 if in_order else worker, left, 1 if in_order else workers, 1) as end:
+        at = k.add(end, k.prim("select", k.prim("lt", end, head), 0, whole) if has_head else whole, name="j")
+        with code.scope({strip.var: at}):
+            each_left(at)
+
+
 def stride_over(
     strip: Strip,
     worker: Value,
@@ -151,28 +180,9 @@ def stride_over(
     each_strip: Callable[[Value], None],
     each_left: Callable[[Value], None],
 ) -> None:
-    """Shares a variable's strips among workers. The few elements that fill no aligned strip are given one at a time."""
-    k, code, width, extent = strip.k, strip.code, strip.lanes_count, strip.var.extent
-    count, head = code.index(extent) if k.narrowing.extent_fits(extent) else code.value(extent), k.const(0)
-    whole = count
-    if strip.spans.phase.terms:
-        past = k.prim("remainder", code.index(strip.spans.phase.build(code.host.b)), width)
-        head = k.prim("min", k.prim("remainder", k.prim("sub", width, past), width), count, name="head")
-        whole = k.prim("sub", count, head)
-    if has_ends := bool(strip.spans.phase.terms) or not strip.is_whole:
-        whole = k.prim("sub", whole, k.prim("remainder", whole, width), name="whole")
-    with strided(
-        k, "j", whole, k.cast(worker, scalar_of(count)), workers, width, in_order=in_order, unroll=unroll
-    ) as at:
-        each_strip(k.add(head, at))
-    if not has_ends:
-        return
-    k.comment("The elements at the ends, which fill no vector.")
-    left = k.prim("sub", count, whole)
-    is_last = k.prim("eq", worker, k.prim("sub", workers, 1)) if in_order else None
-    with k.when(is_last), k.loop("end", 0 if in_order else worker, left, 1 if in_order else workers, 1) as end:
-        at = k.add(
-            end, k.prim("select", k.prim("lt", end, head), 0, whole) if strip.spans.phase.terms else whole, name="j"
-        )
-        with code.scope({strip.var: at}):
-            each_left(at)
+    """Shares a variable's strips among workers."""
+    k = strip.k
+    with between_ends(strip, worker, workers, in_order, each_left) as (head, whole):
+        own = k.cast(worker, scalar_of(whole))
+        with strided(k, "j", whole, own, workers, strip.lanes_count, in_order=in_order, unroll=unroll) as at:
+            each_strip(k.add(head, at))

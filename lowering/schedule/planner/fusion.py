@@ -113,16 +113,16 @@ def chained(
     None stands for a map that nothing else reads, and that so need not be stored.
     """
     host, chain = planner.host, dict[Node, Node | None](zip(stored, stored))
-    if host.is_apart or not marks_of(users, stored[0]) or planner.pending(_captured(host, stored[0])):
+    if not marks_of(users, stored[0]) or planner.pending(_captured(host, stored[0])):
         return chain
     leader, later = Loops(host, stored[0]), [node for node in later if node.op == "tabulate" and not host.has(node)]
-    if not _shares_rows(leader):
+    if not _shares_rows(leader) or (host.is_apart and (leader.scratch or not leader.long or not host.target.gpu)):
         return chain
     if leader.scratch:
         folds = _folds_of_scan(planner, stored[0], later, users) if _is_read_by(stored[0], later, users, roots) else {}
         return chain | {stored[0]: None, **folds} if folds else chain
     if not leader.long:
-        return chain | _stencil_over(planner, stored, later, users, roots)
+        return chain | _stencil_over(planner, stored, later, users, roots) if host.target.gpu else chain
     members = {
         node: node for node in stored if node.shape == leader.row_shape and not planner.pending(_captured(host, node))
     }
@@ -135,14 +135,34 @@ def chained(
         if planner.pending(_captured(host, joined)):
             continue
         loops = Loops(host, joined)
+        if host.is_apart and not (node.shape == leader.row_shape and _is_one_pass(host, [*members.values(), joined])):
+            continue
         if _has_rows_of(leader, loops, node, marks):
             chain[node] = joined
             members |= {node: joined} if node.shape == leader.row_shape else {}
         elif _may_cross(leader, loops):
             chain[node], is_crossed = joined, True
+    if is_crossed:  # other folds down the columns of what these read can go with them
+        read = inputs_of(host.placement, filter(None, chain.values()))
+        ready = (
+            node
+            for node in later
+            if node not in chain and node.depth == 1 and inputs_of(host.placement, [node]) <= read
+        )
+        chain |= {node: node for node in ready if node in roots and _may_cross(leader, Loops(host, node))}
     # The first tells folds down the columns what the rows are.
     unread = (node for node in list(members)[is_crossed:] if _is_read_by(node, chain, users, roots))
     return chain | dict.fromkeys(list(unread))
+
+
+def _as_nest(host: PlanBuilder, maps: Collection[Node]) -> Nest:
+    return Nest(Job(host, "", [Write(each, Stored("")) for each in maps], {}, next(iter(maps)).origins))
+
+
+def _is_one_pass(host: PlanBuilder, maps: Sequence[Node]) -> bool:
+    """Such folds can be split among blocks together, just as each could be alone."""
+    both = _as_nest(host, maps)
+    return len(set(map(_form, both.loops))) == 1 and both.rows.in_one_pass() is not None
 
 
 def _stencil_over(
@@ -164,7 +184,7 @@ def _stencil_over(
     joined = {node: unstaged(host, node, only=marks) for node in readers}
     if any(planner.pending(_captured(host, each)) for each in joined.values()):
         return {}
-    both = Nest(Job(host, "", [Write(each, Stored("")) for each in joined.values()], {}, stored[0].origins))
+    both = _as_nest(host, joined.values())
     return {**dict.fromkeys(stored), **joined} if both.has_one_shape and takes_in_stages(both) else {}
 
 
@@ -209,6 +229,5 @@ def _folds_of_scan(
     if any(each.shape != scan.shape[:-1] or len(nest(each)[0]) != len(each.shape) for each in readers):
         return {}
     joined = {each: unstaged(host, each, only=marks) for each in readers}
-    job = Job(host, "", [Write(each, Stored("")) for each in joined.values()], {}, scan.origins)
     is_ready = not any(planner.pending(_captured(host, each)) for each in joined.values())
-    return joined if is_ready and folded_scan(Domain(job)) else {}
+    return joined if readers and is_ready and folded_scan(Domain(_as_nest(host, joined.values()).job)) else {}

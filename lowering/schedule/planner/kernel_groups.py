@@ -19,6 +19,7 @@ from ikun.lowering.analysis.forms import (
 from ikun.lowering.analysis.offsets import is_reshape, volume
 from ikun.lowering.analysis.ranges import is_count
 from ikun.lowering.array.fuse import LONGEST_CHOICE
+from ikun.lowering.array.one_pass import OnePass
 from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.analysis.rows import Loops
 from ikun.lowering.schedule.analysis.scans import Scan, filter_of, scan_of
@@ -243,7 +244,8 @@ class KernelGrouper:
         for node in self.order[at:]:
             if more_work and node.depth > first.depth:
                 break
-            alike = is_parallel_fold(node) and node.depth == first.depth and node.args[0].extent is extent
+            alike = is_parallel_fold(node) and node.args[0].extent is extent
+            alike = alike and (node.depth == first.depth or (not more_work and self._in_one_pass([*folds, node])))
             if alike and not host.is_settled(node) and not self._can_wait(node) and len(folds) < _MOST_SIBLINGS:
                 folds.append(node)
             elif (is_work(node) and node not in self.unneeded) or node.op in ("guard", "trap"):
@@ -261,12 +263,19 @@ class KernelGrouper:
         if len(folds + maps) > 1:
             host.log.fired(SIBLINGS, origins)
         writes += [write for node in maps for write in self._writes_for(node)]
-        with planner.job(list(map(planner.allocated, writes)), folds + maps) as job:
+        with planner.job(list(map(planner.allocated, writes)), folds + maps, but=folds) as job:
             if not host.attempt(partial(whole_array if host.target.gpu else cpu.whole_fold, job, folds)):
                 one_by_one(job, 0)
         self._done(writes)
         host.scopes[-1].settled.update(() if finishes else folds)
         return finishes
+
+    def _in_one_pass(self, folds: Sequence[Node]) -> bool:
+        """Whether the last of `folds` can run beside the others, although it reads them."""
+        host = self.host
+        is_ready = not self.planner.pending(list(host.placement.body(folds[-1]).captured), given=folds)
+        is_plain = host.target.gpu and all(fold.op == "reduce" and not fold.fallible for fold in folds)
+        return is_plain and is_ready and OnePass.of(host.b, host.placement, folds) is not None
 
     def _maps_beside(self, folds: Sequence[Node]) -> list[Node]:
         """The outputs that can be written as `folds` go over their elements, which saves reading something twice."""

@@ -11,7 +11,6 @@ CASES = {
     "symmetric": graph("x + transpose(x)", x="i64[h, h]"),
     "last two axes": graph("permute(x, 0, 2, 1)", x="bf16[p, h, w]"),
     "all reversed": graph("permute(x, 2, 1, 0) > 0", x="i16[h, p, w]"),
-    "channels first": graph("f32(permute(x, 2, 0, 1)) / 255", x="u8[h, w, 3]"),
     "channels last": graph("permute(x, 1, 2, 0)", x="f16[24, h, w]"),
     "turned": graph("tabulate(lambda i, j: x[j, w - 1 - i], w, h)", x="f32[h, w]"),
     "records": graph("transpose(x)", x="{a: f32, b: i32}[h, w]"),
@@ -31,6 +30,13 @@ def test_both_sides_move_16_bytes_at_a_time():
     ptx = Ptx(CASES["plain"], h=4096, w=4096)
     assert ptx.wide("ld.global") == ptx.count("ld.global") == ptx.wide("st.global") == ptx.count("st.global") == 4
     assert (ptx.resources.shared, ptx.local_bytes) == (64 * 65 * 4, 0)
+
+
+def test_a_thread_takes_all_the_channels_of_its_pixels():
+    subject = graph("permute((f32(x) - f32([1, 2, 3])) / 256, 2, 0, 1)", x="u8[h, w, 3]")
+    ptx = Ptx(subject, h=4096, w=4096)
+    assert (ptx.count("ld.global"), ptx.wide("st.global"), ptx.local_bytes) == (3, 6, 0)
+    agrees(subject, *SIZES)
 
 
 def test_narrow_arrays_and_whole_rows_need_no_tile():

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
-from ikun.lowering.analysis.forms import is_long
+from ikun.lowering.analysis.forms import SHORT_LOOP, is_long
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Level
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load, name_of
+from ikun.lowering.schedule.analysis.rows import Rows
 from ikun.lowering.schedule.analysis.transposes import turned_operands
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.spans import WIDTHS
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.vector_access import natural_width
+from ikun.lowering.schedule.gpu.reduction_layouts import RowLayouts
 from ikun.lowering.schedule.gpu.threads import THREADS, widths
 from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, tile_work, tiled
 from ikun.lowering.schedule.gpu.tiles.stager import Side, Stager, Tiles, tile_read
@@ -39,12 +41,13 @@ def transposed(nest: Nest) -> list[Candidate] | str:
             "its tiles do not fit shared memory" if operands else "nothing is read along another axis than is written"
         )
     side = job.asked("tiled", fitting) or next((n for n in fitting if n * n * staged <= _SHARED_BYTES), fitting[-1])
-    # Along an axis that is known to be short, such as the channels of a pixel, so is the tile.
-    height, length = (0, 0) if job.asked("tiled", fitting) else (_short(row), _short(nest.column))
-    if (height and length) or 1 in (height, length):
-        return "its axes are too short"
-    other = side * side // 2 // (height or length) if height or length else side
-    rows, columns = height or other, length or other
+    if row.extent.op == "const" and row.extent.attr <= SHORT_LOOP and "tiled" not in job.hints:
+        return RowLayouts(Rows(job, nest.loops, short_axis=nest.variables.index(row))).across() or "its rows are ragged"
+    # Along columns that are known to be few, such as the channels of a pixel, the tile is as narrow.
+    length = 0 if job.asked("tiled", fitting) else _short(nest.column)
+    if length == 1:
+        return "its rows are too short"
+    rows, columns = (side * side // 2 // length, length) if length else (side, side)
     width = min(job.asked("vectorized", WIDTHS) or natural_width(host, [(row, operands)], job.writes), rows, columns)
     threads = min(THREADS, rows * columns // width)
     lanes = min(columns // width, threads)
@@ -58,9 +61,7 @@ def transposed(nest: Nest) -> list[Candidate] | str:
         job.hint("tiled", fitting), job.hint("vectorized", WIDTHS)
         _write(nest, row, operands, rows, columns, width)
 
-    long = [
-        var for var, is_short in ((row, height), (nest.column, length)) if not is_short and "tiled" not in job.hints
-    ]
+    long = [] if "tiled" in job.hints else [row] if length else [row, nest.column]
     suits = h.every(*(h.call("le", _NARROWEST, nest.size(var)) for var in long))
     says = f"a block turns a {rows} by {columns} tile in shared memory, so both its loads and its stores are coalesced"
     shared = [tile_read(host, part, (0, 1, rows + 1)) for part in operands]
