@@ -121,7 +121,7 @@ class User:
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, "it never happened"
-            QTest.qWait(10)
+            QTest.qWait(3)
 
     def wait_for_compiler(self):
         self.wait_until(lambda: self.document.is_analysis_current and not self.window.docks.panes.live.compiler.is_busy)

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -172,7 +173,10 @@ def test_a_file_is_a_sample_and_fixes_its_sizes(studio, tmp_path, monkeypatch):
     assert "gone.npy" in pane.banner.label.text()
 
 
-def test_an_endless_preview_can_be_stopped_and_gives_way_to_an_edit(studio):
+def test_an_endless_preview_can_be_stopped_and_gives_way_to_an_edit(studio, request):
+    for timer in studio.panes.preview._slow, studio.live.previewer._patience:
+        request.addfinalizer(partial(timer.setInterval, timer.interval()))
+        timer.setInterval(200)
     studio.user.open(endless())
     studio.docks.bring_up("Preview")
     pane = studio.panes.preview
