@@ -22,10 +22,9 @@ os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 from PySide6.QtWidgets import QApplication, QWidget
 
 from ikun.gui.document import Document
+from ikun.gui.main import open_window
 from ikun.gui.shell import files
 from ikun.gui.shell.start import EXAMPLES
-from ikun.gui.shell.window import Window
-from ikun.gui.theme import theme
 from ikun.model.document.file import save
 from ikun.model.document.graph import Graph, Node
 from ikun.model.samples.recipes import with_size
@@ -43,10 +42,8 @@ class Figure(NamedTuple):
 
 class Bench:
     def __init__(self) -> None:
-        theme.use("dark")
-        self.window = Window()
+        self.window = open_window(None)
         self.window.resize(1366, 768)
-        self.window.show()
         self.panes = self.window.docks.panes
         self.live = self.panes.live
         self.holds: list[float] = []  # how long each turn of the event loop took
