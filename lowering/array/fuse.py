@@ -1,7 +1,7 @@
 """Fusion: an element of a map is computed where it is used, unless storing the map is cheaper."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial, reduce
 from math import inf
@@ -169,6 +169,7 @@ class _Fuser(Rewriter):
         self._read, self._gathered = set[Node](), set[Node]()  # maps that are read at all, or at an index from data
         self._folded = Counter[Node]()  # how often each is folded as it is: the two folds may then merge
         self._shifted = Counter[Node]()  # how often each is read at a computed index
+        self._shifted_axes = defaultdict[Node, set[int]](set)
         for node in walk(program.roots):
             if node.op == "index":
                 self._note_use(node)
@@ -179,12 +180,14 @@ class _Fuser(Rewriter):
                 log.remark([node.attr.node], f"Not fused across this {barrier}: its value is stored.")
 
     def _note_use(self, node: Node) -> None:
-        array, at = subscripts(node)[0], node.args[1]
+        (array, indices), at = subscripts(node), node.args[1]
         while array.op == "guard":
-            array = subscripts(array.args[1])[0]
+            array, outer = subscripts(array.args[1])
+            indices += outer
         self._read.add(array)
         if at.op != "const" and not (at.op == "var" and at.extent is node.args[0].shape[0]):
             self._shifted[array] += 1
+            self._shifted_axes[array].add(len(indices) - 1)
             if any(part.op == "index" for part in varying(at)):
                 self._gathered.add(array)
 
@@ -212,7 +215,10 @@ class _Fuser(Rewriter):
             return "many passes have each added to it, and every later one would do all that again"
         if not (uses := self._shifted[old]):
             return None
-        nodes = varying(nest(array)[1])
+        variables, element = nest(array)
+        nodes, axes = varying(element), self._shifted_axes[old]
+        if min(axes) == len(variables) - 1:  # what all of a row shares is computed once, wherever the row is read
+            nodes = [node for node in nodes if variables[-1] in node.free]
         if any(node.bound and node.op != "tabulate" for node in nodes) and (uses > 1 or old in self._gathered):
             return "each element is a loop, which every reader would run again"
         if sum(node.op == "if" for node in varying(array)) > _MOST_CHOICES:

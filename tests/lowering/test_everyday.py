@@ -20,6 +20,7 @@ KERNELS = {
     "folds of folds": {"lse": "log(sum(exp(a - amax(a, 1, keepdims=True)), 1)) + amax(a, 1)", "spread": "var(a, 1)"},
     "masked": {"out": "softmax(where(keep, a, -1e4), 1)"},
     "blocks": {"out": "z = reshape(a, s, c // 4, 4)\nreshape(z / amax(abs(z), 2, keepdims=True), s, c)"},
+    "turned after a norm": {"out": "u = a / sum(abs(a), 1, keepdims=True)\nu * g + flip(u, 1) - roll(u, 2, 1)"},
     "halves": {"out": "h[:, : c // 2] * tanh(h[:, c // 2 :])"},
     "pairs": {"out": "tabulate(lambda i, j: a[i, j ^ 1] * g[j] + a[i, j], s, c)"},
     "windows": {"out": "tabulate(lambda i, j: amax(a[2 * i : 2 * i + 3, 2 * j : 2 * j + 3]), s // 2 - 1, c // 2 - 1)"},
@@ -123,6 +124,11 @@ def test_a_loop_behind_a_check_never_runs_before_it(body):
     given = random_inputs(checked, s=5, c=3, at=np.int32([2, 0, 1, 4, 0]))
     with pytest.raises(ikun.RunError, match="out of range"):
         ikun.build(checked, on="cuda-sim")(**given)
+
+
+def test_a_row_that_is_skipped_may_be_at_any_index():
+    picked = "map(lambda k: sum(f32(h[k])) if 0 <= k < s else 0.0, i64(at)) * f32(iota(4))[:, None]"
+    agrees(subject({"out": picked}), {"s": 9, "c": 259}, devices=["metal-sim"])
 
 
 def test_bit_fields_become_the_right_floats():

@@ -163,7 +163,7 @@ class Taps:
     def _read(self, load: Node) -> tuple[tuple[Node | None, ...], Read] | None:
         array, indices = subscripts(load)
         column = self._tap(indices[-1], self.column, array.shape[-1])
-        if not column or (column.overruns and column.border):
+        if not column or (column.border and not self._has_cells(array.shape[-1], self.column, column.stride, 1)):
             return None
         row, others = None, list[Node | None]()
         for index, length in zip(indices[:-1], array.shape):
@@ -230,14 +230,18 @@ class Taps:
                 return None
             rest += inner.shift
         shifts = [rest, rest - self._ranges.form(length)] if border is Border.WRAPPED else [rest]
-        room, taps = self._ranges.form(length) - self._ranges.form(var.extent) * stride, []
-        overruns = not self._ranges.nonnegative(room, self._running)
+        overruns, taps = not self._has_cells(length, var, stride, stride), []
         for shift in shifts:
             if all(map(self._is_static, shift.atoms)):
                 low, high = self._ranges.interval(shift.build(self._host.b))[:2]
                 if max(-low, high) <= FARTHEST:
                     taps.append(Tap(shift, low, high - stride + 1, border, stride, overruns))
         return min(taps, key=lambda tap: max(-tap.low, tap.high), default=None)
+
+    def _has_cells(self, length: Node, var: Node, stride: int, count: int) -> bool:
+        """Whether an axis of that length has the first `count` of the own cells of every element."""
+        last = (self._ranges.form(var.extent) - 1) * stride
+        return self._ranges.nonnegative(self._ranges.form(length) - last - count, self._running)
 
     def _is_round(self, var: Node) -> bool:
         return is_unrollable(var) and var not in self._variables and not self._host.has(var)

@@ -1,7 +1,7 @@
 """A scatter's updates on a GPU: by atomics on device memory, or into bins in shared memory first."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import takewhile
 
@@ -10,7 +10,7 @@ from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.forms import is_long
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Axis, Layout, Level
-from ikun.lowering.kernel.builder import element_of
+from ikun.lowering.kernel.builder import Operand, element_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.domain import flat_indices
 from ikun.lowering.schedule.analysis.nest import all_nodes, is_load
@@ -19,6 +19,7 @@ from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, Laun
 from ikun.lowering.schedule.codegen.spans import Spans
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width, natural_width
+from ikun.lowering.schedule.gpu.reduction_layouts import lanes_for
 from ikun.lowering.schedule.gpu.threads import THREADS, Threads, stride_over, widths
 from ikun.lowering.schedule.host.ranking import choose
 from ikun.lowering.target import WARP
@@ -68,20 +69,20 @@ def scatter(job: Job, node: Node) -> None:
     host, update = job.host, Scatter.of(node)
     count, work = host.count(var.extent for var in update.vars), once_through(job, [node])
     is_plain = bool(update.vars) and not any(is_long(each) for each in host.placement.body(node).inside)
-    splits: list[tuple[Level, h.Expr]] = [
-        (Level.THREAD_X, THREADS if update.vars else 1),
-        (Level.REGISTER, _CHUNKS if is_plain else 1),
-    ]
-    layout = Layout((Axis.of("update", count, *splits, rest=Level.BLOCK_X),))
-    says = "neighbouring threads make neighbouring updates" + ", by atomics on device memory" * update.atomic
-    candidates = [Candidate("direct scatter", lambda _: says, [layout], work, partial(_direct, job, node, layout))]
-    if is_plain and update.atomic and update.combine != "set" and _is_by_data(update):
-        runs = Layout(
-            (Axis.of("update", count, (Level.VECTOR, _CHUNKS), (Level.THREAD_X, THREADS), rest=Level.BLOCK_X),)
-        )
-        joined = f"a thread takes {_CHUNKS} consecutive updates, and joins those of one element into one atomic"
-        candidates = [Candidate("joined updates", lambda _: joined, [runs], work, partial(_joined, job, node, runs))]
-    if update.atomic and update.combine != "set":
+    is_combined = update.atomic and update.combine != "set"
+    if is_plain and is_combined and _is_by_data(update):
+        layouts = [_flat(count, (Level.VECTOR, each), (Level.THREAD_X, THREADS)) for each in widths(_CHUNKS)]
+        says = f"a thread takes {_CHUNKS} consecutive updates, and joins those of one element into one atomic"
+        candidates = [Candidate("joined updates", lambda _: says, layouts, work, partial(_joined, job, node, layouts))]
+    else:
+        outer = len(update.vars) - 1 if is_plain and update.indices[-1:] == update.vars[-1:] else 0
+        chunks = (Level.THREAD_X, THREADS if update.vars else 1), (Level.REGISTER, _CHUNKS if is_plain else 1)
+        layout = _in_rows(job, update) if outer else _flat(count, *chunks)
+        says = "neighbouring threads make neighbouring updates" + ", by atomics on device memory" * update.atomic
+        candidates = [
+            Candidate("direct scatter", lambda _: says, [layout], work, partial(_direct, job, node, layout, outer))
+        ]
+    if is_combined:
         room, outer = host.target.shared_bytes * 2 // 3 // max(node.dtype.bytes, 4), _own_rows(update)
         bins, updates = host.count(node.shape[outer:]), host.count(var.extent for var in update.vars[outer:])
         few = h.call("le", bins, room)
@@ -90,7 +91,7 @@ def scatter(job: Job, node: Node) -> None:
         few = h.every(few, h.call("le", THREADS, updates) if outer else 1)
         width = natural_width(host, [(update.vars[-1], node.args[node.bound + 1 :])], []) if update.vars else 1
         blocks = h.clamp(h.ceil_div(count, THREADS * width), 1, host.target.resident_blocks // 2)
-        splits = [(Level.VECTOR, width), (Level.THREAD_X, THREADS), (Level.BLOCK_X, blocks)]
+        splits = (Level.VECTOR, width), (Level.THREAD_X, THREADS), (Level.BLOCK_X, blocks)
         private = "the bins are few, so a block collects its updates in shared memory first"
         layout = Layout((Axis.of("update", count, *splits, rest=Level.LOOP),))
         candidates.insert(
@@ -100,6 +101,22 @@ def scatter(job: Job, node: Node) -> None:
             ),
         )
     choose(job, candidates, ordered=True)
+
+
+def _flat(count: h.Expr, *splits: tuple[Level, h.Expr]) -> Layout:
+    return Layout((Axis.of("update", count, *splits, rest=Level.BLOCK_X),))
+
+
+def _in_rows(job: Job, update: Scatter) -> Layout:
+    """For updates of whole rows. A thread stays in one, so it finds and checks where that goes only once."""
+    host, length = job.host, job.host.size(update.vars[-1].extent)
+    rows, lanes = host.count(var.extent for var in update.vars[:-1]), lanes_for(length, 1, _CHUNKS)
+    lanes = h.call("min", lanes, THREADS)
+    row = Axis.of("row", rows, (Level.THREAD_Y, h.call("floordiv", THREADS, lanes)), rest=Level.BLOCK_X)
+    blocks = Level.BLOCK_Y, cost.splits(host.target, rows, THREADS, length, THREADS * _CHUNKS)
+    return Layout(
+        (row, Axis.of("column", length, (Level.THREAD_X, lanes), (Level.REGISTER, _CHUNKS), blocks, rest=Level.LOOP))
+    )
 
 
 def _own_rows(update: Scatter) -> int:
@@ -114,14 +131,11 @@ def _is_by_data(update: Scatter) -> bool:
     return any(is_element(node) and last in node.free for node in walk(update.indices[-1:], lambda n: last in n.free))
 
 
-def _joined(job: Job, node: Node, layout: Layout) -> None:
+def _joined(job: Job, node: Node, layouts: Sequence[Layout]) -> None:
     """Sorted indices, as those of segments are, then take a fraction of the atomics."""
     updates = _Updates(job, node)
     k, code, pointer = updates.k, updates.code, updates.target.pointer
-    narrow = Layout(
-        (Axis.of("update", updates.count, (Level.VECTOR, 1), (Level.THREAD_X, THREADS), rest=Level.BLOCK_X),)
-    )
-    threads, strip = Threads(k, [layout, narrow]), Strip(code, updates.var, updates.roots)
+    threads, strip = Threads(k, layouts), Strip(code, updates.var, updates.roots)
     strip.widen(_CHUNKS)
     first, count = threads.first(0, name="i"), code.index(updates.var.extent)
     k.leave_if(k.prim("ge", first, count))
@@ -146,16 +160,16 @@ def _joined(job: Job, node: Node, layout: Layout) -> None:
     k.launch(f"Updates {job.targets}: a thread joins WIDTH consecutive updates where it can.", threads.configs(THREADS))
 
 
-def _direct(job: Job, node: Node, layout: Layout) -> None:
-    """Neighbouring threads take neighbouring updates, which the memory system merges."""
-    updates = _Updates(job, node)
+def _direct(job: Job, node: Node, layout: Layout, outer: int) -> None:
+    """Neighbouring threads take neighbouring updates, which the memory system merges. `outer` axes pick a row."""
+    updates, axis = _Updates(job, node, outer=outer), int(bool(outer))
     k, code, update, target = updates.k, updates.code, updates.update, updates.target
     threads, strip, count = (
         Threads(k, [layout]),
         Strip(code, updates.var, updates.roots),
         code.index(updates.var.extent),
     )
-    chunks = threads.parts(0, Level.REGISTER)
+    chunks = threads.parts(axis, Level.REGISTER)
     strip.use(Spans(job.host, updates.var, [] if k.number(chunks) else updates.ahead, job.host.has, 1, dense=False))
 
     def make(offset: Value, value: Value) -> None:
@@ -165,13 +179,19 @@ def _direct(job: Job, node: Node, layout: Layout) -> None:
             code.combine_into(target, offset, value, update.combine)
 
     @contextmanager
-    def each_update() -> Iterator[tuple[Value, Value]]:
-        with threads.chunks(0, "i") as (first, slot), code.when(k.prim("lt", first, count)):
+    def each_update(start: Operand) -> Iterator[tuple[Value, Value]]:
+        with threads.chunks(axis, "i", start) as (first, slot), code.when(k.prim("lt", first, count)):
             yield first, slot
 
-    packs = strip.prefetch(chunks, each_update)
-    with each_update() as (first, slot), strip.lanes(first, packs, slot):
-        updates.apply(make)
+    if outer:
+        k.narrowing.extent_fits(updates.row.extent)
+        code.define(updates.row, row := threads.first(0, name="row"))
+        k.leave_if(k.prim("or", k.prim("ge", row, code.index(updates.row.extent)), k.prim("eq", count, 0)))
+        code.evaluate(root for root in updates.roots if updates.var not in root.free)
+    with k.loop("start", 0, count, threads.step(axis)) if outer else nullcontext(0) as start:
+        packs = strip.prefetch(chunks, partial(each_update, start))
+        with each_update(start) as (first, slot), strip.lanes(first, packs, slot):
+            updates.apply(make)
     each = "one update" if k.number(chunks) else "CHUNKS updates"
     k.launch(f"Updates {job.targets}: {each} for each thread.", threads.configs(THREADS))
 

@@ -154,8 +154,9 @@ def between_ends(
     count, head = code.index(extent) if k.narrowing.extent_fits(extent) else code.value(extent), k.const(0)
     whole, has_head = count, bool(strip.spans.phase.terms)
     if has_head:
-        past = k.prim("remainder", code.index(strip.spans.phase.build(code.host.b)), width)
-        head = k.prim("min", k.prim("remainder", k.prim("sub", width, past), width), count, name="head")
+        # A mask, since the offset of a row that is skipped may be negative.
+        short = k.prim("sub", width, code.index(strip.spans.phase.build(code.host.b)))
+        head = k.prim("min", k.prim("bit_and", short, k.prim("sub", width, 1)), count, name="head")
         whole = k.prim("sub", count, head)
     if has_ends := has_head or not strip.is_whole:
         whole = k.prim("sub", whole, k.prim("remainder", whole, width), name="whole")

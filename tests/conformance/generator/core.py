@@ -183,11 +183,15 @@ class Generator:
             return term
         if type.is_plain:
             limit = min(int(most), SMALL)
-            return formula(self.pick([f"clamp(a, -{limit}, {limit})", f"a % {limit}"]), type, limit, a=term)
+            return formula(self.pick([f"clamp(a, -{limit}, {limit})", self.wrapped("a", limit)]), type, limit, a=term)
         if type.shape:
             return self.mapped(term, lambda row: self.tamed(row, most))
         parts = [self.tamed(self.member(term, place), most) for place in range(len(type.element.fields))]
         return self.joined(type.element, parts, most)
+
+    def wrapped(self, source, limit=7):
+        """Keeps a float small. Rounds of `%` on real floats are chaotic, and no bound holds on what is made of them."""
+        return f"{limit} * sin(({source}) / {limit})" if self.is_real else f"({source}) % {limit}"
 
     def joined(self, struct, parts, bound):
         return formula(struct.join("abc"[: len(parts)]), Type(struct), bound, **dict(zip("abc", parts)))

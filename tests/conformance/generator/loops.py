@@ -102,7 +102,11 @@ def _stepped(g, state, depth, scope):
     if not state.type.is_plain or g.chance(0.3):
         return new
     sources = (
-        ["a * 3 + b", "b - a"] if state.type.is_integer else ["(a * 2 + b) % 7"] if state.type.is_float else ["a ^ b"]
+        ["a * 3 + b", "b - a"]
+        if state.type.is_integer
+        else [g.wrapped("a * 2 + b")]
+        if state.type.is_float
+        else ["a ^ b"]
     )
     return formula(g.pick(sources), state.type, a=state, b=new)
 

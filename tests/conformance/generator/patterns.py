@@ -173,7 +173,7 @@ def repeated_stencil(g, type, depth, scope):
     now, before = (Term(reg(g.value(type, depth * g.chance(0.2), scope, SMALL).draft), type) for _ in range(2))
     is_wave = g.chance(0.25)
     after = mixed(g, type.element, _neighbourhood(g, now, scope), *[before] * is_wave)
-    after = formula("a % 7", type, a=after) if type.is_float else after
+    after = formula(g.wrapped("a"), type, a=after) if type.is_float else after
     rounds = g.pick([text("a % 11", a=g.leaf(Type("i32"), scope).draft), g.pick([1, 2, 3, 4, 5, 8, 9])])
     draft = loop(rounds, put(now.draft, after.draft), *[put(before.draft, now.draft)] * is_wave)
     return Term(op("get_index", draft, g.pick([0, 1])) if is_wave else draft, type)
@@ -247,7 +247,7 @@ def repeated_folds(g, type, depth, scope):
     def rounds(start):
         now = Term(reg(g.tamed(start, SMALL).draft), start.type)
         after = _for_each_row(g, now, lambda part: mixed(g, type.element, part, folded(g, part)))
-        after = formula("a % 7", start.type, a=after)
+        after = formula(g.wrapped("a") if start.type.is_float else "a % 7", start.type, a=after)
         counter = reg(0)
         count = g.pick([2, 3, text("i < 3 and (i < 1 or len(a) == 0 or any(a[0] > 2))", i=counter, a=now.draft)])
         count = count if len(start.type.shape) == 2 or isinstance(count, int) else text("i < 2", i=counter)

@@ -56,6 +56,7 @@ CASES = {
         "tabulate(lambda i, j: x[max(2 * i - 1, 0), max(2 * j - 3, 0)] - x[2 * i, min(2 * j + 2, 2 * w - 1)], h, w)",
         x="i16[2 * h, 2 * w]",
     ),
+    "every other": graph(ACROSS + "(shift(a, -1, 0) - shift(a, 2, 0))[::2, ::2]", x="f32[h, w]"),
     "channels last": graph(
         f"tabulate(lambda i, j, c: {WINDOW.format('get_or(x, 0, i + a - 1, j + b - 1, c) * k[a, b, c]')}, p, h, w)",
         x="f32[p, h, w]", k="f32[3, 3, w]",

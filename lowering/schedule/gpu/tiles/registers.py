@@ -140,7 +140,7 @@ class Loaded(Registers):
             if self._whole:
                 in_vectors(cells, start, not self._in_vectors)
                 if self._in_vectors and reach.border is Border.CLAMPED:
-                    self.repeat_columns(cells, first, length, self._own)
+                    self.repeat_columns(cells, first, length, lanes if self.reads.overruns else self._own)
             else:
                 inside = k.prim("le", k.add(first, end), length)
                 with k.when(k.prim("and", k.prim("ge", first, -begin), inside) if begin else inside) as at_border:
