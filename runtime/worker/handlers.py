@@ -1,6 +1,5 @@
 """How each job is done. What only some jobs need, such as NumPy and the devices, is imported by those."""
 
-from dataclasses import replace
 from functools import singledispatch
 from typing import Any
 
@@ -205,7 +204,7 @@ def _check_all(job: jobs.CheckAll, session: Session) -> object:
     from ikun.runtime.worker.running import check
 
     session.require_trust(job.trusted)
-    return check(session, replace(job, build=replace(job.build, fixes_sizes=False)))  # it chooses sizes itself
+    return check(session, job)
 
 
 @answer.register

@@ -393,6 +393,7 @@ def test_check_all_runs_every_entry_point_for_all_sizes(studio):
     studio.user.wait_until(lambda: pane.check)
     launched = {entry for call in pane.check.calls for entry in call.entries}
     assert pane.check.device.startswith("cuda") and launched == set(pane.check.entries) and len(launched) > 1
+    assert [call.agrees for call in pane.check.calls if "just their sizes" in call.sizes] == [True]  # the code in view
     studio.press(studio.panes.code.all_sizes)
     assert all(f"{entry}(" in studio.source for entry in launched)
     assert pane.status.text == pane.check.summary and pane.calls.topLevelItemCount() == len(pane.check.calls)
