@@ -317,7 +317,7 @@ class InnerLoops:
         variables = sorted(self.own(node), key=lambda var: var.level)
         if scan := self._scan_under(node):
             for load in self.placement.body(scan).inside:
-                indices = [node.args[1] if at is scan.args[0] else at for at in subscripts(load)[1]]
+                indices = [node.args[1] if at.free == {scan.args[0]} else at for at in subscripts(load)[1]]
                 if load.op == "index" and sorted(indices, key=hash) == sorted(variables, key=hash):
                     return indices
         return variables

@@ -109,6 +109,10 @@ def _prefixes(a: Any) -> Any:
     return (a * (np.arange(a.shape[1]) < (abs(a[:, :1]) * a.shape[1] // 4))).sum(1)
 
 
+def _bags(a: Any) -> Any:
+    return np.array([a[int(row[0] > 0) :][: int(abs(row[1]))].sum(0) for row in a])
+
+
 def _on_units(total: str, *families: list[str]) -> list[Term]:
     """A product for each pair of types in a family, and so for each matrix instruction."""
     pairs = (pair for family in families for pair in product(family, repeat=2))
@@ -139,6 +143,7 @@ _NEAREST = "map(lambda row: argmin(map(lambda c: sum((row - c) ** 2), transpose(
 _ATTENTION = """b = right16[:32]
 z = where(iota(p) <= iota(m)[:, None] + max(p - m, 0), f32(left16[:, :32]) @ f32(b) / 32, -inf)
 f16(softmax(z)) @ (b.T + 5)"""
+_BAGS = "map(lambda row: sum(a[i64(row[0] > 0) + iota(min(i64(abs(row[1])), r - 1))]), a)"
 _SWAPPED = "map(lambda p: {'u': p.w, 'v': p.u + p.v, 'w': p.u}, points)"
 _NIBBLE = "(f32(codes[i, j // 2] >> u8(j % 2 * 4) & 15) - 8)"
 _ROWS = "r=68 c=516, r=300 c=47, r=5 c=4100, r=3 c=12000, r=2 c=32000, r=2 c=70004"
@@ -175,6 +180,7 @@ CASES = {case.name: case for case in (
          "r=68 c=516, r=8196 c=264, r=2 c=70000"),
     Case("ragged-rows", "map(lambda row: sum(row[:min(i64(abs(row[0])) * c // 4, c)]), a)", _prefixes,
          "r=132 c=260, r=700 c=5"),
+    Case("ragged-planes", node("Scheduled", _BAGS, candidate="streamed columns"), _bags, "r=132 c=260, r=67 c=131"),
     Case("staged-rows", each("row", staged("row * row", "s - roll(s, 1)"), "a"),
          lambda a: a * a - np.roll(a * a, 1, 1), "r=132 c=260, r=67 c=131, r=2 c=5000"),
     Case("column-sums", "sum(a)", lambda a: a.sum(0), _COLUMNS),
@@ -195,8 +201,8 @@ CASES = {case.name: case for case in (
          lambda a: (a.clip(0).cumsum(1) * (a > 0)).sum(1), "r=700 c=20"),
     Case("histogram", scatter("full(256, 0)[octets]", "1"), lambda octets: i32(np.bincount(octets, minlength=256))),
     Case("scatter", scatter("totals[slots]", "x"), lambda x, totals, slots: _updated(np.add, totals, slots, x), _BINS),
-    Case("scatter-rows", scatter("full(r, full(c, 0.0))[iota(r) // 2]", "a"),
-         lambda a: _updated(np.add, np.zeros_like(a), np.arange(len(a)) // 2, a), "r=132 c=260, r=8 c=4"),
+    Case("scatter-rows", scatter("full(4, full(c, 0.0))[iota(r) % 4]", "a"),
+         lambda a: _updated(np.add, np.zeros_like(a[:4]), np.arange(len(a)) % 4, a), "r=132 c=260, r=9 c=131"),
     Case("scatter-bytes", scatter("levels[slots]", "octets", "max"),
          lambda octets, levels, slots: _updated(np.maximum, levels, slots, octets), _BINS),
     Case("stencil", _CROSS("a"), _cross),

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import ikun
-from ikun.lowering.plan import Release
+from ikun.lowering.plan import Read, Release, flatten
 from ikun.model.ir.size_expr import Variable
 from tests.accuracy import assert_accurate, random_inputs
-from tests.lowering.kit import DEVICES, agrees, graph, launches, schedules
+from tests.lowering.kit import DEVICES, Ptx, agrees, graph, launches, schedules
 from tests.lowering.work import work_of
 from tests.model.graphs import node, text
 
@@ -94,6 +94,24 @@ def test_updates_of_one_element_that_follow_one_another_are_one_atomic():
     for count in (5, 4099):
         at = np.sort(np.random.default_rng(0).integers(0, 20_000, count, np.int32)) // 50 * 50
         assert_accurate(segments, {"s": count, "c": 20_000, "at": at}, devices=DEVICES)
+
+
+def test_ragged_bags_of_rows_are_read_in_vectors():
+    bags = graph("tabulate(lambda i: sum(f32(h[at[ends[i] : ends[i + 1]]])), b - 1)", ends="i32[b]", **TYPES)
+    assert Ptx(bags, b=1 << 16, s=1 << 20, c=128).wide("ld.global") > 0
+    ends = np.int32([0, 0, 3, 4, 9])
+    assert_accurate(bags, *({"b": 5, "s": 9, "c": c, "ends": ends} for c in (16, 5)), devices=DEVICES)
+    with pytest.raises(ikun.RunError, match="out of range"):
+        ikun.build(bags, on="cuda-sim")(**random_inputs(bags, b=5, s=9, c=16, ends=ends[::-1]))
+
+
+def test_the_host_divides_a_size_by_a_number_that_the_caller_gives():
+    pooled = graph("tabulate(lambda i: x[i], n // k)", x="f32[n]", k="i64")
+    assert not any(isinstance(step, Read) for step in flatten(ikun.compile(pooled, "cuda").plan.steps))
+    agrees(pooled, {"n": 9, "k": 2}, {"n": 0, "k": -3})
+    for k, message in ((0, "zero"), (-2, "negative")):
+        with pytest.raises(ikun.RunError, match=message):
+            ikun.build(pooled, on="cuda-sim")(x=np.ones(9, "f4"), k=k)
 
 
 def test_a_product_that_is_an_output_and_summed_is_computed_once():

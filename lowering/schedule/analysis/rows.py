@@ -37,7 +37,7 @@ from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.register_cache import worth_keeping
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import MONOIDS, PRIMITIVES, Loop, Node, nest, subscripts
+from ikun.model.ir.node import MONOIDS, PRIMITIVES, Loop, Node, nest, subscripts, walk
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64
 
@@ -174,6 +174,7 @@ class Rows(Domain):
             self.crossed = [host.substitute(f.args[2], {f.args[0]: self.var, **column}) for f in self.down.folds]
         self._forced = list(whole)
         self.one_pass: OnePass | None = None
+        self.lengths: dict[Node, Node] = {}  # for a variable that stands for a ragged length: that length
         self._merged = set[Node]()  # the folds that `in_one_pass` made
         self._find_folds()
         self._skip_unneeded_rounds()
@@ -256,6 +257,25 @@ class Rows(Domain):
         other.one_pass = found
         other.rewrite(found.merged())
         other._merged = set(other.folds) - set(self.folds)
+        return other
+
+    @cached_property
+    def has_ragged_planes(self) -> bool:
+        """Whether a row is one level of folds, whose length comes from data but is the same along the last axis."""
+        if len(self.extents) < 2 or len(self.passes) > 1 or not self.folds or not self.is_uniform:
+            return False
+        length, others = self.folds[0].args[0].extent, [node for node in self.nodes if node not in self.folds]
+        reached = walk([length], lambda node: self.var in node.free and node not in self.indices[:-1])
+        is_plain = all(fold.op == "reduce" for fold in self.folds) and self.length(self.folds[0].args[0]) is None
+        return is_plain and self.var not in reached and not any(map(is_long, within(self.host.placement, others)))
+
+    def in_ragged_planes(self) -> "Rows | None":
+        """These rows, if they have such planes, with a length that a vector of them can share."""
+        if not self.has_ragged_planes:
+            return None
+        b, other, stand_in = self.host.b, copy(self), self.host.b.state(I64)
+        var, other.lengths = b.var(stand_in), {stand_in: self.folds[0].args[0].extent}
+        other.rewrite({fold: self.host.rebound(fold, var) for fold in self.folds})
         return other
 
     def is_brief(self, var: Node) -> bool:

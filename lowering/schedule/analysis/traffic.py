@@ -73,7 +73,8 @@ class Traffic:
         long = [var for var in inner if var.extent.op != "const" or var.extent.attr > SHORT_LOOP]
         self._serial.append(h.product(*map(self._length, long)))
         depth = len(variables) if long else 1 + max((at for at, var in enumerate(variables) if var in free), default=0)
-        is_carried = any(var.op == "state" and not self._host.has(var) for var in free) and not inner
+        states = (var for var in free if var.op == "state" and all(var is not each.extent for each in self._own))
+        is_carried = not all(map(self._host.has, states)) and not inner
         return h.product(*map(self._length, [*variables[:depth], *inner]), _UNKNOWN_ROUNDS if is_carried else 1)
 
     def work(self, launches: h.Expr = 1, more_operations: h.Expr = 0) -> Work:

@@ -308,7 +308,10 @@ class PlanBuilder:
                 return h.call(op, *args)
             case op if op in _DIVISIONS:
                 if ranges.interval(node.args[1]).low < 0:
-                    return None
+                    if op != "floordiv" or not is_size or not ranges.is_length(node.args[0]):
+                        return None
+                    sign = h.call("select", h.call("lt", args[1], 0), -1, 1)
+                    args = [h.product(sign, each) for each in args]
                 divided = h.call(_DIVISIONS[op], args[0], h.call("max", args[1], 1))
                 return h.call("select", h.call("eq", args[1], 0), 0, divided)
         exact = (

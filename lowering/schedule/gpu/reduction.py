@@ -115,6 +115,10 @@ class Reduction(ThreadCodegen):
                 k.leave_if(k.prim("ge", first, self._row_count))
         self._first = first
         first.name = "row" if rows.extents else ""
+        for stand_in, length in rows.lengths.items():
+            with self.scope({rows.var: first}):
+                rounds = self.value(length)
+            self.define(stand_in, rounds)
         with self.scope({rows.var: first} if self._has_one_row else {}):
             if self._is_held:
                 count = k.mul(self.threads.parts(COLUMN, Level.REGISTER), self._width)
@@ -189,6 +193,8 @@ class Reduction(ThreadCodegen):
         return results[0] if fold.op == "reduce" else tuple(results)
 
     def _across_threads(self, folds: Folds, totals: Values) -> None:
+        if not self.along and self.k.number(self.lanes) == 1:
+            return
         if not self.along:
             folds.down_block(totals, self._each_row, self._most_threads * self.threads.width, for_all=bool(self._later))
         elif self._has_one_row:
@@ -263,7 +269,9 @@ class Reduction(ThreadCodegen):
         around = frozenset([each.var] if not self.along and rows.is_brief(each.var) else [])
         spans = Spans(self.host, var, roots, given.__contains__, width, width > 1, phase or _ZERO, around)
         self._scattered = [out.write for out in each.outputs if not spans.contiguous(out.write.node, out.indices)]
+        is_level = spans.rely([], rows.lengths.values())  # the ragged rows of one vector must be equally long
         strip.use(spans)
+        self.k.aligned += [] if is_level else [0]
         if phase is None:
             strip.require_whole()
         return strip
@@ -371,7 +379,11 @@ class Reduction(ThreadCodegen):
 
         def is_far(load: Node) -> bool:
             """What many rows read is in the cache. Waiting for it among the other loads would hold those up."""
-            return not self.rows.extents or stride(self.host.b, load, self.rows.var) != 0
+            return (
+                not self.rows.extents
+                or self.rows.length(each.var) is None
+                or stride(self.host.b, load, self.rows.var) != 0
+            )
 
         @contextmanager
         def vectors() -> Iterator[_Vector]:

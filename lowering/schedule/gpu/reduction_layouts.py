@@ -66,15 +66,24 @@ class RowLayouts:
         if not rows.is_uniform:
             layouts = [self._along(each, WARP, rows_per_block=_SMALL_BLOCK // WARP) for each in widths(width)]
             says = "rows may take different paths, so each has a warp of its own"
-            return [self._candidate("warp per row", layouts, lambda _: says, "the lanes of a warp share a row")]
+            is_long = h.call("le", WARP, self.length) if rows.scalars and rows.extents and not self.is_ragged else 1
+            return [
+                self._candidate("warp per row", layouts, lambda _: says, "the lanes of a warp share a row", is_long)
+            ]
         return [*self._held_along(width), self._streamed_along(width), *self._several_rows(width)]
 
     def across(self) -> list[Candidate]:
         """Threads along x take neighbouring rows, and those along y share one."""
         rows = self.rows
-        if not self.is_regular or rows.down or not rows.extents:
+        if self.is_ragged and not rows.lengths:
+            return RowLayouts(level).across() if (level := rows.in_ragged_planes()) else []
+        if not (self.is_regular or rows.lengths) or rows.down or not rows.extents:
             return []
         width = self._width(along=False)
+        if self.is_ragged:
+            layouts = [self._across(each, _SMALL_BLOCK, 1, rest=Level.LOOP) for each in widths(width)]
+            says = "neighbouring threads take neighbouring results, and each runs their ragged fold"
+            return [self._candidate("streamed columns", layouts, lambda _: says, says)]
         if not rows.folds:
             is_plain = not any(map(is_loop, rows.nodes)) and all(rows.is_brief(each.var) for each in self.passes)
             layouts = [self._across(each, THREADS, 1, rest=Level.LOOP) for each in widths(width if is_plain else 1)]
@@ -393,7 +402,8 @@ class RowLayouts:
             subscripts(load)[0] for load in self._loads() if any(stride(host.b, load, var) == 1 for var in columns)
         ]
         counts = [host.count(each.shape) for each in arrays if all(map(host.knows, each.shape))]
-        return h.ceil_div(h.largest(*counts), h.largest(self.rows.count, 1)) if counts else WARP * _VECTORS
+        rows = host.count(self.rows.extents[: -1 if self.rows.has_ragged_planes else None])
+        return h.ceil_div(h.largest(*counts), h.largest(rows, 1)) if counts else WARP * _VECTORS
 
     def _time_of_a_column(self) -> float:
         """For one row, in all passes."""

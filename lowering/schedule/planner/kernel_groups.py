@@ -95,6 +95,11 @@ class KernelGrouper:
         is_whole = len(set(variables)) == len(write.node.shape) and is_reshape(host.b, write.node, element)
         return stored if is_free and is_exact and is_whole and not stored.fallible else None
 
+    def _is_size_check(self, node: Node) -> bool:
+        """Whether `node` is a checked division that the host can make, as in a size `n // k`."""
+        _, then, otherwise = node.args
+        return otherwise.op == "trap" and then.op == "floordiv" and self.host.expr(then, is_size=True) is not None
+
     def _is_chosen_on_device(self, node: Node) -> bool:
         """Whether it is better to compute both arms of a choice than to wait for its condition."""
         host = self.host
@@ -180,7 +185,7 @@ class KernelGrouper:
         elif node.op == "trap":
             planner.assure(node)
             self._done([planner.allocated(write) for write in self._writes_for(node)])
-        elif node.op == "if" and (node.shape or planner.pending(node.args[1:])):
+        elif node.op == "if" and (node.shape or planner.pending(node.args[1:]) or self._is_size_check(node)):
             self._branch(node)
         elif node.op == "tabulate":
             self._stage(node)
@@ -224,6 +229,8 @@ class KernelGrouper:
         if otherwise.op == "trap" and not node.shape:  # a check: what it guards stays at hand for later kernels
             planner.assure(self.host.b.check(cond, otherwise.attr))
             planner.compute([then])
+            if (number := self.host.expr(then, is_size=then.op == "floordiv")) is not None:
+                self.host.scopes[-1].numbers[node] = number
             return
         write = planner.allocated(self._writes_for(node)[0])
         if self._is_chosen_on_device(node):
