@@ -85,6 +85,7 @@ def build_library(source: str) -> Path:
     flags += ("-fno-finite-loops",)  # C++ may assume that a loop ends, and make up the result of one that does not
     # Narrow types fill whole vectors, and the fields of wide records are shuffled apart, not gathered.
     flags += ("-mllvm", "-vectorizer-maximize-bandwidth", "-mllvm", "-max-interleave-group-factor=16")
+    flags += ("-mllvm", "-disable-loop-idiom-memcpy")  # for a row of a tile, the call costs more than the copy
     if _longest_run(source) > _LONG_RUN:  # these two passes take quadratic time or worse there, and gain little
         flags += ("-fno-slp-vectorize", "-mllvm", "-disable-lsr")
 

@@ -12,7 +12,7 @@
 #define SWAP(variable, value) __atomic_exchange_n(&(variable), value, __ATOMIC_SEQ_CST)
 #define ADD(variable, value) __atomic_add_fetch(&(variable), value, __ATOMIC_SEQ_CST)
 
-constexpr int PATIENCE = 500;  // yields, a few hundred microseconds, before a helper sleeps: waking one takes 50
+constexpr int PATIENCE = 2000;  // yields, most of a millisecond, before a helper sleeps: waking one takes 50
 constexpr int MOST_HELPERS = 1023, MOST_RUNS = 16, STACK_BYTES = 16 << 20;
 constexpr int TICK_MS = 100, IDLE_TICKS = 50;
 

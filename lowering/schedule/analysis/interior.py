@@ -104,8 +104,10 @@ class _Finder:
         values[self.var] = value(extent) // 2
         # Another size that the variable is compared with is the length of an array that it indexes.
         sign = gap.terms.get((self.var,), 0)
-        against = [atoms[0] for atoms, times in gap.terms.items() if len(atoms) == 1 and times == -sign]
-        values |= {atom: 2 * values[self.var] + 2 for atom in against if atom.op == "size"}
+        against = [
+            atoms[0] for atoms, times in gap.terms.items() if len(atoms) == 1 and times * sign == -abs(sign) != 0
+        ]
+        values |= {atom: 2 * abs(sign) * values[self.var] + 2 for atom in against if atom.op == "size"}
         return value(gap)
 
     def _require(self, *claims: Polynomial) -> bool:

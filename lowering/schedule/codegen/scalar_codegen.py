@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ikun.lowering.analysis.bit_fields import bit_field
-from ikun.lowering.analysis.forms import is_parallel_fold, is_short
+from ikun.lowering.analysis.forms import is_parallel_fold, is_rounded, is_short
 from ikun.lowering.analysis.offsets import collapsed_offset
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
@@ -288,11 +288,14 @@ class ScalarCodegen(ABC):
         if len(chain := _else_ifs(node)) > _LONGEST_NESTED_CHAIN:
             return self._first_that_holds(chain)
         evaluate = self._wide_index if k.narrowing.fits(node) else self.value
+        # A CPU converts narrow floats in software, so those that are only moved stay narrow.
+        is_moved = not self.host.target.gpu and node.dtype is not node.dtype.working and is_rounded(node)
         regions = Region(), Region()
         for region, arm, holds in zip(regions, arms, (True, False)):
             with self.arm(region, cond, holds):
-                region.yields = [evaluate(arm)]
-        return k.branch(test, *regions)[0]
+                region.yields = [k.cast(evaluate(arm), node.dtype) if is_moved else evaluate(arm)]
+        chosen = k.branch(test, *regions)[0]
+        return k.cast(chosen, node.dtype.working) if is_moved else chosen
 
     def _first_that_holds(self, chain: Sequence[Node]) -> Value:
         """A long run of choices, each in the other arm of the last, as statements that follow one another."""

@@ -5,6 +5,7 @@ from math import inf
 
 from ikun.lowering.kernel.builder import KernelBuilder, Operand, scalar_of
 from ikun.lowering.kernel.ir import SMALL, Value
+from ikun.lowering.schedule.analysis.flat_rows import in_rows
 from ikun.lowering.schedule.codegen.monoids import Folds, Part, Values
 from ikun.lowering.schedule.cpu.vector_loops import VectorLoops
 from ikun.model.ir.node import MONOIDS, Node
@@ -34,12 +35,8 @@ def fold_run(
     k, roots, total = code.k, [*folds.elements, *also], folds.variables()
     element = element or (lambda nodes: code.element(folds, nodes))
     if not folds.commutative:
-        with (
-            code.hoisted(folds.var, roots),
-            k.loop("j", start, stop, unroll=code.unrolling(folds.nodes)) as at,
-            code.scope({folds.var: at}),
-        ):
-            folds.accumulate(total, element(roots))
+        with code.hoisted(folds.var, roots):
+            code.scan_run(folds, total, start, stop, element=lambda: element(roots))
         return folds.load(total)
     # Where each node's value is among the parts: an argmax is followed by its position.
     monoids = [str(node.attr) for node in folds.nodes]
@@ -62,11 +59,19 @@ def fold_run(
             k.comment("Floats are compared as integer keys in the same order, with NaN beyond all: that vectorises.")
 
         def accumulate(counter: Value, nodes: Sequence[Node]) -> None:
-            values = element(nodes)
+            flat = k.add(k.mul(row, code.length(column)), counter) if rows else counter
+            with code.scope({folds.var: flat} if rows else {}):
+                values = element(nodes)
             for each, at in zip(running, places):
-                each.add(values[at], k.prim("sub", counter, first))
+                each.add(values[at], k.prim("sub", flat, first))
 
-        code.each(folds.var, first, last, roots, accumulate, known=known, pragma=code.pragma("simd" if sums else None))
+        pragma = code.pragma("simd" if sums else None)
+        if rows := not known and in_rows(code.host, folds.var, roots):
+            row_var, column, in_row = rows
+            with code.by_rows(first, last, column) as (row, left, right), code.scope({row_var: row}):
+                code.each(column, left, right, in_row, accumulate, varying=[folds.var], pragma=pragma)
+        else:
+            code.each(folds.var, first, last, roots, accumulate, known=known, pragma=pragma)
         found = [value for each in running for value in each.result(first, last)]
         if chunk or finds_places:
             folds.accumulate(total, [k.cast(value, part.dtype) for value, part in zip(found, folds.parts)])

@@ -20,16 +20,11 @@ def by_strips(grid: Grid, along: Node, write: Callable[[Lanes], None]) -> None:
     """Calls `write` for a strip, with every axis bound but `along` and the last."""
     job, host, column = grid.job, grid.host, grid.column
     code, width = Task(job, grid.elements), job.hint("tiled", range(1, _WIDEST + 1)) or _WIDEST // 2
-    others = [var for var in grid.variables if var is not along]
-    strips = h.product(*map(grid.size, others[:-1]), h.ceil_div(grid.size(column), width))
-    with (
-        code.k.loop("strip", *code.run(code.k.info(strips, hint="strips"))) as strip,
-        grid.tile_at(code, strip, {column: width}, others) as spans,
-    ):
+    with grid.each_tile(code, {column: width}, along) as spans:
         write(Lanes(code, spans[column]))
     tasks = tasks_for(host, times(host, grid.shape) * (len(grid.nodes) + 2 * ACCESS))
     comment = f"Computes {job.targets}: each task goes down {width} columns in step."
-    code.launch(comment, h.joined("min", tasks, strips, host.count(grid.shape)))
+    code.launch(comment, h.joined("min", tasks, grid.tile_count({column: width}, along), host.count(grid.shape)))
 
 
 def column_passes(job: Job, axis: int) -> None:

@@ -59,25 +59,26 @@ class Grid(Nest):
     def has_sides(self, shortest: Mapping[Node, int]) -> h.Expr:
         return h.every(*(h.call("le", length, self.size(var)) for var, length in shortest.items()))
 
-    def tile_count(self, sides: Mapping[Node, h.Expr]) -> h.Expr:
-        return h.product(*(h.ceil_div(self.size(var), sides.get(var, 1)) for var in self.variables))
+    def tile_count(self, sides: Mapping[Node, h.Expr], but: Node | None = None) -> h.Expr:
+        return h.product(*(h.ceil_div(self.size(var), sides.get(var, 1)) for var in self.variables if var is not but))
 
     @contextmanager
-    def each_tile(self, code: Task, sides: Mapping[Node, h.Expr]) -> Iterator[dict[Node, Span]]:
+    def each_tile(
+        self, code: Task, sides: Mapping[Node, h.Expr], but: Node | None = None
+    ) -> Iterator[dict[Node, Span]]:
         """Loops over the task's share of the tiles that have those sides."""
         with (
-            code.k.loop("tile", *code.run(code.k.info(self.tile_count(sides), hint="tiles"))) as number,
-            self.tile_at(code, number, sides) as spans,
+            code.k.loop("tile", *code.run(code.k.info(self.tile_count(sides, but), hint="tiles"))) as number,
+            self.tile_at(code, number, sides, but) as spans,
         ):
             yield spans
 
     @contextmanager
     def tile_at(
-        self, code: Task, number: Value, sides: Mapping[Node, h.Expr], variables: Sequence[Node] | None = None
+        self, code: Task, number: Value, sides: Mapping[Node, h.Expr], but: Node | None = None
     ) -> Iterator[dict[Node, Span]]:
-        """Gives the span along each of `sides`, and binds the rest of `variables`."""
-        k, spans, bound = code.k, {}, {}
-        variables = self.variables if variables is None else variables
+        """Gives the span along each of `sides`, and binds the other axes `but` one."""
+        k, spans, bound, variables = code.k, {}, {}, [var for var in self.variables if var is not but]
         for var in reversed(variables):
             length, side, index = code.length(var), k.info(sides[var], hint="side") if var in sides else None, number
             if var is not variables[0]:

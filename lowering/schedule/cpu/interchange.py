@@ -11,7 +11,7 @@ from ikun.lowering.schedule.analysis.nest import all_nodes, is_load
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.cpu.grid import Grid
-from ikun.lowering.schedule.cpu.lanes import Lanes
+from ikun.lowering.schedule.cpu.lanes import CACHED, Lanes
 from ikun.lowering.schedule.cpu.panels import packed
 from ikun.lowering.schedule.cpu.task import Span, Task
 from ikun.lowering.schedule.cpu.work import host_size, is_brief
@@ -21,7 +21,7 @@ from ikun.model.ir.node import MONOIDS, Node
 from ikun.model.ir.scalars import BOOL, I64
 
 _INTERCHANGE = Rule("interchange", "Neighbouring elements run their loops in step, so that each is a lane of a vector.")
-_STREAMING, _CACHED, _IN_REGISTERS = 1024, 128, 64  # lanes, for long runs of memory, for windows, and for no loads
+_STREAMING, _IN_REGISTERS = 1024, 64  # lanes, for long runs of memory and for no loads; CACHED is for windows
 _NARROWEST, _SHORTEST_PART = 8, 64
 _LONGEST_TURNED = 128  # a longer row fills the lanes by itself
 _EDGES = ("min", "max", "mod", "remainder", "if")  # an index with one of these has its loop split at the edges
@@ -68,14 +68,14 @@ def _accesses(host: PlanBuilder, loops: Sequence[Node], column: Node) -> Iterato
                     yield _Access(load, var, along, across, loop not in loops and load.free <= own | {var})
 
 
-def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:
-    """Schedules the job if it has this shape. `otherwise` plans it for the sizes that lanes do not suit."""
+def interchanged(grid: Grid, otherwise: Callable[[], None]) -> None:
+    """`otherwise` plans other shapes, and the sizes that lanes do not suit."""
     host, job, column = grid.host, grid.job, grid.column
     if any(map(needs_memory, grid.nodes)) or all(is_brief(host, node) for node in grid.nodes if is_loop(node)):
-        return False
+        return otherwise()
     elements = list(map(_Unroller(host), grid.elements))
     code = Task(job, elements)
-    loops = Lanes(code, Span(column, code.k.const(0), code.k.const(0))).loops(elements)
+    loops = Lanes(code, code.span(column)).loops(elements)
     accesses = list(_accesses(host, loops, column))
     turned = [each for each in accesses if each.across is None or abs(each.across) > len(grid.cells)]
     streams = not turned and any(each.along not in (1, -1) for each in accesses)
@@ -83,12 +83,12 @@ def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:
     lengths = [host_size(host, each.var.extent) for each in turned]
     can_turn = all(each.is_repeated and host.placement.safe(each.load) for each in turned) and None not in lengths
     if not loops or not can_turn or (narrow and not streams):
-        return False
+        return otherwise()
     padded = len(turned) == len(accesses) and not any(node.op == "foreign" for node in all_nodes(host, elements))
-    usual = _STREAMING if streams else _IN_REGISTERS if padded else _CACHED
+    usual = _STREAMING if streams else _IN_REGISTERS if padded else CACHED
     room = _STACK_BYTES // max(_LONGEST_TURNED * sum(each.load.dtype.working.bytes for each in turned), 1)
     if room < usual:
-        return False
+        return otherwise()
     carried = sum(node.bound for node in all_nodes(host, elements))  # about how many arrays the lanes have
     room = min(room, max(_STACK_BYTES // 8 >> carried.bit_length(), _NARROWEST))
     usual = min(usual, room)
@@ -107,8 +107,7 @@ def interchanged(grid: Grid, otherwise: Callable[[], None]) -> bool:
         else:
             _split_folds(grid, code, elements, loops, width, parts)
 
-    host.either(h.every(*(h.call("le", length or 0, _LONGEST_TURNED) for length in lengths)), write, otherwise)
-    return True
+    return host.either(h.every(*(h.call("le", length or 0, _LONGEST_TURNED) for length in lengths)), write, otherwise)
 
 
 def _whole_loops(
@@ -134,7 +133,7 @@ def _whole_loops(
         span = spans[column]
         # In a whole strip the loops have a fixed length, so what the lanes carry stays in registers.
         is_plain = not any(node.op in _EDGES and node.dtype is I64 and column in node.free for node in grid.nodes)
-        if is_plain and width == _CACHED and not padded:
+        if is_plain and width == CACHED and not padded:
             code.either(
                 k.prim("eq", span.length, width),
                 lambda: strip(span._replace(length=k.const(width))),
@@ -167,8 +166,7 @@ def _split_folds(
                     folds.store(partials, k.add(k.mul(item, width), slot), folds.load(totals, slot))
                 with code.when_last(count, shared, strip):
                     k.store(finishes, None, k.const(True, BOOL))
-                    with k.loop("v", 0, lanes.count) as slot:
-                        folds.store(totals, slot, folds.neutral())
+                    lanes.clear(folds, totals)
                     with (
                         k.loop("other", k.mul(strip, count), k.mul(k.add(strip, 1), count)) as other,
                         k.loop("v", 0, lanes.count) as slot,

@@ -1,7 +1,7 @@
 """Runs the loops of neighbouring elements in step, so that the innermost loop goes across them and vectorises."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 from ikun.lowering.analysis.cost import operations
@@ -17,7 +17,7 @@ from ikun.lowering.schedule.cpu.vector_loops import Body
 from ikun.lowering.schedule.cpu.work import is_brief
 from ikun.model.ir.node import Loop, Node
 
-IN_REGISTERS = 128  # lanes
+CACHED = 128  # lanes, whose totals may stay in registers
 _MOST_HELD, _JAMMED, _CHEAP = 32, 4, 32
 
 
@@ -27,35 +27,28 @@ class Lanes:
     def __init__(self, code: Task, span: Span, padded: bool = False) -> None:
         """If `padded`, lanes past the span repeat the last: loops of a fixed length keep arrays in registers."""
         self.code, self.k, self.host = code, code.k, code.host
-        self.var, self.first, self._filled_lanes, self.width = span
+        self._span, self.var, self.width = span, span.var, span.room
         self._padded, self.count = padded, code.k.const(self.width) if padded else span.length
         self._states: dict[Node, Value] = {}
         self._held: dict[Node, Callable[[Value], None]] = {}  # each defines its node for a lane
 
-    def column(self, slot: Value) -> Value:
-        """Where a lane's element is in the row."""
-        k = self.k
-        slot = k.prim("min", slot, k.prim("sub", self._filled_lanes, 1)) if self._padded else slot
-        return k.add(self.first, slot, name="column")
-
     def each(self, roots: Sequence[Node], body: Body, is_final: bool = False) -> None:
         """Runs the loops under `roots` for all lanes, and then `body` for each; if `is_final`, not for the padding."""
-        code, padded = self.code, self._padded and not is_final
+        code, k, padded, (_, first, filled, _) = self.code, self.k, self._padded and not is_final, self._span
         self.run_loops(roots)
 
         def lane(slot: Value, nodes: Sequence[Node]) -> None:
-            states = {state: self.k.load(array, slot) for state, array in self._states.items()}
-            with code.scope(states | ({self.var: self.column(slot)} if padded else {})):
+            states = {state: k.load(array, slot) for state, array in self._states.items()}
+            column = {self.var: k.add(first, k.prim("min", slot, k.prim("sub", filled, 1)))} if padded else {}
+            with code.scope(states | column):
                 for recall in self._held.values():
                     recall(slot)
                 body(slot, nodes)
 
-        var, count = (self.host.b.var(self.var.extent), self.count) if padded else (self.var, self._filled_lanes)
+        var, count = (self.host.b.var(self.var.extent), self.count) if padded else (self.var, filled)
         varying, hint = [self.var, *self._states], code.pragma()
-        with code.hoisted(self.var, roots, varying) if padded else nullcontext():
-            code.each(
-                var, 0, count, roots, lane, name="v", base=self.first, varying=varying, known=self._held, pragma=hint
-            )
+        with code.hoisted(self.var, roots, varying):
+            code.each(var, 0, count, roots, lane, name="v", base=first, varying=varying, known=self._held, pragma=hint)
 
     def _varies(self, node: Node) -> bool:
         return self.var in node.free or not node.free.isdisjoint(self._states)
@@ -101,7 +94,8 @@ class Lanes:
 
     def fold(self, folds: Folds, start: Operand, stop: Operand) -> Values:
         """Arrays with each lane's fold of those rounds."""
-        code, k, totals = self.code, self.k, self.neutrals(folds)
+        code, k, totals = self.code, self.k, folds.locals(self.width)
+        self.clear(folds, totals)
 
         def accumulate(copies: Sequence[Folds], slot: Value, roots: Sequence[Node]) -> None:
             for at, copy in enumerate(copies):
@@ -109,25 +103,21 @@ class Lanes:
                 folds.accumulate(totals, code.element(copy, own), slot)
 
         with self._invariants(folds.nodes, k.prim("lt", start, stop)):
-            if self.width > IN_REGISTERS and sum(map(operations, within(code.placement, folds.nodes))) <= _CHEAP:
+            if self.width > CACHED and sum(map(operations, within(code.placement, folds.nodes))) <= _CHEAP:
                 k.comment(f"{_JAMMED} rounds at a time, so that the totals are loaded and stored less often.")
                 copies = [self.together(folds.nodes) for _ in range(_JAMMED)]
-                rest = k.prim("sub", stop, k.prim("remainder", k.prim("sub", stop, start), _JAMMED), name="rest")
                 with (
-                    k.loop("k", start, rest, _JAMMED) as first,
+                    code.whole_steps(start, stop, _JAMMED) as (first, start),
                     code.scope({copy.var: k.add(first, at) for at, copy in enumerate(copies)}),
                 ):
                     self.each([element for copy in copies for element in copy.elements], partial(accumulate, copies))
-                start = k.prim("max", rest, start)
             with code.in_order(folds.var, folds.nodes, start, stop):
                 self.each(folds.elements, partial(accumulate, [folds]))
         return totals
 
-    def neutrals(self, folds: Folds) -> Values:
-        totals = folds.locals(self.width)
+    def clear(self, folds: Folds, totals: Values) -> None:
         with self.k.loop("v", 0, self.count) as slot:
             folds.store(totals, slot, folds.neutral())
-        return totals
 
     def hold_folds(self, folds: Folds, totals: Values) -> None:
         self._held |= dict.fromkeys(folds.nodes, lambda _: None)

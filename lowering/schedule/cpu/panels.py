@@ -23,20 +23,21 @@ def packed(code: Task, part: Node, down: Span, across: Span, pads: bool = False,
     """
     k, width, name = code.k, across.room, name_of(code.host, part)
     ways = _factors(width) if is_turned(code, part, down.var, across.var) else []
-    roles = ("panel", "spare") if ways else ("panel",)
-    arrays = [k.local(dtype or part.dtype.working, down.room * width, f"{name}_{role}") for role in roles]
+    arrays = [k.local(dtype := dtype or part.dtype.working, down.room * width, f"{name}_panel")]
     outer, inner, stride = (across, down, down.length) if ways else (down, across, k.const(width))
 
     def copy(at: Value, parts: Sequence[Node]) -> None:
         k.store(arrays[len(ways) % 2], k.add(k.mul(line, stride), at), code.value(parts[0]))
 
-    with code.over(outer, "line") as line:
-        code.each(inner.var, 0, inner.length, [part], copy, name="at", base=inner.first)
-    for left, count in zip(range(len(ways), 0, -1), ways):
-        run = k.mul(down.length, width // count, name="run")
-        with k.loop("at", 0, run) as at, k.loop("way", 0, count, unroll="full") as way:
-            value = k.load(arrays[left % 2], k.add(k.mul(way, run), at))
-            k.store(arrays[1 - left % 2], k.add(k.mul(at, count), way), value)
+    with code.when(k.prim("gt", across.length, 0) if ways else None):  # in a block, spares can share their stack
+        arrays += [k.local(dtype, down.room * width, "spare")] if ways else []
+        with code.over(outer, "line") as line:
+            code.each(inner.var, 0, inner.length, [part], copy, name="at", base=inner.first)
+        for left, count in zip(range(len(ways), 0, -1), ways):
+            run = k.mul(down.length, width // count, name="run")
+            with k.loop("at", 0, run) as at, k.loop("way", 0, count, unroll="full") as way:
+                value = k.load(arrays[left % 2], k.add(k.mul(way, run), at))
+                k.store(arrays[1 - left % 2], k.add(k.mul(at, count), way), value)
     if pads:
         with k.when(k.prim("lt", across.length, width)), k.loop("line", 0, down.length) as line:
             last = k.load(arrays[0], k.add(start := k.mul(line, width), k.prim("sub", across.length, 1)))

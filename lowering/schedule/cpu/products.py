@@ -21,33 +21,32 @@ _ROWS, _ROW_BYTES = 4, 256  # 16 vectors of 512 bits
 _FEWEST_ROWS, _NARROWEST, _MOST_STRIPS, _MOST_BYTES = 2, 8, 16, 32
 
 
-def product(grid: Grid, otherwise: Callable[[], None]) -> bool:
-    """Schedules the job if it has this shape. `otherwise` plans it for the sizes at which no operand is shared."""
+def product(grid: Grid, otherwise: Callable[[], None]) -> None:
+    """`otherwise` plans other shapes, and the sizes at which no operand is shared."""
     if len(grid.shape) < 2 or not (nodes := folds_of(grid)):
-        return False
+        return otherwise()
     code = Task(grid.job, grid.elements)
     folds = Folds(code, nodes)
     operands = next(filter(None, (operands_of(grid, folds, row) for row in grid.variables[-2::-1])), None)
     if not operands or not folds.commutative or any(node.fallible for node in folds.elements):
-        return False
+        return otherwise()
     carried = sum(part.dtype.bytes for part in folds.parts)
     sides = (operands.of_rows, operands.of_columns)
     if max(carried, *(sum(part.dtype.working.bytes for part in parts) for parts in sides)) > _MOST_BYTES:
-        return False
+        return otherwise()
     product = _Product(grid, code, folds, operands, min(max(_ROW_BYTES // carried // 16, 1), 4) * 16)
-    grid.host.either(grid.has_sides({operands.row: _FEWEST_ROWS, grid.column: _NARROWEST}), product.write, otherwise)
-    return True
+    is_shared = grid.has_sides({operands.row: _FEWEST_ROWS, grid.column: _NARROWEST})
+    return grid.host.either(is_shared, product.write, otherwise)
 
 
 class _Product:
     """Past the last row and column a tile repeats them, so that the loops in registers have fixed lengths."""
 
     def __init__(self, grid: Grid, code: Task, folds: Folds, operands: Operands, width: int) -> None:
-        self.grid, self.code, self.k, self.folds, self.operands = grid, code, code.k, folds, operands
-        self.width = width
+        self.grid, self.code, self.folds, self.operands, self.width = grid, code, folds, operands, width
 
     def write(self) -> None:
-        grid, code, k, folds, width, row = self.grid, self.code, self.k, self.folds, self.width, self.operands.row
+        grid, code, k, folds, width, row = self.grid, self.code, self.code.k, self.folds, self.width, self.operands.row
         grid.host.log.fired(_PRODUCT, grid.job.origins)
         band = grid.job.hint("unrolled", (1, 2, 4, 8)) or _ROWS
         height = grid.job.hint("tiled", range(band, 513, band)) or _HEIGHT
@@ -75,17 +74,15 @@ class _Product:
             ):
                 folds.define(folds.load(totals, k.add(k.mul(left, pitch), k.mul(r, width), c)))
                 grid.store(code, grid.elements)
-        comment = (
-            f"Computes {grid.job.targets}: each task takes tiles of {height} by {width}, or wider ones of fewer rows."
-        )
+        comment = f"Computes {grid.job.targets}: each task takes tiles of {height} by {width}, or fewer rows and wider."
         code.launch(comment, h.call("min", grid.tasks, grid.tile_count(sides)))
 
     def _fold(
         self, totals: Values, start: Value, panels: dict[Node, Value], rows: Span, terms: Span, strip: Span
     ) -> None:
         """Adds a panel's rounds to a few rows of the totals."""
-        code, k, folds, area = self.code, self.k, self.folds, rows.room * self.width
-        computed = [part for part in self.operands.of_rows if not is_load(code.host, part) or part.dtype.is_half]
+        code, k, folds, area = self.code, self.code.k, self.folds, rows.room * self.width
+        computed = [part for part in self.operands.of_rows if not is_load(code.host, part) or part.dtype.bytes < 4]
         lines, own = {part: packed(code, part, rows, terms) for part in computed}, folds.locals(area)
         lanes = code.job.hint("vectorized", (1, 2, 4, 8, 16))
         with k.loop("at", 0, area, unroll="full") as at:

@@ -6,6 +6,7 @@ from functools import partial
 
 from ikun.lowering.analysis.cost import ACCESS, MATHS_CALL, operations
 from ikun.lowering.analysis.forms import evaluated, is_long_fold, is_loop
+from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.domain import Domain, opened
@@ -113,6 +114,10 @@ def rows(job: Job, rank: int) -> None:
     host, domain = job.host, Domain(job, rank)
     code = _Rows(job, domain.elements)
     with code.k.loop("row", *code.run(code.index(domain.var.extent))) as row, code.scope({domain.var: row}):
+        needs = evaluated(host.placement, domain.elements, code.has)
+        code.evaluate(
+            node for node in needs if is_long_fold(node) and needs[node] is Need.ALWAYS and host.placement.safe(node)
+        )
         code.write_rows(job.writes, domain.elements, row)
     tasks = tasks_for(host, times(host, domain.extents) * (work(host, domain.elements) + ACCESS))
     code.launch(f"Computes {job.targets}: each task takes a run of rows.", h.call("min", tasks, domain.count))

@@ -4,18 +4,17 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, reduce
 
-from ikun.lowering.analysis.forms import evaluated, streamed_scan, within
+from ikun.lowering.analysis.forms import evaluated, is_loop, streamed_scan, within
 from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.domain import opened
 from ikun.lowering.schedule.analysis.interior import Interior, interior_of
 from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter
-from ikun.lowering.schedule.codegen.monoids import Folds
+from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen, is_unbounded
 from ikun.lowering.schedule.cpu.work import is_brief
 from ikun.lowering.trace import Rule
-from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import Fault, Node
 from ikun.model.ir.scalars import BOOL, F64, I32, I64, U32
 
@@ -64,12 +63,8 @@ class VectorLoops(ThreadCodegen):
         result = k.cast(k.cast(rounded, wide), node.dtype)
         if node.op in ("mod", "remainder"):
             result = k.prim("sub", dividend, k.prim("mul", result, divisor))
-        zero = k.const(0, node.dtype)
-        return (
-            result
-            if node.op in ("quotient", "remainder")
-            else k.prim("select", k.prim("eq", divisor, zero), zero, result)
-        )
+        zero, is_proven = k.const(0, node.dtype), node.op in ("quotient", "remainder")
+        return result if is_proven else k.prim("select", k.prim("eq", divisor, zero), zero, result)
 
     def length(self, var: Node) -> Value:
         return self.index(var.extent) if self.k.narrowing.extent_fits(var.extent) else self.value(var.extent)
@@ -198,6 +193,22 @@ class VectorLoops(ThreadCodegen):
         with self.k.loop("tile", start, stop, size) as first, self.scope():
             yield first, self.k.prim("min", self.k.add(first, size), stop, name="tile_end")
 
+    @contextmanager
+    def by_rows(self, start: Operand, stop: Operand, column: Node) -> Iterator[tuple[Value, Value, Value]]:
+        """A loop over the rows of a run, which may start and stop inside one. Gives a row and its part of the run."""
+        k, length = self.k, self.k.prim("max", self.length(column), 1, name="length")
+        with k.loop("row", k.prim("quotient", start, length), k.ceil_div(stop, length, name="end_row")) as row:
+            first = k.prim("max", k.prim("sub", start, before := k.mul(row, length)), 0, name="first")
+            yield row, first, k.prim("min", k.prim("sub", stop, before), length, name="last")
+
+    @contextmanager
+    def whole_steps(self, start: Operand, stop: Operand, size: int) -> Iterator[tuple[Value, Value]]:
+        """A loop over the whole tiles in a run. Gives where each starts, and where the rest of the run does."""
+        k = self.k
+        count = k.prim("quotient", k.prim("max", k.prim("sub", stop, start), 0), size)
+        with k.loop("tile", start, rest := k.add(start, k.mul(count, size), name="rest"), size) as first, self.scope():
+            yield first, rest
+
     def element(self, folds: Folds, roots: Sequence[Node]) -> list[Value]:
         """The element of `folds`, computed as `roots`, which stand for their elements."""
         self.evaluate(roots)
@@ -219,18 +230,45 @@ class VectorLoops(ThreadCodegen):
         self.each(var, 0, self.length(var), [element], write_at, pragma=None if element.shape else self.pragma())
 
     def scan_each(self, node: Node, each: Callable[[Value, Sequence[Value | View]], None]) -> None:
-        """A float's `min` or `max` is slow, so a few elements are scanned apart, while earlier ones are under way."""
-        if node.op != "prefix" or node.attr not in ("min", "max") or not node.dtype.is_float or self.unrolling([node]):
+        if node.op != "prefix" or not node.dtype.is_float:
             super().scan_each(node, each)
             return
-        k, (var, init, element) = self.k, node.args
-        before = k.variable(self.value(init), node.label or "running")
-        with self.invariants([node]), self.tiles(0, self.length(var), _SHORT_RUN) as (first, last):
-            own = k.variable(self.value(neutral(self.host.b, node.attr, init)), "in_tile")
-            with k.loop("j", first, last) as at, self.scope({var: at}):
-                k.store(own, None, k.prim(node.attr, k.load(own), self.value(element)))
-                each(at, [k.prim(node.attr, k.load(before), k.load(own))])
-            k.store(before, None, k.prim(node.attr, k.load(before), k.load(own)))
+        folds = Folds(self, [node])
+        with self.invariants([node]):
+            self.scan_run(folds, folds.variables(folds.start()), 0, self.length(folds.var), each)
+
+    def scan_run(
+        self,
+        folds: Folds,
+        total: Values,
+        start: Operand,
+        stop: Operand,
+        each: Callable[[Value, Values], None] | None = None,
+        element: Callable[[], Values] | None = None,
+    ) -> None:
+        """Takes those elements into the variables `total`, in order, and calls `each` with the results so far.
+
+        A slow step would wait for the last. So a few elements are scanned apart, while earlier ones are under way.
+        """
+        k, unroll = self.k, self.unrolling(folds.nodes)
+        is_slow = not folds.commutative or any(part.dtype.is_float for part in folds.parts)
+        has_loops = any(is_loop(node) for fold in folds.nodes for node in self.placement.body(fold).inside)
+
+        def step(at: Value, own: Values) -> None:
+            with self.scope({folds.var: at}):
+                folds.accumulate(own, (element or folds.element)())
+                if each:
+                    so_far = folds.load(total)
+                    each(at, so_far if own is total else folds.combine(so_far, folds.load(own), in_order=True))
+
+        if is_slow and not unroll and not has_loops:
+            with self.whole_steps(start, stop, _SHORT_RUN) as (first, start):
+                own = folds.variables(name="{}_in_tile")
+                with k.loop("j", 0, _SHORT_RUN, unroll="full") as at:
+                    step(k.add(first, at), own)
+                folds.accumulate(total, folds.load(own))
+        with k.loop("i", start, stop, unroll=unroll) as at:
+            step(at, total)
 
     def is_plain_map(self, node: Node) -> bool:
         """Whether `node` is a map whose elements can be computed in any order."""

@@ -92,6 +92,12 @@ FORMS = {
         "peel edges",
         x="i32[n]",
     ),
+    "padded pool": form(
+        "max_pool(x, 3, stride=2, padding=1)",
+        over("b c h w", (1, 1, 1, 1), (1, 2, 2, 5), (2, 1, 7, 70), (1, 3, 8, 69)),
+        "peel edges",
+        x="i32[b, c, h, w]",
+    ),
     "concat": form(
         "concat(x, concat(y, x))",
         over("n m", (0, 0), (0, 70), (900, 1), (333, 444)),
@@ -108,6 +114,13 @@ FORMS = {
     ),
     "whole folds": form("(sum(x * x), amax(x), amin(y), any(y > 3), sum(y))", SOME, x="f32[n]", y="i8[n]"),
     "places": form("(argmax(x), sum(x), argmin(y), argmax(y > 2), amin(x))", SOME, x="f64[n]", y="i16[n]"),
+    "folds over all axes": form(
+        "(np.sum(x * y[:, None] + z[:, None, None]), np.argmax(x[0, 1:, 1:] - y[1:, None]))",
+        over("p h w", (1, 2, 2), (3, 5, 70), (2, 3, 5003), (40, 50, 3)),
+        x="i32[p, h, w]",
+        y="i32[h]",
+        z="i32[p]",
+    ),
     "fold of a stencil": form("sum(abs(shift(x, 1, 0) - x))", LENGTHS, "peel edges", x="f32[n]"),
     "claimed fold": form(
         f"reduce({AFFINE}, (3, 1), zip(x | 1, y), associative=True)", LENGTHS, "", False, x="i32[n]", y="i32[n]"

@@ -80,7 +80,7 @@ def test_an_interior_has_no_clamp_and_no_division():
 
 
 def test_outputs_of_the_same_rows_share_a_kernel_and_its_folds():
-    outputs = {"plain": "x + 1", "highest": "amax(x, 1)", "scaled": "x / amax(x, 1)[:, None]"}
+    outputs = {"plain": "x + 1", "highest": "amax(x, 1, True)", "scaled": "x / amax(x, 1)[:, None]"}
     subject = graph(outputs, x="f32[h, w]")
     source = compile(subject, "cpu").source
     assert source.count('extern "C"') == source.count("Floats are compared") == 1
