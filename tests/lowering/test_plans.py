@@ -184,6 +184,15 @@ def test_a_failing_array_that_a_condition_reads_is_not_computed_by_every_thread(
     assert kernel(k=np.int32([1, 4, 1]), picks=np.int32([-1, 1, 2]))["out"].tolist() == [-1, 15, 12]
 
 
+def test_the_host_may_know_a_loops_extent_and_not_its_factors():
+    body = (
+        "inner = filter(lambda u: y[-1] > 0 if m > 0 else u > 0, x)\n"
+        "kept = filter(lambda v: all(full(len(inner), True), 0), z)\n"
+        "dot(concat(kept, map(lambda v: 2, kept)), concat(kept, kept))"
+    )
+    agrees(graph(body, x="i32[n]", y="i32[m]", z="i32[n]"), {"n": 5, "m": 3}, devices=["cpu"])
+
+
 def test_a_thread_that_lacks_room_has_the_launch_redone():
     subject = graph("map(lambda v: sum(roll(scan(add, 0, iota(v * v * 40)), 1, 0) % 3), k)", k="i32[n]")
     agrees(subject, {"n": 9})

@@ -83,5 +83,5 @@ def has_rounds(host: PlanBuilder, extent: Node) -> Path:
     if not host.knows(extent):
         return UNKNOWN
     (atoms, times), *others = ranges.form(extent).terms.items() or [((), 0)]
-    is_product = not others and times > 0 and all(ranges.interval(atom).low >= 0 for atom in atoms)
+    is_product = not others and times > 0 and all(ranges.interval(atom).low >= 0 and host.knows(atom) for atom in atoms)
     return Path(h.call("lt", 0, host.size(size)) for size in (atoms if is_product else [extent]))
