@@ -246,7 +246,8 @@ class WarpAccesses(QWidget):
         with QPainter(self) as painter:
             painter.setFont(ui_font(11))
             painter.setPen(colours.muted)
-            for left, title in (_EDGE, "One instruction of its warp"), (sectors, "Sectors"), (banks, "Banks"):
+            titles = [(_EDGE, "One instruction of its warp"), (sectors, "Sectors"), (banks, "Banks")]
+            for left, title in titles if any(found for _, found, _ in self.rows) else titles[:1]:
                 painter.drawText(QRectF(left, 0, self.width(), self._LINE), _MIDDLE, title)
             painter.setPen(colours.text)
             for row, (text, found, is_shared) in enumerate(self.rows, 1):
