@@ -6,6 +6,7 @@ from functools import partial
 from PySide6.QtCore import QObject, QPoint, Qt
 from PySide6.QtGui import QAction, QKeySequence
 from PySide6.QtWidgets import QApplication, QMenu, QMenuBar, QWidget
+from shiboken6 import isValid
 
 from ikun.gui.canvas.canvas import Canvas
 from ikun.gui.shell import files
@@ -47,6 +48,9 @@ class Menus(QObject):
 
     def _follow_focus(self, _: QWidget | None, focused: QWidget | None) -> None:
         """A native menu bar ignores a shortcut's context, so the canvas's keys would act in every pane."""
+        # A window that is destroyed while it is open loses its menu bar before the focus.
+        if not isValid(self._bar):  # type: ignore[no-untyped-call]
+            return
         is_withheld = self._bar.isNativeMenuBar() and not isinstance(focused, Canvas)
         if is_withheld != self._is_withheld:
             self._is_withheld = is_withheld

@@ -1,6 +1,8 @@
 """Saving, closing, recovery, files that change on disk, and faults of the editor itself."""
 
+import os
 import resource
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -248,3 +250,18 @@ def test_an_unexpected_exception_shows_a_report_and_keeps_the_document(user, pat
     user.wait_until(lambda: user.asked)
     assert len(user.asked) == 1 and "&lt;planted&gt;" in user.asked[0] and "Traceback" in capsys.readouterr().err
     assert user.text == before == dumps(load(user.window.bench.page.recovery.slots[0].copy))
+
+
+def test_an_editor_that_is_told_to_stop_ends_without_a_traceback(tmp_path):
+    script = """
+import os, signal, sys
+from PySide6.QtCore import QTimer
+from PySide6.QtWidgets import QApplication
+from ikun.gui import main
+application = QApplication([])
+QTimer.singleShot(50, lambda: os.kill(os.getpid(), signal.SIGTERM))
+sys.exit(main.run(None))
+"""
+    environment = os.environ | {"IKUN_STATE": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-P", "-c", script], env=environment, capture_output=True, timeout=60)
+    assert done.returncode == 128 + signal.SIGTERM and b"Traceback" not in done.stderr
