@@ -115,7 +115,12 @@ def chained(
     host, chain = planner.host, dict[Node, Node | None](zip(stored, stored))
     if not marks_of(users, stored[0]) or planner.pending(_captured(host, stored[0])):
         return chain
-    leader, later = Loops(host, stored[0]), [node for node in later if node.op == "tabulate" and not host.has(node)]
+    for size in stored[0].shape:
+        planner.size(size)
+    later = [
+        node for node in later if node.op == "tabulate" and not host.has(node) and all(map(host.knows, node.shape))
+    ]
+    leader = Loops(host, stored[0])
     if not _shares_rows(leader) or (host.is_apart and (leader.scratch or not leader.long or not host.target.gpu)):
         return chain
     if leader.scratch:
