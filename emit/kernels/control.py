@@ -8,7 +8,7 @@ from ikun.emit.host.cuda.assertion import string_literal
 from ikun.emit.kernels.body import BRIEF, Body, Handler
 from ikun.emit.kernels.inlining import Cargo
 from ikun.lowering.kernel.builder import scalar_of
-from ikun.lowering.kernel.ir import Op, Value
+from ikun.lowering.kernel.ir import Op, Region, Value
 from ikun.lowering.kernel.termination import may_spin
 from ikun.model.ir.scalars import BOOL
 
@@ -99,7 +99,11 @@ def _counted(body: Body, op: Op) -> None:
     counter = region.arguments[0]
     with body.inside(op) as block:
         name = body.bind(counter, body.hints.of_counter(counter, body.scope))
-        body.run(region)
+        if region.ops and (guard := region.ops[-1]).name == "if" and guard.attr == counter.name:
+            body.run(Region(ops=region.ops[:-1]))
+            _break_unless(body, guard)
+        else:
+            body.run(region)
     origins = cargo.origins
     advanced = Binary("+", Var(name), step[0].expr) if step else Binary("*", Var(name), Literal("2"))
     first = Declare(origins, body.terms.spell(scalar_of(counter)), name, start.expr)
@@ -108,6 +112,14 @@ def _counted(body: Body, op: Op) -> None:
             origins, first, Binary("<", Var(name), stop.expr), Assign(origins, Var(name), advanced), block, op.attr
         )
     )
+
+
+def _break_unless(body: Body, guard: Op) -> None:
+    """The rounds after the first that fails then cost nothing, and the compiler keeps no predicate for each."""
+    (condition,), cargo = body.take(guard)
+    body.values.declare_before()
+    body.add(tree.If(cargo.origins, body.terms.negation(condition).expr, [tree.Jump(guard.origins, "break")], []))
+    body.run(guard.regions[0])
 
 
 def _while(body: Body, op: Op) -> None:

@@ -179,6 +179,13 @@ class KernelBuilder:
             yield otherwise
         self.branch(cond, then, otherwise)
 
+    @contextmanager
+    def until_past(self, counter: Value, cond: Value) -> Iterator[None]:
+        """As `when`, for a `cond` that also fails in every later round of the loop of `counter`, once it has."""
+        with self.when(cond):
+            yield
+        self.region.ops[-1].attr = counter.name or None
+
     def leave_if(self, cond: Value) -> None:
         with self.when(cond):
             self.do("return")

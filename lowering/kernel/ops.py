@@ -181,7 +181,13 @@ OPS: dict[str, Definition] = {
     "fast_exp2": Definition(
         "a", "`exp2` within 2 ulp, with no subnormal result.", checks.PRIMITIVES["tf32"], speculatable=True
     ),
-    "if": Definition("cond", "What the chosen region yields.", checks.branch, results=None, regions=2),
+    "if": Definition(
+        "cond",
+        "What the chosen region yields. Its attribute may name a loop in whose later rounds it fails too, once it has.",
+        checks.branch,
+        results=None,
+        regions=2,
+    ),
     "call": Definition(
         "args*",
         "What its region yields for those arguments: a function of the name in its attribute.",

@@ -114,6 +114,11 @@ def test_the_host_divides_a_size_by_a_number_that_the_caller_gives():
             ikun.build(pooled, on="cuda-sim")(x=np.ones(9, "f4"), k=k)
 
 
+def test_a_short_row_skips_the_registers_that_it_does_not_fill():
+    source = ikun.compile(subject({"out": "softmax(a)"}), "cuda", sizes={"s": 4096, "c": 197}).source
+    assert source.count("if (j >= 197) break;") == 4
+
+
 def test_a_product_that_is_an_output_and_summed_is_computed_once():
     assert work({"product": "a @ w", "total": "sum(a @ w, 1)"}).operations < 1.2 * work({"product": "a @ w"}).operations
 

@@ -221,8 +221,8 @@ class Rows(Domain):
 
     def _bounded(self, fold: Node, rounds: Node) -> Node:
         """A fold that goes along an array unchecked is no longer than that. Saying so lets it count in 32 bits."""
-        b, (own, _, element) = self.host.b, fold.args
-        for load, need in () if element.fallible else self.host.placement.body(fold).inside.items():
+        b, own = self.host.b, fold.args[0]
+        for load, need in self.host.placement.body(fold).inside.items():
             if is_element(load) and need is Need.ALWAYS and self.host.knows(length := load.args[0].shape[0]):
                 step, rest = Polynomial.of(load.args[1]).split(own)
                 if step.value == 1 and all(own not in atom.free for atom in rest.atoms):

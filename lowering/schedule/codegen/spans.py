@@ -12,7 +12,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import is_element
-from ikun.lowering.analysis.forms import Known, evaluated, is_short, is_straight, within
+from ikun.lowering.analysis.forms import Known, evaluated, is_short, is_straight, unguarded, within
 from ikun.lowering.analysis.offsets import flat_offset, volume
 from ikun.lowering.analysis.placement import Need, Sweep
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
@@ -145,10 +145,11 @@ class Spans:
         self.rely([], filter(self.is_division, within(host.placement, rest)))
 
     def gathered(self) -> list[Node]:
-        """The other loads that are always made, and that a thread can make ahead of their use."""
+        """The other loads that are always made, with their checks, and that a thread can make ahead of their use."""
         rest = self.evaluated(load for span in self.found for load in span.picks)
-        loads = (node for node, need in reversed(rest.items()) if is_element(node) and need is Need.ALWAYS)
-        return [load for load in loads if self.host.has(subscripts(load)[0]) and not load.fallible][:_MOST_PACKS]
+        always = [node for node, need in reversed(rest.items()) if need is Need.ALWAYS]
+        loads = (node for node in always if is_element(load := unguarded(node)) and not load.fallible)
+        return [node for node in loads if self.host.has(subscripts(unguarded(node))[0])][:_MOST_PACKS]
 
     def evaluated(self, bound: Iterable[Node] = ()) -> dict[Node, Need]:
         stops = set(bound)

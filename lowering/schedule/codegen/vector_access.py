@@ -1,11 +1,11 @@
 """Gives each thread a few consecutive elements, so that it reads and writes memory 16 bytes at a time."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 from ikun.lowering.analysis.cost import is_element
-from ikun.lowering.analysis.forms import Known, evaluated, is_long, is_loop, is_straight, within
+from ikun.lowering.analysis.forms import Known, evaluated, is_long, is_loop, is_straight, unguarded, within
 from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
@@ -158,16 +158,17 @@ class Strip:
         k, packs, gathered = self.k, self.declare(strips), filter(only, self.spans.gathered())
         others = {}
         for load in gathered:
-            buffer = self.host.where(subscripts(load)[0]).buffer
+            buffer = self.host.where(subscripts(unguarded(load))[0]).buffer
             is_unrounded = self.host.buffers[buffer].element is load.dtype.working  # as a stored half is
             dtype = load.dtype.working if is_unrounded else load.dtype
             others[load] = k.local(dtype, k.mul(strips, self.lanes_count), f"{buffer}_pack")
-        if packs or others:
+        if any(map(only, packs)):
             with each_strip() as (first, slot):
                 self.fetch(first, packs, slot, only=only)
-                with self.lanes(first, packs, slot) if others else nullcontext(slot) as place:
-                    for load, array in others.items():
-                        k.store(array, place, self.code.value(load))
+        if others:  # their indices may be in the packs
+            with each_strip() as (first, slot), self.lanes(first, packs, slot) as place:
+                for load, array in others.items():
+                    k.store(array, place, self.code.value(load))
         return {**packs, **others}
 
     def _fetch(self, span: Span, load: Node, pack: Value, slot: Operand, count: Value | None) -> None:

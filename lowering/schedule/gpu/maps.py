@@ -1,7 +1,6 @@
 """Schedules in which threads do not cooperate: each computes some elements by itself."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from math import gcd
 
@@ -99,17 +98,13 @@ def _write_map(domain: Domain, spans: Spans, layouts: Sequence[Layout]) -> None:
             sink.put(first, strip.lane, [code.raw(element) for element in elements])
         sink.flush(first, count)
 
-    @contextmanager
-    def each_strip() -> Iterator[tuple[Value, Value]]:
-        with threads.chunks(0, "i") as (first, slot), code.when(k.prim("lt", first, total)):
-            yield first, slot
-
     if k.number(chunks := threads.parts(0, Level.REGISTER)):
         k.leave_if(k.prim("ge", first := threads.first(0, name="i"), total))
         count = None if strip.is_whole else k.prim("sub", total, first, name="left")
         compute(first, strip.fetch(first, count=count), count=count)
         each = "WIDTH consecutive elements" if strip.width > 1 else "one element"
     else:
+        each_strip = partial(threads.chunks, code, 0, "i", total)
         packs = strip.prefetch(chunks, each_strip)
         with each_strip() as (first, slot):
             compute(first, packs, slot)

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from ikun.lowering.analysis.forms import is_long_fold, is_loop
+from ikun.lowering.analysis.forms import is_long_fold, is_loop, unguarded
 from ikun.lowering.analysis.offsets import stride, unflatten, volume
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.choice.layout import Layout, Level
@@ -234,7 +234,7 @@ class Reduction(ThreadCodegen):
         groups = h.product(threads.count(Level.BLOCK_X), threads.count(Level.THREAD_Y))
         self._partials = Partials(folds, down, groups, always=True)
         with (
-            self._chunks(self.index(down.var.extent)) as (first, slot),
+            threads.chunks(self, COLUMN, "j", self.index(down.var.extent)) as (first, slot),
             k.loop("v", 0, self._width, unroll="full") as v,
         ):
             self._partials.store(k.add(first, v), folds.load(totals, k.add(slot, v)), group)
@@ -374,7 +374,10 @@ class Reduction(ThreadCodegen):
 
         @contextmanager
         def each_strip() -> Iterator[tuple[Value, Value]]:
-            with self._chunks(count, start) as (index, slot), self.scope({} if self.along else {each.var: index}):
+            with (
+                self.threads.chunks(self, COLUMN, "j", count, start, is_long=bool(self.rows.one_pass)) as (index, slot),
+                self.scope({} if self.along else {each.var: index}),
+            ):
                 yield index if self.along else self._first, slot
 
         def is_far(load: Node) -> bool:
@@ -382,7 +385,7 @@ class Reduction(ThreadCodegen):
             return (
                 not self.rows.extents
                 or self.rows.length(each.var) is None
-                or stride(self.host.b, load, self.rows.var) != 0
+                or stride(self.host.b, unguarded(load), self.rows.var) != 0
             )
 
         @contextmanager
@@ -396,11 +399,6 @@ class Reduction(ThreadCodegen):
             whole = {load: array for load, array in packs.items() if load in strip.vectors or load not in strip.loads}
             self._cache.plan(each.roots, [root for later in self._later for root in later.roots], whole)
         return vectors
-
-    @contextmanager
-    def _chunks(self, count: Value, start: Operand = 0) -> Iterator[tuple[Value, Value]]:
-        with self.threads.chunks(COLUMN, "j", start) as (index, slot), self.when(self.k.prim("lt", index, count)):
-            yield index, slot
 
     def _one_vector(self, strip: Strip, vector: _Vector, outputs: Sequence[Output], take: Take | None = None) -> None:
         (first, packs, slot), k, outer, cache = vector, self.k, self._own, self._cache if take else None

@@ -1,7 +1,7 @@
 """A scatter's updates on a GPU: by atomics on device memory, or into bins in shared memory first."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
 
@@ -10,7 +10,7 @@ from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.forms import is_long
 from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Axis, Layout, Level
-from ikun.lowering.kernel.builder import Operand, element_of
+from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.domain import flat_indices
 from ikun.lowering.schedule.analysis.nest import all_nodes, is_load
@@ -178,19 +178,15 @@ def _direct(job: Job, node: Node, layout: Layout, outer: int) -> None:
         else:
             code.combine_into(target, offset, value, update.combine)
 
-    @contextmanager
-    def each_update(start: Operand) -> Iterator[tuple[Value, Value]]:
-        with threads.chunks(axis, "i", start) as (first, slot), code.when(k.prim("lt", first, count)):
-            yield first, slot
-
     if outer:
         k.narrowing.extent_fits(updates.row.extent)
         code.define(updates.row, row := threads.first(0, name="row"))
         k.leave_if(k.prim("or", k.prim("ge", row, code.index(updates.row.extent)), k.prim("eq", count, 0)))
         code.evaluate(root for root in updates.roots if updates.var not in root.free)
     with k.loop("start", 0, count, threads.step(axis)) if outer else nullcontext(0) as start:
-        packs = strip.prefetch(chunks, partial(each_update, start))
-        with each_update(start) as (first, slot), strip.lanes(first, packs, slot):
+        each_update = partial(threads.chunks, code, axis, "i", count, start)
+        packs = strip.prefetch(chunks, each_update)
+        with each_update() as (first, slot), strip.lanes(first, packs, slot):
             updates.apply(make)
     each = "one update" if k.number(chunks) else "CHUNKS updates"
     k.launch(f"Updates {job.targets}: {each} for each thread.", threads.configs(THREADS))

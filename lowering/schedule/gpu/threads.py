@@ -7,6 +7,7 @@ from ikun.lowering.choice.layout import Layout, Level, Split
 from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
+from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.vector_access import Strip
 from ikun.model.ir import size_expr as h
 
@@ -80,12 +81,19 @@ class Threads:
         return self.k.mul(*(self.parts(axis, level) for level in levels))
 
     @contextmanager
-    def chunks(self, axis: int, name: str, start: Operand = 0) -> Iterator[tuple[Value, Value]]:
-        """Unrolls over this thread's vectors. Yields each one's first index, and where it starts in registers."""
+    def chunks(
+        self, code: ScalarCodegen, axis: int, name: str, end: Value, start: Operand = 0, is_long: bool = False
+    ) -> Iterator[tuple[Value, Value]]:
+        """Unrolls over this thread's vectors before `end`. Yields each one's first index, and its first register.
+
+        If the axis `is_long`, few are past the end, and tests that do not end the loop cost less.
+        """
         k, chunks = self.k, self.parts(axis, Level.REGISTER)
         with nullcontext(k.const(0)) if k.number(chunks) else k.loop("chunk", 0, chunks, unroll="full") as chunk:
             first = k.add(start, self.first(axis, chunk, name * (k.number(start) == 0)), name=name)
-            yield first, k.mul(chunk, k.constant("WIDTH") if self.width > 1 else 1)
+            inside = k.prim("lt", first, end)
+            with k.when(inside) if is_long else k.until_past(chunk, inside), code.scope():
+                yield first, k.mul(chunk, k.constant("WIDTH") if self.width > 1 else 1)
 
     @property
     def width(self) -> int:
