@@ -65,7 +65,8 @@ def test_every_width_of_key(on, scalar):
 @pytest.mark.parametrize("on", DEVICES)
 def test_top_k_for_any_k(on):
     kernel = ikun.build(graph({"values": "top_k(x, k)[0]", "at": "top_k(x, k)[1]"}, x="f32[r, c]", k="i32"), on=on)
-    for rows, length, k in (3, 9, 0), (9, 32, 32), (5, 33, 1), (2, 700, 64), (2, 100, 65), (1, 300, 70), (1, 8200, 33):
+    short = (3, 9, 0), (9, 32, 32), (5, 33, 1), (9, 512, 40)
+    for rows, length, k in *short, (2, 700, 64), (2, 100, 65), (1, 300, 70), (1, 8200, 33):
         found = kernel(x=(x := awkward("f32", (rows, length))), k=k)
         assert_same(found["at"], at := order_of(x, descending=True)[:, :k])
         assert_same(found["values"], np.take_along_axis(x, at, -1))
@@ -123,6 +124,11 @@ def test_top_k_reads_long_rows_once_and_splits_few_among_blocks():
     first, *later = launches(subject, r=2, c=1 << 24)
     assert first.threads >= 1 << 17 and first.entry.endswith("x4")
     assert len(later) == 2 and len(trace(subject, r=10_000, c=50_000)) == 1
+
+
+def test_a_short_row_takes_only_a_few_lanes():
+    (only,) = launches(graph("top_k(x, 2)[1]", x="f32[r, c]"), r=1 << 20, c=60)
+    assert only.threads == 4 << 20
 
 
 def test_indices_from_a_sort_need_no_check():

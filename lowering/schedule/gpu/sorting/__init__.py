@@ -11,7 +11,7 @@ from ikun.lowering.schedule.codegen.sort_keys import MOST_SELECTED
 from ikun.lowering.schedule.gpu.sorting.by_rank import LONGEST_RANKED, by_rank
 from ikun.lowering.schedule.gpu.sorting.radix import by_radix
 from ikun.lowering.schedule.gpu.sorting.rows import SortedRows, sorted_rows
-from ikun.lowering.schedule.gpu.sorting.top_k import top_k
+from ikun.lowering.schedule.gpu.sorting.top_k import LONGEST_HELD, in_rounds, lanes_for, top_k
 from ikun.lowering.schedule.gpu.threads import THREADS
 from ikun.lowering.schedule.host.ranking import choose
 from ikun.lowering.target import WARP
@@ -24,8 +24,8 @@ def sort_rows(job: Job, rows: SortedRows) -> None:
     host, (var, kept, _) = job.host, rows.sort.args
     length, count = host.size(var.extent), host.size(kept)
     is_few = 0 if kept is var.extent else h.call("le", count, MOST_SELECTED)
-    # A warp for each row would be mostly idle on a very short one.
-    is_short = h.call("le", length, h.call("select", is_few, WARP, LONGEST_RANKED))
+    is_held = h.every(is_few, h.call("le", length, LONGEST_HELD))
+    is_short = h.call("le", length, LONGEST_RANKED) if is_few != 1 else 0
 
     def candidate(
         name: str, says: str, write: Callable[[Job, SortedRows], None], lanes: h.Expr, when: h.Expr
@@ -39,6 +39,7 @@ def sort_rows(job: Job, rows: SortedRows) -> None:
         )
 
     candidates = [
+        candidate("top-k in rounds", "a few lanes take out a row's best keys", in_rounds, lanes_for(length), is_held),
         candidate(
             "sort by rank",
             "a thread counts the keys of its row that come before its own",

@@ -1,27 +1,30 @@
-"""The first few of long rows. A warp reads a row once, and keeps the best so far in order, across its lanes.
+"""The first few of each row. A warp reads a long row once, and keeps the best so far in order, across its lanes.
 
 With few rows, each warp takes a run of one. Their lists are then rows for further launches, until one list is left.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
-from ikun.lowering.kernel.builder import scalar_of
+from ikun.lowering.kernel.builder import Operand, scalar_of
 from ikun.lowering.kernel.ir import INDEX, SMALL, Region, Value
 from ikun.lowering.plan import Let, Swap, While
 from ikun.lowering.schedule.codegen.kernel_writer import Job, LaunchConfig
 from ikun.lowering.schedule.codegen.sort_keys import MOST_SELECTED
-from ikun.lowering.schedule.codegen.vector_access import Strip, choose_width
+from ikun.lowering.schedule.gpu.sorting.lane_keys import LaneKeys, strip_of
 from ikun.lowering.schedule.gpu.sorting.rows import SortedRows, SortKernel
 from ikun.lowering.schedule.gpu.threads import THREADS, widths
 from ikun.lowering.target import WARP
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.scalars import BOOL, I32, I64, U32
+from ikun.model.ir.scalars import BOOL, I64
 
 _TOP_K = Rule("select top k", "A warp reads a row once, and keeps the best so far in its lanes' registers.")
-_WARPS, _ITEMS = 4, 8
+_IN_ROUNDS = Rule("top k in rounds", "A few lanes hold a short row in registers, and take out its best keys in turn.")
+_WARPS, _ITEMS, _HELD = 4, 8, 16
+LONGEST_HELD = WARP * _HELD
 _SHORTEST_RUN = 4096  # each run fills a list of its own, which costs about as much as reading this many
 
 
@@ -30,6 +33,36 @@ class _Lists(NamedTuple):
 
     keys: str
     positions: str
+
+
+def lanes_for(length: h.Expr) -> h.Expr:
+    return h.clamp(h.call("ceil_pow2", h.ceil_div(length, _HELD)), 1, WARP)
+
+
+def in_rounds(job: Job, rows: SortedRows) -> None:
+    """For rows that a few lanes hold whole."""
+    host, kernel = job.host, SortKernel(job, rows, "_rounds")
+    host.log.fired(_IN_ROUNDS, job.origins)
+    k, code, strip = kernel.k, kernel.code, strip_of(kernel)
+    across = host.let("lanes", lanes_for(host.size(kernel.var.extent)))
+    lanes = k.const(across) if isinstance(across, int) else k.place("block_size")
+    first_row = k.mul(k.cast(k.place("block_index"), INDEX), k.place("block_size", 1))
+    row = k.add(first_row, k.place("thread_index", 1), name="row")
+    with code.scope({rows.row: k.prim("min", row, k.prim("sub", kernel.row_count, 1), name="own_row")}):
+        tile = LaneKeys(kernel, lanes, _HELD, strip.lanes_count)
+        tile.read(strip, k.const(0), kernel.length)
+        k.comment("Each round takes out the best key that is left. The lanes take turns to keep its position.")
+        with k.loop("first", 0, kernel.count, lanes) as first, code.scope():
+            at, place = k.variable(k.const(0), "at"), k.add(first, kernel.thread, name="place")
+            with k.loop("turn", first, k.prim("min", k.add(first, lanes), kernel.count)) as turn:
+                tile.own_best()
+                k.store(at, None, k.prim("select", k.prim("eq", turn, place), tile.take()[1], k.load(at)))
+            with code.when(k.prim("and", k.prim("lt", place, kernel.count), k.prim("lt", row, kernel.row_count))):
+                kernel.write(place, kernel.value_at(k.load(at)), k.load(at))
+    down = h.call("floordiv", THREADS, across)
+    grid = [h.ceil_div(host.size(rows.row.extent), down)]
+    shapes = [LaunchConfig(grid, [across, down], THREADS, {"WIDTH": width}) for width in widths(strip.width)]
+    k.launch(f"Computes {job.targets}: a few lanes hold a row, and take out its best keys in turn.", shapes)
 
 
 def top_k(job: Job, rows: SortedRows) -> None:
@@ -80,45 +113,21 @@ class _Selection(SortKernel):
             yield slot, k.prim("sub", k.add(k.mul(self.thread, self._slots), slot), self._unused, name="place")
 
     def of_values(self, run: h.Expr, parts: h.Expr, lists: _Lists | None) -> None:
-        k, strip = self.k, Strip(self.code, self.var, [self.key])
-        strip.widen(width := min(choose_width(self.job, [strip]), _ITEMS))
-        lanes = strip.lanes_count
-
-        def offset(item: Value) -> Value:
-            chunk, within = k.prim("quotient", item, lanes), k.prim("remainder", item, lanes)
-            return k.add(k.mul(k.add(k.mul(chunk, WARP), self.thread), lanes), within)
-
-        def read(start: Value, stop: Value, keep: Callable[[Value, Value], None]) -> None:
-            packs = strip.declare(k.prim("quotient", _ITEMS, lanes))
-            with k.loop("item", 0, _ITEMS, lanes, unroll="full") as item:
-                strip.fetch(first := k.add(start, offset(item), name="i"), packs, item, k.prim("sub", stop, first))
-            with (
-                k.loop("item", 0, _ITEMS, lanes, unroll="full") as item,
-                strip.lanes(k.add(start, offset(item), name="i"), packs, item, checked=True) as place,
-            ):
-                keep(place, self.keys.of(self.code.value(self.key)))
-
-        self._select(self.length, run, parts, lists, read, offset, lambda at: at)
-        self._launch(parts, widths(width), "a warp keeps the best of a run of a row in its lanes")
+        strip = strip_of(self)
+        self._select(self.length, run, parts, lists, strip.lanes_count, lambda tile, *span: tile.read(strip, *span))
+        self._launch(parts, widths(strip.width), "a warp keeps the best of a run of a row in its lanes")
 
     def of_lists(self, source: _Lists, listed: h.Expr, parts: h.Expr, lists: _Lists) -> None:
         """Equal keys are in the order of their positions there, so their places in the lists can stand for those."""
         k, length = self.k, self.k.info(listed)
 
-        def offset(item: Value) -> Value:
-            return k.add(k.mul(item, WARP), self.thread)
-
         def load(buffer: str, at: Value) -> Value:
             return k.load(k.pointer(buffer), k.add(k.mul(self.code.index(self.rows.row), length), at))
 
-        def read(start: Value, stop: Value, keep: Callable[[Value, Value], None]) -> None:
-            with (
-                k.loop("item", 0, _ITEMS, unroll="full") as item,
-                k.when(k.prim("lt", at := k.add(start, offset(item), name="i"), stop)),
-            ):
-                keep(item, load(source.keys, at))
+        def read(tile: LaneKeys, start: Value, stop: Value) -> None:
+            tile.gather(partial(load, source.keys), start, stop)
 
-        self._select(length, _SHORTEST_RUN, parts, lists, read, offset, lambda at: load(source.positions, at))
+        self._select(length, _SHORTEST_RUN, parts, lists, 1, read, partial(load, source.positions))
         self._launch(parts, [1], "a warp keeps the best of the lists that several others left")
 
     def _launch(self, parts: h.Expr, choices: list[int], how: str) -> None:
@@ -132,11 +141,11 @@ class _Selection(SortKernel):
         run: h.Expr,
         parts: h.Expr,
         lists: _Lists | None,
-        read: Callable[[Value, Value, Callable[[Value, Value], None]], None],
-        offset: Callable[[Value], Value],
-        position: Callable[[Value], Value],
+        width: Operand,
+        read: Callable[[LaneKeys, Value, Value], None],
+        position: Callable[[Value], Value] = lambda at: at,
     ) -> None:
-        """`read` gives a tile's keys by item, `offset` says where in it an item is, and `position` where in the row."""
+        """`read` fills a tile, in runs of `width`, and `position` says where in the row an item is."""
         k, code, shares = self.k, self.code, self.k.info(parts)
         number = k.add(k.mul(k.cast(k.place("block_index"), INDEX), _WARPS), k.place("thread_index", 1), name="warp")
         row = k.prim("quotient", number, shares, name="row")
@@ -157,46 +166,22 @@ class _Selection(SortKernel):
 
         with code.scope({self.rows.row: row}):
             with k.loop("start", first, stop, WARP * _ITEMS) as start, code.scope():
-                keys, left = k.local(self.keys.word, _ITEMS, "keys"), k.variable(k.const(0, U32), "left")
-
-                def keep(item: Value, key: Value) -> None:
-                    k.store(keys, item, key)
-                    k.store(left, None, k.prim("bit_or", k.load(left), self._bit(item)))
-
-                with k.loop("item", 0, _ITEMS, unroll="full") as item:
-                    k.store(keys, item, self.keys.last)
-                read(start, stop, keep)
-                self._take_from_tile(keys, left, start, offset)
+                read(tile := LaneKeys(self, WARP, _ITEMS, width), start, stop)
+                self._take_from(tile, start)
             with self._each_slot() as (slot, place), code.when(k.prim("ge", place, 0)):
                 is_alone = k.prim("eq", shares, 1) if lists else None
                 code.either(is_alone, lambda: finish(place, slot), lambda: leave(place, slot))
 
-    def _bit(self, item: Value) -> Value:
-        return self.k.prim("shl", self.k.const(1, U32), self.k.cast(item, U32))
-
-    def _take_from_tile(self, keys: Value, left: Value, start: Value, offset: Callable[[Value], Value]) -> None:
-        """Moves the tile's best to the list for as long as one gets in. `left` has a bit for each item still there."""
-        k, none = self.k, self.k.const(0, U32)
-        own, own_item = k.variable(self.keys.last, "own_key"), k.variable(k.const(0), "own_item")
+    def _take_from(self, tile: LaneKeys, start: Value) -> None:
+        """Moves the tile's best to the list for as long as one gets in."""
+        k = self.k
         with k.inside(Region()) as test:
-            k.store(own, None, self.keys.last)
-            with k.loop("back", 0, _ITEMS, unroll="full") as back:
-                item = k.prim("sub", _ITEMS - 1, back, name="item")
-                is_left = k.prim("ne", k.prim("bit_and", k.load(left), self._bit(item)), none)
-                with k.when(k.prim("and", is_left, k.prim("le", k.load(keys, item), k.load(own)))):
-                    k.store(own, None, k.load(keys, item))
-                    k.store(own_item, None, item)
-            has_room = k.prim("lt", k.load(self._filled), self._room)
-            gets_in = k.prim("or", k.prim("lt", k.load(own), k.load(self._bar)), has_room)
-            test.yields = [k.make("vote", BOOL, k.prim("and", k.prim("ne", k.load(left), none), gets_in), attr="any")]
+            beats = k.prim("lt", tile.own_best(), k.load(self._bar))
+            gets_in = k.prim("or", beats, k.prim("lt", k.load(self._filled), self._room))
+            test.yields = [k.make("vote", BOOL, k.prim("and", tile.has_any(), gets_in), attr="any")]
         with k.inside(Region()) as body:
-            key = k.make("fold_lanes", self.keys.word, k.load(own), WARP, attr="min", name="key")
-            is_best = k.prim("and", k.prim("ne", k.load(left), none), k.prim("eq", k.load(own), key))
-            mine = k.cast(k.prim("select", is_best, offset(k.load(own_item)), WARP * _ITEMS), I32)
-            winner = k.make("fold_lanes", I32, mine, WARP, attr="min", name="winner")
-            with k.when(k.prim("eq", mine, winner)):
-                k.store(left, None, k.prim("bit_xor", k.load(left), self._bit(k.load(own_item))))
-            self._insert(key, k.add(start, k.cast(winner, SMALL), name="at"))
+            key, offset = tile.take()
+            self._insert(key, k.add(start, offset, name="at"))
         k.repeat(test, body)
 
     def _insert(self, key: Value, at: Value) -> None:
