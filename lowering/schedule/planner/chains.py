@@ -10,6 +10,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import is_element
+from ikun.lowering.analysis.forms import evaluated, is_long_fold
 from ikun.lowering.analysis.narrow_values import is_matrix_product, narrowed
 from ikun.lowering.schedule.analysis.chains import DEEPEST, MOST_FIRSTS, Chain
 from ikun.lowering.schedule.analysis.nest import Nest
@@ -40,15 +41,11 @@ def with_chains(host: PlanBuilder) -> Program:
     nodes = list(walk(program.roots))
     if not any(map(is_matrix_product, nodes)):
         return program
-    maps = (node for node in reversed(nodes) if node.op == "tabulate" and not node.free and node.depth > 1)
-    found = {array: each for array in maps if (each := _find(host, array))}
-    # A product that a softmax leads to is not the start of another chain.
-    weighted = {array for array, each in found.items() if each.has_maximum}
-    found = {
-        array: each
-        for array, each in found.items()
-        if array in weighted or all(_map_of(mark) not in weighted for mark in each.scores)
-    }
+    found, weighted = dict[Node, _Found](), set[Node]()
+    for array in (node for node in nodes if node.op == "tabulate" and not node.free and node.depth > 1):
+        if each := _find(host, array, weighted):
+            found[array] = each
+            weighted.update([array] if each.has_maximum else [])
     while True:
         live = _live(program, found)
         if not (wasted := [array for array in live if array in found and found[array].scores & live]):
@@ -113,33 +110,37 @@ def _write(host: PlanBuilder, chain: Chain) -> None:
         on_cpu.write_chain(chain)
 
 
-def _find(host: PlanBuilder, array: Node) -> _Found | None:
-    if len(nest(array)[0]) != len(array.shape):
+def _find(host: PlanBuilder, array: Node, weighted: set[Node]) -> _Found | None:
+    """`weighted` has the products that a softmax leads to, which do not start another chain."""
+    if len(nest(array)[0]) != len(array.shape) or is_element(nest(array)[1]):
         return None
-    found = []
-    for scores, choices in _products_under(host, array):
-        for between in (each for each in choices if _may_be_worthwhile(host, [array, *map(_map_of, each)])):
-            inlined = _inlined(host, array, between)
-            with _as_if_stored(host, inlined):
-                chain = Chain.of(Nest(Job(host, "", [Write(inlined, Stored(""))], {}, array.origins)))
-            # On a GPU, a recipe finds the folds along a product that is in the map itself.
-            if isinstance(chain, str) or (host.target.gpu and not scores and not chain.second):
-                continue
-            if _is_worthwhile(host, chain):
-                found.append(_Found(inlined, scores, chain.maximum is not None))
-                break
-    return max(found, key=lambda each: (each.has_maximum, len(each.scores)), default=None)
+
+    def folds(between: set[Node]) -> list[Node]:
+        return [node for each in (array, *between) for node in _own_nodes(_map_of(each)) if node.op == "reduce"]
+
+    def has_extreme(between: set[Node]) -> bool:
+        return any(fold.attr in ("max", "min") for fold in folds(between))
+
+    # Putting the maps together is slow, so the best is tried first, and only if it may be worthwhile.
+    tried = sorted(_products_under(host, array, weighted), key=lambda each: (not has_extreme(each[1]), -len(each[0])))
+    for scores, between in tried:
+        if not has_extreme(between) and not any(_is_fixed_or_narrow(host, fold) for fold in folds(between)):
+            continue
+        inlined = _inlined(host, array, between)
+        with _as_if_stored(host, inlined):
+            chain = Chain.of(Nest(Job(host, "", [Write(inlined, Stored(""))], {}, array.origins)))
+        # On a GPU, a recipe finds the folds along a product that is in the map itself.
+        if isinstance(chain, str) or (host.target.gpu and not scores and not chain.second):
+            continue
+        if _is_worthwhile(host, chain):
+            return _Found(inlined, scores, chain.maximum is not None)
+    return None
 
 
-def _may_be_worthwhile(host: PlanBuilder, maps: list[Node]) -> bool:
-    """What can be told of that before the maps are put together, which is slow."""
-    folds = [node for each in maps for node in _own_nodes(each) if node.op == "reduce"]
-    if any(fold.attr in ("max", "min") for fold in folds):
-        return True
-    return host.target.gpu and any(
-        fold.args[0].extent.op == "const" or narrowed(host.target, host.placement.ranges, fold.args[2:])
-        for fold in filter(is_matrix_product, folds)
-    )
+def _is_fixed_or_narrow(host: PlanBuilder, fold: Node) -> bool:
+    if not host.target.gpu or not is_matrix_product(fold):
+        return False
+    return fold.args[0].extent.op == "const" or bool(narrowed(host.target, host.placement.ranges, fold.args[2:]))
 
 
 def _is_worthwhile(host: PlanBuilder, chain: Chain) -> bool:
@@ -168,10 +169,10 @@ def _map_of(mark: Node) -> Node:
     return mark
 
 
-def _products_under(host: PlanBuilder, array: Node) -> Iterator[tuple[frozenset[Node], list[set[Node]]]]:
-    """The stored products near `array` that may be first, each with sets of stored maps to compute in place.
+def _products_under(host: PlanBuilder, array: Node, weighted: set[Node]) -> Iterator[tuple[frozenset[Node], set[Node]]]:
+    """The stored products near `array` that may be first, with the stored maps to compute in place.
 
-    The first set is all that lies between. The second leaves the folds along the rows stored.
+    Those are first all that lies between, and then that less the folds along the rows.
     """
     reads, frontier = {array: _stored_reads(array)}, [array]
     for _ in range(_MOST_STORED - 1):
@@ -179,15 +180,24 @@ def _products_under(host: PlanBuilder, array: Node) -> Iterator[tuple[frozenset[
         reads |= {mark: _stored_reads(_map_of(mark)) for mark in frontier}
     marks = sorted(reads.keys() - {array}, key=hash)
     if any(_may_be_first(node) and node.depth < array.depth for node in _own_nodes(array)):
-        yield frozenset(), [set()]
-    products = [mark for mark in marks if _has_first(host, mark, array)]
+        yield frozenset(), set()
+    products = [mark for mark in marks if _map_of(mark) not in weighted and _has_first(host, mark, array)]
     for scores in (each for count in range(MOST_FIRSTS) for each in combinations(products, count + 1)):
         between = set(scores)
         for mark in marks:
             between |= {mark} if not between.isdisjoint(reads[mark]) else set()
         if len(between) < _MOST_STORED + len(scores) and len({frozenset(mark.shape) for mark in scores}) == 1:
             whole = {mark for mark in between if len(mark.shape) >= len(scores[0].shape)}
-            yield frozenset(scores), [between, whole][: 1 + (whole != between)]
+            for maps in [between, whole][: 1 + (whole != between)]:
+                if _go_along(host, scores[0], {array, *maps} - {*scores}):
+                    yield frozenset(scores), maps
+
+
+def _go_along(host: PlanBuilder, scores: Node, maps: set[Node]) -> bool:
+    """Whether the long folds of `maps` have one length, which is that of an axis of `scores`."""
+    nodes = evaluated(host.placement, [nest(_map_of(each))[1] for each in maps], lambda node: not node.free)
+    lengths = {node.args[0].extent for node in nodes if is_long_fold(node)}
+    return len(lengths) == 1 and lengths <= {*scores.shape}
 
 
 def _own_nodes(array: Node) -> Iterator[Node]:
