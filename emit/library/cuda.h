@@ -219,3 +219,7 @@ $inline $T $NAME($T* address, $T value) {
         if (wanted == expected || (seen = atomicCAS(bits, expected, wanted)) == expected) return old;
     }
 }
+
+//: sigmoid f32
+// The quick division is within 2 ulp, and has no branch.
+$inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }

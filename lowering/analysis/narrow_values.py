@@ -44,7 +44,7 @@ def narrowed(target: Target, ranges: Ranges, products: Sequence[Node]) -> list[N
         return None
     if len({term.dtype.is_float for term in products}) > 1:
         return None
-    values = [_source(arg) for term in products for arg in term.args]
+    values = [unwidened(arg) for term in products for arg in term.args]
     holding = [_holding(ranges, value) for value in values]
     for at, arg in enumerate(arg for term in products for arg in term.args):
         if arg.op == "cast" and arg.attr is None and values[at].dtype.is_half:  # a half may be rounded at any cast
@@ -67,10 +67,10 @@ def in_floats(target: Target, products: Sequence[Node]) -> list[Narrowed] | None
     if any(term.op != "mul" or term.dtype.working is not F32 for term in products):
         return None
     unit = SIMDGROUP if target.name == "metal" else PLAIN
-    return [Narrowed(unit, *(Factor(_source(arg), F32) for arg in term.args)) for term in products]
+    return [Narrowed(unit, *(Factor(unwidened(arg), F32) for arg in term.args)) for term in products]
 
 
-def _source(node: Node) -> Node:
+def unwidened(node: Node) -> Node:
     """`node` without the casts that only widen it."""
     while node.op == "cast" and _only_widens(node):
         node = node.args[0]

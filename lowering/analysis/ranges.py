@@ -112,6 +112,9 @@ class Ranges:
             facts += [extent - 1, *self._undivided(extent - 1)]
             if len(extent.terms) == 1 and len(extent.atoms) > 1:
                 facts += [Polynomial.atom(atom) - 1 for atom in extent.atoms if self.interval(atom).low >= 0]
+            for atom in extent.atoms if len(extent.terms) == 1 else ():
+                if atom.op == "quotient" and atom.args[1].op == "const" and self.interval(atom.args[0]).low >= 0:
+                    facts.append(self.form(atom.args[0]) - atom.args[1].attr)
         return facts
 
     def _most_rounds(self, extent: Node) -> Polynomial:

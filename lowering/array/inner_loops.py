@@ -20,6 +20,7 @@ from ikun.lowering.analysis.forms import (
     same_sort,
     within,
 )
+from ikun.lowering.analysis.narrow_values import is_matrix_product
 from ikun.lowering.analysis.offsets import divided, exactly_over
 from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.array.demand import demand, is_needed_alike
@@ -251,6 +252,8 @@ class InnerLoops:
     def short_axis(self, fold: Node) -> Node | None:
         """A variable of `fold` that has few values, all of which do most of a round's work alike."""
         own = self.own(fold)
+        if is_matrix_product(fold):  # it is better as a batch of products
+            own -= frozenset.intersection(*(factor.free for factor in fold.args[2].args))
         for var in own if fold.op == "reduce" and len(own) > 1 else ():
             if var.extent.op == "const" and 1 < var.extent.attr <= _MOST_SIDE_BY_SIDE:
                 nodes = list(within(self.placement, [fold]))

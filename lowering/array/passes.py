@@ -41,6 +41,6 @@ ARRAY_PASSES: list[Pass[Program, Program]] = [
     Pass("merge-folds", "Makes a fold of folds one fold, in the order of memory.", merge_folds),
     Pass("split-axes", "Gives a map the axes of the reshaped rows that it reads, so that they fuse.", split_axes),
     Pass("batch", "Makes the loops or scatters of all of a map's elements one, which all threads share.", batch),
-    Pass("store-operands", "Stores the costly operands of matrix units, in their narrow types.", store_operands),
+    Pass("store-operands", "Puts the operands of products in the form that tiles read best.", store_operands),
     Pass("distribute", "Gives a kernel of its own to each inner loop that would otherwise be repeated.", distribute),
 ]

@@ -1,7 +1,7 @@
 """The matrix instructions: one warp adds the product of an m x k and a k x n matrix to an m x n one."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class MatrixUnit:
     k: int
     result: Fragment
     arch: int = 0  # the oldest NVIDIA GPU that has an instruction for it; the source serves sm_75 even so
+    has_ldmatrix: bool = True  # if not, each lane loads its own items
 
 
 _MMA = Fragment((Digit(4, 8),), (Digit(1, 4, 2),))
@@ -55,11 +56,13 @@ def _cuda_units() -> Iterator[MatrixUnit]:
             yield MatrixUnit(name, (a, b), total, 16, 8, 32 // a.bytes, _MMA, arch)
 
 
-SIMDGROUP = MatrixUnit("mma_8x8", (F32, F32), F32, 8, 8, 8, _SIMDGROUP)
-PLAIN = MatrixUnit("plain", (F32, F32), F32, 16, 8, 4, _MMA)
+SIMDGROUP = MatrixUnit("mma_8x8", (F32, F32), F32, 8, 8, 8, _SIMDGROUP, has_ldmatrix=False)
+PLAIN = MatrixUnit("plain", (F32, F32), F32, 16, 8, 4, _MMA, has_ldmatrix=False)
 """No instruction, but each lane's own multiply-adds, with the results where `mma.sync` would have them."""
 
 UNITS = {unit.name: unit for unit in (*_cuda_units(), SIMDGROUP)}
+HELD_TF32 = replace(UNITS["mma_tf32"], has_ldmatrix=False)
+"""For a left operand that lanes hold as results: the unit's terms `c` and `c + 4` stand for `2 * c` and `2 * c + 1`."""
 
 
 def unit_for(target: Target, a: Scalar, b: Scalar) -> MatrixUnit | None:

@@ -129,6 +129,11 @@ def _byte_products(left: Any, right: Any) -> Any:
     return tuple(a @ b for a, b in product(lefts, rights))
 
 
+def _convolution(left16: Any, right16: Any) -> Any:
+    padded, weights = np.pad(f32(right16), ((0, 0), (1, 1))), f32(left16[:, :48]).reshape(72, 16, 3)
+    return f16(sum(weights[..., u] @ padded[:16, u : u + 80] for u in range(3)))
+
+
 def _attention(left16: Any, right16: Any) -> Any:
     a, b = left16.astype(f32), right16.astype(f32)
     is_seen = np.tri(len(a), len(b.T), max(len(b.T) - len(a), 0), bool)
@@ -144,6 +149,7 @@ _ATTENTION = """b = right16[:32]
 z = where(iota(p) <= iota(m)[:, None] + max(p - m, 0), f32(left16[:, :32]) @ f32(b) / 32, -inf)
 f16(softmax(z)) @ (b.T + 5)"""
 _BAGS = "map(lambda row: sum(a[i64(row[0] > 0) + iota(min(i64(abs(row[1])), r - 1))]), a)"
+_CONVOLUTION = "conv(right16[None, :16, :80], left16[:72, :48].reshape(72, 16, 3), padding=1)[0]"
 _SWAPPED = "map(lambda p: {'u': p.w, 'v': p.u + p.v, 'w': p.u}, points)"
 _NIBBLE = "(f32(codes[i, j // 2] >> u8(j % 2 * 4) & 15) - 8)"
 _ROWS = "r=68 c=516, r=300 c=47, r=5 c=4100, r=3 c=12000, r=2 c=32000, r=2 c=70004"
@@ -222,10 +228,13 @@ CASES = {case.name: case for case in (
     Case("short-rows", "map(lambda v: v * sum(v), triples)", lambda triples: triples * triples.sum(1)[:, None]),
     Case("product", _PRODUCT("left", "right"), lambda left, right: left @ right, _PRODUCTS),
     Case("half-product", _PRODUCT("left16", "right16"),
-         lambda left16, right16: f16(np.dot(f32(left16), f32(right16))), _PRODUCTS),
+         lambda left16, right16: f16(np.dot(f32(left16), f32(right16))), f"{_PRODUCTS}, m=257 k=19 p=259"),
     Case("bf16-tf32-products", _on_units("f32", ["bf16"], ["tf32"]), _products(2), _UNITS),
     Case("byte-products", _on_units("i32", ["i8", "u8"]), _byte_products, _UNITS),
     Case("fp8-products", _on_units("f32", ["f8e4m3", "f8e5m2"]), _products(4), _UNITS),
+    Case("convolution", _CONVOLUTION, _convolution, _UNITS),
+    Case("tf32-chain", "tf32(relu(tf32(left[:72, :32]) @ tf32(right[:32, :64]))) @ tf32(right[:64, :80])",
+         lambda left, right: np.maximum(left[:, :32] @ right[:32, :64], 0) @ right, _UNITS),
     Case("attention", _ATTENTION, _attention, "m=70 k=32 p=135, m=16400 k=32 p=8, m=2 k=32 p=600"),
     Case("nearest", _NEAREST, _nearest,
          "m=16 k=4 p=600, m=2052 k=4 p=68, m=67 k=131 p=131, m=6 k=3 p=5, m=2 k=3 p=70000"),

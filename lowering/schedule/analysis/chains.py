@@ -17,14 +17,14 @@ from ikun.lowering.analysis.narrow_values import Factor, in_floats, is_matrix_pr
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.array.one_pass import OnePass, RunningMaximum
 from ikun.lowering.array.rewrite import replace
-from ikun.lowering.kernel.matrix_units import SIMDGROUP
+from ikun.lowering.kernel.matrix_units import HELD_TF32, UNITS
 from ikun.lowering.schedule.analysis.matrices import Contraction, Matrices, Product
 from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts, walk
-from ikun.model.ir.scalars import F32
+from ikun.model.ir.scalars import F16, F32
 
 _CHAINED = Rule(
     "chain products", "A product's results stay on chip, where they are folded along its rows or multiplied again."
@@ -49,7 +49,7 @@ class Chain(NamedTuple):
         inner = _inner_loops(host, folds)
         if not inner or not all(map(is_long_fold if any_fold else is_sum_of_products, inner)):
             return "it has no folds of one length along the rows of a product"
-        if not all(any(var in fold.free for fold in folds) for var in nest.variables):
+        if not all(any(var in fold.free for fold in folds) or var.extent is host.b.one for var in nest.variables):
             return "its folds are the same along an axis"
         matrices = Matrices.of(nest, *_groups(nest, folds))
         folds = _outer_folds(host, matrices.nest.elements)
@@ -186,10 +186,9 @@ def _second_product(matrices: Matrices, fold: Node, key: Node) -> Product | None
     ):
         return None
     found = narrowed(host.target, host.placement.ranges, [term])
-    # Only the units for halves have the left fragments where lanes hold the results of the first product.
-    found = (
-        found
-        if found and (found[0].unit is SIMDGROUP or found[0].right.dtype.is_half)
-        else in_floats(host.target, [term])
-    )
-    return Product(fold, key, *found[0]) if found else None
+    if not (found := found if found and term.dtype.is_float else in_floats(host.target, [term])):
+        return None
+    unit, left, right = found[0]
+    if left.dtype.is_fp8:  # that unit's left fragments are not where lanes hold the results of the first product
+        unit, left, right = UNITS["mma_f16"], Factor(left.value, F16), Factor(right.value, F16)
+    return Product(fold, key, HELD_TF32 if unit.name == HELD_TF32.name else unit, left, right)

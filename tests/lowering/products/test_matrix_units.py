@@ -24,7 +24,7 @@ def test_a_variant_is_right_on_both_simulators(name):
     VARIANTS[name].check()
 
 
-@pytest.mark.parametrize("name", ["floats", "gradient of keys", "three wide"])
+@pytest.mark.parametrize("name", ["floats", "gradient of keys", "three wide", "odd sizes", "grouped conv", "tf32"])
 def test_a_variant_is_right_on_cuda(name):
     VARIANTS[name].check(DEVICES[:1])
 
@@ -88,8 +88,10 @@ def test_causal_attention_of_fixed_sizes_is_one_short_kernel_with_no_scratch():
     [
         (graph("a @ b", **TYPES), {"m": 4096, "k": 4096, "n": 4096}),
         (attention(SCORES + "f16(softmax(z)) @ v", d=128).graph, FULL_SIZE),
+        (masked("j <= i", d=128).graph, FULL_SIZE),
+        (VARIANTS["channels last"].graph, {"b": 64, "c": 128, "h": 56, "w": 56, "o": 128}),
     ],
-    ids=["product", "attention"],
+    ids=["product", "attention", "causal", "convolution"],
 )
 def test_the_main_loops_spill_nothing_and_copy_16_bytes_in_the_background(subject, sizes):
     compiled, entry = ikun.compile(subject, "cuda"), trace(subject, **sizes)[0]

@@ -48,6 +48,8 @@ def masked(condition, scores="z", **options):
 
 
 PICTURES = {"b": 2, "c": 8, "h": 9, "w": 16, "o": 40}, {"b": 1, "c": 3, "h": 7, "w": 5, "o": 5}
+PACKED = ["operand", "operand", "mma"]
+LONG = {"m": 70, "k": 80, "n": 100}, {"m": 17, "k": 19, "n": 300}, {"m": 1030, "k": 264, "n": 400}
 GROUPED = {"q": "f16[b, 4, s, 32]", "k": "f16[b, 2, t, 32]", "v": "f16[b, 2, t, 32]"}
 WEIGHTS = "p = softmax(where(j <= i, z, -inf))\n"
 
@@ -68,12 +70,32 @@ VARIANTS = {
     "normalised": product("rms_norm(a, a[0], 1e-3) @ b", kernels=["", "mma"]),
     "heads": product("einsum('bhsd,hdo->bso', x, y)", [{"b": 2, "h": 3, "s": 20, "d": 16, "o": 24}],
                      x="bf16[b, h, s, d]", y="bf16[h, d, o]"),
-    "conv": product("conv(x, f, stride=2, padding=1)", PICTURES, x="f16[b, c, h, w]", f="f16[o, c, 3, 3]"),
+    "odd sizes": product("a @ b", [{"m": 257, "k": 19, "n": 259}], ["a_padded", "b_padded", "mma"]),
+    "odd bytes": product("i32(u) @ i32(w).T", [{"m": 256, "k": 21, "n": 257}], ["u_padded", "w_padded", "mma"]),
+    "odd fp8": product("e @ g.T", [{"m": 256, "k": 21, "n": 256}], ["e_padded", "g_padded", "mma"]),
+    "fp8 conv": product("conv(x, f)", PICTURES, PACKED, x="f8e4m3[b, c, w]", f="f8e4m3[o, c, 3]"),
+    "odd gram": product("c.T @ c + c[0]", [{"m": 257, "k": 9}]),
+    "scaled words": product("j = iota(k)\nfields = i32(q[:, j // 8] >> u32(j % 8 * 4) & 15) - 8\n"
+                            "a @ f16(f32(fields) * f32(s[:, j // 32])).T", [at | {"c": 130, "g": 33} for at in SIDES],
+                            q="u32[n, c]", s="f16[n, g]", a=TYPES["a"]),
+    "long row maxima": product("amax(relu(f32(a) @ f32(b) + f32(scale)), 1)", LONG, ["chained"]),
+    "long logsumexp": product("logsumexp(f32(a) @ f32(w).T * 0.01)", LONG, ["chained"]),
+    "conv": product("conv(x, f, stride=2, padding=1)", PICTURES, PACKED, x="f16[b, c, h, w]", f="f16[o, c, 3, 3]"),
+    "channels last": product("conv(x.transpose(0, 3, 1, 2), f.transpose(0, 3, 1, 2), padding=2, dilation=2)", PICTURES,
+                             x="bf16[b, h, w, c]", f="bf16[o, 3, 3, c]"),
+    "three channels": product("conv(tf32(x * 2), tf32(f), padding=2)", PICTURES, PACKED,
+                              x="f32[b, 3, w]", f="f32[o, 3, 5]"),
+    "byte conv": product("conv(i32(x), i32(f), padding=1)", PICTURES, PACKED, x="u8[b, c, h, w]", f="i8[o, c, 3, 3]"),
+    "transposed conv": product("conv_transpose(x, f, stride=2, padding=1)", PICTURES, PACKED,
+                               x="f16[b, c, h, w]", f="f16[c, o, 4, 4]"),
+    "grouped conv": product("relu(conv(x, f, padding=1, groups=2))", PICTURES, PACKED,
+                            x="f16[b, 32, h, w]", f="f16[24, 16, 3, 3]"),
+    "any groups": product("conv(x, f, groups=2)", PICTURES, [*PACKED, ""], x="f16[b, 2 * c, w]", f="f16[2 * o, c, 3]"),
     "plain conv": product("conv(x, f, padding=1)", PICTURES, ["tiled"], x="f32[b, c, h, w]", f="f32[o, c, 3, 3]"),
     "plain few rows": product("relu(x @ y)", [{"k": 1040, "n": 2048}, {"k": 19, "n": 21}], ["tiled", "finish"],
                               x="f32[12, k]", y="f32[k, n]"),
     "pointwise": product("conv(x, f)", PICTURES, x="bf16[b, c, h, w]", f="bf16[o, c, 1, 1]"),
-    "two convs": product("conv(relu(conv(x, f)), f.swapaxes(0, 1))", PICTURES, ["mma", "mma"],
+    "two convs": product("conv(relu(conv(x, f)), f.swapaxes(0, 1))", PICTURES, ["", "", "", "mma", "", "mma"],
                          x="f16[b, c, h, w]", f="f16[o, c, 3, 3]"),
     "causal": masked("j <= i"),
     "last rows": masked("j < i + (t - s + 1)", d=80),
@@ -84,7 +106,7 @@ VARIANTS = {
     "relative": attention(SCORES + "f16(softmax(tabulate(lambda n: tabulate(lambda r: tabulate(lambda c: "
                           "z[n, r, c] + table[r - c] if c <= r else -inf, t), s), b))) @ v", table="f32[s]"),
     "all in halves": attention("softmax((q * 0.2) @ k.mT) @ v", "bf16"),
-    "three wide": product("softmax(q @ q.T) @ v", [{"n": 33}], ["", "", "", "mma"], q="f16[n, 3]", v="f16[n, n]"),
+    "three wide": product("softmax(q @ q.T) @ v", [{"n": 33}], ["", "", "mma"], q="f16[n, 3]", v="f16[n, n]"),
     "floats": attention(SCORES + WEIGHTS + "p @ v", "f32", 24, 40),
     "unrounded weights": attention(SCORES + WEIGHTS + "p @ f32(v)"),
     "tf32": attention("tf32(softmax(tf32(q) @ tf32(k).mT * 0.2)) @ tf32(v)", "f32"),
@@ -95,6 +117,9 @@ VARIANTS = {
                           cases=[{"b": 1, "s": 20, "t": 70, "d": d} for d in (72, 40, 13, 264)]),
     "grouped": attention("heads = iota(4) // 2\nf16(softmax(f32(q) @ f32(k[:, heads]).mT * 0.2)) @ v[:, heads]",
                          **GROUPED),
+    "grouped decoding": attention("h = iota(4) // 2\nf16(softmax(f32(q) @ f32(k[:, h]).mT * 0.2)) @ v[:, h]",
+                                  **GROUPED | {"q": "f16[b, 4, 1, 32]"}),
+    "fp8 weights": attention("f8e4m3(relu(q @ k.mT)) @ v", "f8e4m3", 64),
     "shared keys": attention("i = iota(s)[:, None]\nz = f32(q) @ f32(k).mT[:, None] * 0.2\n"
                              "f16(softmax(where(iota(t) <= i, z, -inf))) @ v[:, None]", q="f16[b, 3, s, 32]"),
     "heads inside": attention("einsum('bhst,bthd->bshd', f16(softmax(einsum('bshd,bthd->bhst', f32(q), f32(k)))), v)",

@@ -146,55 +146,67 @@ class _Block:
         operands = Operands(staging, self.chain.first, self.rows, self.keys, self.depth, self.stages)
         values = staging.add(second.right, second.unit, self.columns, self.keys) if second else None
         depth, is_streamed = code.index(self.depth.var.extent), ChainTilings(self.chain).is_streamed
-        depth_stop = None if self.depth.is_whole else depth
+        lefts, rights = ([] if is_streamed else [*each.values()] for each in (operands.lefts, operands.rights))
+        # The tallest tiles fill the registers. These are the orders in which NVRTC then spills none.
+        is_late = self.masks.skips and self.keys.is_whole and k.number(self.columns.length) == 128
+        repeats_last = self.masks.skips or self.keys.is_whole
 
-        def fetch_keys(start: Value) -> None:
-            with code.when(k.prim("lt", start, stop)):
+        def corner(start: Value) -> Corner:
+            return Corner(start, zero, None if self.depth.is_whole else depth)
+
+        def fetch(start: Value, is_sure: bool) -> None:
+            with code.when(None if is_sure else k.prim("lt", start, stop)):
                 if is_streamed:
                     operands.prime(self.top, start, zero, depth)
-                for each in () if is_streamed else operands.rights.values():
-                    each.fetch(Corner(start, zero, depth_stop))
+                for each in rights:
+                    each.fetch(corner(start))
 
-        def commit_keys(start: Value) -> None:
-            with code.when(k.prim("lt", start, stop)):
-                for each in () if is_streamed else operands.rights.values():
-                    each.commit(Corner(start, zero, depth_stop))
+        def commit(start: Value, is_sure: bool) -> None:
+            with code.when(None if is_sure else k.prim("lt", start, stop)):
+                for each in rights:
+                    each.commit(corner(start))
 
-        for each in () if is_streamed else operands.lefts.values():
-            each.fetch(Corner(self.top, zero, depth_stop))
-            each.commit(Corner(self.top, zero, depth_stop))
-        position = self.masks.next_tile(first, stop, "start")
-        fetch_keys(k.load(position))
-        commit_keys(k.load(position))
+        def fetch_next(start: Value) -> Value:
+            following = k.load(self.masks.next_tile(k.add(start, self.keys.length), stop, "following"))
+            k.store(position, None, following)
+            if repeats_last:
+                following = k.prim("select", k.prim("lt", following, stop), following, start, name="ahead")
+            fetch(following, repeats_last)
+            return following
+
+        for each in lefts:
+            each.fetch(corner(self.top))
+            each.commit(corner(self.top))
+        position = self.masks.next_tile(first, stop, "position")
+        fetch(k.load(position), False)
+        commit(k.load(position), False)
         with k.inside(Region()) as test:
             test.yields = [k.prim("lt", k.load(position), stop)]
         with k.inside(Region()) as body, code.scope():
-            start = k.load(position)
-            corner = Corner(self.left, start, None if self.keys.is_whole else stop)
+            start = k.load(position, name="start")
+            of_values = Corner(self.left, start, None if self.keys.is_whole else stop)
             if not is_streamed:
                 staging.await_all()
                 k.do("barrier")
             if values:
                 k.comment(f"The tile of {values.name} loads during the first product, and the next keys after it.")
-                values.fetch(corner)
+                values.fetch(of_values)
             rows, keys = Share(self.top, self.warp_top, self.warp_rows), Share(start, 0, self.keys.length)
             scores = Totals(code, self.warp, operands, rows, keys, "scores")
             operands.stream(scores, zero, depth) if is_streamed else scores.add()
             if values:
-                values.commit(corner)
+                values.commit(of_values)
                 staging.await_all()
             k.do("barrier")
-            following = k.load(self.masks.next_tile(k.add(start, self.keys.length), stop, "following"))
-            fetch_keys(following)
+            ahead = None if is_late else fetch_next(start)
             weights = scores.tile.like("weights", second.unit.operands[0]) if second else None
             self.folds.add(KeyTile(scores, self.own_top, start, stop), weights)
+            ahead = ahead or fetch_next(start)
             if second and values and weights:
                 unit = second.unit
                 with k.loop("inner", 0, self.keys.length, unit.k, "full") as inner, k.also_for(second.fold.origins):
-                    self.warp.multiply(
-                        unit, self.total, self.warp.held_left(unit, weights, inner), Source(values), inner
-                    )
-            commit_keys(following)
-            k.store(position, None, following)
+                    left = self.warp.held_left(unit, weights, inner)
+                    self.warp.multiply(unit, self.total, left, Source(values), inner)
+            commit(ahead, repeats_last)
         k.repeat(test, body)
         staging.await_all()  # with no tile to do, a block must still not end while a copy is under way

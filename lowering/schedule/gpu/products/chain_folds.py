@@ -20,6 +20,8 @@ from ikun.lowering.schedule.gpu.products.totals import Totals
 from ikun.model.ir.node import Node, walk
 from ikun.model.ir.scalars import F32
 
+_SMOOTH = {"add", "sub", "mul", "mul_add", "truediv", "neg", "tanh", "cast", "if", "select"}
+
 
 class KeyTile(NamedTuple):
     """The results of the first products for a warp's rows from `top`, and the keys from `start` up to `stop`."""
@@ -55,7 +57,8 @@ class RowFolds:
         code, k, maximum, second = self.code, self.k, self.maximum, self.chain.second
         is_inside = self.masks.is_inside(tile.start, tile.stop)
         if maximum:
-            logits = self._logits(maximum, tile, is_inside)
+            with code.reading({node: partial(_by_reciprocal, code, node) for node in _scalings(maximum)}):
+                logits = self._logits(maximum, tile, is_inside)
             references = self._raise_maximum(maximum, logits)
 
         def fold(is_edge: bool) -> None:
@@ -204,6 +207,18 @@ def join_parts(chain: Chain, joiner: Joiner) -> None:
         each.define(each.load(total))
     if chain.second:
         chain.second.define(code, k.load(product))
+
+
+def _scalings(maximum: RunningMaximum) -> list[Node]:
+    """The divisions by one number that lead to the exponents through smooth functions only."""
+    nodes = walk([maximum.score] if maximum.sums else [], lambda node: node.op in _SMOOTH and node.dtype is F32)
+    return [node for node in nodes if node.op == "truediv" and node.dtype is F32 and not node.args[1].free]
+
+
+def _by_reciprocal(code: ScalarCodegen, division: Node) -> Value:
+    """A division would take longer than the exponential, and the sum that it divides is far less exact than this."""
+    k, (dividend, divisor) = code.k, map(code.value, division.args)
+    return k.prim("mul", dividend, k.prim("truediv", k.const(1, F32), divisor, name="reciprocal"))
 
 
 def _decay(code: ScalarCodegen, maximum: RunningMaximum, value: Value, reference: Value, name: str) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ikun.lowering.kernel.matrix_units import PLAIN, SIMDGROUP
-from ikun.lowering.schedule.analysis.chains import DEEPEST, Chain
+from ikun.lowering.schedule.analysis.chains import DEEPEST, WIDEST, Chain
 from ikun.lowering.schedule.gpu.products.staging import is_copied
 from ikun.lowering.schedule.gpu.products.tilings import Tiling, shared_limit
 from ikun.lowering.schedule.gpu.products.totals import Pipeline
@@ -54,8 +54,9 @@ class ChainTilings(NamedTuple):
         matrices, unit = self.chain.matrices, self.chain.first.unit
         extent, target = matrices.column.extent, matrices.nest.host.target
         rows, threads, size = WARPS * unit.m * (1 + is_tall), WARPS * WARP, self.chain.lefts[0].dtype.bytes
-        columns = min(-(-extent.attr // 32) * 32 if extent.op == "const" else max(depth, 64), _MOST_COLUMNS)
         are_fast = all(each.unit not in (PLAIN, SIMDGROUP) for each in (*self.chain.firsts, self.chain.second) if each)
+        widest = WIDEST if are_fast and size <= 2 and not is_tall else _MOST_COLUMNS
+        columns = min(-(-extent.attr // 32) * 32 if extent.op == "const" else max(depth, 64), widest)
         for keys in ((64, 32) if are_fast else (32, 16))[: 2 - is_tall]:
             tiles = [rows * depth * size] * len(self.chain.lefts) + [keys * depth * size] * len(self.chain.rights)
             tiles += [keys * columns * self.chain.second.right.dtype.bytes] if self.chain.second else []

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ikun.lowering.kernel.builder import KernelBuilder, Operand
 from ikun.lowering.kernel.ir import Value
-from ikun.lowering.kernel.matrix_units import PLAIN, SIMDGROUP, Digit, MatrixUnit
+from ikun.lowering.kernel.matrix_units import HELD_TF32, PLAIN, SIMDGROUP, Digit, MatrixUnit
 from ikun.lowering.schedule.gpu.products.staging import Stager
 from ikun.lowering.target import WARP
 from ikun.model.ir.node import SUMMED
@@ -71,6 +71,12 @@ class Warp:
     def held_left(self, unit: MatrixUnit, tile: "Tile", inner: Value) -> Left:
         """The same from results that the lanes hold. A matrix unit takes them where they are."""
         k = self.k
+        if unit is HELD_TF32:
+            fragments = k.local(F32, k.mul(tile.own_rows, 2), "weight_fragments")
+            with k.loop("r", 0, tile.own_rows, unroll="full") as r, k.loop("e", 0, 2, unroll="full") as e:
+                at = k.add(k.mul(k.prim("quotient", r, 2), 4), k.mul(e, 2), k.prim("remainder", r, 2))
+                k.store(fragments, at, k.load(tile.items, tile.at(r, k.prim("quotient", inner, BLOCK), e)))
+            return Left(fragments, 0, 4)
         if unit is not PLAIN:
             start = k.prim("quotient", k.mul(inner, unit.m), WARP, name="first_item")
             return Left(tile.items, start, k.mul(tile.across, unit.m * unit.n // WARP))
@@ -141,6 +147,11 @@ class Warp:
                 offset = stager.offset(k.add(source.first, outer, place[0]), k.add(inner, place[1]))
                 k.store(fragments, k.add(at, e), k.load(stager.tiles, k.add(k.mul(source.stage, stager.area), offset)))
             return
+        if unit is HELD_TF32:
+            with k.loop("half", 0, 2, unroll="full") as half, k.loop("e", 0, 2, unroll="full") as e:
+                offset = self._address(source, self.row, k.add(self.column, e), k.add(outer, k.mul(half, BLOCK)), inner)
+                k.store(fragments, k.add(k.mul(half, 2), e), k.load(stager.tiles, offset))
+            return
         # Lanes 8 to 15 name the second matrix: for a left fragment that has the next rows, for a right one the next k.
         if is_left != stager.transposed:
             row, column = self._digits([Digit(1, 16)]), self._digits([Digit(16, 2, stager.chunk)])
@@ -172,7 +183,7 @@ class Tile:
         self.k, self.warp, self._bands, self._dtype = k, warp, unit.m // BLOCK, dtype
         self.down, self.across = k.prim("quotient", rows, unit.m), k.prim("quotient", columns, unit.n)
         self.own_rows = k.prim("quotient", rows, BLOCK)
-        self._count = k.prim("quotient", k.mul(rows, columns), WARP, name="own_results")
+        self._count = k.prim("quotient", k.mul(rows, columns), WARP, name=f"{name}_count")
         self.items = k.local(dtype, self._count, name)
 
     def like(self, name: str, dtype: Scalar) -> "Tile":

@@ -23,6 +23,7 @@ from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.gpu.products.costs import layouts_of, tile_of, work_of
 from ikun.lowering.schedule.gpu.products.fragments import Warp
+from ikun.lowering.schedule.gpu.products.padding import Padding
 from ikun.lowering.schedule.gpu.products.results import Joiner, Parts, own_share, store_results
 from ikun.lowering.schedule.gpu.products.staging import Staging
 from ikun.lowering.schedule.gpu.products.tilings import Sharing, Tiling, Tilings, most_splits
@@ -53,12 +54,13 @@ def products(nest: Nest) -> list[Candidate] | str:
     found = [Contraction.of(host, folds, matrices.row, matrices.column) for folds in folds_by_length(matrices.nest)]
     if not (contractions := list(filter(None, found))) or None in found:
         return "an operand differs along both the rows and the columns"
-    pipeline = Pipeline(nest.job, contractions, matrices.row, matrices.column)
+    padding = Padding(matrices, contractions)
+    pipeline = Pipeline(nest.job, list(map(padding.applied, contractions)), matrices.row, matrices.column)
     if len({(each.unit is PLAIN, each.element_bytes) for each in contractions}) > 1:
         return "its folds are of unlike types"
     if pipeline.words > _MOST_WORDS or not pipeline.has_room:
         return "its folds carry or read too much for a tile of them to fit on chip"
-    return [_Matmul(matrices, pipeline).candidate()]
+    return [_Matmul(matrices, pipeline, padding).candidate()]
 
 
 def _rows_and_columns(nest: Nest, fold: Node) -> list[frozenset[Node]] | None:
@@ -74,9 +76,9 @@ def _rows_and_columns(nest: Nest, fold: Node) -> list[frozenset[Node]] | None:
 
 
 class _Matmul:
-    def __init__(self, matrices: Matrices, pipeline: Pipeline) -> None:
+    def __init__(self, matrices: Matrices, pipeline: Pipeline, padding: Padding) -> None:
         self.matrices, self.pipeline, self.contractions = matrices, pipeline, pipeline.contractions
-        self.host, self.job = matrices.nest.host, matrices.nest.job
+        self.host, self.job, self._padding = matrices.nest.host, matrices.nest.job, padding
         _, self._rows, self._columns = map(matrices.nest.size, matrices.variables)
         self._depths = [matrices.nest.size(each.var) for each in self.contractions]
         self._has_units = self.contractions[0].unit is not PLAIN
@@ -137,7 +139,7 @@ class _Matmul:
         k = KernelWriter(job, "_mma" if self._has_units else "_tiled")
         _Block(self, ThreadCodegen(k, matrices.nest.elements)).write(parts)
         comment = f"Computes {job.targets}: a block folds a tile {self._how}, from operands in shared memory."
-        self.tilings.launch(k, comment, self._tiles, splits)
+        self._padding.around(lambda: self.tilings.launch(k, comment, self._tiles, splits))
         if parts:
             parts.finish(self._join)
 

@@ -1,21 +1,25 @@
 """Brings tiles of an operand to shared memory, the way that suits how it is read and computed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from math import gcd
 from typing import NamedTuple
 
-from ikun.lowering.analysis.narrow_values import Factor
+from ikun.lowering.analysis.forms import evaluated
+from ikun.lowering.analysis.narrow_values import Factor, unwidened
 from ikun.lowering.analysis.offsets import flat_offset
+from ikun.lowering.analysis.placement import Need
+from ikun.lowering.array.matrix_operands import unguarded
 from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import INDEX, SMALL, Pointer, Value
-from ikun.lowering.kernel.matrix_units import PLAIN, SIMDGROUP, MatrixUnit
+from ikun.lowering.kernel.matrix_units import PLAIN, MatrixUnit
 from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
+from ikun.lowering.schedule.codegen.spans import period
 from ikun.lowering.schedule.codegen.tile_masks import Side
 from ikun.lowering.schedule.codegen.vector_access import Strip
 from ikun.lowering.schedule.gpu.products.tilings import Tilings
@@ -43,12 +47,32 @@ class _Run(NamedTuple):
     place: Value  # in shared memory
 
 
+def route_of(
+    host: PlanBuilder, factor: Factor, unit: MatrixUnit, outer: Node, inner: Node
+) -> tuple[type["Stager"], Node]:
+    """How tiles of `factor` get to shared memory, and the axis along which their rows run there."""
+    (value, dtype), width = factor, VECTOR_BYTES // factor.dtype.bytes
+    axes = (inner, outer) if not unit.has_ldmatrix or dtype.bytes == 2 else (inner,)  # as `ldmatrix` transposes
+    load = unwidened(unguarded(host.b, value)[1])
+    for var in axes if host.target.name == "cuda" and is_stored(host, Factor(load, dtype)) else ():
+        if _when_copied(host, value, var, width) != 0:
+            return _Copier, var
+    needs = evaluated(host.placement, [value], host.has)
+    loads = [x for x in _loads(host, value, outer, inner) if needs.get(x) is Need.ALWAYS or host.placement.safe(x)]
+    for var in axes:
+        if any(_when_dense(host, each, var, width) != 0 or _is_packed(each, var, width) for each in loads):
+            return _Converter, var
+    return _Gatherer, inner
+
+
+def is_stored(host: PlanBuilder, factor: Factor) -> bool:
+    """Whether `factor` is an element of memory, in the type that it is staged in."""
+    return is_load(host, factor.value) and _buffer_type(host, factor.value) is factor.dtype
+
+
 def is_copied(host: PlanBuilder, factor: Factor, unit: MatrixUnit, outer: Node, inner: Node) -> bool:
     """Whether tiles of `factor` go from memory to shared memory as they are, with no stop in registers."""
-    value, dtype = factor
-    if host.target.name != "cuda" or not is_load(host, value) or not _dense_axis(host, factor, unit, outer, inner):
-        return False
-    return _buffer_type(host, value) is dtype
+    return route_of(host, factor, unit, outer, inner)[0] is _Copier
 
 
 class Staging:
@@ -66,10 +90,8 @@ class Staging:
 
     def add(self, factor: Factor, unit: MatrixUnit, outer: Side, inner: Side, stages: Operand = 1) -> "Stager":
         k, host = self.k, self.code.host
-        kind: type[Stager] = _Gatherer
         has_width = VECTOR_BYTES // factor.dtype.bytes == self._width  # which all of a kernel's wide accesses share
-        if along := _dense_axis(host, factor, unit, outer.var, inner.var) if has_width else None:
-            kind = _Copier if is_copied(host, factor, unit, outer.var, inner.var) else _Converter
+        kind, along = route_of(host, factor, unit, outer.var, inner.var) if has_width else (_Gatherer, inner.var)
         name = f"{name_of(host, factor.value)}_tile"
         tiles = k.make("view", Pointer(factor.dtype, "shared"), self._pool, self._end, name=name)
         stager = kind(self.code, factor, unit, outer, inner, self._threads, along is outer.var, tiles)
@@ -98,15 +120,29 @@ def unconverted(node: Node) -> Node:
     return node
 
 
-def _dense_axis(host: PlanBuilder, factor: Factor, unit: MatrixUnit, outer: Node, inner: Node) -> Node | None:
-    """The axis along which `factor` can be read 16 bytes at a time, and be kept so for the matrix unit."""
-    value, width = factor.value, VECTOR_BYTES // factor.dtype.bytes
-    loads = [
-        load for load in _loads(host, value, outer, inner) if load is unconverted(value) or host.placement.safe(load)
-    ]
-    can_transpose = unit in (PLAIN, SIMDGROUP) or factor.dtype.bytes == 2  # as `ldmatrix` can
-    axes = (inner, outer)[: 1 + can_transpose]
-    return next((var for var in axes if any(_when_dense(host, load, var, width) != 0 for load in loads)), None)
+def _is_packed(load: Node, var: Node, width: int) -> bool:
+    """Whether each element that `load` reads along a row holds several values of `var`."""
+    at = load.args[1]
+    return load.dtype.is_integer and at.op in ("quotient", "shr") and at.args[0] is var and 0 < period(at) <= width
+
+
+def _is_uniform(load: Node, var: Node, width: int) -> bool:
+    uses = (node for node in walk([load], lambda node: var in node.free) if var in node.args)
+    return all(use.op in ("quotient", "shr") and period(use) >= width for use in uses)
+
+
+def _reach(host: PlanBuilder, load: Node, var: Node) -> Node:
+    """How far along `var` copies may go."""
+    array = subscripts(load)[0]
+    return array.shape[-1] if array in host.zero_filled and load.args[1] is var else var.extent
+
+
+def _when_copied(host: PlanBuilder, value: Node, var: Node, width: int) -> h.Expr:
+    conditions, load = unguarded(host.b, value)
+    load = unwidened(load)
+    if conditions and any(node.fallible or is_load(host, node) for node in all_nodes(host, subscripts(load)[1])):
+        return 0  # the offset is computed outside the conditions too
+    return _when_dense(host, load, var, width, conditions)
 
 
 def _step(host: PlanBuilder, load: Node, var: Node) -> tuple[Node, int]:
@@ -117,16 +153,16 @@ def _step(host: PlanBuilder, load: Node, var: Node) -> tuple[Node, int]:
     return next((each for each in found if 0 < abs(each[1]) <= _NEAR), (var, 0))
 
 
-def _when_dense(host: PlanBuilder, load: Node, var: Node, width: int) -> h.Expr:
-    """The sizes at which each run of `width` values of `var` reads one aligned run of elements."""
+def _when_dense(host: PlanBuilder, load: Node, var: Node, width: int, uniform: Sequence[Node] = ()) -> h.Expr:
+    """The sizes at which each run of `width` values of `var` reads one aligned run, and has one value of `uniform`."""
     step, stride = _step(host, load, var)
     if stride != 1:
         return 0
     rest = flat_offset(host.b, *subscripts(load)).split(step)[1]
-    uses = [node for node in walk(rest.atoms, lambda node: var in node.free) if var in node.args]
+    uses = [node for node in walk([*rest.atoms, *uniform], lambda node: var in node.free) if var in node.args]
     if var in rest.atoms or any(use.op != "quotient" or use.args[1].free for use in uses):
         return 0
-    lengths = [var.extent, *(each.args[1] for each in (step, *uses) if each is not var)]
+    lengths = [_reach(host, load, var), *(each.args[1] for each in (step, *uses) if each is not var)]
     conditions = []
     for multiple in (rest, *map(Polynomial.of, lengths)):
         for atoms, times in multiple.terms.items():
@@ -159,6 +195,7 @@ class Stager(ABC):
         self.name, self.chunk = name_of(code.host, factor.value), VECTOR_BYTES // factor.dtype.bytes
         self.area = self.k.mul(outer.length, inner.length)
         self._along = outer if transposed else inner
+        self._reach = self._along.var.extent
         self.pitch = self._along.length
         self._each = self.k.prim("quotient", self.area, threads)
         self.span = gcd(int(self.k.number(self.pitch) or 0), 8 * self.chunk)  # within which the swizzle permutes
@@ -200,9 +237,9 @@ class Stager(ABC):
         The swizzle repeats every 8 rows, so with the row taken apart a thread needs one address for all its runs.
         """
         k = self.k
-        period, first = k.mul(self.pitch, 8), k.mul(slot, self._threads)
-        at = k.add(k.prim("remainder", first, period), k.mul(k.place("thread_index"), width), name="at")
-        band = k.mul(k.prim("quotient", first, period), 8, name="band")
+        eight, first = k.mul(self.pitch, 8), k.mul(slot, self._threads)
+        at = k.add(k.prim("remainder", first, eight), k.mul(k.place("thread_index"), width), name="at")
+        band = k.mul(k.prim("quotient", first, eight), 8, name="band")
         return band, k.prim("quotient", at, self.pitch), k.prim("remainder", at, self.pitch)
 
     def _indices(self, corner: Corner, outer: Value, inner: Value, width: Operand = 1) -> Mapping[Node, Value]:
@@ -212,7 +249,8 @@ class Stager(ABC):
         def index(side: Side, start: Value, at: Value, may_pass: bool, name: str) -> Value:
             if not may_pass:
                 return k.add(start, at, name=name)
-            last = k.prim("sub", self.code.index(side.var.extent), width if side is self._along else 1)
+            end, run = (self._reach, width) if side is self._along else (side.var.extent, 1)
+            last = k.prim("sub", self.code.index(end), run)
             return k.prim("min", k.add(start, at), last, name=name)
 
         return {
@@ -232,19 +270,24 @@ class _Copier(Stager):
     """The tile is copied in the background."""
 
     def _prepare(self) -> None:
-        host = self.code.host
-        self.k.aligned += h.conjuncts(_when_dense(host, self.value, self._along.var, self.chunk))
-        self.k.needs_alignment(host.where(subscripts(self.value)[0]).buffer)
+        host, var = self.code.host, self._along.var
+        self._conditions, load = unguarded(host.b, self.value)
+        self._array, self._at = subscripts(unwidened(load))
+        self._reach = _reach(host, unwidened(load), var)
+        self.k.aligned += h.conjuncts(_when_copied(host, self.value, var, self.chunk))
+        self.k.needs_alignment(host.where(self._array).buffer)
+        self.code.index(self._reach)
 
     def fetch(self, corner: Corner, stage: Operand = 0) -> None:
-        code, width, (array, indices) = self.code, self.k.constant("WIDTH"), subscripts(self.value)
+        code, k, width = self.code, self.k, self.k.constant("WIDTH")
         with (
             self._runs(width, stage) as (_, outer, inner, place),
             code.scope(self._indices(corner, outer, inner, width)),
         ):
-            source = code.view(array).pointer, code.offset(array, indices)
-            inside = filter(None, [self._is_inside(corner, inner)])
-            self.k.do("copy_async", self.tiles, place, *source, width, *inside)
+            tests = [*map(code.value, self._conditions), *filter(None, [self._is_inside(corner, inner)])]
+            source = code.view(self._array).pointer, code.offset(self._array, self._at)
+            valid = [reduce(partial(k.prim, "and"), tests)] if tests else []
+            k.do("copy_async", self.tiles, place, *source, width, *valid)
 
     def commit(self, corner: Corner, stage: Operand = 0) -> None:
         pass
@@ -255,9 +298,16 @@ class _Converter(Stager):
 
     def _prepare(self) -> None:
         self._strip = strip = Strip(self.code, self._along.var, [self.value])
-        strip.widen(self.chunk)
+        strip.widen(self.chunk, dense=True)
         strip.require_whole()
-        self._packs = strip.declare(self.k.prim("quotient", self._each, strip.lanes_count))
+        host, runs = self.code.host, self.k.prim("quotient", self._each, strip.lanes_count)
+        self._packs, needs = strip.declare(runs), evaluated(host.placement, [self.value], host.has)
+        loads = (node for node in needs if needs[node] is Need.ALWAYS and is_load(host, node))
+        self._shared = {  # by the elements of a run: packed fields, the scale of a group
+            load: self.k.local(load.dtype, runs, f"{name_of(host, load)}_words")
+            for load in loads
+            if strip.var in load.free and _is_uniform(load, strip.var, self.chunk)
+        }
 
     def fetch(self, corner: Corner, stage: Operand = 0) -> None:
         width = self._strip.lanes_count
@@ -266,6 +316,8 @@ class _Converter(Stager):
             self.code.scope(at := self._indices(corner, outer, inner, width)),
         ):
             self._strip.fetch(at[self._along.var], self._packs, slot)
+            for load, words in self._shared.items():
+                self.k.store(words, self.k.prim("quotient", slot, width), self.code.value(load))
 
     def commit(self, corner: Corner, stage: Operand = 0) -> None:
         code, k, strip, width = self.code, self.k, self._strip, self._strip.lanes_count
@@ -274,7 +326,8 @@ class _Converter(Stager):
             code.scope(at := self._indices(corner, outer, inner, width)),
         ):
             results = k.local(self.dtype, width, f"{self.name}_run")
-            with strip.lanes(at[strip.var], self._packs, slot):
+            shared = {load: k.load(words, k.prim("quotient", slot, width)) for load, words in self._shared.items()}
+            with strip.lanes(at[strip.var], self._packs, slot), code.scope(shared):
                 k.store(results, strip.lane, k.cast(code.value(self.value), self.dtype.working))
             k.do("store_pack", results, 0, self.tiles, place, width)
             if inside := self._is_inside(corner, inner):  # a store that is seldom made beats a choice for each element
