@@ -81,7 +81,7 @@ class PlanBuilder:
         self.statuses: dict[Place, str] = {}
         self.unreported: set[str] = set()  # status buffers that a kernel may have set since the host last looked
         self.granted: set[Mark] = set()
-        self.zero_filled: set[Node] = set()  # arrays whose rows have zeros past all that is read of them
+        self.zero_filled: set[Node] = set()  # arrays whose rows have zeros past their own elements, up to their pitch
         self.unchained: dict[Mark, Node] = {}  # for each "chained" mark, the same map as it reads stored ones
         self.buffer_names, self.kernel_names, self.variable_names = Names(), Names(), Names()
         self.stream_names = Names()

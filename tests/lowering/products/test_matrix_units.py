@@ -24,7 +24,9 @@ def test_a_variant_is_right_on_both_simulators(name):
     VARIANTS[name].check()
 
 
-@pytest.mark.parametrize("name", ["floats", "gradient of keys", "three wide", "odd sizes", "grouped conv", "tf32"])
+@pytest.mark.parametrize(
+    "name", ["floats", "gradient of keys", "three wide", "odd sizes", "part of each row", "grouped conv", "tf32"]
+)
 def test_a_variant_is_right_on_cuda(name):
     VARIANTS[name].check(DEVICES[:1])
 

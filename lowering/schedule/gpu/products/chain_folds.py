@@ -211,8 +211,9 @@ def join_parts(chain: Chain, joiner: Joiner) -> None:
 
 def _scalings(maximum: RunningMaximum) -> list[Node]:
     """The divisions by one number that lead to the exponents through smooth functions only."""
-    nodes = walk([maximum.score] if maximum.sums else [], lambda node: node.op in _SMOOTH and node.dtype is F32)
-    return [node for node in nodes if node.op == "truediv" and node.dtype is F32 and not node.args[1].free]
+    nodes = list(walk([maximum.score] if maximum.sums else [], lambda node: bool(node.free) and not node.bound))
+    rough = set(walk((node for node in nodes if node.op not in _SMOOTH or node.dtype is not F32), nodes.__contains__))
+    return [node for node in nodes if node.op == "truediv" and node not in rough and not node.args[1].free]
 
 
 def _by_reciprocal(code: ScalarCodegen, division: Node) -> Value:

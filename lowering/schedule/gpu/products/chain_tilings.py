@@ -83,10 +83,8 @@ class ChainTilings(NamedTuple):
         short = [tiling for depth in self._depths() if (tiling := self._tile(depth, False))]
         for tiling in short:
             depth = tiling.constants["TILE_K"]
-            name, fits = (
-                f"_{depth}" * (len(short) > 1),
-                1 if tiling is short[-1] else h.call("le", size(self.chain.depth), depth),
-            )
+            name = f"_{depth}" * (len(short) > 1)
+            fits = 1 if tiling is short[-1] else h.call("le", size(self.chain.depth), depth)
             if not (tall := self._tile(depth, True)) or not self._has_registers(tall):
                 yield tiling._replace(suffix=name, when=fits)
                 continue
@@ -99,19 +97,11 @@ class ChainTilings(NamedTuple):
 
     def _has_registers(self, tiling: Tiling) -> bool:
         """Whether a lane has room for its results, and for the operands that pass through it."""
-        host, column = self.chain.matrices.nest.host, self.chain.matrices.column
+        chain, host, second = self.chain, self.chain.matrices.nest.host, self.chain.second
         rows, columns, keys, depth = (tiling.constants[name] for name in ("TILE_M", "TILE_N", "KEYS", "TILE_K"))
-        passing = sum(
-            keys * depth
-            for factor in self.chain.rights
-            if not is_copied(host, factor, self.chain.first.unit, self.chain.key, self.chain.depth)
-        )
-        if self.chain.second and not is_copied(
-            host, self.chain.second.right, self.chain.second.unit, column, self.chain.key
-        ):
-            passing = max(passing, keys * columns)
-        words = (rows * (keys * len(self.chain.firsts) + columns) + passing) // tiling.constants["THREADS"]
-        is_simple = (
-            self.chain.maximum is not None or self.chain.second is None
-        )  # else a term is any function, of any cost
+        passing = depth * sum(not is_copied(host, x, chain.first.unit, chain.key, chain.depth) for x in chain.rights)
+        if second and not is_copied(host, second.right, second.unit, chain.matrices.column, chain.key):
+            passing = max(passing, columns)
+        words = (rows * (keys * len(chain.firsts) + columns) + keys * passing) // tiling.constants["THREADS"]
+        is_simple = chain.maximum or not second  # else a term is any function, of any cost
         return words <= (192 if is_simple and not passing else 144)

@@ -20,8 +20,13 @@ from ikun.model.ir.node import Node, subscripts
 _SHORTEST_SIDE = 256  # from here, each element is used often enough to pay for its copy
 
 
+def _has_whole_rows(load: Node) -> bool:
+    row, at = load.args
+    return at.op == "var" and at.extent is row.shape[0] and at not in row.free
+
+
 class Padding:
-    """The kernel reads a stand-in for each array, whose rows are as long as those of whichever it is given."""
+    """The kernel reads a stand-in for each array, with the pitch of whichever it is given."""
 
     def __init__(self, matrices: Matrices, contractions: Sequence[Contraction]) -> None:
         self._job, self._host, b = matrices.nest.job, matrices.nest.host, matrices.nest.host.b
@@ -29,16 +34,12 @@ class Padding:
         host, size, folds = self._host, contractions[0].element_bytes, {x for c in contractions for x in c.folds}
         if host.target.name != "cuda" or host.one_launch or contractions[0].unit is PLAIN or size == 4:
             return  # single words are copied in the background too
-        operands, axes = (
-            [x for c in contractions for x in c.operands],
-            {*matrices.variables, *(c.var for c in contractions)},
-        )
-        if not all(is_stored(host, factor) and factor.value.args[1] in axes for factor in operands):
+        operands = [factor for each in contractions for factor in each.operands]
+        if not all(is_stored(host, factor) and _has_whole_rows(factor.value) for factor in operands):
             return
         arrays = dict.fromkeys(subscripts(factor.value)[0] for factor in operands)
-        epilogue = within(
-            host.placement, evaluated(host.placement, matrices.nest.elements, folds.__contains__).keys() - folds
-        )
+        outside = evaluated(host.placement, matrices.nest.elements, lambda node: node in folds or host.has(node))
+        epilogue = within(host.placement, outside.keys() - folds)
         others = [host.where(subscripts(node)[0]) for node in epilogue if is_load(host, node)]
         uses = [*map(host.where, arrays), *others, *(write.target for write in self._job.writes)]
         is_large = b.prim("le", b.const(_SHORTEST_SIDE), b.prim("min", matrices.row.extent, matrices.column.extent))

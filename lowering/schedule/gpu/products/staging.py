@@ -110,6 +110,12 @@ def _buffer_type(host: PlanBuilder, load: Node) -> object:
     return host.buffers[host.where(subscripts(load)[0]).buffer].element
 
 
+def _held_type(host: PlanBuilder, value: Node) -> Scalar:
+    """A load waits in registers as it is in memory, since converting it would wait for it."""
+    stored = _buffer_type(host, value) if is_load(host, value) else None
+    return stored if isinstance(stored, Scalar) else value.dtype.working
+
+
 def _loads(host: PlanBuilder, value: Node, *variables: Node) -> list[Node]:
     return [node for node in all_nodes(host, [value]) if is_load(host, node) and node.free >= {*variables}]
 
@@ -304,7 +310,7 @@ class _Converter(Stager):
         self._packs, needs = strip.declare(runs), evaluated(host.placement, [self.value], host.has)
         loads = (node for node in needs if needs[node] is Need.ALWAYS and is_load(host, node))
         self._shared = {  # by the elements of a run: packed fields, the scale of a group
-            load: self.k.local(load.dtype, runs, f"{name_of(host, load)}_words")
+            load: self.k.local(_held_type(host, load), runs, f"{name_of(host, load)}_words")
             for load in loads
             if strip.var in load.free and _is_uniform(load, strip.var, self.chunk)
         }
@@ -353,9 +359,7 @@ class _Gatherer(Stager):
             self._offsets[offset] = flat_offset(host.b, array, indices)
             flat[load] = host.b.index(array, *[host.b.zero] * (len(indices) - 1), offset)
         (self._read,) = replaced(host.b, [self._loaded], flat)
-        stored = _buffer_type(host, self._loaded) if is_load(host, self._loaded) else None
-        dtype = stored if isinstance(stored, Scalar) else self._loaded.dtype.working
-        self._items = self.k.local(dtype, self._each, f"{self.name}_items")
+        self._items = self.k.local(_held_type(host, self._loaded), self._each, f"{self.name}_items")
 
     def _place(self, slot: Value, width: Operand) -> tuple[Operand, Value, Value]:
         if not self._lanes_across:

@@ -1,19 +1,17 @@
 """Has a block's threads compute a tile of values together, reading memory along the axis where it is contiguous."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from ikun.lowering.choice.prediction import Access
-from ikun.lowering.kernel.builder import Operand, scalar_of
+from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.nest import all_nodes, is_load, name_of, runs_along
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.vector_access import Strip
 from ikun.model.ir.node import Node
-
-Valid = Callable[[Mapping[Node, Value]], Value]
 
 
 class Tiles(NamedTuple):
@@ -68,21 +66,17 @@ class Stager:
         with self._placed(corner, slot) as (first, _):
             self._strip.fetch(first, self._packs, slot)
 
-    def commit(self, corner: Mapping[Node, Value], slot: Value, tiles: Tiles, valid: Valid | None = None) -> None:
-        """Stores the operands of a strip whose loads were fetched; zeros, where its place is not `valid`."""
+    def commit(self, corner: Mapping[Node, Value], slot: Value, tiles: Tiles) -> None:
+        """Stores the operands of a strip whose loads were fetched."""
         code, k, strip = self._code, self._k, self._strip
         with self._placed(corner, slot) as (first, place):
             line = k.add(tiles.start, k.mul(place[tiles.down], tiles.stride))
             start = k.add(line, place[tiles.right], name=f"{self._name}at")
-            inside = valid(place) if valid else None
             with strip.lanes(first, self._packs, slot):
                 code.evaluate(self._operands)
                 at = k.add(start, k.mul(strip.lane, tiles.stride if strip.var is tiles.down else 1))
                 for pointer, operand in zip(tiles.pointers, self._operands):
-                    value = code.value(operand)
-                    if inside:
-                        value = k.prim("select", inside, value, k.const(0, scalar_of(value)))
-                    k.store(pointer, at, value)
+                    k.store(pointer, at, code.value(operand))
 
     @contextmanager
     def _placed(self, corner: Mapping[Node, Value], slot: Value) -> Iterator[tuple[Value, dict[Node, Value]]]:
