@@ -1,6 +1,7 @@
 """Questions that the passes and the schedules ask of a fused form."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from math import inf
 
 from ikun.lowering.analysis.cost import is_element
@@ -217,6 +218,15 @@ def is_window(load: Node) -> bool:
     for index in (index for index in subscripts(load)[1] if len(index.free) > 1):
         parts = list(walk([index], lambda node: len(node.free) > 0 and node.op != "index"))
         scaled = any(node.op == "mul" and "const" not in (node.args[0].op, node.args[1].op) for node in parts)
-        if sum(node.op == "var" for node in parts) > 1 and not scaled:
+        if sum(node.op == "var" for node in parts) > 1 and not scaled and not _is_tiling(Polynomial.of(index)):
             return True
     return False
+
+
+def _is_tiling(index: Polynomial) -> bool:
+    """Whether each variable steps past all that those after it cover, as where an axis is split."""
+    terms = sorted(((abs(times), atoms[0]) for atoms, times in index.terms.items() if atoms), key=lambda term: term[0])
+    return len(terms) > 1 and all(
+        inner.op == "var" and inner.extent.op == "const" and step * inner.extent.attr <= further
+        for (step, inner), (further, _) in pairwise(terms)
+    )

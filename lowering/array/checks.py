@@ -8,6 +8,7 @@ from ikun.lowering.array.rewrite import Rewriter, Rules, replaced
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.trace import Log
 from ikun.model.ir.node import COMPARISONS, CONTEXTS, PRIMITIVES, Loop, Node, walk
+from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.program import Program
 from ikun.model.ir.scalars import I64, U64
 
@@ -50,10 +51,33 @@ def _needless_clamp(rw: Rewriter, node: Node) -> Node | None:
     """One operand of this `min` or `max` always wins."""
     if not node.dtype.is_integer or all(map(_is_nested_extreme, node.args)):  # a sorting network has no limit to prove
         return None
+    if rw.log.target.gpu and node.dtype is I64 and _shifts_outwards(node):
+        return None
     for low, high in (node.args, node.args[::-1]):
         if rw.ranges.nonnegative(rw.ranges.form(high) - rw.ranges.form(low), rw.ranges.running(node)):
             return low if node.op == "min" else high
     return None
+
+
+@RANGES.on("quotient remainder", "known digits")
+def _known_digits(rw: Rewriter, node: Node) -> Node | None:
+    """`(8 * i + j) // 8` is `i` if `j` is below 8, so a reshape of fixed sizes needs no division."""
+    b, (dividend, divisor), facts = rw.b, node.args, rw.ranges.running(node)
+    if divisor.op != "const" or node.dtype is not I64 or divisor.attr < 1 or dividend.fallible:
+        return None
+    whole = rw.ranges.form(dividend)
+    high = Polynomial({atoms: n // divisor.attr for atoms, n in whole.terms.items() if atoms and not n % divisor.attr})
+    low = whole - high * divisor.attr
+    if not high.terms or not all(rw.ranges.nonnegative(each, facts) for each in (low, low * -1 + (divisor.attr - 1))):
+        return None
+    return (high if node.op == "quotient" else low).build(b)
+
+
+def _shifts_outwards(clamp: Node) -> bool:
+    """A shift of a clamped index keeps its own clamp, so that a stencil's stages look alike wherever they are read."""
+    shifted = Polynomial.of(clamp.args[0])
+    is_nested = any(atom.op in ("min", "max") and atom.free for atom in shifted.atoms)
+    return is_nested and (shifted.offset > 0 if clamp.op == "min" else shifted.offset < 0)
 
 
 def _is_nested_extreme(node: Node) -> bool:

@@ -61,7 +61,7 @@ def _nest_of(b: Builder, placement: Placement, fold: Node) -> _Nest | None:
         return None
     indices = subscripts(loads[-1])[1]
     order = sorted(variables, key=lambda var: max(at for at, index in enumerate(indices) if var in index.free))
-    in_window = all(map(is_window, loads)) or is_short(levels[variables.index(order[-1])])
+    in_window = all(map(is_window, loads)) or all(map(is_short, levels))
     return None if in_window and order == variables else _Nest(levels, steps, order, in_window)
 
 

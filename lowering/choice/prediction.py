@@ -114,7 +114,7 @@ def predict(layout: Layout, work: Work, value: Evaluate) -> Prediction:
     sweeps = len({access.sweep for access in work.accesses})
     trips = sweeps * ceil(value(layout.parts(Level.LOOP)) * value(work.serial) / _IN_FLIGHT)
     times_by_limit = {
-        "memory": moved / _DRAM,
+        "memory": moved / _DRAM / min(2 * busy, 1),
         "the L2 cache": sum(cached.values()) / _L2,
         "the L1 cache": lines / _LINES / busy,
         "arithmetic": value(work.operations) * idle / (_DRAM * OPERATIONS_FOR_A_BYTE) / busy,

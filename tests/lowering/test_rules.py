@@ -35,6 +35,7 @@ CASES = {
     "cast of a widening": "f32(i32(b))",
     "exclusive scan": "tabulate(lambda i: cumsum(x)[i - 1] if i > 0 else 7.0, n) + get_or(cumprod(x), 1, iota(n) - 1)",
     "checked already": "logsumexp(x)",
+    "known digits": "tabulate(lambda i, j: i32((4 * i + j) // 4) - i32((4 * i + j) % 4), n, 4)",
     "collect terms": "iota(n) + 1 - 1",
     "divide once": "tabulate(lambda i: i32(i // 3 // 5), n)",
     "exact reciprocal": "x / 4",

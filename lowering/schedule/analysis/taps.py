@@ -36,6 +36,11 @@ class Tap(NamedTuple):
     stride: int = 1
     overruns: bool = False  # the array may lack an element's own cells
 
+    @property
+    def shifts(self) -> int:
+        """At most how many shifts it stands for."""
+        return prod(int(var.extent.attr) for var in frozenset[Node]().union(*(atom.free for atom in self.shift.atoms)))
+
 
 class Read(NamedTuple):
     """A load as a tap along each axis of a tile. One that is the same in every row has no `row`."""

@@ -8,7 +8,7 @@ from ikun.lowering.kernel.builder import Operand, element_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.plan import Record
 from ikun.lowering.schedule.analysis.stencil_stages import Stage
-from ikun.lowering.schedule.analysis.taps import Border, Neighbourhood, Reach, is_unrollable
+from ikun.lowering.schedule.analysis.taps import Border, Neighbourhood, Reach, Tap
 from ikun.lowering.schedule.gpu.tiles.windows import Tapping, Window, bounded, moved
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts
@@ -223,5 +223,5 @@ def cell_words(reads: Neighbourhood, height: int, width: int) -> int:
     words = sum(max(field.dtype.bytes // 4, 1) for field in fields)
     cells = reads.copies * lines(reads, height) * (width * reads.strides[1] + reads.columns.halo)
     # The compiler drops the cells between dilated taps.
-    taps = sum(prod(var.extent.attr for var in read.load.free if is_unrollable(var)) for read in reads.reads)
+    taps = reads.copies * sum(prod(tap.shifts for tap in read[1:] if isinstance(tap, Tap)) for read in reads.reads)
     return words * (min(cells, taps * height * width) if reads.strides != (1, 1) else cells)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
-from math import inf, prod
+from math import gcd, inf, prod
 from typing import NamedTuple
 
 from ikun.lowering.analysis.forms import is_loop, needs_memory
@@ -111,15 +111,20 @@ def _patch(match: _Match) -> tuple[int, int] | None:
     """The rows and columns for each thread: as many as its registers and a modest amount of code allow."""
     nest, groups = match.nest, match.groups
     asked, work = nest.job.asked("vectorized", WIDTHS), unrolled_work(nest.nodes, nest.variables)
-    best = asked or best_width(nest, groups)
+    best, columns = asked or best_width(nest, groups), nest.size(nest.column)
+    best = gcd(best, columns) if isinstance(columns, int) and match.row and not asked else best
     # Rows that share nothing still pay for the division that finds the tile.
     heights = (8, 4, 2, 1) if any(group.rows.halo for group in groups) else (2, 1) if match.row else (1,)
-    sizes = product(heights, [best] if asked else [each for each in (best, best // 2) if each > 1])
+    sizes = product(heights, [best] if asked else [best, *[best // 2] * (best > 2)])
 
     def fits(height: int, width: int) -> bool:
         words = [cell_words(group, height, width) for group in groups]
         # A stage's rows take the place of those that it has read.
-        is_held = max(words) <= _MOST_IN_STAGES if match.stages else sum(words) <= _MOST_WORDS
+        is_held = (
+            max(words) <= _MOST_IN_STAGES and sum(words) <= 4 * _MOST_WORDS
+            if match.stages
+            else sum(words) <= _MOST_WORDS
+        )
         return is_held and work * height * width <= _MOST_WORK
 
     def cells_for_each(size: tuple[int, int]) -> float:
