@@ -141,15 +141,16 @@ class Rows(Domain):
         With a `short_axis`, all the others pick a row, whatever the loops.
         """
         self.host = host = job.host
-        leader = next((each for each in loops if each.long), None) or next(
-            (each for each in loops if each.outermost), None
-        )
-        axes = (
-            [(each if each.long or (each.outermost and not leader.long) else leader).row_axes for each in loops]
-            if leader
-            else [()] * len(job.writes)
-        )
-        self.extents = leader.row_shape if leader else ()
+        leader = max(loops, key=lambda each: (bool(each.long), bool(each.outermost)), default=None)
+        leader = leader if leader and leader.outermost else None
+        self.extents, axes = (), [tuple[int, ...]()] * len(job.writes)
+        if leader:
+            self.extents = leader.row_shape
+            # Short loops are just expressions, and go with any rows.
+            has_own = (
+                each.long or (each.outermost and not leader.long and each.row_shape == self.extents) for each in loops
+            )
+            axes = [(each if own else leader).row_axes for each, own in zip(loops, has_own)]
         if short_axis is not None:
             shape = job.writes[0].node.shape
             axes = [tuple(at for at in range(len(shape)) if at != short_axis)] * len(loops)

@@ -15,7 +15,7 @@ from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load, is_surely_stored
 from ikun.lowering.schedule.analysis.taps import Border, Neighbourhood, Reach, Taps
 from ikun.lowering.schedule.codegen.plan_builder import Names, Stored
-from ikun.model.ir.node import Node, bottom_up, subscripts, walk
+from ikun.model.ir.node import Node, bottom_up, subscripts, walk, whole_of
 from ikun.model.ir.scalars import I64
 
 _BORDERS = ("min", "max", "mod", "remainder", "bit_and")
@@ -139,8 +139,8 @@ class _Finder:
         if node in self.forms:
             return self.forms[node] is not node
         # A tap's weight, or its cast, belongs to the stencil that reads the stage.
-        is_wrapper = sum(map(self._varies, node.args)) == 1 and not node.bound and not node.label
-        if node.shape or place == self._home or None in place or is_wrapper:
+        is_wrapper = sum(map(self._varies, node.args)) == 1 and not whole_of(node).bound and not node.label
+        if node.shape or node.op in ("fold", "while") or place == self._home or None in place or is_wrapper:
             return False
         if self._places_read(node) <= {place} or is_load(host, node):
             return False

@@ -162,9 +162,9 @@ def between_ends(
     count, head = code.index(extent) if k.narrowing.extent_fits(extent) else code.value(extent), k.const(0)
     whole, has_head = count, bool(strip.spans.phase.terms)
     if has_head:
-        # A mask, since the offset of a row that is skipped may be negative.
-        short = k.prim("sub", width, code.index(strip.spans.phase.build(code.host.b)))
-        head = k.prim("min", k.prim("bit_and", short, k.prim("sub", width, 1)), count, name="head")
+        # A mask, since the offset of a row that is skipped may be anything.
+        past = k.prim("bit_and", code.index(strip.spans.phase.build(code.host.b)), k.prim("sub", width, 1))
+        head = k.prim("min", k.prim("remainder", k.prim("sub", width, past), width), count, name="head")
         whole = k.prim("sub", count, head)
     if has_ends := has_head or not strip.is_whole:
         whole = k.prim("sub", whole, k.prim("remainder", whole, width), name="whole")
