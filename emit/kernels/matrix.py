@@ -7,6 +7,7 @@ from ikun.emit.c.terms import Term
 from ikun.emit.c.tree import Call, Declare, Evaluate, Expr, Literal
 from ikun.emit.kernels.body import Body, Handler
 from ikun.emit.kernels.memory import Accesses
+from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import Op
 from ikun.lowering.kernel.matrix_units import PTX_TYPES, UNITS, MatrixUnit
 from ikun.model.ir.scalars import F32, I32, U8
@@ -45,18 +46,25 @@ def _load_matrices(body: Body, op: Op, args: list[Term]) -> Expr:
 
 
 def _copy_async(body: Body, op: Op, args: list[Term]) -> Expr:
-    function = f"{body.terms.helpers.function(op.name, U8)}<{body.terms.show(args[4].expr)}>"
+    helpers, width = body.terms.helpers, args[4]
+    if helpers.avoids_templates and body.accesses.count(width) * element_of(op.operands[0]).bytes == 16:
+        function = helpers.function("copy_16_bytes", U8)
+    else:
+        function = f"{helpers.function(op.name, U8)}<{body.terms.show(width.expr)}>"
     return Call(function, (*_addresses(args[:4]), *(valid.expr for valid in args[5:])))
 
 
 def _group_of_copies(body: Body, op: Op, args: list[Term]) -> Expr:
-    return Call(body.terms.helpers.function(op.name, U8) + "".join(f"<{body.terms.show(n.expr)}>" for n in args))
+    helpers = body.terms.helpers
+    if args and helpers.avoids_templates and args[0].number is not None:
+        return Call(helpers.instance(op.name, U8, int(args[0].number)))
+    return Call(helpers.function(op.name, U8) + "".join(f"<{body.terms.show(n.expr)}>" for n in args))
 
 
 def _swizzle(body: Body, op: Op) -> None:
-    (row, column, columns), cargo = body.take(op)
-    function = f"{body.terms.helpers.function(op.name, I32)}<{body.terms.show(columns.expr)}, {op.attr}>"
-    body.define(op, Term(Call(function, (row.expr, column.expr)), I32), cargo)
+    args, cargo = body.take(op)
+    call = Call(body.terms.helpers.function(op.name, I32), (*(each.expr for each in args), Literal(str(op.attr))))
+    body.define(op, Term(call, I32), cargo)
 
 
 def _fast_exp2(body: Body, op: Op) -> None:

@@ -71,17 +71,17 @@ class Accesses:
     def of_width(self, name: str, dtype: Scalar, width: Term) -> str:
         """What to call for a helper that is a template on its width."""
         helpers = self.terms.helpers
-        if helpers.avoids_templates and (count := self._count(width)):
+        if helpers.avoids_templates and (count := self.count(width)):
             return helpers.instance(name, dtype, count)
         return f"{helpers.function(name, dtype)}<{self.terms.show(width.expr)}>"
 
-    def _count(self, width: Term) -> int:
+    def count(self, width: Term) -> int:
         return int(width.number or self._constants.get(self.terms.show(width.expr), 0))
 
     def _plain_pack(self, op: Op, width: Term, is_partial: bool) -> str | None:
         """A function such as `load_x4`, for a pack of whole words."""
         terms, pointer = self.terms, pointer_type(op.operands[2])
-        count = self._count(width)
+        count = self.count(width)
         size, verb = (
             count * terms.c_type(pointer.element).bytes if isinstance(pointer.element, Scalar) else 0,
             op.name.removesuffix("_pack"),

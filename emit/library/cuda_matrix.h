@@ -21,6 +21,17 @@ $inline void copy_async(T* to, const T* from, bool valid = true) {
     struct alignas(N * sizeof(T)) Run { T items[N]; };
     *reinterpret_cast<Run*>(to) = valid ? *reinterpret_cast<const Run*>(from) : Run{};
 }
+//: copy_16_bytes u8
+// Starts to copy 16 bytes to shared memory; zeros if not `valid`.
+$inline void copy_16_bytes(void* to, const void* from, bool valid = true) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
+#else
+    struct alignas(16) Run { unsigned words[4]; };
+    *static_cast<Run*>(to) = valid ? *static_cast<const Run*>(from) : Run{};
+#endif
+}
 //: commit_copies u8
 // Makes a group of the copies that this thread has started since the last.
 $inline void commit_copies() {
@@ -29,18 +40,17 @@ $inline void commit_copies() {
 #endif
 }
 //: await_copies u8
-// Waits for all this thread's groups of copies but the last PENDING.
-template <int PENDING>
+// Waits for all this thread's groups of copies but the last N.
+template <int N>
 $inline void await_copies() {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+    asm volatile("cp.async.wait_group %0;" :: "n"(N) : "memory");
 #endif
 }
 
 //: load_matrices u8
 // Each lane names a row of 16 bytes, and gets a word of each of the four 8-row matrices$WHICH.
-template <typename T>
-$inline void $NAME(T* fragment, const T* row) {
+$inline void $NAME(void* fragment, const void* row) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 750
 #error "These kernels need sm_75 or later. For this GPU, emit them again with its architecture: --arch sm_70, say."
 #endif
@@ -145,10 +155,9 @@ $inline void $NAME(float* d, const $T* a_items, const $RIGHT* b_items) {
 
 //: swizzle i32
 // The place of an element in a shared tile. Rows permute their 16-byte chunks, so that 8 rows use all the banks.
-template <int COLUMNS, int CHUNK>
-$inline int swizzle(int row, int column) {
-    constexpr int CHUNKS = COLUMNS / CHUNK, PHASES = CHUNKS % 8 ? CHUNKS & -CHUNKS : 8;
-    int place = row * COLUMNS + (column ^ (row & 7) / (8 / PHASES) * CHUNK);
+$inline int swizzle(int row, int column, int columns, int chunk) {
+    const int chunks = columns / chunk, phases = chunks % 8 ? chunks & -chunks : 8;
+    int place = row * columns + (column ^ (row & 7) / (8 / phases) * chunk);
     asm("" : "+r"(place));  // with its bits hidden, what is added to it stays an immediate and takes no register
     return place;
 }

@@ -201,8 +201,7 @@ inline void mma_8x8(thread float* d, const thread float* a, const thread float* 
 
 //: swizzle i32
 // The place of an element in a shared tile. Rows permute their 16-byte chunks, so that 8 rows use all the banks.
-template <int COLUMNS, int CHUNK>
-$inline int swizzle(int row, int column) {
-    constexpr int CHUNKS = COLUMNS / CHUNK, PHASES = CHUNKS % 8 ? CHUNKS & -CHUNKS : 8;
-    return row * COLUMNS + (column ^ (row & 7) / (8 / PHASES) * CHUNK);
+$inline int swizzle(int row, int column, int columns, int chunk) {
+    const int chunks = columns / chunk, phases = chunks % 8 ? chunks & -chunks : 8;
+    return row * columns + (column ^ (row & 7) / (8 / phases) * chunk);
 }

@@ -79,7 +79,7 @@ def test_causal_attention_of_fixed_sizes_is_one_short_kernel_with_no_scratch():
     compiled = ikun.compile(masked("j <= i", d=128).graph, "cuda", sizes=FULL_SIZE)
     made = [step.buffer for step in plan.flatten(compiled.plan.steps) if isinstance(step, plan.Allocate)]
     assert "out" in made and all(name == "out" or name.endswith("_copy") for name in made)
-    assert len(compiled.entries) == 1 and compiled.source.count("\n") < 400
+    assert len(compiled.entries) == 1 and compiled.source.count("\n") < 400 and "template" not in compiled.source
     fired = {firing.rule.name: firing for stage in compiled.lowering.stages for firing in stage.log.firings}
     assert fired["rescale in one pass"].after.op == "exp" and "skip masked tiles" in fired
 
