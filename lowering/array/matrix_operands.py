@@ -45,7 +45,7 @@ class _Grouper(Renamer):
         b, (variables, element), (var, size) = self.b, nest(new), group.args
         b.origins, at, length = new.origins, variables.index(var), var.extent
         is_even = length.op == size.op == "const" and length.attr % size.attr == 0
-        outer, inner = b.var(_ceil_div(b, length, size)), b.var(size)
+        outer, inner = b.var(_ceil_div(b, length, size)), b.var(size if is_even else b.prim("min", size, length))
         joined = b.prim("add", b.prim("mul", outer, size), inner)
         joined = joined if is_even else b.prim("min", joined, b.prim("sub", length, b.one))
         stand_ins = {group: b.state(var.dtype), b.prim("remainder", var, size): b.state(var.dtype)}
@@ -61,7 +61,7 @@ class _Grouper(Renamer):
 
 def _group_of(array: Node) -> Node | None:
     """The `var // size` of a map's variable, if that is all that one factor of a long sum has of it, and needs."""
-    if array.op != "tabulate" or array.free or not array.depth > 1:
+    if array.op != "tabulate" or array.free or not array.depth:
         return None
     variables, element = nest(array)
     nests = (_levels(node) for node in walk([element], _varies) if node.op == "reduce" and node.attr == "add")

@@ -58,6 +58,12 @@ def test_where_the_extreme_is():
     agrees(subject, *(sizes for sizes in SIZES if sizes["k"]))
 
 
+@pytest.mark.parametrize("count", [4, 6])
+def test_many_products_of_their_own_operands(count):
+    subject = graph(" + ".join(f"(a + {n}) @ (b - {n})" for n in range(count)), **MATRICES)
+    agrees(subject, {"m": 40, "k": 36, "n": 24}, {"m": 8, "k": 7, "n": 24})
+
+
 def test_padding_makes_no_nan_of_an_infinity():
     subject = graph(PAIRS.format("dot(1 / abs(r), abs(c) + 1)", "transpose(b)", "a"), **MATRICES)
     agrees(subject, {"m": 16, "k": 3, "n": 16}, devices=["cuda-sim"])

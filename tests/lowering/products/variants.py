@@ -66,6 +66,8 @@ VARIANTS = {
     "two outputs": product({"y": "a @ b", "positive": "a @ b > 0"}),
     "nibbles": product("a @ f16((i32(w[:, iota(k) // 2]) >> (i32(iota(k)) % 2 * 4) & 15) - 8).T"),
     "gathered rows": product("a[rows] @ b", [{"m": 9, "k": 32, "n": 24, "r": 40}], rows="i32[r]", **TYPES),
+    "a matrix for each group": product("tabulate(lambda i, j: dot(a[i], e[i // 20, j]), m, n)",
+                                       [at | {"g": 4} for at in SIDES], ["mma", ""], a="f16[m, k]", e="f16[g, n, k]"),
     "perceptron": product("gelu(a @ b + scale) @ b.T", kernels=["mma", "mma"]),
     "normalised": product("rms_norm(a, a[0], 1e-3) @ b", kernels=["", "mma"]),
     "heads": product("einsum('bhsd,hdo->bso', x, y)", [{"b": 2, "h": 3, "s": 20, "d": 16, "o": 24}],

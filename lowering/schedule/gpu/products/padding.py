@@ -43,7 +43,7 @@ class Padding:
         others = [host.where(subscripts(node)[0]) for node in epilogue if is_load(host, node)]
         uses = [*map(host.where, arrays), *others, *(write.target for write in self._job.writes)]
         is_large = b.prim("le", b.const(_SHORTEST_SIDE), b.prim("min", matrices.row.extent, matrices.column.extent))
-        for array in arrays:
+        for array in arrays if host.placement.ranges.decide(is_large) is not False else ():
             stored, padded = host.where(array), rounded_up(b, array.shape[-1], VECTOR_BYTES // size)
             stand_in = b.state(array.dtype, (*array.shape[:-1], b.prim("select", is_large, padded, array.shape[-1])))
             if uses.count(stored) > 1 or not all(map(host.knows, stand_in.shape)):

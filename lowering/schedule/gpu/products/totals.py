@@ -62,9 +62,9 @@ class Pipeline(NamedTuple):
 
     @property
     def has_room(self) -> bool:
-        """Whether shared memory holds two short steps of a small tile. Those of products can be shorter still."""
+        """Whether shared memory holds two short steps of a small tile. Those of a few products can be shorter still."""
         is_short = 2 * self._stage_bytes(64, 64, 64) <= shared_limit(self.job.host.target)
-        return is_short or all(each.products for each in self.contractions)
+        return is_short or (self.words <= 4 and all(each.products for each in self.contractions))
 
     def _stage_bytes(self, rows: int, columns: int, depth_bytes: int) -> int:
         def line(each: Contraction) -> int:
