@@ -13,7 +13,7 @@ from itertools import takewhile
 
 from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load, is_surely_stored
-from ikun.lowering.schedule.analysis.taps import Border, Neighbourhood, Reach, Taps
+from ikun.lowering.schedule.analysis.taps import COLUMNS, ROWS, Border, Neighbourhood, Reach, Read, Taps
 from ikun.lowering.schedule.codegen.plan_builder import Names, Stored
 from ikun.model.ir.node import Node, bottom_up, subscripts, walk, whole_of
 from ikun.model.ir.scalars import I64
@@ -29,8 +29,8 @@ Place = tuple[Node | None, ...]
 class Stage:
     element: Node
     # Whether cells beyond a border must be copied from those on it. If not, they come out right by themselves.
-    repeats_rows: bool = False
-    repeats_columns: bool = False
+    repeats_rows: bool
+    repeats_columns: bool
 
 
 @dataclass
@@ -46,7 +46,7 @@ def pipeline_of(nest: Nest) -> Pipeline | None:
     if not finder.forms:
         return None
     staged = nest.of(finder.rewritten(nest.elements))
-    nodes = {array: all_nodes(host, [element]) for array, element in finder.elements.items()}
+    nodes = {array: set(all_nodes(host, [element])) for array, element in finder.elements.items()}
     staged.nodes = all_nodes(host, [*staged.elements, *finder.elements.values()])
     loads = (load for load in staged.loads if is_surely_stored(nest.job, load))
     order = {array: at for at, array in enumerate(finder.elements)}
@@ -60,40 +60,31 @@ def pipeline_of(nest: Nest) -> Pipeline | None:
         if finder.elements[array].fallible or not all(map(host.placement.safe, risky)):
             return None
     for group in reversed([group for group in groups if group.array in order]):
-        if not (stage := _widen_inputs(group, finder.elements[group.array], set(nodes[group.array]), groups)):
+        inputs = [(other, read) for other in groups for read in other.reads if read.load in nodes[group.array]]
+        rows, columns = (_widen_inputs(group, axis, inputs) for axis in (ROWS, COLUMNS))
+        if rows is None or columns is None:
             return None
-        stages[group] = stage
+        stages[group] = Stage(finder.elements[group.array], rows, columns)
     return Pipeline(staged, groups, stages)
 
 
-def _widen_inputs(
-    window: Neighbourhood, element: Node, nodes: set[Node], groups: Sequence[Neighbourhood]
-) -> Stage | None:
-    """Makes the windows that a stage reads reach as far as all of its own window needs."""
-    repeats = []
-    for axis, side in ((-2, "rows"), (-1, "columns")):
-        own: Reach = getattr(window, side)
-        taps = [
-            (group, tap)
-            for group in groups
-            for read in group.reads
-            if read.load in nodes and (tap := read.row if axis == -2 else read.column)
-        ]
-        if not own.halo:
-            repeats.append(False)
-            continue
-        # Neighbours of a wrapped cell are wrapped alike. A clamped cell is right only if it has no neighbours.
-        inherits = own.border is Border.WRAPPED or all(tap.low == tap.high == 0 for _, tap in taps)
-        for group, _ in taps:
-            length = group.array.shape[group.indices.index(None) if axis == -2 else -1]
-            inherits &= own.agrees(getattr(group, side)) and length is window.array.shape[axis]
-        if own.border is Border.WRAPPED and not inherits:
-            return None
-        for group, tap in taps:
-            needed = own.then(Reach().including(tap))._replace(border=own.border if inherits else None)
-            setattr(group, side, getattr(group, side).join(needed))
-        repeats.append(own.border is Border.CLAMPED and not inherits)
-    return Stage(element, *repeats)
+def _widen_inputs(window: Neighbourhood, axis: int, inputs: Sequence[tuple[Neighbourhood, Read]]) -> bool | None:
+    """Makes the windows that a stage reads reach along that axis as far as all of its own window needs.
+
+    Says whether its cells beyond a border must be copied from those on it; None if nothing would make them right.
+    """
+    own = window.reach(axis)
+    if not own.halo:
+        return False
+    taps = [(group, tap) for group, read in inputs if (tap := read.tap(axis))]
+    # Neighbours of a wrapped cell are wrapped alike. A clamped cell is right only if it has no neighbours.
+    inherits = own.border is Border.WRAPPED or all(tap.low == tap.high == 0 for _, tap in taps)
+    inherits &= all(own.agrees(group.reach(axis)) and group.length(axis) is window.length(axis) for group, _ in taps)
+    if own.border is Border.WRAPPED and not inherits:
+        return None
+    for group, tap in taps:
+        group.widen(axis, own.then(Reach().including(tap))._replace(border=own.border if inherits else None))
+    return own.border is Border.CLAMPED and not inherits
 
 
 class _Finder:

@@ -10,6 +10,7 @@ from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir.node import PRIMITIVES, Node, subscripts, walk
 from ikun.model.ir.polynomial import Polynomial
 
+ROWS, COLUMNS = 0, 1
 FARTHEST = 64
 LONGEST_UNROLLED = FARTHEST + 1
 _DEEPEST = 8  # shifts of shifts along one axis
@@ -48,6 +49,13 @@ class Read(NamedTuple):
     load: Node
     row: Tap | None
     column: Tap
+
+    @property
+    def taps(self) -> list[Tap]:
+        return [self.row, self.column] if self.row else [self.column]
+
+    def tap(self, axis: int) -> Tap | None:
+        return self.row if axis == ROWS else self.column
 
 
 class Reach(NamedTuple):
@@ -102,12 +110,25 @@ class Neighbourhood:
     @property
     def is_plain(self) -> bool:
         """Whether it is one plane, with a cell for each element of the tile."""
-        taps = (tap for read in self.reads for tap in read[1:] if isinstance(tap, Tap))
-        return self.strides == (1, 1) and not self.rounds and not any(tap.overruns for tap in taps)
+        overruns = any(tap.overruns for read in self.reads for tap in read.taps)
+        return self.strides == (1, 1) and not self.rounds and not overruns
 
     @property
     def copies(self) -> int:
         return prod(int(var.extent.attr) for var in self.rounds)
+
+    def reach(self, axis: int) -> Reach:
+        return self.rows if axis == ROWS else self.columns
+
+    def length(self, axis: int) -> Node:
+        """The array's, along an axis of the tile that it has."""
+        return self.array.shape[self.indices.index(None) if axis == ROWS else -1]
+
+    def widen(self, axis: int, reach: Reach) -> None:
+        if axis == ROWS:
+            self.rows = self.rows.join(reach)
+        else:
+            self.columns = self.columns.join(reach)
 
     def takes(self, read: Read) -> bool:
         return self.columns.agrees(read.column) and (not read.row or self.rows.agrees(read.row))

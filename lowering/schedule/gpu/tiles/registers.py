@@ -8,7 +8,7 @@ from ikun.lowering.kernel.builder import Operand, element_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.plan import Record
 from ikun.lowering.schedule.analysis.stencil_stages import Stage
-from ikun.lowering.schedule.analysis.taps import Border, Neighbourhood, Reach, Tap
+from ikun.lowering.schedule.analysis.taps import COLUMNS, ROWS, Border, Neighbourhood, Reach
 from ikun.lowering.schedule.gpu.tiles.windows import Tapping, Window, bounded, moved
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts
@@ -156,7 +156,7 @@ class Loaded(Registers):
     def _rows(self, top: Value, low: bool) -> Iterator[tuple[Value, Value]]:
         """For each row of each plane: where its strip starts among the cells, and where it starts in the array."""
         code, k, reads = self.code, self.k, self.reads
-        var = code.host.b.var(reads.array.shape[reads.indices.index(None) if reads.has_rows else 0])
+        var = code.host.b.var(reads.length(ROWS if reads.has_rows else COLUMNS))
         length, highest = code.index(var.extent), moved(k, top, -reads.rows.before)
         wrapped = self._wrapped(highest, self.height, length, reads.rows, "rows")
         with ExitStack() as loops:
@@ -223,5 +223,5 @@ def cell_words(reads: Neighbourhood, height: int, width: int) -> int:
     words = sum(max(field.dtype.bytes // 4, 1) for field in fields)
     cells = reads.copies * lines(reads, height) * (width * reads.strides[1] + reads.columns.halo)
     # The compiler drops the cells between dilated taps.
-    taps = reads.copies * sum(prod(tap.shifts for tap in read[1:] if isinstance(tap, Tap)) for read in reads.reads)
+    taps = reads.copies * sum(prod(tap.shifts for tap in read.taps) for read in reads.reads)
     return words * (min(cells, taps * height * width) if reads.strides != (1, 1) else cells)

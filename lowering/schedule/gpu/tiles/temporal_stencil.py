@@ -11,7 +11,7 @@ from ikun.lowering.choice.layout import Level
 from ikun.lowering.kernel.builder import Operand, element_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.nest import Nest, is_surely_stored, tolerates
-from ikun.lowering.schedule.analysis.taps import Border, Neighbourhood, Reach, Taps, unrolled_work, widest
+from ikun.lowering.schedule.analysis.taps import ROWS, Border, Neighbourhood, Reach, Taps, unrolled_work, widest
 from ikun.lowering.schedule.analysis.traffic import once_through
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig, Write
 from ikun.lowering.schedule.codegen.unstage import as_map
@@ -93,7 +93,7 @@ def _fields(axes: Nest, states: Sequence[Node]) -> _Fields | None:
         return None
     constants = []
     for group in groups:
-        length = group.array.shape[group.indices.index(None)] if group.has_rows else None
+        length = group.length(ROWS) if group.has_rows else None
         if group.array in states:
             group.rows = rows
         elif group.array.shape[-1] is axes.shape[-1] and (not length or length is axes.shape[-2]):
