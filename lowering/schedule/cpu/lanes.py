@@ -109,6 +109,7 @@ class Lanes:
                 with (
                     code.whole_steps(start, stop, _JAMMED) as (first, start),
                     code.scope({copy.var: k.add(first, at) for at, copy in enumerate(copies)}),
+                    self._forgetting(),
                 ):
                     self.each([element for copy in copies for element in copy.elements], partial(accumulate, copies))
             with code.in_order(folds.var, folds.nodes, start, stop):
