@@ -56,6 +56,11 @@ def test_every_kind_of_recipe_can_be_told(name):
     assert found and all(each.sentence in "\n".join(schedule_lines(each)) for each in found)
 
 
+def test_a_product_shows_the_pairs_that_its_lanes_store():
+    (product,) = shown(graph("a @ b", a="f32[m, k]", b="f32[k, n]"), m=4096, k=4096, n=4096)
+    assert "Store out: 8 B a lane, 8 sectors, 100% used" in "\n".join(schedule_lines(product))
+
+
 def test_a_tile_shows_its_store_and_its_reads_of_shared_memory():
     (transpose,) = shown(graph("b.T", b="f32[k, n]"), k=4096, n=4096)
     lines = "\n".join(schedule_lines(transpose))

@@ -22,10 +22,12 @@ def work_of(matrices: Matrices, contractions: Sequence[tuple[Contraction, Node]]
     nest, variables = matrices.nest, matrices.variables
     stores = [(each, matrices.indices) for each in nest.job.writes]
     traffic = Traffic(nest.host, *([var] for var in variables), [])
-    traffic.add(variables, nest.elements, stores, reuse=lambda load: 1 if load.free <= {*variables} else _REUSE)
+    # Lanes read and write their own results. A chain's layout shows its keys, so it does not say where those are.
+    own = int(any(column is not matrices.column for _, column in contractions))
+    traffic.add(variables, nest.elements, stores, reuse=lambda load: own if load.free <= {*variables} else _REUSE)
     work, counts = traffic.work(), []
     for each, column in contractions:
-        terms = h.product(*map(nest.size, (matrices.batch, matrices.row, column, each.var)), 2 * len(each.folds))
+        terms = h.product(*map(nest.size, (matrices.batch, matrices.row, column, each.var)), len(each.folds))
         counts.append(terms if each.unit is PLAIN else h.call("floordiv", terms, _SPEEDUP))
     are_products = all(each.products for each, _ in contractions)
     return Work(work.accesses, h.joined("add", 0, *counts) if are_products else work.operations)
