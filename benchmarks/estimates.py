@@ -18,11 +18,12 @@ from pathlib import Path
 import full_size
 from everyday import EVERYDAY
 from full_size import Row
+from held_out import HELD_OUT
 
 import ikun
 from ikun.cli.profiling import report
 
-SETS = full_size.SETS | {"everyday": EVERYDAY}
+SETS = full_size.SETS | {"everyday": EVERYDAY, "held_out": HELD_OUT}
 
 
 def lead_of(row: Row, options: argparse.Namespace) -> float | None:

@@ -1,4 +1,4 @@
-"""Kernels that no schedule was written for, each beside the time that its inputs and outputs take to move once."""
+"""Kernels of several fields, each beside the time that its inputs and outputs take to move once."""
 
 # ruff: noqa: C408, E501
 

@@ -154,7 +154,7 @@ _SWAPPED = "map(lambda p: {'u': p.w, 'v': p.u + p.v, 'w': p.u}, points)"
 _NIBBLE = "(f32(codes[i, j // 2] >> u8(j % 2 * 4) & 15) - 8)"
 _ROWS = "r=68 c=516, r=300 c=47, r=5 c=4100, r=3 c=12000, r=2 c=32000, r=2 c=70004"
 _COLUMNS = "r=132 c=260, r=67 c=131, r=9001 c=4"
-_PRODUCTS = "m=264 k=40 p=136, m=67 k=19 p=35, m=24 k=1032 p=24, m=4 k=4104 p=8, m=1416 k=40 p=1416"
+_PRODUCTS = "m=264 k=40 p=136, m=67 k=19 p=35, m=24 k=1032 p=24, m=4 k=4104 p=8, m=1416 k=40 p=1416, m=1 k=300 p=20"
 _UNITS = "m=72 k=64 p=80"
 _SORTED = "r=68 c=300, r=300 c=20, r=3 c=1000, r=3 c=2000, r=2 c=4000, r=2 c=20000"
 _BINS = "n=70004 b=30011, n=300004 b=52"
@@ -208,7 +208,7 @@ CASES = {case.name: case for case in (
     Case("histogram", scatter("full(256, 0)[octets]", "1"), lambda octets: i32(np.bincount(octets, minlength=256))),
     Case("scatter", scatter("totals[slots]", "x"), lambda x, totals, slots: _updated(np.add, totals, slots, x), _BINS),
     Case("scatter-rows", scatter("full(4, full(c, 0.0))[iota(r) % 4]", "a"),
-         lambda a: _updated(np.add, np.zeros_like(a[:4]), np.arange(len(a)) % 4, a), "r=132 c=260, r=9 c=131"),
+         lambda a: _updated(np.add, np.zeros_like(a[:4]), np.arange(len(a)) % 4, a), "r=132 c=260, r=9 c=131, r=4100 c=36"),
     Case("scatter-bytes", scatter("levels[slots]", "octets", "max"),
          lambda octets, levels, slots: _updated(np.maximum, levels, slots, octets), _BINS),
     Case("stencil", _CROSS("a"), _cross),
@@ -235,7 +235,7 @@ CASES = {case.name: case for case in (
     Case("convolution", _CONVOLUTION, _convolution, _UNITS),
     Case("tf32-chain", "tf32(relu(tf32(left[:72, :32]) @ tf32(right[:32, :64]))) @ tf32(right[:64, :80])",
          lambda left, right: np.maximum(left[:, :32] @ right[:32, :64], 0) @ right, _UNITS),
-    Case("attention", _ATTENTION, _attention, "m=70 k=32 p=135, m=16400 k=32 p=8, m=2 k=32 p=600"),
+    Case("attention", _ATTENTION, _attention, "m=70 k=32 p=135, m=16400 k=32 p=8, m=2 k=32 p=600, m=1 k=32 p=20"),
     Case("nearest", _NEAREST, _nearest,
          "m=16 k=4 p=600, m=2052 k=4 p=68, m=67 k=131 p=131, m=6 k=3 p=5, m=2 k=3 p=70000"),
     Case("sort", ["sort(a)", "argsort(a)"], lambda a: (np.sort(a), np.argsort(a, kind="stable")), _SORTED),
