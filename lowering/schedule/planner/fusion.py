@@ -216,6 +216,8 @@ def _captured(host: PlanBuilder, array: Node) -> list[Node]:
 def _has_rows_of(leader: Loops, loops: Loops, array: Node, marks: Collection[Node]) -> bool:
     """Whether `array` reads `marks` at one row, which all its own folds are for. `loops` has those maps inlined."""
     host = leader.host
+    if len(nest(array)[0]) < len(loops.variables):  # it takes a stored map whole, and not a row at a time
+        return False
     nodes = evaluated(host.placement, [opened(host, array, loops.variables)], lambda node: not node.free)
     loads = (subscripts(node) for node in within(host.placement, nodes) if is_element(node))
     reads, row = (
