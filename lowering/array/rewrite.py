@@ -1,6 +1,7 @@
 """Rewrites array IR from the leaves up, by named rules."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import is_
 from typing import NamedTuple
 
 from ikun.lowering.analysis.placement import Placement
@@ -192,15 +193,24 @@ def replace(b: Builder, roots: Sequence[Node], replacements: Mapping[Node, Node]
 def replaced(b: Builder, roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """`roots` with those nodes replaced. What was built before all of them is not entered."""
     done, oldest = dict(replacements), min((node.serial for node in replacements), default=len(b))
+    outer = frozenset[Node]().union(*(root.free for root in roots))
 
-    def needs(node: Node) -> Sequence[Node]:
+    def inside(node: Node) -> Sequence[Node]:
         return node.args[node.bound :] if node.serial > oldest and node.op not in ("var", "state") else ()
 
+    def needs(node: Node) -> Sequence[Node]:
+        return inside(node) if outer.isdisjoint(node.args[: node.bound]) else ()
+
     def rebuild(node: Node) -> Node:
-        if all(done[arg] is arg for arg in needs(node)):
+        if hidden := outer.intersection(node.args[: node.bound]):
+            # In a loop that binds one of those variables again, the same node is another value.
+            args = replaced(b, inside(node), {k: new for k, new in replacements.items() if hidden.isdisjoint(k.free)})
+        else:
+            args = [done[arg] for arg in inside(node)]
+        if all(map(is_, args, inside(node))):
             return node
         b.origins = node.origins
-        new = b.remake(node, [*node.args[: node.bound], *(done[arg] for arg in needs(node))])
+        new = b.remake(node, [*node.args[: node.bound], *args])
         new.label = new.label or node.label
         return new
 
