@@ -43,6 +43,8 @@ def contracted(a: Array, b: Array) -> Array:
     else:
         is_exact = prod(max(int(x.max()), -int(x.min())) for x in (a, b)) * a.shape[-1] < _EXACT_IN_F64
     if not is_exact:
+        # einsum takes a repeated factor out of the sum, so infinities of both signs would not meet.
+        a, b = (x if x.strides[-1] else x.copy() for x in (a, b))
         return np.asarray(np.einsum("...k,...k->...", a, b, dtype=np.float64 if a.dtype.kind == "f" else a.dtype))
     total = _matmul(a.astype(np.float64), b.astype(np.float64))
     return total if a.dtype.kind == "f" else total.astype(np.int64).astype(a.dtype)

@@ -62,3 +62,10 @@ def test_a_zero_that_meets_an_infinity_is_nan():
         a=np.float32([[0, 1], [1, 1]]), b=np.float32([[np.inf, 1], [1, 1]])
     )
     assert np.array_equal(found["out"], [[np.nan, 1], [np.inf, 2]], equal_nan=True)
+
+
+def test_an_infinite_factor_stays_inside_the_sum():
+    found = ikun.build(graph("einsum('ik,ij->ij', a, b)", a="f32[m, k]", b="f32[m, n]"), on="reference")(
+        a=np.float32([[-1, 2], [1, 1]]), b=np.float32([[np.inf, 1], [1, 1]])
+    )
+    assert np.array_equal(found["out"], [[np.nan, 1], [2, 2]], equal_nan=True)
