@@ -65,7 +65,7 @@ def test_a_zero_that_meets_an_infinity_is_nan():
 
 
 def test_an_infinite_factor_stays_inside_the_sum():
-    found = ikun.build(graph("einsum('ik,ij->ij', a, b)", a="f32[m, k]", b="f32[m, n]"), on="reference")(
-        a=np.float32([[-1, 2], [1, 1]]), b=np.float32([[np.inf, 1], [1, 1]])
-    )
-    assert np.array_equal(found["out"], [[np.nan, 1], [2, 2]], equal_nan=True)
+    kernel = ikun.build(graph("einsum('jlp,ji->ijl', a, b)", a="f32[n, n, m]", b="f32[n, n]"), on="reference")
+    a = np.ones((4, 4, 1023), np.float32)
+    a[..., 0] = -1
+    assert np.isnan(kernel(a=a, b=np.full((4, 4), np.inf, np.float32))["out"]).all()
