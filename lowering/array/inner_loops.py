@@ -288,7 +288,7 @@ class InnerLoops:
             variables, loops = self._long_loops(site.loops[0])
             loops = [each for each in loops if each.op != "scan" and each.op != "prefix"]
             is_last = len(self.own(fold)) == len(variables) and all(each.op == "reduce" for each in loops)
-            return self._apart and not (is_last and _rank(fold) == max(map(_rank, loops)))
+            return self._apart and not (is_last and _rank(fold) == max(map(_rank, loops), default=None))
         # Inside another loop a thread would run it alone. If it reads memory of its own, storing it costs little.
         own = self.own(fold) | {fold.args[0]}
         loads = (load for load in self.placement.body(fold).inside if is_element(load) and own <= load.free)

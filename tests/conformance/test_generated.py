@@ -42,14 +42,14 @@ def check_or_shrink(example, **options):
         raise fault()
 
 
-@sampled(50)
+@sampled(100)
 @given(examples)
 def test_every_pass_keeps_the_answer(example):
     check_or_shrink(example, devices=[d for d in COMPILED if DEVICES[d].target == example.target], run=False)
 
 
 @pytest.mark.skipif(not PRESENT + GPUS, reason="it needs the cpu extra")
-@sampled(14)
+@sampled(36)
 @given(examples)
 def test_every_device_gives_the_answer(example):
     check_or_shrink(example, devices=PRESENT + GPUS, passes=False)

@@ -25,6 +25,7 @@ OPTIONS = {
     "scatter_in_an_arm_in_a_repeat": {"trials": [({"m": 0}, 57200)]},
     "ragged_rows_of_an_array_made_on_demand": {"trials": [({"n": 0, "m": 4}, 16212)]},
     "sum_of_joined_flattened_arrays": {"trials": [({"n": 4, "k": 2}, 47608)]},
+    "unfused_fold_of_planes": {"target": "metal", "skip": ["batch", "fuse", "hoist-checks"]},
     "filter_under_two_repeats": {
         "trials": [({"n": 48, "m": 2, "k": 132}, 3855)],
         "target": "metal",

@@ -18,7 +18,7 @@ from tests.runtime.graphs import GRAPHS
         ("fold", "cuda", r"__threadfence\(\);", "race between blocks"),
         ("fold", "cuda", r"__syncthreads\(\);", "race in a block"),
         ("filter", "metal", r"threadgroup_barrier\(.*\);", "race in a block|overflow"),
-        ("elementwise", "metal", r"if \(i < [^)]*\)", "out of bounds"),
+        ("elementwise", "metal", r"if \(i >= [^)]*\) break;", "out of bounds"),
     ],
 )
 def test_a_line_that_is_taken_out_is_missed(name, target, pattern, message):
