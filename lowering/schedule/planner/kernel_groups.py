@@ -260,7 +260,9 @@ class KernelGrouper:
         planner.size(extent)
         maps = self._maps_beside(folds) if host.target.gpu else []
         rest = [write for write in self._unwritten(self.writes) if write.node not in maps]
-        finishes = not more_work and not self.nodes and not any(write.node.shape for write in rest)
+        # A context has left its result in its target, and to copy that onto itself would race with the readers.
+        are_scalars = not any(node.shape or host.stored(node) == target for node, target in rest)
+        finishes = not more_work and not self.nodes and are_scalars
         finishes = finishes and not planner.pending([write.node for write in rest], given=folds)
         results = [result for fold in folds for result in results_of(host.b, fold)]
         writes = rest if finishes else [write for result in results for write in self._writes_for(result)]
