@@ -180,11 +180,13 @@ class ScalarCodegen(ABC):
 
     def either(self, cond: Value | None, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         """Writes both arms of a branch, neither of which sees what the other evaluates. With no `cond`, the first."""
-        with self.k.when(cond) as other, self.scope():
-            then()
+        # The branch is added last, so that what either arm declares in an enclosing scope comes before it.
+        arms = [Region(), Region()] if cond else [self.k.region]
+        for arm, write in zip(arms, (then, otherwise)):
+            with self.k.inside(arm), self.scope():
+                write()
         if cond:
-            with self.k.inside(other), self.scope():
-                otherwise()
+            self.k.branch(cond, arms[0], arms[1])
 
     def stored(self, where: Stored, shape: Sequence[Node], write: bool = False) -> View:
         self.k.narrowing.addresses(shape)
