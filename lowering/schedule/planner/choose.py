@@ -28,13 +28,15 @@ _STORING = 1.15  # what each stored step is taken to lose against the ideal
 
 
 def schedule_nest(planner: Planner, nest: Nest) -> None:
-    job, host = nest.job, nest.host
-    if not host.target.gpu:
-        if not host.attempt(partial(_on_cpu, planner, nest)):
-            one_by_one(job, nest.rank)
-    elif _has_sort(nest) and (found := sorted_rows(host, [write.node for write in job.writes])):
-        if not host.attempt(partial(sort_rows, job, found)):
-            one_by_one(job, nest.rank)
+    """A schedule may turn out to lack the memory that some array in the nest needs. A thread for each row has it."""
+    if not nest.host.attempt(partial(_on_gpu if nest.host.target.gpu else _on_cpu, planner, nest)):
+        one_by_one(nest.job, nest.rank)
+
+
+def _on_gpu(planner: Planner, nest: Nest) -> None:
+    job = nest.job
+    if _has_sort(nest) and (found := sorted_rows(nest.host, [write.node for write in job.writes])):
+        sort_rows(job, found)
     elif stages := _row_stages(nest):
         _staged(planner, nest, stages)
     else:
