@@ -169,15 +169,19 @@ class KernelBuilder:
         return results
 
     @contextmanager
-    def when(self, cond: Value | None) -> Iterator[Region]:
-        """The ops of the block run if `cond` holds, or always if there is none. Yields the other arm."""
-        otherwise = Region()
+    def when(self, cond: Value | None, otherwise: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """The ops of the block run if `cond` holds, or always if there is none. `otherwise` writes the other arm.
+
+        The branch is added last, so that what either arm declares in an enclosing region comes before it.
+        """
         if cond is None:
-            yield otherwise
+            yield
             return
         with self.inside(Region()) as then:
-            yield otherwise
-        self.branch(cond, then, otherwise)
+            yield
+        with self.inside(Region()) as other:
+            otherwise()
+        self.branch(cond, then, other)
 
     @contextmanager
     def until_past(self, counter: Value, cond: Value) -> Iterator[None]:

@@ -180,13 +180,8 @@ class ScalarCodegen(ABC):
 
     def either(self, cond: Value | None, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         """Writes both arms of a branch, neither of which sees what the other evaluates. With no `cond`, the first."""
-        # The branch is added last, so that what either arm declares in an enclosing scope comes before it.
-        arms = [Region(), Region()] if cond else [self.k.region]
-        for arm, write in zip(arms, (then, otherwise)):
-            with self.k.inside(arm), self.scope():
-                write()
-        if cond:
-            self.k.branch(cond, arms[0], arms[1])
+        with self.k.when(cond, self.scope()(otherwise)), self.scope():
+            then()
 
     def stored(self, where: Stored, shape: Sequence[Node], write: bool = False) -> View:
         self.k.narrowing.addresses(shape)

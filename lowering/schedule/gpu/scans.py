@@ -149,10 +149,9 @@ def _look_back(tile: Tile, number: Value, flags: Value, own: Values, running: Va
                 k.store(state, None, k.make("atomic_load", U32, flags, other))
             k.repeat(waiting, poll)
             k.do("fence")
-            with k.when(k.prim("eq", k.load(state), k.const(_RUNNING_TOTAL, U32))) as otherwise:
+            is_running = k.prim("eq", k.load(state), k.const(_RUNNING_TOTAL, U32))
+            with k.when(is_running, otherwise=lambda: folds.store(total, None, folds.load_fresh(own, other))):
                 folds.store(total, None, folds.load_fresh(running, other))
-                with k.inside(otherwise):
-                    folds.store(total, None, folds.load_fresh(own, other))
         complete = k.make("ballot", U32, k.prim("eq", k.load(state), k.const(_RUNNING_TOTAL, U32)), name="complete")
         with k.doubling("step", WARP) as step:
             later = folds.shuffle("shuffle_down", folds.load(total), step)

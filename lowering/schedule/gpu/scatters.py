@@ -145,14 +145,15 @@ def _joined(job: Job, node: Node, layouts: Sequence[Layout]) -> None:
         with k.when(k.prim("ge", k.load(place), 0)):
             updates.atomic(pointer, k.load(place), k.load(total))
 
+    def restart(offset: Value, value: Value) -> None:
+        flush()
+        k.store(place, None, offset)
+        k.store(total, None, value)
+
     def join(offset: Value, value: Value) -> None:
         value = k.cast(value, updates.dtype)
-        with k.when(k.prim("eq", offset, k.load(place))) as otherwise:
+        with k.when(k.prim("eq", offset, k.load(place)), otherwise=lambda: restart(offset, value)):
             k.store(total, None, k.prim(updates.combine, k.load(total), value))
-            with k.inside(otherwise):
-                flush()
-                k.store(place, None, offset)
-                k.store(total, None, value)
 
     with strip.lanes(first, strip.fetch(first, count=k.prim("sub", count, first, name="left")), checked=True):
         updates.apply(join)

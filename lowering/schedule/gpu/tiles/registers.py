@@ -143,10 +143,9 @@ class Loaded(Registers):
                     self.repeat_columns(cells, first, length, lanes if self.reads.overruns else self._own)
             else:
                 inside = k.prim("le", k.add(first, end), length)
-                with k.when(k.prim("and", k.prim("ge", first, -begin), inside) if begin else inside) as at_border:
+                inside = k.prim("and", k.prim("ge", first, -begin), inside) if begin else inside
+                with k.when(inside, otherwise=lambda: one_by_one(cells, start, begin, end)):
                     in_vectors(cells, start, True)
-                    with k.inside(at_border):
-                        one_by_one(cells, start, begin, end)
             if sides and not self._in_vectors:
                 one_by_one(cells, start, -reach.before, 0)
                 one_by_one(cells, start, lanes, self._own_and_after) if reach.after else None
