@@ -6,7 +6,7 @@ from ikun.lowering.analysis.forms import carries_much, is_for_host, results_of
 from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.array.demand import is_needed_alike
 from ikun.lowering.array.fuse import FUSION
-from ikun.lowering.array.rewrite import Rewriter, Rules, replace
+from ikun.lowering.array.rewrite import Rewriter, Rules, replaced
 from ikun.lowering.target import fits_locally
 from ikun.lowering.trace import Log
 from ikun.model.ir.node import Loop, Node, Scatter, walk
@@ -43,7 +43,7 @@ def _inside_out(rw: Rewriter, outer: Node, suits: Callable[[Placement, Node], bo
     if not (inner := first(fresh)):
         return None
     rw.b.origins = inner.origins
-    (element,) = replace(rw.b, fresh.args[-1:], join(rw, inner, var))
+    (element,) = replaced(rw.b, fresh.args[-1:], join(rw, inner, var))
     rw.b.origins = outer.origins
     return rw.b.remake(outer, [*fresh.args[:-1], element])
 

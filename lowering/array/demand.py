@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import partial, reduce
 
 from ikun.lowering.analysis.placement import Need, Placement, outside, repeated
-from ikun.lowering.array.rewrite import replace
+from ikun.lowering.array.rewrite import replaced
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import Node, walk
 
@@ -89,7 +89,7 @@ def demand(
         return None
     # A condition may use the value, but is evaluated only once it is known not to reach it: zeros can stand in.
     zeros = b.tabulate([b.var(size) for size in value.shape], b.const(0, value.dtype))
-    return replace(b, [needed], {value: zeros})[0] if all(map(placement.safe, value.shape)) else None
+    return replaced(b, [needed], {value: zeros})[0] if all(map(placement.safe, value.shape)) else None
 
 
 def is_needed_alike(b: Builder, placement: Placement, loop: Node, value: Node, variables: frozenset[Node]) -> bool:

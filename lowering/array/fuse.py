@@ -9,7 +9,7 @@ from math import inf
 from ikun.lowering.analysis.cost import Cost, is_element, operations
 from ikun.lowering.analysis.forms import SHORT_LOOP, is_rounded, is_short, unguarded, updates_in_place
 from ikun.lowering.array.nested_folds import innermost_merged
-from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replace
+from ikun.lowering.array.rewrite import Renamer, Rewriter, Rules, replaced
 from ikun.lowering.array.simplify import CONSTANTS
 from ikun.lowering.trace import Log
 from ikun.model.ir.builder import Builder, credit
@@ -119,7 +119,7 @@ def unfiltered(
     if count is not var.extent:
         return None
     source = substitute.b.var(old.extent)
-    return source, substitute(keep, {old: source}), replace(substitute.b, roots, {uses[0]: source})
+    return source, substitute(keep, {old: source}), replaced(substitute.b, roots, {uses[0]: source})
 
 
 @FUSION.on("reduce part scatter", "fuse filter")

@@ -9,7 +9,7 @@ from ikun.lowering.analysis.forms import is_long_fold, is_rounded
 from ikun.lowering.analysis.narrow_values import Factor, is_matrix_product, narrowed
 from ikun.lowering.analysis.offsets import unflatten, volume
 from ikun.lowering.analysis.placement import Placement
-from ikun.lowering.array.rewrite import Renamer, Substitution, replace
+from ikun.lowering.array.rewrite import Renamer, Substitution, replaced
 from ikun.lowering.target import VECTOR_BYTES
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
@@ -50,7 +50,7 @@ class _Grouper(Renamer):
         joined = joined if is_even else b.prim("min", joined, b.prim("sub", length, b.one))
         stand_ins = {group: b.state(var.dtype), b.prim("remainder", var, size): b.state(var.dtype)}
         bindings = dict(zip(stand_ins.values(), (outer, inner if is_even else b.prim("remainder", joined, size))))
-        element = self._substitute(replace(b, [element], stand_ins)[0], {var: joined, **bindings})
+        element = self._substitute(replaced(b, [element], stand_ins)[0], {var: joined, **bindings})
         split = b.tabulate([*variables[:at], outer, inner, *variables[at + 1 :]], element)
         split.label = new.label
         self._log.fired(_GROUPED, new.origins, group)
@@ -124,7 +124,7 @@ class _Storer(Renamer):
             return self._channels_last(new) or new
         for factor in self._costly(new) if self._costly(old) else ():
             self.b.origins = factor.value.origins
-            term = replace(self.b, new.args[2:], {factor.value: self._stored(factor)})
+            term = replaced(self.b, new.args[2:], {factor.value: self._stored(factor)})
             self._log.fired(_STORED, factor.value.origins, factor.value)
             new = self.b.remake(new, [*new.args[:2], *term])
         return new
@@ -182,7 +182,7 @@ class _Storer(Renamer):
             reduce(lambda x, cond: b.choose(cond, x, b.const(0, x.dtype)), unguarded(b, factor.value)[0][::-1], read)
             for factor, read in zip(factors, filter(None, reads))
         )
-        term = replace(b, [term], {factor.value: value for factor, value in zip(factors, values)})[0]
+        term = replaced(b, [term], {factor.value: value for factor, value in zip(factors, values)})[0]
         variables.remove(channel)
         extents = [*(var.extent for var in variables), padded]
         flat = b.var(volume(b, extents))
@@ -200,7 +200,7 @@ class _Storer(Renamer):
         order = sorted(axes, key=lambda at: channel in at.free)
         if not order or channel not in order[-1].free:
             return None
-        variables, element = [axes[at] for at in order], replace(b, [_rounded(b, factor)], axes)[0]
+        variables, element = [axes[at] for at in order], replaced(b, [_rounded(b, factor)], axes)[0]
         if not element.free <= {*variables} or (is_padded and variables[-1].extent is not channel.extent):
             return None
         array = self._canonical(

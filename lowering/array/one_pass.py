@@ -17,7 +17,7 @@ from math import inf
 from typing import NamedTuple
 
 from ikun.lowering.analysis.placement import Placement
-from ikun.lowering.array.rewrite import Substitution, replace
+from ikun.lowering.array.rewrite import Substitution, replaced
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.monoids import neutral
@@ -76,7 +76,7 @@ class RunningMaximum:
         highest = b.prim(self.fold.attr, left[0], right[0])
         earlier, later = (_named(self.repair(side[0], highest), "repair") for side in (left, right))
         sums = (b.prim("mul_add", x, earlier, b.prim("mul", y, later)) for x, y in zip(left[1:], right[1:]))
-        terms = replace(b, [fold.args[2] for fold in self.sums], {self.weight: b.const(1, self.fold.dtype)})
+        terms = replaced(b, [fold.args[2] for fold in self.sums], {self.weight: b.const(1, self.fold.dtype)})
         inits = tuple(fold.args[1] for fold in folds)
         loop = Loop(self.fold.args[0], tuple(left), inits, (highest, *sums), tuple(right), (self.score, *terms))
         return dict(zip(folds, b.loop("fold", loop)))
@@ -124,7 +124,7 @@ class OnePass:
         parts = {old: new for maximum in self.maxima for old, new in maximum.merged().items()}
         for each in self.maxima:
             self.batches[parts[each.fold].args[0]] = Batch([[each.fold], each.sums], [each.fold, *each.sums])
-        return dict(zip(self.results, replace(self.b, list(self.results.values()), parts)))
+        return dict(zip(self.results, replaced(self.b, list(self.results.values()), parts)))
 
     def report(self, log: Log) -> None:
         for firing in self._firings:
@@ -146,7 +146,7 @@ class OnePass:
             return False
         total = b.unrounded(total, fold.dtype)
         total = total if init is neutral(b, fold.attr, init) else b.prim(fold.attr, init, total)
-        self.results[fold] = _named(replace(b, [total], self.results)[0] if self.results else total, fold.label)
+        self.results[fold] = _named(replaced(b, [total], self.results)[0] if self.results else total, fold.label)
         return True
 
     def _fold(self, monoid: str, element: Node, name: str) -> Node:
@@ -305,7 +305,7 @@ def in_one_pass(
         return None
     if log:
         found.report(log)
-    return replace(b, roots, found.merged())
+    return replaced(b, roots, found.merged())
 
 
 def _named(node: Node, name: str) -> Node:

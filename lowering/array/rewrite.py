@@ -178,40 +178,33 @@ def rewriting(*rule_sets: Rules) -> Callable[[Program, Log], Program]:
     return lambda program, log: Rewriter(program.builder, rules, log).program(program)
 
 
-def replace(b: Builder, roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    """`roots` with whole nodes replaced. No loop in them may bind a variable of either side: use fresh ones."""
-    done, origins = dict(replacements), b.origins
-    variables = frozenset[Node]().union(*(node.free for node in replacements))
-    for node in walk(roots, lambda node: not node.free.isdisjoint(variables)) if variables else walk(roots):
-        if node not in done:
-            b.origins = node.origins
-            done[node] = b.remake(node, [done.get(arg, arg) for arg in node.args])
-    b.origins = origins
-    return [done.get(root, root) for root in roots]
-
-
 def replaced(b: Builder, roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """`roots` with those nodes replaced. What was built before all of them is not entered."""
     done, oldest = dict(replacements), min((node.serial for node in replacements), default=len(b))
-    outer = frozenset[Node]().union(*(root.free for root in roots))
-
-    def inside(node: Node) -> Sequence[Node]:
-        return node.args[node.bound :] if node.serial > oldest and node.op not in ("var", "state") else ()
+    outer, origins = frozenset[Node]().union(*(root.free for root in roots)), b.origins
 
     def needs(node: Node) -> Sequence[Node]:
-        return inside(node) if outer.isdisjoint(node.args[: node.bound]) else ()
+        if node.serial < oldest or node in outer:  # only its own loop may change a variable
+            return ()
+        return node.args if outer.isdisjoint(node.args[: node.bound]) else list(node.free - outer)
 
     def rebuild(node: Node) -> Node:
+        if node.serial < oldest or node in outer:
+            return node
         if hidden := outer.intersection(node.args[: node.bound]):
             # In a loop that binds one of those variables again, the same node is another value.
-            args = replaced(b, inside(node), {k: new for k, new in replacements.items() if hidden.isdisjoint(k.free)})
+            seen = {old: new for old, new in replacements.items() if hidden.isdisjoint(old.free)}
+            seen |= {var: done[var] for var in node.free - outer}
+            args = [*node.args[: node.bound], *replaced(b, node.args[node.bound :], seen)]
         else:
-            args = [done[arg] for arg in inside(node)]
-        if all(map(is_, args, inside(node))):
+            args = [done[arg] for arg in node.args]
+        if all(map(is_, args, node.args)):
             return node
         b.origins = node.origins
-        new = b.remake(node, [*node.args[: node.bound], *args])
+        new = b.remake(node, args)
         new.label = new.label or node.label
         return new
 
-    return [bottom_up(root, done, needs, rebuild) for root in roots]
+    results = [bottom_up(root, done, needs, rebuild) for root in roots]
+    b.origins = origins
+    return results

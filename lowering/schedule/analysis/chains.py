@@ -16,7 +16,7 @@ from ikun.lowering.analysis.masks import Mask, masks_of
 from ikun.lowering.analysis.narrow_values import Factor, in_floats, is_matrix_product, is_sum_of_products, narrowed
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.array.one_pass import OnePass, RunningMaximum
-from ikun.lowering.array.rewrite import replace
+from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.kernel.matrix_units import HELD_TF32, UNITS
 from ikun.lowering.schedule.analysis.matrices import Contraction, Matrices, Product
 from ikun.lowering.schedule.analysis.nest import Nest, all_nodes, is_load
@@ -55,7 +55,7 @@ class Chain(NamedTuple):
         folds = _outer_folds(host, matrices.nest.elements)
         if not folds or not (one_pass := OnePass.of(host.b, host.placement, folds)) or len(one_pass.maxima) > 1:
             return "its folds read one another in a way that has no repair term"
-        elements = replace(host.b, matrices.nest.elements, one_pass.results)
+        elements = replaced(host.b, matrices.nest.elements, one_pass.results)
         matrices, folds = matrices._replace(nest=matrices.nest.of(elements)), _outer_folds(host, elements)
         if not (first := _first_products(matrices, folds, one_pass.var)) or not (first.products or any_fold):
             return "the loops in its folds are not one or two products of rows and keys"
@@ -117,7 +117,7 @@ def is_safe_here(host: PlanBuilder, node: Node) -> bool:
     """Whether a thread may evaluate `node` where it is not needed. The arrays that it reads are there already."""
     arrays = {subscripts(each)[0] for each in all_nodes(host, [node]) if is_load(host, each)}
     given = {array: host.b.state(array.dtype, array.shape) for array in arrays if not host.placement.safe(array)}
-    return host.placement.safe(replace(host.b, [node], given)[0])
+    return host.placement.safe(replaced(host.b, [node], given)[0])
 
 
 def _outer_folds(host: PlanBuilder, elements: Sequence[Node]) -> list[Node]:
