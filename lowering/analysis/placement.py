@@ -121,7 +121,8 @@ class Placement:
         return all(map(self._is_safe_alone, found))
 
     def _is_safe(self, node: Node) -> bool:
-        return all(self._safe[arg] for arg in _operands(node)) and self._is_safe_alone(node)
+        # A loop is not `fallible` for the sake of its extent, which is among its operands.
+        return not node.fallible and all(self._safe[arg] for arg in _operands(node)) and self._is_safe_alone(node)
 
     def _is_safe_alone(self, node: Node) -> bool:
         # A count that comes from data may be as good as endless.

@@ -21,6 +21,7 @@ OPTIONS = {
     "column_folds_in_an_arm": {"trials": [({"n": 2, "m": 32}, 50761)]},
     "column_folds_of_two_lengths": {"trials": [({"n": 8}, 39314)]},
     "map_of_one_filter_reads_another": {"trials": [({"n": 1023, "m": 31}, 24317)]},
+    "fold_over_a_count_that_may_fail": {"trials": [({"n": 4}, 34459)]},
     "fold_in_a_repeat_of_no_rounds": {"trials": [({"n": 33, "m": 31}, 4787)]},
     "scatter_in_an_arm_in_a_repeat": {"trials": [({"m": 0}, 57200)]},
     "ragged_rows_of_an_array_made_on_demand": {"trials": [({"n": 0, "m": 4}, 16212)]},
