@@ -19,11 +19,12 @@ import full_size
 from everyday import EVERYDAY
 from full_size import Row
 from held_out import HELD_OUT
+from products import PRODUCTS
 
 import ikun
 from ikun.cli.profiling import report
 
-SETS = full_size.SETS | {"everyday": EVERYDAY, "held_out": HELD_OUT}
+SETS = full_size.SETS | {"everyday": EVERYDAY, "held_out": HELD_OUT, "products": PRODUCTS}
 
 
 def lead_of(row: Row, options: argparse.Namespace) -> float | None:
@@ -52,6 +53,14 @@ def table(title: str, rows: Sequence[Row], options: argparse.Namespace) -> bool:
     return len(leads) == len(rows)
 
 
+def named(names: Sequence[str]) -> dict[str, list[Row]]:
+    """The rows of each set that those names or patterns pick."""
+    return {
+        title: [row for row in rows if any(title == name or fnmatch(row.name, name) for name in names)]
+        for title, rows in SETS.items()
+    }
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["*"], help=f"of rows, or of sets: {', '.join(SETS)}")
@@ -64,8 +73,7 @@ def main() -> int:
     if unknown := [name for name in options.names if not any(fnmatch(each, name) for each in known)]:
         parser.error(f"no set or row is named {', '.join(unknown)}")
     is_whole = True
-    for title, rows in SETS.items():
-        chosen = [row for row in rows if any(title == name or fnmatch(row.name, name) for name in options.names)]
+    for title, chosen in named(options.names).items():
         if options.write:
             options.write.mkdir(parents=True, exist_ok=True)
             for row in chosen:
