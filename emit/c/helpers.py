@@ -54,7 +54,7 @@ def vocabulary(dialect: Dialect) -> frozenset[str]:
     made += [f"{scope}_{name}" for scope in ("warp", "block") for name in FOLD_NAMES.values()]
     made += [f"{verb}_x{n}{end}" for verb in ("load", "store") for n in range(1, 65) for end in ("", "_partly")]
     made += [*SHUFFLES, *(f"atomic_{name}" for name in ATOMICS)]
-    made += [*UNITS, "load_transposed"]
+    made += [*UNITS, "load_transposed", "load_left_bytes", "load_right_bytes", "widen_f8e4m3", "widen_f8e5m2"]
     return frozenset([*WORD.findall(spellings), *_library(dialect), *made]) - {"axis"}
 
 

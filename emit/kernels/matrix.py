@@ -10,7 +10,12 @@ from ikun.emit.kernels.memory import Accesses
 from ikun.lowering.kernel.builder import element_of
 from ikun.lowering.kernel.ir import Op
 from ikun.lowering.kernel.matrix_units import PTX_TYPES, UNITS, MatrixUnit
-from ikun.model.ir.scalars import F32, I32, U8
+from ikun.model.ir.scalars import F32, I32, U8, Scalar
+
+_OF_BYTES = {
+    "left_bytes": {"WHAT": "a left fragment", "FIRST": "2 * k", "SECOND": "2 * k + 1"},
+    "right_bytes": {"WHAT": "two right fragments", "FIRST": "k", "SECOND": "k + 2"},
+}
 
 
 def _statement(call: Callable[[Body, Op, list[Term]], Expr]) -> Handler:
@@ -26,11 +31,16 @@ def _addresses(args: list[Term]) -> tuple[Expr, ...]:
     return tuple(map(Accesses.address, args[::2], args[1::2]))
 
 
+def _widen_pair(helpers: Helpers, dtype: Scalar) -> str:
+    given = {"FORMAT": PTX_TYPES[dtype].upper(), "WIDEN": helpers.function(f"{dtype}_to_float", dtype)}
+    return helpers.function("widen_pair", dtype, NAME=f"widen_{dtype}", **given)
+
+
 def mma_function(helpers: Helpers, unit: MatrixUnit) -> str:
     a, b = unit.operands
     given = {"A": PTX_TYPES[a], "B": PTX_TYPES[b], "K": str(unit.k), "RIGHT": helpers.dialect.types[b.name]}
     if a.is_fp8:
-        given |= {f"WIDEN_{side}": helpers.function(f"{dtype}_to_float", dtype) for side, dtype in zip("AB", (a, b))}
+        given |= {f"WIDEN_{side}": _widen_pair(helpers, dtype) for side, dtype in zip("AB", (a, b))}
         given["HALVES"] = mma_function(helpers, UNITS["mma_f16"])
     return helpers.function("mma", a, NAME=unit.name, **given)
 
@@ -42,7 +52,11 @@ def _mma(body: Body, op: Op, args: list[Term]) -> Expr:
 def _load_matrices(body: Body, op: Op, args: list[Term]) -> Expr:
     given = {"NAME": "load_transposed", "TRANS": ".trans", "WHICH": ", transposed"}
     given = given if op.attr else {"NAME": op.name, "TRANS": "", "WHICH": ""}
-    return Call(body.terms.helpers.function(op.name, U8, **given), _addresses(args))
+    function = body.terms.helpers.function(op.name, U8, **given)
+    if op.attr in _OF_BYTES:
+        given = {"NAME": f"load_{op.attr}", "LOAD": function, **_OF_BYTES[op.attr]}
+        function = body.terms.helpers.function("load_transposed_bytes", U8, **given)
+    return Call(function, _addresses(args))
 
 
 def _copy_async(body: Body, op: Op, args: list[Term]) -> Expr:

@@ -60,6 +60,24 @@ $inline void $NAME(void* fragment, const void* row) {
     memcpy(fragment, r, sizeof r);
 }
 
+//: load_transposed_bytes u8
+// Gives $WHAT from 32 rows of 16 bytes, each of which has one term of the sum.
+// ldmatrix transposes only pairs of bytes, so the lanes then exchange the even and the odd columns.
+$inline void $NAME(void* fragment, const void* row) {
+    unsigned pairs[4], r[4];
+    $LOAD(pairs, row);
+    const int lane = threadIdx.x % 32, holder = lane / 8 * 4 + lane % 4 + (lane & 4) * 4;
+    const int offered = (lane & 2 ? 0x2064 : 0x6420) ^ (lane & 16 ? 0x1111 : 0);
+    for (int k = 0; k < 2; ++k) {
+        const unsigned x = __shfl_sync(ALL_LANES, __byte_perm(pairs[2 * k], pairs[2 * k + 1], offered), holder);
+        const unsigned y =
+            __shfl_sync(ALL_LANES, __byte_perm(pairs[2 * k], pairs[2 * k + 1], offered ^ 0x1111), holder ^ 16);
+        r[$FIRST] = lane & 4 ? y : x;
+        r[$SECOND] = lane & 4 ? x : y;
+    }
+    memcpy(fragment, r, sizeof r);
+}
+
 //: fast_exp2 f32
 // One instruction, within 2 ulp. Results below 2^-126 are 0.
 $inline float fast_exp2(float x) {
@@ -130,10 +148,21 @@ $inline void $NAME(int* d, const $T* a_items, const $RIGHT* b_items) {
                      : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]) : "r"(a[i]), "r"(b[i / 2]));
 #endif
 }
+//: widen_pair f8e4m3 f8e5m2
+$inline void $NAME(__half* to, const $T* from) {
+#if FP8_INSTRUCTIONS
+    unsigned short narrow;
+    memcpy(&narrow, from, 2);
+    const auto wide = __nv_cvt_fp8x2_to_halfraw2(narrow, __NV_$FORMAT);
+    memcpy(to, &wide, 4);
+#else
+    for (int i = 0; i < 2; ++i) to[i] = $WIDEN(from[i]);
+#endif
+}
 //: mma f8e4m3 f8e5m2
 // d (16 x 8) += a (16 x 32) * b (32 x 8), on the tensor cores. Each lane holds a fragment of each.
 $inline void $NAME(float* d, const $T* a_items, const $RIGHT* b_items) {
-#if FP8_INSTRUCTIONS
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200  // on those between, ptxas would go through halves, and more slowly
     unsigned a[4], b[2];
     memcpy(a, a_items, sizeof a);
     memcpy(b, b_items, sizeof b);
@@ -146,8 +175,8 @@ $inline void $NAME(float* d, const $T* a_items, const $RIGHT* b_items) {
 #else  // A half holds any 8-bit float.
     for (int k = 0; k < 2; ++k) {
         __half a[8], b[4];
-        for (int i = 0; i < 8; ++i) a[i] = $WIDEN_A(a_items[8 * k + i / 2 % 2 * 4 + i / 4 * 2 + i % 2]);
-        for (int i = 0; i < 4; ++i) b[i] = $WIDEN_B(b_items[4 * k + i]);
+        for (int i = 0; i < 4; ++i) $WIDEN_A(&a[2 * i], &a_items[8 * k + i % 2 * 4 + i / 2 * 2]);
+        for (int i = 0; i < 2; ++i) $WIDEN_B(&b[2 * i], &b_items[4 * k + 2 * i]);
         $HALVES(d, a, b);
     }
 #endif

@@ -174,7 +174,7 @@ def _moves(op: Op, to: str, source: str) -> bool:
 
 
 def load_matrices(op: Op) -> bool:
-    return op.attr in (None, "transposed") and _moves(op, "local", "shared")
+    return op.attr in (None, "transposed", "left_bytes", "right_bytes") and _moves(op, "local", "shared")
 
 
 def copy_async(op: Op) -> bool:

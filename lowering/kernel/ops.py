@@ -146,7 +146,8 @@ OPS: dict[str, Definition] = {
     ),
     "load_matrices": Definition(
         "array at tile offset",
-        "Each lane names 16 aligned bytes, and gets a word of each 8 lanes' rows; of their columns if `transposed`.",
+        "Each lane names 16 aligned bytes, and gets a word of each 8 lanes' rows; of their columns if `transposed`. "
+        "With `left_bytes` or `right_bytes`, the columns are of single bytes and make fragments of that side.",
         checks.load_matrices,
         results=0,
         reads=(2,),

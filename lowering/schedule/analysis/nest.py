@@ -12,8 +12,8 @@ from ikun.lowering.analysis.placement import Need
 from ikun.lowering.plan import Record
 from ikun.lowering.schedule.analysis.domain import opened
 from ikun.lowering.schedule.analysis.rows import Loops, Rows
-from ikun.lowering.schedule.codegen.kernel_writer import Job
-from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
+from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
 from ikun.lowering.target import VECTOR_BYTES
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, nest, subscripts
@@ -52,6 +52,11 @@ class Nest:
         self.variables = [self.host.b.var(extent) for extent in self.shape]
         self.column = self.variables[-1]
         self.indices = self.variables  # of the element in the job's arrays
+
+    @classmethod
+    def unplanned(cls, host: PlanBuilder, maps: Collection[Node]) -> "Nest":
+        """That of maps which have no job yet, to see what one would be like."""
+        return cls(Job(host, "", [Write(each, Stored("")) for each in maps], {}, next(iter(maps)).origins))
 
     @cached_property
     def loops(self) -> list[Loops]:

@@ -84,8 +84,9 @@ def with_flat_folds(axes: Nest) -> Nest:
             b.origins = frozenset[str]().union(*(level.origins for level in levels))
             variables = [level.args[0] for level in levels]
             flat = b.var(volume(b, [var.extent for var in variables]))
-            indices = unflatten(b, flat, [var.extent for var in variables])
-            element = axes.host.substitute(levels[-1].args[2], dict(zip(variables, indices)))
+            moving = [var for var in variables if var.extent is not b.one]
+            indices = dict(zip(moving, unflatten(b, flat, [var.extent for var in moving])))
+            element = axes.host.substitute(levels[-1].args[2], dict.fromkeys(variables, b.zero) | indices)
             joined[fold] = b.reduce(fold.attr, flat, fold.args[1], element)
     return axes.of(replaced(b, axes.elements, joined)) if joined else axes
 

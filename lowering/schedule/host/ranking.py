@@ -28,8 +28,10 @@ def choose(
     host.log.decisions.append(decision)
 
     def write(candidate: Candidate) -> None:
-        first = len(host.kernels)
+        first, granted = len(host.kernels), set(host.granted)
         candidate.write()
+        if decision.planned and not decision.planned[0].takes_hints:  # a setting that only a fallback follows is lost
+            host.granted = granted
         candidate.launches = [kernel.name for kernel in host.kernels[first:]]
         decision.planned.append(candidate)
 

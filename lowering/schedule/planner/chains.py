@@ -14,7 +14,7 @@ from ikun.lowering.analysis.forms import evaluated, is_long_fold
 from ikun.lowering.analysis.narrow_values import is_matrix_product, narrowed
 from ikun.lowering.schedule.analysis.chains import DEEPEST, MOST_FIRSTS, Chain
 from ikun.lowering.schedule.analysis.nest import Nest
-from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
+from ikun.lowering.schedule.codegen.kernel_writer import Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
 from ikun.lowering.schedule.codegen.unstage import unstaged
 from ikun.lowering.schedule.cpu import chains as on_cpu
@@ -128,7 +128,7 @@ def _find(host: PlanBuilder, array: Node, weighted: set[Node]) -> _Found | None:
             continue
         inlined = _inlined(host, array, between)
         with _as_if_stored(host, inlined):
-            chain = Chain.of(Nest(Job(host, "", [Write(inlined, Stored(""))], {}, array.origins)))
+            chain = Chain.of(Nest.unplanned(host, [inlined]))
         # On a GPU, a recipe finds the folds along a product that is in the map itself.
         if isinstance(chain, str) or (host.target.gpu and not scores and not chain.second):
             continue

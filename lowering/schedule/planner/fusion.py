@@ -12,8 +12,8 @@ from ikun.lowering.schedule.analysis.domain import Domain, opened
 from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.analysis.rows import Loops, crosses
 from ikun.lowering.schedule.analysis.scans import folded_scan
-from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
-from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder, Stored
+from ikun.lowering.schedule.codegen.kernel_writer import Write
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.unstage import unstaged
 from ikun.lowering.schedule.gpu.sorting import sorted_rows
 from ikun.lowering.schedule.gpu.tiles.stencil import takes_in_stages
@@ -160,13 +160,9 @@ def chained(
     return chain | dict.fromkeys(list(unread))
 
 
-def _as_nest(host: PlanBuilder, maps: Collection[Node]) -> Nest:
-    return Nest(Job(host, "", [Write(each, Stored("")) for each in maps], {}, next(iter(maps)).origins))
-
-
 def _is_one_pass(host: PlanBuilder, maps: Sequence[Node]) -> bool:
     """Such folds can be split among blocks together, just as each could be alone."""
-    both = _as_nest(host, maps)
+    both = Nest.unplanned(host, maps)
     return len(set(map(_form, both.loops))) == 1 and both.rows.in_one_pass() is not None
 
 
@@ -189,7 +185,7 @@ def _stencil_over(
     joined = {node: unstaged(host, node, only=marks) for node in readers}
     if any(planner.pending(_captured(host, each)) for each in joined.values()):
         return {}
-    both = _as_nest(host, joined.values())
+    both = Nest.unplanned(host, joined.values())
     return {**dict.fromkeys(stored), **joined} if both.has_one_shape and takes_in_stages(both) else {}
 
 
@@ -237,4 +233,4 @@ def _folds_of_scan(
         return {}
     joined = {each: unstaged(host, each, only=marks) for each in readers}
     is_ready = not any(planner.pending(_captured(host, each)) for each in joined.values())
-    return joined if readers and is_ready and folded_scan(Domain(_as_nest(host, joined.values()).job)) else {}
+    return joined if readers and is_ready and folded_scan(Domain(Nest.unplanned(host, joined.values()).job)) else {}

@@ -11,7 +11,7 @@ from ikun.lowering import plan
 from ikun.runtime import nvrtc
 from ikun.runtime.devices import simulated
 from tests.accuracy import ErrorBound, assert_accurate, random_inputs
-from tests.lowering.kit import DEVICES, graph, rules, trace
+from tests.lowering.kit import DEVICES, graph, rules, trace, warnings
 from tests.lowering.products.variants import SCORES, TYPES, VARIANTS, attention, masked
 from tests.model.graphs import node, text
 
@@ -31,17 +31,32 @@ def test_a_variant_is_right_on_cuda(name):
     VARIANTS[name].check(DEVICES[:1])
 
 
-def test_every_unit_is_right_by_its_path_for_turing():
+def test_every_unit_is_right_by_its_path_for_each_architecture():
     outputs = {"halves": "a @ b", "bytes": "i32(u) @ i32(w).T", "fp8": "e @ g.T", "bf16": "c.T @ d"}
     subject = graph(outputs | {"tf32": "tf32(x) @ f32(b)"}, **TYPES)
     sizes = {"m": 17, "k": 48, "n": 16}
     compiled, bound = ikun.compile(subject, "cuda", sizes=sizes), ErrorBound(subject, random_inputs(subject, **sizes))
     assert len(set(re.findall(r"void mma_\w+", compiled.source))) == 5
-    older = "#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ 750\n" + compiled.source
-    for source in (compiled.source, older):
+    for arch in 750, 890:
+        source = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {arch}\n{compiled.source}"
         assert not bound.violation(simulated.load(replace(compiled, source=source))(**bound.inputs))
     if nvrtc.available():
         assert "m8n8k16" in nvrtc.assemble(compiled.source, "sm_75").ptx
+
+
+def test_operands_of_any_width_are_copied_as_they_lie_by_columns():
+    types = {"e": "f8e4m3[k, m]", "g": "f8e5m2[k, n]", "x": "f32[k, m]", "y": "f32[k, n]"}
+    subject, sizes = graph({"fp8": "e.T @ g", "tf32": "tf32(x).T @ tf32(y)"}, **types), {"m": 80, "k": 75, "n": 48}
+    compiled, bound = ikun.compile(subject, "cuda", sizes=sizes), ErrorBound(subject, random_inputs(subject, **sizes))
+    assert "load_left_bytes(" in compiled.source and "load_right_bytes(" in compiled.source
+    assert not bound.violation(simulated.load(compiled)(**bound.inputs))
+
+
+@pytest.mark.parametrize(("width", "is_granted"), [(8, True), (2, False)])
+def test_a_width_that_only_the_plain_kernel_could_follow_is_a_warning(width, is_granted):
+    subject = graph(node("Vectorized", text("a @ b"), width=width), **TYPES)
+    assert "mma" in trace(subject, m=512, k=512, n=512)[0]
+    assert (warnings(subject) == []) == is_granted
 
 
 def test_the_large_tiles_are_right():

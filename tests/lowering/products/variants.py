@@ -12,6 +12,7 @@ from tests.lowering.kit import DEVICES, graph, trace
 TYPES = {"a": "f16[m, k]", "b": "f16[k, n]", "w": "i8[n, k]", "u": "u8[m, k]", "x": "f32[m, k]", "scale": "f16[n]"}
 TYPES |= {"e": "f8e4m3[m, k]", "g": "f8e5m2[n, k]", "c": "bf16[k, m]", "d": "bf16[k, n]"}
 SIDES = {"m": 72, "k": 48, "n": 80}, {"m": 3, "k": 1040, "n": 32}, {"m": 35, "k": 19, "n": 21}
+BYTE_SIDES = {"m": 80, "k": 75, "n": 144}, *SIDES
 LENGTHS = {"b": 2, "s": 70, "t": 135}, {"b": 1, "s": 2, "t": 600}
 SCORES = "z = f32(q) @ f32(k).mT * 0.2\ni = iota(s)[:, None]\nj = iota(t)\n"
 
@@ -59,7 +60,10 @@ VARIANTS = {
     "transposed": product("einsum('km,kn->nm', c, d)"),
     "broadcast": product("sum(tf32(x)[:, :, None] * f32(b), 1)"),
     "bytes": product("i32(u) @ i32(w).T"),
+    "bytes by columns": product("i32(u).T @ i32(w)", BYTE_SIDES, u="u8[k, m]", w="i8[k, n]"),
     "fp8": product("e @ g.T"),
+    "fp8 by columns": product("e.T @ g", BYTE_SIDES, e="f8e4m3[k, m]", g="f8e5m2[k, n]"),
+    "words by columns": product("tf32(x).T @ tf32(y)", x="f32[k, m]", y="f32[k, n]"),
     "nested maps": product("map(lambda row: map(lambda column: dot(row * row, column), transpose(b)), a)"),
     "two lengths": product("a @ b + a[:, :17] @ b[:17]"),
     "strided": product("a[:, 1:] @ b[:-1, ::2]"),

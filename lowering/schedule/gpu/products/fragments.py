@@ -152,14 +152,27 @@ class Warp:
                 offset = self._address(source, self.row, k.add(self.column, e), k.add(outer, k.mul(half, BLOCK)), inner)
                 k.store(fragments, k.add(k.mul(half, 2), e), k.load(stager.tiles, offset))
             return
+        if stager.transposed and stager.dtype.bytes == 4:  # too wide for `ldmatrix` to transpose
+            with k.loop("word", 0, 4, unroll="full") as word:
+                down, along = (k.prim(op, word, 2) for op in ("remainder", "quotient")[:: 1 if is_left else -1])
+                term = k.add(self._digits([Digit(1, 4)]), k.mul(along, 4))
+                offset = self._address(source, self.row, term, k.add(outer, k.mul(down, BLOCK)), inner)
+                k.store(fragments, k.add(at, word), k.load(stager.tiles, offset))
+            return
+        form = "transposed" if stager.transposed else None
+        if form and stager.dtype.bytes == 1:
+            # A lane gets two terms from a matrix, and their neighbours from the next. The flip spares the banks.
+            terms = self._digits([Digit(1, 2), Digit(2, 4, 4), Digit(8, 2, 2), Digit(16, 2, 16)])
+            row, column = k.prim("bit_xor", terms, self._digits([Digit(4, 2, 2)])), k.const(0)
+            form = "left_bytes" if is_left else "right_bytes"
         # Lanes 8 to 15 name the second matrix: for a left fragment that has the next rows, for a right one the next k.
-        if is_left != stager.transposed:
+        elif is_left != stager.transposed:
             row, column = self._digits([Digit(1, 16)]), self._digits([Digit(16, 2, stager.chunk)])
         else:
             row, column = self._digits([Digit(1, 8), Digit(16, 2, 8)]), self._digits([Digit(8, 2, stager.chunk)])
         own = (column, row) if stager.transposed else (row, column)
         offset = self._address(source, *own, outer, inner)
-        k.do("load_matrices", fragments, at, stager.tiles, offset, attr="transposed" if stager.transposed else None)
+        k.do("load_matrices", fragments, at, stager.tiles, offset, attr=form)
 
     def _address(self, source: Source, own_outer: Operand, own_inner: Operand, outer: Value, inner: Value) -> Value:
         """The swizzle is an exclusive or within a span, so all of a lane's addresses follow from that of its first."""

@@ -91,11 +91,11 @@ class _Matmul:
         has_large = is_cuda and words <= 2 and (self._has_units or all(len(c.lefts) == 1 for c in self.contractions))
         self._allowed = _TILES[: 3 + has_large]
         self.tilings = Tilings(list(self._tilings(words, has_large)))
+        self._widths = [self.tilings.reachable[0].constants["WIDTH"]]
 
     def _tilings(self, words: int, has_large: bool) -> Iterator[Tiling]:
         tiling, is_cuda = self.pipeline.tiling, self.host.target.name == "cuda"
-        is_wide = words == 1 and not self.contractions[0].unit.operands[0].is_fp8  # that unit needs more registers
-        wide, warps = 128 if is_wide else 64, (2 if words <= 4 else 4, 2)
+        wide, warps = 128 if words == 1 else 64, (2 if words <= 4 else 4, 2)
         busy = h.product(self.matrices.tiles(128, wide), most_splits(self._sharing.length, 2 * self._sharing.shortest))
         is_brief = 0 if self._has_units else h.call("le", self._depths[0], 16)
         is_thin = h.call("le", h.call("min", self._rows, self._columns), 64)
@@ -131,12 +131,13 @@ class _Matmul:
         work = work_of(self.matrices, [(each, self.matrices.column) for each in self.contractions])
         layouts = layouts_of(self.matrices, self.tilings, self._sharing)
         name = "matrix units" if self._has_units else "tiled product"
-        return Candidate(name, says, layouts, work, self._write, when, self.job.allows(tiled=self._allowed))
+        takes_hints = self.job.allows(tiled=self._allowed, vectorized=self._widths)
+        return Candidate(name, says, layouts, work, self._write, when, takes_hints)
 
     def _write(self) -> None:
         host, job, matrices = self.host, self.job, self.matrices
         host.log.fired(_ON_UNITS if self._has_units else _IN_LANES, job.origins)
-        job.hint("tiled", self._allowed)
+        job.hint("tiled", self._allowed), job.hint("vectorized", self._widths)
         splits = self.tilings.splits(host, self._sharing)
         parts = Parts(matrices, splits, [], [part.dtype for part in self.pipeline.parts]) if splits != 1 else None
         k = KernelWriter(job, "_mma" if self._has_units else "_tiled")

@@ -52,8 +52,7 @@ def route_of(
 ) -> tuple[type["Stager"], Node]:
     """How tiles of `factor` get to shared memory, and the axis along which their rows run there."""
     (value, dtype), width = factor, VECTOR_BYTES // factor.dtype.bytes
-    axes = (inner, outer) if not unit.has_ldmatrix or dtype.bytes == 2 else (inner,)  # as `ldmatrix` transposes
-    load = unwidened(unguarded(host.b, value)[1])
+    axes, load = (inner, outer), unwidened(unguarded(host.b, value)[1])
     for var in axes if host.target.name == "cuda" and is_stored(host, Factor(load, dtype)) else ():
         if _when_copied(host, value, var, width) != 0:
             return _Copier, var
@@ -204,7 +203,9 @@ class Stager(ABC):
         self._reach = self._along.var.extent
         self.pitch = self._along.length
         self._each = self.k.prim("quotient", self.area, threads)
-        self.span = gcd(int(self.k.number(self.pitch) or 0), 8 * self.chunk)  # within which the swizzle permutes
+        # The swizzle permutes runs of `_grain` within a `span`. Lanes read words 8 at a time from 4 transposed rows.
+        self._grain = self.chunk * (2 if transposed and unit.has_ldmatrix and factor.dtype.bytes == 4 else 1)
+        self.span = gcd(int(self.k.number(self.pitch) or 0), 8 * self._grain)
         if transposed and unit is PLAIN:  # all lanes read one row, so no two rows meet in a bank
             self.span = 1
         self._prepare()
@@ -215,7 +216,7 @@ class Stager(ABC):
     def _swizzled(self, row: Operand, column: Operand) -> Value:
         if self.span == 1:
             return self.k.add(self.k.mul(row, self.pitch), column)
-        return self.k.make("swizzle", SMALL, row, column, self.pitch, attr=self.chunk)
+        return self.k.make("swizzle", SMALL, row, column, self.pitch, attr=self._grain)
 
     @abstractmethod
     def fetch(self, corner: Corner, stage: Operand = 0) -> None: ...
