@@ -75,7 +75,7 @@ PRODUCTS = [
     attention("mask_array", masked("keep"), 1, 128, 2048, 2048, keep="bool[s, t]"),
     attention("narrow_values", masked("j <= i"), 0.5 * 160 / 192, 192, v="f16[b, t, 128]"),
     attention("keys_by_columns", "e = exp(z - amax(z, -1, keepdims=True))\nf16(f32(f16(e)) @ f32(v).mT / sum(e, -1, keepdims=True))", 1, 72, 1024, 1024, v="f16[b, 72, t]"),
-    attention("squared_relu", "f16(where(j <= i, relu(z) ** 2, 0) / t) @ v", 0.5, 128),
+    attention("squared_relu", "f16(where(j <= i, relu(z) ** 2, 0) / f32(t)) @ v", 0.5, 128),
     row("one_key_head", "bf16(softmax(einsum('bhd,btd->bht', f32(q), f32(k)) * 0.088)) @ v", copying(64, 5000, 128, 4), dict(b=64, h=48, t=5000), q="bf16[b, h, 128]", k="bf16[b, t, 128]", v="bf16[b, t, 128]"),
     row("cross_attention", "f16(softmax(f32(q) @ f32(k).mT * 0.125)) @ v", copying(320, 4096 + 77, 64, 4), dict(b=320, s=4096, t=77, d=64), q="f16[b, s, d]", k="f16[b, t, d]", v="f16[b, t, d]"),
     row("padded_keys", PADDED, aim(300, 4, 64, 12, 512, 512, 64), dict(b=64, h=12, s=512, t=512), q="f16[b, s, h, 64]", k="f16[b, t, h, 64]", v="f16[b, t, h, 64]", keep="bool[b, t]"),

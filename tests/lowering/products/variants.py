@@ -67,6 +67,7 @@ VARIANTS = {
     "nested maps": product("map(lambda row: map(lambda column: dot(row * row, column), transpose(b)), a)"),
     "two lengths": product("a @ b + a[:, :17] @ b[:17]"),
     "strided": product("a[:, 1:] @ b[:-1, ::2]"),
+    "short folds": product("amax(y, 2).T @ b", y="f16[k, m, 8]", b=TYPES["b"]),
     "two outputs": product({"y": "a @ b", "positive": "a @ b > 0"}),
     "nibbles": product("a @ f16((i32(w[:, iota(k) // 2]) >> (i32(iota(k)) % 2 * 4) & 15) - 8).T"),
     "gathered rows": product("a[rows] @ b", [{"m": 9, "k": 32, "n": 24, "r": 40}], rows="i32[r]", **TYPES),

@@ -355,7 +355,7 @@ class _Gatherer(Stager):
         self._lanes_across = pitch.bit_count() == 1 and any(_step(host, load, self.outer.var)[1] for load in loads)
         # An offset is a sum of one part for each axis, which the elements of a row or a column then share.
         self._offsets, flat = dict[Node, Polynomial](), dict[Node, Node]()
-        for load in filter(partial(_is_affine, host), loads):
+        for load in (each for each in loads if each.free <= self._loaded.free and _is_affine(host, each)):
             (array, indices), offset = subscripts(load), host.b.state(I64)
             self._offsets[offset] = flat_offset(host.b, array, indices)
             flat[load] = host.b.index(array, *[host.b.zero] * (len(indices) - 1), offset)
