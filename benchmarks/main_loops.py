@@ -21,8 +21,9 @@ PRODUCTS = {"HMMA", "IMMA", "QMMA"}
 
 
 def main_loop(code: Sequence[Instruction], products: set[str]) -> Sequence[Instruction]:
-    """The shortest of the loops with the most products."""
+    """Of the loops with a barrier, the shortest that has the most products."""
     loops = [code[each.target : at + 1] for at, each in enumerate(code) if each.op == "BRA" and 0 <= each.target <= at]
+    loops = [loop for loop in loops if any(each.op == "BAR" for each in loop)]
     return max(loops, key=lambda loop: (sum(each.op in products for each in loop), -len(loop)), default=[])
 
 
@@ -57,7 +58,7 @@ def is_clean(row: Row, fixed: bool) -> bool:
         function = disassemble(nvrtc.cubin(compiled.only(step.name), nvrtc.DEFAULT_ARCHITECTURE))[step.name]
         products = PRODUCTS if PRODUCTS.intersection(each.op for each in function.code) else {"FFMA"}
         loop = main_loop(function.code, products)
-        if not (hidden := list(overlapped(loop, products))) or not any(each.op == "BAR" for each in loop):
+        if not (hidden := list(overlapped(loop, products))):
             continue
         spills, conflicts = sum(each.op in ("LDL", "STL") for each in function.code), step.kernel.work.bank_conflicts
         copies = [each for each in loop if each.op == "LDGSTS"] or [each for each in loop if each.op == "LDG"]
