@@ -100,6 +100,16 @@ class Chain(NamedTuple):
         return h.every(h.call("lt", 0, depth), h.call("le", depth, DEEPEST), h.call("le", columns, WIDEST))
 
     @property
+    def is_score_plain(self) -> bool:
+        """Whether a score needs only the first products, and masks that read nothing along the keys."""
+        if not self.maximum:
+            return True
+        host, conditions = self.matrices.nest.host, [mask.condition for mask in self.masks]
+        reads = (node for node in all_nodes(host, conditions) if is_load(host, node) and self.key in node.free)
+        given = {*self.first.folds, *conditions}
+        return not any(reads) and self.key not in walk([self.maximum.score], lambda node: node not in given)
+
+    @property
     def masks(self) -> list[Mask]:
         """Those outside which no fold gets anything."""
         if any(node.op in ("trap", "foreign") for node in self.matrices.nest.nodes):

@@ -25,7 +25,17 @@ def test_a_variant_is_right_on_both_simulators(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["floats", "gradient of keys", "three wide", "odd sizes", "part of each row", "grouped conv", "tf32", "short folds"]
+    "name",
+    [
+        "floats",
+        "gradient of keys",
+        "three wide",
+        "odd sizes",
+        "part of each row",
+        "grouped conv",
+        "tf32",
+        "short folds",
+    ],
 )
 def test_a_variant_is_right_on_cuda(name):
     VARIANTS[name].check(DEVICES[:1])

@@ -14,6 +14,7 @@ TYPES |= {"e": "f8e4m3[m, k]", "g": "f8e5m2[n, k]", "c": "bf16[k, m]", "d": "bf1
 SIDES = {"m": 72, "k": 48, "n": 80}, {"m": 3, "k": 1040, "n": 32}, {"m": 35, "k": 19, "n": 21}
 BYTE_SIDES = {"m": 80, "k": 75, "n": 144}, *SIDES
 LENGTHS = {"b": 2, "s": 70, "t": 135}, {"b": 1, "s": 2, "t": 600}
+EVEN_KEYS = {"b": 2, "s": 70, "t": 134}
 SCORES = "z = f32(q) @ f32(k).mT * 0.2\ni = iota(s)[:, None]\nj = iota(t)\n"
 
 
@@ -112,7 +113,8 @@ VARIANTS = {
                            v="f16[b, t, 32]"),
     "blocks": masked("i // 40 == j // 70"),
     "padded": masked("j < lengths[:, None, None] * 20 + 1", lengths="i64[b]"),
-    "biased": masked("~(j > i)", "z + f32(bias)", bias="f16[s, t]"),
+    "biased": masked("~(j > i)", "z + f32(bias)", bias="f16[s, t]", cases=[*LENGTHS, EVEN_KEYS]),
+    "masked by data": masked("keep | (j == 0)", d=128, keep="bool[b, s, t]", cases=[EVEN_KEYS, *LENGTHS]),
     "relative": attention(SCORES + "f16(softmax(tabulate(lambda n: tabulate(lambda r: tabulate(lambda c: "
                           "z[n, r, c] + table[r - c] if c <= r else -inf, t), s), b))) @ v", table="f32[s]"),
     "all in halves": attention("softmax((q * 0.2) @ k.mT) @ v", "bf16"),

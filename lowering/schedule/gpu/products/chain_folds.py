@@ -1,23 +1,26 @@
 """The folds along a `Chain`'s rows, as a warp carries them from one tile of keys to the next."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, reduce
 from math import e, log2
 from typing import NamedTuple
 
+from ikun.lowering.analysis.narrow_values import Factor
 from ikun.lowering.array.one_pass import RunningMaximum
 from ikun.lowering.kernel.builder import element_of
-from ikun.lowering.kernel.ir import Value
+from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.chains import Chain, is_safe_here
+from ikun.lowering.schedule.analysis.nest import name_of
 from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.tile_masks import TileMasks
 from ikun.lowering.schedule.gpu.products.fragments import Tile
 from ikun.lowering.schedule.gpu.products.results import Joiner
-from ikun.lowering.schedule.gpu.products.staging import unconverted
+from ikun.lowering.schedule.gpu.products.staging import is_stored, unconverted, when_dense
 from ikun.lowering.schedule.gpu.products.totals import Totals
-from ikun.model.ir.node import Node, walk
+from ikun.model.ir import size_expr as h
+from ikun.model.ir.node import Node, subscripts, walk
 from ikun.model.ir.scalars import F32
 
 _SMOOTH = {"add", "sub", "mul", "mul_add", "truediv", "neg", "tanh", "cast", "if", "select"}
@@ -103,8 +106,15 @@ class RowFolds:
         if not is_safe_here(code.host, maximum.score):  # a mask may be all that keeps a load in range
             code.either(is_inside, partial(compute, False), partial(compute, True))
             return logits
-        with self._unmasked(tile, maximum.score) as at:
-            k.store(logits.items, at, folds.element()[0])
+
+        def unmasked(paired: Collection[Node]) -> None:
+            with self._unmasked(tile, maximum.score, paired) as at:
+                k.store(logits.items, at, folds.element()[0])
+
+        if loads := self._paired_loads(maximum.score):
+            code.either(self._has_pairs(tile, loads), partial(unmasked, loads), partial(unmasked, ()))
+        else:
+            unmasked(())
         reads = any(node.op == "index" for node in walk(mask.condition for mask in self.masks.settled))
         if is_inside:
             with code.when(k.prim("not", is_inside)), self._items(tile, True, True, reads) as (_, at, exists):
@@ -115,6 +125,21 @@ class RowFolds:
                 counts = reduce(partial(k.prim, "and"), filter(None, [exists, *kept]))
                 k.store(logits.items, at, folds.select(counts, [k.load(logits.items, at)], folds.neutral())[0])
         return logits
+
+    def _paired_loads(self, term: Node) -> dict[Node, h.Expr]:
+        """Those of which a lane may read both its keys at once, such as a bias, and the sizes at which it may."""
+        host, (batch, row, _), key = self.code.host, self.chain.matrices.variables, self.chain.key
+        nodes = walk([term], lambda node: key in node.free and node not in self.chain.first.folds)
+        loads = (x for x in nodes if is_stored(host, Factor(x, x.dtype)) and x.free - {batch} == {row, key})
+        return {load: when for load in loads if (when := when_dense(host, load, key, 2)) != 0}
+
+    def _has_pairs(self, tile: KeyTile, loads: Mapping[Node, h.Expr]) -> Value:
+        k, keys = self.k, self.masks.keys
+        for load in loads:
+            k.needs_alignment(self.code.host.where(subscripts(load)[0]).buffer)
+        are_even = k.info(h.call("select", h.every(*loads.values()), 1, 0), INDEX, "has_even_rows")
+        is_aligned = k.prim("and", k.prim("gt", k.constant("WIDTH"), 1), k.prim("ne", are_even, 0))
+        return k.prim("and", is_aligned, k.prim("le", k.add(tile.start, keys.length), tile.stop), name="has_pairs")
 
     def _raise_maximum(self, maximum: RunningMaximum, logits: Tile) -> Value:
         """Brings the sums to the maximum that includes this tile, and gives each row's reference."""
@@ -138,12 +163,12 @@ class RowFolds:
         return references
 
     @contextmanager
-    def _unmasked(self, tile: KeyTile, term: Node) -> Iterator[Value]:
+    def _unmasked(self, tile: KeyTile, term: Node, paired: Collection[Node]) -> Iterator[Value]:
         """A loop over the places of a lane's results, in which the masks are taken to hold."""
         known = self.masks.known()
         given = {*known, *self.chain.first.folds}
         if {self.masks.rows.var, self.masks.keys.var}.intersection(walk([term], lambda node: node not in given)):
-            with self._items(tile, may_pass_end=True, is_masked=False) as (_, at, _):
+            with self._items(tile, may_pass_end=not paired, is_masked=False, paired=paired) as (_, at, _):
                 yield at
         else:
             with tile.first.every() as at, self.code.scope(known):
@@ -152,28 +177,34 @@ class RowFolds:
 
     @contextmanager
     def _items(
-        self, tile: KeyTile, may_pass_end: bool, is_masked: bool, reads: bool = True
+        self, tile: KeyTile, may_pass_end: bool, is_masked: bool, reads: bool = True, paired: Collection[Node] = ()
     ) -> Iterator[tuple[Value, Value, Value | None]]:
         """A loop over a lane's results of the first products: its row `r`, the item's place, and whether it has a key.
 
         Unless `is_masked`, the masks are taken to hold. If the block `reads` memory, its indices stay in range.
         """
         code, k, rows, keys = self.code, self.k, self.masks.rows, self.masks.keys
-        with (
-            tile.first.rows(tile.top) as (r, row),
-            tile.first.pairs(tile.start, "key") as (j, pair),
-            k.loop("e", 0, 2, unroll="full") as item,
-        ):
-            key, exists, at = k.add(pair, item), None, tile.first.at(r, j, item)
+        known = {} if is_masked else self.masks.known()
+        with tile.first.rows(tile.top) as (r, row), tile.first.pairs(tile.start, "key") as (j, pair):
             if reads and not rows.is_whole:
                 row = k.prim("min", row, k.prim("sub", code.index(rows.var.extent), 1))
-            if may_pass_end and not keys.is_whole:
-                exists = k.prim("lt", key, tile.stop)
-                key = k.prim("min", key, k.prim("sub", code.index(keys.var.extent), 1)) if reads else key
-            known = {} if is_masked else self.masks.known()
-            with code.scope({rows.var: row, keys.var: key, **known}):
-                tile.scores.define(at)
-                yield r, at, exists
+            with code.scope({rows.var: row, keys.var: pair}):
+                packs = {load: self._load_pair(load) for load in paired}
+            with k.loop("e", 0, 2, unroll="full") as item:
+                key, exists, at = k.add(pair, item), None, tile.first.at(r, j, item)
+                if may_pass_end and not keys.is_whole:
+                    exists = k.prim("lt", key, tile.stop)
+                    key = k.prim("min", key, k.prim("sub", code.index(keys.var.extent), 1)) if reads else key
+                loaded = {load: k.cast(k.load(pack, item), load.dtype.working) for load, pack in packs.items()}
+                with code.scope({rows.var: row, keys.var: key, **known, **loaded}):
+                    tile.scores.define(at)
+                    yield r, at, exists
+
+    def _load_pair(self, load: Node) -> Value:
+        code, (array, indices) = self.code, subscripts(load)
+        pair = self.k.local(load.dtype, 2, f"{name_of(code.host, load)}_pair")
+        self.k.do("load_pack", pair, 0, code.view(array).pointer, code.offset(array, indices), 2)
+        return pair
 
     def _across_row(self, folds: Folds, variables: list[Value]) -> None:
         for partner in self.total.warp.row_partners:

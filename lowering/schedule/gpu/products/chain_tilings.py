@@ -57,7 +57,8 @@ class ChainTilings(NamedTuple):
         are_fast = all(each.unit not in (PLAIN, SIMDGROUP) for each in (*self.chain.firsts, self.chain.second) if each)
         widest = WIDEST if are_fast and size <= 2 and not is_tall else _MOST_COLUMNS
         columns = min(-(-extent.attr // 32) * 32 if extent.op == "const" else max(depth, 64), widest)
-        for keys in ((64, 32) if are_fast else (32, 16))[: 2 - is_tall]:
+        is_crowded = is_tall and columns > 96 and not self.chain.is_score_plain  # a lane has few registers to spare
+        for keys in ((64, 32) if are_fast and not is_crowded else (32, 16))[: 2 - is_tall]:
             tiles = [rows * depth * size] * len(self.chain.lefts) + [keys * depth * size] * len(self.chain.rights)
             tiles += [keys * columns * self.chain.second.right.dtype.bytes] if self.chain.second else []
             if sum(tiles) <= shared_limit(target) and not any(each % (threads * VECTOR_BYTES) for each in tiles):
@@ -90,7 +91,8 @@ class ChainTilings(NamedTuple):
                 continue
             rows, columns = tall.constants["TILE_M"], tall.constants["TILE_N"]
             are_many = h.call("le", target.resident_blocks // 8, self.chain.matrices.tiles(rows, columns))
-            is_busy = h.every(h.call("lt", rows // 2, size(self.chain.matrices.row)), are_many)
+            is_long = h.call("lt", 2 * tall.constants["KEYS"], size(self.chain.key))
+            is_busy = h.every(h.call("lt", rows // 2, size(self.chain.matrices.row)), are_many, is_long)
             yield tiling._replace(suffix=f"{name}_short", when=h.every(fits, h.call("not", is_busy)))
             yield tall._replace(suffix=f"{name}_tall", when=fits)
         yield short[-1]._replace(suffix="_unaligned", constants={**short[-1].constants, "WIDTH": 1})

@@ -140,6 +140,15 @@ class Warp:
         self, unit: MatrixUnit, fragments: Value, at: Operand, source: Source, outer: Value, inner: Value, is_left: bool
     ) -> None:
         """Loads `unit.m` lines of the outer axis: one left fragment, or as many right ones as that makes."""
+        k = self.k
+        self._read(unit, fragments, at, source, outer, inner, is_left)
+        if source.stager.is_unrounded:
+            with k.loop("word", 0, 4, unroll="full") as word:
+                k.store(fragments, place := k.add(at, word), k.prim("tf32", k.load(fragments, place)))
+
+    def _read(
+        self, unit: MatrixUnit, fragments: Value, at: Operand, source: Source, outer: Value, inner: Value, is_left: bool
+    ) -> None:
         k, stager = self.k, source.stager
         if unit is SIMDGROUP:
             with k.loop("e", 0, 2, unroll="full") as e:

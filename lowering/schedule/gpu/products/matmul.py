@@ -95,13 +95,15 @@ class _Matmul:
 
     def _tilings(self, words: int, has_large: bool) -> Iterator[Tiling]:
         tiling, is_cuda = self.pipeline.tiling, self.host.target.name == "cuda"
-        wide, warps = 128 if words == 1 else 64, (2 if words <= 4 else 4, 2)
+        is_wide = words == 1 and (self._has_units or self.pipeline.is_copied)  # else a lane would run out of registers
+        wide, warps = 128 if is_wide else 64, (2 if words <= 4 else 4, 2)
         busy = h.product(self.matrices.tiles(128, wide), most_splits(self._sharing.length, 2 * self._sharing.shortest))
         is_brief = 0 if self._has_units else h.call("le", self._depths[0], 16)
         is_thin = h.call("le", h.call("min", self._rows, self._columns), 64)
         is_small = h.joined("or", h.call("lt", busy, 100), is_thin, is_brief)
         if not (tile := self.job.asked("tiled", self._allowed)):
-            yield tiling("_few_rows", h.call("le", self._rows, _FEW_ROWS), (16, 64), (1, 4), 128)
+            depth_bytes = 256 if is_cuda and self._has_units and not self.pipeline.is_copied else 128
+            yield tiling("_few_rows", h.call("le", self._rows, _FEW_ROWS), (16, 64), (1, 4), depth_bytes)
         elif tile < 64:
             yield tiling("_tiny", 1, (tile, tile), (tile // 16, tile // 16), 64)
         if tile != 128:

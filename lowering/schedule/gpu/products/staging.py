@@ -52,14 +52,14 @@ def route_of(
 ) -> tuple[type["Stager"], Node]:
     """How tiles of `factor` get to shared memory, and the axis along which their rows run there."""
     (value, dtype), width = factor, VECTOR_BYTES // factor.dtype.bytes
-    axes, load = (inner, outer), unwidened(unguarded(host.b, value)[1])
+    axes, (conditions, load) = (inner, outer), _as_copied(host, value, unit)
     for var in axes if host.target.name == "cuda" and is_stored(host, Factor(load, dtype)) else ():
-        if _when_copied(host, value, var, width) != 0:
+        if _when_copied(host, load, var, width, conditions) != 0:
             return _Copier, var
     needs = evaluated(host.placement, [value], host.has)
     loads = [x for x in _loads(host, value, outer, inner) if needs.get(x) is Need.ALWAYS or host.placement.safe(x)]
     for var in axes:
-        if any(_when_dense(host, each, var, width) != 0 or _is_packed(each, var, width) for each in loads):
+        if any(when_dense(host, each, var, width) != 0 or _is_packed(each, var, width) for each in loads):
             return _Converter, var
     return _Gatherer, inner
 
@@ -142,12 +142,16 @@ def _reach(host: PlanBuilder, load: Node, var: Node) -> Node:
     return array.shape[-1] if array in host.zero_filled and load.args[1] is var else var.extent
 
 
-def _when_copied(host: PlanBuilder, value: Node, var: Node, width: int) -> h.Expr:
-    conditions, load = unguarded(host.b, value)
-    load = unwidened(load)
+def _as_copied(host: PlanBuilder, value: Node, unit: MatrixUnit) -> tuple[list[Node], Node]:
+    """The conditions outside which a tile has zeros, and what it has inside. Lanes round fragments to tf32 later."""
+    conditions, inner = unguarded(host.b, value)
+    return conditions, unwidened(inner.args[0] if inner.op == "tf32" and unit is not PLAIN else inner)
+
+
+def _when_copied(host: PlanBuilder, load: Node, var: Node, width: int, conditions: Sequence[Node]) -> h.Expr:
     if conditions and any(node.fallible or is_load(host, node) for node in all_nodes(host, subscripts(load)[1])):
         return 0  # the offset is computed outside the conditions too
-    return _when_dense(host, load, var, width, conditions)
+    return when_dense(host, load, var, width, conditions)
 
 
 def _step(host: PlanBuilder, load: Node, var: Node) -> tuple[Node, int]:
@@ -158,7 +162,7 @@ def _step(host: PlanBuilder, load: Node, var: Node) -> tuple[Node, int]:
     return next((each for each in found if 0 < abs(each[1]) <= _NEAR), (var, 0))
 
 
-def _when_dense(host: PlanBuilder, load: Node, var: Node, width: int, uniform: Sequence[Node] = ()) -> h.Expr:
+def when_dense(host: PlanBuilder, load: Node, var: Node, width: int, uniform: Sequence[Node] = ()) -> h.Expr:
     """The sizes at which each run of `width` values of `var` reads one aligned run, and has one value of `uniform`."""
     step, stride = _step(host, load, var)
     if stride != 1:
@@ -182,6 +186,8 @@ class Stager(ABC):
     Past the end of the outer axis a tile repeats the last elements, and past the end of the sum it has zeros.
     """
 
+    is_unrounded = False  # whether the tile has floats that are yet to become tf32
+
     def __init__(
         self,
         code: ScalarCodegen,
@@ -194,7 +200,7 @@ class Stager(ABC):
         tiles: Value,
     ) -> None:
         """The rows of a tile run along `inner`, unless it is `transposed`."""
-        self.code, self.k, self.tiles = code, code.k, tiles
+        self.code, self.k, self.tiles, self._unit = code, code.k, tiles, unit
         self.value, self.dtype = factor.before_rounding(factor.dtype), factor.dtype
         self.outer, self.inner, self.transposed, self._threads = outer, inner, transposed, threads
         self.name, self.chunk = name_of(code.host, factor.value), VECTOR_BYTES // factor.dtype.bytes
@@ -278,10 +284,10 @@ class _Copier(Stager):
 
     def _prepare(self) -> None:
         host, var = self.code.host, self._along.var
-        self._conditions, load = unguarded(host.b, self.value)
-        self._array, self._at = subscripts(unwidened(load))
-        self._reach = _reach(host, unwidened(load), var)
-        self.k.aligned += h.conjuncts(_when_copied(host, self.value, var, self.chunk))
+        self._conditions, load = _as_copied(host, self.value, self._unit)
+        self._array, self._at = subscripts(load)
+        self._reach, self.is_unrounded = _reach(host, load, var), unguarded(host.b, self.value)[1].op == "tf32"
+        self.k.aligned += h.conjuncts(_when_copied(host, load, var, self.chunk, self._conditions))
         self.k.needs_alignment(host.where(self._array).buffer)
         self.code.index(self._reach)
 
@@ -334,7 +340,9 @@ class _Converter(Stager):
         ):
             results = k.local(self.dtype, width, f"{self.name}_run")
             shared = {load: k.load(words, k.prim("quotient", slot, width)) for load, words in self._shared.items()}
-            with strip.lanes(at[strip.var], self._packs, slot), code.scope(shared):
+            # This changes nothing, but tells the compiler where in a packed word each field is.
+            first = k.prim("bit_and", at[strip.var], k.prim("neg", width)) if shared else at[strip.var]
+            with strip.lanes(first, self._packs, slot), code.scope(shared):
                 k.store(results, strip.lane, k.cast(code.value(self.value), self.dtype.working))
             k.do("store_pack", results, 0, self.tiles, place, width)
             if inside := self._is_inside(corner, inner):  # a store that is seldom made beats a choice for each element

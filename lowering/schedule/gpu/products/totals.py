@@ -94,16 +94,18 @@ class Operands:
         self, staging: Staging, contraction: Contraction, rows: Side, columns: Side, depth: Side, stages: Operand = 1
     ) -> None:
         self.contraction, self.sides, self.depth = contraction, (rows, columns), depth.length
-        self._k, self._staging, self._stages = staging.k, staging, stages
+        self._k, self._staging, self._stages, self._is_whole = staging.k, staging, stages, depth.is_whole
         self.lefts, self.rights = (
             {factor: staging.add(factor, contraction.unit, side, depth, stages) for factor in factors}
             for factors, side in ((contraction.lefts, rows), (contraction.rights, columns))
         )
 
     def _stage(self, top: Value, left: Value, start: Value, stop: Value, stage: Value, finish: bool) -> None:
-        for stagers, outer in ((self.lefts, top), (self.rights, left)):
-            for each in stagers.values():
-                (each.commit if finish else each.fetch)(Corner(outer, start, stop), stage)
+        end = None if self._is_whole else stop
+        with self._staging.code.when(self._k.prim("lt", start, stop)):
+            for stagers, outer in ((self.lefts, top), (self.rights, left)):
+                for each in stagers.values():
+                    (each.commit if finish else each.fetch)(Corner(outer, start, end), stage)
         if self._staging.has_copies and not finish:
             self._k.do("commit_copies")
 
