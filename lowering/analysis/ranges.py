@@ -110,7 +110,7 @@ class Ranges:
         facts = []
         for extent in (self._most_rounds(var.extent) for var in node.free if var.op == "var"):
             facts += [extent - 1, *self._undivided(extent - 1)]
-            if len(extent.terms) == 1 and len(extent.atoms) > 1:
+            if len(extent.terms) == 1 and (len(extent.atoms) > 1 or 1 not in extent.terms.values()):
                 facts += [Polynomial.atom(atom) - 1 for atom in extent.atoms if self.interval(atom).low >= 0]
             for atom in extent.atoms if len(extent.terms) == 1 else ():
                 if atom.op == "quotient" and atom.args[1].op == "const" and self.interval(atom.args[0]).low >= 0:
