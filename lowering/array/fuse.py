@@ -170,6 +170,7 @@ class _Fuser(Rewriter):
         self._folded = Counter[Node]()  # how often each is folded as it is: the two folds may then merge
         self._shifted = Counter[Node]()  # how often each is read at a computed index
         self._shifted_axes = defaultdict[Node, set[int]](set)
+        self._interleaved = dict[Node, list[tuple[int, int]]]()  # pairs of axes that are read at `i // n` and `i % n`
         for node in walk(program.roots):
             if node.op == "index":
                 self._note_use(node)
@@ -185,6 +186,10 @@ class _Fuser(Rewriter):
             array, outer = subscripts(array.args[1])
             indices += outer
         self._read.add(array)
+        digits = {(each.op, each.args): axis for axis, each in enumerate(indices)}
+        phases = ((digits.get(("quotient", args)), axis) for (op, args), axis in digits.items() if op == "remainder")
+        if pairs := [(place, phase) for place, phase in phases if place is not None]:
+            self._interleaved[array] = pairs
         if at.op != "const" and not (at.op == "var" and at.extent is node.args[0].shape[0]):
             self._shifted[array] += 1
             self._shifted_axes[array].add(len(indices) - 1)
@@ -217,6 +222,8 @@ class _Fuser(Rewriter):
             return None
         variables, element = nest(array)
         nodes, axes = varying(element), self._shifted_axes[old]
+        if any(_has_phases(nodes, variables, *pair) for pair in self._interleaved.get(old, ())):
+            return "it is a matrix product only while its axes are apart"
         if min(axes) == len(variables) - 1:  # what all of a row shares is computed once, wherever the row is read
             nodes = [node for node in nodes if variables[-1] in node.free]
         if any(node.bound and node.op != "tabulate" for node in nodes) and (uses > 1 or old in self._gathered):
@@ -250,6 +257,15 @@ def varying(root: Node) -> list[Node]:
                 seen.add(arg)
                 found.append(arg)
     return found
+
+
+def _has_phases(element: Sequence[Node], variables: Sequence[Node], place: int, phase: int) -> bool:
+    """Whether a factor of a long sum differs along the axis `phase` but not along `place`, as the other does."""
+    sums = [node for node in element if node.op == "reduce" and node.attr == "add"]
+    if max(place, phase) >= len(variables) or all(map(is_short, sums)):
+        return False
+    terms = (fold.args[2] for fold in sums if fold.args[2].op == "mul" and variables[place] in fold.free)
+    return any(variables[phase] in x.free and variables[place] not in x.free for term in terms for x in term.args)
 
 
 def _passes(array: Node) -> int:

@@ -169,6 +169,44 @@ def _conv(
     return carry(ctx, factors(ctx, [x, weight]), build, "the input and the weight")
 
 
+class _Phases(NamedTuple):
+    """An axis of a transposed convolution's result, as `count` phases that take turns. Each meets only its own taps."""
+
+    window: SlidingWindow
+    count: int
+
+    @property
+    def _shift(self) -> int:
+        return self.window.before.offset % self.count
+
+    def places(self, b: Builder, length: Node) -> Node:
+        """How many each phase has."""
+        return divided(b, Polynomial.of(length) + self._shift + self.count - 1, self.count)
+
+    def taps(self, b: Builder) -> Node:
+        return divided(b, Polynomial.of(self.window.taps) + self.count - 1, self.count)
+
+    def find(self, b: Builder, at: Node) -> tuple[Node, Node]:
+        """The phase of that element of the result, and its place there."""
+        if self.count == 1:
+            return b.zero, at
+        shifted, count = (Polynomial.atom(at) + self._shift).build(b), b.const(self.count)
+        return b.prim("remainder", shifted, count), b.prim("quotient", shifted, count)
+
+    def meeting(self, b: Builder, place: Node, phase: Node, turn: Node) -> tuple[Node, Node, list[Node]]:
+        """The index in the input and the tap that meet in that turn of the sum, and the conditions that they do."""
+        window, stride = self.window, b.const(self.window.stride // self.count)
+        spread = Polynomial.atom(place) + window.before.offset // self.count - Polynomial.atom(turn) * window.dilation
+        index = spread.build(b) if stride is b.one else b.prim("floordiv", spread.build(b), stride)
+        tests = [b.prim("le", b.zero, index), b.prim("lt", index, window.length)]
+        tests += [] if stride is b.one else [b.prim("eq", b.prim("mod", spread.build(b), stride), b.zero)]
+        tap = (Polynomial.atom(turn) * self.count + Polynomial.of(phase)).build(b)
+        if self.count == 1 or (window.taps.op == "const" and window.taps.attr % self.count == 0):
+            return index, tap, tests
+        last = (Polynomial.of(window.taps) - 1).build(b)
+        return index, b.prim("min", tap, last), [*tests, b.prim("le", tap, last)]
+
+
 @operator(
     "folds",
     "conv_transpose x weight stride=1 padding=0 output_padding=0 groups=1 dilation=1",
@@ -196,19 +234,26 @@ def _conv_transpose(
     def build(ctx: BuildContext, nodes: list[Node]) -> Node:
         (x, weight), (inputs, each) = nodes, nodes[1].shape[:2]
         channels, uses = agree(ctx, [given.channels, inputs], "the channels", nodes), [*nodes, given.groups]
-        outer = loop_vars(b, (*given.batch, normal(b, b.prim("mul", each, given.groups)), *sizes), uses)
-        channel, *taps = inner = loop_vars(b, (given.in_each_group(ctx, channels), *given.taps), [*uses, *outer])
-        *batch, result = outer[: -len(taps)]
-        source, indices, tests = given.source(b, result, each, channel), [], []
-        for window, place, tap in zip(windows, outer[-len(taps) :], taps):
-            spread = (Polynomial.atom(place) + window.before - Polynomial.atom(tap) * window.dilation).build(b)
-            stride = b.const(window.stride)
-            indices.append(spread if stride is b.one else b.prim("floordiv", spread, stride))
-            tests += [b.prim("le", b.zero, indices[-1]), b.prim("lt", indices[-1], window.length)]
-            tests += [] if stride is b.one else [b.prim("eq", b.prim("mod", spread, stride), b.zero)]
+        count, leading = len(windows), (*given.batch, normal(b, b.prim("mul", each, given.groups)))
+        axes = [_Phases(window, window.stride if window.dilation == 1 else 1) for window in windows]
+        shape = *leading, *(b.const(axis.count) for axis in axes if axis.count > 1)
+        outer = loop_vars(b, (*shape, *(axis.places(b, size) for axis, size in zip(axes, sizes))), uses)
+        lengths = given.in_each_group(ctx, channels), *(axis.taps(b) for axis in axes)
+        channel, *rounds = inner = loop_vars(b, lengths, [*uses, *outer])
+        (*batch, result), phases = outer[: len(leading)], iter(outer[len(leading) :])
+        source, indices, taps, tests = given.source(b, result, each, channel), [], [], []
+        for axis, place, turn in zip(axes, outer[-count:], rounds):
+            index, tap, holds = axis.meeting(b, place, next(phases) if axis.count > 1 else b.zero, turn)
+            indices.append(index), taps.append(tap), tests.extend(holds)
         element = b.choose(ctx.all(*tests), read(b, x, [*batch, source, *indices]), b.const(0, x.dtype))
         own = result if given.groups is b.one else b.prim("remainder", result, each)
-        return b.tabulate(outer, _weighted(ctx, inner, element, read(b, weight, [source, own, *taps])))
+        in_phases = b.tabulate(outer, _weighted(ctx, inner, element, read(b, weight, [source, own, *taps])))
+        if len(shape) == len(leading):
+            return in_phases
+        outer = loop_vars(b, (*leading, *sizes), [in_phases])
+        found = [axis.find(b, place) for axis, place in zip(axes, outer[-count:])]
+        at = *(phase for axis, (phase, _) in zip(axes, found) if axis.count > 1), *(place for _, place in found)
+        return b.tabulate(outer, read(b, in_phases, [*outer[:-count], *at]))
 
     return carry(ctx, factors(ctx, [x, weight]), build, "the input and the weight")
 
