@@ -97,5 +97,6 @@ PRODUCTS = [
     row("volume_conv", "conv(x, f, padding=1)", aim(300, 2, 2, 96**3, 32, 64, 27), dict(b=2, c=32, d=96, h=96, w=96, o=64), x="bf16[b, c, d, h, w]", f="bf16[o, c, 3, 3, 3]"),
     row("upsampling_conv", "conv_transpose(x, f, stride=2, padding=1)", aim(300, 2, 32, 64, 64, 256, 128, 16), dict(b=32, c=256, h=64, w=64, o=128), x=NCHW, f="f16[c, o, 4, 4]"),
     row("strided_pixels", "conv(x.transpose(0, 3, 1, 2), f.transpose(0, 3, 1, 2), stride=2, padding=2).transpose(0, 2, 3, 1)", aim(300, 2, 64, 38, 38, 96, 192, 25), dict(b=64, h=75, w=75, c=96, o=192), x="f16[b, h, w, c]", f="f16[o, 5, 5, c]"),
+    row("conv_gradient", "conv_transpose(x, f, stride=2, padding=1, output_padding=1)", aim(300, 2, 64, 28, 28, 256, 128, 9), dict(b=64, c=256, h=28, w=28, o=128), x=NCHW, f="f16[c, o, 3, 3]"),
     row("float_conv", "conv(x, f, padding=1)", aim(45, 2, 64, 56, 56, 128, 128, 9), dict(b=64, c=128, h=56, w=56, o=128), x="f32[b, c, h, w]", f="f32[o, c, 3, 3]"),
 ]  # fmt: skip

@@ -60,14 +60,14 @@ class _Grouper(Renamer):
 
 
 def _group_of(array: Node) -> Node | None:
-    """The `var // size` of a map's variable, if that is all that one factor of a long sum has of it, and needs."""
+    """The `var // size` of a map's variable, if that is all that one factor of a long sum has of it."""
     if array.op != "tabulate" or array.free or not array.depth:
         return None
     variables, element = nest(array)
     nests = (_levels(node) for node in walk([element], _varies) if node.op == "reduce" and node.attr == "add")
     terms = (levels[-1].args[2] for levels in nests if levels[-1].args[2].op == "mul" and _is_long(levels))
     for shared, other in (pair for term in terms for pair in (term.args, term.args[::-1])):
-        for var in (var for var in variables if var in other.free and other.free < shared.free):
+        for var in (var for var in variables if var in other.free & shared.free):
             uses = [node for node in walk([shared], _varies) if var in node.args]
             if len(uses) == 1 and uses[0].op == "quotient" and not uses[0].args[1].free:
                 return uses[0]
@@ -257,11 +257,16 @@ def is_window(load: Node) -> bool:
 
 
 def _slides(index: Node) -> bool:
-    """Whether two variables move `index` by little."""
+    """Whether two variables move `index` by little, or so that their reaches overlap."""
     while index.op in ("shr", "quotient", "min", "max"):
         index = index.args[0]
-    steps = (n for atoms, n in Polynomial.of(index).terms.items() if len(atoms) == 1 and atoms[0].free)
-    return sum(abs(step) <= _WIDEST_STRIDE for step in steps) > 1
+    terms = Polynomial.of(index).terms.items()
+    moves = [(abs(step), atoms[0]) for atoms, step in terms if len(atoms) == 1 and atoms[0].free]
+    if len(moves) < 2:
+        return False
+    (short, var), (long, other) = sorted(moves, key=lambda move: move[0])[:2]
+    is_within = var.op != "var" or other.op != "var" or (var.extent.op == "const" and short * var.extent.attr <= long)
+    return long <= _WIDEST_STRIDE or not is_within
 
 
 def store_operands(program: Program, log: Log) -> Program:

@@ -31,7 +31,7 @@ _CHAINED = Rule(
 )
 DEEPEST, WIDEST = 256, 256  # past these, storing the middle costs less than keeping or repeating it
 MOST_FIRSTS = 2
-_MOST_ROW_FOLDS = 6
+_MOST_ROW_FOLDS, _MOST_HEADS = 6, 64
 
 
 class Chain(NamedTuple):
@@ -149,7 +149,7 @@ def _inner_loops(host: PlanBuilder, folds: Sequence[Node]) -> list[Node]:
     return sorted((node for node in inside if is_loop(node) or needs_memory(node)), key=hash)
 
 
-def _groups(nest: Nest, folds: Sequence[Node]) -> tuple[set[Node], set[Node]]:
+def _groups(nest: Nest, folds: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     """The variables of the rows and those of the columns."""
     rows, columns = set(nest.variables), set[Node]()
     for fold in folds:
@@ -162,7 +162,10 @@ def _groups(nest: Nest, folds: Sequence[Node]) -> tuple[set[Node], set[Node]]:
             value, weight = sorted(fold.args[2].args, key=lambda factor: factor.depth)
             if own := value.free.intersection(nest.variables) - weight.free:
                 rows, columns = rows - value.free, columns | own
-    return rows, columns
+    down = [var for var in nest.variables if var in rows]
+    if columns and nest.host.target.gpu:  # heads that share keys go side by side, so a tile's rows are alike to a mask
+        down.sort(key=lambda var: var.extent.op == "const" and var.extent.attr <= _MOST_HEADS)
+    return down, [var for var in nest.variables if var in columns]
 
 
 def _first_products(matrices: Matrices, folds: Sequence[Node], key: Node) -> Contraction | None:

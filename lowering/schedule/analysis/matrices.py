@@ -1,6 +1,6 @@
 """A job's arrays as a batch of matrices, whatever their axes: each group of axes becomes one variable."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ikun.lowering.analysis.narrow_values import Factor, in_floats, narrowed
@@ -86,12 +86,11 @@ class Matrices(NamedTuple):
     has_rows_in_memory: bool  # whether the arrays' last axis is the last of those of `column`
 
     @classmethod
-    def of(cls, nest: Nest, rows: Collection[Node], columns: Collection[Node]) -> "Matrices":
-        """The variables that are in neither group count the batch."""
+    def of(cls, nest: Nest, rows: Sequence[Node], columns: Sequence[Node]) -> "Matrices":
+        """The variables that are in neither group count the batch. In each group, the last changes fastest."""
         b, flat, at = nest.host.b, [], dict[Node, Node]()
         extents = dict(zip(nest.variables, nest.shape))
-        for group in ({*nest.variables} - {*rows, *columns}, rows, columns):
-            variables = [var for var in nest.variables if var in group]
+        for variables in ([var for var in nest.variables if var not in (*rows, *columns)], rows, columns):
             extents |= {var: _whole(b, var.extent) for var in variables if len(variables) > 1}
             flat.append(b.var(volume(b, [extents[var] for var in variables])))
             at |= zip(variables, unflatten(b, flat[-1], [extents[var] for var in variables]))

@@ -14,7 +14,7 @@ TYPES |= {"e": "f8e4m3[m, k]", "g": "f8e5m2[n, k]", "c": "bf16[k, m]", "d": "bf1
 SIDES = {"m": 72, "k": 48, "n": 80}, {"m": 3, "k": 1040, "n": 32}, {"m": 35, "k": 19, "n": 21}
 BYTE_SIDES = {"m": 80, "k": 75, "n": 144}, *SIDES
 LENGTHS = {"b": 2, "s": 70, "t": 135}, {"b": 1, "s": 2, "t": 600}
-EVEN_KEYS = {"b": 2, "s": 70, "t": 134}
+EVEN_KEYS = {"b": 2, "s": 70, "t": 132}
 SCORES = "z = f32(q) @ f32(k).mT * 0.2\ni = iota(s)[:, None]\nj = iota(t)\n"
 
 
@@ -95,8 +95,10 @@ VARIANTS = {
     "three channels": product("conv(tf32(x * 2), tf32(f), padding=2)", PICTURES, PACKED,
                               x="f32[b, 3, w]", f="f32[o, 3, 5]"),
     "byte conv": product("conv(i32(x), i32(f), padding=1)", PICTURES, PACKED, x="u8[b, c, h, w]", f="i8[o, c, 3, 3]"),
-    "transposed conv": product("conv_transpose(x, f, stride=2, padding=1)", PICTURES, PACKED,
+    "transposed conv": product("conv_transpose(x, f, stride=2, padding=1)", PICTURES, [*PACKED, ""],
                                x="f16[b, c, h, w]", f="f16[c, o, 4, 4]"),
+    "uneven phases": product("relu(conv_transpose(x, f, stride=(2, 3), padding=(1, 4), output_padding=1))", PICTURES,
+                             [*PACKED, ""], x="f16[b, c, h, w]", f="f16[c, o, 3, 5]"),
     "grouped conv": product("relu(conv(x, f, padding=1, groups=2))", PICTURES, PACKED,
                             x="f16[b, 32, h, w]", f="f16[24, 16, 3, 3]"),
     "any groups": product("conv(x, f, groups=2)", PICTURES, [*PACKED, ""], x="f16[b, 2 * c, w]", f="f16[2 * o, c, 3]"),

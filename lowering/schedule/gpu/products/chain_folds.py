@@ -21,7 +21,7 @@ from ikun.lowering.schedule.gpu.products.staging import is_stored, unconverted, 
 from ikun.lowering.schedule.gpu.products.totals import Totals
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts, walk
-from ikun.model.ir.scalars import F32
+from ikun.model.ir.scalars import F32, Scalar
 
 _SMOOTH = {"add", "sub", "mul", "mul_add", "truediv", "neg", "tanh", "cast", "if", "select"}
 
@@ -131,7 +131,7 @@ class RowFolds:
         host, (batch, row, _), key = self.code.host, self.chain.matrices.variables, self.chain.key
         nodes = walk([term], lambda node: key in node.free and node not in self.chain.first.folds)
         loads = (x for x in nodes if is_stored(host, Factor(x, x.dtype)) and x.free - {batch} == {row, key})
-        return {load: when for load in loads if (when := when_dense(host, load, key, 2)) != 0}
+        return {load: when for load in loads if (when := when_dense(host, load, key, _per_word(load))) != 0}
 
     def _has_pairs(self, tile: KeyTile, loads: Mapping[Node, h.Expr]) -> Value:
         k, keys = self.k, self.masks.keys
@@ -188,23 +188,32 @@ class RowFolds:
         with tile.first.rows(tile.top) as (r, row), tile.first.pairs(tile.start, "key") as (j, pair):
             if reads and not rows.is_whole:
                 row = k.prim("min", row, k.prim("sub", code.index(rows.var.extent), 1))
-            with code.scope({rows.var: row, keys.var: pair}):
-                packs = {load: self._load_pair(load) for load in paired}
+            with code.scope({rows.var: row}):
+                packs = {load: self._load_pair(load, pair) for load in paired}
             with k.loop("e", 0, 2, unroll="full") as item:
                 key, exists, at = k.add(pair, item), None, tile.first.at(r, j, item)
                 if may_pass_end and not keys.is_whole:
                     exists = k.prim("lt", key, tile.stop)
                     key = k.prim("min", key, k.prim("sub", code.index(keys.var.extent), 1)) if reads else key
-                loaded = {load: k.cast(k.load(pack, item), load.dtype.working) for load, pack in packs.items()}
+                loaded = {load: self._of_pair(pack, item, load.dtype) for load, pack in packs.items()}
                 with code.scope({rows.var: row, keys.var: key, **known, **loaded}):
                     tile.scores.define(at)
                     yield r, at, exists
 
-    def _load_pair(self, load: Node) -> Value:
-        code, (array, indices) = self.code, subscripts(load)
-        pair = self.k.local(load.dtype, 2, f"{name_of(code.host, load)}_pair")
-        self.k.do("load_pack", pair, 0, code.view(array).pointer, code.offset(array, indices), 2)
+    def _load_pair(self, load: Node, key: Value) -> Value:
+        """Two lanes read the same word of single bytes."""
+        code, k, (array, indices), count = self.code, self.k, subscripts(load), _per_word(load)
+        pair = k.local(load.dtype, count, f"{name_of(code.host, load)}_pair")
+        with code.scope({self.chain.key: key if count == 2 else k.prim("bit_and", key, -count)}):
+            k.do("load_pack", pair, 0, code.view(array).pointer, code.offset(array, indices), count)
         return pair
+
+    def _of_pair(self, pair: Value, item: Value, dtype: Scalar) -> Value:
+        k, value = self.k, self.k.cast(self.k.load(pair, item), dtype.working)
+        if dtype.bytes > 1:
+            return value
+        is_second = k.prim("ne", k.prim("bit_and", self.total.warp.column, 2), 0, name="has_second_pair")
+        return k.prim("select", is_second, k.cast(k.load(pair, k.add(item, 2)), dtype.working), value)
 
     def _across_row(self, folds: Folds, variables: list[Value]) -> None:
         for partner in self.total.warp.row_partners:
@@ -238,6 +247,10 @@ def join_parts(chain: Chain, joiner: Joiner) -> None:
         each.define(each.load(total))
     if chain.second:
         chain.second.define(code, k.load(product))
+
+
+def _per_word(load: Node) -> int:
+    return max(4 // load.dtype.bytes, 2)
 
 
 def _scalings(maximum: RunningMaximum) -> list[Node]:

@@ -63,16 +63,16 @@ def products(nest: Nest) -> list[Candidate] | str:
     return [_Matmul(matrices, pipeline, padding).candidate()]
 
 
-def _rows_and_columns(nest: Nest, fold: Node) -> list[frozenset[Node]] | None:
+def _rows_and_columns(nest: Nest, fold: Node) -> list[list[Node]] | None:
     """The variables that only the one side's operands have, and those that only the other's have."""
     if is_matrix_product(fold):
         sides: Sequence[Sequence[Node]] = [[factor] for factor in fold.args[2].args]
     else:
         tried = (operands_in(nest.host, terms_of(fold), fold.args[0], v, nest.column) for v in nest.variables[-2::-1])
         sides = next((operands[1:] for operands in tried if operands), [[], []])
-    first, second = (frozenset(v for v in nest.variables if any(v in part.free for part in side)) for side in sides)
-    owns = first - second, second - first
-    return sorted(owns, key=lambda own: max(map(nest.variables.index, own))) if all(owns) else None
+    first, second = ([v for v in nest.variables if any(v in part.free for part in side)] for side in sides)
+    owns = [v for v in first if v not in second], [v for v in second if v not in first]
+    return sorted(owns, key=lambda own: nest.variables.index(own[-1])) if all(owns) else None
 
 
 class _Matmul:
