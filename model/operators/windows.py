@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import chain
 from typing import NamedTuple
 
 from ikun.model.ir.builder import Builder, Shape
@@ -170,38 +171,38 @@ def _conv(
 
 
 class _Phases(NamedTuple):
-    """An axis of a transposed convolution's result, as `count` phases that take turns. Each meets only its own taps."""
+    """An axis of a transposed convolution's result, as phases that take turns. Each meets only its own taps."""
 
     window: SlidingWindow
-    count: int
+    period: int
 
     @property
     def _shift(self) -> int:
-        return self.window.before.offset % self.count
+        return self.window.before.offset % self.period
 
     def places(self, b: Builder, length: Node) -> Node:
         """How many each phase has."""
-        return divided(b, Polynomial.of(length) + self._shift + self.count - 1, self.count)
+        return divided(b, Polynomial.of(length) + self._shift + self.period - 1, self.period)
 
     def taps(self, b: Builder) -> Node:
-        return divided(b, Polynomial.of(self.window.taps) + self.count - 1, self.count)
+        return divided(b, Polynomial.of(self.window.taps) + self.period - 1, self.period)
 
     def find(self, b: Builder, at: Node) -> tuple[Node, Node]:
         """The phase of that element of the result, and its place there."""
-        if self.count == 1:
+        if self.period == 1:
             return b.zero, at
-        shifted, count = (Polynomial.atom(at) + self._shift).build(b), b.const(self.count)
+        shifted, count = (Polynomial.atom(at) + self._shift).build(b), b.const(self.period)
         return b.prim("remainder", shifted, count), b.prim("quotient", shifted, count)
 
     def meeting(self, b: Builder, place: Node, phase: Node, turn: Node) -> tuple[Node, Node, list[Node]]:
         """The index in the input and the tap that meet in that turn of the sum, and the conditions that they do."""
-        window, stride = self.window, b.const(self.window.stride // self.count)
-        spread = Polynomial.atom(place) + window.before.offset // self.count - Polynomial.atom(turn) * window.dilation
+        window, stride = self.window, b.const(self.window.stride // self.period)
+        spread = Polynomial.atom(place) + window.before.offset // self.period - Polynomial.atom(turn) * window.dilation
         index = spread.build(b) if stride is b.one else b.prim("floordiv", spread.build(b), stride)
         tests = [b.prim("le", b.zero, index), b.prim("lt", index, window.length)]
         tests += [] if stride is b.one else [b.prim("eq", b.prim("mod", spread.build(b), stride), b.zero)]
-        tap = (Polynomial.atom(turn) * self.count + Polynomial.of(phase)).build(b)
-        if self.count == 1 or (window.taps.op == "const" and window.taps.attr % self.count == 0):
+        tap = (Polynomial.atom(turn) * self.period + Polynomial.of(phase)).build(b)
+        if self.period == 1 or (window.taps.op == "const" and window.taps.attr % self.period == 0):
             return index, tap, tests
         last = (Polynomial.of(window.taps) - 1).build(b)
         return index, b.prim("min", tap, last), [*tests, b.prim("le", tap, last)]
@@ -236,23 +237,24 @@ def _conv_transpose(
         channels, uses = agree(ctx, [given.channels, inputs], "the channels", nodes), [*nodes, given.groups]
         count, leading = len(windows), (*given.batch, normal(b, b.prim("mul", each, given.groups)))
         axes = [_Phases(window, window.stride if window.dilation == 1 else 1) for window in windows]
-        shape = *leading, *(b.const(axis.count) for axis in axes if axis.count > 1)
+        shape = *leading, *(b.const(axis.period) for axis in axes if axis.period > 1)
         outer = loop_vars(b, (*shape, *(axis.places(b, size) for axis, size in zip(axes, sizes))), uses)
         lengths = given.in_each_group(ctx, channels), *(axis.taps(b) for axis in axes)
         channel, *rounds = inner = loop_vars(b, lengths, [*uses, *outer])
         (*batch, result), phases = outer[: len(leading)], iter(outer[len(leading) :])
-        source, indices, taps, tests = given.source(b, result, each, channel), [], [], []
-        for axis, place, turn in zip(axes, outer[-count:], rounds):
-            index, tap, holds = axis.meeting(b, place, next(phases) if axis.count > 1 else b.zero, turn)
-            indices.append(index), taps.append(tap), tests.extend(holds)
-        element = b.choose(ctx.all(*tests), read(b, x, [*batch, source, *indices]), b.const(0, x.dtype))
+        meetings = (
+            axis.meeting(b, place, next(phases) if axis.period > 1 else b.zero, turn)
+            for axis, place, turn in zip(axes, outer[-count:], rounds)
+        )
+        source, (indices, taps, tests) = given.source(b, result, each, channel), zip(*meetings)
+        element = b.choose(ctx.all(*chain(*tests)), read(b, x, [*batch, source, *indices]), b.const(0, x.dtype))
         own = result if given.groups is b.one else b.prim("remainder", result, each)
         in_phases = b.tabulate(outer, _weighted(ctx, inner, element, read(b, weight, [source, own, *taps])))
         if len(shape) == len(leading):
             return in_phases
         outer = loop_vars(b, (*leading, *sizes), [in_phases])
         found = [axis.find(b, place) for axis, place in zip(axes, outer[-count:])]
-        at = *(phase for axis, (phase, _) in zip(axes, found) if axis.count > 1), *(place for _, place in found)
+        at = *(phase for axis, (phase, _) in zip(axes, found) if axis.period > 1), *(place for _, place in found)
         return b.tabulate(outer, read(b, in_phases, [*outer[:-count], *at]))
 
     return carry(ctx, factors(ctx, [x, weight]), build, "the input and the weight")
