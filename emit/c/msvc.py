@@ -9,6 +9,8 @@ _TESTS = ("isnan", "isinf", "isfinite", "signbit")
 _SPECIAL = {  # the header, the macro's parameters and its text
     "__builtin_inff": ("math.h", "()", "HUGE_VALF"),
     "__builtin_memcpy": ("cstring", "", "std::memcpy"),
+    "__builtin_nontemporal_store": ("cstring", "(x, at)", "(*(at) = (x))"),
+    "__builtin_prefetch": ("cstring", "(at)", "void(at)"),
     "__builtin_popcount": ("bitset", "(x)", "int(std::bitset<32>(x).count())"),
     "__builtin_popcountll": ("bitset", "(x)", "int(std::bitset<64>(x).count())"),
     **{f"__builtin_{name}": ("cmath", "", f"std::{name}") for name in _TESTS},

@@ -18,7 +18,7 @@ from ikun.lowering.kernel.ir import INDEX, SMALL, Op
 from ikun.lowering.kernel.ops import GEOMETRY, SHUFFLES
 from ikun.lowering.plan import Record
 from ikun.model.ir.node import COMPARISONS, PRIMITIVES, SUMMED
-from ikun.model.ir.scalars import BOOL, F32, I32, U32, Scalar
+from ikun.model.ir.scalars import BOOL, F32, I32, U8, U32, Scalar
 
 # How much of a line an operator is likely to need beside its operands. Conditions break well over lines.
 _BESIDE = {"and": -30, "or": -30} | dict.fromkeys(["add", "sub", "mul", "truediv", "select", "cast"], 30)
@@ -238,6 +238,17 @@ def _pack(body: Body, op: Op) -> None:
     body.add(Evaluate(cargo.origins, body.accesses.pack(op, args)))
 
 
+def _starts_line(body: Body, op: Op) -> None:
+    (pointer,), cargo = body.take(op)
+    body.define(op, Term(tree.Call(op.name, (pointer.expr,)), BOOL), cargo)
+
+
+def _prefetch(body: Body, op: Op) -> None:
+    (pointer, offset, width), cargo = body.take(op)
+    function = body.accesses.of_width(op.name, U8, width)
+    body.add(Evaluate(cargo.origins, tree.Call(function, (body.accesses.address(pointer, offset),))))
+
+
 def _convert_pack(body: Body, op: Op) -> None:
     (*arrays, width), cargo = body.take(op)
     body.settle(op)
@@ -282,7 +293,7 @@ HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(SHUFFLES, _shuffle),
     **dict.fromkeys(["fold_lanes", "fold_block"], _fold),
     **dict.fromkeys(["vote", "ballot", "active_mask"], _vote),
-    **dict.fromkeys(["load_pack", "store_pack"], _pack),
+    **dict.fromkeys(["load_pack", "store_pack", "store_streaming"], _pack),
     **dict.fromkeys(["atomic", "atomic_load", "atomic_store"], _atomic),
     "const": _const,
     "constant": _constant,
@@ -295,6 +306,8 @@ HANDLERS: dict[str, Handler] = {
     "view": _view,
     "load": _load,
     "store": _store,
+    "starts_line": _starts_line,
+    "prefetch": _prefetch,
     "convert_pack": _convert_pack,
     "divide_by": _divide_by,
     "unpack_field": _unpack_field,

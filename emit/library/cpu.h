@@ -104,6 +104,28 @@ $inline void load_pack(T* to, const T* from) { __builtin_memcpy(to, from, N * si
 template <int N, typename T>
 $inline void store_pack(T* to, const T* from) { __builtin_memcpy(to, from, N * sizeof(T)); }
 
+//: starts_line mention
+$inline bool starts_line(const void* address) { return u64(address) % 64 == 0; }
+//: store_streaming u8 u32
+// Whole cache lines go straight to memory, and what they replace is never read.
+template <int N, typename T>
+$inline void store_streaming(T* to, const T* from) {
+#ifdef __clang__
+    for (int at = 0; at < int(N * sizeof(T) / 64); ++at) {
+        char __attribute__((vector_size(64))) line;
+        __builtin_memcpy(&line, (const char*)from + at * 64, 64);
+        __builtin_nontemporal_store(line, (decltype(line)*)to + at);
+    }
+#else
+    for (int i = 0; i < N; ++i) to[i] = from[i];
+#endif
+}
+//: prefetch u8
+template <int N, typename T>
+$inline void prefetch(const T* from) {
+    for (u64 at = 0; at < N * sizeof(T); at += 64) __builtin_prefetch((const char*)from + at);
+}
+
 //: udot u8
 // Adds the dot product of N bytes to `total`.
 template <int N>

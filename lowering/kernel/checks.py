@@ -144,6 +144,15 @@ def pack(op: Op) -> bool:
     return alike and width.type is SMALL and _offsets(at, offset, *count)
 
 
+def starts_line(op: Op) -> bool:
+    return _element(op.operands[0], "device") is not None and _gives(op, BOOL)
+
+
+def prefetch(op: Op) -> bool:
+    pointer, offset, width = op.operands
+    return _element(pointer, "device") is not None and _offsets(offset) and width.type is SMALL
+
+
 def conversion_of_pack(op: Op) -> bool:
     elements = {_element(array, "local") for array in op.operands[:2]}
     return elements in ({F32, F8E4M3}, {F32, F8E5M2}) and op.operands[2].type is SMALL

@@ -112,6 +112,23 @@ OPS: dict[str, Definition] = {
         reads=(0,),
         writes=(2,),
     ),
+    "store_streaming": Definition(
+        "array at pointer offset width",
+        "Writes whole, aligned cache lines from a local array, past the cache. A fence must follow.",
+        checks.pack,
+        results=0,
+        reads=(0,),
+        writes=(2,),
+    ),
+    "starts_line": Definition("pointer", "Whether it is aligned to a cache line.", checks.starts_line),
+    "prefetch": Definition(
+        "pointer offset width",
+        "Starts to bring those elements into the cache. They need not exist.",
+        checks.prefetch,
+        results=0,
+        reads=(0,),
+        side_effects=True,
+    ),
     "convert_pack": Definition(
         "to from width",
         "Casts all of one local array into another, between `f32` and an 8-bit float.",

@@ -11,6 +11,8 @@ _STATIC_OPERAND = {
     "local": 0,
     "load_pack": 4,
     "store_pack": 4,
+    "store_streaming": 4,
+    "prefetch": 2,
     "udot": 4,
     "copy_async": 4,
     "await_copies": 0,

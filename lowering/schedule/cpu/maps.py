@@ -14,8 +14,9 @@ from ikun.lowering.schedule.cpu.interchange import interchanged
 from ikun.lowering.schedule.cpu.panels import packed
 from ikun.lowering.schedule.cpu.products import product
 from ikun.lowering.schedule.cpu.rows import rows
+from ikun.lowering.schedule.cpu.streaming import Stores
 from ikun.lowering.schedule.cpu.task import Task
-from ikun.lowering.schedule.cpu.vector_loops import TILES
+from ikun.lowering.schedule.cpu.vector_loops import TILES, Sweep
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, nest
@@ -47,14 +48,20 @@ def _plain(grid: Grid) -> None:
     start, stop = code.run(code.length(var))
     is_innermost = not any(map(is_long_fold, grid.nodes))  # a hint is for that loop
     tile, pragma = (job.hint("tiled", TILES), code.pragma()) if is_innermost else (None, None)
-    each = partial(code.each, roots=elements, pragma=pragma, tile=tile)
-    if is_flat:
-        each(var, start, stop, body=lambda _, nodes: grid.store(code, nodes, indices), name="i")
-    else:
+    counted, indices = (var, indices) if is_flat else (grid.column, grid.variables)
+    stores = Stores(grid, code, counted, indices)
+
+    def write(sweep: Sweep | None) -> None:
+        each = partial(code.each, counted, roots=elements, body=stores.store, pragma=pragma, tile=tile, sweep=sweep)
+        if is_flat:
+            each(start, stop, name="i")
+            return
         with code.by_rows(start, stop, grid.column) as (row, first, last), grid.tile_at(code, row, {}, grid.column):
-            along = partial(each, grid.column, first, last, body=lambda _, nodes: grid.store(code, nodes))
+            along = partial(each, first, last)
             test, simpler = _inner_rows(grid)
             code.either(code.value(test) if test else None, partial(along, roots=simpler), along)
+
+    stores.by_size(write)
     comment = f"Computes {job.targets}: each task takes a run of elements{'' if is_flat else ', row by row'}."
     code.launch(comment, h.call("min", grid.tasks, host.count(grid.shape)))
 

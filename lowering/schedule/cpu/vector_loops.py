@@ -20,6 +20,10 @@ from ikun.model.ir.scalars import BOOL, F64, I32, I64, U32
 
 Body = Callable[[Value, Sequence[Node]], None]
 """Writes one round of a loop, given its counter and what stands for the loop's roots there."""
+Run = Callable[[Operand, Operand, Sequence[Node]], None]
+"""Writes the loop between two counters, for those roots."""
+Sweep = Callable[[Run, Operand, Operand, Sequence[Node]], tuple[Value, Value]]
+"""Writes most of such a loop in a way of its own. Gives the counters between which it has done so."""
 
 WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 _INTERLEAVED = (1, 2, 4, 8, 16)  # the factors by which Clang unrolls a loop of vectors
@@ -115,6 +119,7 @@ class VectorLoops(ThreadCodegen):
         known: Collection[Node] = (),
         pragma: Unroll = None,
         tile: int | None = None,
+        sweep: Sweep | None = None,
     ) -> None:
         """Runs `body` for each counter from `start` to `stop`, in any order, with `var` at `base` plus the counter.
 
@@ -133,25 +138,31 @@ class VectorLoops(ThreadCodegen):
             with k.loop(name, first, last, unroll="scalar" if is_thin else pragma) as counter:
                 round_at(counter, nodes)
 
+        def edges(low: Value, high: Value, inner: Interior | None) -> None:
+            k.comment("The edges, before that and after it.")
+            skipped, is_thin = k.prim("sub", high, low, name="skipped"), not inner or inner.is_most
+            before, after = (bool(inner.starts), bool(inner.stops)) if inner and not sweep else (True, True)
+            if is_thin and before and after:
+                with k.loop("edge", start, k.prim("sub", stop, skipped), unroll="scalar") as edge:
+                    beyond = k.add(edge, skipped)
+                    same = k.cast(edge, scalar_of(beyond))
+                    round_at(k.prim("select", k.prim("lt", edge, low), same, beyond, name=name), roots)
+                return
+            for first, last, is_there in (start, low, before), (high, stop, after):
+                if is_there:
+                    run(first, last, roots, is_thin)
+
         with self.hoisted(var, roots, varying), self.tiles(start, stop, tile) as (start, stop):
-            traps, inner = self._traps, innermost and interior_of(self.host, self.has, var, roots, varying, known)
-            if not inner:
-                run(start, stop, roots)
-            else:
+            traps = self._traps
+            if inner := interior_of(self.host, self.has, var, roots, varying, known) if innermost else None:
                 self.host.log.fired(_INTERIOR, k.origins)
-                low, high = self._bounds(inner, start, stop, base)
-                run(low, high, inner.roots)
-                k.comment("The edges, before that and after it.")
-                skipped = k.prim("sub", high, low, name="skipped")
-                if inner.is_most and inner.starts and inner.stops:
-                    with k.loop("edge", start, k.prim("sub", stop, skipped), unroll="scalar") as edge:
-                        beyond = k.add(edge, skipped)
-                        before = k.cast(edge, scalar_of(beyond))
-                        round_at(k.prim("select", k.prim("lt", edge, low), before, beyond, name=name), roots)
-                else:
-                    for first, last, bounds in (start, low, inner.starts), (high, stop, inner.stops):
-                        if bounds:
-                            run(first, last, roots, inner.is_most)
+            low, high = self._bounds(inner, start, stop, base) if inner else (k.add(start), k.add(stop))
+            if sweep:
+                low, high = sweep(run, low, high, inner.roots if inner else roots)
+            else:
+                run(low, high, inner.roots if inner else roots)
+            if inner or sweep:
+                edges(low, high, inner)
             if self.failed and self._fault and self._traps > traps:
                 k.store(self.failed, None, k.prim("ne", k.load(self._fault), k.const(U32.highest, U32)))
 
