@@ -18,13 +18,15 @@ from ikun.model.evaluate.core import FORMS
 from ikun.model.ir import size_expr
 from ikun.model.ir.node import MATHS, PRIMITIVES, Loop, Scatter, cast_target, walk
 from ikun.model.ir.primitives import meaning, stored_dtype
-from ikun.model.ir.scalars import F32, F64
+from ikun.model.ir.scalars import BOOL, F32, F64
 from ikun.model.ir.signature import signature, variable
 from ikun.model.ir.structured import assemble, field_of
 from ikun.runtime import DEVICES, build
 
 ULPS = 4  # the error that each operation is given. The bound is twice what that causes
 FEWEST_RUNS, MOST_RUNS = 3, 24
+# Where a loop amplifies errors their spread has a long tail, so a miss by up to this many bounds gets more runs.
+NEAR_MISS, MOST_RUNS_IF_NEAR = 8, 384
 _ROUNDED_ONCE = {"add", "sub", "mul", "fma", "mul_add", "mod"}
 _APPROXIMATE = MATHS - {"floor", "ceil", "round"} | {"truediv", "div", "pow"}
 
@@ -66,17 +68,27 @@ def random_inputs(graph, seed=0, /, **given):
 class ErrorBound:
     """What the outputs of a graph may be for those inputs."""
 
-    def __init__(self, graph, inputs):
-        self.program, self.inputs = elaborate(graph).checked(), inputs
+    def __init__(self, graph, inputs, skips=False):
+        """With `skips`, a masked sum of products leaves out the terms whose weight is 0."""
+        self.graph, self.program, self.inputs = graph, elaborate(graph).checked(), inputs
         self.sums, self.may_round = _sums(self.program), _may_round(self.program)
+        self.roots = [*self.program.roots, *(magnitude for _, magnitude in self.sums.values() if magnitude)]
+        self.skipping = _skipping(self.program.builder, self.roots) if skips else {}
         self.exact, self.runs = self._evaluate(0), 0
         self.spread = {node: np.zeros(np.shape(values)) for node, values in self.exact.items()}
         self._widen(FEWEST_RUNS)
 
     def violation(self, got):
         """What is wrong with those outputs, or None. More runs are made before any is said to be wrong."""
-        while (found := self._first_violation(got)) and self.runs < MOST_RUNS:
-            self._widen(2 * self.runs)
+        bounds = [self]
+        if self._first_violation(got, bounds) and _skipping(self.program.builder, self.program.roots):
+            bounds.append(ErrorBound(self.graph, self.inputs, skips=True))
+        while found := self._first_violation(got, bounds):
+            runs = min(bound.runs for bound in bounds)
+            if runs >= (MOST_RUNS if self._first_violation(got, bounds, NEAR_MISS) else MOST_RUNS_IF_NEAR):
+                break
+            for bound in bounds:
+                bound._widen(max(2 * runs, bound.runs))
         return found
 
     def counts(self):
@@ -112,7 +124,8 @@ class ErrorBound:
         # A result that is all rounding error, such as the mean of centred data, must still be small.
         return self.spread[node] > 0.2 * (magnitudes + magnitudes.sum() / max(magnitudes.size, 1)) + 0.01
 
-    def _first_violation(self, got):
+    def _first_violation(self, got, bounds, factor=1):
+        """An element is right if it is within any of `bounds`, each widened by `factor`."""
         for output in self.program.outputs:
             for path, node in output.fields.items():
                 have, exact = field_of(np.asarray(got[output.name]), path), self.exact[node]
@@ -121,16 +134,23 @@ class ErrorBound:
                     continue
                 if (have.dtype, have.shape) != (dtype, exact.shape):
                     return f"{name} is {have.dtype}{list(have.shape)}, not {dtype}{list(exact.shape)}"
-                fits, room = _same(have, exact) | self._is_undecided(node), 2 * self.spread[node]
-                if node.dtype.is_float:
-                    with np.errstate(all="ignore"):
-                        low, high = (_rounded(exact.astype(float) + side, node.dtype) for side in (-room, room))
-                    fits |= (low <= have.astype(float)) & (have.astype(float) <= high)
+                fits = np.any([bound._fits(self.program.roots.index(node), have, factor) for bound in bounds], 0)
                 if (wrong := np.flatnonzero(~fits)).size:
                     at = wrong[0]
-                    where = f"[{at}] is {have.flat[at]}, not {exact.flat[at]} +- {room.flat[at]:.2g}"
+                    where = f"[{at}] is {have.flat[at]}, not {exact.flat[at]} +- {2 * self.spread[node].flat[at]:.2g}"
                     return f"{wrong.size} of {name}{list(have.shape)} are out of bounds; {where}"
         return None
+
+    def _fits(self, number, have, factor):
+        node = self.program.roots[number]
+        if self.spread[node] is None or (exact := self.exact[node]).shape != have.shape:
+            return np.zeros(have.shape, bool)
+        fits, room = _same(have, exact) | self._is_undecided(node), 2 * factor * self.spread[node]
+        if node.dtype.is_float:
+            with np.errstate(all="ignore"):
+                low, high = (_rounded(exact.astype(float) + side, node.dtype) for side in (-room, room))
+            fits |= (low <= have.astype(float)) & (have.astype(float) <= high)
+        return fits
 
 
 def _same(a, b):
@@ -174,6 +194,23 @@ def _sums(program):
     return found
 
 
+def _skipping(b, roots):
+    """For each sum of products with a masked factor: the same without the terms in which that factor is 0."""
+
+    def is_mask(node):
+        return node.dtype.is_float and node.op in ("select", "if", "cast") and node.args[0].dtype is BOOL
+
+    found = {}
+    for node in walk(roots):
+        if node.op == "reduce" and node.attr == "add" and node.dtype.is_float and node.args[2].op == "mul":
+            var, init, term = node.args
+            for weight in (factor for factor in term.args if any(map(is_mask, walk([factor])))):
+                zero = b.const(0.0, node.dtype)
+                term = b.prim("select", b.prim("eq", weight, zero), zero, term)
+                found[node] = b.reduce("add", var, init, term)
+    return found
+
+
 def _may_round(program):
     """The halves that a device may or may not round: in a Pipe or a Reg, and the operands of a product."""
     found = set()
@@ -200,13 +237,13 @@ class _Noisy(Evaluator):
     """Holds every float as an f64. Run 0 has no errors; those of 1 are all up, of 2 all down, of the others random."""
 
     def __init__(self, bound, run):
-        magnitudes = [node for _, node in bound.sums.values() if node]
-        super().__init__([*bound.program.roots, *magnitudes], bound.inputs | sizes(bound.program, bound.inputs))
+        super().__init__([*bound.roots, *bound.skipping.values()], bound.inputs | sizes(bound.program, bound.inputs))
         self.bound, self.run = bound, run
         self.forms = dict.fromkeys(FORMS, _Noisy._form)
 
     def _form(self, node, frame, demand):
-        made = FORMS[node.op](self, node, frame, demand) if node.op not in PRIMITIVES else None
+        computed = self.bound.skipping.get(node, node)
+        made = FORMS[node.op](self, computed, frame, demand) if node.op not in PRIMITIVES else None
         if made is None:
             lanes = yield from self._primitive(node, frame, demand)
         else:

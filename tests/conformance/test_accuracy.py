@@ -41,6 +41,23 @@ def test_a_comparison_that_rounding_decides_may_go_either_way():
     assert bound.violation({"out": np.array([True, False])})
 
 
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_only_a_mask_may_hide_a_nan_in_the_other_factor(dtype):
+    types = {"a": f"{dtype}[m, m]", "v": f"{dtype}[m, n]"}
+    masked = program_graph("where(arange(m)[:, None] >= arange(m), a, 0) @ v", **types)
+    clean = random_inputs(masked, m=9, n=4)
+    inputs = {"a": np.tril(clean["a"]), "v": clean["v"].copy()}
+    inputs["v"][5, 2] = np.nan
+    seen, unseen = (evaluate(elaborate(masked).checked(), each)["out"] for each in (inputs, clean))
+    skipped = np.concatenate([unseen[:3], seen[3:]])
+    bound = ErrorBound(masked, inputs)
+    assert bound.violation({"out": seen}) is None and bound.violation({"out": skipped}) is None
+    assert "4 of out" in bound.violation({"out": unseen})
+    skipped[0, 2] += 1
+    assert "1 of out" in bound.violation({"out": skipped})
+    assert ErrorBound(program_graph("a @ v", **types), inputs).violation({"out": np.vstack([unseen[:3], seen[3:]])})
+
+
 def test_devices_are_accurate_over_several_blocks():
     formulas = {"product": "x @ x.T", "norm": "layer_norm(h, 1.5, 0.1, 1e-5)", "total": "x.sum()", "soft": "softmax(h)"}
     exports = (export(name, text(formula)) for name, formula in formulas.items())
