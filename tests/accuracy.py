@@ -283,7 +283,7 @@ class _Noisy(Evaluator):
     def _narrowed(self, values, scalar, rounding):
         """Rounds to either neighbour, since a device may move a factor across the rounding. None stands for tf32."""
         nearest = np.asarray(rounding(values))
-        if not self.run:
+        if self.run % 4 == 0:  # as devices mostly do: only so does a value come to equal one that is very near
             return nearest
         least = 2.0**scalar.format.least_exponent if scalar else 0
         unit = np.maximum(2.0 ** (np.frexp(values)[1] - 1), least) * (_unit(scalar) if scalar else 2.0**-10)

@@ -6,7 +6,7 @@ import pytest
 from ikun.model.elaborate import elaborate
 from ikun.model.evaluate import evaluate
 from tests.accuracy import ErrorBound, assert_accurate, random_inputs
-from tests.model.graphs import export, graph_of, program_graph, sym, text
+from tests.model.graphs import export, graph_of, node, program_graph, sym, text
 
 MATRICES, HALVES = {"a": "f32[m, k]", "b": "f32[k, n]"}, {"a": "f16[m, k]", "b": "f16[k, n]"}
 
@@ -56,6 +56,13 @@ def test_only_a_mask_may_hide_a_nan_in_the_other_factor(dtype):
     skipped[0, 2] += 1
     assert "1 of out" in bound.violation({"out": skipped})
     assert ErrorBound(program_graph("a @ v", **types), inputs).violation({"out": np.vstack([unseen[:3], seen[3:]])})
+
+
+def test_a_pipe_may_be_rounded_to_the_nearest_half():
+    rounded = text("a == 1", a=node("Pipe", text("x + x * 0.00001"), "pass"))
+    bound = ErrorBound(graph_of(export("out", rounded), sym("x", "f16[n]")), {"x": np.float16([1, 2])})
+    assert [bound.violation({"out": np.array([first, False])}) for first in (False, True)] == [None, None]
+    assert bound.violation({"out": np.array([True, True])})
 
 
 def test_devices_are_accurate_over_several_blocks():
