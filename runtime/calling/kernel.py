@@ -23,6 +23,7 @@ from ikun.runtime.calling.host import DeviceHost
 from ikun.runtime.toolchain import CompileError
 
 Fields = dict[str, list[Any]]
+RUN_FAILURES = (MemoryError, CompileError, struct.error, OverflowError)
 
 
 class Kernel(ABC):
@@ -82,16 +83,21 @@ def _teach_numpy(elements: Iterable[object]) -> None:
             stored_dtype(element)
 
 
+def run_error(failure: Exception) -> RunError:
+    """For one of `RUN_FAILURES`."""
+    if isinstance(failure, MemoryError):
+        return RunError(f"out of memory: {failure}".rstrip(": "))
+    if isinstance(failure, CompileError):  # of an entry point that is compiled when first launched
+        return RunError(f"the compiler refused the kernel:\n{failure}")
+    return RunError("a size is too large for 64 bits")
+
+
 @contextlib.contextmanager
 def run_errors() -> Iterator[None]:
     try:
         yield
-    except MemoryError as error:
-        raise RunError(f"out of memory: {error}".rstrip(": ")) from None
-    except (struct.error, OverflowError):
-        raise RunError("a size is too large for 64 bits") from None
-    except CompileError as error:  # of an entry point that is compiled when first launched
-        raise RunError(f"the compiler refused the kernel:\n{error}") from None
+    except RUN_FAILURES as failure:
+        raise run_error(failure) from None
 
 
 class PlanKernel(Kernel):
@@ -133,10 +139,10 @@ class PlanKernel(Kernel):
     ) -> Any:
         output, first = result.parameter, self.plan.buffers[result.buffers[0]]
         if first.role != "input" and (packed := self._packed[output.name]) is not None:
-            return _compact(arguments.shaped(buffers[0].view(packed), shapes[0]))
+            return compact(arguments.shaped(buffers[0].view(packed), shapes[0]))
         parts = arguments.from_buffers(buffers, shapes, first.element)
         if first.role != "input":
-            return _compact(arguments.assemble(output, parts))
+            return compact(arguments.assemble(output, parts))
         arguments.store([field for field in fields[output.name] if type(field) is np.ndarray], parts)
         return inputs[output.name]
 
@@ -159,6 +165,6 @@ class PlanKernel(Kernel):
         return lambda runner: self.functions["run_plan"](runner, *values, *buffers)
 
 
-def _compact(array: Array) -> Array:
+def compact(array: Array) -> Array:
     """A Filter that kept little must not hold on to the room for everything."""
     return array.copy() if isinstance(array.base, np.ndarray) and array.base.nbytes > 4 * array.nbytes else array

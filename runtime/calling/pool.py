@@ -1,6 +1,7 @@
 """Large arrays whose memory is used again once they are freed. New pages cost as much as a streaming kernel does."""
 
 import contextlib
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ SMALLEST, MOST_KEPT = 1 << 20, 512 << 20
 # Those that may be used again, lent or free, oldest first. A thread owns the block that it removes, so no lock is
 # needed. Nor is a finaliser, in which a KeyboardInterrupt would be lost.
 _blocks: deque["_Block"] = deque()
+_dtype = functools.cache(np.dtype)
 
 
 class _Block:
@@ -37,23 +39,27 @@ def release() -> None:
 
 
 def empty(count: int, dtype: str) -> Array:
-    size = count * np.dtype(dtype).itemsize
+    size = count * (element := _dtype(dtype)).itemsize
     if not SMALLEST <= size <= MOST_KEPT:
-        return np.empty(count, dtype)
-    lease = _Lease(block := _take_free(size) or _Block(size), size)
+        return np.empty(count, element)
+    free = _take_free(size)
+    lease = _Lease(block := free or _Block(size), size)
     _blocks.append(block)
-    excess = sum([each.size for each in _blocks.copy()]) - MOST_KEPT
-    with contextlib.suppress(IndexError):
-        while excess > 0:
-            excess -= _blocks.popleft().size
-    return np.asarray(lease).view(dtype)
+    if not free:
+        excess = sum([each.size for each in _blocks.copy()]) - MOST_KEPT
+        with contextlib.suppress(IndexError):
+            while excess > 0:
+                excess -= _blocks.popleft().size
+    return np.asarray(lease).view(element)
 
 
 def _take_free(size: int) -> _Block | None:
     for block in reversed(_blocks.copy()):
         if size <= block.size <= size + size // 4 and not block.lease():
-            with contextlib.suppress(ValueError):  # another thread is taking it
+            try:
                 _blocks.remove(block)
-                if not block.lease():  # or has taken it since
-                    return block
+            except ValueError:  # another thread is taking it
+                continue
+            if not block.lease():  # or has taken it since
+                return block
     return None

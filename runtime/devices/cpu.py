@@ -14,6 +14,7 @@ from ikun.emit.host.base import Dim3
 from ikun.lowering.plan import Launch
 from ikun.runtime import toolchain
 from ikun.runtime.calling.arguments import Array
+from ikun.runtime.calling.direct import DirectKernel, is_plain
 from ikun.runtime.calling.host import MemoryHost
 from ikun.runtime.calling.kernel import PlanKernel
 from ikun.runtime.toolchain.cache import cached
@@ -54,7 +55,7 @@ struct IkunEntry { void (*run)(void**, int, int); const char *code_start, *code_
 
 def load(compiled: "Compiled") -> PlanKernel:
     host = CpuHost(Library(compiled.source, compiled.plan.launches))
-    return PlanKernel(compiled.plan, lambda: host)
+    return DirectKernel(compiled.plan, host) if is_plain(compiled.plan) else PlanKernel(compiled.plan, lambda: host)
 
 
 def _task(entry: str, launch: Launch) -> str:
@@ -112,6 +113,11 @@ def _address(library: ctypes.CDLL, symbol: str) -> int:
     return ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
 
 
+def _data(array: Array) -> int:
+    """NumPy's PyArray_DATA, the first field after the object's header. `array.ctypes.data` takes five times as long."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 class Library:
     def __init__(self, source: str, launches: Sequence[Launch]) -> None:
         self.tasks: dict[str, int] = {}  # the address of each IkunEntry
@@ -154,7 +160,7 @@ class CpuHost(MemoryHost):
         return self
 
     def launch(self, entry: str, grid: Dim3, block: Dim3, buffers: Sequence[Any], info: bytes, shared: int = 0) -> None:
-        addresses, blocks = [buffer.ctypes.data for buffer in buffers], grid[0]
+        addresses, blocks = map(_data, buffers), grid[0]
         task = struct.pack(f"Pii{len(buffers)}P", self.library.tasks[entry], blocks, min(blocks, CORES), *addresses)
         _thread_pool().run(task + info)
 

@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from ikun import RunError
 from ikun.runtime import build, toolchain
 from ikun.runtime.calling import pool
+from ikun.runtime.calling.direct import DirectKernel
 from ikun.runtime.devices import cpu
 from ikun.runtime.measuring import timing
 from tests.runtime.graphs import GRAPHS, VECTOR, floats, graph
@@ -27,6 +29,27 @@ def test_a_large_outputs_memory_is_reused_only_after_its_last_view(double):
     assert not np.shares_memory(view, other)
     del view
     assert double(x=x)["y"].ctypes.data == address
+
+
+def test_the_short_way_through_a_call_takes_what_the_general_way_does():
+    kernel = build(graph({"a": "f32", "x": "f32[h, w]"}, {"y": "a * x", "same": "x", "total": "x.sum()"}), on="cpu")
+    assert isinstance(kernel, DirectKernel)
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    unaligned = np.frombuffer(b"." + x.tobytes(), np.float32, offset=1).reshape(3, 4)
+    for given in x, x.T, x[::-1, ::2], x[:0], unaligned, x.astype(">f4"), x.tolist(), np.broadcast_to(x[0], (2, 4)):
+        for a in 2, np.float32(2), np.array(2, np.float32):
+            got, want = kernel(a=a, x=given), np.asarray(given)
+            assert np.array_equal(got["y"], 2 * want) and got["total"].shape == () and got["total"] == want.sum()
+            assert np.array_equal(got["same"], want) and not np.shares_memory(got["same"], want)
+    for inputs, message in (
+        ({"a": 2, "y": x}, "no input 'y'"),
+        ({"b": 2, "x": x}, "'a' is missing"),
+        ({"a": x, "x": x}, "one float32"),
+        ({"a": 2, "x": x[0]}, "must have shape"),
+        ({"a": 2, "x": x.astype(float)}, "must be float32"),
+    ):
+        with pytest.raises(RunError, match=message):
+            kernel(**inputs)
 
 
 def test_the_pool_is_bounded(monkeypatch):
