@@ -16,7 +16,8 @@ from ikun.model.ir.node import Node
 _PRODUCT = Rule(
     "block product", "A panel of columns is packed once for many rows; a few rows' results stay in registers."
 )
-_HEIGHT, _DEPTH = 256, 128  # with the width, a tile of totals fits the second-level cache and a panel the first
+_HEIGHT, _TALLEST, _DEPTH = 256, 768, 256  # with the width, the totals and a panel fit the second-level cache
+_ENOUGH_TILES, _PANEL_BYTES = 16, 128 << 10
 _ROWS, _ROW_BYTES = 4, 256  # 16 vectors of 512 bits
 _FEWEST_ROWS, _NARROWEST, _MOST_STRIPS, _MOST_BYTES = 2, 8, 16, 32
 
@@ -49,19 +50,22 @@ class _Product:
         grid, code, k, folds, width, row = self.grid, self.code, self.code.k, self.folds, self.width, self.operands.row
         grid.host.log.fired(_PRODUCT, grid.job.origins)
         band = grid.job.hint("unrolled", (1, 2, 4, 8)) or _ROWS
-        height = grid.job.hint("tiled", range(band, 513, band)) or _HEIGHT
+        asked = grid.job.hint("tiled", range(band, 513, band))
+        height, most = asked or _HEIGHT, asked or _TALLEST
+        filled = grid.host.let("tile_rows", self._rows_in_tile(band, height, most))
         # With few rows memory is the limit, so a tile is wide and a step short: it then reads long runs.
-        filled = h.call("min", h.product(h.ceil_div(h.largest(grid.size(row), 1), band), band), height)
         is_across = not any(is_turned(code, part, folds.var, grid.column) for part in self.operands.of_columns)
-        strips = h.call("min", h.call("floordiv", height, filled), _MOST_STRIPS) if is_across else 1
-        step = k.info(h.clamp(h.product(filled, 2), 8, _DEPTH) if is_across else _DEPTH, hint="step")
-        totals, sides = folds.locals(height * width, "{}_tile"), {row: height, grid.column: h.product(strips, width)}
+        strips = h.clamp(h.call("floordiv", height, filled), 1, _MOST_STRIPS) if is_across else 1
+        panel = _DEPTH * width * sum(part.dtype.working.bytes for part in self.operands.of_columns)
+        depth = _DEPTH if panel <= _PANEL_BYTES else _DEPTH // 2
+        step = k.info(h.clamp(h.product(filled, 2), 8, depth) if is_across else depth, hint="step")
+        totals, sides = folds.locals(most * width, "{}_tile"), {row: filled, grid.column: h.product(strips, width)}
         with grid.each_tile(code, sides) as spans:
             rows, columns, pitch = spans[row], spans[grid.column], k.info(filled, hint="filled_rows")
             with k.loop("at", 0, k.mul(k.ceil_div(columns.length, width), pitch, width)) as at:
                 folds.store(totals, at, folds.neutral())
             with (
-                code.pieces(code.span(folds.var), _DEPTH, "depth", step) as (_, terms),
+                code.pieces(code.span(folds.var), depth, "depth", step) as (_, terms),
                 code.pieces(columns, width, "strip") as (left, strip),
             ):
                 panels = {part: packed(code, part, terms, strip, pads=True) for part in self.operands.of_columns}
@@ -74,8 +78,16 @@ class _Product:
             ):
                 folds.define(folds.load(totals, k.add(k.mul(left, pitch), k.mul(r, width), c)))
                 grid.store(code, grid.elements)
-        comment = f"Computes {grid.job.targets}: each task takes tiles of {height} by {width}, or fewer rows and wider."
+        comment = f"Computes {grid.job.targets}: each task takes tiles of {most} by {width}, or with fewer rows."
         code.launch(comment, h.call("min", grid.tasks, grid.tile_count(sides)))
+
+    def _rows_in_tile(self, band: int, usual: int, most: int) -> h.Expr:
+        """Each tile packs its panels anew, so tiles are taller than `usual` if there are still enough to share."""
+        grid, row = self.grid, self.operands.row
+        rows = h.largest(grid.size(row), 1)
+        wanted = h.ceil_div(_ENOUGH_TILES, h.largest(grid.tile_count({grid.column: self.width}, but=row), 1))
+        down = h.largest(h.call("min", wanted, h.ceil_div(rows, usual)), h.ceil_div(rows, most))
+        return h.product(h.ceil_div(rows, h.product(down, band)), band)
 
     def _fold(
         self, totals: Values, start: Value, panels: dict[Node, Value], rows: Span, terms: Span, strip: Span
