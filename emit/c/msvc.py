@@ -6,6 +6,7 @@ CONDITION = "defined(_MSC_VER) && !defined(__clang__)"
 
 _ATOMIC = "template <typename T> std::atomic<T>& as_atomic(const T* at) { return *(std::atomic<T>*)at; }"
 _TESTS = ("isnan", "isinf", "isfinite", "signbit")
+_UNNEEDED = ("__builtin_bit_cast", "__builtin_ia32_")  # MSVC has the first itself, and only Clang meets the others
 _SPECIAL = {  # the header, the macro's parameters and its text
     "__builtin_inff": ("math.h", "()", "HUGE_VALF"),
     "__builtin_memcpy": ("cstring", "", "std::memcpy"),
@@ -26,8 +27,7 @@ _SPECIAL = {  # the header, the macro's parameters and its text
 
 def stand_ins(words: Iterable[str]) -> str:
     """Defines, for MSVC alone, the built-ins that are among `words`."""
-    # MSVC has `__builtin_bit_cast` itself.
-    names = [word for word in words if word.startswith(("__builtin_", "__atomic_")) and word != "__builtin_bit_cast"]
+    names = [word for word in words if word.startswith(("__builtin_", "__atomic_")) and not word.startswith(_UNNEEDED)]
     macros = {name: _SPECIAL.get(name) or _regular(name) for name in names}
     headers = sorted({header for header, _, _ in macros.values()})
     lines = [f"#include <{header}>" for header in headers] + [_ATOMIC] * ("atomic" in headers)

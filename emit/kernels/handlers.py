@@ -238,6 +238,13 @@ def _pack(body: Body, op: Op) -> None:
     body.add(Evaluate(cargo.origins, body.accesses.pack(op, args)))
 
 
+def _store_kept(body: Body, op: Op) -> None:
+    (array, flags, pointer, offset, width), cargo = body.take(op)
+    body.settle(op)
+    arguments = body.accesses.address(pointer, offset), array.expr, flags.expr
+    body.add(Evaluate(cargo.origins, tree.Call(body.accesses.of_width(op.name, U8, width), arguments)))
+
+
 def _starts_line(body: Body, op: Op) -> None:
     (pointer,), cargo = body.take(op)
     body.define(op, Term(tree.Call(op.name, (pointer.expr,)), BOOL), cargo)
@@ -306,6 +313,7 @@ HANDLERS: dict[str, Handler] = {
     "view": _view,
     "load": _load,
     "store": _store,
+    "store_kept": _store_kept,
     "starts_line": _starts_line,
     "prefetch": _prefetch,
     "convert_pack": _convert_pack,

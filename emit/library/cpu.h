@@ -126,6 +126,33 @@ $inline void prefetch(const T* from) {
     for (u64 at = 0; at < N * sizeof(T); at += 64) __builtin_prefetch((const char*)from + at);
 }
 
+//: store_kept u8 u32
+// Writes the elements that are kept, side by side. No branch depends on the data.
+template <int N, typename T>
+$inline void store_kept(T* to, const T* from, const bool* kept) {
+#if defined(__clang__) && __clang_major__ >= 15 && defined(__AVX512BW__) && defined(__AVX512VL__)
+    if (sizeof(T) == 4 || sizeof(T) == 8) {
+        constexpr int WORDS = sizeof(T) == 8 ? 2 : 1, LANES = 16 / WORDS;
+        for (int at = 0; at < N; at += LANES) {
+            int __attribute__((vector_size(64))) words;
+            char __attribute__((vector_size(16))) flags, none = {};
+            __builtin_memcpy(&words, from + at, 64);
+            for (int word = 0; word < 16; ++word) flags[word] = kept[at + word / WORDS];
+            const unsigned short mask = __builtin_ia32_cmpb128_mask(flags, none, 4, 0xffff);  // 4 is "differs"
+            const int count = __builtin_popcount(mask);
+            words = __builtin_ia32_compresssi512_mask(words, words, mask);
+            __builtin_ia32_storedqusi512_mask((int*)to, words, (1 << count) - 1);
+            to += count / WORDS;
+        }
+        return;
+    }
+#endif
+    T dense[N];
+    u64 count = 0;
+    for (int i = 0; i < N; count += kept[i++]) dense[count] = from[i];
+    __builtin_memcpy(to, dense, count * sizeof(T));
+}
+
 //: udot u8
 // Adds the dot product of N bytes to `total`.
 template <int N>

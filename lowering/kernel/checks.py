@@ -144,6 +144,12 @@ def pack(op: Op) -> bool:
     return alike and width.type is SMALL and _offsets(at, offset, *count)
 
 
+def kept_pack(op: Op) -> bool:
+    array, flags, pointer, offset, width = op.operands
+    alike = (element := _element(array, "local")) is not None and element == _element(pointer, "device")
+    return alike and _element(flags, "local") is BOOL and width.type is SMALL and _offsets(offset)
+
+
 def starts_line(op: Op) -> bool:
     return _element(op.operands[0], "device") is not None and _gives(op, BOOL)
 

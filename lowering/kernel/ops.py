@@ -120,6 +120,14 @@ OPS: dict[str, Definition] = {
         reads=(0,),
         writes=(2,),
     ),
+    "store_kept": Definition(
+        "array flags pointer offset width",
+        "Writes side by side those elements of a local array whose flags are set. `width` is a multiple of 16.",
+        checks.kept_pack,
+        results=0,
+        reads=(0, 1),
+        writes=(2,),
+    ),
     "starts_line": Definition("pointer", "Whether it is aligned to a cache line.", checks.starts_line),
     "prefetch": Definition(
         "pointer offset width",

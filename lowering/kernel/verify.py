@@ -12,6 +12,7 @@ _STATIC_OPERAND = {
     "load_pack": 4,
     "store_pack": 4,
     "store_streaming": 4,
+    "store_kept": 4,
     "prefetch": 2,
     "udot": 4,
     "copy_async": 4,

@@ -142,12 +142,17 @@ class KernelWriter(KernelBuilder):
         if self.host.buffers[buffer].role == "input" and self.host.place == "device":
             self.aligned.append(h.Aligned(buffer))
 
-    def note_filled(self, writes: Sequence[Write]) -> list[str]:
-        """Gives the buffers of which `writes` cover every field."""
+    def whole_buffers(self, writes: Sequence[Write]) -> list[str]:
+        """The buffers of which `writes` cover every field."""
         whole = []
         for buffer, fields in Counter(write.target.buffer for write in writes).items():
             element = self.host.buffers[buffer].element
             whole += [buffer] * (fields == (len(element.fields) if isinstance(element, Record) else 1))
+        return whole
+
+    def note_filled(self, writes: Sequence[Write]) -> list[str]:
+        """Gives the whole buffers, of which the kernel writes every element."""
+        whole = self.whole_buffers(writes)
         self.filled.update(buffer for buffer in whole if self.host.buffers[buffer].role != "input")
         return whole
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ikun.lowering.analysis.forms import evaluated, is_loop, streamed_scan
 from ikun.lowering.array.rewrite import replaced
-from ikun.lowering.kernel.ir import INDEX, Value
+from ikun.lowering.kernel.ir import INDEX, SMALL, Value
 from ikun.lowering.schedule.analysis.scans import Scan
 from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
@@ -16,7 +16,10 @@ from ikun.lowering.schedule.cpu.rows import rows
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.work import SCALAR_STEP, tasks_for, times, work
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Loop
+from ikun.model.ir.node import Loop, Node
+from ikun.model.ir.scalars import BOOL
+
+_TILE, _WIDEST = 64, 256  # the elements of a Filter's tile, and the bytes of each
 
 
 def whole_scan(job: Job, scan: Scan) -> None:
@@ -45,33 +48,54 @@ def whole_scan(job: Job, scan: Scan) -> None:
 
     with code.hoisted(scan.var, folds.elements):
         if scan.keep:
-            _filter(code, scan, folds, before, totals)
+            _filter(code, scan, *before)
         else:
             code.scan_run(folds, before, *code.run(code.length(scan.var)), write)
     code.launch(f"Computes {job.targets}: each task goes through its run, starting from those before it.", tasks)
 
 
-def _filter(code: Task, scan: Scan, folds: Folds, before: Values, totals: Sequence[str]) -> None:
-    k, placement, (position,) = code.k, code.placement, before
+def _filter(code: Task, scan: Scan, position: Value) -> None:
+    k, placement, length = code.k, code.placement, code.length(scan.var)
     assert scan.keep
-    length, last = code.length(scan.var), k.prim("eq", code.number, k.prim("sub", k.place("grid_size"), 1), name="last")
+    start, stop = code.run(length)
     inside = evaluated(placement, scan.elements, code.has)
-    eager = all(map(placement.safe, scan.elements)) and not any(map(is_loop, inside))
-    room = h.joined("min", *(code.host.counts[write.target.buffer] for write in code.job.writes))
-    end = k.variable(k.info(room, hint="room"), "end")
-    if eager and totals:
-        with k.when(k.prim("not", last)):
-            k.store(end, None, k.add(k.load(position), folds.load(folds.pointers(totals), code.number)[0]))
-    if eager:
-        k.comment("Every element is written, and overwritten unless it is kept: no branch depends on the data.")
-    with k.loop("i", *code.run(length), unroll=code.unrolling([scan.node])) as at, code.scope({scan.var: at}):
+    if all(map(placement.safe, scan.elements)) and not any(map(is_loop, inside)):
+        start = _filter_tiles(code, scan, position, start, stop)
+    with k.loop("i", start, stop, unroll=code.unrolling([scan.node])) as at, code.scope({scan.var: at}):
         keep, slot = code.value(scan.keep), k.load(position)
-        with code.when(k.prim("lt", slot, k.load(end)) if eager else keep):
+        with code.when(keep):
             code.write_all(code.job.writes, scan.elements, slot)
         k.store(position, None, k.add(slot, k.cast(keep, INDEX)))
     if scan.kept:
-        with k.when(last):
+        with k.when(k.prim("eq", code.number, k.prim("sub", k.place("grid_size"), 1), name="last")):
             k.store(k.pointer(scan.kept, write=True), 0, k.load(position))
+
+
+def _filter_tiles(code: Task, scan: Scan, position: Value, start: Value, stop: Value) -> Value:
+    """For elements that cost little and cannot fail. Gives where the rest of the run starts."""
+    k, writes = code.k, code.job.writes
+    assert scan.keep
+    elements = {target.buffer: code.host.buffers[target.buffer].element for _, target in writes}
+    is_whole = len(k.whole_buffers(writes)) == len(elements)
+    if not is_whole or any(node.shape for node in scan.elements) or sum(e.bytes for e in elements.values()) > _WIDEST:
+        return start
+    k.comment("A whole tile is computed, and then what is kept of it is stored.")
+    with code.whole_steps(start, stop, _TILE) as (first, rest):
+        tiles = {buffer: k.local(element, _TILE, f"{buffer}_tile") for buffer, element in elements.items()}
+        flags, count = k.local(BOOL, _TILE, "flags"), k.variable(k.const(0), "count")
+
+        def stage(slot: Value, nodes: Sequence[Node]) -> None:
+            code.evaluate(nodes)
+            for (_, target), node in zip(writes, nodes):
+                k.store(tiles[target.buffer], slot, code.raw(node), target.field)
+            k.store(flags, slot, keep := code.value(nodes[-1]))
+            k.store(count, None, k.add(k.load(count), k.cast(keep, SMALL)))
+
+        code.each(scan.var, 0, _TILE, [*scan.elements, scan.keep], stage, base=first)
+        for buffer, tile in tiles.items():
+            k.do("store_kept", tile, flags, k.pointer(buffer, write=True), k.load(position), _TILE)
+        k.store(position, None, k.add(k.load(position), k.load(count)))
+    return rest
 
 
 def column_scans(job: Job, axis: int) -> None:

@@ -81,7 +81,7 @@ class Stores:
             and not any(is_loop(node) or operations(node) >= MATHS_CALL for node in varying)
             and all(_is_direct(node) for node in varying if is_load(host, node))
             and read.isdisjoint(self._elements)
-            and len(self._code.k.note_filled(writes)) == len(self._elements)
+            and len(self._code.k.whole_buffers(writes)) == len(self._elements)
         )
 
     def _sweep(self, run: Run, first: Operand, last: Operand, roots: Sequence[Node]) -> tuple[Value, Value]:

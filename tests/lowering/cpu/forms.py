@@ -62,7 +62,9 @@ LENGTHS = over("n", 0, 1, 17, 4097, 20011)
 SOME = LENGTHS[1:]
 PICTURES = over("h w", (0, 3), (3, 0), (1, 1), (2, 3), (65, 129), (1, 5003), (1031, 2), (9, 1030))
 FILLED = PICTURES[2:]
-PRODUCTS = over("m k n", (1, 1, 1), (3, 0, 2), (0, 3, 2), (1, 70, 9), (3, 19, 1100), (5, 129, 65), (259, 7, 130))
+PRODUCTS = over(
+    "m k n", (1, 1, 1), (3, 0, 2), (0, 3, 2), (1, 70, 9), (3, 19, 1100), (5, 257, 65), (259, 7, 130), (771, 2, 1030)
+)
 AFFINE = "lambda l, r: (l[0] * r[0], l[1] * r[0] + r[1])"
 
 FORMS = {
@@ -207,6 +209,9 @@ FORMS = {
     "filter": form(
         "map(lambda p: p[0] + p[1], filter(lambda p: p[0] > 2, zip(x, y)))", LENGTHS, x="i32[n]", y="i32[n]"
     ),
+    "filter of doubles": form("filter(lambda v: v > 1, f64(x))", LENGTHS, x="i32[n]"),
+    "filter of bytes": form("filter(lambda v: v > 1, x)", LENGTHS, x="u8[n]"),
+    "filter of records": form("filter(lambda p: p[1] > 1, zip(x, y))", LENGTHS, x="f16[n]", y="i16[n]"),
     "filter that guards": form("map(lambda v: 12 // v, filter(lambda v: v != 0, x))", LENGTHS, x="i32[n]"),
     "filter of nothing": form("filter(lambda v: v > 9, x)", LENGTHS, x="i32[n]"),
     "few bins": form(scattered("full(5, 1.0)[abs(x)]", "y"), LENGTHS, "", False, x="i32[n]", y="f32[n]"),
