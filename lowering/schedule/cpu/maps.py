@@ -1,9 +1,10 @@
 """Chooses a schedule for maps from their loops and loads, and has those for maps that need nothing special."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from ikun.lowering.analysis.forms import is_long_fold, is_loop
+from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.domain import flat_indices
 from ikun.lowering.schedule.analysis.flat_rows import divisions
 from ikun.lowering.schedule.analysis.interior import interior_of
@@ -16,7 +17,7 @@ from ikun.lowering.schedule.cpu.products import product
 from ikun.lowering.schedule.cpu.rows import rows
 from ikun.lowering.schedule.cpu.streaming import Stores
 from ikun.lowering.schedule.cpu.task import Task
-from ikun.lowering.schedule.cpu.vector_loops import TILES, Sweep
+from ikun.lowering.schedule.cpu.vector_loops import TILES
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, nest
@@ -49,15 +50,19 @@ def _plain(grid: Grid) -> None:
     is_innermost = not any(map(is_long_fold, grid.nodes))  # a hint is for that loop
     tile, pragma = (job.hint("tiled", TILES), code.pragma()) if is_innermost else (None, None)
     counted, indices = (var, indices) if is_flat else (grid.column, grid.variables)
-    stores = Stores(grid, code, counted, indices)
+    stores = Stores(grid, code, is_flat)
 
-    def write(sweep: Sweep | None) -> None:
-        each = partial(code.each, counted, roots=elements, body=stores.store, pragma=pragma, tile=tile, sweep=sweep)
+    def store(counter: Value, nodes: Sequence[Node]) -> None:
+        if not stores.stage(counter, nodes):
+            grid.store(code, nodes, indices)
+
+    def write() -> None:
+        each = partial(code.each, counted, roots=elements, body=store, pragma=pragma, tile=tile)
         if is_flat:
-            each(start, stop, name="i")
+            each(start, stop, name="i", sweep=stores.sweep(var))
             return
         with code.by_rows(start, stop, grid.column) as (row, first, last), grid.tile_at(code, row, {}, grid.column):
-            along = partial(each, first, last)
+            along = partial(each, first, last, sweep=stores.sweep(grid.column, row, grid.variables[-2]))
             test, simpler = _inner_rows(grid)
             code.either(code.value(test) if test else None, partial(along, roots=simpler), along)
 

@@ -10,11 +10,14 @@ from ikun.lowering.analysis.placement import Need
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.domain import Domain, opened
+from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.register_cache import worth_keeping
 from ikun.lowering.schedule.codegen.scalar_codegen import View
 from ikun.lowering.schedule.cpu.accumulators import fold_run
+from ikun.lowering.schedule.cpu.grid import Grid
+from ikun.lowering.schedule.cpu.streaming import Stores
 from ikun.lowering.schedule.cpu.task import Task
 from ikun.lowering.schedule.cpu.vector_loops import TILES
 from ikun.lowering.schedule.cpu.work import host_size, tasks_for, times, work
@@ -30,6 +33,7 @@ class _Rows(Task):
         super().__init__(job, elements)
         self._elements = elements
         self._columns: dict[Node, Node] = {}
+        self.stores: Stores | None = None  # if each element of the maps is a scalar
         self._kept: list[Node] = []  # for each value that a pass may have stored: its map over the row
 
     def _column(self, extent: Node) -> Node:
@@ -88,8 +92,8 @@ class _Rows(Task):
             self._kept.append(self.host.b.tabulate([var], node))
             self.define(self._kept[-1], view)
 
-    def write_rows(self, writes: Sequence[Write], rows: Sequence[Node], row: Operand) -> None:
-        """Stores `rows`, one for each of `writes`. Maps over one extent share a loop."""
+    def write_rows(self, writes: Sequence[Write], rows: Sequence[Node], row: Operand, down: Node) -> None:
+        """Stores `rows`, one for each of `writes`, at the variable `down`. Maps over one extent share a loop."""
         groups: dict[Node | None, list[tuple[Write, Node]]] = defaultdict(list)
         for write, node in zip(writes, rows):
             groups[node.shape[0] if self.is_plain_map(node) else None].append((write, node))
@@ -102,22 +106,38 @@ class _Rows(Task):
             write_at = partial(self._write_at, [write for write, _ in group], var, row)
             innermost = not any(element.shape for element in elements)
             tile, pragma = (self.job.hint("tiled", TILES), self.pragma()) if innermost else (None, None)
-            self.each(var, 0, self.length(var), elements, write_at, known=self._stored(var), pragma=pragma, tile=tile)
+            is_all = innermost and len(group) == len(self.job.writes)
+            sweep = self.stores.sweep(var, row, down) if self.stores and is_all else None
+            known = self._stored(var)
+            self.each(var, 0, self.length(var), elements, write_at, known=known, pragma=pragma, tile=tile, sweep=sweep)
 
-    def _write_at(self, writes: Sequence[Write], var: Node, row: Operand, _: Value, elements: Sequence[Node]) -> None:
+    def _write_at(self, writes: Sequence[Write], var: Node, row: Operand, at: Value, elements: Sequence[Node]) -> None:
         self._recall(self._stored(var), var)
-        self.write_rows(writes, elements, self.k.add(self.k.mul(row, self.index(var.extent)), self.index(var)))
+        if not (self.stores and self.stores.stage(at, elements)):
+            self.write_rows(writes, elements, self.k.add(self.k.mul(row, self.index(var.extent)), self.index(var)), var)
+
+
+def _is_plain(code: Task, node: Node) -> bool:
+    return not node.shape or (code.is_plain_map(node) and _is_plain(code, node.args[1]))
 
 
 def rows(job: Job, rank: int) -> None:
     """Schedules a job whose first `rank` axes pick a row. This takes any form."""
     host, domain = job.host, Domain(job, rank)
     code = _Rows(job, domain.elements)
-    with code.k.loop("row", *code.run(code.index(domain.var.extent))) as row, code.scope({domain.var: row}):
-        needs = evaluated(host.placement, domain.elements, code.has)
-        code.evaluate(
-            node for node in needs if is_long_fold(node) and needs[node] is Need.ALWAYS and host.placement.safe(node)
-        )
-        code.write_rows(job.writes, domain.elements, row)
+
+    def write() -> None:
+        with code.k.loop("row", *code.run(code.index(domain.var.extent))) as row, code.scope({domain.var: row}):
+            needs = evaluated(host.placement, domain.elements, code.has)
+            sure = (node for node in needs if needs[node] is Need.ALWAYS and host.placement.safe(node))
+            code.evaluate(filter(is_long_fold, sure))
+            code.write_rows(job.writes, domain.elements, row, domain.var)
+
+    shape = job.writes[0].node.shape
+    if rank < len(shape) and Nest(job).has_one_shape and all(_is_plain(code, node) for node in domain.elements):
+        code.stores = Stores(Grid(job, len(shape)), code, is_flat=False)
+        code.stores.by_size(write)
+    else:
+        write()
     tasks = tasks_for(host, times(host, domain.extents) * (work(host, domain.elements) + ACCESS))
     code.launch(f"Computes {job.targets}: each task takes a run of rows.", h.call("min", tasks, domain.count))

@@ -105,7 +105,9 @@ def _on_cpu(planner: Planner, nest: Nest) -> None:
     ):
         cpu.column_scans(job, axis)
     elif not _may_be_stored(nest) or all(each.leads and (each.runs_along or not each.folds) for each in nest.loops):
-        cpu.maps(job, nest.rank)
+        # The long loops alone pick the rows, or each task that has part of a row would fold all of it.
+        ranks = [1 + max(each.row_axes) for each in nest.loops if each.long]
+        cpu.maps(job, min(nest.rank, max(ranks, default=nest.rank)))
     else:
         axis = cpu.passed_axis(loops) if nest.has_one_shape and not job.hints else None
         fits = 0 if axis is None else cpu.has_short_columns(nest, axis)

@@ -87,6 +87,14 @@ def test_outputs_of_the_same_rows_share_a_kernel_and_its_folds():
     agrees(subject, {"h": 5, "w": 70}, devices=["cpu"])
 
 
+@pytest.mark.parametrize(
+    "outputs",
+    [{"plain": "x + 1", "scaled": "x - amax(x, 1, True)"}, "sum(x[..., None] ** f32(arange(3)), 2) - amax(x, 1, True)"],
+)
+def test_no_two_tasks_fold_the_same_row(outputs):
+    assert tasks(graph(outputs, x="f32[h, w]"), h=2, w=1 << 22) == [2]
+
+
 def test_a_filter_stores_no_positions():
     scratch = [b.name for b in compile(FORMS["filter"].graph, "cpu").plan.buffers.values() if b.role == "scratch"]
     assert sorted(scratch) == ["kept", "run_count"]

@@ -15,6 +15,8 @@ NORM = {"sum": "x + y", "scaled": "f32(x + y) * amax(f32(x + y), 1, keepdims=Tru
 STREAMED = {
     "flat": graph("x * 3 + 1", x="u8[h, w]"),
     "two widths": graph(NORM, x="f16[h, w]", y="f16[h, w]"),
+    "kept values": graph("e = exp2(x - amax(x, 1, keepdims=True))\ne * amax(e, 1, keepdims=True)", x="f32[h, w]"),
+    "planes": graph("x[:, None] * i32(arange(5))[:, None] - sum(x, 1)[:, None, None]", x="i32[h, w]"),
     "stencil": graph("shift(x, 2, 1) - shift(x, -1, 1) * shift(x, 1, 0)", x="f32[h, w]"),
     "zero border": graph("np.pad(x, 2) + 1", x="i16[h, w]"),
     "joined": graph("np.concatenate([x, x + 1], 1)", x="f64[h, w]"),
