@@ -88,7 +88,7 @@ class Stores:
             and sum(map(operations, varying)) <= _MOST_OPERATIONS
             and not any(map(is_loop, varying))
             and _calls(varying) <= _calls(in_folds)  # a row's folds keep their results for the last pass
-            and all(_is_direct(node) for node in varying if is_load(host, node))
+            and all(_is_direct(node, grid.column) for node in varying if is_load(host, node))
             and read.isdisjoint(self._elements)
             and len(self._code.k.whole_buffers(writes)) == len(self._elements)
         )
@@ -132,6 +132,6 @@ def _calls(nodes: Iterable[Node]) -> int:
     return sum(operations(node) >= MATHS_CALL for node in nodes)
 
 
-def _is_direct(load: Node) -> bool:
-    """Whether where it reads follows from the loops' variables alone."""
-    return not any(node.op == "index" or node.fallible for node in walk(subscripts(load)[1]))
+def _is_direct(load: Node, column: Node) -> bool:
+    """Whether where it reads in a row follows from the column alone."""
+    return not any(column in node.free and (node.op == "index" or node.fallible) for node in walk(subscripts(load)[1]))

@@ -17,6 +17,7 @@ STREAMED = {
     "two widths": graph(NORM, x="f16[h, w]", y="f16[h, w]"),
     "kept values": graph("e = exp2(x - amax(x, 1, keepdims=True))\ne * amax(e, 1, keepdims=True)", x="f32[h, w]"),
     "planes": graph("x[:, None] * i32(arange(5))[:, None] - sum(x, 1)[:, None, None]", x="i32[h, w]"),
+    "gathered rows": graph("x[i64(x[:, 0] & 1023) % h]", x="i32[h, w]"),
     "stencil": graph("shift(x, 2, 1) - shift(x, -1, 1) * shift(x, 1, 0)", x="f32[h, w]"),
     "zero border": graph("np.pad(x, 2) + 1", x="i16[h, w]"),
     "joined": graph("np.concatenate([x, x + 1], 1)", x="f64[h, w]"),
