@@ -59,6 +59,10 @@ def _load_matrices(body: Body, op: Op, args: list[Term]) -> Expr:
     return Call(function, _addresses(args))
 
 
+def _trade_pairs(body: Body, op: Op, args: list[Term]) -> Expr:
+    return Call(body.terms.helpers.function(op.name, U8), _addresses(args))
+
+
 def _copy_async(body: Body, op: Op, args: list[Term]) -> Expr:
     helpers, width = body.terms.helpers, args[4]
     if helpers.avoids_templates and body.accesses.count(width) * element_of(op.operands[0]).bytes == 16:
@@ -94,6 +98,7 @@ def _dynamic_shared(body: Body, op: Op) -> None:
 MATRIX: dict[str, Handler] = {
     "mma": _statement(_mma),
     "load_matrices": _statement(_load_matrices),
+    "trade_pairs": _statement(_trade_pairs),
     "copy_async": _statement(_copy_async),
     "commit_copies": _statement(_group_of_copies),
     "await_copies": _statement(_group_of_copies),

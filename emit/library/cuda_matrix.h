@@ -78,6 +78,17 @@ $inline void $NAME(void* fragment, const void* row) {
     memcpy(fragment, r, sizeof r);
 }
 
+//: trade_pairs u8
+// A lane has a pair of columns in each of two blocks. It trades one with its neighbour, and so has four in a row.
+$inline void trade_pairs(void* items) {
+    unsigned pairs[2];
+    memcpy(pairs, items, sizeof pairs);
+    const bool is_odd = threadIdx.x & 1;
+    const unsigned taken = __shfl_xor_sync(ALL_LANES, is_odd ? pairs[0] : pairs[1], 1);
+    const unsigned four[2] = {is_odd ? taken : pairs[0], is_odd ? pairs[1] : taken};
+    memcpy(items, four, sizeof four);
+}
+
 //: fast_exp2 f32
 // One instruction, within 2 ulp. Results below 2^-126 are 0.
 $inline float fast_exp2(float x) {

@@ -171,9 +171,12 @@ class _Fuser(Rewriter):
         self._shifted = Counter[Node]()  # how often each is read at a computed index
         self._shifted_axes = defaultdict[Node, set[int]](set)
         self._interleaved = dict[Node, list[tuple[int, int]]]()  # pairs of axes that are read at `i // n` and `i % n`
+        self._moved, self._uses = set[Node](), Counter[Node]()  # maps whose rows another map only puts in a new order
         for node in walk(program.roots):
             if node.op == "index":
                 self._note_use(node)
+            elif node.op == "tabulate" and node.depth > 1 and not node.free and log.target.gpu:
+                self._moved.update(_reordered(node))
             elif node.op == "reduce" and log.target.gpu and is_element(node.args[2]):
                 self._folded[subscripts(node.args[2])[0]] += 1
             elif node.op == "mark":
@@ -186,6 +189,7 @@ class _Fuser(Rewriter):
             array, outer = subscripts(array.args[1])
             indices += outer
         self._read.add(array)
+        self._uses[array] += not node.shape
         digits = {(each.op, each.args): axis for axis, each in enumerate(indices)}
         phases = ((digits.get(("quotient", args)), axis) for (op, args), axis in digits.items() if op == "remainder")
         if pairs := [(place, phase) for place, phase in phases if place is not None]:
@@ -213,6 +217,7 @@ class _Fuser(Rewriter):
             and not array.free
             and old in self._read
             and self._folded[old] != 1
+            and not (old in self._moved and self._uses[old] == 1)
             and self._has_nested_folds(array)
         ):
             return "each element is a fold of folds, which are best kept apart from those that read it"
@@ -257,6 +262,14 @@ def varying(root: Node) -> list[Node]:
                 seen.add(arg)
                 found.append(arg)
     return found
+
+
+def _reordered(array: Node) -> list[Node]:
+    """The array, if there is one, of which `array` is a transposition that leaves the last axis in place."""
+    variables, element = nest(array)
+    source, indices = subscripts(element)
+    is_whole = len(indices) == len(source.shape) == len(variables) and {*indices} == {*variables}
+    return [unguarded(source)] if is_whole and indices[-1] is variables[-1] else []
 
 
 def _has_phases(element: Sequence[Node], variables: Sequence[Node], place: int, phase: int) -> bool:

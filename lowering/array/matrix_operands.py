@@ -1,13 +1,13 @@
 """Puts the operands of products in the form that tiles read best."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import reduce
 from math import prod
 
 from ikun.lowering.analysis.cost import is_element
-from ikun.lowering.analysis.forms import is_long_fold, is_rounded
+from ikun.lowering.analysis.forms import is_long_fold, is_rounded, is_short
 from ikun.lowering.analysis.narrow_values import Factor, is_matrix_product, narrowed
-from ikun.lowering.analysis.offsets import unflatten, volume
+from ikun.lowering.analysis.offsets import stride, unflatten, volume
 from ikun.lowering.analysis.placement import Placement
 from ikun.lowering.array.rewrite import Renamer, Substitution, replaced
 from ikun.lowering.target import VECTOR_BYTES
@@ -19,7 +19,7 @@ from ikun.model.ir.program import Program
 
 _STORED = Rule(
     "store matrix operand",
-    "An operand of matrix units that takes a fold or slow maths is stored rounded, and not computed for every tile.",
+    "An operand that takes a fold, slow maths or scattered reads is stored rounded, and not made for every tile.",
 )
 _CHANNELS_LAST = Rule(
     "store channels last",
@@ -27,7 +27,7 @@ _CHANNELS_LAST = Rule(
 )
 _GROUPED = Rule("split groups", "An axis whose groups share an operand becomes two, so that each group is a product.")
 _SLOW = (MATHS - {"floor", "ceil", "round"}) | {"pow"}
-_LONG_SUM = 32
+_LONG_SUM, _MANY_USES = 32, 64
 _WIDEST_STRIDE, _FEWEST_CHANNELS = 4, 3  # of a window
 
 
@@ -75,8 +75,13 @@ def _group_of(array: Node) -> Node | None:
 
 
 def _is_long(levels: Sequence[Node]) -> bool:
-    extents = [level.args[0].extent for level in levels]
-    return any(extent.op != "const" for extent in extents) or prod(extent.attr for extent in extents) >= _LONG_SUM
+    return _may_reach([level.args[0] for level in levels], _LONG_SUM)
+
+
+def _may_reach(variables: Collection[Node], count: int) -> bool:
+    """Whether they may have that many values together."""
+    extents = [var.extent for var in variables]
+    return any(extent.op != "const" for extent in extents) or prod(extent.attr for extent in extents) >= count
 
 
 def _varies(node: Node) -> bool:
@@ -104,14 +109,19 @@ def _levels(fold: Node) -> list[Node]:
     return levels
 
 
+def _in_arms(nodes: Iterable[Node]) -> set[Node]:
+    """What the choices among `nodes` compute only for some values of their variables."""
+    choices = (node for node in nodes if node.op == "if" and node.args[0].free)
+    arms = [arm for node in choices if "trap" not in (node.args[1].op, node.args[2].op) for arm in node.args[1:]]
+    return set(walk(arms, _varies))
+
+
 class _Storer(Renamer):
     def __init__(self, program: Program, log: Log) -> None:
         super().__init__(program.builder)
         self._log, self._placement, self._canonical = log, Placement(), Renamer(program.builder)
         self._made: set[Node] = set()
-        choices = (node for node in walk(program.roots) if node.op == "if" and node.args[0].free)
-        arms = [arm for node in choices if "trap" not in (node.args[1].op, node.args[2].op) for arm in node.args[1:]]
-        self._in_arms = set(walk(arms, _varies))  # computed only for some of their variables
+        self._in_arms = _in_arms(walk(program.roots))
         sums = [node for node in walk(program.roots) if node.op == "reduce" and node.attr == "add"]
         nests = [levels for fold in sums if len(levels := _levels(fold)) > 1] if log.target.name == "cuda" else []
         self._nests = {levels[0] for levels in nests}.difference(*(levels[1:] for levels in nests))
@@ -131,16 +141,30 @@ class _Storer(Renamer):
 
     def _costly(self, fold: Node) -> list[Factor]:
         terms = narrowed(self._log.target, self._placement.ranges, fold.args[2:]) if is_matrix_product(fold) else None
-        factors = [factor for term in terms or () for factor in (term.left, term.right)]
-        is_sure = fold not in self._in_arms or self._placement.safe(fold)
-        return [factor for factor in factors if is_sure and self._is_costly(factor.value)]
+        if not terms or (fold in self._in_arms and not self._placement.safe(fold)):
+            return []
+        return [factor for factor in terms[0][1:] if self._is_costly(fold, factor.value)]
 
-    def _is_costly(self, value: Node) -> bool:
-        if any(var.op != "var" or var.extent.free for var in value.free):
-            return False
+    def _is_costly(self, fold: Node, value: Node) -> bool:
         nodes = list(walk([value], _varies))
-        work = (node for node in nodes if node.free == value.free)
-        return any(node.op in _SLOW or is_long_fold(node) for node in work) and not any(map(is_window, nodes))
+        if any(var.op != "var" or var.extent.free for var in value.free) or any(map(is_window, nodes)):
+            return False
+        work = [node for node in nodes if node.free == value.free]
+        return any(node.op in _SLOW or is_long_fold(node) for node in work) or self._is_scattered(fold, value)
+
+    def _is_scattered(self, fold: Node, value: Node) -> bool:
+        """Whether many tiles would each read `value` an element at a time: far apart, or from several places."""
+        others = [var for var in fold.free - value.free if var.op == "var"]
+        if is_short(fold) or not _may_reach(others, _MANY_USES):
+            return False
+        core, (left, right) = unguarded(self.b, value)[1], fold.args[2].args
+        axes, chosen = value.free & {fold.args[0], *(left.free ^ right.free)}, _in_arms(walk([core], _varies))
+
+        def is_near(load: Node) -> bool:
+            steps = (stride(self.b, load, var) for var in axes)
+            return any(step is not None and abs(step) <= _WIDEST_STRIDE for step in steps)
+
+        return any(load in chosen or not is_near(load) for load in _loads(core) if load.free == value.free)
 
     def _stored(self, factor: Factor) -> Node:
         *batch, last = sorted(factor.value.free, key=lambda var: var.level)

@@ -4,6 +4,7 @@
 | --- | --- |
 | `t(j) * f`, `t(j) / f`, where only `f` reads the earlier folds | `f` moves out of the sum |
 | `t(j) * exp(c * (z(j) - s))`, beside a maximum of `z` | a sum that is rescaled whenever the running maximum rises |
+| `t(j) if keep(j) else 0`, where `t` has such an exponential | the same, with the choice left inside |
 | `(x(j) - s) * (y(j) - r)`, where `s` and `r` come from the sums of `x` and `y` | moments, merged by Chan's formula |
 
 The shifts `s` and `r` may be any expressions: each sum is taken about a reference of its own, and moved to the shift
@@ -13,7 +14,7 @@ at the end. That last step also gives the infinities and NaNs that the plain for
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from math import inf
+from math import inf, prod
 from typing import NamedTuple
 
 from ikun.lowering.analysis.placement import Placement
@@ -22,7 +23,7 @@ from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import SUMMED, UNROUNDED, Loop, Node, walk
-from ikun.model.ir.scalars import F32
+from ikun.model.ir.scalars import BOOL, F32
 
 RESCALED = Rule(
     "rescale in one pass",
@@ -30,7 +31,7 @@ RESCALED = Rule(
 )
 MERGED = Rule("merge moments", "Products of deviations are summed about running means, and merged by this repair term.")
 FACTORED = Rule("common factor", "A factor that all terms share, and that another fold gives, moves out of the sum.")
-_DEEPEST_TERM = 12
+_DEEPEST_TERM, _MOST_GROWTH = 12, 256
 
 Linear = dict[Node, float]
 """A sum of multiples of nodes."""
@@ -96,6 +97,8 @@ class _Term:
     factors: list[tuple[str, Node]] = field(default_factory=list)
     maximum: RunningMaximum | None = None
     deviations: list[tuple[Node, Node]] = field(default_factory=list)
+    mask: Node | None = None  # outside it the term is 0, and lacks the factors whose places are in `masked`
+    masked: range = range(0)
 
 
 class OnePass:
@@ -170,8 +173,9 @@ class OnePass:
         if (rest := self._rest(element, term, _DEEPEST_TERM)) is None:
             return None
 
-        def scaled(total: Node) -> Node:
-            return reduce(lambda value, factor: b.prim(factor[0], value, _widened(b, factor[1])), term.factors, total)
+        def scaled(total: Node, but: range = range(0)) -> Node:
+            factors = (factor for at, factor in enumerate(term.factors) if at not in but)
+            return reduce(lambda value, factor: b.prim(factor[0], value, _widened(b, factor[1])), factors, total)
 
         if term.deviations:
             if term.maximum or len(term.deviations) != 2 or not _is_product_of_ones(rest):
@@ -183,6 +187,10 @@ class OnePass:
             old, new = (_named(b.state(total.dtype), name) for name in ("old_maximum", "new_maximum"))
             self._firings.append((RESCALED, fold.origins, fold, maximum.repair(old, new)))
             total = scaled(total)
+            if term.mask:  # a row that keeps no term gets no NaN from the factors that it lacks
+                zero = b.const(0, total.dtype)
+                kept = self._fold("max", b.prim("select", term.mask, b.const(1, zero.dtype), zero), "keeps_any")
+                total = b.prim("select", b.prim("lt", zero, kept), total, scaled(zero, term.masked))
         elif any(each.attr != "add" for _, factor in term.factors for each in self._reads(factor)):
             return None  # a division by a maximum is there to keep the terms in range
         else:
@@ -209,7 +217,8 @@ class OnePass:
         rest = partial(self._rest, term=term, depth=depth - 1)
         if node.op in ("mul", "truediv"):
             for kept, factor in (args, args[::-1])[: 1 + (node.op == "mul")]:
-                if self._reads(factor) and self._is_shared(factor):
+                is_mild = node.op == "truediv" and factor.op == "const" and 1 / _MOST_GROWTH < factor.attr < inf
+                if is_mild or (self._reads(factor) and self._is_shared(factor)):
                     term.factors.append((node.op, factor))
                     return rest(kept)
             if node.op == "truediv" and self._reads(args[1]):
@@ -220,8 +229,14 @@ class OnePass:
             if (inner := rest(args[0])) is None:
                 return None
             # What is rounded must not grow without its factors. A weight is at most 1.
-            is_weight = term.maximum and _plain(inner) is term.maximum.weight
+            is_weight = term.maximum and _bound(inner, term.maximum.weight) <= _MOST_GROWTH
             return b.remake(node, [inner]) if node.op == "neg" or _plain(node) is not node or is_weight else None
+        if node.op == "select" and not self._reads(args[0]) and not term.maximum and any(map(_is_zero, args[1:])):
+            keeps, first = _is_zero(args[2]), len(term.factors)
+            if (arm := rest(args[2 - keeps])) is None or term.mask or not term.maximum:
+                return None
+            term.mask, term.masked = args[0] if keeps else b.prim("not", args[0]), range(first, len(term.factors))
+            return b.remake(node, [args[0], *((arm, args[2]) if keeps else (args[1], arm))])
         if node.op in ("exp", "exp2"):
             return None if term.maximum else self._weight(node, term)
         if deviation := self._deviation(node):
@@ -330,6 +345,22 @@ def _widened(b: Builder, node: Node) -> Node:
 def _times(b: Builder, node: Node, factor: float) -> Node:
     node = _widened(b, node)
     return node if factor == 1 else b.prim("mul", node, b.const(factor, node.dtype))
+
+
+def _is_zero(node: Node) -> bool:
+    return node.op == "const" and node.attr == 0
+
+
+def _bound(node: Node, weight: Node, depth: int = _DEEPEST_TERM // 2) -> float:
+    """On the size of `node`, if it is made of `weight`, bools and constants."""
+    if (node := _plain(node)) is weight or node.dtype is BOOL:
+        return 1
+    if node.op == "const":
+        return float(abs(node.attr))
+    if not depth or node.op not in ("cast", "select", "mul"):
+        return inf
+    bounds = [_bound(arg, weight, depth - 1) for arg in node.args[node.op == "select" :]]
+    return prod(bounds) if node.op == "mul" else max(bounds)
 
 
 def _is_product_of_ones(node: Node) -> bool:

@@ -192,6 +192,11 @@ def load_matrices(op: Op) -> bool:
     return op.attr in (None, "transposed", "left_bytes", "right_bytes") and _moves(op, "local", "shared")
 
 
+def trade_pairs(op: Op) -> bool:
+    element = _element(op.operands[0], "local")
+    return isinstance(element, Scalar) and element.bytes == 2 and _offsets(op.operands[1])
+
+
 def copy_async(op: Op) -> bool:
     return _moves(op, "shared", "device") and all(valid.type is BOOL for valid in op.operands[5:])
 

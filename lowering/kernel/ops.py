@@ -179,6 +179,15 @@ OPS: dict[str, Definition] = {
         writes=(0,),
         convergent=True,
     ),
+    "trade_pairs": Definition(
+        "array at",
+        "Of four 2-byte items, an even lane gives its last two for the first two of the next lane.",
+        checks.trade_pairs,
+        results=0,
+        reads=(0,),
+        writes=(0,),
+        convergent=True,
+    ),
     "copy_async": Definition(
         "tile at pointer offset width valid?",
         "Starts to copy `width` aligned elements to shared memory, or zeros if not `valid`.",

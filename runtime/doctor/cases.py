@@ -140,6 +140,11 @@ def _attention(left16: Any, right16: Any) -> Any:
     return f16(_softmax(np.where(is_seen, a @ b / 32, -np.inf), 1) @ (b.T + 5))
 
 
+def _decoding(left16: Any, right16: Any) -> Any:
+    a, b = left16.astype(f32), right16.astype(f32)
+    return f16(_softmax(a @ b / 64, 1) @ (b.T + 5))
+
+
 _SOFTMAX = "map(lambda row: exp(row - amax(row)) / sum(exp(row - amax(row))), a)"
 _CROSS = "shift({0}, -1, 0) + shift({0}, 1, 0) - shift({0}, -1, 1) + 2 * shift({0}, 1, 1)".format
 _LAST = "lambda l, r: r if r != 0 else l"
@@ -148,6 +153,7 @@ _NEAREST = "map(lambda row: argmin(map(lambda c: sum((row - c) ** 2), transpose(
 _ATTENTION = """b = right16[:32]
 z = where(iota(p) <= iota(m)[:, None] + max(p - m, 0), f32(left16[:, :32]) @ f32(b) / 32, -inf)
 f16(softmax(z)) @ (b.T + 5)"""
+_DECODING = "f16(softmax(f32(left16[:4, :64]) @ f32(right16[:64]) / 64)) @ (right16[:64].T + 5)"
 _BAGS = "map(lambda row: sum(a[i64(row[0] > 0) + iota(min(i64(abs(row[1])), r - 1))]), a)"
 _CONVOLUTION = "conv(right16[None, :16, :80], left16[:72, :48].reshape(72, 16, 3), padding=1)[0]"
 _SWAPPED = "map(lambda p: {'u': p.w, 'v': p.u + p.v, 'w': p.u}, points)"
@@ -236,7 +242,8 @@ CASES = {case.name: case for case in (
     Case("convolution", _CONVOLUTION, _convolution, _UNITS),
     Case("tf32-chain", "tf32(relu(tf32(left[:72, :32]) @ tf32(right[:32, :64]))) @ tf32(right[:64, :80])",
          lambda left, right: np.maximum(left[:, :32] @ right[:32, :64], 0) @ right, _UNITS),
-    Case("attention", _ATTENTION, _attention, "m=70 k=32 p=135, m=16400 k=32 p=8, m=2 k=32 p=600, m=1 k=32 p=20"),
+    Case("attention", _ATTENTION, _attention, "m=70 k=32 p=135, m=16400 k=32 p=136, m=2 k=32 p=600, m=1 k=32 p=20"),
+    Case("decoding", _DECODING, _decoding, "m=4 k=64 p=600, m=4 k=64 p=24, m=4 k=64 p=21"),
     Case("nearest", _NEAREST, _nearest,
          "m=16 k=4 p=600, m=2052 k=4 p=68, m=67 k=131 p=131, m=6 k=3 p=5, m=2 k=3 p=70000"),
     Case("sort", ["sort(a)", "argsort(a)"], lambda a: (np.sort(a), np.argsort(a, kind="stable")), _SORTED),

@@ -103,7 +103,7 @@ class Chain(NamedTuple):
     def is_score_plain(self) -> bool:
         """Whether a score needs only the first products, and masks that read nothing along the keys."""
         if not self.maximum:
-            return True
+            return not self.second
         host, conditions = self.matrices.nest.host, [mask.condition for mask in self.masks]
         reads = (node for node in all_nodes(host, conditions) if is_load(host, node) and self.key in node.free)
         given = {*self.first.folds, *conditions}

@@ -1,6 +1,7 @@
 """A job's arrays as a batch of matrices, whatever their axes: each group of axes becomes one variable."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from ikun.lowering.analysis.narrow_values import Factor, in_floats, narrowed
@@ -83,7 +84,7 @@ class Matrices(NamedTuple):
     column: Node
     indices: Sequence[Node]  # along each axis of the arrays
     stand_in: Node  # an array of their shape, with its extents as `indices` have them
-    has_rows_in_memory: bool  # whether the arrays' last axis is the last of those of `column`
+    run: Node  # how many columns lie side by side in the arrays
 
     @classmethod
     def of(cls, nest: Nest, rows: Sequence[Node], columns: Sequence[Node]) -> "Matrices":
@@ -96,7 +97,8 @@ class Matrices(NamedTuple):
             at |= zip(variables, unflatten(b, flat[-1], [extents[var] for var in variables]))
         elements = [nest.host.substitute(element, at) for element in nest.elements]
         indices, stand_in = [at[var] for var in nest.variables], b.state(elements[0].dtype, tuple(extents.values()))
-        return cls(nest.of(elements), flat[0], flat[1], flat[2], indices, stand_in, nest.column in columns)
+        run = volume(b, [extents[var] for var in takewhile(columns.__contains__, nest.variables[::-1])])
+        return cls(nest.of(elements), flat[0], flat[1], flat[2], indices, stand_in, run)
 
     def offset(self, code: ScalarCodegen) -> Value:
         """Of the current element, in each array."""

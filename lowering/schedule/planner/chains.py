@@ -149,7 +149,7 @@ def _is_worthwhile(host: PlanBuilder, chain: Chain) -> bool:
         return False
     is_narrow = bool(narrowed(host.target, host.placement.ranges, [first.fold.args[2] for first in chain.firsts]))
     if chain.second:
-        return chain.maximum is not None or chain.fits == 1
+        return chain.maximum is not None or chain.fits == 1 or is_narrow
     return is_narrow or (chain.maximum is not None and chain.fits == 1)
 
 

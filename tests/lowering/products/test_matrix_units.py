@@ -35,6 +35,8 @@ def test_a_variant_is_right_on_both_simulators(name):
         "grouped conv",
         "tf32",
         "short folds",
+        "rows past the end",
+        "quantised cache",
     ],
 )
 def test_a_variant_is_right_on_cuda(name):
@@ -91,6 +93,27 @@ def test_only_what_is_narrow_or_may_be_rounded_goes_to_matrix_units(formula, use
 def test_a_gpu_with_no_instruction_for_the_type_gets_a_plain_kernel():
     sources = {arch: ikun.compile(graph("c.T @ d", **TYPES), "cuda", arch=arch).source for arch in ("sm_75", "sm_80")}
     assert "mma.sync" in sources["sm_80"] and "mma.sync" not in sources["sm_75"]
+
+
+def test_a_picked_row_is_copied_in_the_background_and_still_checked():
+    subject, sizes = VARIANTS["gathered rows"].graph, {"m": 9, "k": 32, "n": 24, "r": 40}
+    assert "a_pack" not in ikun.compile(subject, "cuda", sizes=sizes).source
+    kernel, given = ikun.build(subject, on="cuda-sim", sizes=sizes), random_inputs(subject, **sizes)
+    assert not ErrorBound(subject, given).violation(kernel(**given))
+    given["rows"][39] = 1 << 30
+    with pytest.raises(ikun.RunError, match="out of range"):
+        kernel(**given)
+
+
+@pytest.mark.parametrize("weights", ["where(keep, softmax(z) / 0.9, 0)", "where(keep, e, 0) / sum(e, -1)[..., None]"])
+def test_a_row_with_every_weight_dropped_has_the_nans_of_the_plain_form(weights):
+    body = f"{SCORES}e = exp(z - amax(z, -1, keepdims=True))\nf16({weights}) @ v"
+    subject, sizes = attention(body, keep="bool[b, s, t]").graph, {"b": 1, "s": 20, "t": 40}
+    given = random_inputs(subject, **sizes)
+    given["q"][0, :2], given["keep"][0, 1:3] = np.nan, False
+    assert len(trace(subject, **sizes)) == 1
+    got, expected = (ikun.build(subject, on=on, sizes=sizes)(**given)["out"] for on in ("cuda-sim", "reference"))
+    np.testing.assert_allclose(got, expected, atol=4e-3)
 
 
 def test_skipped_tiles_are_not_read():

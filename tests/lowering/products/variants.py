@@ -14,6 +14,7 @@ TYPES |= {"e": "f8e4m3[m, k]", "g": "f8e5m2[n, k]", "c": "bf16[k, m]", "d": "bf1
 SIDES = {"m": 72, "k": 48, "n": 80}, {"m": 3, "k": 1040, "n": 32}, {"m": 35, "k": 19, "n": 21}
 BYTE_SIDES = {"m": 80, "k": 75, "n": 144}, *SIDES
 LENGTHS = {"b": 2, "s": 70, "t": 135}, {"b": 1, "s": 2, "t": 600}
+FEW_ROWS = {"b": 2, "s": 5, "t": 600}, {"b": 1, "s": 16, "t": 523}
 EVEN_KEYS = {"b": 2, "s": 70, "t": 132}
 SCORES = "z = f32(q) @ f32(k).mT * 0.2\ni = iota(s)[:, None]\nj = iota(t)\n"
 
@@ -74,7 +75,12 @@ VARIANTS = {
     "gathered rows": product("a[rows] @ b", [{"m": 9, "k": 32, "n": 24, "r": 40}], rows="i32[r]", **TYPES),
     "a matrix for each group": product("tabulate(lambda i, j: dot(a[i], e[i // 20, j]), m, n)",
                                        [at | {"g": 4} for at in SIDES], ["mma", ""], a="f16[m, k]", e="f16[g, n, k]"),
-    "perceptron": product("gelu(a @ b + scale) @ b.T", kernels=["mma", "mma"]),
+    "perceptron": product("gelu(a @ b + scale) @ b.T", kernels=["chained"]),
+    "batch last": product("einsum('ikc,jkc->ijc', x, y)", [{"m": 70, "k": 24, "c": 9}], PACKED,
+                          x="f16[m, k, c]", y="f16[m, k, c]"),
+    "rows past the end": product("tabulate(lambda i, t: (a[i, t] if keep[i] else 0) if i < m else 0, m + 9, k) @ b",
+                                 keep="bool[m]", **TYPES),
+    "rows of any length": product("a @ b", [{"m": 13, "k": 32, "n": n} for n in (44, 42, 41)]),
     "normalised": product("rms_norm(a, a[0], 1e-3) @ b", kernels=["", "mma"]),
     "heads": product("einsum('bhsd,hdo->bso', x, y)", [{"b": 2, "h": 3, "s": 20, "d": 16, "o": 24}],
                      x="bf16[b, h, s, d]", y="bf16[h, d, o]"),
@@ -133,6 +139,22 @@ VARIANTS = {
                          **GROUPED),
     "grouped decoding": attention("h = iota(4) // 2\nf16(softmax(f32(q) @ f32(k[:, h]).mT * 0.2)) @ v[:, h]",
                                   **GROUPED | {"q": "f16[b, 4, 1, 32]"}),
+    "warps split keys": masked("j % 500 >= 20 * i", "z + f32(bias)", d=64, bias="f16[s, t]", cases=FEW_ROWS,
+                               kernels=["few_rows", "finish"]),
+    "quantised cache": attention("f16(softmax(f32(q) @ f32(k).mT * 0.02)) @ f16(f32(v) * scale[:, :, None])", d=64,
+                                 k="i8[b, t, 64]", v="i8[b, t, 64]", scale="f32[b, t]", cases=[*FEW_ROWS, LENGTHS[0]],
+                                 kernels=["few_rows", "finish"]),
+    "paged": attention("f16(softmax(f32(q) @ f32(k[at]).mT * 0.2)) @ v[at]", k="f16[5, 32]", v="f16[5, 32]",
+                       at="u8[b, t]"),
+    "dropout": attention(SCORES + "f16(where(keep, softmax(z) / 0.9, 0)) @ v", keep="bool[b, s, t]",
+                         cases=[EVEN_KEYS, *LENGTHS]),
+    "dropout by a factor": attention(SCORES + "f16(softmax(z) * f32(keep) * 1.1) @ v", keep="bool[s, t]",
+                                     cases=[EVEN_KEYS, *LENGTHS]),
+    "squared scores": attention(SCORES + "f16(where(j <= i, relu(z) ** 2, 0) / f32(t)) @ v"),
+    "rotated": attention("turn = lambda x: concatenate([-x[:, :, 16:], x[:, :, :16]], -1)\n"
+                         "f16(softmax(f32(turn(q)) @ f32(turn(k)).mT * 0.2)) @ v", kernels=["", "", "chained"]),
+    "heads moved last": attention(SCORES + "(f16(softmax(z)) @ v).transpose(1, 0, 2)"),
+    "many matrices": masked("j <= i", cases=[{"b": 11, "s": 70, "t": 70}]),
     "fp8 weights": attention("f8e4m3(relu(q @ k.mT)) @ v", "f8e4m3", 64),
     "shared keys": attention("i = iota(s)[:, None]\nz = f32(q) @ f32(k).mT[:, None] * 0.2\n"
                              "f16(softmax(where(iota(t) <= i, z, -inf))) @ v[:, None]", q="f16[b, 3, s, 32]"),

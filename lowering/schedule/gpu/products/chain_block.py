@@ -1,7 +1,7 @@
 """The kernel of a `Chain`. A block keeps some rows, and goes along the keys a tile at a time; a warp has its own rows.
 
 The results of the first product stay in the lanes that hold them, where they are the left operand of the second.
-Tiles that a mask rules out are skipped. When there are few rows, blocks also split the keys.
+Tiles that a mask rules out are skipped. When there are few rows, blocks and their warps also split the keys.
 """
 
 from functools import partial
@@ -23,7 +23,7 @@ from ikun.lowering.schedule.gpu.products.costs import layouts_of, tile_of, work_
 from ikun.lowering.schedule.gpu.products.fragments import BLOCK, Source, Tile, Warp
 from ikun.lowering.schedule.gpu.products.results import Parts, own_share, store_results
 from ikun.lowering.schedule.gpu.products.staging import Corner, Staging
-from ikun.lowering.schedule.gpu.products.tilings import Sharing, Tiling, Tilings
+from ikun.lowering.schedule.gpu.products.tilings import BAND, Sharing, Tiling, Tilings, in_bands
 from ikun.lowering.schedule.gpu.products.totals import Operands, Share, Totals
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.lowering.schedule.host.ranking import choose
@@ -62,7 +62,13 @@ def _candidate(chain: Chain, name: str, when: h.Expr) -> Candidate:
         return f"a block takes {tile_of(layout)[0]} rows along the keys, with the first product in its registers"
 
     shortest = tilings.reachable[0].constants["KEYS"] if ChainTilings(chain).is_streamed else _SHORTEST_SHARE
-    sharing = Sharing(tiles, lambda _: host.target.resident_blocks // 2, 0 if host.one_launch else keys, shortest)
+
+    def busy_blocks(tiling: Tiling) -> int:
+        """Operands that stop in registers have fewer bytes on their way, so more blocks must wait together."""
+        is_waiting = _warps_along_keys(tiling) > 1 and ChainTilings(chain).passing(tiling)
+        return host.target.resident_blocks * (2 if is_waiting else 1) // 2
+
+    sharing = Sharing(tiles, busy_blocks, 0 if host.one_launch else keys, shortest)
     contractions = [(chain.first, chain.key)]
     if second := chain.second:
         contractions += [(Contraction(chain.key, [second.fold], [], [], [second]), matrices.column)]
@@ -71,17 +77,22 @@ def _candidate(chain: Chain, name: str, when: h.Expr) -> Candidate:
     return Candidate(name, says, layouts, work_of(matrices, contractions), write, when, matrices.nest.job.allows())
 
 
+def _warps_along_keys(tiling: Tiling) -> int:
+    """Each of them leaves a part of its own."""
+    return tiling.constants["WARPS_N"]
+
+
 def _write(chain: Chain, tilings: Tilings, sharing: Sharing) -> None:
     matrices, job = chain.matrices, chain.matrices.nest.job
     chain.report()
-    splits = tilings.splits(job.host, sharing)
+    splits = h.product(tilings.splits(job.host, sharing), tilings.chosen(_warps_along_keys))
     k = KernelWriter(job, "_chained")
     block = _Block(chain, ThreadCodegen(k, matrices.nest.elements), tilings)
     of_rows, of_items = list(map(element_of, block.folds.arrays)), [F32] * bool(chain.second)
     parts = Parts(matrices, splits, of_rows, of_items) if splits != 1 else None
     block.write(parts)
     comment = f"Computes {job.targets} in one pass: a block takes its rows along the keys, a tile at a time."
-    tilings.launch(k, comment, sharing.tiles, splits)
+    tilings.launch(k, comment, sharing.tiles, lambda each: h.call("floordiv", splits, _warps_along_keys(each)))
     if parts:
         parts.finish(partial(join_parts, chain))
 
@@ -95,8 +106,12 @@ class _Block:
         self.rows, self.columns, self.keys, self.depth = (tilings.side(k, var, name) for var, name in names.items())
         self.staging, self.warp = Staging(code, tilings), Warp(k, chain.first.unit)
         self.stages = tilings.value(k, "STAGES")
-        self.warp_rows = k.prim("quotient", self.rows.length, WARPS, name="warp_rows")
-        self.warp_top = k.mul(self.warp.number, self.warp_rows, name="warp_top")
+        self.across = across = tilings.value(k, "WARPS_N")  # how many warps share a tile's keys
+        self.warp_rows = k.prim("quotient", k.mul(self.rows.length, across), WARPS, name="warp_rows")
+        self.warp_keys = k.prim("quotient", self.keys.length, across, name="warp_keys")
+        self.warp_top = k.mul(k.prim("quotient", self.warp.number, across), self.warp_rows, name="warp_top")
+        self.warp_part = k.prim("remainder", self.warp.number, across, name="own_part")
+        self.warp_left = k.mul(self.warp_part, self.warp_keys, name="first_key")
         self.total = Tile(
             self.warp, self.warp_rows, self.columns.length if chain.second else k.const(BLOCK), "total", F32
         )
@@ -111,7 +126,8 @@ class _Block:
             self._along_keys(*own_share(code, self.keys, parts is not None))
             self.folds.finish()
             if parts:
-                parts.leave(code, self.total, self.own_top, self.left, self.folds.arrays, [self.total.items])
+                left = self.folds.arrays, [self.total.items]
+                parts.leave(code, self.total, self.own_top, self.left, *left, (self.warp_part, self.across))
 
             def define(r: Value, at: Value) -> None:
                 self.folds.define(r)
@@ -120,7 +136,8 @@ class _Block:
 
             if not (parts and parts.is_certain):
                 is_whole = self.rows.is_whole and self.columns.is_whole
-                store_results(code, matrices, self.total, self.own_top, self.left, define, is_whole)
+                with self.folds.by_reciprocals(self.folds.normalisations):
+                    store_results(code, matrices, self.total, self.own_top, self.left, define, is_whole)
 
     def _find_corner(self) -> Value:
         """Finds this block's first row and column, and gives its matrix."""
@@ -132,14 +149,16 @@ class _Block:
             across = k.ceil_div(code.index(extent), self.columns.length, "tiles_across")
             self.left = k.mul(k.prim("remainder", tile, across), self.columns.length, name="left")
             tile = k.prim("quotient", tile, across, name="tile")
-        band = k.prim("remainder", tile, down)
         if self.masks.skips:
-            k.comment("The last rows go first: under a triangular mask they have the most keys.")
-            band = k.prim("sub", k.prim("sub", down, 1), band)
-        self.top = k.mul(band, self.rows.length, name="top")
+            k.comment(f"Of {BAND} matrices, the last rows go first: under a triangular mask they have the most keys.")
+            batch, row = in_bands(k, tile, code.index(self.matrices.batch.extent), down)
+            row = k.prim("sub", k.prim("sub", down, 1), row)
+        else:
+            batch, row = k.prim("quotient", tile, down), k.prim("remainder", tile, down)
+        batch.name, self.top = batch.name or "batch", k.mul(row, self.rows.length, name="top")
         self.own_top = k.add(self.top, self.warp_top, name="own_top")
         self.masks.place(self.top)
-        return k.prim("quotient", tile, down, name="batch")
+        return batch
 
     def _along_keys(self, first: Value, stop: Value) -> None:
         code, k, staging, second, zero = self.code, self.k, self.staging, self.chain.second, self.k.const(0, INDEX)
@@ -150,9 +169,14 @@ class _Block:
         # The tallest tiles fill the registers. These are the orders in which NVRTC then spills none.
         is_late = self.masks.skips and self.keys.is_whole and k.number(self.columns.length) == 128
         repeats_last = self.masks.skips or self.keys.is_whole
+        # Loads into registers start a round early: in one round with their uses, NVRTC would put them off until then.
+        early = values if values and not values.is_copied else None
 
         def corner(start: Value) -> Corner:
             return Corner(start, zero, None if self.depth.is_whole else depth)
+
+        def of_values(start: Value) -> Corner:
+            return Corner(self.left, start, None if self.keys.is_whole else stop)
 
         def fetch(start: Value, is_sure: bool) -> None:
             with code.when(None if is_sure else k.prim("lt", start, stop)):
@@ -160,6 +184,8 @@ class _Block:
                     operands.prime(self.top, start, zero, depth)
                 for each in rights:
                     each.fetch(corner(start))
+                if early:
+                    early.fetch(of_values(start))
 
         def commit(start: Value, is_sure: bool) -> None:
             with code.when(None if is_sure else k.prim("lt", start, stop)):
@@ -184,29 +210,29 @@ class _Block:
             test.yields = [k.prim("lt", k.load(position), stop)]
         with k.inside(Region()) as body, code.scope():
             start = k.load(position, name="start")
-            of_values = Corner(self.left, start, None if self.keys.is_whole else stop)
             if not is_streamed:
                 staging.await_all()
                 k.do("barrier")
-            if values:
+            if early:
+                early.commit(of_values(start))
+            elif values:
                 k.comment(f"The tile of {values.name} loads during the first product, and the next keys after it.")
-                values.fetch(of_values)
-            rows, keys = Share(self.top, self.warp_top, self.warp_rows), Share(start, 0, self.keys.length)
+                values.fetch(of_values(start))
+            rows, keys = Share(self.top, self.warp_top, self.warp_rows), Share(start, self.warp_left, self.warp_keys)
             scores = Totals(code, self.warp, operands, rows, keys, "scores")
             operands.stream(scores, zero, depth) if is_streamed else scores.add()
-            if values:
-                values.commit(of_values)
+            if values and not early:
                 staging.await_all()
             k.do("barrier")
             ahead = None if is_late else fetch_next(start)
             weights = scores.tile.like("weights", second.unit.operands[0]) if second else None
-            self.folds.add(KeyTile(scores, self.own_top, start, stop), weights)
+            self.folds.add(KeyTile(scores, self.own_top, start, k.add(start, self.warp_left), stop), weights)
             ahead = ahead or fetch_next(start)
             if second and values and weights:
                 unit = second.unit
-                with k.loop("inner", 0, self.keys.length, unit.k, "full") as inner, k.also_for(second.fold.origins):
+                with k.loop("inner", 0, self.warp_keys, unit.k, "full") as inner, k.also_for(second.fold.origins):
                     left = self.warp.held_left(unit, weights, inner)
-                    self.warp.multiply(unit, self.total, left, Source(values), inner)
+                    self.warp.multiply(unit, self.total, left, Source(values), k.add(self.warp_left, inner))
             commit(ahead, repeats_last)
         k.repeat(test, body)
         staging.await_all()  # with no tile to do, a block must still not end while a copy is under way

@@ -1,7 +1,7 @@
 """The folds along a `Chain`'s rows, as a warp carries them from one tile of keys to the next."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, reduce
 from math import e, log2
 from typing import NamedTuple
@@ -27,11 +27,12 @@ _SMOOTH = {"add", "sub", "mul", "mul_add", "truediv", "neg", "tanh", "cast", "if
 
 
 class KeyTile(NamedTuple):
-    """The results of the first products for a warp's rows from `top`, and the keys from `start` up to `stop`."""
+    """The results of the first products for a warp's rows from `top`, and its keys from `left` up to `stop`."""
 
     scores: Totals
     top: Value
-    start: Value
+    start: Value  # of the block's tile
+    left: Value
     stop: Value
 
     @property
@@ -60,12 +61,12 @@ class RowFolds:
         code, k, maximum, second = self.code, self.k, self.maximum, self.chain.second
         is_inside = self.masks.is_inside(tile.start, tile.stop)
         if maximum:
-            with code.reading({node: partial(_by_reciprocal, code, node) for node in _scalings(maximum)}):
+            with self.by_reciprocals(_scalings(maximum.score) if maximum.sums else []):
                 logits = self._logits(maximum, tile, is_inside)
             references = self._raise_maximum(maximum, logits)
 
-        def fold(is_edge: bool) -> None:
-            with self._items(tile, is_edge, is_edge) as (r, at, exists):
+        def fold(is_edge: bool, paired: Collection[Node] = ()) -> None:
+            with self._items(tile, is_edge, is_edge, paired=paired) as (r, at, exists):
                 if maximum:
                     code.define(maximum.score, logit := k.load(logits.items, at))
                     code.define(maximum.weight, _decay(code, maximum, logit, k.load(references, r), "weight"))
@@ -80,7 +81,25 @@ class RowFolds:
         terms = [each.args[2] for each in self.chain.row_folds] + ([second.left.value] if second else [])
         are_weights = maximum and all(unconverted(term) is maximum.weight for term in terms)
         are_sums = maximum and all(each in maximum.sums for each in self.chain.row_folds)
-        code.either(None if are_weights and are_sums else is_inside, partial(fold, False), partial(fold, True))
+        is_rounded = second and not maximum and second.left.dtype.is_half
+        is_plain = None if are_weights and are_sums else is_inside
+        if loads := self._paired_loads(terms, [maximum.score] if maximum else []):
+            is_plain = reduce(partial(k.prim, "and"), filter(None, [self._has_pairs(tile, loads), is_plain]))
+        with self.by_reciprocals(_scalings(second.left.value) if second and is_rounded else []):
+            code.either(is_plain, partial(fold, False, loads), partial(fold, True))
+
+    def by_reciprocals(self, divisions: Collection[Node]) -> AbstractContextManager[None]:
+        return self.code.reading({node: partial(_by_reciprocal, self.code, node) for node in divisions})
+
+    @property
+    def normalisations(self) -> list[Node]:
+        """The divisions of a rescaled product by what its whole row shares."""
+        second, matrices = self.chain.second, self.chain.matrices
+        if not (second and self.maximum and second.fold in self.maximum.sums):
+            return []
+        nodes = walk(matrices.nest.elements, lambda node: matrices.column in node.free and not node.bound)
+        divisions = (node for node in nodes if node.op == "truediv" and node.args[0] is second.fold)
+        return [node for node in divisions if matrices.column not in node.args[1].free]
 
     def finish(self) -> None:
         self.k.comment("The lanes that share a row fold their parts.")
@@ -111,7 +130,7 @@ class RowFolds:
             with self._unmasked(tile, maximum.score, paired) as at:
                 k.store(logits.items, at, folds.element()[0])
 
-        if loads := self._paired_loads(maximum.score):
+        if loads := self._paired_loads([maximum.score]):
             code.either(self._has_pairs(tile, loads), partial(unmasked, loads), partial(unmasked, ()))
         else:
             unmasked(())
@@ -126,11 +145,12 @@ class RowFolds:
                 k.store(logits.items, at, folds.select(counts, [k.load(logits.items, at)], folds.neutral())[0])
         return logits
 
-    def _paired_loads(self, term: Node) -> dict[Node, h.Expr]:
+    def _paired_loads(self, terms: Sequence[Node], given: Sequence[Node] = ()) -> dict[Node, h.Expr]:
         """Those of which a lane may read both its keys at once, such as a bias, and the sizes at which it may."""
         host, (batch, row, _), key = self.code.host, self.chain.matrices.variables, self.chain.key
-        nodes = walk([term], lambda node: key in node.free and node not in self.chain.first.folds)
+        nodes = walk(terms, lambda node: key in node.free and node not in (*self.chain.first.folds, *given))
         loads = (x for x in nodes if is_stored(host, Factor(x, x.dtype)) and x.free - {batch} == {row, key})
+        loads = (load for load in loads if is_safe_here(host, load))
         return {load: when for load in loads if (when := when_dense(host, load, key, _per_word(load))) != 0}
 
     def _has_pairs(self, tile: KeyTile, loads: Mapping[Node, h.Expr]) -> Value:
@@ -185,7 +205,7 @@ class RowFolds:
         """
         code, k, rows, keys = self.code, self.k, self.masks.rows, self.masks.keys
         known = {} if is_masked else self.masks.known()
-        with tile.first.rows(tile.top) as (r, row), tile.first.pairs(tile.start, "key") as (j, pair):
+        with tile.first.rows(tile.top) as (r, row), tile.first.pairs(tile.left, "key") as (j, pair):
             if reads and not rows.is_whole:
                 row = k.prim("min", row, k.prim("sub", code.index(rows.var.extent), 1))
             with code.scope({rows.var: row}):
@@ -253,15 +273,17 @@ def _per_word(load: Node) -> int:
     return max(4 // load.dtype.bytes, 2)
 
 
-def _scalings(maximum: RunningMaximum) -> list[Node]:
-    """The divisions by one number that lead to the exponents through smooth functions only."""
-    nodes = list(walk([maximum.score] if maximum.sums else [], lambda node: bool(node.free) and not node.bound))
-    rough = set(walk((node for node in nodes if node.op not in _SMOOTH or node.dtype is not F32), nodes.__contains__))
+def _scalings(term: Node) -> list[Node]:
+    """The divisions by one number that lead to `term` through smooth functions only."""
+    nodes = list(walk([term], lambda node: bool(node.free) and not node.bound))
+    rough = set(
+        walk((node for node in nodes if node.op not in _SMOOTH or node.dtype.working is not F32), nodes.__contains__)
+    )
     return [node for node in nodes if node.op == "truediv" and node not in rough and not node.args[1].free]
 
 
 def _by_reciprocal(code: ScalarCodegen, division: Node) -> Value:
-    """A division would take longer than the exponential, and the sum that it divides is far less exact than this."""
+    """A division takes longer than an exponential, and the sum that it divides is far less exact than this."""
     k, (dividend, divisor) = code.k, map(code.value, division.args)
     return k.prim("mul", dividend, k.prim("truediv", k.const(1, F32), divisor, name="reciprocal"))
 

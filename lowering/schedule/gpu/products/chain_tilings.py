@@ -12,7 +12,7 @@ from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.model.ir import size_expr as h
 
 WARPS = 4
-_MOST_COLUMNS, _MOST_WORDS = 128, 4
+_MOST_COLUMNS, _MOST_WORDS, _MANY_KEYS = 128, 4, 512
 _FEWEST_TILES = 64  # with fewer, it is better to split a long first sum among blocks
 
 
@@ -63,7 +63,7 @@ class ChainTilings(NamedTuple):
             tiles += [keys * columns * self.chain.second.right.dtype.bytes] if self.chain.second else []
             if sum(tiles) <= shared_limit(target) and not any(each % (threads * VECTOR_BYTES) for each in tiles):
                 constants = {"TILE_M": rows, "TILE_N": columns, "KEYS": keys, "TILE_K": depth, "THREADS": threads}
-                return Tiling("", 1, constants | {"STAGES": 1, "WIDTH": VECTOR_BYTES // size}, sum(tiles))
+                return Tiling("", 1, constants | {"STAGES": 1, "WARPS_N": 1, "WIDTH": VECTOR_BYTES // size}, sum(tiles))
         return None
 
     def tilings(self) -> Iterator[Tiling]:
@@ -86,6 +86,8 @@ class ChainTilings(NamedTuple):
             depth = tiling.constants["TILE_K"]
             name = f"_{depth}" * (len(short) > 1)
             fits = 1 if tiling is short[-1] else h.call("le", size(self.chain.depth), depth)
+            if few := self._for_few_rows(tiling):
+                yield few._replace(suffix=f"{name}_few_rows", when=h.every(fits, *h.conjuncts(few.when)))
             if not (tall := self._tile(depth, True)) or not self._has_registers(tall):
                 yield tiling._replace(suffix=name, when=fits)
                 continue
@@ -97,13 +99,28 @@ class ChainTilings(NamedTuple):
             yield tall._replace(suffix=f"{name}_tall", when=fits)
         yield short[-1]._replace(suffix="_unaligned", constants={**short[-1].constants, "WIDTH": 1})
 
+    def _for_few_rows(self, short: Tiling) -> Tiling | None:
+        """The same with one warp's rows, where the warps share out the keys. A second launch joins what they fold."""
+        chain, nest, rows = self.chain, self.chain.matrices.nest, self.chain.first.unit.m
+        tile_bytes = rows * short.constants["TILE_K"] * chain.lefts[0].dtype.bytes
+        if short.constants["KEYS"] < 64 or tile_bytes % (WARPS * WARP * VECTOR_BYTES) or nest.host.one_launch:
+            return None
+        are_few = h.call("le", nest.size(chain.matrices.row), rows)
+        when = h.every(are_few, h.call("le", _MANY_KEYS, nest.size(chain.key)))
+        shared = short.shared - (WARPS - 1) * tile_bytes * len(chain.lefts)
+        return Tiling("", when, {**short.constants, "TILE_M": rows, "WARPS_N": WARPS}, shared)
+
+    def passing(self, tiling: Tiling) -> int:
+        """For each key, the elements that wait in registers on their way to shared memory."""
+        chain, host, second = self.chain, self.chain.matrices.nest.host, self.chain.second
+        passing = sum(not is_copied(host, x, chain.first.unit, chain.key, chain.depth) for x in chain.rights)
+        waits = second and not is_copied(host, second.right, second.unit, chain.matrices.column, chain.key)
+        return passing * tiling.constants["TILE_K"] + (tiling.constants["TILE_N"] if waits else 0)
+
     def _has_registers(self, tiling: Tiling) -> bool:
         """Whether a lane has room for its results, and for the operands that pass through it."""
-        chain, host, second = self.chain, self.chain.matrices.nest.host, self.chain.second
-        rows, columns, keys, depth = (tiling.constants[name] for name in ("TILE_M", "TILE_N", "KEYS", "TILE_K"))
-        passing = depth * sum(not is_copied(host, x, chain.first.unit, chain.key, chain.depth) for x in chain.rights)
-        if second and not is_copied(host, second.right, second.unit, chain.matrices.column, chain.key):
-            passing = max(passing, columns)
+        chain, second, passing = self.chain, self.chain.second, self.passing(tiling)
+        rows, columns, keys = (tiling.constants[name] for name in ("TILE_M", "TILE_N", "KEYS"))
         words = (rows * (keys * len(chain.firsts) + columns) + keys * passing) // tiling.constants["THREADS"]
         is_simple = chain.maximum or not second  # else a term is any function, of any cost
-        return words <= (192 if is_simple and not passing else 144)
+        return words <= (192 if is_simple and not passing else 160)

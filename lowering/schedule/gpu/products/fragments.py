@@ -38,15 +38,15 @@ class Warp:
         self.k, self.unit, thread = k, unit, k.place("thread_index")
         self.lane = k.prim("remainder", thread, WARP, name="lane")
         self.number = k.prim("quotient", thread, WARP, name="warp")
-        self.row = self._digits(unit.result.row, "lane_row")
-        self.column = self._digits(unit.result.column, "lane_column")
+        self.row = self.digits(unit.result.row, "lane_row")
+        self.column = self.digits(unit.result.column, "lane_column")
 
     @property
     def row_partners(self) -> list[int]:
         """The bits in which the lanes that share a row differ."""
         return [digit.unit << bit for digit in self.unit.result.column for bit in range(digit.base.bit_length() - 1)]
 
-    def _digits(self, digits: Sequence[Digit], name: str = "") -> Value:
+    def digits(self, digits: Sequence[Digit], name: str = "") -> Value:
         k, terms = self.k, []
         for unit, base, step in digits:
             number = k.prim("quotient", self.lane, unit) if unit > 1 else self.lane
@@ -164,21 +164,21 @@ class Warp:
         if stager.transposed and stager.dtype.bytes == 4:  # too wide for `ldmatrix` to transpose
             with k.loop("word", 0, 4, unroll="full") as word:
                 down, along = (k.prim(op, word, 2) for op in ("remainder", "quotient")[:: 1 if is_left else -1])
-                term = k.add(self._digits([Digit(1, 4)]), k.mul(along, 4))
+                term = k.add(self.digits([Digit(1, 4)]), k.mul(along, 4))
                 offset = self._address(source, self.row, term, k.add(outer, k.mul(down, BLOCK)), inner)
                 k.store(fragments, k.add(at, word), k.load(stager.tiles, offset))
             return
         form = "transposed" if stager.transposed else None
         if form and stager.dtype.bytes == 1:
             # A lane gets two terms from a matrix, and their neighbours from the next. The flip spares the banks.
-            terms = self._digits([Digit(1, 2), Digit(2, 4, 4), Digit(8, 2, 2), Digit(16, 2, 16)])
-            row, column = k.prim("bit_xor", terms, self._digits([Digit(4, 2, 2)])), k.const(0)
+            terms = self.digits([Digit(1, 2), Digit(2, 4, 4), Digit(8, 2, 2), Digit(16, 2, 16)])
+            row, column = k.prim("bit_xor", terms, self.digits([Digit(4, 2, 2)])), k.const(0)
             form = "left_bytes" if is_left else "right_bytes"
         # Lanes 8 to 15 name the second matrix: for a left fragment that has the next rows, for a right one the next k.
         elif is_left != stager.transposed:
-            row, column = self._digits([Digit(1, 16)]), self._digits([Digit(16, 2, stager.chunk)])
+            row, column = self.digits([Digit(1, 16)]), self.digits([Digit(16, 2, stager.chunk)])
         else:
-            row, column = self._digits([Digit(1, 8), Digit(16, 2, 8)]), self._digits([Digit(8, 2, stager.chunk)])
+            row, column = self.digits([Digit(1, 8), Digit(16, 2, 8)]), self.digits([Digit(8, 2, stager.chunk)])
         own = (column, row) if stager.transposed else (row, column)
         offset = self._address(source, *own, outer, inner)
         k.do("load_matrices", fragments, at, stager.tiles, offset, attr=form)
@@ -240,6 +240,18 @@ class Tile:
         k = self.k
         with k.loop("j", 0, self.across, unroll="full") as j:
             yield j, k.add(left, self.warp.column, k.mul(j, BLOCK), name=name)
+
+    @contextmanager
+    def runs(self, left: Value, width: int) -> Iterator[tuple[Value, Value]]:
+        """A loop over runs of 1, 2 or, once lanes have traded pairs, 4: their places in a lane's row, and columns."""
+        k = self.k
+        if width < 4:
+            with self.pairs(left) as (j, pair), k.loop("e", 0, 2, width, "full") as e:
+                yield k.add(k.mul(j, 2), e), k.add(pair, e)
+            return
+        with k.loop("j", 0, self.across, 2, "full") as j:
+            own = self.warp.digits([Digit(1, 2, BLOCK), Digit(2, 2, 4)])
+            yield k.mul(j, 2), k.add(left, own, k.mul(j, BLOCK), name="column")
 
     @contextmanager
     def along(self, r: Value) -> Iterator[Value]:

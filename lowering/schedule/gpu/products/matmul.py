@@ -26,7 +26,7 @@ from ikun.lowering.schedule.gpu.products.fragments import Warp
 from ikun.lowering.schedule.gpu.products.padding import Padding
 from ikun.lowering.schedule.gpu.products.results import Joiner, Parts, own_share, store_results
 from ikun.lowering.schedule.gpu.products.staging import Staging
-from ikun.lowering.schedule.gpu.products.tilings import Sharing, Tiling, Tilings, most_splits
+from ikun.lowering.schedule.gpu.products.tilings import BAND, Sharing, Tiling, Tilings, in_bands, most_splits
 from ikun.lowering.schedule.gpu.products.totals import Operands, Pipeline, Share, Totals
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.lowering.target import WARP
@@ -41,7 +41,6 @@ _IN_LANES = Rule("tile product", "A block stages rows and columns in shared memo
 _TILES = (16, 32, 64, 128)
 _NARROWEST, _FEW_ROWS, _MOST_WORDS = 16, 32, 6
 _FEWEST_PLAIN = 4  # rows or columns: with no matrix unit, a tile's padding costs as much as its results
-_BAND = 8  # rows of tiles that run together, so that their operands stay in the L2 cache
 
 
 def products(nest: Nest) -> list[Candidate] | str:
@@ -145,7 +144,7 @@ class _Matmul:
         k = KernelWriter(job, "_mma" if self._has_units else "_tiled")
         _Block(self, ThreadCodegen(k, matrices.nest.elements)).write(parts)
         comment = f"Computes {job.targets}: a block folds a tile {self._how}, from operands in shared memory."
-        self._padding.around(lambda: self.tilings.launch(k, comment, self._tiles, splits))
+        self._padding.around(lambda: self.tilings.launch(k, comment, self._tiles, lambda _: splits))
         if parts:
             parts.finish(self._join)
 
@@ -207,12 +206,6 @@ class _Block:
         if self.matrices.batch.extent is not code.host.b.one:
             tiles = k.mul(down, across)
             batch, tile = k.prim("quotient", tile, tiles, name="batch"), k.prim("remainder", tile, tiles, name="tile")
-        k.comment(
-            f"Blocks go across the matrix in bands of {_BAND} tiles, so that neighbours share operands in the L2."
-        )
-        in_band = k.mul(across, _BAND)
-        band = k.mul(k.prim("quotient", tile, in_band), _BAND, name="band")
-        place = k.prim("remainder", tile, in_band, name="place")
-        height = k.prim("min", k.prim("sub", down, band), _BAND, name="band_height")
-        top = k.mul(k.add(band, k.prim("remainder", place, height)), self.rows.length, name="top")
-        return batch, top, k.mul(k.prim("quotient", place, height), self.columns.length, name="left")
+        k.comment(f"Blocks go across the matrix in bands of {BAND} tiles, so that neighbours share operands in the L2.")
+        row, column = in_bands(k, tile, down, across)
+        return batch, k.mul(row, self.rows.length, name="top"), k.mul(column, self.columns.length, name="left")

@@ -17,7 +17,7 @@ from ikun.lowering.target import VECTOR_BYTES
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts
 
-_SHORTEST_SIDE = 256  # from here, each element is used often enough to pay for its copy
+_SHORTEST_SIDE = 128  # from here, each element is used often enough to pay for its copy
 
 
 def _has_whole_rows(load: Node) -> bool:

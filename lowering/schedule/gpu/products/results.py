@@ -10,7 +10,7 @@ from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchCon
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.thread_codegen import ThreadCodegen
 from ikun.lowering.schedule.codegen.tile_masks import Side
-from ikun.lowering.schedule.gpu.products.fragments import Tile
+from ikun.lowering.schedule.gpu.products.fragments import BLOCK, Tile
 from ikun.lowering.schedule.gpu.threads import THREADS
 from ikun.lowering.schedule.gpu.tiles.grid import measure
 from ikun.model.ir import size_expr as h
@@ -26,24 +26,35 @@ def store_results(
 ) -> None:
     """The epilogue, for a warp's tile at that corner. If `is_whole`, no tile passes the end of an axis."""
     k, host, job = code.k, code.host, matrices.nest.job
-    columns, arrays = code.index(matrices.column.extent), job.writes[0].node
+    rows, columns = code.index(matrices.row.extent), code.index(matrices.column.extent)
     filled = k.note_filled(job.writes)
-    paired = [write for write in job.writes if write.target.buffer in filled and not write.target.field]
-    paired = [write for write in paired if matrices.has_rows_in_memory and write.target.buffer in k.filled]
+    paired = [at for at, (_, to) in enumerate(job.writes) if to.buffer in filled and to.buffer in k.filled]
+    paired = [at for at in paired if not job.writes[at].target.field]
     is_wary = any(host.buffers[write.target.buffer].role == "input" for write in job.writes)
     is_wary |= not is_whole and not all(map(host.placement.safe, matrices.nest.elements))
-    k.narrowing.addresses(arrays.shape)
-    is_even = _is_even(code, arrays.shape[-1])
+    k.narrowing.addresses(job.writes[0].node.shape)
+    # A row's pairs of halves fill only half a sector, so lanes trade them to get four in a row.
+    may_trade = host.target.name == "cuda" and all(_stored_type(code, at).bytes == 2 for at in paired)
+    widths = _widths(code, matrices.run, (4, 2) if may_trade else (2,)) if paired else {1: None}
 
-    def clamped(column: Value) -> Value:
-        return column if is_whole else k.prim("min", column, k.prim("sub", columns, 1))
+    def clamped(index: Value, end: Value) -> Value:
+        return index if is_whole else k.prim("min", index, k.prim("sub", end, 1))
 
-    def store(results: Mapping[int, Value], width: int) -> None:
-        with tile.pairs(left) as (j, pair), k.loop("e", 0, 2, width, "full") as v:
-            column, own = k.add(pair, v), k.add(k.mul(j, 2), v)
+    def is_inside(row: Value, column: Value) -> Value | None:
+        return None if is_whole else k.prim("and", k.prim("lt", row, rows), k.prim("lt", column, columns))
+
+    def store(row: Value, results: Mapping[int, Value], widths: Sequence[tuple[int, Value | None]]) -> None:
+        (width, applies), *others = widths
+        with (
+            k.when(applies, code.scope()(lambda: store(row, results, others))),
+            code.scope(),
+            tile.runs(left, width) as (own, column),
+        ):
+            for items in results.values() if width == 4 else ():
+                k.do("trade_pairs", items, own)
             with code.scope({matrices.column: column}):  # outside the branch, so that the rows share the divisions
                 offset = matrices.offset(code)
-            with k.when(None if is_whole else k.prim("lt", column, columns)):
+            with k.when(is_inside(row, column)):
                 for at, items in results.items():
                     buffer, field = job.writes[at].target
                     if width > 1:
@@ -51,26 +62,26 @@ def store_results(
                     else:
                         k.store(k.pointer(buffer, write=True), offset, k.load(items, own), field)
 
-    with tile.rows(top) as (r, row), code.scope({matrices.row: row}):
-        if not is_whole:
-            k.leave_if(k.prim("ge", row, code.index(matrices.row.extent)))
+    with tile.rows(top) as (r, row), code.scope({matrices.row: clamped(row, rows)}):
+        if not is_whole:  # lanes that trade leave together
+            k.leave_if(k.prim("ge", k.add(top, k.mul(r, BLOCK)) if 4 in widths else row, rows))
         names = (f"{write.target.buffer}_row" for write in job.writes)
         results = {at: k.local(_stored_type(code, at), k.mul(tile.across, 2), name) for at, name in enumerate(names)}
-        # Past the end a lane computes the last column again, unless that could fail or is being overwritten.
+        # Past the end a lane computes the last element again, unless that could fail or is being overwritten.
         with (
             tile.pairs(left) as (j, column),
             k.loop("e", 0, 2, unroll="full") as v,
-            code.when(k.prim("lt", k.add(column, v), columns) if is_wary else None),
-            code.scope({matrices.column: clamped(k.add(column, v))}),
+            code.when(is_inside(row, k.add(column, v)) if is_wary else None),
+            code.scope({matrices.column: clamped(k.add(column, v), columns)}),
         ):
             define(r, tile.at(r, j, v))
             code.evaluate(matrices.nest.elements)
             for items, element in zip(results.values(), matrices.nest.elements):
                 k.store(items, k.add(k.mul(j, 2), v), code.raw(element))
-        if wide := {at: results.pop(at) for at, write in enumerate(job.writes) if write in paired}:
-            code.either(is_even, lambda: store(wide, 2), lambda: store(wide, 1))
+        if wide := {at: results.pop(at) for at in paired}:
+            store(row, wide, [*widths.items()])
         if results:
-            store(results, 1)
+            store(row, results, [(1, None)])
 
 
 def _stored_type(code: ScalarCodegen, at: int) -> Scalar:
@@ -79,10 +90,16 @@ def _stored_type(code: ScalarCodegen, at: int) -> Scalar:
     return element if isinstance(element, Scalar) else node.dtype
 
 
-def _is_even(code: ScalarCodegen, extent: Node) -> Value | None:
-    if extent.op == "const" and extent.attr % 2 == 0:
-        return None
-    return code.k.prim("eq", code.k.prim("remainder", code.index(extent), 2), 0, name="has_even_rows")
+def _widths(code: ScalarCodegen, run: Node, tried: Sequence[int]) -> dict[int, Value | None]:
+    """Those in which runs of that length may be stored, each with its condition. The last has none."""
+    k, found = code.k, dict[int, Value | None]()
+    for width in (*tried, 1):
+        if (divides := h.divides(width, code.host.size(run))) == 1 or width == 1:
+            return found | {width: None}
+        if divides != 0:
+            name = "has_even_rows" if width == 2 else "has_rows_of_fours"
+            found[width] = k.prim("eq", k.prim("remainder", code.index(run), width), 0, name=name)
+    return found
 
 
 def own_share(code: ScalarCodegen, side: Side, is_split: bool) -> tuple[Value, Value]:
@@ -121,12 +138,18 @@ class Parts:
         left: Value,
         of_rows: Sequence[Value],
         of_items: Sequence[Value],
+        in_block: tuple[Operand, Operand] = (0, 1),
     ) -> None:
-        """If the launch splits the folds, stores a warp's local arrays and ends the kernel."""
+        """If the launch splits the folds, stores a warp's local arrays and ends the kernel.
+
+        `in_block` says which of its block's parts the warp has, and of how many.
+        """
         k, (batch, rows, columns) = code.k, (code.index(var.extent) for var in self._matrices.variables)
         k.narrowing.counts_to(self._count)
-        with code.when(k.prim("gt", k.place("grid_size", 1), 1) if self._is_split != 1 else None):
-            plane = k.add(k.mul(k.place("block_index", 1), batch), code.index(self._matrices.batch), name="plane")
+        own, count = in_block
+        with code.when(k.prim("gt", k.mul(k.place("grid_size", 1), count), 1) if self._is_split != 1 else None):
+            part = k.add(k.mul(k.place("block_index", 1), count), own)
+            plane = k.add(k.mul(part, batch), code.index(self._matrices.batch), name="plane")
             with tile.rows(top) as (r, row), code.when(k.prim("lt", row, rows)):
                 line = k.add(k.mul(plane, rows), row, name="line")
                 with code.when(k.prim("eq", k.add(left, tile.warp.column), 0)):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from math import gcd
 from typing import NamedTuple
@@ -27,7 +27,7 @@ from ikun.lowering.target import VECTOR_BYTES
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts, walk
 from ikun.model.ir.polynomial import Polynomial
-from ikun.model.ir.scalars import I64, U8, Scalar
+from ikun.model.ir.scalars import BOOL, I64, U8, Scalar
 
 _NEAR = 8  # elements, between the reads of lanes that still share sectors
 
@@ -54,7 +54,7 @@ def route_of(
     (value, dtype), width = factor, VECTOR_BYTES // factor.dtype.bytes
     axes, (conditions, load) = (inner, outer), _as_copied(host, value, unit)
     for var in axes if host.target.name == "cuda" and is_stored(host, Factor(load, dtype)) else ():
-        if _when_copied(host, load, var, width, conditions) != 0:
+        if when_dense(host, load, var, width, conditions) != 0:
             return _Copier, var
     needs = evaluated(host.placement, [value], host.has)
     loads = [x for x in _loads(host, value, outer, inner) if needs.get(x) is Need.ALWAYS or host.placement.safe(x)]
@@ -71,7 +71,7 @@ def is_stored(host: PlanBuilder, factor: Factor) -> bool:
 
 def is_copied(host: PlanBuilder, factor: Factor, unit: MatrixUnit, outer: Node, inner: Node) -> bool:
     """Whether tiles of `factor` go from memory to shared memory as they are, with no stop in registers."""
-    return route_of(host, factor, unit, outer, inner)[0] is _Copier
+    return route_of(host, factor, unit, outer, inner)[0].is_copied
 
 
 class Staging:
@@ -95,7 +95,7 @@ class Staging:
         tiles = k.make("view", Pointer(factor.dtype, "shared"), self._pool, self._end, name=name)
         stager = kind(self.code, factor, unit, outer, inner, self._threads, along is outer.var, tiles)
         self._end = k.add(self._end, k.mul(stages, stager.area, factor.dtype.bytes))
-        self.has_copies |= kind is _Copier
+        self.has_copies |= kind.is_copied
         return stager
 
     def await_all(self) -> None:
@@ -145,13 +145,10 @@ def _reach(host: PlanBuilder, load: Node, var: Node) -> Node:
 def _as_copied(host: PlanBuilder, value: Node, unit: MatrixUnit) -> tuple[list[Node], Node]:
     """The conditions outside which a tile has zeros, and what it has inside. Lanes round fragments to tf32 later."""
     conditions, inner = unguarded(host.b, value)
-    return conditions, unwidened(inner.args[0] if inner.op == "tf32" and unit is not PLAIN else inner)
-
-
-def _when_copied(host: PlanBuilder, load: Node, var: Node, width: int, conditions: Sequence[Node]) -> h.Expr:
-    if conditions and any(node.fallible or is_load(host, node) for node in all_nodes(host, subscripts(load)[1])):
-        return 0  # the offset is computed outside the conditions too
-    return when_dense(host, load, var, width, conditions)
+    inner = unwidened(inner.args[0] if inner.op == "tf32" and unit is not PLAIN else inner)
+    while inner.op == "guard":
+        conditions, inner = [*conditions, inner.args[0]], inner.args[1]
+    return conditions, inner
 
 
 def _step(host: PlanBuilder, load: Node, var: Node) -> tuple[Node, int]:
@@ -186,6 +183,7 @@ class Stager(ABC):
     Past the end of the outer axis a tile repeats the last elements, and past the end of the sum it has zeros.
     """
 
+    is_copied = False  # whether it makes no stop in registers
     is_unrounded = False  # whether the tile has floats that are yet to become tf32
 
     def __init__(
@@ -282,14 +280,18 @@ class Stager(ABC):
 class _Copier(Stager):
     """The tile is copied in the background."""
 
+    is_copied = True
+
     def _prepare(self) -> None:
         host, var = self.code.host, self._along.var
         self._conditions, load = _as_copied(host, self.value, self._unit)
         self._array, self._at = subscripts(load)
         self._reach, self.is_unrounded = _reach(host, load, var), unguarded(host.b, self.value)[1].op == "tf32"
-        self.k.aligned += h.conjuncts(_when_copied(host, load, var, self.chunk, self._conditions))
+        self.k.aligned += h.conjuncts(when_dense(host, load, var, self.chunk, self._conditions))
         self.k.needs_alignment(host.where(self._array).buffer)
         self.code.index(self._reach)
+        later = all_nodes(host, [*self._conditions[1:], *self._at]) if self._conditions else ()
+        self._is_wary = any(node.fallible or is_load(host, node) for node in later)
 
     def fetch(self, corner: Corner, stage: Operand = 0) -> None:
         code, k, width = self.code, self.k, self.k.constant("WIDTH")
@@ -297,10 +299,25 @@ class _Copier(Stager):
             self._runs(width, stage) as (_, outer, inner, place),
             code.scope(self._indices(corner, outer, inner, width)),
         ):
-            tests = [*map(code.value, self._conditions), *filter(None, [self._is_inside(corner, inner)])]
-            source = code.view(self._array).pointer, code.offset(self._array, self._at)
-            valid = [reduce(partial(k.prim, "and"), tests)] if tests else []
-            k.do("copy_async", self.tiles, place, *source, width, *valid)
+            source, inside = code.view(self._array).pointer, self._is_inside(corner, inner)
+            tests, offset = self._in_turn() if self._is_wary else self._at_once()
+            valid = [reduce(partial(k.prim, "and"), tests)] if (tests := [*tests, *filter(None, [inside])]) else []
+            k.do("copy_async", self.tiles, place, source, offset, width, *valid)
+
+    def _at_once(self) -> tuple[list[Value], Value]:
+        """The conditions for a run, and its offset."""
+        return list(map(self.code.value, self._conditions)), self.code.offset(self._array, self._at)
+
+    def _in_turn(self) -> tuple[list[Value], Value]:
+        """The same, with each computed only if the conditions before it hold."""
+        code, k = self.code, self.k
+        is_valid, offset = k.variable(k.const(False, BOOL), "is_valid"), k.variable(k.const(0, INDEX), "offset")
+        with ExitStack() as arms:
+            for condition in self._conditions:
+                arms.enter_context(code.when(code.value(condition)))
+            k.store(offset, None, k.cast(code.offset(self._array, self._at), INDEX))
+            k.store(is_valid, None, k.const(True, BOOL))
+        return [k.load(is_valid)], k.load(offset)
 
     def commit(self, corner: Corner, stage: Operand = 0) -> None:
         pass
@@ -319,7 +336,7 @@ class _Converter(Stager):
         self._shared = {  # by the elements of a run: packed fields, the scale of a group
             load: self.k.local(_held_type(host, load), runs, f"{name_of(host, load)}_words")
             for load in loads
-            if strip.var in load.free and _is_uniform(load, strip.var, self.chunk)
+            if load.free & {strip.var, self.inner.var} and _is_uniform(load, strip.var, self.chunk)
         }
 
     def fetch(self, corner: Corner, stage: Operand = 0) -> None:

@@ -13,11 +13,21 @@ from ikun.model.ir.node import Node
 from ikun.model.ir.scalars import U8
 
 _MOST_SPLITS = 256
+BAND = 8  # rows of tiles that run together, so that their operands stay in the L2 cache
 
 
 def shared_limit(target: Target) -> int:
     """On CUDA, what the oldest GPU with matrix instructions has, or an older one that the source is for."""
     return min(map(most_shared_bytes, (75, target.arch or 75))) if target.name == "cuda" else target.shared_bytes
+
+
+def in_bands(k: KernelWriter, tile: Value, down: Value, across: Value) -> tuple[Value, Value]:
+    """The row and the column of that tile, if tiles are numbered down a band of rows and then across it."""
+    in_band, rows = k.mul(across, BAND), k.number(down)
+    band = k.mul(k.prim("quotient", tile, in_band), BAND, name="band")
+    place = k.prim("remainder", tile, in_band, name="place")
+    height = BAND if rows and rows % BAND == 0 else k.prim("min", k.prim("sub", down, band), BAND, name="band_height")
+    return k.add(band, k.prim("remainder", place, height)), k.prim("quotient", place, height)
 
 
 class Tiling(NamedTuple):
@@ -72,10 +82,10 @@ class Tilings:
     def splits(self, host: PlanBuilder, sharing: Sharing) -> h.Expr:
         if most_splits(sharing.length, sharing.shortest) == 1:
             return 1
-        tiles = host.let("tiles", self._chosen(sharing.tiles))
-        return host.let("splits", sharing.splits(tiles, self._chosen(sharing.busy_blocks)))
+        tiles = host.let("tiles", self.chosen(sharing.tiles))
+        return host.let("splits", sharing.splits(tiles, self.chosen(sharing.busy_blocks)))
 
-    def _chosen(self, measure: Measure) -> h.Expr:
+    def chosen(self, measure: Measure) -> h.Expr:
         """The measure of the one that aligned data would get."""
         *others, last, _ = self.reachable
         found = measure(last)
@@ -83,11 +93,11 @@ class Tilings:
             found = found if measure(tiling) == found else h.call("select", tiling.when, measure(tiling), found)
         return found
 
-    def launch(self, k: KernelWriter, comment: str, blocks: Measure, splits: h.Expr) -> None:
+    def launch(self, k: KernelWriter, comment: str, blocks: Measure, splits: Measure) -> None:
         configs = []
         for each in self.reachable:
             threads, dynamic = each.constants["THREADS"], each.shared if k.host.target.name == "cuda" else 0
-            grid = [blocks(each), splits]
+            grid = [blocks(each), splits(each)]
             configs.append(
                 LaunchConfig(grid, [threads], threads, each.constants, each.when, each.suffix, shared=dynamic)
             )
