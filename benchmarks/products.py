@@ -5,7 +5,7 @@ No rate here was measured. They are round numbers near those that libraries publ
 
 # ruff: noqa: C408, E501
 
-from full_size import M, Row, at_tflops, copying, row
+from full_size import M, Row, at_tflops, below, copying, row
 
 
 def aim(rate: float, *factors: float) -> tuple[str, float]:
@@ -30,6 +30,11 @@ PADDED = "z = einsum('bshd,bthd->bhst', f32(q), f32(k)) * 0.125\np = softmax(whe
 HEADS = "heads = lambda y: y.reshape(b, s, 12, 64).transpose(0, 2, 1, 3)\nq, k, v = heads(x[:, :, 0]), heads(x[:, :, 1]), heads(x[:, :, 2])\n(f16(softmax(f32(q) @ f32(k).mT * 0.125)) @ v).transpose(0, 2, 1, 3)"
 IN_MAPS = "head = lambda q, k, v: map(lambda row: f16(softmax(map(lambda key: dot(f32(row), f32(key)) * 0.125, k))) @ v, q)\nmap(head, q, k, v)"
 INT4 = "j = iota(k)\na @ f16(f32(i32((w[:, j // 8] >> u32(j % 8 * 4)) & 15) - 8) * f32(scales[:, j // 128])).T"
+ROTARY = (
+    "turn = lambda x: f16(f32(x) * cosines + f32(concatenate([-x[:, :, 32:], x[:, :, :32]], -1)) * sines)\nz = f32(turn(q)) @ f32(turn(k)).mT * 0.125\n"
+    + masked("iota(s) <= iota(s)[:, None]")
+)
+INT8_CACHE = "z = f32(q) @ f32(k).mT * of_k[:, None] * 0.088\nf16(softmax(z)) @ f16(f32(v) * of_v[:, :, None])"
 NCHW = "f16[b, c, h, w]"
 
 PRODUCTS = [
@@ -54,6 +59,8 @@ PRODUCTS = [
     row("tall_and_thin", "relu(x @ w + c)", copying(M, 256 + 24, 2), dict(m=M, k=256, n=24), x="f16[m, k]", w="f16[k, n]", c="f16[n]"),
     row("triangle_update", "einsum('ikc,jkc->ijc', x, y)", copying(384, 384, 128, 6), dict(n=384, c=128), x="bf16[n, n, c]", y="bf16[n, n, c]"),
     row("tf32_linear", "tf32(x) @ tf32(w).T + c", aim(200, 2, 8192, 1024, 4096), dict(m=8192, k=1024, n=4096), x="f32[m, k]", w="f32[n, k]", c="f32[n]"),
+    row("picked_rows", "a[rows] @ w.T", aim(400, 2, 8192, 4096, 2048), dict(m=8192, r=8192, k=4096, n=2048), dict(rows=below(8192)), a="f16[m, k]", w="f16[n, k]", rows="i64[r]"),
+    row("half_best_match", "argmax(a @ b.T, 1)", aim(300, 2, 50000, 4096, 384), dict(m=50000, n=4096, k=384), a="f16[m, k]", b="f16[n, k]"),
     # Narrow types
     row("int8_prefill", "a @ f16(f32(w) * f32(scale))", aim(400, 2, 2048, 4096, 11008), dict(m=2048, k=4096, n=11008), a="f16[m, k]", w="i8[k, n]", scale="f16[n]"),
     row("int8_product", "i32(a) @ i32(b)", aim(800, 2, 4096**3), SQUARE, a="i8[m, k]", b="i8[k, n]"),
@@ -84,6 +91,11 @@ PRODUCTS = [
     row("image_windows", "f16(softmax(f32(q) @ f32(k).mT * 0.177 + bias)) @ v", copying(8192, 3, 49, 32, 8), dict(b=8192, h=3, s=49), q="f16[b, h, s, 32]", k="f16[b, h, s, 32]", v="f16[b, h, s, 32]", bias="f32[h, s, s]"),
     row("grouped_heads", GROUPED + "bf16(softmax(where(iota(s) <= iota(s)[:, None], z, -inf))) @ v[:, h]", aim(300, 2, 64, 4096, 4096, 128), dict(b=2, s=4096), q="bf16[b, 32, s, 128]", k="bf16[b, 8, s, 128]", v="bf16[b, 8, s, 128]"),
     row("draft_tokens", GROUPED + "bf16(softmax(where(iota(t) <= iota(s)[:, None] + t - s, z, -inf))) @ v[:, h]", copying(16, 8, 8191, 128, 4), dict(b=16, s=4, t=8191), q="bf16[b, 32, s, 128]", k="bf16[b, 8, t, 128]", v="bf16[b, 8, t, 128]"),
+    attention("dropout", "f16(where(keep, softmax(z) / 0.9, 0)) @ v", 1, 64, 2048, 2048, keep="bool[b, s, t]"),
+    row("all_in_halves", "softmax(q @ k.mT / 5.66) @ v", aim(200, 4, 256, 1025, 1025, 32), dict(b=256, s=1025), q="f16[b, s, 32]", k="f16[b, s, 32]", v="f16[b, s, 32]"),
+    row("rotary", ROTARY, aim(300, 2, 128, 4096, 4096, 64), dict(b=128, s=4096), q="f16[b, s, 64]", k="f16[b, s, 64]", v="f16[b, s, 64]", cosines="f32[s, 64]", sines="f32[s, 64]"),
+    row("int8_cache", INT8_CACHE, copying(128, 16384, 128, 2), dict(b=128, s=8, t=16384), q="f16[b, s, 128]", k="i8[b, t, 128]", v="i8[b, t, 128]", of_k="f32[b, t]", of_v="f32[b, t]"),
+    row("paged_cache", "f16(softmax(f32(q) @ f32(k[at]).mT * 0.088)) @ v[at]", copying(M, 128, 4), dict(b=128, s=4, t=8192, n=M), dict(at=below(M)), q="f16[b, s, 128]", k="f16[n, 128]", v="f16[n, 128]", at="i32[b, t]"),
     row("fp8_attention", "f8e4m3(softmax(q @ k.mT * 0.125)) @ v", aim(300, 4, 64, 4096, 4096, 64), dict(b=64, s=4096, t=4096), q="f8e4m3[b, s, 64]", k="f8e4m3[b, t, 64]", v="f8e4m3[b, t, 64]"),
     # Convolutions
     row("stem", "conv(x, f, stride=2, padding=3)", aim(100, 2, 256, 112, 112, 64, 147), dict(b=256, h=224, w=224), x="f16[b, 3, h, w]", f="f16[64, 3, 7, 7]"),

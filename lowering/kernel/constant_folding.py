@@ -28,6 +28,7 @@ class _Folder:
         self.replaced: dict[Value, Value] = {}
         self.widened: dict[Value, Value] = {}
         self.offsets: dict[Value, tuple[Value, int]] = {}
+        self.steps: dict[Value, int] = {}  # what each of these is a multiple of
         self.initial: dict[Value, Value] = {}
         self.assignable = {operand for op in kernel.body.walk() if op.name != "load" for operand in op.operands}
 
@@ -104,6 +105,12 @@ class _Folder:
             return NEVER_ASSIGNED, self.initial.get(op.operands[0])
         if op.name == "cast" and _loses_nothing(op.operands[0], op.results[0]):
             self.widened[op.results[0]] = op.operands[0]
+        if op.name in ("mul", "remainder") and op.operands[0] in self.steps and op.operands[1] in self.known:
+            step, number = self.steps[op.operands[0]], int(self.known[op.operands[1]])
+            if op.name == "mul":
+                self.steps[op.results[0]] = step * number
+            elif number and step % number == 0:
+                return CONSTANT, 0
         folder = OPS[op.name].fold
         outcome = folder(op, self.known) if folder else None
         return OPERAND if isinstance(outcome, Value) else CONSTANT, outcome
@@ -128,6 +135,8 @@ class _Folder:
                     self.add_all(op.regions[0], ops)
                 return
             first, counter = op.operands[0], op.regions[0].arguments[0]
+            if op.name == "for" and start == 0 and step and counter.type in (INDEX, SMALL):
+                self.steps[counter] = int(step)
             if op.name == "for" and self.offsets.get(op.operands[1]) == (first, step) and first.type is counter.type:
                 self.log.fired(SHORT_LOOP, op.origins, op)
                 self.replaced[counter] = first

@@ -61,7 +61,7 @@ class RowFolds:
         code, k, maximum, second = self.code, self.k, self.maximum, self.chain.second
         is_inside = self.masks.is_inside(tile.start, tile.stop)
         if maximum:
-            with self.by_reciprocals(_scalings(maximum.score) if maximum.sums else []):
+            with self.by_reciprocals(_scalings(maximum.score, self.chain.key) if maximum.sums else []):
                 logits = self._logits(maximum, tile, is_inside)
             references = self._raise_maximum(maximum, logits)
 
@@ -82,10 +82,11 @@ class RowFolds:
         are_weights = maximum and all(unconverted(term) is maximum.weight for term in terms)
         are_sums = maximum and all(each in maximum.sums for each in self.chain.row_folds)
         is_rounded = second and not maximum and second.left.dtype.is_half
+        divisions = _scalings(second.left.value, self.chain.key) if second and is_rounded else []
         is_plain = None if are_weights and are_sums else is_inside
         if loads := self._paired_loads(terms, [maximum.score] if maximum else []):
             is_plain = reduce(partial(k.prim, "and"), filter(None, [self._has_pairs(tile, loads), is_plain]))
-        with self.by_reciprocals(_scalings(second.left.value) if second and is_rounded else []):
+        with self.by_reciprocals(divisions):
             code.either(is_plain, partial(fold, False, loads), partial(fold, True))
 
     def by_reciprocals(self, divisions: Collection[Node]) -> AbstractContextManager[None]:
@@ -273,13 +274,12 @@ def _per_word(load: Node) -> int:
     return max(4 // load.dtype.bytes, 2)
 
 
-def _scalings(term: Node) -> list[Node]:
-    """The divisions by one number that lead to `term` through smooth functions only."""
+def _scalings(term: Node, key: Node) -> list[Node]:
+    """The divisions by one number for each row that lead to `term` through smooth functions only."""
     nodes = list(walk([term], lambda node: bool(node.free) and not node.bound))
-    rough = set(
-        walk((node for node in nodes if node.op not in _SMOOTH or node.dtype.working is not F32), nodes.__contains__)
-    )
-    return [node for node in nodes if node.op == "truediv" and node not in rough and not node.args[1].free]
+    steps = (x for x in nodes if x.op not in _SMOOTH or not (x.dtype.working is F32 or (x is term and x.dtype.is_fp8)))
+    rough = set(walk(steps, nodes.__contains__))
+    return [node for node in nodes if node.op == "truediv" and node not in rough and key not in node.args[1].free]
 
 
 def _by_reciprocal(code: ScalarCodegen, division: Node) -> Value:

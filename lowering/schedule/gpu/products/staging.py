@@ -238,7 +238,7 @@ class Stager(ABC):
         with k.loop("slot", 0, self._each, width, "full") as slot, k.also_for(self.value.origins):
             band, row, column = self._place(slot, width)
             row.name, column.name = "row", "column"
-            place = k.add(k.mul(stage, self.area), k.mul(band, self.pitch), self._swizzled(row, column), name="place")
+            place = k.add(k.mul(stage, self.area), k.mul(band, self.pitch), self._swizzled(row, column), name="to")
             row = k.add(band, row)
             yield _Run(slot, column, row, place) if self.transposed else _Run(slot, row, column, place)
 
@@ -248,9 +248,11 @@ class Stager(ABC):
         The swizzle repeats every 8 rows, so with the row taken apart a thread needs one address for all its runs.
         """
         k = self.k
-        eight, first = k.mul(self.pitch, 8), k.mul(slot, self._threads)
-        at = k.add(k.prim("remainder", first, eight), k.mul(k.place("thread_index"), width), name="at")
-        band = k.mul(k.prim("quotient", first, eight), 8, name="band")
+        unit = gcd(*(int(k.number(each) or 1) for each in (self._threads, self.pitch)))  # so that little is left to do
+        threads, pitch = (k.prim("quotient", each, unit) for each in (self._threads, self.pitch))
+        rest = k.prim("remainder", first := k.mul(slot, threads), k.mul(pitch, 8))
+        band = k.prim("quotient", k.prim("sub", first, rest), pitch, name="rows_down")
+        at = k.add(k.mul(rest, unit), k.mul(k.place("thread_index"), width))
         return band, k.prim("quotient", at, self.pitch), k.prim("remainder", at, self.pitch)
 
     def _indices(self, corner: Corner, outer: Value, inner: Value, width: Operand = 1) -> Mapping[Node, Value]:
