@@ -23,6 +23,7 @@ _MOST_OPERATIONS = 400  # written out for one element, at all its uses together
 _NEIGHBOURS = 5  # about how many elements of a thread share what each computes again
 _MOST_PASSES, _MOST_CHOICES = 12, 32
 _LONGEST_CONDITION = 64  # each Filter that joins those before it copies their conditions
+_DEEPEST_VIEW, _LARGEST_VIEW = 16, 12  # axes of maps, and nodes of each
 LONGEST_CHOICE = 8
 
 
@@ -184,7 +185,7 @@ class _Fuser(Rewriter):
                 log.remark([node.attr.node], f"Not fused across this {barrier}: its value is stored.")
 
     def _note_use(self, node: Node) -> None:
-        (array, indices), at = subscripts(node), node.args[1]
+        (array, indices), at = subscripts(node), self._behind_views(node.args[1])
         while array.op == "guard":
             array, outer = subscripts(array.args[1])
             indices += outer
@@ -199,6 +200,15 @@ class _Fuser(Rewriter):
             self._shifted_axes[array].add(len(indices) - 1)
             if any(part.op == "index" for part in varying(at)):
                 self._gathered.add(array)
+
+    def _behind_views(self, at: Node) -> Node:
+        """An index as it will be once fused, if it is read from a small map: `arange(n)[i]` is no gather."""
+        for _ in range(_DEEPEST_VIEW):
+            array, indices = subscripts(at)
+            if not indices or array.op != "tabulate" or len(varying(array.args[1])) > _LARGEST_VIEW:
+                break
+            at = self.b.index(self.substitute(array.args[1], {array.args[0]: indices[0]}), *indices[1:])
+        return at
 
     def leaves(self, node: Node) -> bool:
         return (node.op == "input" or node not in self._read) and super().leaves(node)
@@ -229,8 +239,8 @@ class _Fuser(Rewriter):
         nodes, axes = varying(element), self._shifted_axes[old]
         if any(_has_phases(nodes, variables, *pair) for pair in self._interleaved.get(old, ())):
             return "it is a matrix product only while its axes are apart"
-        if min(axes) == len(variables) - 1:  # what all of a row shares is computed once, wherever the row is read
-            nodes = [node for node in nodes if variables[-1] in node.free]
+        if moved := variables[min(axes) :]:  # what all of a row shares is computed once, wherever the row is read
+            nodes = [node for node in nodes if not node.free.isdisjoint(moved)]
         if any(node.bound and node.op != "tabulate" for node in nodes) and (uses > 1 or old in self._gathered):
             return "each element is a loop, which every reader would run again"
         if sum(node.op == "if" for node in varying(array)) > _MOST_CHOICES:
