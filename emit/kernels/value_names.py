@@ -105,7 +105,7 @@ class Hints:
             return op.attr or (f"old_{first.name or 'state'}" if len(op.operands) == 1 else f"{first.name}_item")
         if name in ("fold_lanes", "fold_block", *SHUFFLES):
             moved = first.name or (source.operands[0].name if source and source.name == "load" else "")
-            return f"{_FROM_LANES.get(name, 'folded')}_{moved.removeprefix('own_')}"
+            return f"{_FROM_LANES.get(name, 'row')}_{moved.removeprefix('own_')}"
         if name in ("load_info", "foreign"):
             return str(op.attr if name == "load_info" else f"{op.attr.function}_result")
         if name == "if":

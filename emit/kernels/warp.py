@@ -28,13 +28,14 @@ def fold(terms: Terms, monoid: str, args: list[Term], dtype: Scalar) -> Term:
 
 
 def _warp_fold(terms: Terms, monoid: str, dtype: Scalar) -> str:
-    own, other, step = Term(Var("value"), dtype), Term(Var("other"), dtype), Term(Var("step"), I32)
+    own = Term(Var("value"), dtype)
+    other = shuffle(terms, "shuffle_xor", own, Term(Var("step"), I32), dtype)
     return terms.helpers.function(
         f"warp_fold_{monoid}" if terms.helpers.defines(f"warp_fold_{monoid}", dtype) else "warp_fold",
         dtype,
         NAME=f"warp_{FOLD_NAMES[monoid]}",
-        OTHER=terms.show(shuffle(terms, "shuffle_xor", own, step, dtype).expr),
-        COMBINED=terms.show(primitive(terms, monoid, [own, other], [dtype, dtype], dtype).expr),
+        # The shuffle comes first, so that `&&` and `||` cannot skip it.
+        COMBINED=terms.show(primitive(terms, monoid, [other, own], [dtype, dtype], dtype).expr),
     )
 
 

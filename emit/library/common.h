@@ -198,12 +198,8 @@ $inline float f8e5m2_to_float(f8e5m2 x) { return decode_fp8<2, 0x7b>(x); }
 //: warp_fold bool signed unsigned float
 // Over each group of `lanes` lanes, a power of two. The whole warp takes part, and every lane gets the result.
 $inline $T $NAME($T value, int lanes) {
-    #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
-        if (step < lanes) {
-            const $T other = $OTHER;
-            value = $COMBINED;
-        }
+        if (step < lanes) value = $COMBINED;
     }
     return value;
 }

@@ -50,7 +50,7 @@ $inline float min_nan(float a, float b) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 #else
-    return a != a || b != b ? NAN : fminf(a, b);
+    return a != a || b != b ? a + b : fminf(a, b);
 #endif
 }
 //: max_nan f32
@@ -60,7 +60,7 @@ $inline float max_nan(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 #else
-    return a != a || b != b ? NAN : fmaxf(a, b);
+    return a != a || b != b ? a + b : fmaxf(a, b);
 #endif
 }
 

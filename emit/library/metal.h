@@ -145,10 +145,7 @@ inline $T $NAME($T value, int lane) { return as_type<$T>($NATIVE(as_type<uint2>(
 // Over each group of `lanes` lanes, a power of two. The whole warp takes part, and every lane gets the result.
 inline $T $NAME($T value, int lanes) {
     if (lanes >= 32) return simd_sum(value);
-    for (int step = 1; step < lanes; step *= 2) {
-        const $T other = $OTHER;
-        value = $COMBINED;
-    }
+    for (int step = 1; step < lanes; step *= 2) value = $COMBINED;
     return value;
 }
 

@@ -69,25 +69,44 @@ class RunningMaximum:
     def decay(self, gap: Node) -> Node:
         return self.b.prim(self.exponential, _times(self.b, gap, self.rate))
 
-    def merged(self) -> dict[Node, Node]:
+    def merged(self) -> tuple[dict[Node, Node], "Merge"]:
         """The maximum and the sums, as the results of one associative fold."""
-        b, folds = self.b, [self.fold, *self.sums]
+        b, folds, var = self.b, [self.fold, *self.sums], self.fold.args[0]
         b.origins = frozenset[str]().union(*(fold.origins for fold in folds))
-        left, right = ([_named(b.state(fold.dtype), fold.label) for fold in folds] for _ in range(2))
-        highest = b.prim(self.fold.attr, left[0], right[0])
-        earlier, later = (_named(self.repair(side[0], highest), "repair") for side in (left, right))
+        left, right, own = ([_named(b.state(fold.dtype), fold.label) for fold in folds] for _ in range(3))
+        highest = _named(b.prim(self.fold.attr, left[0], right[0]), f"new_{self.fold.label}")
+        earlier, later = (
+            _named(self.repair(side[0], highest), name) for side, name in ((left, "repair"), (right, "later_repair"))
+        )
         sums = (b.prim("mul_add", x, earlier, b.prim("mul", y, later)) for x, y in zip(left[1:], right[1:]))
         terms = replaced(b, [fold.args[2] for fold in self.sums], {self.weight: b.const(1, self.fold.dtype)})
         inits = tuple(fold.args[1] for fold in folds)
-        loop = Loop(self.fold.args[0], tuple(left), inits, (highest, *sums), tuple(right), (self.score, *terms))
-        return dict(zip(folds, b.loop("fold", loop)))
+        loop = Loop(var, tuple(left), inits, (highest, *sums), tuple(right), (self.score, *terms))
+        new = _named(b.prim(self.fold.attr, own[0], self.fold), f"new_{self.fold.label}")
+        added = replaced(b, self.sums, {self.fold: new})
+        rescaled = (b.prim("mul_add", old, self.repair(own[0], new), more) for old, more in zip(own[1:], added))
+        top = _named(b.reduce(self.fold.attr, var, inits[0], own[0]), f"row_{self.fold.label}")
+        totals = [
+            _named(b.reduce("add", var, init, b.prim("mul", each, self.repair(own[0], top))), f"row_{each.label}")
+            for init, each in zip(inits[1:], own[1:])
+        ]
+        merge = Merge(own, Batch([[self.fold], added], [new, *rescaled]), Batch([[top], totals], [top, *totals]))
+        return dict(zip(folds, b.loop("fold", loop))), merge
 
 
 class Batch(NamedTuple):
-    """Makes one operand of a merged fold from a few elements by plain folds, so that it is repaired once for all."""
+    """Makes the values of a merged fold by plain folds, so that they are repaired once for all that those take."""
 
     levels: Sequence[Sequence[Node]]  # each may read the folds before it
-    operands: Sequence[Node]
+    values: Sequence[Node]
+
+
+class Merge(NamedTuple):
+    """What is known of a merged fold. It also commutes, and its initial values are neutral."""
+
+    states: Sequence[Node]  # what one thread has, in whose terms both batches are
+    with_elements: Batch  # the states after a few more elements
+    of_threads: Batch
 
 
 @dataclass
@@ -112,7 +131,7 @@ class OnePass:
         self.b, self.var, self._placement, self._substitute = b, var, placement, Substitution(b)
         self.results: dict[Node, Node] = {}
         self.maxima: list[RunningMaximum] = []
-        self.batches: dict[Node, Batch] = {}  # for each fold that repairs as it goes
+        self.merges: dict[Node, Merge] = {}  # for each fold that repairs as it goes
         self._terms: dict[Node, Node] = {}  # of the given folds that read no other
         self._firings: list[tuple[Rule, frozenset[str], Node, Node]] = []
 
@@ -124,9 +143,11 @@ class OnePass:
 
     def merged(self) -> dict[Node, Node]:
         """`results`, with each running maximum and its sums as one fold."""
-        parts = {old: new for maximum in self.maxima for old, new in maximum.merged().items()}
-        for each in self.maxima:
-            self.batches[parts[each.fold].args[0]] = Batch([[each.fold], each.sums], [each.fold, *each.sums])
+        parts: dict[Node, Node] = {}
+        for maximum in self.maxima:
+            own, merge = maximum.merged()
+            self.merges[own[maximum.fold].args[0]] = merge
+            parts |= own
         return dict(zip(self.results, replaced(self.b, list(self.results.values()), parts)))
 
     def report(self, log: Log) -> None:
@@ -186,7 +207,7 @@ class OnePass:
             maximum.sums += [total] * (total not in maximum.sums)
             old, new = (_named(b.state(total.dtype), name) for name in ("old_maximum", "new_maximum"))
             self._firings.append((RESCALED, fold.origins, fold, maximum.repair(old, new)))
-            total = scaled(total)
+            total = _named(scaled(total), fold.label or "row_sum")
             if term.mask:  # a row that keeps no term gets no NaN from the factors that it lacks
                 zero = b.const(0, total.dtype)
                 kept = self._fold("max", b.prim("select", term.mask, b.const(1, zero.dtype), zero), "keeps_any")
@@ -283,11 +304,11 @@ class OnePass:
         zero, one = (b.const(number, values[0].dtype) for number in (0, 1))
         names = ["count", "squares", *["origin", "mean"] * len(values)]
         left, right = ([_named(b.state(zero.dtype), name) for name in names] for _ in range(2))
-        count = prim("add", left[0], right[0])
+        count = _named(prim("add", left[0], right[0]), "new_count")
         share = _named(prim("truediv", right[0], prim("max", count, one)), "share")
         gaps, means = [], list[Node]()
         for at in range(2, len(names), 2):
-            origin = prim("select", prim("eq", left[0], zero), right[at], left[at])
+            origin = _named(prim("select", prim("eq", left[0], zero), right[at], left[at]), "new_origin")
             gap = prim("add", prim("sub", right[at], origin), prim("sub", right[at + 1], left[at + 1]))
             gaps.append(_named(gap, "gap"))
             means += [origin, prim("mul_add", gap, share, left[at + 1])]
@@ -296,20 +317,46 @@ class OnePass:
         steps = (count, prim("add", prim("add", left[1], right[1]), repair), *means)
         elements = (one, zero, *(part for value in values for part in (value, zero)))
         parts = b.loop("fold", Loop(self.var, tuple(left), (zero,) * len(names), steps, tuple(right), elements))
-        self.batches[parts[0].args[0]] = self._moments_of_batch(values)
+        own = [_named(b.state(zero.dtype), name) for name in names]
+        levels, batch = self._moments_of(one, None, [(value, None) for value in values])
+        of_threads = self._moments_of(own[0], own[1], list(zip(own[2::2], own[3::2])), "row_")
+        after = replaced(b, steps, dict(zip((*left, *right), (*own, *batch))))
+        self.merges[parts[0].args[0]] = Merge(own, Batch(levels, after), of_threads)
         places = [2 + 2 * values.index(value) for value, _ in deviations]
-        x, y = (prim("add", prim("sub", parts[at], each[1]), parts[at + 1]) for at, each in zip(places, deviations))
+        x, y = (
+            _named(prim("add", prim("sub", parts[at], shift), parts[at + 1]), "to_shift")
+            for at, (_, shift) in zip(places, deviations)
+        )
         return prim("mul_add", prim("mul", parts[0], x), y, parts[1])
 
-    def _moments_of_batch(self, values: Sequence[Node]) -> Batch:
-        prim, count = self.b.prim, self._fold("add", self.b.const(1, values[0].dtype), "count")
-        sums = [self._fold("add", value, "sum") for value in values]
-        origins = [_named(prim("truediv", total, count), "batch_mean") for total in sums]
-        gaps = [_named(prim("sub", value, origin), "gap") for value, origin in zip(values, origins)]
-        squares = self._fold("add", self.b.make("mul", (gaps[0], gaps[-1]), SUMMED, count.dtype), "squares")
-        rests = [self._fold("add", gap, "rest") for gap in gaps]
-        means = (part for origin, rest in zip(origins, rests) for part in (origin, prim("truediv", rest, count)))
-        return Batch([[count, *sums], [squares, *rests]], [count, squares, *means])
+    def _moments_of(
+        self, weight: Node, squares: Node | None, means: Sequence[tuple[Node, Node | None]], prefix: str = ""
+    ) -> Batch:
+        """Of groups of `weight` elements, each with its own sum of `squares` about its `means`."""
+        b, prim = self.b, self.b.prim
+
+        def weighted(value: Node) -> Node:
+            return value if weight.op == "const" else _named(prim("mul", weight, value), "weighted" * bool(value.label))
+
+        def total(element: Node, name: str) -> Node:
+            return self._fold("add", element, prefix + name)
+
+        count = total(weight, "count")
+        sums = [
+            total(weighted(prim("add", own, rest) if rest else own), "total" if rest else "sum") for own, rest in means
+        ]
+        # With no elements, all that is finite will do.
+        divisor = count if weight.op == "const" else _named(prim("max", count, b.const(1, count.dtype)), "divisor")
+        origins = [_named(prim("truediv", each, divisor), f"{prefix or 'batch_'}mean") for each in sums]
+        gaps = [prim("sub", own, origin) for (own, _), origin in zip(means, origins)]
+        gaps = [_named(prim("add", gap, rest) if rest else gap, "gap") for gap, (_, rest) in zip(gaps, means)]
+        if squares:
+            squares = total(prim("mul_add", weighted(gaps[0]), gaps[-1], squares), "squares")
+        else:
+            squares = total(b.make("mul", (gaps[0], gaps[-1]), SUMMED, count.dtype), "squares")
+        rests = [total(weighted(gap), "rest") for gap in gaps]
+        parts = (part for origin, rest in zip(origins, rests) for part in (origin, prim("truediv", rest, divisor)))
+        return Batch([[count, *sums], [squares, *rests]], [count, squares, *parts])
 
 
 def in_one_pass(

@@ -30,7 +30,7 @@ from ikun.lowering.analysis.forms import (
 from ikun.lowering.analysis.offsets import flat_offset, stride, unflatten, volume
 from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.array.demand import demand
-from ikun.lowering.array.one_pass import OnePass
+from ikun.lowering.array.one_pass import Merge, OnePass
 from ikun.lowering.array.rewrite import replaced
 from ikun.lowering.schedule.analysis.domain import Domain, flat_indices, opened
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
@@ -176,7 +176,7 @@ class Rows(Domain):
         self._forced = list(whole)
         self.one_pass: OnePass | None = None
         self.lengths: dict[Node, Node] = {}  # for a variable that stands for a ragged length: that length
-        self._merged = set[Node]()  # the folds that `in_one_pass` made
+        self.merges: Mapping[Node, Merge] = {}  # for the folds that `in_one_pass` made
         self._find_folds()
         self._skip_unneeded_rounds()
 
@@ -257,7 +257,7 @@ class Rows(Domain):
         other = copy(self)
         other.one_pass = found
         other.rewrite(found.merged())
-        other._merged = set(other.folds) - set(self.folds)
+        other.merges = found.merges
         return other
 
     @cached_property
@@ -285,7 +285,7 @@ class Rows(Domain):
 
     def commutes(self, each: Pass) -> bool:
         """Whether its folds may take their elements in any order."""
-        return all(fold.op == "reduce" or fold in self._merged for fold in each.folds)
+        return all(fold.op == "reduce" or fold in self.merges for fold in each.folds)
 
     def is_sure(self, node: Node) -> bool:
         return self.nodes[node] is Need.ALWAYS or self.host.placement.safe(node)

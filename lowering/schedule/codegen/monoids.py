@@ -1,20 +1,24 @@
 """Parallel folds and scans as monoids on kernel values, and the ways that threads combine them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import NamedTuple
 
 from ikun.lowering.analysis.ranges import is_count
-from ikun.lowering.kernel.builder import Operand, element_of
+from ikun.lowering.array.one_pass import Merge
+from ikun.lowering.kernel.builder import Operand, element_of, scalar_of
 from ikun.lowering.kernel.ir import INDEX, Region, Value
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.target import WARP
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.monoids import neutral, neutral_value
 from ikun.model.ir.node import Loop, Node
-from ikun.model.ir.scalars import BOOL, I64, Scalar
+from ikun.model.ir.scalars import BOOL, I32, I64, Scalar
 
 Values = list[Value]
+Exchange = Callable[[str, Value, str], Value]
+"""Folds a value over the threads that share a fold, given a built-in monoid and a name. All get the same bits."""
 _NAMES = {"add": "sum", "mul": "product", "min": "lowest", "max": "highest", "and": "all", "or": "any"}
 
 
@@ -45,6 +49,9 @@ class _Named:
 
     def combine(self, left: Values, right: Values, in_order: bool) -> Values:
         return [self.k.prim(self.node.attr, left[0], right[0])]
+
+    def across(self, own: Values, exchange: Exchange) -> Values:
+        return [exchange(self.node.attr, own[0], self.parts[0].name)]
 
     def start(self) -> Values:
         return [self.k.cast(self.code.raw(self.inits[0]), self.parts[0].dtype)]
@@ -79,6 +86,15 @@ class _Extreme(_Named):
             wins = k.prim("or", wins, earlier)
         wins.name = "better"
         return [k.prim("select", wins, new, old) for old, new in zip(left, right)]
+
+    def across(self, own: Values, exchange: Exchange) -> Values:
+        """The best value, and then the first place among the threads that have it."""
+        k, (value, place), most = self.k, self.parts, self.node.attr == "argmax"
+        best = exchange((("and", "or") if value.dtype is BOOL else ("min", "max"))[most], own[0], value.name)
+        best.name, never = f"row_{value.name}", k.const((I32 if place.dtype is INDEX else I64).highest, place.dtype)
+        candidate = k.prim("select", self._beats(best, own[0]), never, own[1], name="candidate")
+        (first := exchange("min", candidate, place.name)).name = f"row_{place.name}"
+        return [best, first]
 
     def _beats(self, value: Value, other: Value) -> Value:
         k, dtype, most = self.k, self.parts[0].dtype, self.node.attr == "argmax"
@@ -154,20 +170,49 @@ class _Flagged(_Claimed):
         return [*results, k.prim("or", *flags) if flags[1:] else k.const(True, BOOL)]
 
 
+class _Merged(_Claimed):
+    """Folds that were made one so as to run in one pass."""
+
+    commutative, has_neutral = True, True
+
+    def __init__(self, code: ScalarCodegen, node: Node, merge: Merge) -> None:
+        super().__init__(code, node)
+        self._merge = merge
+
+    def neutral(self) -> Values:
+        return self.start()
+
+    def across(self, own: Values, exchange: Exchange) -> Values:
+        code, (levels, values) = self.code, self._merge.of_threads
+        with code.scope(dict(zip(self._merge.states, own))):
+            for fold in chain(*levels):
+                code.define(fold, exchange(fold.attr, code.value(fold.args[2]), fold.label))
+            return list(map(code.value, values))
+
+    def finish(self, total: Values) -> Values:
+        return total
+
+
 class Folds:
     """Folds or scans of one extent, carried side by side as one list of values."""
 
     def __init__(
-        self, code: ScalarCodegen, nodes: Sequence[Node], var: Node | None = None, by_position: bool = False
+        self,
+        code: ScalarCodegen,
+        nodes: Sequence[Node],
+        var: Node | None = None,
+        by_position: bool = False,
+        merges: Mapping[Node, Merge] = {},
     ) -> None:
         """`by_position`: the schedule knows which values exist, and throws away what it makes of the others."""
-        self.code, self.k, self.nodes = code, code.k, nodes
+        self.code, self.k, self.nodes, self.merges = code, code.k, nodes, merges
         self.var = var or max((node.args[0] for node in nodes), key=lambda var: var.level)
         self.extent, self.origins = self.var.extent, frozenset[str]().union(*(node.origins for node in nodes))
-        self._monoids = [_monoid(code, code.host.rebound(node, self.var), by_position) for node in nodes]
+        self._monoids = [
+            _monoid(code, code.host.rebound(node, self.var), by_position, merges.get(node)) for node in nodes
+        ]
         self.parts = [part for monoid in self._monoids for part in monoid.parts]
         self.elements = [element for monoid in self._monoids for element in monoid.elements]
-        self._built_in = all(type(monoid) is _Named for monoid in self._monoids)
         self.has_neutral = all(monoid.has_neutral for monoid in self._monoids)
         self.commutative = all(monoid.commutative for monoid in self._monoids)
 
@@ -184,18 +229,28 @@ class Folds:
 
     def combine(self, left: Values, right: Values, in_order: bool = False) -> Values:
         """`in_order` says that `right` comes from later elements than `left`, even if the folds commute."""
-        pairs = zip(self._monoids, self._split(left), self._split(right))
+        pairs = zip(self._monoids, self.split(left), self.split(right))
         return [value for monoid, a, b in pairs for value in _combined(monoid, a, b, in_order)]
+
+    def after_batch(self, before: Mapping[Node, Values], batch: Mapping[Node, Values]) -> Values:
+        """The next totals, once the plain folds of a batch are known, and those of its merges are defined."""
+        after: Values = []
+        for node, monoid in zip(self.nodes, self._monoids):
+            if merge := self.merges.get(node):
+                after += map(self.code.value, merge.with_elements.values)
+            else:
+                after += _combined(monoid, before[node], batch[node], True)
+        return after
 
     def finish(self, total: Values) -> list[Values]:
         """The results of each node, from the fold of its elements."""
-        return [monoid.finish(values) for monoid, values in zip(self._monoids, self._split(total))]
+        return [monoid.finish(values) for monoid, values in zip(self._monoids, self.split(total))]
 
     def define(self, total: Values) -> None:
         for node, results in zip(self.nodes, self.finish(total)):
             self.code.define(node, results[0] if node.op == "reduce" else tuple(results))
 
-    def _split(self, values: Values) -> list[Values]:
+    def split(self, values: Values) -> list[Values]:
         rest = iter(values)
         return [[next(rest) for _ in monoid.parts] for monoid in self._monoids]
 
@@ -256,39 +311,41 @@ class Folds:
 
     # Every thread of the block must reach these together. `lanes` threads in a row share a fold.
 
-    def across_lanes(self, total: Values, lane: Value, lanes: Operand) -> None:
-        """Gives each of `lanes` threads, a power of two, the fold of the variables `total` of all, up to a warp."""
+    def across_lanes(self, total: Values, lane: Value, lanes: Operand) -> Values:
+        """The fold of the variables `total` of `lanes` threads, a power of two up to a warp. It may change them."""
         k = self.k
-        if self._built_in:
-            pairs = zip(self.nodes, self.parts, self.load(total))
-            self.store(total, None, [k.make("fold_lanes", p.dtype, value, lanes, attr=n.attr) for n, p, value in pairs])
-            return
+
+        def fold_lanes(monoid: str, value: Value, _: str) -> Value:
+            return k.make("fold_lanes", scalar_of(value), value, lanes, attr=monoid)
+
+        if found := self._exchanged(total, fold_lanes):
+            return found
         with (
             k.doubling("step", WARP) as step,
             self.code.when(None if _fills_warp(k.number(lanes)) else k.prim("lt", step, lanes)),
         ):
             mine = self.load(total)
             other = self.shuffle("shuffle_xor", mine, step)
-            if not self.commutative:
-                first = k.prim("eq", k.prim("bit_and", lane, step), 0, name="first")
-                mine, other = self.select(first, mine, other), self.select(first, other, mine)
-                for part, earlier, later in zip(self.parts, mine, other):
-                    earlier.name, later.name = f"earlier_{part.name}", f"later_{part.name}"
+            first = k.prim("eq", k.prim("bit_and", lane, step), 0, name="first")
+            mine, other = self.select(first, mine, other), self.select(first, other, mine)
+            for part, earlier, later in zip(self.parts, mine, other):
+                earlier.name, later.name = f"earlier_{part.name}", f"later_{part.name}"
             self.store(total, None, self.combine(mine, other))
+        return self.load(total)
 
-    def across_block(self, total: Values, lane: Value, lanes: Operand) -> None:
+    def across_block(self, total: Values, lane: Value, lanes: Operand) -> Values:
         """The same for any number of lanes; more than a warp must be the whole block."""
         k, known = self.k, self.k.number(lanes)
-        one_warp = known is not None and known <= WARP
-        if self._built_in and not one_warp:
-            for node, part, variable, scratch in zip(self.nodes, self.parts, total, self.shared(WARP, "{}_by_warp")):
-                k.store(
-                    variable, None, k.make("fold_block", part.dtype, k.load(variable), lanes, scratch, attr=node.attr)
-                )
-            return
+        if known is not None and known <= WARP:
+            return self.across_lanes(total, lane, lanes)
+
+        def fold_block(monoid: str, value: Value, name: str) -> Value:
+            partials = k.shared(scalar_of(value), WARP, f"{name}_by_warp")
+            return k.make("fold_block", scalar_of(value), value, lanes, partials, attr=monoid)
+
+        if found := self._exchanged(total, fold_block):
+            return found
         self.across_lanes(total, lane, lanes)
-        if one_warp:
-            return
         with self.code.when(None if known else k.prim("gt", lanes, WARP, name="several_warps")):
             partials = self.shared(WARP, "{}_by_warp")
             with k.when(k.prim("eq", k.prim("remainder", lane, WARP), 0, name="first_in_warp")):
@@ -297,6 +354,13 @@ class Folds:
             self.store(total, None, self.load(partials, 0))
             with k.loop("warp", 1, k.prim("quotient", lanes, WARP)) as warp:
                 self.accumulate(total, self.load(partials, warp), in_order=False)
+        return self.load(total)
+
+    def _exchanged(self, total: Values, exchange: Exchange) -> Values:
+        """The fold over the threads by built-in monoids. Nothing, if a function of the user's is among the folds."""
+        known = [monoid for monoid in self._monoids if isinstance(monoid, _Named | _Merged)]
+        pairs = zip(known, self.split(self.load(total))) if known == self._monoids else ()
+        return [value for monoid, own in pairs for value in monoid.across(own, exchange)]
 
     def down_block(
         self, totals: Values, each: Callable[[], AbstractContextManager[Value | None]], room: int, for_all: bool
@@ -339,7 +403,7 @@ class Folds:
 
 def _combined(monoid: _Named | _Claimed, left: Values, right: Values, in_order: bool) -> Values:
     """A long function of the user's is written once, and called."""
-    if isinstance(monoid, _Named):
+    if isinstance(monoid, _Named | _Merged):
         return monoid.combine(left, right, in_order)
     count, names = len(left), [part.name for part in monoid.parts]
     names += [f"later_{name}" for name in names]
@@ -355,7 +419,9 @@ def _fills_warp(lanes: float | None) -> bool:
     return lanes is not None and lanes >= WARP
 
 
-def _monoid(code: ScalarCodegen, node: Node, by_position: bool) -> _Named | _Claimed:
+def _monoid(code: ScalarCodegen, node: Node, by_position: bool, merge: Merge | None) -> _Named | _Claimed:
+    if merge:
+        return _Merged(code, node, merge)
     if node.op in ("fold", "scan"):
         harmless = by_position and all(map(code.placement.safe, Loop.of(node).steps))
         return _Claimed(code, node) if harmless else _Flagged(code, node)

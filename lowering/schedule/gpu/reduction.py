@@ -12,6 +12,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from ikun.lowering.analysis.forms import is_long_fold, is_loop, unguarded
@@ -34,7 +35,6 @@ from ikun.lowering.schedule.gpu.threads import THREADS, Threads, between_ends, s
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
-from ikun.model.ir.scalars import BOOL
 
 ROW, COLUMN = 0, 1
 MOST_LANES = 512
@@ -164,7 +164,7 @@ class Reduction(ThreadCodegen):
             return
         each = self.rows.folding(folds)
         each = each._replace(roots=[*each.roots, *(output.element for output in self._beside)], outputs=self._beside)
-        together = Folds(self, folds, each.var)
+        together = Folds(self, folds, each.var, merges=self.rows.merges)
         totals = together.variables() if self._has_one_row else together.locals(self._own_rows)
         if not self._has_one_row:
             with self._each_row() as own:
@@ -178,13 +178,16 @@ class Reduction(ThreadCodegen):
                 self._sweep(each, take, partial(self._fold_at_once, together, totals))
 
         if self._relay:
-            self._relay.fold(together, totals, self._first, sweep)
+            total = self._relay.fold(together, totals, self._first, sweep)
         else:
             sweep()
-            self._across_threads(together, totals)
-            self._across_blocks(together, totals)
+            total = self._across_threads(together, totals)
+            if self.threads.count(Level.BLOCK_Y) != 1:
+                together.store(totals, None, total)
+                total = []
+                self._across_blocks(together, totals)
         if self._has_one_row:
-            together.define(together.load(totals))
+            together.define(total or together.load(totals))
         else:
             self.readers |= {fold: partial(self._result, together, totals, fold) for fold in folds}
 
@@ -192,23 +195,20 @@ class Reduction(ThreadCodegen):
         results = folds.finish(folds.load(totals, self._own))[folds.nodes.index(fold)]
         return results[0] if fold.op == "reduce" else tuple(results)
 
-    def _across_threads(self, folds: Folds, totals: Values) -> None:
-        if not self.along and self.k.number(self.lanes) == 1:
-            return
-        if not self.along:
-            folds.down_block(totals, self._each_row, self._most_threads * self.threads.width, for_all=bool(self._later))
-        elif self._has_one_row:
-            folds.across_block(totals, self.lane, self.lanes)
-        else:
+    def _across_threads(self, folds: Folds, totals: Values) -> Values:
+        """The fold of a thread's one row along x. Any other is left in `totals`."""
+        if self.along and self._has_one_row:
+            return folds.across_block(totals, self.lane, self.lanes)
+        if self.along:
             with self._each_row() as own:
-                total = folds.variables(folds.load(totals, own), "row_{}")
-                folds.across_lanes(total, self.lane, self.lanes)
-                folds.store(totals, own, folds.load(total))
+                total = folds.variables(folds.load(totals, own), "own_{}")
+                folds.store(totals, own, folds.across_lanes(total, self.lane, self.lanes))
+        elif self.k.number(self.lanes) != 1:
+            folds.down_block(totals, self._each_row, self._most_threads * self.threads.width, for_all=bool(self._later))
+        return []
 
     def _across_blocks(self, folds: Folds, totals: Values) -> None:
         k, splits = self.k, self.threads.count(Level.BLOCK_Y)
-        if splits == 1:
-            return
         partials = Partials(folds, self.rows, splits)
         with self.when(k.prim("gt", k.place("grid_size", 1), 1)):
             if self.along and self.host.target.blocks_cooperate:
@@ -338,25 +338,28 @@ class Reduction(ThreadCodegen):
         return UNROLL if strip.is_light and (self._has_one_row or not self.along) else None
 
     def _fold_at_once(self, folds: Folds, totals: Values, strip: Strip, vectors: Vectors) -> bool:
-        batches = self.rows.one_pass.batches if self.rows.one_pass else {}
-        if batches.keys().isdisjoint(folds.nodes) or not self._is_chunked:
+        if folds.merges.keys().isdisjoint(folds.nodes) or not self._is_chunked:
             if self._is_chunked or not self.along:
                 return False
             with vectors() as vector:
                 return strip.fold_bytes(folds, totals, self._own, vector.packs)
-        operands: Values = []
-        with self._each_row(), self.scope():
-            for node in folds.nodes:
-                if batch := batches.get(node):
-                    for level in batch.levels:
-                        self._fold_batch(level, folds.var, strip, vectors)
-                    operands += [*map(self.value, batch.operands), self.k.const(True, BOOL)]
-                else:
-                    operands += self._fold_batch([node], folds.var, strip, vectors)
-            folds.accumulate(totals, operands, self._own)
+        merges = [folds.merges[node] for node in folds.nodes if node in folds.merges]
+        plain = [node for node in folds.nodes if node not in folds.merges]
+        with self._each_row():
+            before = dict(zip(folds.nodes, folds.split(folds.load(totals, self._own))))
+            states = {
+                state: value
+                for node, each in folds.merges.items()
+                for state, value in zip(each.states, before.get(node, ()))
+            }
+            with self.scope(states):
+                batch: dict[Node, Values] = {}
+                for levels in zip_longest([plain], *(each.with_elements.levels for each in merges), fillvalue=()):
+                    batch |= self._fold_batch(list(dict.fromkeys(chain(*levels))), folds.var, strip, vectors)
+                folds.store(totals, self._own, folds.after_batch(before, batch))
         return True
 
-    def _fold_batch(self, nodes: Sequence[Node], var: Node, strip: Strip, vectors: Vectors) -> Values:
+    def _fold_batch(self, nodes: Sequence[Node], var: Node, strip: Strip, vectors: Vectors) -> dict[Node, Values]:
         captured = (each for node in nodes for each in self.placement.body(node).captured.items())
         self.evaluate(node for node, need in captured if need is Need.ALWAYS and not node.shape)
         folds = Folds(self, nodes, var)
@@ -366,8 +369,8 @@ class Reduction(ThreadCodegen):
             own = partial(strip.readers, packs, slot, self._own or self.k.const(0))
             with strip.lanes(first, packs, slot) if self.along else self.reading(own()):
                 folds.accumulate(total, folds.element())
-        folds.define(folds.load(total))
-        return folds.load(total)
+        folds.define(values := folds.load(total))
+        return dict(zip(nodes, folds.split(values)))
 
     def _in_chunks(self, each: Pass, strip: Strip, count: Value, start: Operand = 0) -> Vectors:
         """Loads a thread's chunks before any is used."""

@@ -234,7 +234,7 @@ def _by_groups(job: Job, domain: Domain, scan: Scan, lanes: h.Expr) -> None:
             tile.read(start)
             tile.write(start, carry, row, live)
         if scan.folds:
-            tile.outer.across_lanes(tile.results, tile.lane, tile.lanes)
+            tile.outer.store(tile.results, None, tile.outer.across_lanes(tile.results, tile.lane, tile.lanes))
             with code.when(k.prim("and", live, k.prim("eq", tile.lane, 0))):
                 tile.outer.define(tile.outer.load(tile.results))
                 code.write_all(job.writes, domain.elements, row)

@@ -73,7 +73,7 @@ class Partials:
         with strided(k, "part", splits, thread, lanes, in_order=not folds.commutative) as part:
             values = folds.load_fresh(folds.pointers(self._buffers, write=True), self._place(folds, part, element))
             folds.accumulate(total, values, in_order=False)
-        folds.across_block(total, thread, lanes)
+        folds.store(total, None, folds.across_block(total, thread, lanes))
 
     def finish(self) -> None:
         """Plans a second launch, once the first is planned."""
@@ -84,7 +84,11 @@ class Partials:
         job = domain.job._replace(writes=[write for write in domain.job.writes if write.node.shape == domain.extents])
         k = KernelWriter(job, "_finish")
         code = ThreadCodegen(k, domain.elements)
-        folds, element, y = Folds(code, self._nodes), k.global_thread("i"), k.place("thread_index", 1)
+        folds, element, y = (
+            Folds(code, self._nodes, merges=self._folds.merges),
+            k.global_thread("i"),
+            k.place("thread_index", 1),
+        )
         live, total = k.prim("lt", element, code.index(domain.var.extent), name="live"), folds.variables()
         parts, height = k.info(self._splits, hint="parts"), k.place("block_size", 1)
         with code.when(live), strided(k, "part", parts, y, height, in_order=not folds.commutative, unroll=4) as part:
@@ -116,8 +120,8 @@ class Relay:
         self._slots = Counter[Scalar]()
         self._buffers: dict[Scalar, tuple[str, str]] = {}  # a launch reads the first and fills the second
 
-    def fold(self, folds: Folds, total: Values, row: Value, sweep: Callable[[], None]) -> None:
-        """Sets the variables `total` to the fold of the row. `sweep` gives each thread's part of this block's."""
+    def fold(self, folds: Folds, total: Values, row: Value, sweep: Callable[[], None]) -> Values:
+        """The fold of the row. `sweep` sets the variables `total` to each thread's part of this block's."""
         k, code = self._k, folds.code
         lane, lanes, splits = k.place("thread_index"), k.place("block_size"), k.place("grid_size", 1)
         pending = k.prim("le", k.info(self._step), self._steps, name="pending")
@@ -138,11 +142,12 @@ class Relay:
             leave(lambda: earlier(k.place("block_index", 1)))
 
         code.either(pending, sweep, fold_parts)
-        folds.across_block(total, lane, lanes)
+        whole = folds.across_block(total, lane, lanes)
         with k.when(k.prim("and", pending, k.prim("gt", splits, 1))):
-            leave(lambda: folds.load(total))
+            leave(lambda: whole)
             k.do("return")
         self._steps += 1
+        return whole
 
     def _place(self, dtype: Scalar, row: Value) -> tuple[str, str, Value]:
         """The buffers for one more value, and where the row's parts of it start."""
