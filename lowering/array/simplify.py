@@ -211,6 +211,25 @@ def _exact_reciprocal(rw: Rewriter, node: Node) -> Node | None:
     return rw.b.prim("mul", node.args[0], rw.b.const(2.0**-exponent, node.dtype))
 
 
+@STRENGTH.on("truediv", "reciprocal of weights")
+def _reciprocal_of_weights(rw: Rewriter, node: Node) -> Node | None:
+    """A sum of `exp(z - max(z))` is inexact and from 1 to its length, so multiplying by its reciprocal loses nothing."""
+    b, (value, total) = rw.b, node.args
+    if total.op != "reduce" or total.attr != "add" or not is_const(total.args[1], 0) or is_const(value, 1):
+        return None
+    var, _, weight = total.args
+    if weight.op not in ("exp", "exp2") or weight.args[0].op != "sub":
+        return None
+    score, top = weight.args[0].args
+    if top.op != "reduce" or top.attr != "max" or top.args[0].extent is not var.extent or var in top.free:
+        return None
+    if not is_const(top.args[1], -math.inf) or rw.substitute(top.args[2], {top.args[0]: var}) is not score:
+        return None
+    scale = b.prim("truediv", b.const(1, node.dtype), total)
+    scale.label = scale.label or "normaliser"
+    return b.prim("mul", value, scale)
+
+
 @STRENGTH.on("floordiv mod", "shift and mask")
 def _shift_and_mask(rw: Rewriter, node: Node) -> Node | None:
     """An integer's `// 8` is `>> 3` and its `% 8` is `& 7`, for negative values too."""
