@@ -213,7 +213,7 @@ def _exact_reciprocal(rw: Rewriter, node: Node) -> Node | None:
 
 @STRENGTH.on("truediv", "reciprocal of weights")
 def _reciprocal_of_weights(rw: Rewriter, node: Node) -> Node | None:
-    """A sum of `exp(z - max(z))` is inexact and from 1 to its length, so multiplying by its reciprocal loses nothing."""
+    """A sum of `exp(z - max(z))` is inexact, and from 1 to its length: its reciprocal is as good a factor."""
     b, (value, total) = rw.b, node.args
     if total.op != "reduce" or total.attr != "add" or not is_const(total.args[1], 0) or is_const(value, 1):
         return None

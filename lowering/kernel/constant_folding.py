@@ -18,7 +18,9 @@ NEVER_ASSIGNED = Rule("never assigned", "A variable that keeps its first value i
 
 
 def fold(kernel: Kernel, log: Log) -> Region:
-    return _Folder(kernel, log).region(kernel.body)
+    body = _Folder(kernel, log).region(kernel.body)
+    end = next((at for at, op in enumerate(body.ops) if op.name == "return"), None)  # from a branch that was known
+    return body if end is None else with_ops(body, body.ops[:end], {})
 
 
 class _Folder:

@@ -376,8 +376,8 @@ class Folds:
         def slot(at: Value | None, line: Operand) -> Value:
             return k.add(k.mul(at or 0, threads), k.mul(line, across), x)
 
-        k.comment("Fold down the block, in order.")
         with k.doubling("step", height, unroll=None) as step:
+            k.comment("Fold down the block, in order.")
             turn = k.prim("bit_and", y, k.prim("sub", k.mul(step, 2), 1), name="turn")
             with self.code.when(k.prim("eq", turn, step)), each() as at:
                 self.store(shared, slot(at, y), self.load(totals, at))

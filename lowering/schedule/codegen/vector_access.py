@@ -10,7 +10,7 @@ from ikun.lowering.analysis.offsets import stride
 from ikun.lowering.kernel.builder import Operand
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
-from ikun.lowering.schedule.codegen.monoids import Folds, Values
+from ikun.lowering.schedule.codegen.monoids import Folds
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.scalar_codegen import ScalarCodegen
 from ikun.lowering.schedule.codegen.spans import WIDTHS, Span, Spans, period, vector_width
@@ -271,18 +271,14 @@ class Strip:
             place = k.add(k.mul(times, value), place) if times > 0 else k.prim("sub", place, k.mul(-times, value))
         return place
 
-    def fold_bytes(self, folds: Folds, total: Values, at: Value | None, packs: Packs) -> bool:
-        """If `folds` is one sum of products of two packs' bytes, adds the strip's to `total` and says so."""
-        k, fold, element = self.k, folds.nodes[0], folds.elements[0]
+    def byte_factors(self, folds: Folds) -> list[Node]:
+        """If `folds` is one sum of products of two vectors' bytes, the two loads."""
+        fold, element = folds.nodes[0], folds.elements[0]
         if len(folds.nodes) > 1 or (fold.op, fold.attr, element.op, element.dtype) != ("reduce", "add", "mul", U32):
-            return False
+            return []
         loads = [factor.args[0] for factor in element.args if factor.op == "cast" and factor.args[0] in self.vectors]
-        arrays = [packs[load] for load in loads if getattr(packs[load].type, "element", None) is U8]
-        if len(arrays) == 2:
-            k.store(
-                total[0], at, k.make("udot", U32, arrays[0], 0, arrays[1], 0, self.lanes_count, k.load(total[0], at))
-            )
-        return len(arrays) == 2
+        stored = [self.host.buffers[self.host.where(subscripts(load)[0]).buffer].element for load in loads]
+        return loads if stored == [U8, U8] else []
 
     @contextmanager
     def each_lane(self) -> Iterator[Value]:

@@ -35,6 +35,7 @@ from ikun.lowering.schedule.gpu.threads import THREADS, Threads, between_ends, s
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node
 from ikun.model.ir.polynomial import Polynomial
+from ikun.model.ir.scalars import U32
 
 ROW, COLUMN = 0, 1
 MOST_LANES = 512
@@ -339,10 +340,13 @@ class Reduction(ThreadCodegen):
 
     def _fold_at_once(self, folds: Folds, totals: Values, strip: Strip, vectors: Vectors) -> bool:
         if folds.merges.keys().isdisjoint(folds.nodes) or not self._is_chunked:
-            if self._is_chunked or not self.along:
+            if not self.along or self._is_held or not (factors := strip.byte_factors(folds)):
                 return False
-            with vectors() as vector:
-                return strip.fold_bytes(folds, totals, self._own, vector.packs)
+            with vectors() as (_, packs, slot):
+                words = (each for load in factors for each in (packs[load], slot))
+                total = self.k.make("udot", U32, *words, strip.lanes_count, self.k.load(totals[0], self._own))
+                self.k.store(totals[0], self._own, total)
+            return True
         merges = [folds.merges[node] for node in folds.nodes if node in folds.merges]
         plain = [node for node in folds.nodes if node not in folds.merges]
         with self._each_row():

@@ -1,6 +1,7 @@
 """The layouts that a nest of rows and folds may take. `reduction` writes them all."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from ikun.lowering.analysis import cost
 from ikun.lowering.analysis.forms import Known, evaluated, is_loop, results_of, within
@@ -33,6 +34,7 @@ _MOST_HELD = 64  # registers of a thread that may hold its part of a row
 _TINY = 16  # a run of lanes is too many for such a row
 _CACHED = 1024  # elements of a row
 _REPAIR = 8  # operations for each element, where folds are repaired
+_LIGHT, _IN_FLIGHT = 6, 16  # operations for each byte loaded; registers of a thread that wait for loads
 _RAGGED_CHUNKS, _OWN_ROWS = 8, 4
 _FEWEST_ROWS = 16  # for a group that folds down columns: with fewer, its parts are as much memory as its rows
 _SHARED_BYTES = 24 << 10
@@ -220,12 +222,19 @@ class RowLayouts:
         return self._candidate("streamed row" if rows.extents else "whole array", layouts, says, comment, tiles=tiles)
 
     def _chunks(self, width: int) -> list[tuple[Level, h.Expr]]:
-        """The compiler moves no load past the branches of a repair, so a thread makes several before each."""
+        """A thread makes several loads before it uses any. The compiler would not: it cannot count the rounds."""
         rows = self.rows
-        if not rows.one_pass or not all(map(rows.commutes, self.passes)) or self.job.hints:
+        if not all(map(rows.commutes, self.passes)) or self.job.hints:
             return []
-        # Moments go over their batch twice, so all of it stays in registers.
-        return [(Level.REGISTER, 8 if width == 1 else 2 if width > 4 and not rows.one_pass.maxima else 4)]
+        if rows.one_pass:  # moments go over their batch twice, so all of it stays in registers
+            return [(Level.REGISTER, 8 if width == 1 else 2 if width > 4 and not rows.one_pass.maxima else 4)]
+        # With much arithmetic, that of other warps hides the wait.
+        is_light = all(each.operations <= _LIGHT * each.bytes for each in self._costs)
+        if not (self.is_regular and is_light and (loads := set(self._loads()))):
+            return []
+        words = sum(-(-load.dtype.bytes * width // 4) for load in loads)
+        most = _IN_FLIGHT // (2 if width == 1 and all(load.dtype.bytes >= 4 for load in loads) else 1)
+        return [(Level.REGISTER, max(1 << (most // words).bit_length() >> 1, 2))]
 
     def _several_rows(self, width: int) -> list[Candidate]:
         """What all rows read is then loaded, and converted, once for several."""
@@ -289,8 +298,17 @@ class RowLayouts:
             if can_split
             else 1
         )
-        more = [*self._chunks(1), (Level.BLOCK_Y, splits)]
-        layouts = [self._across(each, wide, tall, *more, rest=Level.LOOP) for each in widths(width)]
+        layouts = [
+            self._across(
+                each,
+                wide,
+                tall,
+                *self._chunks(1 if self.rows.one_pass else each),
+                (Level.BLOCK_Y, splits),
+                rest=Level.LOOP,
+            )
+            for each in widths(width)
+        ]
 
         def says(layout: Layout) -> str:
             sharing = h.product(layout.block[1], layout.grid[1])
@@ -405,15 +423,19 @@ class RowLayouts:
         rows = host.count(self.rows.extents[: -1 if self.rows.has_ragged_planes else None])
         return h.ceil_div(h.largest(*counts), h.largest(rows, 1)) if counts else WARP * _VECTORS
 
-    def _time_of_a_column(self) -> float:
-        """For one row, in all passes."""
+    @cached_property
+    def _costs(self) -> list[cost.Cost]:
+        """Of one column of one row, in each pass."""
         placement, folds = self.host.placement, self.rows.folds
-        return sum(
+        return [
             cost.cost_of(
                 within(placement, evaluated(placement, each.roots, lambda n: n in folds or self.host.has(n))), each.var
-            ).time
+            )
             for each in self.passes
-        )
+        ]
+
+    def _time_of_a_column(self) -> float:
+        return sum(each.time for each in self._costs)
 
 
 def _threads(count: h.Expr, verb: str = "") -> str:
