@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
+from itertools import chain, combinations
 from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import access_bytes, is_element, operations
@@ -82,6 +83,16 @@ class Loops:
         """Whether the axes that pick a row come first."""
         return self.row_axes == tuple(range(len(self.row_axes)))
 
+    def axes_beside(self, shape: Sequence[Node]) -> tuple[int, ...]:
+        """Those that pick a row in a map of `shape`, if it has an element for each round of a fold."""
+        lengths, b = {fold.args[0].extent for fold in self.folds}, self.host.b
+        orders = list(combinations(range(len(shape)), len(self.row_axes))) if lengths else []
+        for axes in orders if not orders or self.runs_along else orders[::-1]:
+            others = [size for at, size in enumerate(shape) if at not in axes]
+            if tuple(shape[at] for at in axes) == self.row_shape and others and volume(b, others) in lengths:
+                return axes
+        return ()
+
     @cached_property
     def runs_along(self) -> bool:
         """Whether the folds read nearer elements from one round to the next than from one row to the next."""
@@ -150,7 +161,10 @@ class Rows(Domain):
             has_own = (
                 each.long or (each.outermost and not leader.long and each.row_shape == self.extents) for each in loops
             )
-            axes = [(each if own else leader).row_axes for each, own in zip(loops, has_own)]
+            axes = [
+                each.row_axes if own else leader.axes_beside(each.array.shape) or leader.row_axes
+                for each, own in zip(loops, has_own)
+            ]
         if short_axis is not None:
             shape = job.writes[0].node.shape
             axes = [tuple(at for at in range(len(shape)) if at != short_axis)] * len(loops)
@@ -315,17 +329,27 @@ class Rows(Domain):
         vectors = {self.column(self.down.var.extent): [], **self.vectors} if self.down else self.vectors
         for var, outputs in vectors.items():
             crossed = self.crossed if self.down and var.extent is self.down.var.extent else []
-            found.append(Pass(var, [*(each.element for each in outputs), *crossed], (), outputs))
+            if not outputs or outputs is not self.beside:
+                found.append(Pass(var, [*(each.element for each in outputs), *crossed], (), outputs))
         return found
+
+    @property
+    def beside(self) -> Sequence[Output]:
+        """The maps that need no fold, if the first pass writes them. With many rows, it must be the only one."""
+        outputs = self.vectors.get(self.column(self.folds[0].args[0].extent), ()) if self.folds else ()
+        if not outputs or any(
+            map(is_long, evaluated(self.host.placement, [each.element for each in outputs], self.host.has))
+        ):
+            return ()
+        is_one_pass = len({(fold.depth, fold.args[0].extent) for fold in self.folds}) == len(self.vectors) == 1
+        return outputs if not self.extents or (is_one_pass and self.is_uniform and not self.down) else ()
 
     def folding(self, folds: Sequence[Node]) -> Pass:
         var = self.column(folds[0].args[0].extent)
         renamed = (self.host.rebound(fold, var) for fold in folds)
         elements = (fold.args[2:] if fold.op == "reduce" else Loop.of(fold).elements for fold in renamed)
-        return Pass(var, [element for each in elements for element in each], folds)
-
-    def needs_no_fold(self, output: Output) -> bool:
-        return not any(map(is_long, evaluated(self.host.placement, [output.element], self.host.has)))
+        outputs = self.beside if self.folds and self.folds[0] in folds else ()
+        return Pass(var, [*chain(*elements), *(each.element for each in outputs)], folds, outputs)
 
     def registers(self) -> int:
         """How many values for each element would stay in registers between the passes."""

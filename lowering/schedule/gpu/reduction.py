@@ -79,12 +79,8 @@ class Reduction(ThreadCodegen):
         self._cache: RegisterCache | None = None
         self._cooperating, self._folded = True, set[Node]()
         self._partials: Partials | None = None
-        # With one row, the maps that need no fold are written in the first pass.
-        self._beside = [] if rows.extents or not rows.folds else rows.vectors.get(self._later[0].var, [])
-        self._beside = self._beside if all(map(rows.needs_no_fold, self._beside)) else []
-        is_one_pass = len(self._later) == 1 + bool(self._beside)
         splits = threads.count(Level.BLOCK_Y)
-        self._relay = Relay(k, rows.count, splits) if splits != 1 and not is_one_pass else None
+        self._relay = Relay(k, rows.count, splits) if splits != 1 and len(self._later) > 1 else None
 
     def write_kernel(self, comment: str) -> None:
         k, rows, threads = self.k, self.rows, self.threads
@@ -135,7 +131,7 @@ class Reduction(ThreadCodegen):
             with self.when(self._live):
                 self._write_scalars()
                 for each in list(self._later):
-                    if not each.folds and each.outputs is not self._beside:
+                    if not each.folds:
                         k.origins = rows.job.origins
                         is_crossed = bool(rows.down) and rows.crossed[0] in each.roots
                         self._sweep(each, self._fold_down if is_crossed else lambda *_: None)
@@ -164,7 +160,6 @@ class Reduction(ThreadCodegen):
             super().fold_together(folds)
             return
         each = self.rows.folding(folds)
-        each = each._replace(roots=[*each.roots, *(output.element for output in self._beside)], outputs=self._beside)
         together = Folds(self, folds, each.var, merges=self.rows.merges)
         totals = together.variables() if self._has_one_row else together.locals(self._own_rows)
         if not self._has_one_row:
@@ -175,7 +170,7 @@ class Reduction(ThreadCodegen):
             together.accumulate(totals, together.element(), self._own, in_order)
 
         def sweep() -> None:
-            with self.invariants(folds) if self._has_one_row and not (self._is_held or self._beside) else nullcontext():
+            with self.invariants(folds) if self._has_one_row and not (self._is_held or each.outputs) else nullcontext():
                 self._sweep(each, take, partial(self._fold_at_once, together, totals))
 
         if self._relay:
@@ -312,23 +307,22 @@ class Reduction(ThreadCodegen):
             strip.divide_once(self._first)
         worker = k.add(k.mul(self.threads.digit(COLUMN, Level.BLOCK_Y), self.lanes), self.lane)
         workers = k.mul(self.threads.parts(COLUMN, Level.BLOCK_Y), self.lanes)
-        if self._is_held:
-            use(self._in_chunks(each, strip, count))
-        elif self._is_chunked:
-            ends = (
-                between_ends(strip, worker, workers, in_order, one) if self.along else nullcontext((k.const(0), count))
-            )
-            with ends as (head, whole):
-                end = k.add(head, whole, name="end")
-                stop = k.prim("sub", end, self.threads.first(COLUMN), name="stop")  # so that a first chunk is inside
-                with k.loop("start", k.cast(head, scalar_of(count)), stop, self.threads.step(COLUMN)) as start:
-                    use(self._in_chunks(each, strip, end, start))
-        elif self.along:
-            stride_over(strip, worker, workers, in_order, self._unrolling(strip, var), step, one)
-        else:
-            unroll = self._unrolling(strip, var)
-            with strided(k, "k", count, worker, workers, in_order=in_order, unroll=unroll) as at:
-                step(at)
+        with self.when(self._live if each.folds and each.outputs else None):
+            if self._is_held:
+                use(self._in_chunks(each, strip, count))
+            elif self._is_chunked:
+                ends = between_ends(strip, worker, workers, in_order, one) if self.along else None
+                with ends or nullcontext((k.const(0), count)) as (head, whole):
+                    end = k.add(head, whole, name="end")
+                    stop = k.prim("sub", end, self.threads.first(COLUMN), name="stop")  # so a first chunk is inside
+                    with k.loop("start", k.cast(head, scalar_of(count)), stop, self.threads.step(COLUMN)) as start:
+                        use(self._in_chunks(each, strip, end, start))
+            elif self.along:
+                stride_over(strip, worker, workers, in_order, self._unrolling(strip, var), step, one)
+            else:
+                unroll = self._unrolling(strip, var)
+                with strided(k, "k", count, worker, workers, in_order=in_order, unroll=unroll) as at:
+                    step(at)
         self._cooperating = True
 
     def _unrolling(self, strip: Strip, var: Node) -> Unroll:

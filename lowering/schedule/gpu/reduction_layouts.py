@@ -242,6 +242,7 @@ class RowLayouts:
         if (
             not self.is_regular
             or len(self.passes) > 1
+            or rows.beside
             or not rows.extents
             or not (shared := self._arrays(lambda load: rows.var not in load.free))
         ):

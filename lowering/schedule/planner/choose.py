@@ -77,16 +77,14 @@ def _apart(planner: Planner, nest: Nest) -> Candidate:
     layout = Layout((row, Axis.of("column", h.largest(*lengths or [1]), (Level.THREAD_X, 1), rest=Level.BLOCK_X)))
 
     def work() -> Work:
-        traffic, sweeps = (
-            Traffic(host, []),
-            [[root for root in each.roots if root not in rows.crossed] for each in passes],
-        )
+        traffic, joined = Traffic(host, []), [*rows.crossed, *(each.element for each in rows.beside)]
+        sweeps = [[root for root in each.roots if root not in joined or each.folds] for each in passes]
         scans = [[node] for node in rows.nodes if takes_scratch(node)]
-        for at, roots in enumerate([*sweeps, rows.crossed, *scans, *scans]):
+        for at, roots in enumerate([*sweeps, joined, *scans, *scans]):
             traffic.add([], roots, (), rows.folds, at, lambda _: 1)
         outputs = [*rows.scalars, *(output for each in passes for output in each.outputs)]
         traffic.add([], rows.elements, [(each.write, each.indices) for each in outputs], rows.folds, 0, lambda _: 1)
-        found = traffic.work(len(passes) + len(scans) + bool(rows.down) + bool(rows.scalars))
+        found = traffic.work(len(passes) + len(scans) + bool(joined) + bool(rows.scalars))
         return found._replace(serial=1, efficiency=1 / _STORING)
 
     says = "each inner loop is stored by a kernel of its own, which can use the whole device"

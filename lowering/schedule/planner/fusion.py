@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.forms import evaluated, inputs_of, within
 from ikun.lowering.analysis.narrow_values import is_matrix_product, narrowed
-from ikun.lowering.analysis.offsets import volume
 from ikun.lowering.array.fuse import varying
 from ikun.lowering.schedule.analysis.domain import Domain, opened
 from ikun.lowering.schedule.analysis.nest import Nest
@@ -90,11 +89,8 @@ def _joins(leader: Group, other: Group) -> bool:
     if any(each.outermost for each in other.values()):
         return bool(read & own) and all(_may_cross(rows, each) for each in other.values())
     shape = _first(other).array.shape
-    if rows.row_axes[-1] >= len(shape) or tuple(shape[at] for at in rows.row_axes) != rows.row_shape:
-        return False
-    columns = volume(host.b, [size for at, size in enumerate(shape) if at not in rows.row_axes])
-    is_beside = bool(read & own) and rows.runs_along and any(fold.args[0].extent is columns for fold in rows.folds)
-    return shape == rows.row_shape or is_beside
+    is_beside = bool(read & own) and bool(rows.axes_beside(shape))
+    return (shape == rows.row_shape and rows.leads) or is_beside
 
 
 def _may_cross(rows: Loops, columns: Loops) -> bool:
