@@ -138,13 +138,14 @@ class RowLayouts:
         most = 1 << most.bit_length() >> 1
         if not self.registers or most < width or not rows.extents:
             return []
+        most = min(most, _MOST_HELD // 2) if rows.down else most  # the loads of the next row need as many again
         usual = min(_VECTORS * max(width, _VECTORS), _MOST_HELD // 2, most)
         layouts = []
-        for longest in dict.fromkeys([usual] if rows.down else [usual, most]):
+        for longest in dict.fromkeys([usual, most]):
             for each in widths(width):
                 # Each load of one element takes a register of its own, so a thread holds fewer of them.
                 held = min(longest, _VECTORS**2) if each == 1 and longest != most and not rows.down else longest
-                fits = 1 if rows.down or held == most else h.call("le", length, MOST_LANES * held)
+                fits = 1 if held == most else h.call("le", length, MOST_LANES * held)
                 layout = self._held(
                     each, held // each, 2 * WARP if longest != usual else 8 if each > 1 and not rows.down else 16
                 )
@@ -154,7 +155,7 @@ class RowLayouts:
             down = ", and each keeps its columns' folds as it goes from row to row" * bool(rows.down)
             return f"{_threads(layout.block[0])} a row in registers, so {self._read} once{down}"
 
-        fits = h.call("le", length, MOST_LANES * (usual if rows.down else most))
+        fits = h.call("le", length, MOST_LANES * most)
         fits = fits if isinstance(length, int) or rows.down else h.every(h.call("lt", _TINY, length), fits)
         comment = "the threads along x share a row, and each holds CHUNKS vectors of it in registers"
         return [self._candidate("row in registers", layouts, says, comment, fits, "_held")]
