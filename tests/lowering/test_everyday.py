@@ -205,3 +205,29 @@ def test_folds_of_scans_and_of_repeated_rows():
     repeated = "reshape(tabulate(lambda i: a > 0, b), b * s, c)"
     outputs = {"least": "cumsum(a, 0).min(axis=(0, 1))", "all": f"all(tabulate(lambda i: {repeated}, 3), 2)"}
     agrees(subject(outputs), {"b": 2, "s": 5, "c": 40}, devices=["cuda-sim"])
+
+
+BESIDE = {
+    "columns": {"y": "a * g", "total": "sum(a * g, 0)"},
+    "two leading axes": {"y": "f16(x * dy)", "top": "amax(x * dy, (0, 1))"},
+    "the middle axis": {"y": "x + 1", "total": "sum(x, 1)"},
+    "both outer axes": {"y": "x * dy", "total": "sum(x, (0, 2))"},
+    "rows": {"y": "a * 2", "place": "argmax(a, 1)"},
+}
+
+
+@pytest.mark.parametrize("kernel", BESIDE)
+def test_a_map_is_written_in_the_pass_of_a_fold_that_reads_the_same(kernel):
+    assert len(schedules(subject(BESIDE[kernel]), b=64, s=4096, c=1024)) == 1
+    agrees(subject(BESIDE[kernel]), dict(b=2, s=301, c=12), dict(b=3, s=5, c=133), dict(b=0, s=0, c=3))
+
+
+@pytest.mark.parametrize("text", ["log_softmax(a)[arange(s), at]", "take_along_axis(softmax(a), at[:, None], 1)"])
+def test_one_element_of_each_row_is_taken_without_storing_the_rows(text):
+    assert work({"out": text}).bytes < 1.1 * 4 * LARGE["s"] * LARGE["c"]
+    assert_accurate(subject({"out": text}), {"s": 3, "c": 70, "at": np.int32([69, 0, 7])}, devices=DEVICES)
+
+
+def test_a_softmax_divides_once_for_each_row_and_other_quotients_stay_exact():
+    assert "normaliser = 1.0f /" in ikun.compile(subject({"out": "softmax(a)"}), "cuda").source
+    assert "1.0f /" not in ikun.compile(subject({"out": "exp(a) / sum(exp(a - 1), 1, keepdims=True)"}), "cuda").source

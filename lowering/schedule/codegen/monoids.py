@@ -275,10 +275,16 @@ class Folds:
             self.k.store(pointer, offset, value)
 
     def accumulate(
-        self, pointers: Values, values: Values, offset: Operand | None = None, in_order: bool = True
+        self,
+        pointers: Values,
+        values: Values,
+        offset: Operand | None = None,
+        in_order: bool = True,
+        is_first: Value | None = None,
     ) -> None:
         with self.k.also_for(self.origins):
-            self.store(pointers, offset, self.combine(self.load(pointers, offset), values, in_order))
+            merged = self.combine(self.load(pointers, offset), values, in_order)
+            self.store(pointers, offset, self.select(is_first, values, merged) if is_first else merged)
 
     def extend(self, variables: Values, values: Values, is_first: Value) -> None:
         """Accumulates into variables that hold nothing yet if `is_first`."""

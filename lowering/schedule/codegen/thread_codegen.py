@@ -128,8 +128,11 @@ class ThreadCodegen(ScalarCodegen):
     def fold_together(self, folds: Sequence[Node]) -> None:
         together = Folds(self, folds)
         total = together.variables()
-        with self.invariants(folds), self.rounds(together.var, unroll=self.unrolling(folds)):
-            together.accumulate(total, together.element())
+        unroll = self.unrolling(folds)
+        # The compiler does not know that the first round of an extreme is a copy.
+        is_peeled = self.host.target.gpu and not unroll and is_short(folds[0]) and all(map(_is_float_extreme, folds))
+        with self.invariants(folds), self.rounds(together.var, unroll=unroll) as at:
+            together.accumulate(total, together.element(), is_first=self.k.prim("eq", at, 0) if is_peeled else None)
         together.define(together.load(total))
 
     def memory(self, dtype: Scalar, shape: Sequence[Node], name: str) -> View:
@@ -387,3 +390,7 @@ class ThreadCodegen(ScalarCodegen):
                 commits.append(partial(self._copy, step.shape, source, home))
         for commit in commits:
             commit()
+
+
+def _is_float_extreme(fold: Node) -> bool:
+    return fold.op == "reduce" and fold.attr in ("min", "max") and fold.dtype.is_float

@@ -1,18 +1,22 @@
 """Windows in a thread's registers: loaded from memory, or computed from other windows."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import reduce
 from math import prod
 
 from ikun.lowering.kernel.builder import Operand, element_of
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.plan import Record
+from ikun.lowering.schedule.analysis.padded_taps import Padding
 from ikun.lowering.schedule.analysis.stencil_stages import Stage
-from ikun.lowering.schedule.analysis.taps import COLUMNS, ROWS, Border, Neighbourhood, Reach
+from ikun.lowering.schedule.analysis.taps import COLUMNS, ROWS, Border, Neighbourhood, Reach, Read
+from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.gpu.tiles.windows import Tapping, Window, bounded, moved
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import Node, subscripts
-from ikun.model.ir.scalars import Scalar
+from ikun.model.ir.scalars import BOOL, Scalar
 
 _SHORT_HALO = 1
 
@@ -96,10 +100,11 @@ class Loaded(Registers):
         """`in_warp` says that no strip passes the end of a row, and that the halo is no wider than its taps."""
         k, host = code.k, code.host
         buffer, is_matrix = host.where(reads.array).buffer, len(reads.array.shape) > 1
-        self._whole = in_warp or width == 1 or is_matrix
+        self.is_whole = in_warp or width == 1 or is_matrix
         # A long halo is read in wide accesses too. With no border, that leaves junk beyond a row's ends.
         is_long = not in_warp and width > 1 and max(reads.columns[:2]) > _SHORT_HALO
         self._in_vectors = is_long or reads.overruns or reads.strides[1] > 1
+        self.has_whole_vectors = self._in_vectors and self.is_whole
         if self._in_vectors:
             before, after = (side + -side % width for side in reads.columns[:2])
             reads.columns = Reach(before, after, reads.columns.border)
@@ -108,36 +113,41 @@ class Loaded(Registers):
             k.needs_alignment(buffer)
             k.aligned += [h.divides(width, host.size(reads.array.shape[-1]))] * is_matrix
 
-    def load(self, top: Value, first: Value, low: bool = False, sides: bool = True) -> None:
-        """The cells round the strips that start at row `top`, which if `low` may be negative, and column `first`."""
+    def load(self, top: Value, first: Value, low: bool = False, sides: bool = True, is_inside: bool = False) -> None:
+        """The cells round the strips that start at row `top`, which if `low` may be negative, and column `first`.
+
+        `is_inside` says that the array has all the columns of the window.
+        """
         k, reach, lanes = self.k, self.reads.columns, self._lanes
         top, first = (k.mul(stride, at) for stride, at in zip(self.reads.strides, (top, first)))
         origins, k.origins = k.origins, k.origins.union(*(read.load.origins for read in self.reads.reads))
         source, length = self.code.view(self.reads.array).pointer, self.code.index(self.reads.array.shape[-1])
         begin, end = (-reach.before, self._own_and_after) if self._in_vectors else (0, lanes)
         wrapped = None
-        if sides and (reach.halo or self._in_vectors) and self._whole:
+        if sides and (reach.halo or self._in_vectors) and self.is_whole:
             wrapped = self._wrapped(moved(k, first, -reach.before), self.span, length, reach, "columns")
 
         def one_by_one(cells: Value, start: Value, begin: int | Value, end: Operand) -> None:
             with k.loop("c", begin, end, unroll="full") as c:
                 if wrapped:
                     column = k.load(wrapped, k.add(c, reach.before))
+                elif is_inside:
+                    column = k.add(first, c)
                 else:
                     column = bounded(k, k.add(first, c), length, reach.border, isinstance(begin, int) and begin < 0)
                 self.copy(k.add(cells, c), source, k.add(start, column))
 
-        def in_vectors(cells: Value, start: Value, is_inside: bool) -> None:
+        def in_vectors(cells: Value, start: Value, is_sure: bool) -> None:
             with k.loop("c", begin, end, lanes, unroll="full") if self._in_vectors else nullcontext(0) as c:
                 column = k.add(first, c)
-                if wrapped and not is_inside:
+                if wrapped and not is_sure:
                     column = k.load(wrapped, k.add(c, reach.before))
-                elif not is_inside:
+                elif not is_sure:
                     column = k.prim("min", k.prim("max", column, 0) if begin else column, k.prim("sub", length, lanes))
                 k.do("load_pack", self.pointer, k.add(cells, c), source, k.add(start, column), lanes)
 
         with self._rows(top, low) as (cells, start):
-            if self._whole:
+            if self.is_whole:
                 in_vectors(cells, start, not self._in_vectors)
                 if self._in_vectors and reach.border is Border.CLAMPED:
                     self.repeat_columns(cells, first, length, lanes if self.reads.overruns else self._own)
@@ -209,6 +219,52 @@ class Computed(Registers):
         if stage.repeats_rows:
             self.repeat_rows(highest, code.index(row[0].extent), rows.before)
         k.origins = origins
+
+
+class Padded(Registers):
+    """A window of an array with its padding, made from that of the array itself."""
+
+    def __init__(self, code: Tapping, padding: Padding, reads: Mapping[Node, Read], height: int, lanes: Value) -> None:
+        group, b = padding.group, code.host.b
+        array, self._padding = b.state(padding.inside.dtype, group.array.shape), padding
+        self.loads = {choice: b.index(array, *subscripts(read.load)[1]) for choice, read in reads.items()}
+        own = replace(group, reads=[read._replace(load=self.loads[choice]) for choice, read in reads.items()])
+        name = f"padded_{group.array.label or code.host.where(group.array).buffer}"
+        super().__init__(code, own, height, lanes, array.dtype.working, name)
+
+    def fill(self, source: Loaded, top: Value, first: Value) -> None:
+        code, k, reads, padding = self.code, self.k, self.reads, self._padding
+        origins, k.origins = k.origins, k.origins.union(*(choice.origins for choice in self.loads))
+
+        def cells(line: Value, tests: list[Value], begin: Operand, end: Operand, test: str = "") -> None:
+            """Where the window is loaded in vectors, each is all inside the array or all outside."""
+            with k.loop("c", begin, end, unroll="full") as c:
+                at = k.prim("bit_and", c, k.prim("neg", self._lanes)) if source.has_whole_vectors else c
+                column = k.add(k.mul(reads.strides[COLUMNS], first), at)
+                bound = 0 if test == "ge" else code.index(reads.length(COLUMNS))
+                inside = _all(k, [*tests, k.prim(test, column, bound)] if test else tests, "inside")
+                with code.scope({padding.item: k.load(source.pointer, cell := self.cell(line, c, "cell"))}):
+                    arms = map(code.value, (padding.inside, padding.outside))
+                    k.store(self.pointer, cell, k.prim("select", inside, *arms))
+
+        with ExitStack() as loops:
+            line = self.first_line([loops.enter_context(code.rounds(each, unroll="full")) for each in reads.rounds])
+            tests = list(map(code.value, padding.plane_tests))
+            if reads.has_rows:
+                line = k.add(line, r := loops.enter_context(k.loop("r", 0, self.height, unroll="full")))
+                row = moved(k, k.add(k.mul(reads.strides[ROWS], top), r), -reads.rows.before, "row")
+                tests += [k.prim("ge", row, 0)] * bool(reads.rows.before)
+                tests.append(k.prim("lt", row, code.index(reads.length(ROWS))))
+            tests = [_all(k, tests, "row_inside")] if tests else []
+            sure = self._own if source.is_whole and not reads.overruns else k.const(0)
+            cells(k.add(line), tests, -reads.columns.before, 0, "ge")
+            cells(k.add(line), tests, 0, sure)
+            cells(k.add(line), tests, sure, self._own_and_after, "lt")
+        k.origins = origins
+
+
+def _all(k: KernelWriter, tests: Sequence[Value], name: str) -> Value:
+    return reduce(lambda a, b: k.prim("and", a, b, name=name * (b is tests[-1])), tests or [k.const(True, BOOL)])
 
 
 def lines(reads: Neighbourhood, height: int) -> int:

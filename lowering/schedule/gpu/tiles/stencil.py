@@ -13,19 +13,20 @@ from ikun.lowering.choice.decision import Candidate
 from ikun.lowering.choice.layout import Level
 from ikun.lowering.schedule.analysis.core import Core, core_of
 from ikun.lowering.schedule.analysis.nest import Nest, is_surely_stored
+from ikun.lowering.schedule.analysis.padded_taps import Padding, paddings_of
 from ikun.lowering.schedule.analysis.stencil_stages import Stage, pipeline_of
-from ikun.lowering.schedule.analysis.taps import Neighbourhood, Taps, is_unrollable, unrolled_work
+from ikun.lowering.schedule.analysis.taps import Neighbourhood, Read, Taps, is_unrollable, unrolled_work
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.spans import WIDTHS
 from ikun.lowering.schedule.gpu.threads import widths
 from ikun.lowering.schedule.gpu.tiles.frame import Frame
 from ikun.lowering.schedule.gpu.tiles.grid import Output, block_tile, tile_work, tiled
-from ikun.lowering.schedule.gpu.tiles.registers import Computed, Loaded, Registers, cell_words, lines
+from ikun.lowering.schedule.gpu.tiles.registers import Computed, Loaded, Padded, Registers, cell_words, lines
 from ikun.lowering.schedule.gpu.tiles.windows import Tapping
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Node
+from ikun.model.ir.node import Node, walk
 
 _STENCIL = Rule("tile stencil", "A thread keeps a few columns and rows in registers, so neighbours share their loads.")
 THREADS = 128
@@ -33,7 +34,7 @@ NARROWEST = 16  # rows that are known to be shorter than this leave most of a wa
 _THIN_FRAME = 256  # rows and columns, of which the frame is then under a tenth
 _MOST_WORDS, _MOST_WORK = 128, 4096  # for each thread: registers for cells, and unrolled operations
 _MOST_IN_STAGES, _LEAN_PATCH = 200, 16  # cells of the largest window; elements for each thread
-_BLOCKS_IN_STAGES = 3  # on a multiprocessor. Left alone, the compiler loads every row first, and two fit
+_BLOCKS = 3  # on a multiprocessor. Left alone, the compiler keeps either too few loads in flight or too many
 
 
 def is_unrolled(nodes: Sequence[Node]) -> bool:
@@ -56,10 +57,17 @@ class _Match(NamedTuple):
     groups: Sequence[Neighbourhood]
     stages: Mapping[Neighbourhood, Stage] = {}
     core: Core | None = None
+    paddings: Mapping[Padding, Mapping[Node, Read]] = {}
 
     @property
     def row(self) -> Node | None:
         return self.nest.variables[-2] if len(self.nest.shape) > 1 else None
+
+    @property
+    def has_guards(self) -> bool:
+        padded = {choice for reads in self.paddings.values() for choice in reads}
+        rest = walk(self.nest.elements, lambda node: node not in padded and bool(node.free))
+        return any(node.op in ("if", "select") and node not in padded for node in rest)
 
     @property
     def share(self) -> float:
@@ -71,7 +79,8 @@ class _Match(NamedTuple):
 
 def _match(nest: Nest, core: Core | None = None) -> _Match:
     loads = (load for load in nest.loads if nest.column in load.free and is_surely_stored(nest.job, load))
-    return _Match(nest, [] if is_narrow(nest) else Taps(nest.host, nest.variables).neighbourhoods(loads), core=core)
+    groups = [] if is_narrow(nest) else Taps(nest.host, nest.variables).neighbourhoods(loads)
+    return _Match(nest, groups, core=core, paddings=paddings_of(nest, groups))
 
 
 def _in_stages(nest: Nest) -> _Match | None:
@@ -88,15 +97,14 @@ def takes_in_stages(nest: Nest) -> bool:
 def stencil(nest: Nest) -> list[Candidate] | str:
     """`out[i, j] = f(x[s * i + p, s * j + q], ...)`, for small shifts, where `x` may be such a stencil too.
 
-    A window follows a plain clamp, wrap or guard itself. With any other border, and with pixels of a few channels, it
+    A window follows a plain clamp, wrap or padding itself. With any other border, and with pixels of a few channels, it
     is for the core alone.
     """
     if not is_unrolled(nest.nodes):
         return "its loops are too long to unroll"
     staged = _in_stages(nest)
     direct = staged if staged and staged.share == 1 and _patch(staged) else _match(nest)
-    has_guards = any(node.op in ("if", "select") for node in nest.nodes)
-    if (direct.share == 1 and not has_guards) or not (core := core_of(nest, is_narrow(nest))):
+    if (direct.share == 1 and not direct.has_guards) or not (core := core_of(nest, is_narrow(nest))):
         return _candidates(direct)
     inner = _match(core.nest, core)
     if inner.share > direct.share:
@@ -111,8 +119,11 @@ def _patch(match: _Match) -> tuple[int, int] | None:
     """The rows and columns for each thread: as many as its registers and a modest amount of code allow."""
     nest, groups = match.nest, match.groups
     asked, work = nest.job.asked("vectorized", WIDTHS), unrolled_work(nest.nodes, nest.variables)
-    best, columns = asked or best_width(nest, groups), nest.size(nest.column)
-    best = gcd(best, columns) if isinstance(columns, int) and match.row and not asked else best
+    best = asked or best_width(nest, groups)
+    if match.row and not asked:  # the rows of all arrays must be able to be whole vectors at once
+        own = nest.host.placement.ranges.form(nest.column.extent)
+        gaps = (nest.host.placement.ranges.form(each.array.shape[-1]) - own * each.strides[1] for each in groups)
+        best = gcd(best, own.value or 0, *(gap.value or 0 for gap in gaps))
     # Rows that share nothing still pay for the division that finds the tile.
     heights = (8, 4, 2, 1) if any(group.rows.halo for group in groups) else (2, 1) if match.row else (1,)
     sizes = product(heights, [best] if asked else [best, *[best // 2] * (best > 2)])
@@ -134,7 +145,7 @@ def _patch(match: _Match) -> tuple[int, int] | None:
 
 
 def _candidates(match: _Match, when: h.Expr = 1) -> list[Candidate] | str:
-    nest, groups, stages, core = match
+    nest, groups, stages, core, _ = match
     if match.share < 0.5:
         return "most of its loads are not of an element's neighbours"
     if not (patch := _patch(match)):
@@ -165,7 +176,7 @@ def _block(nest: Nest, width: int) -> tuple[h.Expr, h.Expr]:
 
 
 def _write(match: _Match, height: int, width: int) -> None:
-    (nest, groups, stages, core), row = match, match.row
+    (nest, groups, stages, core, paddings), row = match, match.row
     job, host = nest.job, nest.host
     job.hint("vectorized", WIDTHS)
     host.log.fired(_STENCIL, job.origins)
@@ -188,8 +199,14 @@ def _write(match: _Match, height: int, width: int) -> None:
                 window = Computed(code, group, height, lanes)
                 window.compute(stage, replaced(host.b, [stage.element], reads)[0], nest.variables[-2:], top, first)
             else:
-                (window := Loaded(code, group, height, lanes, width)).load(top, first)
+                is_sure = all(not read.column.border and host.placement.safe(read.load) for read in group.reads)
+                window = loaded = Loaded(code, group, height, lanes, width)
+                loaded.load(top, first, is_inside=is_sure and not stages and (bool(row) or width == 1))
             reads |= code.taps(window)
+            for padding in (each for each in paddings if each.group is group):
+                (padded := Padded(code, padding, paddings[padding], height, lanes)).fill(loaded, top, first)
+                taps = code.taps(padded)
+                reads |= {choice: taps[load] for choice, load in padded.loads.items()}
         output = Output(code, nest, replaced(host.b, nest.elements, reads), width, windows=code.windows)
         with (
             k.loop("r", 0, height, unroll="full") as r,
@@ -205,7 +222,7 @@ def _write(match: _Match, height: int, width: int) -> None:
             h.ceil_div(nest.bands(row, height), block[1]),
         )
         blocks = h.call("add", h.product(*tiles), h.ceil_div(frame.count, h.product(*block)) if frame else 0)
-        configs.append(LaunchConfig([blocks], block, THREADS, {"WIDTH": each}, blocks=_BLOCKS_IN_STAGES * bool(stages)))
+        configs.append(LaunchConfig([blocks], block, THREADS, {"WIDTH": each}, blocks=_BLOCKS))
     columns = "WIDTH columns" if width > 1 else "one column"
     what = f"{height} rows of {columns}" if height > 1 else columns
     k.launch(f"Computes {job.targets}: each thread loads the cells round {what} once, into registers.", configs)
