@@ -209,7 +209,7 @@ def test_folds_of_scans_and_of_repeated_rows():
 
 BESIDE = {
     "columns": {"y": "a * g", "total": "sum(a * g, 0)"},
-    "two leading axes": {"y": "f16(x * dy)", "top": "amax(x * dy, (0, 1))"},
+    "two leading axes": {"y": "f16(x * dy)", "total": "sum(x * dy, (0, 1))"},
     "the middle axis": {"y": "x + 1", "total": "sum(x, 1)"},
     "both outer axes": {"y": "x * dy", "total": "sum(x, (0, 2))"},
     "rows": {"y": "a * 2", "place": "argmax(a, 1)"},
@@ -219,7 +219,7 @@ BESIDE = {
 @pytest.mark.parametrize("kernel", BESIDE)
 def test_a_map_is_written_in_the_pass_of_a_fold_that_reads_the_same(kernel):
     assert len(schedules(subject(BESIDE[kernel]), b=64, s=4096, c=1024)) == 1
-    agrees(subject(BESIDE[kernel]), dict(b=2, s=301, c=12), dict(b=3, s=5, c=133), dict(b=0, s=0, c=3))
+    agrees(subject(BESIDE[kernel]), {"b": 2, "s": 301, "c": 12}, {"b": 3, "s": 5, "c": 133}, {"b": 0, "s": 0, "c": 3})
 
 
 @pytest.mark.parametrize("text", ["log_softmax(a)[arange(s), at]", "take_along_axis(softmax(a), at[:, None], 1)"])

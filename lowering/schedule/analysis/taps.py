@@ -165,10 +165,12 @@ def unrolled_work(nodes: Iterable[Node], variables: Sequence[Node]) -> int:
 class Taps:
     """Reads the indices of loads, for tiles over the last two of `variables`."""
 
-    def __init__(self, host: PlanBuilder, variables: Sequence[Node]) -> None:
+    def __init__(self, host: PlanBuilder, variables: Sequence[Node], positive: Iterable[Node] = ()) -> None:
+        """The caller sees to it that the lengths in `positive` are."""
         self._host, self._ranges, self._variables = host, host.placement.ranges, variables
         self.row, self.column = variables[-2] if len(variables) > 1 else None, variables[-1]
         self._running = [fact for var in variables for fact in self._ranges.running(var)]
+        self._running += [self._ranges.form(length) - 1 for length in positive]
         self._taps: dict[tuple[Node, Node, Node], Tap | None] = {}
 
     def neighbourhoods(self, loads: Iterable[Node]) -> list[Neighbourhood]:

@@ -22,7 +22,7 @@ NOT_PADDED = {
     "another test": TAPS.format("x[0, 0, i, j + q] if j + q < w and p > 0 else 0.0", "h, w"),
     "a fill that varies": TAPS.format("get_or(x[0, 0], f32(i), i + p - 1, j + q - 2)", "h, w"),
 }
-SIZES = [dict(b=1, c=3, h=11, w=24), dict(b=2, c=1, h=9, w=19), dict(b=1, c=2, h=2, w=4)]
+SIZES = [{"b": 1, "c": 3, "h": 11, "w": 24}, {"b": 2, "c": 1, "h": 9, "w": 19}, {"b": 1, "c": 2, "h": 2, "w": 4}]
 
 
 @pytest.mark.parametrize("name", PADDED | NOT_PADDED)
@@ -34,3 +34,7 @@ def test_only_a_test_of_the_array_s_own_ends_is_a_padding(name):
 @pytest.mark.sweep
 def test_results(name):
     agrees(graph((PADDED | NOT_PADDED)[name], **TYPES), *SIZES)
+
+
+def test_an_empty_array_is_all_padding():
+    agrees(graph(PADDED["longer than the array"], **TYPES), {"h": 0, "w": 4}, {"h": 3, "w": 0})

@@ -236,13 +236,13 @@ class Padded(Registers):
         code, k, reads, padding = self.code, self.k, self.reads, self._padding
         origins, k.origins = k.origins, k.origins.union(*(choice.origins for choice in self.loads))
 
-        def cells(line: Value, tests: list[Value], begin: Operand, end: Operand, test: str = "") -> None:
+        def cells(line: Value, tests: list[Value], begin: Operand, end: Operand, *sides: str) -> None:
             """Where the window is loaded in vectors, each is all inside the array or all outside."""
             with k.loop("c", begin, end, unroll="full") as c:
                 at = k.prim("bit_and", c, k.prim("neg", self._lanes)) if source.has_whole_vectors else c
                 column = k.add(k.mul(reads.strides[COLUMNS], first), at)
-                bound = 0 if test == "ge" else code.index(reads.length(COLUMNS))
-                inside = _all(k, [*tests, k.prim(test, column, bound)] if test else tests, "inside")
+                ends = {"ge": 0, "lt": code.index(reads.length(COLUMNS))}
+                inside = _all(k, [*tests, *(k.prim(side, column, ends[side]) for side in sides)], "inside")
                 with code.scope({padding.item: k.load(source.pointer, cell := self.cell(line, c, "cell"))}):
                     arms = map(code.value, (padding.inside, padding.outside))
                     k.store(self.pointer, cell, k.prim("select", inside, *arms))
@@ -257,7 +257,7 @@ class Padded(Registers):
                 tests.append(k.prim("lt", row, code.index(reads.length(ROWS))))
             tests = [_all(k, tests, "row_inside")] if tests else []
             sure = self._own if source.is_whole and not reads.overruns else k.const(0)
-            cells(k.add(line), tests, -reads.columns.before, 0, "ge")
+            cells(k.add(line), tests, -reads.columns.before, 0, "ge", *["lt"] * reads.overruns)
             cells(k.add(line), tests, 0, sure)
             cells(k.add(line), tests, sure, self._own_and_after, "lt")
         k.origins = origins

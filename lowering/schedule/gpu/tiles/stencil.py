@@ -26,7 +26,7 @@ from ikun.lowering.schedule.gpu.tiles.windows import Tapping
 from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.lowering.trace import Rule
 from ikun.model.ir import size_expr as h
-from ikun.model.ir.node import Node, walk
+from ikun.model.ir.node import Node, subscripts, walk
 
 _STENCIL = Rule("tile stencil", "A thread keeps a few columns and rows in registers, so neighbours share their loads.")
 THREADS = 128
@@ -34,6 +34,7 @@ NARROWEST = 16  # rows that are known to be shorter than this leave most of a wa
 _THIN_FRAME = 256  # rows and columns, of which the frame is then under a tenth
 _MOST_WORDS, _MOST_WORK = 128, 4096  # for each thread: registers for cells, and unrolled operations
 _MOST_IN_STAGES, _LEAN_PATCH = 200, 16  # cells of the largest window; elements for each thread
+_LEAST_SHARE = 0.5
 _BLOCKS = 3  # on a multiprocessor. Left alone, the compiler keeps either too few loads in flight or too many
 
 
@@ -58,6 +59,7 @@ class _Match(NamedTuple):
     stages: Mapping[Neighbourhood, Stage] = {}
     core: Core | None = None
     paddings: Mapping[Padding, Mapping[Node, Read]] = {}
+    positive: Sequence[Node] = ()  # lengths of arrays, which may be empty although the result is not
 
     @property
     def row(self) -> Node | None:
@@ -77,10 +79,16 @@ class _Match(NamedTuple):
         return found / max(loads, 1)
 
 
-def _match(nest: Nest, core: Core | None = None) -> _Match:
-    loads = (load for load in nest.loads if nest.column in load.free and is_surely_stored(nest.job, load))
-    groups = [] if is_narrow(nest) else Taps(nest.host, nest.variables).neighbourhoods(loads)
-    return _Match(nest, groups, core=core, paddings=paddings_of(nest, groups))
+def _match(nest: Nest, core: Core | None = None, positive: Sequence[Node] = ()) -> _Match:
+    host, loads = nest.host, [load for load in nest.loads if nest.column in load.free]
+    loads = [load for load in loads if is_surely_stored(nest.job, load)]
+    groups = [] if is_narrow(nest) else Taps(host, nest.variables, positive).neighbourhoods(loads)
+    found = _Match(nest, groups, core=core, paddings=paddings_of(nest, groups), positive=positive)
+    if found.share < _LEAST_SHARE and not positive and not core:
+        lengths = {length for load in loads for length in subscripts(load)[0].shape if host.knows(length)}
+        if open_ended := sorted((length for length in lengths - set(nest.shape) if length.op != "const"), key=hash):
+            return _match(nest, core, open_ended)
+    return found
 
 
 def _in_stages(nest: Nest) -> _Match | None:
@@ -145,8 +153,8 @@ def _patch(match: _Match) -> tuple[int, int] | None:
 
 
 def _candidates(match: _Match, when: h.Expr = 1) -> list[Candidate] | str:
-    nest, groups, stages, core, _ = match
-    if match.share < 0.5:
+    nest, groups, stages, core, _, positive = match
+    if match.share < _LEAST_SHARE:
         return "most of its loads are not of an element's neighbours"
     if not (patch := _patch(match)):
         return "its window does not fit a thread's registers"
@@ -165,6 +173,7 @@ def _candidates(match: _Match, when: h.Expr = 1) -> list[Candidate] | str:
     says += "; it keeps the stencils that this one reads in registers too" * bool(stages)
     says += "; other blocks take the frame round them, where borders matter" * bool(core)
     name, write = "stencil with a frame" if core else "stencil", partial(_write, match, height, width)
+    when = h.every(when, *(h.call("le", 1, nest.host.size(length)) for length in positive))
     return [Candidate(name, lambda _: says, [layout], work, write, when, nest.job.allows(vectorized=WIDTHS))]
 
 
@@ -176,7 +185,7 @@ def _block(nest: Nest, width: int) -> tuple[h.Expr, h.Expr]:
 
 
 def _write(match: _Match, height: int, width: int) -> None:
-    (nest, groups, stages, core, paddings), row = match, match.row
+    (nest, groups, stages, core, paddings, _), row = match, match.row
     job, host = nest.job, nest.host
     job.hint("vectorized", WIDTHS)
     host.log.fired(_STENCIL, job.origins)
