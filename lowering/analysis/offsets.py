@@ -78,6 +78,13 @@ def stride(b: Builder, load: Node, var: Node) -> int | None:
     return step.value if step else None
 
 
+def is_resampled(load: Node, var: Node) -> bool:
+    """Whether `var` reaches the last index by float arithmetic alone. Neighbours are then taken to read neighbours."""
+    parts = list(walk([subscripts(load)[1][-1]], lambda node: var in node.free))
+    moving = [node for node in parts if var in node.free]
+    return any(node.dtype.is_float for node in moving) and not any(node.op == "index" for node in moving)
+
+
 def _unclamped(index: Node, var: Node) -> Node:
     while index.op in ("min", "max", "mod", "remainder", "quotient", "shr", "bit_xor") and var in index.free:
         if index.op == "quotient" and not (index.args[1].op == "const" and index.args[1].attr <= WARP):

@@ -27,7 +27,7 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     "shl": lambda a, b: a << b if 0 <= b < 31 else None,
     "shr": lambda a, b: a >> b if 0 <= b < 31 else None,
 }
-_NEUTRAL = {"add": 0, "mul": 1, "and": 1, "or": 0, "bit_or": 0, "bit_xor": 0}
+_NEUTRAL = {"add": 0, "mul": 1, "and": 1, "or": 0, "bit_and": -1, "bit_or": 0, "bit_xor": 0}
 _NEUTRAL_ON_THE_RIGHT = _NEUTRAL | {"sub": 0, "quotient": 1, "floordiv": 1, "div": 1, "shl": 0, "shr": 0}
 _ABSORBING = {"mul": 0, "and": 0, "or": 1, "bit_and": 0}
 _WITH_ITSELF = {"sub": 0, "bit_xor": 0, "eq": 1, "le": 1, "ge": 1, "ne": 0, "lt": 0, "gt": 0}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from ikun.lowering.analysis.bit_fields import parts_of_field
 from ikun.lowering.analysis.cost import is_element, operations
 from ikun.lowering.analysis.forms import SHORT_LOOP, evaluated, within
-from ikun.lowering.analysis.offsets import step_of
+from ikun.lowering.analysis.offsets import is_resampled, step_of
 from ikun.lowering.choice.prediction import Access, Work
 from ikun.lowering.schedule.analysis.taps import is_unrollable
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
@@ -93,7 +93,7 @@ class Traffic:
         host, shape = self._host, subscripts(element)[0].shape
         moving = (next((var for var in variables if var in element.free), None) for variables in self._axes)
         fields = max(host.buffers[buffer].element.bytes // element.dtype.bytes, 1) if buffer in host.buffers else 1
-        steps = (step_of(host.b, element, var) if var else Polynomial.constant(0) for var in moving)
+        steps = (self._step(element, var) if var else Polynomial.constant(0) for var in moving)
         strides = tuple(self._size(step and step * fields) for step in steps)
         at = element.args[1] if element.op == "index" else element
         sharing = max(period(at), 1) if at.op in ("quotient", "shr") else 1
@@ -102,6 +102,10 @@ class Traffic:
         return Access(
             buffer, element.dtype.bytes / sharing, length, times, strides, max(run, 1), element not in self.narrow
         )
+
+    def _step(self, element: Node, var: Node) -> Polynomial | None:
+        step = step_of(self._host.b, element, var)
+        return Polynomial.constant(1) if step is None and is_resampled(element, var) else step
 
     def _size(self, step: Polynomial | None) -> h.Expr | None:
         host = self._host

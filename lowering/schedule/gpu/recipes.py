@@ -8,6 +8,7 @@ from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.analysis.rows import Rows
 from ikun.lowering.schedule.codegen.kernel_writer import Job
 from ikun.lowering.schedule.codegen.thread_codegen import may_not_end
+from ikun.lowering.schedule.gpu.coarsened import coarsened
 from ikun.lowering.schedule.gpu.column_scans import column_scans
 from ikun.lowering.schedule.gpu.maps import elementwise, thread_per_row
 from ikun.lowering.schedule.gpu.products.chain_block import folded_product
@@ -75,6 +76,7 @@ RECIPES = [
     Recipe("row scan", row_scans, (_scratch,)),
     Recipe("column scan", column_scans, (_scratch,)),
     Recipe("map", lambda nest: [elementwise(nest.job)], (_one_shape, _no_scratch)),
+    Recipe("coarsened map", coarsened, (_one_shape, _no_scratch)),
 ]
 
 
