@@ -253,7 +253,7 @@ class InnerLoops:
         """A variable of `fold` that has few values, all of which do most of a round's work alike."""
         own = self.own(fold)
         if is_matrix_product(fold):  # it is better as a batch of products, or with more rows
-            left, right = (factor.free for factor in fold.args[2].args)
+            left, right = (factor.free & own for factor in fold.args[2].args)
             own = own.intersection(var for side in (left - right, right - left) if len(side) == 1 for var in side)
         for var in own if fold.op == "reduce" and len(self.own(fold)) > 1 else ():
             if var.extent.op == "const" and 1 < var.extent.attr <= _MOST_SIDE_BY_SIDE:

@@ -26,6 +26,7 @@ from ikun.lowering.analysis.forms import (
     is_loop,
     needs_memory,
     takes_scratch,
+    unguarded,
     within,
 )
 from ikun.lowering.analysis.offsets import flat_offset, stride, unflatten, volume
@@ -365,6 +366,11 @@ class Rows(Domain):
             live = evaluated(placement, later, is_at_hand)
             most = max(most, sum(node in later or any(node in user.args for user in live) for node in kept))
         return most + len(self.crossed)
+
+    def is_far(self, each: Pass, load: Node) -> bool:
+        """Whether a pass waits long for `load`. What many rows read is in the cache."""
+        is_shared = self.extents and self.length(each.var) is not None
+        return not is_shared or stride(self.host.b, unguarded(load), self.var) != 0
 
     def phase(self, each: Pass) -> Polynomial | None:
         """If a pass only goes through arrays in order, and all from one offset: that offset."""

@@ -15,8 +15,8 @@ from functools import partial
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
-from ikun.lowering.analysis.forms import is_long_fold, is_loop, unguarded
-from ikun.lowering.analysis.offsets import stride, unflatten, volume
+from ikun.lowering.analysis.forms import is_long_fold, is_loop
+from ikun.lowering.analysis.offsets import unflatten, volume
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.choice.layout import Layout, Level
 from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
@@ -381,13 +381,7 @@ class Reduction(ThreadCodegen):
             ):
                 yield index if self.along else self._first, slot
 
-        def is_far(load: Node) -> bool:
-            """What many rows read is in the cache. Waiting for it among the other loads would hold those up."""
-            return (
-                not self.rows.extents
-                or self.rows.length(each.var) is None
-                or stride(self.host.b, unguarded(load), self.rows.var) != 0
-            )
+        is_far = partial(self.rows.is_far, each)
 
         @contextmanager
         def vectors() -> Iterator[_Vector]:
@@ -472,4 +466,5 @@ def peeled_phase(rows: Rows, each: Pass, width: int) -> Polynomial | None:
     """
     if not rows.extents:
         return _ZERO
-    return rows.phase(each) if width > 4 and rows.commutes(each) else None
+    phase = rows.phase(each) if width > 4 and rows.commutes(each) else None
+    return None if phase is None else Polynomial({atoms: n for atoms, n in phase.terms.items() if n % width})

@@ -231,7 +231,8 @@ class RowLayouts:
             return [(Level.REGISTER, 8 if width == 1 else 2 if width > 4 and not rows.one_pass.maxima else 4)]
         # With much arithmetic, that of other warps hides the wait.
         is_light = all(each.operations <= _LIGHT * each.bytes for each in self._costs)
-        if not (self.is_regular and is_light and (loads := set(self._loads()))):
+        loads = {load for load in self._loads() if rows.is_far(self.passes[0], load)}
+        if not (self.is_regular and is_light and loads):
             return []
         words = sum(-(-load.dtype.bytes * width // 4) for load in loads)
         most = _IN_FLIGHT // (2 if width == 1 and all(load.dtype.bytes >= 4 for load in loads) else 1)

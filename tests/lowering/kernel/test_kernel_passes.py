@@ -80,7 +80,7 @@ def check(name, before, after, *rules):
             "%v: local f32* = variable %a; store %y, %i, %a",
             "never assigned",
         ),
-        ("for %one, %one, %one (%j: small) {; store %y, %j, %a; }; return", "return", "short loop"),
+        ("for %one, %one, %one (%j: small) {; store %y, %j, %a; }; store %y, %i, %a", "store %y, %i, %a", "short loop"),
         (
             "for %zero, %one, %one (%j: small) {; store %y, %j, %a; }",
             "%j: small = const [0]; store %y, %j, %a",
