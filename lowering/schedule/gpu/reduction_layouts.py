@@ -140,7 +140,7 @@ class RowLayouts:
             return []
         most = min(most, _MOST_HELD // 2) if rows.down else most  # the loads of the next row need as many again
         usual = min(_VECTORS * max(width, _VECTORS), _MOST_HELD // 2, most)
-        layouts = []
+        layouts: list[Layout] = []
         for longest in dict.fromkeys([usual, most]):
             for each in widths(width):
                 # Each load of one element takes a register of its own, so a thread holds fewer of them.
@@ -149,7 +149,8 @@ class RowLayouts:
                 layout = self._held(
                     each, held // each, 2 * WARP if longest != usual else 8 if each > 1 and not rows.down else 16
                 )
-                layouts.append((self._looped(layout) if rows.down else layout)._replace(when=fits))
+                layout = self._looped(layout, next(iter(layouts), None)) if rows.down else layout
+                layouts.append(layout._replace(when=fits))
 
         def says(layout: Layout) -> str:
             down = ", and each keeps its columns' folds as it goes from row to row" * bool(rows.down)
@@ -177,11 +178,17 @@ class RowLayouts:
         """A group of more than a warp has the block to itself, since it needs the barrier."""
         return h.call("select", h.call("lt", WARP, lanes), 1, h.call("floordiv", _SMALL_BLOCK, lanes))
 
-    def _looped(self, layout: Layout) -> Layout:
-        """With only as many blocks as fill the device, each of which takes many rows."""
+    def _looped(self, layout: Layout, first: Layout | None) -> Layout:
+        """With only as many blocks as fill the device, each of which takes many rows.
+
+        Each group of threads leaves a part to be finished, so there are as many as in the kernel's `first` layout.
+        """
         (lanes, height), count = layout.block, self.rows.count
-        busy = h.call("floordiv", self.host.target.resident_blocks * _SMALL_BLOCK, h.product(lanes, height))
+        threads = h.call("min", h.product(lanes, height), MOST_LANES)
+        busy = h.call("floordiv", self.host.target.resident_blocks * _SMALL_BLOCK, threads)
         blocks = h.clamp(h.ceil_div(count, h.product(height, _FEWEST_ROWS)), 1, busy)
+        if first and first.block != layout.block:
+            height, blocks = 1, first.axes[ROW].parts(Level.THREAD_Y, Level.BLOCK_X)
         row = Axis.of("row", count, (Level.THREAD_Y, height), (Level.BLOCK_X, blocks), rest=Level.LOOP)
         return Layout((row, layout.axes[COLUMN]))
 
