@@ -73,8 +73,8 @@ class _Distributor(Renamer):
     def _lift(self, node: Node, rule: Rule) -> Node:
         b, regular = self.b, self._loops.regular(node)
         if rule is SHORT_AXIS and (var := self._loops.short_axis(node)):
-            folds = (self._substitute(node, {var: b.const(at)}) for at in range(var.extent.attr))
-            return pick(b, var, [self._stored(fold, self._loops.axes(fold), rule) for fold in folds])
+            folds = [self._substitute(node, {var: b.const(at)}) for at in range(var.extent.attr)]
+            return pick(b, var, [self._stored(fold, self._loops.axes(fold), rule) for fold in folds], eager=True)
         value, indices, split, in_use = self._loops.value_of(regular)
         # Whichever site comes first sets the order of the axes.
         axes = [in_use[at] for at in self._orders.setdefault(value, [in_use.index(var) for var in indices])]

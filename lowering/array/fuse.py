@@ -72,11 +72,12 @@ def _fuse_update(rw: Rewriter, node: Node) -> Node | None:
     return b.choose(update.valid, b.prim("select", hit, new, old), old)
 
 
-def pick(b: Builder, at: Node, items: Sequence[Node]) -> Node:
-    """Item number `at`, as a chain of choices."""
+def pick(b: Builder, at: Node, items: Sequence[Node], eager: bool = False) -> Node:
+    """Item number `at`, as a chain of choices. If `eager`, all are evaluated."""
     chosen = items[-1]
     for position, item in reversed(list(enumerate(items[:-1]))):
-        chosen = b.choose(b.prim("eq", at, b.const(position)), item, chosen)
+        is_it = b.prim("eq", at, b.const(position))
+        chosen = b.prim("select", is_it, item, chosen) if eager else b.choose(is_it, item, chosen)
     return chosen
 
 

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from ikun.lowering.analysis.cost import is_element
 from ikun.lowering.analysis.forms import is_short, is_window
-from ikun.lowering.analysis.offsets import unflatten, volume
+from ikun.lowering.analysis.offsets import divided, exactly_over, unflatten, volume
 from ikun.lowering.analysis.placement import Placement
-from ikun.lowering.array.rewrite import Renamer, Substitution
+from ikun.lowering.array.rewrite import Renamer, Substitution, replaced
 from ikun.lowering.trace import Log, Rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.monoids import neutral
 from ikun.model.ir.node import MONOIDS, UNROUNDED, Node, subscripts, walk
+from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.program import Program
 
 _MERGED = Rule("merge folds", "A fold of folds by one function is one fold over all their axes, so nothing is stored.")
@@ -125,6 +126,11 @@ class _Merger(Renamer):
         variables: Sequence[Node] = list(map(b.var, extents)) if found.is_window else [b.var(volume(b, extents))]
         indices = variables if found.is_window else unflatten(b, variables[0], extents)
         total = self._substitute(last.args[2], dict(zip(found.order, indices)))
+        # An axis that is itself several is taken apart as if they had been given one by one, so equal loads are one.
+        sizes = {index: Polynomial.of(extent) for index, extent in zip(indices, extents)}
+        splits = (node for node in walk([total]) if node.op == "quotient" and node.args[0] in sizes)
+        exact = (node for node in splits if exactly_over(sizes[node.args[0]], Polynomial.of(node.args[1])))
+        total = replaced(b, [total], {node: divided(b, *node.args) for node in exact})[0]
         for var in reversed(variables):
             total = b.reduce(last.attr, var, init if var is variables[0] else last.args[1], total)
         return total

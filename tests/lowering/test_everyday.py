@@ -231,3 +231,38 @@ def test_one_element_of_each_row_is_taken_without_storing_the_rows(text):
 def test_a_softmax_divides_once_for_each_row_and_other_quotients_stay_exact():
     assert "normaliser = 1.0f /" in ikun.compile(subject({"out": "softmax(a)"}), "cuda").source
     assert "1.0f /" not in ikun.compile(subject({"out": "exp(a) / sum(exp(a - 1), 1, keepdims=True)"}), "cuda").source
+
+
+def test_gathered_vectors_of_three_are_folded_with_no_wait_before_the_last():
+    springs = "d = p[near] - p[:, None]\n(d / sqrt(1 + (d * d).sum(-1, keepdims=True))).sum(1)"
+    springs = graph(springs, p="f32[s, 3]", near="i32[s, c]")
+    assert not any(isinstance(step, Read) for step in flatten(ikun.compile(springs, "cuda").lowering.result.plan.steps))
+    near = np.arange(9 * 20, dtype=np.int32).reshape(9, 20) % 9
+    assert_accurate(springs, {"s": 9, "c": 20, "near": near}, devices=DEVICES)
+
+
+def test_a_few_results_for_each_row_leave_it_in_registers():
+    blend = graph("(softmax(a)[..., None] * colours).sum(1)", colours="f32[s, c, 3]", **TYPES)
+    assert schedules(blend, s=1 << 18, c=96) == ["row in registers"]
+    assert_accurate(blend, {"s": 5, "c": 96}, {"s": 3, "c": 7}, {"s": 1, "c": 40_000}, devices=DEVICES)
+
+
+def test_ragged_folds_of_folds_share_their_rows_among_lanes():
+    ragged = graph("tabulate(lambda i: logsumexp(v[ends[i] : ends[i + 1]]), b - 1)", ends="i32[b]", **TYPES)
+    assert schedules(ragged, b=1 << 18, s=1 << 25) == ["streamed row"]
+    ends = np.int32([0, 1, 140, 143, 200])
+    assert_accurate(ragged, {"b": 5, "s": 200, "ends": ends}, devices=DEVICES)
+    for wrong in ([0, 1, 1, 2, 3], [0, 1, 2, 3, 201]):
+        with pytest.raises(ikun.RunError):
+            ikun.build(ragged, on="cuda-sim")(**random_inputs(ragged, b=5, s=200, ends=np.int32(wrong)))
+
+
+def test_moments_over_three_axes_take_one_pass():
+    groups = graph("d = u - u.mean((1, 2, 4), keepdims=True)\n(d * d).mean((1, 2, 4))", u="f32[b, s, t, k, c]")
+    assert schedules(groups, b=64, s=64, t=64, k=32, c=40) == ["streamed row, one pass"]
+    assert_accurate(groups, {"b": 1, "s": 11, "t": 10, "k": 2, "c": 12}, devices=DEVICES)
+
+
+@pytest.mark.parametrize("fold", ["np.max(a)", "sum(a, 0)"])
+def test_a_transpose_keeps_its_tile_beside_a_fold(fold):
+    assert "transpose" in schedules(subject({"turned": "a.T", "folded": fold}), s=4096, c=4096)

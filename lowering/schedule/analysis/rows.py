@@ -43,6 +43,8 @@ from ikun.model.ir.node import MONOIDS, PRIMITIVES, Loop, Node, nest, subscripts
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import I64
 
+_FEW_RESULTS = 4
+
 
 class Loops:
     """Those in an element of one map."""
@@ -219,11 +221,15 @@ class Rows(Domain):
 
     def _skip_unneeded_rounds(self) -> None:
         """A ragged fold behind a condition gets no rounds where that fails, so that every thread reaches it."""
+        if not self.vectors and not self.down:
+            for level in range(len({fold.depth for fold in self.folds})):
+                depths = sorted({fold.depth for fold in self.folds})[level : level + 1]
+                self._skip_rounds([fold for fold in self.folds if fold.depth in depths])
+
+    def _skip_rounds(self, folds: Sequence[Node]) -> None:
         b, placement = self.host.b, self.host.placement
-        if self.vectors or self.down or len({fold.depth for fold in self.folds}) != 1:
-            return
         changed, everything = dict[Node, Node](), b.stack(self.elements)
-        for fold in (each for each in self.folds if each.op == "reduce" and not self.is_sure(each)):
+        for fold in (each for each in folds if each.op == "reduce" and not self.is_sure(each)):
             own, init, element = fold.args
             if (
                 self.length(own) is None
@@ -297,6 +303,15 @@ class Rows(Domain):
     def is_brief(self, var: Node) -> bool:
         """Whether a pass over `var` is a few values of a short axis, with no long fold to wait for."""
         return not self.folds and var.extent.op == "const" and var.extent.attr <= SHORT_LOOP
+
+    def is_tiny(self, each: Pass) -> bool:
+        """Whether a pass only writes a few results of the folds, and so has no say in the layout."""
+        is_few = each.var.extent.op == "const" and each.var.extent.attr <= _FEW_RESULTS
+        return is_few and bool(self.folds) and not each.folds and not self.down
+
+    def is_in_vectors(self, each: Pass) -> bool:
+        """Whether threads that lie along the row may take several elements at once."""
+        return self.length(each.var) is not None and not self.is_tiny(each)
 
     def commutes(self, each: Pass) -> bool:
         """Whether its folds may take their elements in any order."""

@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from ikun.lowering.analysis.bit_fields import parts_of_field
 from ikun.lowering.analysis.cost import is_element, operations
 from ikun.lowering.analysis.forms import SHORT_LOOP, evaluated, within
-from ikun.lowering.analysis.offsets import is_resampled, step_of
+from ikun.lowering.analysis.offsets import is_resampled, step_of, stride
 from ikun.lowering.choice.prediction import Access, Work
 from ikun.lowering.schedule.analysis.taps import is_unrollable
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.spans import period
+from ikun.lowering.schedule.codegen.vector_access import WIDEST_STRIDE
 from ikun.model.ir import size_expr as h
 from ikun.model.ir.node import COMPARISONS, Node, subscripts
 from ikun.model.ir.polynomial import Polynomial
@@ -33,6 +34,7 @@ class Traffic:
         self.sharing: h.Expr = 1  # threads along the last axis, each of which computes what lacks that axis
         self.own: h.Expr = 1  # a thread's places along the first axis, which share what lacks that axis
         self.narrow: Collection[Node] = ()  # loads that are known not to make aligned vectors
+        self.dense: Node | None = None  # along this variable, short strides are read in wide accesses
         self.lengths: dict[Node, h.Expr] = {}  # guesses for the extents that come from data
 
     def add(
@@ -49,6 +51,8 @@ class Traffic:
         nodes = evaluated(host.placement, roots, lambda node: node in given or host.has(node))
         every = list(within(host.placement, nodes))
         unpacked = {part for node in every for part in parts_of_field(host.placement.ranges, node)}
+        for load in filter(is_element, every):
+            self._guess_length(load)
         for node in (node for node in every if node not in unpacked):
             if node.free not in rounds:
                 rounds[node.free] = self._times(variables, node.free)
@@ -84,6 +88,16 @@ class Traffic:
         )
         return Work(self._accesses, h.joined("add", more_operations, *counts), h.largest(*self._serial), launches)
 
+    def _guess_length(self, load: Node) -> None:
+        """Ragged loops that read an array in order are taken to go through it once between them."""
+        host, shape = self._host, subscripts(load)[0].shape
+        loops = [var for var in sorted(load.free, key=hash) if var.op == "var"]
+        ragged = [var for var in loops if not host.knows(var.extent)]
+        if len(ragged) == 1 and all(map(host.knows, shape)) and stride(host.b, load, ragged[0]) == 1:
+            rows = host.count(var.extent for var in loops if var not in ragged)
+            mean = h.ceil_div(host.count(shape), h.largest(rows, 1))  # too low if several rows share a range
+            self.lengths.setdefault(ragged[0], h.largest(mean, _UNKNOWN_ROUNDS))
+
     def _length(self, var: Node) -> h.Expr:
         if var not in self.lengths:
             self.lengths[var] = self._host.size(var.extent) if self._host.knows(var.extent) else _UNKNOWN_ROUNDS
@@ -105,6 +119,8 @@ class Traffic:
 
     def _step(self, element: Node, var: Node) -> Polynomial | None:
         step = step_of(self._host.b, element, var)
+        if var is self.dense and step and step.value in range(2, WIDEST_STRIDE + 1):
+            return Polynomial.constant(1)
         return Polynomial.constant(1) if step is None and is_resampled(element, var) else step
 
     def _size(self, step: Polynomial | None) -> h.Expr | None:

@@ -3,6 +3,7 @@
 from ikun.lowering.analysis.forms import evaluated, is_loop
 from ikun.lowering.analysis.placement import Need
 from ikun.lowering.schedule.analysis.nest import Nest, is_load, runs_along
+from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.model.ir.node import Node
 
 
@@ -30,3 +31,9 @@ def turned_operands(axes: Nest, row: Node) -> list[Node]:
 
     evaluated(host.placement, axes.elements, stop)
     return sorted(found, key=hash)
+
+
+def is_transposed(host: PlanBuilder, array: Node) -> bool:
+    """Whether the map needs a tile to read and write in order, and so cannot be written in another kernel's pass."""
+    axes = Nest.unplanned(host, [array])
+    return axes.has_one_shape and any(turned_operands(axes, row) for row in axes.variables[:-1])

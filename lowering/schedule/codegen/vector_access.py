@@ -22,7 +22,7 @@ from ikun.model.ir.scalars import U8, U32
 Packs = Mapping[Node, Value]
 """For each load that is made in wide accesses, the local array that holds its span."""
 
-_WIDEST_STRIDE = 4
+WIDEST_STRIDE = 4
 _WIDEST_SPAN = 4 * VECTOR_BYTES  # of one thread. With more, a warp's access touches too many lines of the cache
 
 
@@ -38,7 +38,7 @@ def natural_width(host: PlanBuilder, passes: Iterable[tuple[Node, Sequence[Node]
                 is_in_every_round = all(root.free <= node.free for root in roots) and not any(map(is_long, nodes))
                 if step > 1 and step * node.dtype.bytes <= _WIDEST_SPAN and is_in_every_round:
                     most = min(most, max(_WIDEST_SPAN >> (step * node.dtype.bytes - 1).bit_length(), 2))
-                if 0 < step <= _WIDEST_STRIDE:
+                if 0 < step <= WIDEST_STRIDE:
                     buffers.append(stored.buffer)
                 # Fields that are packed into a word are unpacked by constant shifts if a thread has the whole word.
                 elif is_packed and node.dtype.is_integer and period(at) <= WIDTHS[-1]:

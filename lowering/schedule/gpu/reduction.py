@@ -258,7 +258,7 @@ class Reduction(ThreadCodegen):
         """Also finds which outputs are adjacent along the vector."""
         rows, var, width = self.rows, each.var if self.along else self.rows.var, self.threads.width
         given = {*self.readers, *(self._cache.arrays if self._cache else ())}
-        width = width if not self.along or rows.length(var) is not None else 1
+        width = width if not self.along or rows.is_in_vectors(each) else 1
         strip = Strip(self, var, each.roots, given)
         phase = peeled_phase(rows, each, width) if self.along and not self._is_held else None
         roots = each.roots if width > 1 or self._is_chunked else []
@@ -308,7 +308,10 @@ class Reduction(ThreadCodegen):
         worker = k.add(k.mul(self.threads.digit(COLUMN, Level.BLOCK_Y), self.lanes), self.lane)
         workers = k.mul(self.threads.parts(COLUMN, Level.BLOCK_Y), self.lanes)
         with self.when(self._live if each.folds and each.outputs else None):
-            if self._is_held:
+            if self.along and rows.is_tiny(each):
+                with strided(k, "j", count, worker, workers, in_order=False, unroll=1) as at, self.scope({var: at}):
+                    one(at)
+            elif self._is_held:
                 use(self._in_chunks(each, strip, count))
             elif self._is_chunked:
                 ends = between_ends(strip, worker, workers, in_order, one) if self.along else None

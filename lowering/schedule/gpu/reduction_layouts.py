@@ -54,7 +54,8 @@ class RowLayouts:
         self.is_ragged = None in self.lengths
         self.length = h.largest(*(self._mean_length() if each is None else each for each in self.lengths or [1]))
         self.is_regular = rows.is_regular
-        can_hold = len({each.var for each in self.passes}) == 1 and all(fold.op == "reduce" for fold in rows.folds)
+        can_hold = len({each.var for each in self.passes if not rows.is_tiny(each)}) == 1
+        can_hold &= all(fold.op == "reduce" for fold in rows.folds)
         self.registers = rows.registers() if can_hold and rows.is_uniform and not self.is_ragged else 0
 
         names = self._arrays(lambda load: rows.var in load.free) or "the row"
@@ -374,6 +375,7 @@ class RowLayouts:
         traffic = Traffic(self.host, [rows.var], [each.var for each in self.passes])
         traffic.sharing = sharing = layout.axes[COLUMN].parts(Level.THREAD_X, Level.THREAD_Y)
         traffic.own = layout.axes[ROW].parts(Level.VECTOR, Level.REGISTER)
+        traffic.dense = self.passes[0].var if self.passes and layout.axes[COLUMN].parts(Level.VECTOR) != 1 else None
         traffic.lengths = {each.var: self.length for each, known in zip(self.passes, self.lengths) if known is None}
         for at, each in enumerate(self.passes):
             stores = [(output.write, output.indices) for output in each.outputs]
@@ -395,7 +397,7 @@ class RowLayouts:
 
     def _width(self, along: bool) -> int:
         rows = self.rows
-        passes = [each for each in self.passes if not along or rows.length(each.var) is not None]
+        passes = [each for each in self.passes if not along or rows.is_in_vectors(each)]
         outputs = [output for each in passes for output in each.outputs] + ([] if along else rows.scalars)
         walks = [(each.var if along else rows.var, each.roots) for each in passes]
         width = self.job.asked("vectorized", WIDTHS) or natural_width(

@@ -11,6 +11,7 @@ from ikun.lowering.schedule.analysis.domain import Domain, opened
 from ikun.lowering.schedule.analysis.nest import Nest
 from ikun.lowering.schedule.analysis.rows import Loops, crosses
 from ikun.lowering.schedule.analysis.scans import folded_scan
+from ikun.lowering.schedule.analysis.transposes import is_transposed
 from ikun.lowering.schedule.codegen.kernel_writer import Write
 from ikun.lowering.schedule.codegen.plan_builder import PlanBuilder
 from ikun.lowering.schedule.codegen.unstage import unstaged
@@ -90,6 +91,7 @@ def _joins(leader: Group, other: Group) -> bool:
         return bool(read & own) and all(_may_cross(rows, each) for each in other.values())
     shape = _first(other).array.shape
     is_beside = bool(read & own) and bool(rows.axes_beside(shape))
+    is_beside = is_beside and not any(is_transposed(host, write.node) for write in other)
     return (shape == rows.row_shape and rows.leads) or is_beside
 
 

@@ -23,6 +23,7 @@ from ikun.lowering.array.one_pass import OnePass
 from ikun.lowering.schedule import cpu
 from ikun.lowering.schedule.analysis.rows import Loops
 from ikun.lowering.schedule.analysis.scans import Scan, filter_of, scan_of
+from ikun.lowering.schedule.analysis.transposes import is_transposed
 from ikun.lowering.schedule.codegen.kernel_writer import Job, Write
 from ikun.lowering.schedule.codegen.plan_builder import Stored
 from ikun.lowering.schedule.codegen.unstage import as_map
@@ -299,6 +300,7 @@ class KernelGrouper:
             and read & inputs_of(host.placement, [node])
             and len(nest(node)[0]) == len(node.shape)
             and not Loops(host, node).long
+            and not is_transposed(host, node)
             and not self._overwrites(node)
         ]
 
