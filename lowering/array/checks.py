@@ -2,10 +2,12 @@
 
 from functools import reduce
 
+from ikun.lowering.analysis.offsets import exactly_over
 from ikun.lowering.analysis.placement import checks
 from ikun.lowering.array.extremes import at_extremes, sure_checks
+from ikun.lowering.array.fuse import pick
 from ikun.lowering.array.rewrite import Rewriter, Rules, replaced
-from ikun.lowering.array.simplify import CONSTANTS
+from ikun.lowering.array.simplify import CONSTANTS, is_const
 from ikun.lowering.trace import Log
 from ikun.model.ir.node import COMPARISONS, CONTEXTS, PRIMITIVES, Loop, Node, walk
 from ikun.model.ir.polynomial import Polynomial
@@ -61,14 +63,15 @@ def _needless_clamp(rw: Rewriter, node: Node) -> Node | None:
 
 @RANGES.on("quotient remainder", "known digits")
 def _known_digits(rw: Rewriter, node: Node) -> Node | None:
-    """`(8 * i + j) // 8` is `i` if `j` is below 8, so a reshape of fixed sizes needs no division."""
+    """`(n * i + j) // n` is `i` if `j` is below `n`, so a reshape and its undoing need no division."""
     b, (dividend, divisor), facts = rw.b, node.args, rw.ranges.running(node)
-    if divisor.op != "const" or node.dtype is not I64 or divisor.attr < 1 or dividend.fallible:
+    if divisor.free or node.dtype is not I64 or dividend.fallible or divisor.fallible:
         return None
-    whole = rw.ranges.form(dividend)
-    high = Polynomial({atoms: n // divisor.attr for atoms, n in whole.terms.items() if atoms and not n % divisor.attr})
-    low = whole - high * divisor.attr
-    if not high.terms or not all(rw.ranges.nonnegative(each, facts) for each in (low, low * -1 + (divisor.attr - 1))):
+    whole, unit = rw.ranges.form(dividend), rw.ranges.form(divisor)
+    terms = (Polynomial({atoms: n}) for atoms, n in whole.terms.items() if atoms)
+    high = sum(filter(None, (exactly_over(term, unit) for term in terms)), Polynomial({}))
+    low = whole - high * unit
+    if not high.terms or not all(rw.ranges.nonnegative(each, facts) for each in (low, unit - low - 1)):
         return None
     return (high if node.op == "quotient" else low).build(b)
 
@@ -93,6 +96,20 @@ def _plain_division(rw: Rewriter, node: Node) -> Node | None:
     if not rw.ranges.at_least(divisor, 1, rw.ranges.running(dividend)):
         return None
     return rw.b.prim("remainder" if node.op == "mod" else "quotient", dividend, divisor)
+
+
+@RANGES.on("tabulate", "all items")
+def _all_items(rw: Rewriter, node: Node) -> Node | None:
+    """A map that lists a few folds needs them all, so they are computed together and one is selected."""
+    b, (var, chain), items = rw.b, node.args, list[Node]()
+    while chain.op == "if" and chain.args[0] is b.prim("eq", var, b.const(len(items))):
+        items.append(chain.args[1])
+        chain = chain.args[2]
+    items.append(chain)
+    is_listed = len(items) > 1 and is_const(var.extent, len(items)) and not any(var in item.free for item in items)
+    if not is_listed or chain.shape or not any(item.depth and item.fallible for item in items):
+        return None
+    return b.tabulate([var], pick(b, var, items, eager=True))
 
 
 def _joined(rw: Rewriter, oks: list[Node]) -> Node:

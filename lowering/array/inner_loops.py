@@ -280,9 +280,9 @@ class InnerLoops:
         return innermost and all(each is own or same_sort(each, own) for each in others)
 
     def _is_mirrored(self, read: Node, site: _Site) -> bool:
-        """Whether a parallel scan along a map's rows is read backwards, so that its kernel can write backwards."""
+        """Whether a parallel scan along an axis of a map is read backwards, so that its kernel can write backwards."""
         is_parallel = self._target.gpu and is_parallel_scan(whole_of(read.args[0]))
-        return is_parallel and reads_scan_from_end(read, site.loops[-1].args[0])
+        return is_parallel and any(reads_scan_from_end(read, loop.args[0]) for loop in site.loops)
 
     def _needs_own_kernel(self, fold: Node, site: _Site) -> bool:
         if site.is_in_maps:

@@ -266,3 +266,34 @@ def test_moments_over_three_axes_take_one_pass():
 @pytest.mark.parametrize("fold", ["np.max(a)", "sum(a, 0)"])
 def test_a_transpose_keeps_its_tile_beside_a_fold(fold):
     assert "transpose" in schedules(subject({"turned": "a.T", "folded": fold}), s=4096, c=4096)
+
+
+ADDED = "t = x + dy\nd = t - t.mean(-1, keepdims=True)\nr = rsqrt((d * d).mean(-1, keepdims=True) + 1)\n"
+SOFT = "p = softmax(x.reshape(b, s * c)).reshape(b, s, c)\n"
+ONE_KERNEL = {
+    "a norm, its sum and its scale": {"y": ADDED + "d * r", "t": ADDED + "t", "r": ADDED + "r[..., 0]"},
+    "folds of a reshaped softmax": {"out": SOFT + "np.stack([(p * g).sum((1, 2)), (p * v[:, None]).sum((1, 2))], -1)"},
+    "listed folds that may fail": {"out": "np.stack([x[:, at].sum(2), x[:, at].max(2)], -1)"},
+    "a column scan from the end": {"out": "flip(cumsum(flip(x, 1), 1), 1) * dy"},
+}
+
+
+@pytest.mark.parametrize("kernel", ONE_KERNEL)
+def test_it_is_one_kernel(kernel):
+    assert len(schedules(subject(ONE_KERNEL[kernel]), b=4096, s=32, c=256)) == 1
+    sizes = {"b": 2, "s": 3, "c": 44, "at": np.int32([2, 0, 0])}
+    assert_accurate(subject(ONE_KERNEL[kernel]), sizes, devices=DEVICES)
+
+
+def test_inner_folds_that_may_fail_share_a_kernel():
+    pairs = graph("u = a[near]\n(u.sum(1) ** 2 - (u * u).sum(1)).sum(1)", near="i32[b, k]", **TYPES)
+    assert len(schedules(pairs, b=1 << 16, k=40, s=1 << 20, c=64)) == 2
+    far = np.full((2, 3), 5, np.int32)
+    assert_accurate(pairs, {"b": 2, "k": 3, "s": 6, "c": 20, "near": far}, devices=DEVICES)
+    # With no column nothing is read, and so no index is out of range.
+    assert not ikun.build(pairs, on="cuda-sim")(**random_inputs(pairs, b=2, k=3, s=1, c=0, near=far))["out"].any()
+
+
+def test_column_folds_of_unlike_lengths_are_not_read_along_rows():
+    scales = graph("amax(abs(x), (0, 1)) / amax(abs(u), 0)", u="f32[t, c]", **TYPES)
+    assert "streamed row" not in schedules(scales, b=16, s=1024, t=9000, c=4096)

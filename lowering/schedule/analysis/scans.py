@@ -33,20 +33,25 @@ class Scan(NamedTuple):
         return h.product(self.rows.count if self.rows else 1, along)
 
 
+def in_scan_order(host: PlanBuilder, elements: list[Node], var: Node) -> tuple[list[Node], Node]:
+    """If `elements` read a scan from its end: those that read it at `var`, and their place. A GPU writes backwards."""
+    nodes = evaluated(host.placement, elements, lambda node: var not in node.free) if host.target.gpu else ()
+    mirrors = [node.args[1] for node in nodes if reads_scan_from_end(node, var) and not host.has(node.args[0])]
+    if not mirrors:
+        return elements, var
+    return replaced(host.b, elements, {var: mirrors[0]} | dict.fromkeys(mirrors, var)), mirrors[0]
+
+
 def scan_of(host: PlanBuilder, rows: Sequence[Node]) -> Scan | None:
     """The one scan that the vectors `rows` are made from, element by element."""
     if not all(row.op == "tabulate" and len(row.shape) == 1 and row.shape == rows[0].shape for row in rows):
         return None
     var = host.b.var(rows[0].shape[0])
-    elements = [opened(host, row, [var]) for row in rows]
-    nodes = evaluated(host.placement, elements, lambda node: var not in node.free) if host.target.gpu else ()
-    mirrors = [node.args[1] for node in nodes if reads_scan_from_end(node, var) and not host.has(node.args[0])]
-    if mirrors:
-        elements = replaced(host.b, elements, {var: mirrors[0]} | dict.fromkeys(mirrors, var))
+    elements, place = in_scan_order(host, [opened(host, row, [var]) for row in rows], var)
     found = streamed_scan(host.placement, elements, var, host.has)
     if not found or not is_parallel_scan(found[0]) or may_not_end(host, [found[0], *elements]):
         return None
-    return Scan(found[0], var, elements, found[1], is_mirrored=bool(mirrors))
+    return Scan(found[0], var, elements, found[1], is_mirrored=place is not var)
 
 
 def filter_of(host: PlanBuilder, vectors: Sequence[Node]) -> Scan | None:
@@ -64,7 +69,7 @@ def filter_of(host: PlanBuilder, vectors: Sequence[Node]) -> Scan | None:
 
 def scanned_axis(host: PlanBuilder, element: Node, variables: Sequence[Node]) -> int | None:
     """The axis along which `element` reads a scan, if it reads one and needs no other memory."""
-    found = (streamed_scan(host.placement, [element], var, host.has) for var in variables)
+    found = (streamed_scan(host.placement, in_scan_order(host, [element], var)[0], var, host.has) for var in variables)
     return next((axis for axis, scan in enumerate(found) if scan), None)
 
 

@@ -11,7 +11,7 @@ from ikun.lowering.choice.layout import Axis, Layout, Level, Split
 from ikun.lowering.kernel.ir import INDEX, Value
 from ikun.lowering.schedule.analysis.domain import flat_indices, opened
 from ikun.lowering.schedule.analysis.nest import Nest
-from ikun.lowering.schedule.analysis.scans import scanned_axis
+from ikun.lowering.schedule.analysis.scans import in_scan_order, scanned_axis
 from ikun.lowering.schedule.analysis.traffic import once_through
 from ikun.lowering.schedule.codegen.kernel_writer import Job, KernelWriter, LaunchConfig
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
@@ -32,7 +32,8 @@ class _Columns:
         others = [*self._array.shape[:axis], *self._array.shape[axis + 1 :]]
         (self.column, self._indices), self.along = flat_indices(host, others), host.b.var(self._array.shape[axis])
         self._indices.insert(axis, self.along)
-        self._element = opened(host, self._array, self._indices)
+        element = opened(host, self._array, self._indices)
+        (self._element,), self._indices[axis] = in_scan_order(host, [element], self.along)
         # `scanned_axis` has judged it safe to run, which is harder to prove once the other axes are flattened.
         found = streamed_scan(host.placement, [self._element], self.along, host.has, is_safe=True)
         assert found

@@ -49,8 +49,7 @@ class LazyArrays:
                 return 1 if safe(node) else sizes.condition(node)
 
             def is_in_branch(node: Node) -> bool:
-                cond = condition(node)
-                return cond is None or not self._unless_empty(node).issuperset({*h.conjuncts(cond)} - {1})
+                return not _is_sure(host, node, condition(node))
 
             upstream = set(walk(filter(is_in_branch, sizes.work), lambda node: not host.is_settled(node)))
             shared = [node for node in sizes.work if node in upstream and sizes.is_shared(node)]
@@ -91,12 +90,8 @@ class LazyArrays:
             return SizeDemand(host, [loop]).condition(node)
         for extent in extents:
             self._planner.size(extent)
-        path = ALWAYS.union(*(has_rounds(host, extent) for extent in extents)) - self._unless_empty(node)
+        path = ALWAYS.union(*(has_rounds(host, extent) for extent in extents)) - _unless_empty(host, node)
         return host.unless_given(paths.condition([path])) if paths.is_known([path]) else None
-
-    def _unless_empty(self, array: Node) -> Path:
-        """The conditions without which `array` evaluates nothing, and so cannot fail."""
-        return ALWAYS.union(*(has_rounds(self._host, size) for size in _ends_with(array))) - paths.UNKNOWN
 
     def _is_needed(self, node: Node, needs: Needs) -> h.Expr | None:
         """Whether any of those loops needs `node`; None if that shows only as they run, and so is left to them."""
@@ -142,17 +137,21 @@ def _ends_with(array: Node) -> list[Node]:
     return [var.extent for var in nest(array)[0]]
 
 
+def _unless_empty(host: PlanBuilder, array: Node) -> Path:
+    """The conditions without which `array` evaluates nothing, and so cannot fail."""
+    return ALWAYS.union(*(has_rounds(host, size) for size in _ends_with(array))) - paths.UNKNOWN
+
+
+def _is_sure(host: PlanBuilder, array: Node, cond: h.Expr | None) -> bool:
+    """Whether `array`, which is needed where `cond` holds, is needed whenever it has an element."""
+    return cond is not None and _unless_empty(host, array).issuperset({*h.conjuncts(cond)} - {1})
+
+
 def surely_read(host: PlanBuilder, maps: Iterable[Node]) -> list[Node]:
-    """The sorts and stored maps that may fail, but that `maps` read in full whenever those have an element."""
-    found, pending = dict[Node, None](), [node for node in maps if node.op == "tabulate" and node.depth]
-    while pending:
-        array = pending.pop()
-        for node, need in host.placement.body(array).captured.items():
-            is_stored_map = node.op == "mark" and node.attr.kind == "stored" and node.args[0].op == "tabulate"
-            if not (is_stored_map or node.op == "sort") or need is not Need.ALWAYS or node in found or host.has(node):
-                continue
-            others = (var.extent for var in round_variables(array) if var.extent not in _ends_with(node))
-            if all(host.placement.ranges.at_least(extent, 1) for extent in others):
-                found[node] = None
-                pending += node.args if is_stored_map else ()
-    return list(found)
+    """The sorts and stored maps that may fail, but that `maps` need whenever those have an element."""
+    sizes = SizeDemand(host, [node for node in maps if node.op == "tabulate" and node.depth])
+
+    def is_stored(node: Node) -> bool:
+        return node.op == "sort" or (node.op == "mark" and node.attr.kind == "stored" and node.args[0].op == "tabulate")
+
+    return [node for node in sizes.work[::-1] if is_stored(node) and _is_sure(host, node, sizes.condition(node))]

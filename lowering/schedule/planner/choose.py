@@ -55,6 +55,8 @@ def _may_be_stored(nest: Nest) -> bool:
     if any(node.op == "positions" for each in nest.loops for node in each.scratch):
         return False  # a Filter's count is what bounds the memory that a thread needs for it
     levels = {(each.row_shape, each.runs_along, node.depth) for each in nest.loops for node in each.long if each.folds}
+    if nest.host.target.gpu and len({fold.args[0].extent for fold in nest.rows.folds}) > 1:
+        return True  # blocks cannot split folds of unlike lengths together
     return len(levels) > 1 or any(len(each.row_shape) < len(each.array.shape) or each.scratch for each in nest.loops)
 
 

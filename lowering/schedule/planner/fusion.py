@@ -89,10 +89,17 @@ def _joins(leader: Group, other: Group) -> bool:
     read, own = (inputs_of(host.placement, [write.node for write in group]) for group in (leader, other))
     if any(each.outermost for each in other.values()):
         return bool(read & own) and all(_may_cross(rows, each) for each in other.values())
-    shape = _first(other).array.shape
-    is_beside = bool(read & own) and bool(rows.axes_beside(shape))
-    is_beside = is_beside and not any(is_transposed(host, write.node) for write in other)
-    return (shape == rows.row_shape and rows.leads) or is_beside
+    is_beside = all(
+        _is_beside(rows, read, write.node) for write in other if read & inputs_of(host.placement, [write.node])
+    )
+    return (_first(other).array.shape == rows.row_shape and rows.leads) or (bool(read & own) and is_beside)
+
+
+def _is_beside(rows: Loops, read: set[Node], array: Node) -> bool:
+    """Whether a pass over `rows`, which read the arrays `read`, can write the plain map `array` and save a read."""
+    host = rows.host
+    shares = not read.isdisjoint(inputs_of(host.placement, [array]))
+    return shares and bool(rows.axes_beside(array.shape)) and not is_transposed(host, array)
 
 
 def _may_cross(rows: Loops, columns: Loops) -> bool:
@@ -153,6 +160,14 @@ def chained(
             if node not in chain and node.depth == 1 and inputs_of(host.placement, [node]) <= read
         )
         chain |= {node: node for node in ready if node in roots and _may_cross(leader, Loops(host, node))}
+    if len(chain) > len(stored) and not host.is_apart:  # so can plain maps of what they read
+        read = inputs_of(host.placement, filter(None, chain.values()))
+        plain = (node for node in later if node not in chain and node in roots and not node.depth)
+        chain |= {
+            node: node
+            for node in plain
+            if _is_beside(leader, read, node) and not planner.pending(_captured(host, node))
+        }
     # The first tells folds down the columns what the rows are.
     unread = (node for node in list(members)[is_crossed:] if _is_read_by(node, chain, users, roots))
     return chain | dict.fromkeys(list(unread))

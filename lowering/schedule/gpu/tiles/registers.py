@@ -241,7 +241,7 @@ class Padded(Registers):
             with k.loop("c", begin, end, unroll="full") as c:
                 at = k.prim("bit_and", c, k.prim("neg", self._lanes)) if source.has_whole_vectors else c
                 column = k.add(k.mul(reads.strides[COLUMNS], first), at)
-                ends = {"ge": 0, "lt": code.index(reads.length(COLUMNS))}
+                ends = {"ge": k.const(0), "lt": code.index(reads.length(COLUMNS))}
                 inside = _all(k, [*tests, *(k.prim(side, column, ends[side]) for side in sides)], "inside")
                 with code.scope({padding.item: k.load(source.pointer, cell := self.cell(line, c, "cell"))}):
                     arms = map(code.value, (padding.inside, padding.outside))
