@@ -223,8 +223,9 @@ CASES = {case.name: case for case in (
     Case("padded-pool", "max_pool(a, (3, 3), stride=1, padding=1)", _pooled, "r=260 c=264, r=67 c=131"),
     Case("strided-pool", "max_pool(a, (3, 3), stride=2, padding=1)", lambda a: _pooled(a)[::2, ::2],
          "r=36 c=264, r=67 c=131"),
-    Case("coarsened", "a[:, :1] * amax(triples, 1) - triples[:, 0] * triples[:, 1]",
-         lambda a, triples: a[:, :1] * triples.max(1) - triples[:, 0] * triples[:, 1], "r=19 c=2 n=300"),
+    Case("coarsened", "max(a[:, :1], triples[:, 0]) * min(a[:, 1:2], triples[:, 1]) - triples[:, 2] * x",
+         lambda a, triples, x: np.maximum(a[:, :1], triples[:, 0]) * np.minimum(a[:, 1:2], triples[:, 1])
+         - triples[:, 2] * x, "r=19 c=2 n=300"),
     Case("stencil-pipeline", f"s = {_CROSS('a')}\n{_CROSS('s')}", lambda a: _cross(_cross(a))),
     Case("channels-first", "permute(pixels, 2, 0, 1)", lambda pixels: pixels.transpose(2, 0, 1),
          "r=36 c=272, r=67 c=131"),

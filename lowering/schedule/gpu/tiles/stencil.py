@@ -133,7 +133,7 @@ def _patch(match: _Match) -> tuple[int, int] | None:
         gaps = (nest.host.placement.ranges.form(each.array.shape[-1]) - own * each.strides[1] for each in groups)
         best = gcd(best, own.value or 0, *(gap.value or 0 for gap in gaps))
     # Rows that share nothing still pay for the division that finds the tile.
-    heights = (8, 4, 2, 1) if any(group.rows.halo for group in groups) else (2, 1) if match.row else (1,)
+    heights = (8, 4, 2, 1) if any(group.rows.halo for group in groups) else (4, 2, 1)[best > 1 :] if match.row else (1,)
     sizes = product(heights, [best] if asked else [best, *[best // 2] * (best > 2)])
 
     def fits(height: int, width: int) -> bool:
