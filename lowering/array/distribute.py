@@ -73,8 +73,8 @@ class _Distributor(Renamer):
     def _lift(self, node: Node, rule: Rule) -> Node:
         b, regular = self.b, self._loops.regular(node)
         if rule is SHORT_AXIS and (var := self._loops.short_axis(node)):
-            folds = [self._substitute(node, {var: b.const(at)}) for at in range(var.extent.attr)]
-            return pick(b, var, [self._stored(fold, self._loops.axes(fold), rule) for fold in folds], eager=True)
+            folds = (self._substitute(node, {var: b.const(at)}) for at in range(var.extent.attr))
+            return pick(b, var, [self._side_by_side(fold) for fold in folds], eager=True)
         value, indices, split, in_use = self._loops.value_of(regular)
         # Whichever site comes first sets the order of the axes.
         axes = [in_use[at] for at in self._orders.setdefault(value, [in_use.index(var) for var in indices])]
@@ -82,6 +82,11 @@ class _Distributor(Renamer):
             self._stored(split, axes, rule), {var: at for var, at in indices.items() if var is not at}
         )
         return element if regular is node else self._substitute(element, {regular.args[1]: node.args[1]})
+
+    def _side_by_side(self, fold: Node) -> Node:
+        if self._loops.short_axis(fold):
+            return self._lift(fold, SHORT_AXIS)
+        return self._stored(fold, axes, SHORT_AXIS) if (axes := self._loops.axes(fold)) else fold
 
     def _within_rounds(self, loop: Node) -> Node:
         """A round of `loop` works on whole arrays, so it is distributed like a program of its own."""

@@ -21,7 +21,7 @@ from ikun.lowering.analysis.forms import (
     within,
 )
 from ikun.lowering.analysis.narrow_values import is_matrix_product
-from ikun.lowering.analysis.offsets import divided, exactly_over
+from ikun.lowering.analysis.offsets import divided, exactly_over, stride
 from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.array.demand import demand, is_needed_alike
 from ikun.lowering.array.rewrite import Renamer, replaced
@@ -250,16 +250,19 @@ class InnerLoops:
         return self._target.gpu and in_rows and not site.sure and not self.placement.safe(fold)
 
     def short_axis(self, fold: Node) -> Node | None:
-        """A variable of `fold` that has few values, all of which do most of a round's work alike."""
+        """A variable of `fold` that has few values, which do most of a round's work alike or read one record."""
         own = self.own(fold)
         if is_matrix_product(fold):  # it is better as a batch of products, or with more rows
-            left, right = (factor.free & own for factor in fold.args[2].args)
+            left, right = (factor.free for factor in fold.args[2].args)
             own = own.intersection(var for side in (left - right, right - left) if len(side) == 1 for var in side)
-        for var in own if fold.op == "reduce" and len(self.own(fold)) > 1 else ():
+        for var in sorted(own, key=hash) if fold.op == "reduce" else ():
             if var.extent.op == "const" and 1 < var.extent.attr <= _MOST_SIDE_BY_SIDE:
                 nodes = list(within(self.placement, [fold]))
                 alike = cost_of((node for node in nodes if var not in node.free), fold.args[0])
-                if alike.operations > cost_of(nodes, fold.args[0]).operations / 2:
+                if len(self.own(fold)) > 1 and alike.operations > cost_of(nodes, fold.args[0]).operations / 2:
+                    return var
+                loads = (node for node in nodes if is_element(node) and node.args[1] is var and self._target.gpu)
+                if any(stride(self.b, load, fold.args[0]) == var.extent.attr for load in loads):
                     return var
         return None
 

@@ -297,3 +297,14 @@ def test_inner_folds_that_may_fail_share_a_kernel():
 def test_column_folds_of_unlike_lengths_are_not_read_along_rows():
     scales = graph("amax(abs(x), (0, 1)) / amax(abs(u), 0)", u="f32[t, c]", **TYPES)
     assert "streamed row" not in schedules(scales, b=16, s=1024, t=9000, c=4096)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["p - p.mean(1, keepdims=True)", "(p[0] * v[:, None]).sum(0)", "p.var(1)", "d = p[0] - p[0].mean(0)\nd.T @ d"],
+)
+def test_the_fields_of_a_short_row_are_folded_side_by_side(text):
+    points = graph(text, p="f32[b, s, 3]", **TYPES)
+    stages = ikun.compile(points, "cuda").lowering.stages
+    assert "fold short axis together" in {firing.rule.name for stage in stages for firing in stage.log.firings}
+    assert_accurate(points, {"b": 2, "s": 36}, {"b": 1, "s": 1031}, devices=DEVICES)

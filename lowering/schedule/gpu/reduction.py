@@ -12,17 +12,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from ikun.lowering.analysis.forms import is_long_fold, is_loop
 from ikun.lowering.analysis.offsets import unflatten, volume
-from ikun.lowering.analysis.placement import Need
 from ikun.lowering.choice.layout import Layout, Level
 from ikun.lowering.kernel.builder import Operand, Unroll, scalar_of
 from ikun.lowering.kernel.ir import Value
 from ikun.lowering.schedule.analysis.domain import Domain, opened
 from ikun.lowering.schedule.analysis.rows import Output, Pass, Rows, row_values
+from ikun.lowering.schedule.codegen.batches import add_batch
 from ikun.lowering.schedule.codegen.kernel_writer import KernelWriter
 from ikun.lowering.schedule.codegen.monoids import Folds, Values
 from ikun.lowering.schedule.codegen.register_cache import RegisterCache
@@ -344,34 +343,18 @@ class Reduction(ThreadCodegen):
                 total = self.k.make("udot", U32, *words, strip.lanes_count, self.k.load(totals[0], self._own))
                 self.k.store(totals[0], self._own, total)
             return True
-        merges = [folds.merges[node] for node in folds.nodes if node in folds.merges]
-        plain = [node for node in folds.nodes if node not in folds.merges]
-        with self._each_row():
-            before = dict(zip(folds.nodes, folds.split(folds.load(totals, self._own))))
-            states = {
-                state: value
-                for node, each in folds.merges.items()
-                for state, value in zip(each.states, before.get(node, ()))
-            }
-            with self.scope(states):
-                batch: dict[Node, Values] = {}
-                for levels in zip_longest([plain], *(each.with_elements.levels for each in merges), fillvalue=()):
-                    batch |= self._fold_batch(list(dict.fromkeys(chain(*levels))), folds.var, strip, vectors)
-                folds.store(totals, self._own, folds.after_batch(before, batch))
-        return True
 
-    def _fold_batch(self, nodes: Sequence[Node], var: Node, strip: Strip, vectors: Vectors) -> dict[Node, Values]:
-        captured = (each for node in nodes for each in self.placement.body(node).captured.items())
-        self.evaluate(node for node, need in captured if need is Need.ALWAYS and not node.shape)
-        folds = Folds(self, nodes, var)
-        total = folds.variables(name="batch_{}")
-        with vectors() as (first, packs, slot):
-            # Across rows, a vector has one element of the row that is bound.
-            own = partial(strip.readers, packs, slot, self._own or self.k.const(0))
-            with strip.lanes(first, packs, slot) if self.along else self.reading(own()):
-                folds.accumulate(total, folds.element())
-        folds.define(values := folds.load(total))
-        return dict(zip(nodes, folds.split(values)))
+        @contextmanager
+        def elements() -> Iterator[None]:
+            with vectors() as (first, packs, slot):
+                # Across rows, a vector has one element of the row that is bound.
+                own = partial(strip.readers, packs, slot, self._own or self.k.const(0))
+                with strip.lanes(first, packs, slot) if self.along else self.reading(own()):
+                    yield
+
+        with self._each_row():
+            add_batch(folds, totals, self._own, elements)
+        return True
 
     def _in_chunks(self, each: Pass, strip: Strip, count: Value, start: Operand = 0) -> Vectors:
         """Loads a thread's chunks before any is used."""

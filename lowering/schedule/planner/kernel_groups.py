@@ -283,9 +283,10 @@ class KernelGrouper:
     def _in_one_pass(self, folds: Sequence[Node]) -> bool:
         """Whether the last of `folds` can run beside the others, although it reads them."""
         host = self.host
+        if not host.target.gpu or not all(fold.op == "reduce" and not fold.fallible for fold in folds):
+            return False
         is_ready = not self.planner.pending(list(host.placement.body(folds[-1]).captured), given=folds)
-        is_plain = host.target.gpu and all(fold.op == "reduce" and not fold.fallible for fold in folds)
-        return is_plain and is_ready and OnePass.of(host.b, host.placement, folds) is not None
+        return is_ready and OnePass.of(host.b, host.placement, folds) is not None
 
     def _maps_beside(self, folds: Sequence[Node]) -> list[Node]:
         """The outputs that can be written as `folds` go over their elements, which saves reading something twice."""
