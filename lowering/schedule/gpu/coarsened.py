@@ -76,11 +76,16 @@ def _write(
 ) -> None:
     job, host = nest.job, nest.host
     code = ThreadCodegen(k := KernelWriter(job), elements)
-    planes, block = code.index(plane.extent), k.cast(k.place("block_index"), INDEX)
-    runs = k.ceil_div(planes, run, name="runs")
-    top = k.mul(k.prim("remainder", block, runs), run, name="first_plane")
-    at = k.add(k.mul(k.prim("quotient", block, runs), THREADS), k.place("thread_index"), name="i")
-    k.leave_if(k.prim("ge", at, code.index(place.extent)))
+    planes, places = code.index(plane.extent), code.index(place.extent)
+    block, across = k.cast(k.place("block_index"), INDEX), k.ceil_div(places, THREADS, name="blocks_across")
+    top = k.const(0)
+    if layout.axes[0].parts(Level.BLOCK_X) != 1:
+        top, block = (
+            k.mul(k.prim("quotient", block, across), run, name="first_plane"),
+            k.prim("remainder", block, across),
+        )
+    at = k.add(k.mul(block, THREADS), k.place("thread_index"), name="i")
+    k.leave_if(k.prim("ge", at, places))
 
     @contextmanager
     def each_plane() -> Iterator[tuple[Value, Value]]:
