@@ -126,7 +126,7 @@ VARIANTS = {
     "relative": attention(SCORES + "f16(softmax(tabulate(lambda n: tabulate(lambda r: tabulate(lambda c: "
                           "z[n, r, c] + table[r - c] if c <= r else -inf, t), s), b))) @ v", table="f32[s]"),
     "all in halves": attention("softmax((q * 0.2) @ k.mT) @ v", "bf16"),
-    "three wide": product("softmax(q @ q.T) @ v", [{"n": 33}], ["", "", "mma"], q="f16[n, 3]", v="f16[n, n]"),
+    "three wide": product("softmax(q @ q.T) @ v", [{"n": 33}], ["", "mma"], q="f16[n, 3]", v="f16[n, n]"),
     "floats": attention(SCORES + WEIGHTS + "p @ v", "f32", 24, 40),
     "unrounded weights": attention(SCORES + WEIGHTS + "p @ f32(v)"),
     "tf32": attention("tf32(softmax(tf32(q) @ tf32(k).mT * 0.2)) @ tf32(v)", "f32"),
