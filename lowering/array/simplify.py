@@ -8,7 +8,7 @@ from ikun.lowering.analysis.placement import checks
 from ikun.lowering.analysis.ranges import OPPOSITE
 from ikun.lowering.array.rewrite import Rewriter, Rules
 from ikun.model.ir.monoids import neutral
-from ikun.model.ir.node import MATHS, PRIMITIVES, Node, Table, cast_target
+from ikun.model.ir.node import MATHS, PRIMITIVES, Loop, Node, Table, cast_target
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I64
 
@@ -87,10 +87,13 @@ def _check_without_array(rw: Rewriter, node: Node) -> Node | None:
     return None
 
 
-@CONSTANTS.on("reduce", "empty fold")
+@CONSTANTS.on("reduce part", "empty fold")
 def _empty_fold(rw: Rewriter, node: Node) -> Node | None:
     """A fold of nothing is its start."""
-    return node.args[1] if is_const(node.args[0].extent, 0) else None
+    if node.op == "reduce":
+        return node.args[1] if is_const(node.args[0].extent, 0) else None
+    is_empty = (loop := node.args[0]).op == "fold" and is_const(loop.args[0].extent, 0)
+    return Loop.of(loop).inits[node.attr] if is_empty else None
 
 
 @ALGEBRA.on("add sub mul truediv div floordiv quotient bit_or bit_xor shl shr and or", "neutral operand")

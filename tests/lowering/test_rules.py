@@ -175,6 +175,10 @@ def test_a_check_that_can_fail_is_kept(body):
     assert "trap" in operations(body)
 
 
+def test_a_repeat_of_no_rounds_is_its_start():
+    assert "fold" not in operations(loop(0, put(first, op("mul", first, first))))
+
+
 def test_an_empty_output_with_a_size_that_fails_stops_after_every_pass():
     subject, lowering = lowered("full(m, full(len(filter(lambda r: r[3] > 0, a)), 1.0))")
     for stage in (stage for stage in lowering.stages if isinstance(stage.state, Program)):
