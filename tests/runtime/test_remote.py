@@ -178,7 +178,7 @@ def test_a_forks_child_and_a_pickled_copy_work_beside_the_original(sshd):
 
 
 def test_the_far_side_forgets_a_kernel_that_is_dropped(sshd):
-    count = "sum(type(each).__name__ == 'PlanKernel' for each in (gc.collect(), gc.get_objects())[1])"
+    count = "sum(type(each).__name__ == 'DirectKernel' for each in (gc.collect(), gc.get_objects())[1])"
 
     def kernels_there():
         gc.collect()

@@ -21,7 +21,7 @@ def scale(body=None):
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    """Only a width of 4 is faster, and tiles of 64 add too little to count."""
+    """Only a width of 4 is faster, and tiles of 48 add too little to count."""
     load = building.load
 
     def remembering(compiled, on):
@@ -30,10 +30,10 @@ def clock(monkeypatch):
         return kernel
 
     def time_kernel(kernel, inputs, budget):
-        seconds = (0.5 if FAST in kernel.source else 1.0) * (0.99 if "+= 64" in kernel.source else 1)
+        seconds = (0.5 if FAST in kernel.source else 1.0) * (0.99 if "+= 48" in kernel.source else 1)
         return Timing(seconds, {launch.name: (1, seconds) for launch in kernel.plan.launches})
 
-    monkeypatch.setattr(tuner, "SETTINGS", {"Vectorized": (8, 4, 3), "Unrolled": (), "Tiled": (64,)})
+    monkeypatch.setattr(tuner, "SETTINGS", {"Vectorized": (8, 4, 3), "Unrolled": (), "Tiled": (48,)})
     for module in (tuner, building):
         monkeypatch.setattr(module, "load", remembering)
     monkeypatch.setattr(tuner, "time_kernel", time_kernel)
