@@ -116,6 +116,20 @@ def unflatten(b: Builder, flat: Node, extents: Sequence[Node]) -> list[Node]:
     return [flat, *reversed(indices)] if extents else []
 
 
+def digits_of(b: Builder, node: Node, var: Node) -> dict[Node, Node]:
+    """If `var` runs over several axes as one: a variable for each, outermost first, and its index by `var`."""
+    if var.extent.op not in ("mul", "const"):
+        return {}
+    remainders = {
+        n.args[0]: n for n in walk([node], lambda n: var in n.free) if n.op == "remainder" and not n.args[1].free
+    }
+    indices, rest, size = list[tuple[Node, Node]](), var, Polynomial.of(var.extent)
+    while (digit := remainders.get(rest)) and (smaller := exactly_over(size, Polynomial.of(digit.args[1]))):
+        indices.append((digit.args[1], digit))
+        rest, size = divided(b, *digit.args), smaller
+    return {b.var(extent): index for extent, index in [(size.build(b), rest), *indices[::-1]]} if indices else {}
+
+
 def volume(b: Builder, extents: Sequence[Node]) -> Node:
     count = Polynomial.constant(1)
     for extent in extents:

@@ -21,7 +21,7 @@ from ikun.lowering.analysis.forms import (
     within,
 )
 from ikun.lowering.analysis.narrow_values import is_matrix_product
-from ikun.lowering.analysis.offsets import divided, exactly_over, stride
+from ikun.lowering.analysis.offsets import digits_of, stride
 from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.array.demand import demand, is_needed_alike
 from ikun.lowering.array.rewrite import Renamer, replaced
@@ -29,7 +29,6 @@ from ikun.lowering.target import Target
 from ikun.lowering.trace import Rule
 from ikun.model.ir.builder import Builder
 from ikun.model.ir.node import MATHS, Node, nest, subscripts, walk, whole_of
-from ikun.model.ir.polynomial import Polynomial
 
 _REPEATED = Rule("store repeated loop", "A loop that is the same in many rounds of another runs once, before it.")
 _SHARED = Rule("store shared loop", "A loop whose results several others need runs once, before them.")
@@ -335,7 +334,7 @@ class InnerLoops:
             return Value(self.closed(node, axes), dict(zip(axes, axes)), node, axes)
         indices = dict[Node, Node]()
         for var in sorted(self.own(node), key=lambda var: var.level):
-            digits = _digits(self.b, node, var)
+            digits = digits_of(self.b, node, var)
             split = replaced(self.b, [node], {index: own for own, index in digits.items()})[0]
             used = {own: index for own, index in digits.items() if own in split.free}
             node, indices = (node, indices | {var: var}) if var in split.free else (split, indices | used)
@@ -358,20 +357,6 @@ class InnerLoops:
 def _rank(fold: Node) -> tuple[int, int]:
     """Equal for folds that can share their rounds, and greater for one that needs another."""
     return fold.depth, fold.args[0].extent.serial
-
-
-def _digits(b: Builder, node: Node, var: Node) -> dict[Node, Node]:
-    """If `var` runs over several axes as one: a variable for each, outermost first, and its index by `var`."""
-    if var.extent.op not in ("mul", "const"):
-        return {}
-    remainders = {
-        n.args[0]: n for n in walk([node], lambda n: var in n.free) if n.op == "remainder" and not n.args[1].free
-    }
-    indices, rest, size = list[tuple[Node, Node]](), var, Polynomial.of(var.extent)
-    while (digit := remainders.get(rest)) and (smaller := exactly_over(size, Polynomial.of(digit.args[1]))):
-        indices.append((digit.args[1], digit))
-        rest, size = divided(b, *digit.args), smaller
-    return {b.var(extent): index for extent, index in [(size.build(b), rest), *indices[::-1]]} if indices else {}
 
 
 def _in_order_of_use(node: Node, variables: Collection[Node]) -> list[Node]:

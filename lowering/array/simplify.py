@@ -2,13 +2,14 @@
 
 import math
 
-from ikun.lowering.analysis.forms import is_rounded
-from ikun.lowering.analysis.offsets import divided, exactly_over
+from ikun.lowering.analysis.cost import is_element
+from ikun.lowering.analysis.forms import SHORT_LOOP, is_rounded, is_window
+from ikun.lowering.analysis.offsets import digits_of, divided, exactly_over
 from ikun.lowering.analysis.placement import checks
 from ikun.lowering.analysis.ranges import OPPOSITE
-from ikun.lowering.array.rewrite import Rewriter, Rules
+from ikun.lowering.array.rewrite import Rewriter, Rules, replaced
 from ikun.model.ir.monoids import neutral
-from ikun.model.ir.node import MATHS, PRIMITIVES, Loop, Node, Table, cast_target
+from ikun.model.ir.node import MATHS, MONOIDS, PRIMITIVES, Loop, Node, Table, cast_target, walk
 from ikun.model.ir.polynomial import Polynomial
 from ikun.model.ir.scalars import BOOL, I64
 
@@ -257,3 +258,21 @@ def _divide_once(rw: Rewriter, node: Node) -> Node | None:
         return None
     inner = b.prim(node.op, whole, divisor)
     return inner if node.op == "remainder" else b.prim("remainder", inner, rest.build(b))
+
+
+@STRENGTH.on("reduce", "unflatten window")
+def _unflatten_window(rw: Rewriter, node: Node) -> Node | None:
+    """A fold of a small flattened window is a fold along each of its axes, as if it had been spelt so."""
+    b, (var, init, element) = rw.b, node.args
+    if not node.free or var.extent.op != "const" or node.attr not in MONOIDS:
+        return None
+    digits = digits_of(b, element, var)
+    if not digits or any(own.extent.attr > SHORT_LOOP for own in digits):
+        return None
+    total = replaced(b, [element], {index: own for own, index in digits.items()})[0]
+    loads = (each for each in walk([total], lambda each: not each.free.isdisjoint(digits)) if is_element(each))
+    if var in total.free or not any(map(is_window, loads)):
+        return None
+    for at, own in reversed(list(enumerate(digits))):
+        total = b.reduce(node.attr, own, neutral(b, node.attr, init) if at else init, total)
+    return total

@@ -59,10 +59,15 @@ class Request(NamedTuple):
     lines: int
 
 
+def _vector(layout: Layout, access: Access, value: Evaluate) -> int:
+    """How many neighbouring elements a thread takes."""
+    along = (axis for axis, stride in zip(layout.axes, access.strides) if stride and abs(value(stride)) == 1)
+    return prod(value(axis.parts(Level.VECTOR)) for axis in along)
+
+
 def request(layout: Layout, access: Access, value: Evaluate) -> Request:
     strides = [None if stride is None else abs(value(stride)) for stride in access.strides]
-    width = prod(value(axis.parts(Level.VECTOR)) for axis, stride in zip(layout.axes, strides) if stride == 1)
-    width = max(width, access.run if value(layout.parts(Level.VECTOR)) > 1 else 1)
+    width = max(_vector(layout, access, value), access.run if value(layout.parts(Level.VECTOR)) > 1 else 1)
     width = min(width, max(int(VECTOR_BYTES / access.element_bytes), 1)) if access.is_wide else 1
     run, runs = width * access.element_bytes, 1
     for at, lanes, apart in layout.lanes(value):
@@ -102,7 +107,9 @@ def predict(layout: Layout, work: Work, value: Evaluate) -> Prediction:
             sharing = prod(value(axis.parts(Level.THREAD_X, Level.THREAD_Y)) for axis in unmoved)
             cached[key] = max(cached.get(key, 0), times * access.element_bytes / sharing)
         elif size > _L1_BYTES and (access.is_store or not is_walked):
-            fetched = requests * each.sectors * SECTOR_BYTES / (1 if access.is_store else access.run)
+            # The L1 keeps a sector for the other loads of a thread's vector.
+            repeats = 1 if access.is_store else max(access.run, _vector(layout, access, value) // each.elements)
+            fetched = requests * each.sectors * SECTOR_BYTES / repeats
             cached[key] = max(cached.get(key, 0), fetched)
             if (
                 each.lines > WARP // 4 and each.sectors == each.lines and size > _L2_BYTES
