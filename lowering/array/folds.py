@@ -57,6 +57,9 @@ def accumulation(
     """`(monoid, element)` if `step` is `monoid(state, element)`."""
     if not depth or state not in step.free:
         return None
+    if step.op == "guard" and state not in step.args[0].free:
+        found = accumulation(b, state, step.args[1], init, depth - 1)
+        return found and (found[0], b.guard(step.args[0], found[1]))
     if step.op in ("if", "select") and state not in step.args[0].free:
         arms = [None if arm is state else accumulation(b, state, arm, init, depth - 1) for arm in step.args[1:]]
         monoids = {arm[0] for arm in arms if arm}
