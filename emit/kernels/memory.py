@@ -88,7 +88,10 @@ class Accesses:
         )
         if not size or size % 4:
             return None
-        spaces, element = terms.dialect.spaces, self.element(pointer)
+        is_fp8 = (
+            isinstance(pointer.element, Scalar) and pointer.element.is_fp8
+        )  # to C a byte, with no overload of its own
+        spaces, element = terms.dialect.spaces, terms.spell(U8) if is_fp8 else self.element(pointer)
         given = {"N": str(count), "ELEMENT": element, "WORDS": str(size // 4), "ALIGN": str(min(size & -size, 16))}
         given |= {"SPACE": spaces[pointer.space], "LOCAL": spaces["local"], "VECTOR": "Vector"}
         whole = terms.helpers.function(f"{verb}_vector", U8, NAME=f"{verb}_x{count}", **given)

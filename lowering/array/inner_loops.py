@@ -20,7 +20,7 @@ from ikun.lowering.analysis.forms import (
     same_sort,
     within,
 )
-from ikun.lowering.analysis.narrow_values import is_matrix_product
+from ikun.lowering.analysis.narrow_values import is_matrix_product, narrowed
 from ikun.lowering.analysis.offsets import digits_of, stride
 from ikun.lowering.analysis.placement import Need, Placement
 from ikun.lowering.array.demand import demand, is_needed_alike
@@ -252,6 +252,8 @@ class InnerLoops:
         """A variable of `fold` that has few values, which do most of a round's work alike or read one record."""
         own = self.own(fold)
         if is_matrix_product(fold):  # it is better as a batch of products, or with more rows
+            if narrowed(self._target, self.placement.ranges, fold.args[2:]):
+                return None
             left, right = (factor.free for factor in fold.args[2].args)
             own = own.intersection(var for side in (left - right, right - left) if len(side) == 1 for var in side)
         for var in sorted(own, key=hash) if fold.op == "reduce" else ():

@@ -246,7 +246,7 @@ CASES = {case.name: case for case in (
     Case("tf32-chain", "tf32(relu(tf32(left[:72, :32]) @ tf32(right[:32, :64]))) @ tf32(right[:64, :80])",
          lambda left, right: np.maximum(left[:, :32] @ right[:32, :64], 0) @ right, _UNITS),
     Case("attention", _ATTENTION, _attention, "m=70 k=32 p=135, m=16400 k=32 p=136, m=2 k=32 p=600, m=1 k=32 p=20"),
-    Case("decoding", _DECODING, _decoding, "m=4 k=64 p=600, m=4 k=64 p=24, m=4 k=64 p=21"),
+    Case("decoding", _DECODING, _decoding, "m=4 k=64 p=600, m=4 k=64 p=24, m=4 k=64 p=3"),
     Case("nearest", _NEAREST, _nearest,
          "m=16 k=4 p=600, m=2052 k=4 p=68, m=67 k=131 p=131, m=6 k=3 p=5, m=2 k=3 p=70000"),
     Case("sort", ["sort(a)", "argsort(a)"], lambda a: (np.sort(a), np.argsort(a, kind="stable")), _SORTED),

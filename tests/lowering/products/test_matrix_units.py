@@ -19,7 +19,7 @@ FULL_SIZE = {"b": 64, "s": 4096, "t": 4096}
 needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs the cuda extra")
 
 
-@pytest.mark.parametrize("name", ["gated", "conv", "sinks and a window"])
+@pytest.mark.parametrize("name", ["gated", "conv", "sinks and a window", "quantised cache"])
 def test_a_variant_is_right_on_both_simulators(name):
     VARIANTS[name].check()
 
@@ -36,7 +36,6 @@ def test_a_variant_is_right_on_both_simulators(name):
         "tf32",
         "short folds",
         "rows past the end",
-        "quantised cache",
     ],
 )
 def test_a_variant_is_right_on_cuda(name):
@@ -114,6 +113,17 @@ def test_a_row_with_every_weight_dropped_has_the_nans_of_the_plain_form(weights)
     assert len(trace(subject, **sizes)) == 1
     got, expected = (ikun.build(subject, on=on, sizes=sizes)(**given)["out"] for on in ("cuda-sim", "reference"))
     np.testing.assert_allclose(got, expected, atol=4e-3)
+
+
+def test_a_fixed_handful_of_queries_share_one_pass():
+    subject = attention(SCORES + "f16(softmax(z)) @ f16(v)", "f8e4m3", 128, q="f16[b, s, 128]").graph
+    assert len(ikun.compile(subject, "cuda", sizes={"b": 512, "s": 4, "t": 200}).plan.launches) == 1
+
+
+def test_both_kinds_of_fp8_and_bytes_move_in_one_source():
+    subject = graph({"p": "e[::-1]", "q": "g[::-1]", "r": "u + u"}, **TYPES)
+    given = random_inputs(subject, **(sizes := {"m": 16, "k": 64, "n": 32}))
+    assert not ErrorBound(subject, given).violation(ikun.build(subject, on="cuda-sim", sizes=sizes)(**given))
 
 
 def test_skipped_tiles_are_not_read():

@@ -12,7 +12,8 @@ from ikun.lowering.target import VECTOR_BYTES, WARP
 from ikun.model.ir import size_expr as h
 
 WARPS = 4
-_MOST_COLUMNS, _MOST_WORDS, _MANY_KEYS = 128, 4, 512
+_MOST_COLUMNS, _MOST_WORDS = 128, 4
+_FEW_ROWS, _MANY_KEYS = 16, 512
 _FEWEST_TILES = 64  # with fewer, it is better to split a long first sum among blocks
 
 
@@ -100,14 +101,16 @@ class ChainTilings(NamedTuple):
         yield short[-1]._replace(suffix="_unaligned", constants={**short[-1].constants, "WIDTH": 1})
 
     def _for_few_rows(self, short: Tiling) -> Tiling | None:
-        """The same with one warp's rows, where the warps share out the keys. A second launch joins what they fold."""
-        chain, nest, rows = self.chain, self.chain.matrices.nest, self.chain.first.unit.m
+        """The same with few rows, where the warps share out the keys. A second launch joins what they fold."""
+        chain, nest, rows, unit = self.chain, self.chain.matrices.nest, _FEW_ROWS, self.chain.first.unit
         tile_bytes = rows * short.constants["TILE_K"] * chain.lefts[0].dtype.bytes
-        if short.constants["KEYS"] < 64 or tile_bytes % (WARPS * WARP * VECTOR_BYTES) or nest.host.one_launch:
+        fewest_keys = max(unit.n if unit is PLAIN else unit.m, chain.second.unit.k if chain.second else 0)
+        has_keys = short.constants["KEYS"] >= WARPS * fewest_keys
+        if not has_keys or tile_bytes % (WARPS * WARP * VECTOR_BYTES) or nest.host.one_launch:
             return None
         are_few = h.call("le", nest.size(chain.matrices.row), rows)
         when = h.every(are_few, h.call("le", _MANY_KEYS, nest.size(chain.key)))
-        shared = short.shared - (WARPS - 1) * tile_bytes * len(chain.lefts)
+        shared = short.shared - (short.constants["TILE_M"] // rows - 1) * tile_bytes * len(chain.lefts)
         return Tiling("", when, {**short.constants, "TILE_M": rows, "WARPS_N": WARPS}, shared)
 
     def passing(self, tiling: Tiling) -> int:
