@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from math import prod
+from math import inf, prod
 
 from ikun.lowering.analysis.forms import carries_much, is_short
 from ikun.lowering.array.fuse import FUSION, varying
@@ -95,6 +95,34 @@ def _associative_fold(rw: Rewriter, node: Node) -> Node | None:
         return None
     rw.b.origins |= whole.origins
     return (rw.b.reduce if whole.op == "fold" else rw.b.prefix)(found[0], loop.var, init, found[1])
+
+
+@PARALLEL.on("part", "keep the best")
+def _keep_the_best(rw: Rewriter, node: Node) -> Node | None:
+    """These states are all replaced when an element's key beats theirs, which is associative."""
+    b, whole = rw.b, node.args[0]
+    loop = Loop.of(whole)
+    if not loop.var or loop.operands or is_short(whole) or loop.steps[0].op not in ("if", "select"):
+        return None
+    cond, states = loop.steps[0].args[0], loop.states
+    for step, state in zip(loop.steps, states):
+        if step.op not in ("if", "select") or step.args[::2] != (cond, state) or state.shape:
+            return None
+    elements = [step.args[1] for step in loop.steps]
+    best = next((at for at, pair in enumerate(zip(elements, states)) if cond.args in (pair, pair[::-1])), None)
+    if best is None or cond.op not in ("lt", "gt") or any(not each.free.isdisjoint(states) for each in elements):
+        return None
+    key, b.origins = elements[best], whole.origins
+    if not all(each is key or rw.placement.safe(each) for each in elements):
+        return None
+    if key.dtype.is_float:  # a NaN never wins, and so must never lead a part
+        worst = b.const(-inf if (cond.op == "gt") == (cond.args[0] is key) else inf, key.dtype)
+        elements[best] = b.prim("select", b.prim("isnan", key), worst, key)
+    operands = tuple(b.state(state.dtype) for state in states)
+    wins = b.prim(cond.op, *(operands[best] if arg is key else arg for arg in cond.args))
+    steps = tuple(b.prim("select", wins, *pair) for pair in zip(operands, states))
+    results = b.loop(whole.op, loop._replace(steps=steps, operands=operands, elements=tuple(elements)))
+    return results[int(node.attr)]
 
 
 @PARALLEL.on("part", "fold each column")

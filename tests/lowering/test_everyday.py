@@ -308,3 +308,23 @@ def test_the_fields_of_a_short_row_are_folded_side_by_side(text):
     stages = ikun.compile(points, "cuda").lowering.stages
     assert "fold short axis together" in {firing.rule.name for stage in stages for firing in stage.log.firings}
     assert_accurate(points, {"b": 2, "s": 36}, {"b": 1, "s": 1031}, devices=DEVICES)
+
+
+BEST = {
+    "value": "map(lambda r: reduce(lambda m, e: e if e > m else m, r[0] - 1, r), a)",
+    "place": "map(lambda r: reduce(lambda m, p: p if m[0] > p[0] else m, (inf, i64(-1)), zip(r, iota(c)))[1], a)",
+    "running": "map(lambda r: scan(lambda m, e: where(e < m, e, m), inf, r), a)",
+}
+
+
+@pytest.mark.parametrize("name", BEST)
+@pytest.mark.parametrize("on", [*DEVICES, "cpu"])
+@pytest.mark.sweep
+def test_a_best_that_is_kept_by_a_choice_is_parallel_and_has_the_bits_of_one_in_order(name, on):
+    best = subject({"out": BEST[name]})
+    assert schedules(best, s=2048, c=8192)[0] in ("streamed row", "scan in tiles")
+    values = np.float32([np.nan, np.nan, 0.0, -0.0, np.inf, -np.inf, 1, -1])
+    a = np.stack([np.random.default_rng(seed).choice(values[: 2 + seed % 7], 700) for seed in range(28)])
+    got, wanted = (ikun.build(best, on=device)(a=a)["out"] for device in (on, "reference"))
+    np.testing.assert_array_equal(got, wanted)
+    assert (np.signbit(got) == np.signbit(wanted))[wanted == 0].all()

@@ -68,6 +68,7 @@ CASES = {
     "reciprocal of weights": "softmax(x)",
     "all items": "map(lambda r: np.stack([sum(r[abs(k)]), amax(r[abs(k)] * 2)]), a)",
     "unflatten window": "tabulate(lambda i, j: np.max(a[i : i + 2, j : j + 3]), n - 1, m - 2)",
+    "keep the best": "reduce(lambda t, v: v if v > t else t, -inf, x)",
     "store repeated loop": "a[:, :, None] - mean(a) + sum(a, 1)[:, None, None]",
     "store shared loop": {"sums": "sum(a, 1)", "top": "reduce(sub, 0.0, sum(a, 1) * 2) + amax(sum(a, 1))"},
     "store inner loop": "map(lambda r: scan(add, 0.0, r) * sum(r), a)",

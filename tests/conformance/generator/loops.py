@@ -148,6 +148,16 @@ def tuple_fold(g, type, depth, scope):
     return g.member(whole, 0)
 
 
+@rule(0.7, lambda type: type.is_plain and type.is_number and not type.shape)
+def best_by_choice(g, type, depth, scope):
+    if g.is_real:  # a near tie may go either way
+        return None
+    whole = Type(type.element, (g.some_array(depth, scope).shape[0],))
+    a, b, z = g.value(whole, depth, scope), g.minor(whole, depth, scope), g.minor(type, depth, scope)
+    call = f"reduce(lambda m, p: p if p[0] {g.pick('<>')} m[0] else m, (z, z), zip(a, b))[{g.pick('01')}]"
+    return formula(call, type, max(a.bound, b.bound, z.bound), a=a, b=b, z=z)
+
+
 @rule(5)
 def repeat(g, type, depth, scope):
     others = [g.pick([Type(g.element()), type.of(g.scalar())]) for _ in range(g.pick([0, 0, 1, 2]))]
