@@ -130,8 +130,8 @@ def _byte_products(left: Any, right: Any) -> Any:
 
 
 def _convolution(left16: Any, right16: Any) -> Any:
-    padded, weights = np.pad(f32(right16), ((0, 0), (1, 1))), f32(left16[:, :48]).reshape(72, 16, 3)
-    return f16(sum(weights[..., u] @ padded[:16, u : u + 80] for u in range(3)))
+    padded, weights = np.pad(f32(right16), ((0, 0), (1, 1))), f32(left16).reshape(72, 32, 3)
+    return f16(sum(weights[..., u] @ padded[:32, u : u + 80] for u in range(3)))
 
 
 def _attention(left16: Any, right16: Any) -> Any:
@@ -155,7 +155,7 @@ z = where(iota(p) <= iota(m)[:, None] + max(p - m, 0), f32(left16[:, :32]) @ f32
 f16(softmax(z)) @ (b.T + 5)"""
 _DECODING = "f16(softmax(f32(left16[:4, :64]) @ f32(right16[:64]) / 64)) @ (right16[:64].T + 5)"
 _BAGS = "map(lambda row: sum(a[i64(row[0] > 0) + iota(min(i64(abs(row[1])), r - 1))]), a)"
-_CONVOLUTION = "conv(right16[None, :16, :80], left16[:72, :48].reshape(72, 16, 3), padding=1)[0]"
+_CONVOLUTION = "conv(right16[None, :32, :80], left16[:72, :96].reshape(72, 32, 3), padding=1)[0]"
 _SWAPPED = "map(lambda p: {'u': p.w, 'v': p.u + p.v, 'w': p.u}, points)"
 _NIBBLE = "(f32(codes[i, j // 2] >> u8(j % 2 * 4) & 15) - 8)"
 _ROWS = "r=68 c=516, r=300 c=47, r=5 c=4100, r=3 c=12000, r=2 c=32000, r=2 c=70004"
@@ -184,7 +184,7 @@ CASES = {case.name: case for case in (
     Case("softmax", _SOFTMAX, lambda a: _softmax(a, 1), f"{_ROWS}, r=300 c=12"),
     Case("row-sums", "map(lambda row: udot(row, query), codes)", lambda codes, query: u32(codes) @ query, _ROWS),
     Case("row-chain", ["a - amax(a, 1)[:, None]", "sum(a - amax(a, 1)[:, None])"],
-         lambda a: (a - a.max(1)[:, None], (a - a.max(1)[:, None]).sum(0)), f"{_ROWS}, r=9001 c=3, r=260 c=8196"),
+         lambda a: (a - a.max(1)[:, None], (a - a.max(1)[:, None]).sum(0)), f"{_ROWS}, r=9001 c=3, r=260 c=8196, r=260 c=16388"),
     Case("row-variances", "var(a, 1)", lambda a: f32(f64(a).var(1)), "r=68 c=516, r=2 c=32000, r=2 c=70004"),
     Case("variance", "var(x)", lambda x: f32(f64(x).var())),
     Case("column-variances", "var(a, 0)", lambda a: f32(f64(a).var(0)), _COLUMNS),
@@ -198,7 +198,7 @@ CASES = {case.name: case for case in (
     Case("column-sums", "sum(a)", lambda a: a.sum(0), _COLUMNS),
     Case("column-passes", "a - sum(a)", lambda a: a - a.sum(0), "c=260 r=132, c=131 r=67, c=4 r=9001"),
     Case("rows-and-columns", ["sum(a, 1)", "sum(a)"], lambda a: (a.sum(1), a.sum(0)),
-         "r=132 c=260, r=9001 c=3, r=2 c=40000, r=260 c=8196"),
+         "r=132 c=260, r=9001 c=3, r=2 c=40000, r=260 c=8196, r=260 c=16388"),
     Case("scan", "scan(add, 0.0, x) * y", lambda x, y: x.cumsum() * y),
     Case("scan-in-order", f"scan({_LAST}, 9, ints, associative=True)", lambda ints: _last_nonzero(ints)),
     Case("filter", "filter(lambda v: v > 0, x)", lambda x: x[x > 0]),
@@ -242,7 +242,7 @@ CASES = {case.name: case for case in (
     Case("bf16-tf32-products", _on_units("f32", ["bf16"], ["tf32"]), _products(2), _UNITS),
     Case("byte-products", _on_units("i32", ["i8", "u8"]), _byte_products, _UNITS),
     Case("fp8-products", _on_units("f32", ["f8e4m3", "f8e5m2"]), _products(4), _UNITS),
-    Case("convolution", _CONVOLUTION, _convolution, _UNITS),
+    Case("convolution", (_CONVOLUTION), _convolution, "m=72 k=96 p=80"),
     Case("tf32-chain", "tf32(relu(tf32(left[:72, :32]) @ tf32(right[:32, :64]))) @ tf32(right[:64, :80])",
          lambda left, right: np.maximum(left[:, :32] @ right[:32, :64], 0) @ right, _UNITS),
     Case("attention", _ATTENTION, _attention, "m=70 k=32 p=135, m=16400 k=32 p=136, m=2 k=32 p=600, m=1 k=32 p=20"),
