@@ -310,6 +310,8 @@ class Spans:
         picks = span.picks.values()
         unrolled = list({atom for pick in picks for atom in pick.atoms} - moving.atoms)
         rounds = [dict(zip(unrolled, each)) for each in product(*(range(var.extent.attr) for var in unrolled))]
+        if not rounds:  # an axis whose length is fixed at 0
+            return None
         narrow, wide = (
             {self.static(pick, values, lane) for pick in picks for values in rounds for lane in range(width)}
             for width in (1, self.width)

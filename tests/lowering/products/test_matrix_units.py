@@ -120,6 +120,11 @@ def test_a_fixed_handful_of_queries_share_one_pass():
     assert len(ikun.compile(subject, "cuda", sizes={"b": 512, "s": 4, "t": 200}).plan.launches) == 1
 
 
+def test_a_transposed_operand_may_have_its_sizes_fixed_at_zero():
+    kernel = ikun.build(graph("x.T", x="f32[m, k]"), on="cuda-sim", sizes={"m": 0, "k": 0})
+    assert kernel(x=np.zeros((0, 0), np.float32))["out"].shape == (0, 0)
+
+
 def test_both_kinds_of_fp8_and_bytes_move_in_one_source():
     subject = graph({"p": "e[::-1]", "q": "g[::-1]", "r": "u + u"}, **TYPES)
     given = random_inputs(subject, **(sizes := {"m": 16, "k": 64, "n": 32}))
