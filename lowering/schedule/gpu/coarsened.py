@@ -35,20 +35,20 @@ def coarsened(nest: Nest) -> list[Candidate] | str:
     own = (load for load in nest.loads if nest.variables[axes.start] in load.free)
     if any(load.dtype.bytes < 4 and runs_along(host, load, nest.column) for load in own):
         return "it has narrow elements that are better read in vectors"
-    plane, planes = flat_indices(host, nest.shape[axes.start : axes.stop])
-    place, indices = flat_indices(host, nest.shape[: axes.start] + nest.shape[axes.stop :])
+    shared, others = nest.shape[axes.start : axes.stop], nest.shape[: axes.start] + nest.shape[axes.stop :]
+    (plane, planes), (place, indices) = flat_indices(host, shared), flat_indices(host, others)
     indices[axes.start : axes.start] = planes
     elements = [opened(host, write.node, indices) for write in nest.job.writes]
     run = min(plane.extent.attr, _RUN) if plane.extent.op == "const" else _RUN
     layout = Layout(
         (
-            Axis.of("plane", nest.size(plane), (Level.REGISTER, run), rest=Level.BLOCK_X),
-            Axis.of("element", nest.size(place), (Level.THREAD_X, THREADS), rest=Level.BLOCK_X),
+            Axis.of("plane", host.count(shared), (Level.REGISTER, run), rest=Level.BLOCK_X),
+            Axis.of("element", host.count(others), (Level.THREAD_X, THREADS), rest=Level.BLOCK_X),
         )
     )
     traffic = Traffic(host, [plane], [place])
-    traffic.own = h.clamp(nest.size(plane), 1, run)
-    traffic.sharing = nest.size(place)
+    traffic.own = h.clamp(host.count(shared), 1, run)
+    traffic.sharing = host.count(others)
     work = traffic.add([plane, place], elements, [(write, indices) for write in nest.job.writes]).work()
     says = f"a thread takes one place in {run} planes, and computes once what is the same in all of them"
     write = partial(_write, nest, layout, run, plane, place, indices, elements)
