@@ -107,8 +107,9 @@ def predict(layout: Layout, work: Work, value: Evaluate) -> Prediction:
             sharing = prod(value(axis.parts(Level.THREAD_X, Level.THREAD_Y)) for axis in unmoved)
             cached[key] = max(cached.get(key, 0), times * access.element_bytes / sharing)
         elif size > _L1_BYTES and (access.is_store or not is_walked):
-            # The L1 keeps a sector for the other loads of a thread's vector.
-            repeats = 1 if access.is_store else max(access.run, _vector(layout, access, value) // each.elements)
+            # The L1 keeps a sector for the other wide loads of a thread's vector.
+            parts = _vector(layout, access, value) // each.elements if access.is_wide else 1
+            repeats = 1 if access.is_store else max(access.run, parts)
             fetched = requests * each.sectors * SECTOR_BYTES / repeats
             cached[key] = max(cached.get(key, 0), fetched)
             if (

@@ -328,3 +328,10 @@ def test_a_best_that_is_kept_by_a_choice_is_parallel_and_has_the_bits_of_one_in_
     got, wanted = (ikun.build(best, on=device)(a=a)["out"] for device in (on, "reference"))
     np.testing.assert_array_equal(got, wanted)
     assert (np.signbit(got) == np.signbit(wanted))[wanted == 0].all()
+
+
+@pytest.mark.parametrize("text", ["a[:, picks].sum(1)", "softmax(a[:, picks])"])
+def test_a_gather_waits_for_the_indices_that_all_rows_share(text):
+    picked = graph(text, picks="i32[k]", **TYPES)
+    sizes = ({"s": 5, "c": 9, "k": k, "picks": np.arange(k, dtype=np.int32) % 9} for k in (3, 64))
+    assert_accurate(picked, *sizes, devices=DEVICES)

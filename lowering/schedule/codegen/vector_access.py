@@ -165,8 +165,10 @@ class Strip:
         if any(map(only, packs)):
             with each_strip() as (first, slot):
                 self.fetch(first, packs, slot, only=only)
-        if others:  # their indices may be in the packs
-            with each_strip() as (first, slot), self.lanes(first, packs, slot) as place:
+        if others:  # their indices may be in the packs that are filled by now
+            spans = (span for span in self.spans.found if only(next(iter(span.picks))))
+            filled = {load: packs[load] for span in spans for load in span.picks}
+            with each_strip() as (first, slot), self.lanes(first, filled, slot) as place:
                 for load, array in others.items():
                     k.store(array, place, self.code.value(load))
         return {**packs, **others}
