@@ -26,6 +26,7 @@ def subject(name):
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sweep
 def test_a_thread_takes_a_run_of_planes(name):
     assert "each thread takes one place in" in ikun.compile(subject(name), "cuda").source
     agrees(subject(name), {"b": 2, "c": 9, "h": 11, "w": 13}, {"b": 1, "c": 0, "h": 0, "w": 3})

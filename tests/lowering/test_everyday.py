@@ -217,6 +217,7 @@ BESIDE = {
 
 
 @pytest.mark.parametrize("kernel", BESIDE)
+@pytest.mark.sweep
 def test_a_map_is_written_in_the_pass_of_a_fold_that_reads_the_same(kernel):
     assert len(schedules(subject(BESIDE[kernel]), b=64, s=4096, c=1024)) == 1
     agrees(subject(BESIDE[kernel]), {"b": 2, "s": 301, "c": 12}, {"b": 3, "s": 5, "c": 133}, {"b": 0, "s": 0, "c": 3})
@@ -279,6 +280,7 @@ ONE_KERNEL = {
 
 
 @pytest.mark.parametrize("kernel", ONE_KERNEL)
+@pytest.mark.sweep
 def test_it_is_one_kernel(kernel):
     assert len(schedules(subject(ONE_KERNEL[kernel]), b=4096, s=32, c=256)) == 1
     sizes = {"b": 2, "s": 3, "c": 44, "at": np.int32([2, 0, 0])}
@@ -303,6 +305,7 @@ def test_column_folds_of_unlike_lengths_are_not_read_along_rows():
     "text",
     ["p - p.mean(1, keepdims=True)", "(p[0] * v[:, None]).sum(0)", "p.var(1)", "d = p[0] - p[0].mean(0)\nd.T @ d"],
 )
+@pytest.mark.sweep
 def test_the_fields_of_a_short_row_are_folded_side_by_side(text):
     points = graph(text, p="f32[b, s, 3]", **TYPES)
     stages = ikun.compile(points, "cuda").lowering.stages
